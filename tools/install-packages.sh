@@ -62,7 +62,22 @@ install_without_cluster() {
     apt_get install -y --no-install-recommends --no-upgrade "$@"
 }
 
-# apt upgrades an installed server to match newer headers, and that restarts its clusters.
+# Newer headers would make apt upgrade the installed server, so ask for that server's own.
+with_matching_headers() {
+    local package version
+    for package in "$@"; do
+        version=
+        if [[ $package == postgresql-server-dev-* ]]; then
+            version=$(dpkg-query -W -f '${Version}' "${package/-server-dev/}" 2>/dev/null || true)
+        fi
+        if [ -n "$version" ] && apt-cache madison "$package" | grep -F " $version " >/dev/null; then
+            package+="=$version"
+        fi
+        echo "$package"
+    done
+}
+
+# If those are no longer to be had, the upgrade would restart the server's clusters.
 refuse_server_upgrade() {
     local upgraded
     upgraded=$(apt-get -s install --no-install-recommends --no-upgrade "$@" |
@@ -101,6 +116,7 @@ fi
 
 apt_get update >&2
 mapfile -t missing < <(missing_packages "$@")
+mapfile -t missing < <(with_matching_headers "${missing[@]}")
 refuse_server_upgrade "${missing[@]}"
 if printf '%s\n' "${missing[@]}" | grep -qx 'postgresql-[0-9]*'; then
     install_without_cluster "${missing[@]}" >&2
