@@ -23,6 +23,12 @@ PGXS := $(wildcard $(shell $(PG_CONFIG) --pgxs 2>/dev/null))
 ifneq ($(PGXS),)
 include $(PGXS)
 
+# Have calls within the library be direct, as PGXS does from 16 on.
+ifeq ($(MAJORVERSION)-$(PORTNAME),15-linux)
+override CFLAGS += -fno-semantic-interposition
+SHLIB_LINK += -Wl,-Bsymbolic-functions
+endif
+
 # conda-forge names a compiler that only its build machine had, and a flag of gcc 14.
 ifeq ($(shell command -v $(firstword $(CC))),)
 CC = cc
