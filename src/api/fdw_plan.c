@@ -172,7 +172,8 @@ get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
 {
 	MqTopic *topic = mq_topic_for_reading(table);
 
-	mq_wait_for_ring();
+	if (topic)
+		mq_wait_for_topic(topic);
 	relation->fdw_private = topic;
 	relation->tuples = topic ? mq_scan_size(topic, &MQ_WHOLE_TOPIC) : 0;
 	relation->rows = estimate(root, relation, relation->baserestrictinfo).rows;

@@ -39,9 +39,7 @@ begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
 		return 0;
 	*topic = mq_topic_for_reading(relation);
 	if (*topic)
-		mq_foreach_queue(q, *topic)
-			if (mq_queue_end(*topic, q) > mq_queue_next(*topic, q))
-				mq_wait_for_ring();
+		mq_wait_for_topic(*topic);
 	return mq_topic_queues(relation);
 }
 

@@ -207,6 +207,19 @@ mq_cursor_peek(MqCursor *cursor)
 	return false;
 }
 
+/* A queue's records lie apart in the commitlog, so each is a cache miss. */
+static void
+prefetch_next(const MqCursor *cursor)
+{
+	MqFileQueue files = mq_queue_files(cursor->topic, cursor->queue);
+	MqEntry entry;
+	MqDamage ignored;
+
+	if (cursor->offset + 1 < cursor->end &&
+		mq_entry_read(&files, cursor->offset + 1, &entry, &ignored))
+		mq_commitlog_prefetch(entry.position, entry.size);
+}
+
 /*
  * The message at the cursor, which stays there; or NULL, with the cursor past
  * it or blocked.  The entry is read again, because a verdict may have made a
@@ -223,6 +236,7 @@ mq_cursor_read(MqCursor *cursor)
 	CHECK_FOR_INTERRUPTS();
 	mq_commitlog_read_ahead(cursor->entry.position,
 							mq_get(&mq_shared->applied));
+	prefetch_next(cursor);
 	found = mq_queue_read(cursor->topic, cursor->queue, cursor->offset,
 						  &record, &damage);
 	if (found == MQ_FOUND)

@@ -30,6 +30,7 @@ struct MqLookup
 	TimestampTz until;
 	MqJudge judge;
 	uint64 before; /* everything from here on has been tried */
+	MqRecordCopy *copy;
 
 	bool started;
 	uint64 version; /* of the set of files that the rest refers to */
@@ -92,13 +93,15 @@ mq_lookup_begin(MqTopic *topic, MqLookupKind kind, const char *key,
 {
 	MqLookup *lookup = palloc(sizeof(MqLookup));
 
-	mq_wait_for_ring();
+	if (topic)
+		mq_wait_for_topic(topic);
 	*lookup = (MqLookup){.topic = topic,
 						 .kind = kind,
 						 .key = key,
 						 .length = length,
 						 .since = since,
 						 .until = until,
+						 .copy = palloc(sizeof(MqRecordCopy)),
 						 .before = mq_get(&mq_shared->applied)};
 	if (topic)
 		lookup->hash = mq_index_hash(topic->id, key, length);
@@ -268,7 +271,8 @@ examine(MqLookup *lookup, uint64 position)
 {
 	uint64 decided = mq_get(&mq_shared->decided);
 	MqDamage damage;
-	const MqRecord *record = mq_commitlog_read(position, &damage);
+	const MqRecord *record = mq_commitlog_fetch(position, lookup->copy,
+												&damage);
 	MqEntry entry;
 	MqFound found;
 

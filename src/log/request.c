@@ -218,6 +218,17 @@ mq_wait_for_ring(void)
 	mq_wait_for_position(mq_get(&mq_shared->reserved));
 }
 
+/* The same for one topic's queue entries, however busy the others are. */
+void
+mq_wait_for_topic(MqTopic *topic)
+{
+	uint64 appended = mq_get(&topic->appended);
+	uint64 reserved = mq_get(&mq_shared->reserved);
+
+	/* Beyond "reserved" it is still being appended, so has not committed. */
+	mq_wait_for_position(Min(appended, reserved));
+}
+
 /* Have the worker do a job from its start, and pass on its error, if any. */
 bool
 mq_request(MqRequest request, int elevel)

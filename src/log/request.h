@@ -6,6 +6,7 @@
 #define MQ_REQUEST_H
 
 #include "log/ring.h"
+#include "log/topic.h"
 
 typedef enum MqWaitEvent
 {
@@ -25,6 +26,7 @@ extern void mq_require_open(void);
 
 extern void mq_wait_for_position(uint64 position);
 extern void mq_wait_for_ring(void);
+extern void mq_wait_for_topic(MqTopic *topic);
 extern bool mq_request(MqRequest request, int elevel);
 extern void mq_request_briefly(MqRequest request);
 extern void mq_request_answer(MqRequest request, uint64 ticket,

@@ -61,13 +61,24 @@ space_limit(MqPriority priority)
 	return allocated > kept ? allocated - kept : 0;
 }
 
+/* Once for a run of records: the worker reads the same cache line. */
+static void
+leave_topic(Chunk *chunk)
+{
+	if (chunk->topic)
+		pg_atomic_write_u64(&chunk->topic->appended, chunk->position);
+}
+
 static bool
 take_offset(Chunk *chunk, MqRecord *record)
 {
 	MqQueueTail *tail;
 
 	if (!chunk->topic || chunk->topic->id != record->topic)
+	{
+		leave_topic(chunk);
 		chunk->topic = mq_topic_pinned(record->topic);
+	}
 	if (!chunk->topic)
 		return true; /* dropped: nobody will look for the record */
 	tail = mq_queue_tail(chunk->topic, record->queue);
@@ -136,6 +147,7 @@ fill_chunk(Chunk *chunk, char *data, size_t length)
 			break;
 		taken += MQ_ALIGN(record->size);
 	}
+	leave_topic(chunk);
 	if (taken > 0)
 		log_chunk(chunk, data, taken);
 	else if (chunk->stall == MQ_NOT_STALLED)

@@ -155,6 +155,7 @@ static void
 init_counters(MqTopic *topic)
 {
 	pg_atomic_init_u32(&topic->wants_room, 0);
+	pg_atomic_init_u64(&topic->appended, 0);
 	pg_atomic_init_u32(&topic->pins, 0);
 	pg_atomic_init_u32(&topic->waiters, 0);
 	pg_atomic_init_u32(&topic->wakeups, 0);

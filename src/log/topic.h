@@ -47,6 +47,7 @@ typedef struct MqTopic
 	dsa_pointer next;
 	pg_atomic_uint32 wants_room;
 
+	pg_atomic_uint64 appended; /* no entry of it points here or beyond */
 	pg_atomic_uint32 pins;
 	pg_atomic_uint32 waiters;
 	pg_atomic_uint32 wakeups; /* how often they were woken */

@@ -11,6 +11,10 @@
 #define READ_AHEAD_BYTES ((uint64) 2 * 1024 * 1024)
 #define WINDOW_BYTES (16 * READ_AHEAD_BYTES)
 
+/* Beyond that, the processor notices by itself. */
+#define PREFETCH_BYTES 2048
+#define PREFETCH_STRIDE 64
+
 /* A reader this close to the end finds its pages in memory. */
 #define WARM_BYTES ((uint64) 64 * 1024 * 1024)
 
@@ -61,6 +65,39 @@ mq_commitlog_read(uint64 position, MqDamage *damage)
 }
 
 /*
+ * The same for a reader that jumps about, and would only fill its page table
+ * and have the kernel read around each record.  The result may be in the copy.
+ */
+const MqRecord *
+mq_commitlog_fetch(uint64 position, MqRecordCopy *copy, MqDamage *damage)
+{
+	MqFileQueue files = mq_commitlog_files();
+	uint64 offset;
+	MqFile *file = mq_file_queue_at(&files, position, &offset);
+	size_t length = mq_file_read(file, offset, copy->bytes, sizeof(*copy));
+	const MqRecord *record = &copy->record;
+
+	if (length >= sizeof(MqRecord) && record->position == position &&
+		record->size <= length && !mq_record_problem(record))
+		return record;
+	return mq_commitlog_read(position, damage);
+}
+
+/* Have the processor load the start of a record that will be read soon. */
+void
+mq_commitlog_prefetch(uint64 position, uint32 size)
+{
+	MqFile *file = mq_file_recent(0, MQ_PART_COMMITLOG, position);
+	uint64 offset = file ? position - file->key.name : 0;
+
+	size = Min(size, PREFETCH_BYTES);
+	if (!file || offset + size > file->size)
+		return;
+	for (uint32 at = 0; at < size; at += PREFETCH_STRIDE)
+		__builtin_prefetch(file->base + offset + at);
+}
+
+/*
  * For a reader far behind the end.  One window serves all of a process's
  * cursors, since a topic's queues cover the same stretch of the log.
  */
@@ -87,11 +124,13 @@ void
 mq_commitlog_write(char *data, size_t length)
 {
 	MqFileQueue files = mq_commitlog_files();
-	uint64 position = ((MqRecord *) data)->position;
+	uint64 offset;
+	MqFile *file = mq_file_queue_at(&files, ((MqRecord *) data)->position,
+									&offset);
 
 	mq_foreach_record(record, data, length)
 		mq_record_seal(record);
-	memcpy(mq_file_queue_writable(&files, position, length), data, length);
+	mq_file_write(file, offset, data, length);
 }
 
 void

@@ -35,6 +35,13 @@ mq_commitlog_after(const MqRecord *record)
 	return next;
 }
 
+/* Room for a record of ordinary size. */
+typedef union MqRecordCopy
+{
+	MqRecord record;
+	char bytes[2048];
+} MqRecordCopy;
+
 typedef struct MqLogScan
 {
 	uint64 position; /* of the next record */
@@ -52,8 +59,11 @@ typedef struct MqLogScan
 
 extern const MqRecord *mq_commitlog_header(uint64 position, MqDamage *damage);
 extern const MqRecord *mq_commitlog_read(uint64 position, MqDamage *damage);
+extern const MqRecord *mq_commitlog_fetch(uint64 position, MqRecordCopy *copy,
+										  MqDamage *damage);
 extern void mq_commitlog_damage(uint64 position, const char *problem,
 								MqDamage *damage);
+extern void mq_commitlog_prefetch(uint64 position, uint32 size);
 extern void mq_commitlog_read_ahead(uint64 position, uint64 end);
 extern void mq_commitlog_write(char *data, size_t length);
 

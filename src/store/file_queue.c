@@ -27,11 +27,16 @@ directory_of(const MqFileQueue *files, char *path)
 }
 
 static pg_noinline MqFile *
-enter_file(const MqFileQueue *files, MqFileKey key)
+find_file(const MqFileQueue *files, uint64 byte)
 {
+	MqFileKey key = {files->topic, files->queue,
+					 byte - byte % files->file_size};
+	MqFile *file = mq_file_cached(key);
 	char directory[MQ_PATH_SIZE];
 	char path[MQ_PATH_SIZE];
 
+	if (file)
+		return file;
 	directory_of(files, directory);
 	snprintf(path, sizeof(path), "%s/%0*llu", directory, NAME_DIGITS,
 			 (unsigned long long) key.name);
@@ -42,13 +47,12 @@ enter_file(const MqFileQueue *files, MqFileKey key)
 MqFile *
 mq_file_queue_at(const MqFileQueue *files, uint64 byte, uint64 *offset)
 {
-	MqFileKey key = {files->topic, files->queue, 0};
-	MqFile *file;
+	MqFile *file = mq_file_recent(files->topic, files->queue, byte);
 
-	*offset = byte % files->file_size;
-	key.name = byte - *offset;
-	file = mq_file_cached(key);
-	return file ? file : enter_file(files, key);
+	if (unlikely(!file))
+		file = find_file(files, byte);
+	*offset = byte - file->key.name;
+	return file;
 }
 
 void

@@ -2,186 +2,34 @@
  * mapped_file.c
  *	  A file that grows in steps inside a mapping of fixed size.
  *
- * No descriptor stays open.  Sizes are checked before a read and space is
- * allocated before a write; what that cannot rule out (an I/O error, a file
- * cut behind our back) arrives as SIGBUS and is raised as an ERROR, the way
- * the server treats SIGFPE.  So no mapping is touched in a critical section.
+ * Sizes are checked before a read, and space is allocated before a write.
+ * Where a page would be mapped for one use only, a system call costs less than
+ * the fault; such files have a virtual descriptor too.
  */
 #include "postgres.h"
 
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "storage/fd.h"
-#include "utils/memutils.h"
+#include "miscadmin.h"
+#include "utils/wait_event.h"
 
 #include "fault.h"
 #include "store/directory.h"
 #include "store/mapped_file.h"
 
-/* Well below the kernel's default of 65,530 mappings a process. */
-#define MAX_READER_FILES 4096
-#define MAX_WRITER_FILES 32768
-#define MAX_MAPPED_BYTES ((uint64) 64 << 30)
-
 #define MIN_STEP ((uint64) 4096)
 #define MAX_STEP ((uint64) 1024 * 1024)
 
-typedef struct CacheEntry
+/* A multiple of every page size in use. */
+#define PAGE_MULTIPLE 65536
+
+static int
+open_flags(void)
 {
-	MqFileKey key;
-	MqFile *file;
-	char status;
-} CacheEntry;
-
-static inline uint32
-hash_key(MqFileKey key)
-{
-	uint64 mixed = key.name + ((uint64) key.topic << 44) +
-				   ((uint64) (uint16) key.part << 32);
-
-	mixed ^= mixed >> 29;
-	return (mixed * UINT64CONST(0x9E3779B97F4A7C15)) >> 32;
-}
-
-#define SH_PREFIX filecache
-#define SH_ELEMENT_TYPE CacheEntry
-#define SH_KEY_TYPE MqFileKey
-#define SH_KEY key
-#define SH_HASH_KEY(table, key) hash_key(key)
-#define SH_EQUAL(table, a, b) \
-	((a).name == (b).name && (a).topic == (b).topic && (a).part == (b).part)
-#define SH_SCOPE static inline
-#define SH_DECLARE
-#define SH_DEFINE
-#include "lib/simplehash.h"
-
-static filecache_hash *cache;
-static dlist_head lru = DLIST_STATIC_INIT(lru);
-static uint64 mapped_bytes;
-static bool is_writer;
-
-static void
-raise_bus_error(MqFile *file, uint64 offset)
-{
-	MqDamage damage;
-
-	file->size = 0;
-	if (access(file->path, F_OK) != 0 && errno == ENOENT)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			 errmsg("file \"%s\" was removed while it was being read",
-					file->path),
-			 errhint(
-				 "Its messages have expired or were dropped. Try again.")));
-	mq_damage_set(&damage, file->path, offset,
-				  "the page could not be read or written");
-	mq_damage_report(ERROR, &damage);
-}
-
-static void
-handle_sigbus(int signo, siginfo_t *info, void *context)
-{
-	const char *address = info->si_addr;
-	dlist_iter iter;
-
-	(void) context;
-	dlist_foreach(iter, &lru)
-	{
-		MqFile *file = dlist_container(MqFile, lru, iter.cur);
-
-		if (file->base && address >= file->base &&
-			address < file->base + file->capacity)
-			raise_bus_error(file, address - file->base);
-	}
-	signal(signo, SIG_DFL);
-	raise(signo);
-}
-
-static void
-create_cache(void)
-{
-	struct sigaction action = {0};
-
-	action.sa_sigaction = handle_sigbus;
-	action.sa_flags = SA_SIGINFO | SA_NODEFER;
-	sigemptyset(&action.sa_mask);
-	if (sigaction(SIGBUS, &action, NULL) != 0)
-		elog(ERROR, "could not set a handler for SIGBUS: %m");
-	cache = filecache_create(TopMemoryContext, 64, NULL);
-}
-
-static void
-unmap(MqFile *file)
-{
-	if (!file->base)
-		return;
-	if (munmap(file->base, file->capacity) != 0)
-		elog(WARNING, "could not unmap file \"%s\": %m", file->path);
-	mapped_bytes -= file->capacity;
-	file->base = NULL;
-	file->size = 0;
-}
-
-static void
-forget(MqFile *file)
-{
-	unmap(file);
-	dlist_delete(&file->lru);
-	filecache_delete(cache, file->key);
-	pfree(file);
-}
-
-void
-mq_file_forget_all(void)
-{
-	while (!dlist_is_empty(&lru))
-		forget(dlist_head_element(MqFile, lru, &lru));
-}
-
-void
-mq_file_become_writer(void)
-{
-	if (!is_writer)
-		mq_file_forget_all();
-	is_writer = true;
-}
-
-MqFile *
-mq_file_cached(MqFileKey key)
-{
-	CacheEntry *entry = cache ? filecache_lookup(cache, key) : NULL;
-
-	if (!entry)
-		return NULL;
-	dlist_move_head(&lru, &entry->file->lru);
-	return entry->file;
-}
-
-/* Add a file that is not in the cache.  It need not exist. */
-MqFile *
-mq_file_enter(MqFileKey key, const char *path, uint64 capacity)
-{
-	uint32 max_files = is_writer ? MAX_WRITER_FILES : MAX_READER_FILES;
-	MqFile *file;
-	bool found;
-
-	if (!cache)
-		create_cache();
-	while (cache->members >= max_files || mapped_bytes > MAX_MAPPED_BYTES)
-		forget(dlist_tail_element(MqFile, lru, &lru));
-
-	file = MemoryContextAllocZero(TopMemoryContext, sizeof(MqFile));
-	file->key = key;
-	file->capacity = capacity;
-	strlcpy(file->path, path, sizeof(file->path));
-	filecache_insert(cache, key, &found)->file = file;
-	dlist_push_head(&lru, &file->lru);
-	return file;
+	return mq_file_is_writer() ? O_RDWR : O_RDONLY;
 }
 
 static void
@@ -205,21 +53,13 @@ map(MqFile *file, int fd)
 
 	if (fstat(fd, &st) != 0)
 		fail_and_close(file, fd, "stat");
-	if (file->inode != st.st_ino || !S_ISREG(st.st_mode))
-		unmap(file);
+	if (file->base && (file->inode != st.st_ino || !S_ISREG(st.st_mode)))
+		mq_file_unmap(file);
 	if (!S_ISREG(st.st_mode))
 		return;
-	if (!file->base)
-	{
-		int protection = is_writer ? PROT_READ | PROT_WRITE : PROT_READ;
-		void *base = mmap(NULL, file->capacity, protection, MAP_SHARED, fd, 0);
-
-		if (base == MAP_FAILED)
-			fail_and_close(file, fd, "map");
-		file->base = base;
-		file->inode = st.st_ino;
-		mapped_bytes += file->capacity;
-	}
+	if (!file->base && !mq_file_map(file, fd))
+		fail_and_close(file, fd, "map");
+	file->inode = st.st_ino;
 	file->size = Min((uint64) st.st_size, file->capacity);
 }
 
@@ -227,7 +67,7 @@ map(MqFile *file, int fd)
 bool
 mq_file_refresh(MqFile *file)
 {
-	int fd = BasicOpenFile(file->path, is_writer ? O_RDWR : O_RDONLY);
+	int fd = BasicOpenFile(file->path, open_flags());
 
 	if (fd < 0)
 	{
@@ -244,12 +84,32 @@ mq_file_refresh(MqFile *file)
 void
 mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 {
-	uint64 start = TYPEALIGN_DOWN(65536, offset);
+	uint64 start = TYPEALIGN_DOWN(PAGE_MULTIPLE, offset);
 
 	if (start < file->size)
 		(void) posix_madvise(file->base + start,
 							 Min(length, file->size - start),
 							 POSIX_MADV_WILLNEED);
+}
+
+static bool
+open_handle(MqFile *file)
+{
+	if (file->handle < 0)
+		file->handle = PathNameOpenFile(file->path, open_flags());
+	return file->handle >= 0;
+}
+
+/* Copy up to so many bytes without the mapping.  Any failure gives 0. */
+size_t
+mq_file_read(MqFile *file, uint64 offset, char *into, size_t length)
+{
+	int count = open_handle(file) ?
+					FileRead(file->handle, into, length, offset,
+							 WAIT_EVENT_DATA_FILE_READ) :
+					0;
+
+	return Max(count, 0);
 }
 
 static void
@@ -282,7 +142,7 @@ mq_file_allocate(MqFile *file, uint64 size)
 {
 	int fd;
 
-	Assert(is_writer && size <= file->capacity);
+	Assert(mq_file_is_writer() && size <= file->capacity);
 	if (size <= file->size)
 		return;
 	mark_dirty(file);
@@ -317,6 +177,28 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 	return file->base + offset;
 }
 
+/* Through the mapping, each new page would be faulted in and zeroed first. */
+void
+mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
+{
+	(void) mq_file_writable(file, offset, length);
+	for (size_t done = 0; done < length;)
+	{
+		int count = open_handle(file) ?
+						FileWrite(file->handle, data + done, length - done,
+								  offset + done, WAIT_EVENT_DATA_FILE_WRITE) :
+						-1;
+
+		if (count <= 0)
+		{
+			/* The next try looks again at what the path names. */
+			file->size = 0;
+			fail_and_close(file, -1, "write to");
+		}
+		done += count;
+	}
+}
+
 /* Start writing a range to the disk, so that the next sync is short. */
 void
 mq_file_write_back(MqFile *file, uint64 offset, uint64 length)
@@ -327,6 +209,22 @@ mq_file_write_back(MqFile *file, uint64 offset, uint64 length)
 		return;
 	pg_flush_data(fd, offset, length);
 	close(fd);
+}
+
+/* Force a range to the disk.  Not the file's name: it stays due for a sync. */
+void
+mq_file_sync_range(MqFile *file, uint64 offset, uint64 length)
+{
+	uint64 start = TYPEALIGN_DOWN(PAGE_MULTIPLE, offset);
+
+	if (!enableFsync || !mq_file_bytes(file, offset, length))
+		return;
+
+	/* The error is reported only once: a later fsync would succeed. */
+	if (msync(file->base + start, offset + length - start, MS_SYNC) != 0)
+		ereport(PANIC,
+				(errcode_for_file_access(),
+				 errmsg("could not fsync file \"%s\": %m", file->path)));
 }
 
 void
@@ -344,7 +242,7 @@ void
 mq_file_delete(MqFile *file)
 {
 	mq_remove_tree(file->path);
-	forget(file);
+	mq_file_forget(file);
 }
 
 /*
@@ -354,9 +252,6 @@ mq_file_delete(MqFile *file)
 void
 mq_file_sync_all(void (*between)(void))
 {
-	dlist_iter iter;
-
-	dlist_foreach(iter, &lru)
-		dlist_container(MqFile, lru, iter.cur)->dirty = false;
+	mq_file_note_all_clean();
 	mq_sync_due_paths(between);
 }
