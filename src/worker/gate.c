@@ -92,14 +92,25 @@ mq_gate_mark(void)
 	marked_at = GetCurrentTimestamp();
 }
 
+static bool
+mark_is_due(void)
+{
+	if (GetRedoRecPtr() != marked_redo && !MQ_FAULT_SKIPS("gate"))
+		return true;
+	return mq_mark_wanted &&
+		   TimestampDifferenceExceeds(marked_at, GetCurrentTimestamp(),
+									  MARK_SPACING_MS);
+}
+
 bool
 mq_gate_round(bool asked)
 {
-	if (asked || (GetRedoRecPtr() != marked_redo && !MQ_FAULT_SKIPS("gate")) ||
-		(mq_mark_wanted &&
-		 TimestampDifferenceExceeds(marked_at, GetCurrentTimestamp(),
-									MARK_SPACING_MS)))
+	if (asked || mark_is_due())
+	{
+		if (!mq_write_back_for_mark())
+			return false;
 		mq_gate_mark();
+	}
 	let_checkpoint_pass();
 	return true;
 }

@@ -283,6 +283,8 @@ advance(uint64 limit)
 	carried = mq_carry_forward(new_start);
 	if (carried != MQ_CARRIED_ALL)
 		return carried == MQ_CARRY_BLOCKED;
+	if (!mq_write_back_for_mark())
+		return false;
 
 	expire_queues(new_start, true);
 	mq_publish(&mq_shared->log_start, new_start);

@@ -1,6 +1,6 @@
 /*
  * space.c
- *	  Allocating ahead of the senders, and writing back behind them.
+ *	  Allocating ahead of the senders.
  *
  * A full disk must stop the sender, never the worker with a full ring.  So an
  * append can only take commitlog space that exists, and, once the disk runs
@@ -14,7 +14,6 @@
 #include "utils/timestamp.h"
 
 #include "log/apply.h"
-#include "log/indexer.h"
 #include "log/mark.h"
 #include "log/request.h"
 #include "settings.h"
@@ -23,7 +22,6 @@
 #include "worker/worker.h"
 
 #define MEASURE_FILES_MS 1000
-#define WRITE_BACK_UNIT 65536
 #define AMPLE_BYTES (1024 * MQ_MEGABYTE)
 #define AMPLE_INODES 16384
 #define BALLAST_BYTES (16 * MQ_MEGABYTE)
@@ -195,78 +193,4 @@ mq_serve_room_meanwhile(void)
 	failed = false;
 	if (asked)
 		mq_request_answer(MQ_REQUEST_ROOM, ticket, NULL);
-}
-
-/* Keep the kernel writing, so that a mark finds little left to sync. */
-bool
-mq_write_back(bool asked)
-{
-	static TimestampTz written_at;
-	static uint64 written;
-	MqFileQueue files = mq_commitlog_files();
-	uint64 from = Max(written, mq_get(&mq_shared->flushed));
-	uint64 to = TYPEALIGN64(WRITE_BACK_UNIT, mq_get(&mq_shared->applied) + 1) -
-				WRITE_BACK_UNIT;
-	TimestampTz now;
-
-	(void) asked;
-	if (to <= from)
-		return true;
-	now = GetCurrentTimestamp();
-	if (!TimestampDifferenceExceeds(written_at, now, mq_flush_interval_ms))
-		return true;
-
-	/* In slices: the call waits when the disk's queue is full. */
-	written = Min(to, from + MQ_RING_BYTES / 4);
-	mq_file_queue_each(&files, from, written, mq_file_write_back);
-	if (written < to)
-		return false;
-	mq_indexer_write_back();
-	written_at = now;
-	return true;
-}
-
-/* Append records, apply them, and empty the buffer. */
-void
-mq_worker_append(StringInfo records)
-{
-	uint32 woken = 0;
-
-	for (int at = 0; at < records->len;)
-	{
-		MqStall stall;
-
-		at += mq_ring_append(records->data + at, records->len - at,
-							 MQ_FOR_WORKER, &stall);
-		mq_ring_drain();
-		if (stall == MQ_STALL_ROOM)
-			mq_make_own_room();
-	}
-	mq_foreach_record(record, records->data, records->len)
-	{
-		MqTopic *topic = record->topic != woken && record->queue >= 0 ?
-							 mq_topic_by_id(record->topic) :
-							 NULL;
-
-		if (!topic)
-			continue;
-		mq_topic_wake(topic);
-		woken = topic->id;
-	}
-	resetStringInfo(records);
-}
-
-/* The same for operations that count at once. */
-void
-mq_worker_append_ops(StringInfo ops)
-{
-	MqRecord header = {.type = MQ_RECORD_CONTROL, .flags = MQ_SETTLED};
-	StringInfoData records;
-
-	if (ops->len == 0)
-		return;
-	initStringInfo(&records);
-	mq_record_add(&records, &header, NULL, NULL, 0, ops->data, ops->len);
-	mq_worker_append(&records);
-	resetStringInfo(ops);
 }

@@ -41,7 +41,12 @@ extern bool mq_may_release_messages(void);
 extern void mq_serve_room_meanwhile(void);
 extern void mq_release_ballast(void);
 extern bool mq_measure_space(bool asked);
+
+/* write_back.c */
 extern bool mq_write_back(bool asked);
+extern bool mq_write_back_for_mark(void);
+
+/* append.c */
 extern void mq_worker_append(StringInfo records);
 extern void mq_worker_append_ops(StringInfo ops);
 

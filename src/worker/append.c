@@ -1,0 +1,54 @@
+/*
+ * append.c
+ *	  The worker's own records.  It cannot wait for itself, so it drains the
+ *	  ring and makes room as it goes.
+ */
+#include "postgres.h"
+
+#include "log/ring.h"
+#include "worker/worker.h"
+
+/* Append records, apply them, and empty the buffer. */
+void
+mq_worker_append(StringInfo records)
+{
+	uint32 woken = 0;
+
+	for (int at = 0; at < records->len;)
+	{
+		MqStall stall;
+
+		at += mq_ring_append(records->data + at, records->len - at,
+							 MQ_FOR_WORKER, &stall);
+		mq_ring_drain();
+		if (stall == MQ_STALL_ROOM)
+			mq_make_own_room();
+	}
+	mq_foreach_record(record, records->data, records->len)
+	{
+		MqTopic *topic = record->topic != woken && record->queue >= 0 ?
+							 mq_topic_by_id(record->topic) :
+							 NULL;
+
+		if (!topic)
+			continue;
+		mq_topic_wake(topic);
+		woken = topic->id;
+	}
+	resetStringInfo(records);
+}
+
+/* The same for operations that count at once. */
+void
+mq_worker_append_ops(StringInfo ops)
+{
+	MqRecord header = {.type = MQ_RECORD_CONTROL, .flags = MQ_SETTLED};
+	StringInfoData records;
+
+	if (ops->len == 0)
+		return;
+	initStringInfo(&records);
+	mq_record_add(&records, &header, NULL, NULL, 0, ops->data, ops->len);
+	mq_worker_append(&records);
+	resetStringInfo(ops);
+}
