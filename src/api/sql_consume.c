@@ -22,6 +22,7 @@ PG_FUNCTION_INFO_V1(mq_extend);
 PG_FUNCTION_INFO_V1(mq_nack);
 
 #define LOCK_RETRY_MS 20
+#define KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
 
 typedef struct PullResult
 {
@@ -64,6 +65,21 @@ add_row(const MqRecord *message, int32 attempt, void *argument)
 	mq_result_end_row(&result->rows);
 }
 
+/*
+ * glibc gives the top of its heap back to the kernel whenever 128 kB are free
+ * there, so each pull would fault the pages of its result in again.  Freeing
+ * one large block, as any large sort does, raises that limit for good.
+ */
+static void
+keep_heap(void)
+{
+	static bool done;
+
+	if (!done)
+		pfree(palloc(KEPT_HEAP_BYTES));
+	done = true;
+}
+
 Datum
 mq_pull(PG_FUNCTION_ARGS)
 {
@@ -79,6 +95,7 @@ mq_pull(PG_FUNCTION_ARGS)
 										  PG_INT64_MAX);
 	if (!PG_ARGISNULL(3))
 		request.lease_us = mq_duration_arg(MQ_ARG(3), "lease", false);
+	keep_heap();
 	mq_result_begin(&result.rows, fcinfo);
 	mq_check_message_columns(result.rows.set->setDesc, 0);
 

@@ -79,6 +79,19 @@ due_time(NullableDatum delay, NullableDatum deliver_at)
 	return now + ahead;
 }
 
+static Oid
+key_type(FmgrInfo *call)
+{
+	if (!call->fn_extra)
+	{
+		Oid *type = MemoryContextAlloc(call->fn_mcxt, sizeof(Oid));
+
+		*type = get_fn_expr_argtype(call, ARG_KEY);
+		call->fn_extra = type;
+	}
+	return *(Oid *) call->fn_extra;
+}
+
 static Datum
 send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 		  bool binary)
@@ -89,8 +102,7 @@ send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 
 	mq_set_body(&send, body, length, binary);
 	if (!PG_ARGISNULL(ARG_KEY))
-		mq_set_key(&send, MQ_ARG(ARG_KEY),
-				   get_fn_expr_argtype(fcinfo->flinfo, ARG_KEY));
+		mq_set_key(&send, MQ_ARG(ARG_KEY), key_type(fcinfo->flinfo));
 	mq_set_tag(&send, MQ_ARG(ARG_TAG));
 	mq_set_headers(&send, MQ_ARG(ARG_HEADERS));
 	mq_set_extra_keys(&send, MQ_ARG(ARG_EXTRA_KEYS));

@@ -37,6 +37,14 @@ typedef struct Cached
 	List *groups;
 } Cached;
 
+/* The last topic that a user was allowed some kind of access to. */
+typedef struct Resolved
+{
+	MqTopicRef topic;
+	Oid user;
+	uint64 changes;
+} Resolved;
+
 static const struct
 {
 	const char *command; /* if it cannot be done read-only */
@@ -60,6 +68,7 @@ uint64 mq_catalog_changes;
 static MemoryContext cache_context;
 static HTAB *cache;
 static bool cache_is_stale;
+static Resolved resolved[lengthof(rules)];
 
 static void
 invalidate_relation(Datum argument, Oid relation)
@@ -96,6 +105,7 @@ reset_cache(void)
 		CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, invalidate_privileges,
 									  0);
 		CacheRegisterSyscacheCallback(AUTHOID, invalidate_privileges, 0);
+		CacheRegisterSyscacheCallback(DATABASEOID, invalidate_privileges, 0);
 		CacheRegisterSyscacheCallback(NAMESPACEOID, invalidate_privileges, 0);
 	}
 	cache = NULL;
@@ -274,21 +284,15 @@ check_access(const RangeVar *name, Oid relation, Oid old_relation,
 													name->relname))));
 }
 
-void
-mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+/* Finds, checks and locks it, leaving the store's side to the caller. */
+static void
+resolve(MqTopicRef *topic, MqAccess access)
 {
 	RangeVar table = {.type = T_RangeVar,
 					  .schemaname = MQ_SCHEMA,
 					  .relname = NameStr(topic->name),
 					  .relpersistence = RELPERSISTENCE_PERMANENT,
 					  .location = -1};
-
-	mq_require_library();
-	mq_name_arg(name, "topic", &topic->name);
-	if (rules[access].command)
-		PreventCommandIfReadOnly(rules[access].command);
-	if (access == MQ_ACCESS_WAIT)
-		PreventCommandDuringRecovery("mq_wait()");
 
 	topic->relation = RangeVarGetRelidExtended(&table, rules[access].lock,
 											   RVR_MISSING_OK, check_access,
@@ -303,6 +307,42 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 			 errmsg("topic \"%s\" does not exist", NameStr(topic->name)),
 			 errhint(
 				 "Create it with mq_create_topic(). Names are exact and have no schema; mq_topics lists them.")));
+}
+
+/* Taking the lock reads the invalidations that would void the last answer. */
+static bool
+resolve_again(MqTopicRef *topic, MqAccess access)
+{
+	const Resolved *last = &resolved[access];
+
+	if (last->user != GetUserId() || last->changes != mq_catalog_changes ||
+		strcmp(NameStr(last->topic.name), NameStr(topic->name)) != 0)
+		return false;
+	*topic = last->topic;
+	LockRelationOid(topic->relation, rules[access].lock);
+	if (last->changes == mq_catalog_changes)
+		return true;
+	mq_unlock_topic(topic, access);
+	return false;
+}
+
+void
+mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+{
+	mq_require_library();
+	mq_name_arg(name, "topic", &topic->name);
+	if (rules[access].command)
+		PreventCommandIfReadOnly(rules[access].command);
+	if (access == MQ_ACCESS_WAIT)
+		PreventCommandDuringRecovery("mq_wait()");
+
+	if (!resolve_again(topic, access))
+	{
+		uint64 changes = mq_catalog_changes;
+
+		resolve(topic, access);
+		resolved[access] = (Resolved){*topic, GetUserId(), changes};
+	}
 	topic->store = access == MQ_ACCESS_READ ?
 					   mq_topic_for_reading(topic->relation) :
 					   mq_topic_for_writing(topic->relation, false);
