@@ -1,6 +1,7 @@
 """The queues that live in PostgreSQL, behind one interface."""
 
 import os
+import re
 import time
 from abc import ABC, abstractmethod
 
@@ -79,12 +80,15 @@ class InPostgres(Contestant):
         return name
 
     def send_script(self, load: Load, template: str = "") -> Script:
+        template = template or self.SEND
         if load.batch == 1:
+            # The aggregate is there only to keep a batch's results from the client.
+            template = re.sub(r"count\((.*)\)", r"\1", template)
             values = {"body": ":body::text", "key": ":key::text", "source": ""}
         else:
             values = {"body": "body", "key": "(:key::bigint + n)::text", "source": f"FROM {self.bodies(load)}"}
         text = (f"\\set key {self.next_key} + (:turn * {load.clients} + :client_id) * {load.batch}\n"
-                f"\\set turn :turn + 1\n{(template or self.SEND).format(**values)};\n")
+                f"\\set turn :turn + 1\n{template.format(**values)};\n")
         return Script(self.cluster, text, load.clients, {"turn": 0, "body": body(load.size)})
 
     def send(self, load: Load, transactions: int, template: str = "") -> float:

@@ -90,6 +90,15 @@ def written_bytes(directory: Path) -> int:
     return sum(len(path.read_bytes().rstrip(b"\0")) for path in files_under(directory))
 
 
+def read_through(directory: Path, limit: int = 1 << 62) -> None:
+    """Reads the files in order, up to so many bytes, which leaves them in the page cache."""
+    buffer = bytearray(MB)
+    for path in files_under(directory):
+        with open(path, "rb", buffering=0) as file:
+            while limit > 0 and (count := file.readinto(buffer)):
+                limit -= count
+
+
 def evict(directory: Path) -> None:
     """Drops these files alone from the page cache. Pages that a process has mapped stay."""
     for path in files_under(directory):

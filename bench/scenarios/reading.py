@@ -4,7 +4,7 @@ from functools import partial
 
 from ..contestants import MqStore, SqlQueue
 from ..lineup import lineup, stores
-from ..machine import MB, evict, files_under, peak_during, private_bytes
+from ..machine import MB, evict, peak_during, private_bytes, read_through
 from ..pgbench import Script, alternate
 from ..results import Figure, Result, Samples, Target
 from ..rounds import Plan, expect, interleave, progress, timed
@@ -33,6 +33,7 @@ def find(plan: Plan) -> Result:
         cluster = queues["mqstore"].cluster
         cluster.execute("VACUUM ANALYZE")
         settle(cluster)
+        read_through(cluster.store)
         samples = lookup_rates(queues, plan)
     return Result([Figure(f"Find a key among {messages:,} × 100 B, {LOOKUP_CLIENTS} clients", "lookups/s", samples,
                           [Target("table", at_least=0.8)])])
@@ -49,16 +50,8 @@ def catch_up(store: MqStore, messages: int, from_disk: bool) -> float:
 
 def read_commitlog(store: MqStore, messages: int, log_bytes: int) -> float:
     """What the disk allows: the same bytes, read in order and thrown away."""
-    def read() -> None:
-        left = log_bytes
-        buffer = bytearray(MB)
-        for path in files_under(store.cluster.store / "commitlog"):
-            with open(path, "rb", buffering=0) as file:
-                while left > 0 and (count := file.readinto(buffer)):
-                    left -= count
-
     evict(store.cluster.store)
-    return messages / timed(read)
+    return messages / timed(partial(read_through, store.cluster.store / "commitlog", log_bytes))
 
 
 def cold(plan: Plan) -> Result:

@@ -7,7 +7,7 @@ from functools import partial
 
 from ..contestants import InPostgres, MqStore
 from ..lineup import stores
-from ..machine import GB, peak_during, private_bytes
+from ..machine import GB, peak_during, private_bytes, read_through
 from ..results import Figure, Result, Samples, Target
 from ..rounds import Plan, expect, interleave, progress, race, timed
 from ..server import settle
@@ -84,9 +84,16 @@ def store_size(plan: Plan) -> Result:
             progress(f"  filling: {name}")
             store.fill(replace(LARGE, clients=2), sizes[name] // LARGE.size)
             settle(store.cluster)
+
+        def cached() -> dict[str, MqStore]:
+            """A kernel may evict idle pages with memory to spare. Reading from the disk has its own scenario."""
+            for store in named.values():
+                read_through(store.cluster.store)
+            return named
+
         # Sends come last, because they change the sizes.
-        measured = [(f"Find a key, {LOOKUP_CLIENTS} clients", "lookups/s", lookup_rates(dict(named), plan)),
-                    (f"Pull {PULL_BATCH} × 1 KiB, 1 client", "msg/s", pull_rates(named, plan)),
+        measured = [(f"Find a key, {LOOKUP_CLIENTS} clients", "lookups/s", lookup_rates(dict(cached()), plan)),
+                    (f"Pull {PULL_BATCH} × 1 KiB, 1 client", "msg/s", pull_rates(cached(), plan)),
                     (f"Send {LARGE}", "msg/s", send_rates(named, LARGE, plan))]
     return Result([Figure(f"In a {large} store: {work[0].lower()}{work[1:]}", unit, samples,
                           [Target(small, at_least=0.9)]) for work, unit, samples in measured])
