@@ -45,21 +45,21 @@
 #define MQ_MODULE_MAGIC \
 	PG_MODULE_MAGIC_EXT(.name = "mqstore", .version = MQ_VERSION)
 #define mq_foreign_path(root, rel, rows, startup, total, order, outer, \
-						private) \
+						fdw_private) \
 	create_foreignscan_path(root, rel, NULL, rows, 0, startup, total, order, \
-							outer, NULL, NIL, private)
+							outer, NULL, NIL, fdw_private)
 #elif PG_VERSION_NUM >= 170000
 #define MQ_MODULE_MAGIC PG_MODULE_MAGIC
 #define mq_foreign_path(root, rel, rows, startup, total, order, outer, \
-						private) \
+						fdw_private) \
 	create_foreignscan_path(root, rel, NULL, rows, startup, total, order, \
-							outer, NULL, NIL, private)
+							outer, NULL, NIL, fdw_private)
 #else
 #define MQ_MODULE_MAGIC PG_MODULE_MAGIC
 #define mq_foreign_path(root, rel, rows, startup, total, order, outer, \
-						private) \
+						fdw_private) \
 	create_foreignscan_path(root, rel, NULL, rows, startup, total, order, \
-							outer, NULL, private)
+							outer, NULL, fdw_private)
 #endif
 
 #endif

@@ -54,28 +54,28 @@ is_usable(const MqCondition *condition, Oid collation)
 }
 
 static bool
-match(Oid operator, Oid collation, Expr *left, Expr *right, Index relid,
+match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 	  MqCondition *condition)
 {
 	int column = column_of(left, relid);
 	Bitmapset *own_columns = NULL;
 	Oid left_type;
-	Oid class;
+	Oid opclass;
 
-	if (column < 0 || column >= MQ_COLUMNS || !OidIsValid(operator))
+	if (column < 0 || column >= MQ_COLUMNS || !OidIsValid(opno))
 		return false;
 	pull_varattnos((Node *) right, relid, &own_columns);
-	op_input_types(operator, & left_type, &condition->type);
-	class = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
+	op_input_types(opno, &left_type, &condition->type);
+	opclass = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
 	if (own_columns || left_type != mq_column_type(column) ||
-		!OidIsValid(class) || condition->type >= FirstNormalObjectId ||
+		!OidIsValid(opclass) || condition->type >= FirstNormalObjectId ||
 		contain_volatile_functions((Node *) right) ||
 		contain_subplans((Node *) right))
 		return false;
 
 	condition->column = column;
-	condition->strategy = get_op_opfamily_strategy(operator,
-												   get_opclass_family(class));
+	condition->strategy = get_op_opfamily_strategy(opno, get_opclass_family(
+															 opclass));
 	condition->value = right;
 	return condition->strategy != InvalidStrategy &&
 		   is_usable(condition, collation);

@@ -199,13 +199,14 @@ add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
 }
 
 static bool
-is_column(PlannerInfo *root, RelOptInfo *relation, EquivalenceClass *class,
-		  EquivalenceMember *member, void *column)
+is_column(PlannerInfo *root, RelOptInfo *relation,
+		  EquivalenceClass *equivalence, EquivalenceMember *member,
+		  void *column)
 {
 	const Var *var = (Var *) member->em_expr;
 
 	(void) root;
-	(void) class;
+	(void) equivalence;
 	return IsA(var, Var) && (Index) var->varno == relation->relid &&
 		   var->varattno == *(const int *) column + 1;
 }
@@ -258,7 +259,7 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 		 List *targets, List *clauses, Plan *outer)
 {
 	List *quals = extract_actual_clauses(clauses, false);
-	List *private = list_make1(makeInteger(
+	List *packed = list_make1(makeInteger(
 		needed_columns(relation, list_concat_copy(path->path.pathtarget->exprs,
 												  quals))));
 	List *values = NIL;
@@ -272,10 +273,10 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 
 		if (!mq_condition_of(lfirst(cell), relation->relid, &condition))
 			continue;
-		private = lappend(private, mq_condition_pack(&condition));
+		packed = lappend(packed, mq_condition_pack(&condition));
 		values = lappend(values, condition.value);
 	}
-	return make_foreignscan(targets, quals, relation->relid, values, private,
+	return make_foreignscan(targets, quals, relation->relid, values, packed,
 							NIL, NIL, outer);
 }
 

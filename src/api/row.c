@@ -10,7 +10,7 @@
 
 #include "api/args.h"
 #include "api/row.h"
-#include "backend/cursor.h"
+#include "backend/filter.h"
 #include "compat.h"
 
 static const struct
@@ -95,13 +95,8 @@ extra_keys_of(const MqMessage *message)
 	Datum keys[MQ_MAX_EXTRA_KEYS];
 	int count = 0;
 
-	for (uint32 at = 0; at < message->head.extra_keys_length;)
-	{
-		size_t length = strlen(message->extra_keys + at);
-
-		keys[count++] = text_of(message->extra_keys + at, length);
-		at += length + 1;
-	}
+	mq_foreach_extra_key(key, message)
+		keys[count++] = CStringGetTextDatum(key);
 	return PointerGetDatum(
 		construct_array(keys, count, TEXTOID, -1, false, TYPALIGN_INT));
 }

@@ -7,62 +7,13 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_type.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
-#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "backend/cursor.h"
-#include "backend/send.h"
-#include "compat.h"
 #include "log/request.h"
 #include "settings.h"
 #include "store/commitlog.h"
-
-/* NULL elements match nothing.  The filter points into the array. */
-void
-mq_filter_set_tags(MqFilter *filter, ArrayType *tags)
-{
-	Datum *values;
-	bool *nulls;
-	int count;
-
-	deconstruct_array(tags, TEXTOID, -1, false, TYPALIGN_INT, &values, &nulls,
-					  &count);
-	filter->tags = palloc(count * sizeof(MqTag));
-	filter->tag_count = 0;
-	for (int i = 0; i < count; i++)
-	{
-		MqTag *tag = &filter->tags[filter->tag_count];
-
-		if (nulls[i])
-			continue;
-		tag->text = VARDATA_ANY(DatumGetPointer(values[i]));
-		tag->length = VARSIZE_ANY_EXHDR(DatumGetPointer(values[i]));
-		tag->hash = mq_hash_of_tag(tag->text, tag->length);
-		filter->tag_count++;
-	}
-}
-
-bool
-mq_filter_has_hash(const MqFilter *filter, int64 tag_hash)
-{
-	for (int i = 0; i < filter->tag_count; i++)
-		if (filter->tags[i].hash == tag_hash)
-			return true;
-	return false;
-}
-
-Jsonb *
-mq_message_headers(const MqMessage *message)
-{
-	Jsonb *headers = palloc(VARHDRSZ + message->head.headers_length);
-
-	SET_VARSIZE(headers, VARHDRSZ + message->head.headers_length);
-	memcpy(VARDATA(headers), message->headers, message->head.headers_length);
-	return headers;
-}
 
 /* Returns only if the caller is to step over it. */
 void
@@ -87,58 +38,6 @@ mq_meet_loss(MqTopic *topic, bool is_pull)
 		loss.noticed_at > mq_get(&mq_shared->log_start) &&
 		!(is_pull && loss.was_skipped))
 		mq_meet_damage(&loss.damage);
-}
-
-static bool
-has_tag(const MqFilter *filter, const MqMessage *message)
-{
-	for (int i = 0; message->tag && i < filter->tag_count; i++)
-		if (filter->tags[i].length == message->head.tag_length &&
-			memcmp(filter->tags[i].text, message->tag,
-				   message->head.tag_length) == 0)
-			return true;
-	return false;
-}
-
-/* One pull may try millions of messages, hence a context of its own. */
-static bool
-satisfies(Datum predicate, const MqMessage *message)
-{
-	static MemoryContext context;
-	MemoryContext caller;
-	Datum result;
-
-	LOCAL_FCINFO(call, 2);
-
-	if (!context)
-		context = AllocSetContextCreate(TopMemoryContext, "mqstore filter",
-										ALLOCSET_DEFAULT_SIZES);
-	MemoryContextReset(context);
-	caller = MemoryContextSwitchTo(context);
-	InitFunctionCallInfoData(*call, NULL, 2, InvalidOid, NULL, NULL);
-	call->args[0].value = message->headers ?
-							  PointerGetDatum(mq_message_headers(message)) :
-							  DirectFunctionCall1(jsonb_in,
-												  CStringGetDatum("{}"));
-	call->args[1].value = predicate;
-	call->args[0].isnull = call->args[1].isnull = false;
-
-	/* Like @@, except that a time without a zone cannot stop the group. */
-	result = jsonb_path_match_tz(call);
-	MemoryContextSwitchTo(caller);
-	return !call->isnull && DatumGetBool(result);
-}
-
-static bool
-matches(const MqFilter *filter, const MqRecord *record)
-{
-	MqMessage message;
-
-	if (!filter || (!filter->tags && !filter->predicate))
-		return true;
-	mq_record_message(record, &message);
-	return (!filter->tags || has_tag(filter, &message)) &&
-		   (!filter->predicate || satisfies(filter->predicate, &message));
 }
 
 /*
@@ -248,7 +147,7 @@ mq_cursor_read(MqCursor *cursor)
 			cursor->blocked = true;
 			return NULL;
 		}
-		if (fate == MQ_COMMITTED && matches(cursor->filter, record))
+		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, record))
 			return record;
 	}
 	step_over(cursor, found, &damage);

@@ -5,25 +5,9 @@
 #ifndef MQ_CURSOR_H
 #define MQ_CURSOR_H
 
-#include "utils/array.h"
-#include "utils/jsonb.h"
-
+#include "backend/filter.h"
 #include "log/fate.h"
 #include "log/queue.h"
-
-typedef struct MqTag
-{
-	int32 hash;
-	int length;
-	const char *text;
-} MqTag;
-
-typedef struct MqFilter
-{
-	MqTag *tags; /* NULL for any */
-	int tag_count;
-	Datum predicate; /* a jsonpath, or 0 */
-} MqFilter;
 
 typedef struct MqCursor
 {
@@ -39,9 +23,6 @@ typedef struct MqCursor
 	int64 expired; /* messages that went before they were reached */
 } MqCursor;
 
-extern void mq_filter_set_tags(MqFilter *filter, ArrayType *tags);
-extern bool mq_filter_has_hash(const MqFilter *filter, int64 tag_hash);
-extern Jsonb *mq_message_headers(const MqMessage *message);
 extern void mq_meet_damage(const MqDamage *damage);
 extern void mq_meet_loss(MqTopic *topic, bool is_pull);
 

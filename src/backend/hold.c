@@ -1,6 +1,6 @@
 /*
  * hold.c
- *	  This transaction's changes to pending messages, and what it has pulled.
+ *	  This transaction's changes to pending messages.
  *
  * Holds are numbered from 1, and each links to the one it replaces.  At commit
  * the last hold on an entry gets a new PENDING record, unless the message is
@@ -8,12 +8,10 @@
  */
 #include "postgres.h"
 
-#include "storage/proc.h"
 #include "utils/timestamp.h"
 
 #include "backend/hold.h"
 #include "backend/xact.h"
-#include "compat.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -32,14 +30,6 @@ typedef struct Hold
 
 static Hold *holds;
 static int hold_count;
-static MqPulled *pulled;
-static size_t pulled_count;
-
-int32
-mq_me(void)
-{
-	return MQ_MY_PROC_NUMBER + 1;
-}
 
 /* Call before taking the topic's lock to hold anything. */
 void
@@ -252,31 +242,4 @@ mq_holds_end(void)
 {
 	mq_holds_truncate(0);
 	holds = NULL;
-	pulled = NULL;
-	pulled_count = 0;
-}
-
-void
-mq_pulled_add(const MqPulled *message)
-{
-	pulled = mq_xact_grow(pulled, pulled_count, sizeof(MqPulled));
-	pulled[pulled_count++] = *message;
-}
-
-MqPulled *
-mq_pulled_at(size_t index)
-{
-	return &pulled[index];
-}
-
-size_t
-mq_pulled_count(void)
-{
-	return pulled_count;
-}
-
-void
-mq_pulled_truncate(size_t count)
-{
-	pulled_count = count;
 }

@@ -1,6 +1,6 @@
 /*
  * hold.h
- *	  This transaction's changes to pending messages, and what it has pulled.
+ *	  This transaction's changes to pending messages.
  *
  * To change a pending message, a transaction holds its shared entry until the
  * end; others see the entry as committed, and leave it alone.
@@ -20,19 +20,6 @@ typedef struct MqChange
 	bool was_nacked;	  /* by this transaction */
 } MqChange;
 
-/* A message that this transaction has pulled without a lease. */
-typedef struct MqPulled
-{
-	MqMember *member;
-	pg_uuid_t id;
-	uint64 position;
-	int64 queue_offset;
-	int32 attempt;
-	int32 queue;
-	int moves_before; /* to tell a later seek from an earlier one */
-} MqPulled;
-
-extern int32 mq_me(void);
 extern void mq_hold_prepare(void);
 
 /* These need the topic's lock. */
@@ -46,10 +33,5 @@ extern void mq_holds_truncate(int count);
 extern void mq_holds_append(uint64 xid);
 extern void mq_holds_publish(void);
 extern void mq_holds_end(void);
-
-extern void mq_pulled_add(const MqPulled *message);
-extern MqPulled *mq_pulled_at(size_t index);
-extern size_t mq_pulled_count(void);
-extern void mq_pulled_truncate(size_t count);
 
 #endif

@@ -21,9 +21,8 @@ typedef struct MqPendingInfo
 {
 	MqPendingHead head;
 	MqPendingPlace place;
-	bool
-		is_own; /* changed by this transaction: reason stands for the record */
-	const char *reason;
+	bool is_own;		/* changed by this transaction */
+	const char *reason; /* then in place of the record's */
 } MqPendingInfo;
 
 extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,

@@ -13,6 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume.h"
+#include "backend/pulled.h"
 #include "backend/xact.h"
 
 /* Months and days as they fall from now on. */

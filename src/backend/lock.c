@@ -10,6 +10,7 @@
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "storage/lock.h"
+#include "storage/proc.h"
 #include "utils/inval.h"
 
 #include "backend/member.h"
@@ -19,6 +20,13 @@
 #define GROUP_FIELD (MQ_NEW_CONSUMER + 1)
 #define TOPIC_NAME_FIELD (MQ_NEW_CONSUMER + 2)
 #define HOLDER_FIELD (MQ_NEW_CONSUMER + 3)
+
+/* This backend as the holder or claimant of something; never 0. */
+int32
+mq_me(void)
+{
+	return MQ_MY_PROC_NUMBER + 1;
+}
 
 static LOCKTAG
 make_tag(Oid relation, uint32 key, uint16 field)

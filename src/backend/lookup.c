@@ -135,15 +135,10 @@ is_wanted(const MqLookup *lookup, const MqRecord *record)
 	if (lookup->kind != MQ_BY_ID &&
 		is_key(lookup, message.key, message.head.key_length))
 		return true;
-	for (uint32 at = 0;
-		 lookup->kind == MQ_BY_ANY_KEY && at < message.head.extra_keys_length;)
-	{
-		size_t length = strlen(message.extra_keys + at);
-
-		if (is_key(lookup, message.extra_keys + at, length))
-			return true;
-		at += length + 1;
-	}
+	if (lookup->kind == MQ_BY_ANY_KEY)
+		mq_foreach_extra_key(key, &message)
+			if (is_key(lookup, key, strlen(key)))
+				return true;
 	return false;
 }
 

@@ -9,12 +9,10 @@
 #include "postgres.h"
 
 #include "common/hashfn.h"
-#include "storage/proc.h"
 #include "utils/timestamp.h"
 
 #include "backend/member.h"
 #include "backend/xact.h"
-#include "compat.h"
 #include "log/request.h"
 
 #define CONTROL_BYTES (64 * 1024)
@@ -193,7 +191,7 @@ static void
 show_claim(MqMember *member, int queue, bool claimed)
 {
 	MqPosition *position = &member->subscriber->positions[queue];
-	int32 me = MQ_MY_PROC_NUMBER + 1;
+	int32 me = mq_me();
 	TimestampTz now;
 
 	if ((position->claimed_by == me) == claimed)

@@ -46,6 +46,8 @@ typedef struct MqMember
 /* In place of a queue: the right to create a broadcast consumer. */
 #define MQ_NEW_CONSUMER MQ_MAX_QUEUES
 
+/* lock.c */
+extern int32 mq_me(void);
 extern void mq_lock_group(Oid relation, const char *name, LOCKMODE mode);
 extern bool mq_try_lock_group(Oid relation, const char *name, LOCKMODE mode);
 extern void mq_unlock_group(Oid relation, const char *name, LOCKMODE mode);
@@ -55,6 +57,7 @@ extern void mq_unlock_holder(int32 holder);
 extern bool mq_claim(MqMember *member, int queue);
 extern void mq_unclaim(MqMember *member, int queue);
 
+/* member.c */
 extern MqMember *mq_member(MqTopic *topic, uint64 group, const char *consumer);
 extern MqMember *mq_member_if_any(MqTopic *topic, uint64 group,
 								  const char *consumer);

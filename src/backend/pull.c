@@ -11,6 +11,7 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume.h"
+#include "backend/pulled.h"
 #include "backend/xact.h"
 #include "log/request.h"
 #include "settings.h"

@@ -5,11 +5,11 @@
 #include "postgres.h"
 
 #include "common/pg_prng.h"
-#include "mb/pg_wchar.h"
 #include "port/pg_bswap.h"
 #include "utils/timestamp.h"
 
 #include "backend/buffer.h"
+#include "backend/filter.h"
 #include "backend/send.h"
 #include "backend/xact.h"
 #include "log/request.h"
@@ -18,6 +18,10 @@
 
 #define UNIX_EPOCH_US \
 	((int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY)
+
+/* The fixed bits in the two halves of an id. */
+#define UUID_VERSION 0x7000
+#define UUID_VARIANT (UINT64CONST(1) << 63)
 
 /* The limits are checked again after so many bytes of one transaction. */
 #define CHECK_EVERY_BYTES 65536
@@ -50,9 +54,8 @@ make_id(pg_uuid_t *id, TimestampTz now)
 	uint64 halves[2];
 
 	last_ticks = ticks = Max(ticks, last_ticks + 1);
-	halves[0] = pg_hton64(ticks >> 12 << 16 | 0x7000 | (ticks & 0xFFF));
-	halves[1] = pg_hton64(pg_prng_uint64(random_state()) >> 2 | UINT64CONST(1)
-																	<< 63);
+	halves[0] = pg_hton64(ticks >> 12 << 16 | UUID_VERSION | (ticks & 0xFFF));
+	halves[1] = pg_hton64(UUID_VARIANT | pg_prng_uint64(random_state()) >> 2);
 	memcpy(id->data, halves, UUID_LEN);
 }
 
@@ -68,18 +71,6 @@ choose_queue(const MqTopic *topic, const MqMessage *message)
 	if (*turn == 0)
 		*turn = pg_prng_uint32(random_state());
 	return (*turn)++ % topic->head.queues;
-}
-
-/* Of a tag in the database's encoding. */
-int32
-mq_hash_of_tag(const char *tag, int length)
-{
-	const char *utf8 = tag;
-
-	if (GetDatabaseEncoding() != PG_UTF8 &&
-		GetDatabaseEncoding() != PG_SQL_ASCII)
-		utf8 = pg_server_to_any(tag, length, PG_UTF8);
-	return mq_tag_hash(utf8, utf8 == tag ? (size_t) length : strlen(utf8));
 }
 
 /* The setting that so many more bytes would break, or NULL. */

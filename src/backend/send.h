@@ -20,7 +20,6 @@ typedef struct MqSend
 } MqSend;
 
 extern void mq_send_message(MqTopic *topic, MqSend *send);
-extern int32 mq_hash_of_tag(const char *tag, int length);
 extern const char *mq_full_reason(uint64 more_bytes);
 
 #endif

@@ -20,6 +20,7 @@
 #include "backend/buffer.h"
 #include "backend/hold.h"
 #include "backend/member.h"
+#include "backend/pulled.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
 #include "fault.h"
@@ -184,6 +185,7 @@ finish(bool committed)
 		mq_moves_publish();
 	}
 	mq_holds_end();
+	mq_pulled_end();
 	mq_members_end();
 	mq_buffer_end(committed);
 	mq_wait_end();

@@ -87,7 +87,8 @@ static uint64
 oldest_position(void)
 {
 	int count;
-	uint64 *starts = mq_list_numbered(MQ_COMMITLOG_DIR, 20, &count);
+	uint64 *starts = mq_list_numbered(MQ_COMMITLOG_DIR, MQ_FILE_NAME_DIGITS,
+									  &count);
 	uint64 log_start = mq_get(&mq_shared->log_start);
 
 	return RecoveryInProgress() && count > 0 ? Max(log_start, starts[0]) :

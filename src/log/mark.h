@@ -13,6 +13,5 @@ extern void mq_mark(void (*between)(void), int elevel);
 extern bool mq_mark_complete(const MqImage *image, XLogRecPtr lsn,
 							 void (*between)(void), int elevel);
 extern bool mq_try(void (*action)(void));
-extern void mq_measure_derived_files(void);
 
 #endif

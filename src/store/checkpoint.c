@@ -19,13 +19,14 @@
 #include "store/checkpoint.h"
 #include "store/directory.h"
 
+#define TWIN_FILE MQ_CHECKPOINT_FILE ".bak"
+
 /* The next checkpoint is written here; it holds the space for a full disk. */
 #define NEXT_FILE MQ_CHECKPOINT_FILE ".next"
 #define SPARE_BYTES 16384
 
 static const char *const copies[MQ_CHECKPOINT_COPIES] = {MQ_CHECKPOINT_FILE,
-														 MQ_CHECKPOINT_FILE
-														 ".bak"};
+														 TWIN_FILE};
 
 bool
 mq_store_exists(void)
@@ -56,33 +57,6 @@ mq_checkpoint_read(int copy, MqDamage *damage)
 		return image;
 	mq_damage_set(damage, copies[copy], 0, problem);
 	return NULL;
-}
-
-/* Overwrite in place, so that space which the file already has is used. */
-bool
-mq_write_whole_file(const char *path, const void *data, size_t size,
-					int elevel)
-{
-	int fd = OpenTransientFile(path, O_WRONLY | O_CREAT);
-	bool written = false;
-
-	if (fd >= 0)
-	{
-		int saved_errno;
-
-		errno = ENOSPC; /* what a short write means */
-		written = write(fd, data, size) == (ssize_t) size &&
-				  ftruncate(fd, size) == 0;
-		saved_errno = errno;
-		if (CloseTransientFile(fd) != 0)
-			written = false;
-		else
-			errno = saved_errno;
-	}
-	if (!written)
-		ereport(elevel, (errcode_for_file_access(),
-						 errmsg("could not write file \"%s\": %m", path)));
-	return written;
 }
 
 static bool

@@ -16,8 +16,6 @@ extern bool mq_checkpoint_write(const MqImage *image, int elevel);
 extern void mq_checkpoint_invalidate(void);
 extern void mq_abort_file_create(void);
 extern void mq_abort_file_remove(void);
-extern bool mq_write_whole_file(const char *path, const void *data,
-								size_t size, int elevel);
 
 extern void mq_config_write(const MqImage *image);
 

@@ -10,6 +10,7 @@
 #include "utils/json.h"
 
 #include "store/checkpoint.h"
+#include "store/directory.h"
 
 typedef void (*TopicWriter)(StringInfo json, const MqTopicImage *topic);
 

@@ -112,6 +112,33 @@ mq_preallocate(const char *path, uint64 size)
 	return allocated;
 }
 
+/* Overwrite in place, so that space which the file already has is used. */
+bool
+mq_write_whole_file(const char *path, const void *data, size_t size,
+					int elevel)
+{
+	int fd = OpenTransientFile(path, O_WRONLY | O_CREAT);
+	bool written = false;
+
+	if (fd >= 0)
+	{
+		int saved_errno;
+
+		errno = ENOSPC; /* what a short write means */
+		written = write(fd, data, size) == (ssize_t) size &&
+				  ftruncate(fd, size) == 0;
+		saved_errno = errno;
+		if (CloseTransientFile(fd) != 0)
+			written = false;
+		else
+			errno = saved_errno;
+	}
+	if (!written)
+		ereport(elevel, (errcode_for_file_access(),
+						 errmsg("could not write file \"%s\": %m", path)));
+	return written;
+}
+
 /*
  * Idle backends may still map the file, and would keep its space, so empty
  * it.  Unlinking first tells a reader that gets SIGBUS that it is no damage.

@@ -9,8 +9,6 @@
 #include "store/directory.h"
 #include "store/file_queue.h"
 
-#define NAME_DIGITS 20
-
 static void
 directory_of(const MqFileQueue *files, char *path)
 {
@@ -38,7 +36,7 @@ find_file(const MqFileQueue *files, uint64 byte)
 	if (file)
 		return file;
 	directory_of(files, directory);
-	snprintf(path, sizeof(path), "%s/%0*llu", directory, NAME_DIGITS,
+	snprintf(path, sizeof(path), "%s/%0*llu", directory, MQ_FILE_NAME_DIGITS,
 			 (unsigned long long) key.name);
 	return mq_file_enter(key, path, files->file_size);
 }
@@ -125,7 +123,7 @@ delete_outside(const MqFileQueue *files, uint64 first, uint64 last)
 	uint64 *starts;
 
 	directory_of(files, directory);
-	starts = mq_list_numbered(directory, NAME_DIGITS, &count);
+	starts = mq_list_numbered(directory, MQ_FILE_NAME_DIGITS, &count);
 	for (int i = 0; i < count; i++)
 	{
 		uint64 offset;

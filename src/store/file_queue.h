@@ -8,6 +8,8 @@
 
 #include "store/mapped_file.h"
 
+#define MQ_FILE_NAME_DIGITS 20
+
 typedef struct MqFileQueue
 {
 	uint32 topic; /* 0 for the commitlog */

@@ -6,7 +6,6 @@
 
 #include "common/hashfn.h"
 #include "mb/pg_wchar.h"
-#include "port/pg_crc32c.h"
 
 #include "store/hash.h"
 
@@ -14,12 +13,7 @@
 uint32
 mq_key_hash(const char *key, size_t length)
 {
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, key, length);
-	FIN_CRC32C(crc);
-	return murmurhash32(crc);
+	return murmurhash32(mq_crc(key, 0, length));
 }
 
 static int

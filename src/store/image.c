@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "store/hash.h"
 #include "store/image.h"
 
 StaticAssertDecl(sizeof(MqImage) == 88, "MqImage is part of the format");
@@ -16,13 +17,7 @@ StaticAssertDecl(sizeof(MqSubscriberImage) == 160, "so is MqSubscriberImage");
 static pg_crc32c
 image_crc(const MqImage *image)
 {
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, (const char *) image + offsetof(MqImage, size),
-				image->size - offsetof(MqImage, size));
-	FIN_CRC32C(crc);
-	return crc;
+	return mq_crc(image, offsetof(MqImage, size), image->size);
 }
 
 void

@@ -43,7 +43,8 @@ StaticAssertDecl(sizeof(MqIndexHeader) == 40,
 				 "the header is part of the format");
 StaticAssertDecl(sizeof(StoredEntry) == MQ_INDEX_ENTRY_BYTES,
 				 "so is an entry");
-StaticAssertDecl((uint32) (SCRAMBLE *UNSCRAMBLE) == 1, "slots must decode");
+StaticAssertDecl((uint32) (1ULL * SCRAMBLE * UNSCRAMBLE) == 1,
+				 "slots must decode");
 
 static inline uint32
 encode_slot(uint32 number)
@@ -112,13 +113,7 @@ fail(uint64 name, uint64 offset, const char *problem, MqDamage *damage)
 static pg_crc32c
 header_crc(const MqIndexHeader *header)
 {
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, (const char *) header + sizeof(crc),
-				sizeof(MqIndexHeader) - sizeof(crc));
-	FIN_CRC32C(crc);
-	return crc;
+	return mq_crc(header, offsetof(MqIndexHeader, count), sizeof(*header));
 }
 
 /* Not through the mapping: recovery must get past an unusable file. */
@@ -188,15 +183,8 @@ mq_index_hashes(const MqRecord *record, uint32 *hashes)
 	if (message.key)
 		hashes[count++] = mq_index_hash(record->topic, message.key,
 										message.head.key_length);
-	for (uint32 at = 0;
-		 message.extra_keys && at < message.head.extra_keys_length;)
-	{
-		size_t length = strlen(message.extra_keys + at);
-
-		hashes[count++] = mq_index_hash(record->topic, message.extra_keys + at,
-										length);
-		at += length + 1;
-	}
+	mq_foreach_extra_key(key, &message)
+		hashes[count++] = mq_index_hash(record->topic, key, strlen(key));
 	return count;
 }
 

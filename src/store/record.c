@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "store/hash.h"
 #include "store/record.h"
 
 StaticAssertDecl(sizeof(MqRecord) == 48, "MqRecord is part of the format");
@@ -19,13 +20,7 @@ StaticAssertDecl(sizeof(MqOp) == 40, "so is MqOp");
 static pg_crc32c
 record_crc(const MqRecord *record)
 {
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, (const char *) record + offsetof(MqRecord, size),
-				record->size - offsetof(MqRecord, size));
-	FIN_CRC32C(crc);
-	return crc;
+	return mq_crc(record, offsetof(MqRecord, size), record->size);
 }
 
 void

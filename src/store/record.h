@@ -203,6 +203,13 @@ mq_op_size(const MqOp *op)
 		 (record) = \
 			 (MqRecord *) ((char *) (record) + MQ_ALIGN((record)->size)))
 
+/* Each is a C string. */
+#define mq_foreach_extra_key(key, message) \
+	for (const char *(key) = (message)->extra_keys; \
+		 (key) != NULL && \
+		 (key) < (message)->extra_keys + (message)->head.extra_keys_length; \
+		 (key) += strlen(key) + 1)
+
 #define mq_foreach_op(op, record) \
 	for (const MqOp *(op) = mq_record_next_op(record, NULL); (op) != NULL; \
 		 (op) = mq_record_next_op(record, op))

@@ -8,7 +8,7 @@
 #include "log/ring.h"
 #include "worker/worker.h"
 
-/* Append records, apply them, and empty the buffer. */
+/* Append and apply records, completing their headers in place. */
 void
 mq_worker_append(StringInfo records)
 {
@@ -35,7 +35,6 @@ mq_worker_append(StringInfo records)
 		mq_topic_wake(topic);
 		woken = topic->id;
 	}
-	resetStringInfo(records);
 }
 
 /* The same for operations that count at once. */
@@ -50,5 +49,4 @@ mq_worker_append_ops(StringInfo ops)
 	initStringInfo(&records);
 	mq_record_add(&records, &header, NULL, NULL, 0, ops->data, ops->len);
 	mq_worker_append(&records);
-	resetStringInfo(ops);
 }

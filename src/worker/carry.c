@@ -98,14 +98,14 @@ copy_message(StringInfo records, const MqRecord *message)
 					   .xid = message->xid,
 					   .offset = message->offset};
 	MqRoute route = {.time = message->stored_at, .origin = message->position};
+	const MqRecord *copy;
 
 	if (message->type == MQ_RECORD_COPY)
 		route = *mq_record_route(message);
-	mq_record_add_again(records, &header, &route, message);
+	resetStringInfo(records);
+	copy = mq_record_add_again(records, &header, &route, message);
 	mq_worker_append(records);
-
-	/* Emptying the buffer overwrites only its first byte. */
-	return ((MqRecord *) records->data)->position;
+	return copy->position;
 }
 
 static MqPending *
@@ -198,12 +198,12 @@ carry_one(MqTopic *topic, const Candidate *candidate, StringInfo records)
 		return 0;
 	}
 	bytes = record->size;
-	resetStringInfo(records);
 	head.message_position = copy_message(records, record);
 
 	record = mq_commitlog_read(place->position, &damage);
 	if (record)
 		reason = mq_record_reason(record, &reason_length);
+	resetStringInfo(records);
 	mq_record_add(records, &header, &route, &head, sizeof(head), reason,
 				  reason_length);
 	MQ_FAULT("carry_before");

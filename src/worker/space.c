@@ -14,8 +14,8 @@
 #include "utils/timestamp.h"
 
 #include "log/apply.h"
-#include "log/mark.h"
 #include "log/request.h"
+#include "log/sweep.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"

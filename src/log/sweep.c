@@ -1,0 +1,129 @@
+/*
+ * sweep.c
+ *	  Deleting the files, and freeing the memory, that a mark has left behind.
+ */
+#include "postgres.h"
+
+#include <ctype.h>
+
+#include "fault.h"
+#include "log/apply.h"
+#include "log/indexer.h"
+#include "log/subscriber.h"
+#include "log/sweep.h"
+#include "store/commitlog.h"
+#include "store/directory.h"
+
+static bool
+delete_expired_entries(MqTopic *topic)
+{
+	bool any = false;
+
+	mq_foreach_queue(q, topic)
+	{
+		MqFileQueue files = mq_queue_files(topic, q);
+		int64 min = mq_queue_min(topic, q);
+		int64 expired_files = min / mq_geometry->queue_file_entries;
+
+		if (expired_files == mq_queue(topic, q)->swept_files)
+			continue;
+		mq_file_queue_delete_before(&files, min * MQ_ENTRY_BYTES);
+		mq_queue(topic, q)->swept_files = expired_files;
+		any = true;
+	}
+	return any;
+}
+
+/* The id that a topic's directory ends in; 0 for what is not ours. */
+static uint32
+topic_id_of(const char *name)
+{
+	const char *end = name + strlen(name);
+	const char *id = strrchr(name, '-');
+
+	for (int number = 0; number < 3; number++)
+	{
+		const char *digits = end;
+
+		while (digits > name && isdigit((unsigned char) digits[-1]))
+			digits--;
+		if (digits == end || digits == name || digits[-1] != '-')
+			return 0;
+		end = digits - 1;
+	}
+	return strtoul(id + 1, NULL, 10);
+}
+
+static bool
+delete_dropped_topics(void)
+{
+	ListCell *cell;
+	bool any = false;
+
+	foreach(cell, mq_list_directory(MQ_QUEUE_DIR))
+	{
+		const char *name = lfirst(cell);
+		uint32 id = topic_id_of(name);
+		MqTopic *topic = mq_topic_by_id(id);
+
+		if (id == 0 || (topic && strcmp(topic->dir, name) == 0))
+			continue;
+		MQ_FAULT("delete_before");
+		mq_remove_tree(psprintf(MQ_QUEUE_DIR "/%s", name));
+		MQ_FAULT("delete_after");
+		any = true;
+	}
+	if (any)
+		mq_file_forget_all();
+	return any;
+}
+
+void
+mq_sweep_files(void)
+{
+	static uint64 swept_start;
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	MqFileQueue commitlog = mq_commitlog_files();
+
+	/* A topic that was dropped during the syncs waits for the next mark. */
+	bool any = !mq_mark_wanted && delete_dropped_topics();
+
+	/* The commitlog goes first: see oldest_position() in indexer.c. */
+	if (log_start != swept_start)
+	{
+		mq_file_queue_delete_before(&commitlog, log_start);
+		(void) mq_indexer_delete_expired();
+		swept_start = log_start;
+		any = true;
+	}
+	mq_foreach_topic(topic)
+		any |= delete_expired_entries(topic);
+	if (any)
+		mq_announce_file_changes();
+}
+
+void
+mq_sweep_memory(void)
+{
+	mq_topics_free_dropped();
+	mq_foreach_topic(topic)
+	{
+		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+		mq_subscribers_free(topic, mq_get(&mq_shared->decided), false);
+		LWLockRelease(&topic->lock);
+	}
+}
+
+void
+mq_measure_derived_files(void)
+{
+	int64 entries = 0;
+
+	mq_foreach_topic(topic)
+		mq_foreach_queue(q, topic)
+			entries += mq_queue_next(topic, q) - mq_queue_min(topic, q) +
+					   mq_queue_min(topic, q) %
+						   mq_geometry->queue_file_entries;
+	mq_publish(&mq_shared->derived_bytes,
+			   entries * MQ_ENTRY_BYTES + mq_indexer_bytes());
+}

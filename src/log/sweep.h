@@ -1,0 +1,12 @@
+/*
+ * sweep.h
+ *	  Deleting the files, and freeing the memory, that a mark has left behind.
+ */
+#ifndef MQ_SWEEP_H
+#define MQ_SWEEP_H
+
+extern void mq_sweep_files(void);
+extern void mq_sweep_memory(void);
+extern void mq_measure_derived_files(void);
+
+#endif
