@@ -110,12 +110,12 @@ mq_cursor_peek(MqCursor *cursor)
 static void
 prefetch_next(const MqCursor *cursor)
 {
-	MqFileQueue files = mq_queue_files(cursor->topic, cursor->queue);
 	MqEntry entry;
 	MqDamage ignored;
 
 	if (cursor->offset + 1 < cursor->end &&
-		mq_entry_read(&files, cursor->offset + 1, &entry, &ignored))
+		mq_queue_entry(cursor->topic, cursor->queue, cursor->offset + 1,
+					   &entry, &ignored) == MQ_FOUND)
 		mq_commitlog_prefetch(entry.position, entry.size);
 }
 

@@ -150,6 +150,16 @@ def test_files_expire_under_senders_and_readers(cluster, load):
     load.check()
 
 
+def test_an_open_cursor_steps_over_expired_consumequeue_files(cluster):
+    cluster.execute("SELECT mq_create_topic('two', 2)")
+    cluster.execute("SELECT mq_send('two', repeat('x', 5000), queue => n % 2) FROM generate_series(1, 700) n")
+    with cluster.connect() as db, db.transaction():
+        db.execute("DECLARE reader CURSOR FOR SELECT log_offset FROM mq.two; FETCH 5 FROM reader")
+        expire_until(cluster, 3 * MB)
+        remaining = cluster.column("SELECT log_offset FROM mq.two")
+        assert remaining and db.column("FETCH ALL FROM reader") == remaining
+
+
 def test_files_expire_under_an_open_cursor(cluster):
     send_many(cluster, "t", 350)
     first = first_offset_from(cluster, 3 * MB)
