@@ -181,6 +181,9 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 void
 mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 {
+	/* The descriptor and the mapping must be of one file. */
+	if (file->handle < 0)
+		(void) mq_file_refresh(file);
 	(void) mq_file_writable(file, offset, length);
 	for (size_t done = 0; done < length;)
 	{

@@ -287,7 +287,7 @@ mq_rebuild_store(bool asked)
 
 	indexing = false;
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
-	if (mq_indexer_catch_up(SLICE_BYTES))
+	if (mq_indexer_catch_up(SLICE_BYTES) && mq_write_back_for_mark())
 	{
 		mq_gate_mark();
 		return true;

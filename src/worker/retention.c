@@ -316,7 +316,7 @@ mq_expire_files(bool asked)
 			trim_internal_queues(topic);
 		limit = mq_get(&mq_shared->applied);
 	}
-	running = !advance(limit);
+	running = !advance(limit) || (asked && !mq_write_back_for_mark());
 	if (!running && asked)
 		mq_gate_mark();
 	return !running;
