@@ -2,6 +2,7 @@
 
 import pytest
 from core_helpers import COLLIDING_KEYS, crc32c, create_topic, numbers, send_numbers
+from harness import raises
 
 
 def find(db, key, options=""):
@@ -75,3 +76,28 @@ def test_paging_by_offset_crosses_files(timed):
         offset = page[-1].queue_offset + 1
     assert paged == [message.body for message in messages if message.queue == 1]
     assert len(paged) == 300
+
+
+def test_records_of_every_size_around_that_of_a_direct_read(db):
+    create_topic(db)
+    db.execute("SELECT mq_send('t', repeat('x', n), key => n) FROM generate_series(1900, 2100) n")
+    found = "SELECT length(body) FROM generate_series(1900, 2100) n, mq_find_key('t', n) ORDER BY n"
+    assert db.column(found) == list(range(1900, 2101))
+
+
+def test_a_lookup_waits_for_its_own_topic_only(fault_cluster):
+    db = fault_cluster.connect()
+    create_topic(db)
+    db.execute("SELECT mq_create_topic('busy')")
+    send_numbers(db, 1, 1, ", key => n")
+    assert find(db, 1) == ["1"]
+    with fault_cluster.paused("apply_before"):
+        db.execute("SELECT mq_send('busy', 'x', key => 1)")
+        db.execute("SET statement_timeout = '30s'")
+        assert find(db, 1) == ["1"]
+        db.execute("SELECT mq_send('t', '2', key => 2), mq_send('busy', 'y')")
+        db.execute("SET statement_timeout = '300ms'")
+        with raises("57014"):
+            find(db, 2)
+        db.execute("RESET statement_timeout")
+    assert find(db, 2) == ["2"]

@@ -4,8 +4,8 @@ import datetime
 import uuid
 
 import pytest
-from core_helpers import bodies, crc32c, create_topic, numbers, pull, send_numbers
-from harness import raises
+from core_helpers import bodies, crc32c, create_topic, in_background, numbers, pull, send_numbers
+from harness import raises, wait_until
 
 
 def test_untyped_parameters_mean_text(db):
@@ -129,3 +129,18 @@ def test_the_most_queues(db):
     send_numbers(db, 0, 2047, ", queue => n % 1024")
     assert bodies(db) == numbers(0, 2047)
     assert sorted(pull(db, 5000), key=int) == numbers(0, 2047)
+
+
+@pytest.mark.parametrize("make_way", ["ALTER TABLE mq.t RENAME TO old", "DROP FOREIGN TABLE mq.t"])
+def test_a_send_that_waited_for_ddl_goes_to_the_topic_that_now_has_the_name(db, connect, make_way):
+    create_topic(db)
+    sender = connect()
+    for n in range(3):
+        send_numbers(sender, n, n)
+    with db.transaction():
+        db.execute(f"{make_way}; SELECT mq_create_topic('t')")
+        sending = in_background(send_numbers, sender, 3, 3)
+        wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [sender.info.backend_pid]), "the sender to wait")
+    sending.result()
+    assert bodies(db) == ["3"]
+    assert sender.value("SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'") == 0

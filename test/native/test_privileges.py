@@ -130,6 +130,26 @@ def test_revoke_reaches_open_sessions_and_cached_plans(db, make_role):
             user.execute(f"EXECUTE s{number}")
 
 
+@pytest.mark.parametrize("give, take", [
+    ("GRANT {senders} TO {user}", "REVOKE {senders} FROM {user}"),
+    ("GRANT {senders} TO {user}", "REVOKE USAGE ON SCHEMA mq FROM PUBLIC"),
+    ("ALTER ROLE {user} SUPERUSER", "ALTER ROLE {user} NOSUPERUSER"),
+    ("ALTER TABLE mq.t OWNER TO {user}", "ALTER TABLE mq.t OWNER TO postgres"),
+    ("ALTER DATABASE {dbname} OWNER TO {user}", "ALTER DATABASE {dbname} OWNER TO postgres"),
+])
+def test_a_right_that_is_lost_indirectly_is_not_remembered(db, dbname, make_role, give, take):
+    names = {"dbname": dbname}
+    names["senders"], _ = make_role("senders", "INSERT ON mq.t")
+    names["user"], user = make_role("user")
+    db.execute("GRANT INSERT ON mq.t TO pg_database_owner")
+    db.execute(give.format(**names))
+    for _ in range(3):
+        user.execute("SELECT mq_send('t', 'b')")
+    db.execute(take.format(**names))
+    with raises("42501"):
+        user.execute("SELECT mq_send('t', 'b')")
+
+
 def test_set_role_inside_a_transaction(db, make_role):
     name, _ = make_role("user")
     for statement in ("SELECT mq_send('t', 'b')", "SELECT * FROM mq_pull('t', 'g')", "SELECT * FROM mq_messages('t')"):
