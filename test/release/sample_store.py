@@ -1,0 +1,95 @@
+"""A small store with every kind of record in it. Run as a program, it saves this build's as a sample."""
+
+import json
+import sys
+import tarfile
+from pathlib import Path
+
+from harness import QUICK, TINY, Cluster, wait_until
+
+SAMPLES = Path(__file__).parent / "samples"
+SETTINGS = {**QUICK, **TINY, "mqstore.retention": "20000d", "mqstore.max_retention": -1}
+# The store knows a topic by its OID, so the cluster that opens a sample must give out the same one.
+TOPIC_OID = 100_000
+
+SEND = """SELECT count(mq_send('t', rpad(n::text, 20000), key => n %% 50, tag => 'tag ' || n %% 3,
+                               headers => jsonb_build_object('n', n), extra_keys => ARRAY['é' || n, 'all']))
+          FROM generate_series(%s::int, %s::int) n"""
+
+# Nothing here changes when a lease or a delay runs out.
+CONTENTS = {
+    "messages": """SELECT md5(m::text) FROM mq_messages('t') m WHERE tag IS DISTINCT FROM 'delayed'""",
+    "delayed": """SELECT id || body FROM mq_messages('t') WHERE tag = 'delayed' UNION
+                  SELECT id || body FROM mq_pending('t') WHERE tag = 'delayed'""",
+    "found": """SELECT n || ' ' || id FROM generate_series(1, 200) n, mq_find_key('t', 'é' || n) ORDER BY n""",
+    "pending": """SELECT concat_ws(' ', id, queue, queue_offset, md5(body)) FROM mq_pending('t', 'g') ORDER BY id""",
+    "dead": """SELECT concat_ws(' ', id, reason, attempt) FROM mq_dead_letters('t', 'g')""",
+    "offsets": """SELECT concat_ws(' ', consumer_group, consumer, queue, next_offset) FROM mq_offsets ORDER BY 1""",
+}
+
+
+def contents(cluster: Cluster) -> dict[str, list[str]]:
+    return {name: cluster.column(query) for name, query in CONTENTS.items()}
+
+
+def create_topic(cluster: Cluster) -> None:
+    """Takes a stopped cluster, and leaves it running."""
+    cluster.start().execute("CREATE EXTENSION mqstore")
+    cluster.stop()
+    cluster.run("pg_resetwal", "-o", TOPIC_OID, "-D", cluster.data)
+    cluster.start().execute("SELECT mq_create_topic('first name', 3)")
+    cluster.execute('ALTER TABLE mq."first name" RENAME TO t')
+    assert cluster.value("SELECT 'mq.t'::regclass::oid") == TOPIC_OID
+
+
+def add_waiting_messages(cluster: Cluster) -> None:
+    cluster.execute("SELECT mq_send('t', 'later', tag => 'delayed', delay => '9 years')")
+    ids = cluster.column("SELECT id FROM mq_pull('t', 'g', 4, lease => '9 years')")
+    cluster.execute("SELECT mq_ack('t', 'g', %s), mq_nack('t', 'g', %s, '9 years', 'again'), "
+                    "mq_nack('t', 'g', %s, reason => 'hopeless', dead => true)", ids[:3])
+
+
+def fill(cluster: Cluster) -> None:
+    cluster.execute("SELECT mq_subscribe('t', 'g', keep_unread => false), "
+                    "mq_subscribe('t', 'fan', broadcast => true, keep_unread => false)")
+    cluster.execute(SEND, [1, 60])
+    add_waiting_messages(cluster)
+
+    # Expiring the first file copies those forward.
+    cluster.configure({"mqstore.retention": "1s"})
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or cluster.value("SELECT log_start > 0 FROM mq_status"))
+    cluster.configure({"mqstore.retention": SETTINGS["mqstore.retention"]})
+
+    cluster.execute(SEND, [61, 200])
+    cluster.execute("SELECT mq_create_topic('gone')")
+    cluster.execute("SELECT mq_send('t', '\\x00ff'::bytea), mq_send('gone', 'x'), mq_drop_topic('gone')")
+    for ending in ("COMMIT", "ROLLBACK"):
+        cluster.execute(f"BEGIN; SELECT mq_send('t', '{ending}'); PREPARE TRANSACTION 'p'")
+        cluster.execute(f"{ending} PREPARED 'p'")
+    cluster.execute("SELECT mq_pull('t', 'g', 70)")
+    cluster.execute("SELECT mq_pull('t', 'fan', 20, consumer => 'one')")
+    wait_until(lambda: cluster.value("SELECT count(*) FROM mq.t WHERE body = 'COMMIT'"))
+
+
+def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    return member
+
+
+def save(name: str) -> None:
+    with Cluster(SETTINGS, initdb=["--encoding=UTF8", "--no-locale"]) as cluster:
+        create_topic(cluster)
+        fill(cluster)
+        expected = {"groups": cluster.value("SELECT json_agg(g) FROM mq_group_settings g"),
+                    "contents": contents(cluster)}
+        cluster.stop()
+        (cluster.store / "ballast").unlink(missing_ok=True)
+        cluster.write_file("expected.json", json.dumps(expected, indent=1))
+        with tarfile.open(SAMPLES / f"{name}-{sys.byteorder}-endian.tar.xz", "x:xz") as archive:
+            for member in ("mqstore", "expected.json"):
+                archive.add(cluster.data / member, member, filter=without_owner)
+
+
+if __name__ == "__main__":
+    save(sys.argv[1])

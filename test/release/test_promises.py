@@ -1,0 +1,57 @@
+"""What a release stored still opens, and its extension script is as it was."""
+
+import hashlib
+import json
+import sys
+
+import pytest
+
+from harness import CHECKOUT, run_as_server
+from sample_store import SAMPLES, SETTINGS, contents, create_topic
+
+RELEASED_SCRIPTS = {"mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286"}
+
+
+@pytest.mark.parametrize("name", RELEASED_SCRIPTS)
+def test_a_released_script_is_unchanged(name):
+    assert hashlib.sha256((CHECKOUT / "sql" / name).read_bytes()).hexdigest() == RELEASED_SCRIPTS[name]
+
+
+@pytest.fixture(params=sorted(SAMPLES.glob(f"*-{sys.byteorder}-endian.tar.xz")), ids=lambda path: path.name)
+def sample(request, make_cluster):
+    """A cluster that has been given the sample's store, as after pg_upgrade; and what that held."""
+    cluster = make_cluster(SETTINGS, start=False, initdb=["--encoding=UTF8", "--no-locale"])
+    archive = cluster.dir / request.param.name
+    archive.write_bytes(request.param.read_bytes())
+    archive.chmod(0o644)
+    run_as_server(["tar", "-xf", archive, "-C", cluster.dir])
+    expected = json.loads((cluster.dir / "expected.json").read_text())
+
+    create_topic(cluster)
+    cluster.execute("INSERT INTO mq_group_settings SELECT * FROM json_populate_recordset(NULL::mq_group_settings, %s)",
+                    [json.dumps(expected["groups"])])
+    cluster.stop()
+    # Like pg_upgrade, go on from after the old cluster's transactions.
+    cluster.run("pg_resetwal", "-x", 10_000, "-D", cluster.data)
+    cluster.store.rename(cluster.dir / "own store")
+    (cluster.dir / "mqstore").rename(cluster.store)
+    assert all(expected["contents"].values())
+    return cluster.start(), expected["contents"]
+
+
+def test_a_released_store_opens_whole(sample):
+    cluster, expected = sample
+    assert contents(cluster) == expected
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+    assert "rebuilding" not in cluster.log()
+    cluster.execute("SELECT mq_rebuild()")
+    cluster.restart("kill")
+    assert contents(cluster) == expected
+
+
+def test_a_released_store_goes_on(sample):
+    cluster, _ = sample
+    unread = cluster.value("SELECT lag FROM mq_groups WHERE consumer_group = 'g'")
+    cluster.execute("SELECT mq_send('t', 'new', key => n) FROM generate_series(0, 49) n")
+    assert cluster.column("SELECT DISTINCT count(DISTINCT queue) FROM mq.t WHERE key IS NOT NULL GROUP BY key") == [1]
+    assert cluster.value("SELECT count(*) FROM mq_pull('t', 'g', 1000) WHERE attempt = 1") == unread + 50
