@@ -9,6 +9,7 @@ from . import footprint, latency, reading, scale, sustained, tenancy, throughput
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
     "batch-clients": throughput.batch_clients,
+    "batch-written": throughput.batch_written,
     "batch-small": throughput.batch_small,
     "single": throughput.single,
     "single-async": throughput.single_async,

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Callable
 
 from harness import Connection
+from psycopg.pq.abc import PGresult
 
 from ..contestants import InPostgres, MqStore, SqlQueue
 from ..lineup import lineup, stores
@@ -30,23 +31,22 @@ def percentiles(latencies: dict[str, list[list[float]]], percent: float) -> Samp
     return {name: [percentile(values, percent) for values in rounds] for name, rounds in latencies.items()}
 
 
-def wait_for_store(db: Connection) -> bool:
-    return db.pgconn.exec_prepared(b"wait", None).get_value(0, 0) == b"t"
+def next_from_store(db: Connection) -> PGresult:
+    return db.pgconn.exec_(b"EXECUTE wait; EXECUTE pull")
 
 
-def wait_for_notify(db: Connection) -> bool:
-    while not list(iter(db.pgconn.notifies, None)):
-        if not select.select([db.pgconn.socket], [], [], PATIENCE_S)[0]:
-            return False
+def next_from_table(db: Connection) -> PGresult:
+    while not list(iter(db.pgconn.notifies, None)) and select.select([db.pgconn.socket], [], [], PATIENCE_S)[0]:
         db.pgconn.consume_input()
-    return True
+    return db.pgconn.exec_prepared(b"pull", None)
 
 
-def consume(db: Connection, wait: Callable[[Connection], bool], messages: int) -> list[float]:
+def consume(db: Connection, next_rows: Callable[[Connection], PGresult], messages: int) -> list[float]:
     """Milliseconds from each send to its row. Calls libpq directly, to keep Python's share small."""
     latencies: list[float] = []
-    while len(latencies) < messages and wait(db):
-        rows = db.pgconn.exec_prepared(b"pull", None)
+    deadline = time.time() + messages / WAKE_RATE + PATIENCE_S
+    while len(latencies) < messages and time.time() < deadline:
+        rows = next_rows(db)
         now = time.time()
         latencies += [(now - float(rows.get_value(row, 1) or "")) * 1000 for row in range(rows.ntuples)]
     expect("messages received", len(latencies), messages)
@@ -59,16 +59,16 @@ def wake_turn(queue: SqlQueue, messages: int) -> list[float]:
         db.execute(f"PREPARE pull AS {queue.PULL.format(limit=10 * PULL_BATCH)}")
         if isinstance(queue, MqStore):
             db.execute(f"PREPARE wait AS {WAIT}")
-            wait = wait_for_store
+            next_rows = next_from_store
         else:
             db.execute("LISTEN events")
             send += " RETURNING pg_notify('events', '')"
-            wait = wait_for_notify
+            next_rows = next_from_table
         # The first messages meet two new backends with empty caches.
         unmeasured = 20
         producer = Script(queue.cluster, send, variables={"body": body(SINGLE.size)})
         with producer.start(f"--rate={WAKE_RATE}", f"--transactions={unmeasured + messages}") as run:
-            latencies = consume(db, wait, unmeasured + messages)
+            latencies = consume(db, next_rows, unmeasured + messages)
             run.finish()
     queue.reset()
     return latencies[unmeasured:]
@@ -79,7 +79,7 @@ def wake(plan: Plan) -> Result:
     messages = max(1, int(WAKE_RATE * plan.seconds(2)))
     with lineup(plan.rivals("table")) as queues:
         latencies = interleave({name: partial(wake_turn, queue, messages) for name, queue in queues.items()},
-                               plan.rounds(7))
+                               plan.rounds(15))
     return Result([Figure(f"Commit to a waiting consumer's rows, {WAKE_RATE} a second, {label}", "ms",
                           percentiles(latencies, percent), [Target("table", at_most=1)])
                    for label, percent in (("median", 50), ("99th percentile", 99))])

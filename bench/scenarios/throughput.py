@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable
 
-from ..contestants import Contestant
+from ..contestants import Contestant, InPostgres
 from ..lineup import RIVALS, lineup
 from ..results import Figure, Result, Target
-from ..rounds import Plan, race
+from ..rounds import MIN_ROUNDS, Plan, race, timed
 from ..workload import LARGE, PULL_BATCH, SINGLE, SMALL, Load
 
 
@@ -26,7 +26,8 @@ def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, .
             each.patient = load.batch > 1
         runs = {name: then_reset(each, partial(each.send, load)) for name, each in contestants.items()}
         # Every turn starts new backends, and many of them need longer to pay for their empty caches.
-        samples = race(runs, load.messages, plan.rounds(), plan.seconds(1.5 if load is SINGLE else 1))
+        rounds, seconds = (9, 1.5) if load is SINGLE else (MIN_ROUNDS, 1)
+        samples = race(runs, load.messages, plan.rounds(rounds), plan.seconds(seconds))
     work = f"Send {load}" + ("" if durable else ", commits not waiting for the disk")
     return Result([Figure(work, "msg/s", samples, [Target(name, at_least=ratio) for name, ratio in targets.items()])])
 
@@ -39,6 +40,19 @@ def batch(plan: Plan) -> Result:
 def batch_clients(plan: Plan) -> Result:
     """The same from 4 clients, so that the table too can use more than one core."""
     return send(plan, replace(LARGE, clients=4), {}, rivals=("table", "WAL"))
+
+
+def batch_written(plan: Plan) -> Result:
+    """The same from 1 client, with the checkpoint that writes the data files on the clock."""
+    def run(contestant: InPostgres, transactions: int) -> float:
+        return contestant.send(LARGE, transactions) + timed(lambda: contestant.db.execute("CHECKPOINT"))
+
+    with lineup(plan.rivals("table", "WAL")) as contestants:
+        for each in contestants.values():
+            each.patient = True
+        runs = {name: then_reset(each, partial(run, each)) for name, each in contestants.items()}
+        samples = race(runs, LARGE.messages, plan.rounds(), plan.seconds(1.5))
+    return Result([Figure(f"Send {LARGE}, and then `CHECKPOINT`", "msg/s", samples)])
 
 
 def batch_small(plan: Plan) -> Result:
@@ -60,6 +74,6 @@ def pull(plan: Plan) -> Result:
     """Pull and commit 100 × 1 KiB."""
     with lineup(plan.rivals("table", "PgQ", "Redis")) as queues:
         runs = {name: then_reset(queue, queue.pull) for name, queue in queues.items()}
-        samples = race(runs, PULL_BATCH, plan.rounds(), plan.seconds(0.5))
+        samples = race(runs, PULL_BATCH, plan.rounds(9), plan.seconds(0.5))
     return Result([Figure(f"Pull and commit {PULL_BATCH} × 1 KiB (id, key, body), 1 client", "msg/s", samples,
                           [Target("table", at_least=2)])])

@@ -46,6 +46,16 @@ def test_a_commit_wakes_every_group_and_the_next_pull_has_the_message(subscribe,
         assert member.take() == ["m"]
 
 
+def test_a_pull_in_the_same_query_string_has_the_message(db, connect):
+    db.execute("SELECT mq_create_topic('both'), mq_subscribe('both', 'g')")
+    member = connect()
+    member.pgconn.send_query(b"SELECT mq_wait('both', 'g', '1 h'); SELECT body FROM mq_pull('both', 'g')")
+    wait_until(lambda: db.value("SELECT wait_event_type = 'Extension' FROM pg_stat_activity WHERE pid = %s",
+                                [member.info.backend_pid]), "the wait to begin")
+    db.execute("SELECT mq_send('both', 'm')")
+    assert [result.get_value(0, 0) for result in iter(member.pgconn.get_result, None)] == [b"t", b"m"]
+
+
 def test_no_wake_up_is_lost_in_a_rally(subscribe, peer):
     """Each send races with the other side's going to sleep."""
     here = subscribe()
