@@ -16,6 +16,8 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "pull": throughput.pull,
     "long-transaction": sustained.long_transaction,
     "wake": latency.wake,
+    # Not after a scenario that deletes gigabytes: a disk that is discarding them stalls every flush.
+    "timer": latency.timer,
     "find": reading.find,
     "groups": footprint.groups,
     "queues": scale.queues,
@@ -23,7 +25,6 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "bystander": tenancy.bystander,
     "huge-transaction": footprint.huge_transaction,
     "delayed": scale.delayed,
-    "timer": latency.timer,
     "bytes": footprint.bytes_per_message,
     "tail": latency.tail,
     "cold": reading.cold,
