@@ -33,6 +33,17 @@ def test_power_loss_after_a_checkpoint(on_loop_disk):
     assert lose_power_after_checkpoint(on_loop_disk, skip=None).check() > 50
 
 
+def test_power_loss_after_a_checkpoint_that_had_a_backlog_to_force_out(on_loop_disk):
+    cluster, disk = on_loop_disk({**NO_WRITE_BACK, "mqstore.commitlog_file_size": "16MB"})
+    cluster.execute("SELECT mq_create_topic('t', 2)")
+    send_many(cluster, "t", 450, size=100_000)
+    cluster.execute("CHECKPOINT")
+    disk.cut_power(cluster)
+    cluster.start()
+    assert cluster.value("SELECT count(*) FROM mq.t WHERE body = rpad(key, 100000)") == 450
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+
+
 @pytest.mark.parametrize("safeguard", ["sync", "gate"])
 def test_the_same_loses_messages_without(safeguard, on_loop_disk):
     load = lose_power_after_checkpoint(on_loop_disk, skip=safeguard)
