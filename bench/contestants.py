@@ -213,12 +213,14 @@ class MqStore(SqlQueue):
     def __init__(self, cluster: Cluster):
         super().__init__(cluster)
         self.db.execute("CREATE EXTENSION mqstore")
+        self.topics = ["events"]
         self.db.execute("SELECT mq_create_topic('events')")
         self.db.execute("SELECT mq_subscribe('events', 'readers', keep_unread => false)")
 
     def make_readable(self) -> None:
-        """A read waits until the worker has written all that was committed to the commitlog and the queues."""
-        self.db.execute("SELECT FROM mq_find_key('events', %s::text)", [str(self.next_key - 1)])
+        """A lookup waits until the worker has written all that was committed to its topic."""
+        self.db.execute("SELECT FROM unnest(%s::text[]) topic, mq_find_key(topic, %s::text)",
+                        [self.topics, str(self.next_key - 1)])
 
     def stored(self) -> int:
         return int(self.db.value("SELECT sum(next_offset) FROM mq_queues"))

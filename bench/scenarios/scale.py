@@ -42,8 +42,8 @@ def pull_rates(named: dict[str, MqStore], plan: Plan) -> Samples:
 
 def spread_over_topics(store: MqStore, topics: int, queues_each: int) -> str:
     """Makes the topics, and returns a send that takes them in turn, one a transaction."""
-    store.db.execute("SELECT mq_create_topic('topic' || n, %s) FROM generate_series(0, %s) n",
-                     [queues_each, topics - 1])
+    store.topics = [f"topic{number}" for number in range(topics)]
+    store.db.execute("SELECT mq_create_topic(topic, %s) FROM unnest(%s::text[]) topic", [queues_each, store.topics])
     return store.SEND.replace("'events'", f"(SELECT 'topic' || :turn::int % {topics})")
 
 
