@@ -61,7 +61,7 @@ list_delayed(Listing *listing)
 	MqTopic *topic = listing->topic.store;
 	MqCursor cursor;
 
-	mq_wait_for_ring();
+	mq_wait_for_topic(topic);
 	mq_cursor_open(&cursor, topic, MQ_DELAYED_QUEUE, 0, NULL, &listing->judge);
 	while (cursor.offset < cursor.end)
 	{

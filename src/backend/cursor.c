@@ -59,7 +59,7 @@ is_ruled_out(const MqCursor *cursor)
 	return mq_entry_is_confirmed(&files, cursor->offset, &cursor->entry);
 }
 
-/* It will read what the files hold now: see mq_wait_for_ring(). */
+/* It will read what the files hold now: see mq_wait_for_topic(). */
 void
 mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
 			   const MqFilter *filter, MqJudge *judge)

@@ -31,7 +31,7 @@ void
 mq_group_start(MqMember *member, const MqGroup *group)
 {
 	if (group->start_latest)
-		mq_wait_for_ring();
+		mq_wait_for_topic(member->topic);
 	for (int q = 0; q < member->topic->head.queues; q++)
 		mq_move_to(member, q,
 				   group->start_latest ?
@@ -148,7 +148,7 @@ mq_group_seek(MqTopic *topic, const MqGroup *group, const char *consumer,
 	bool expired = false;
 	ListCell *cell;
 
-	mq_wait_for_ring();
+	mq_wait_for_topic(topic);
 	for (int q = 0; q < topic->head.queues; q++)
 		targets[q] = seek->queue < 0 || seek->queue == q ?
 						 find_target(topic, q, seek, &expired) :

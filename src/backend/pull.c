@@ -231,7 +231,7 @@ pull_new(Pull *pull, MqCursor *cursor)
 			if (waited || cursor->blocked ||
 				cursor->offset >= mq_queue_end(pull->topic, cursor->queue))
 				return;
-			mq_wait_for_ring();
+			mq_wait_for_topic(pull->topic);
 			cursor->end = mq_queue_next(pull->topic, cursor->queue);
 			waited = true;
 		}

@@ -123,7 +123,7 @@ open_queue(MqScan *scan, MqTopic *topic, int queue)
 	MqCursor *cursor = &scan->cursors[queue];
 
 	if (mq_queue_end(topic, queue) > mq_queue_next(topic, queue))
-		mq_wait_for_ring();
+		mq_wait_for_topic(topic);
 	mq_cursor_open(cursor, topic, queue, 0, &bounds->filter, &scan->judge);
 	find_range(topic, queue, bounds, &cursor->offset, &cursor->end);
 	if (mq_cursor_peek(cursor))

@@ -101,7 +101,7 @@ has_new_message(MqTopic *topic, const MqGroup *group, int queue, int64 offset,
 	if (barren->to >= mq_queue_end(topic, queue))
 		return false;
 	if (mq_queue_end(topic, queue) > mq_queue_next(topic, queue))
-		mq_wait_for_ring();
+		mq_wait_for_topic(topic);
 
 	/* What a later statement will see. */
 	judge.snapshot = RegisterSnapshot(GetLatestSnapshot());
