@@ -41,6 +41,12 @@ def lag(db):
     return db.value("SELECT lag FROM mq_groups WHERE topic = 't' AND consumer_group = 'g'")
 
 
+def strace(output, calls):
+    """A cluster's wrapper that records these system calls of all its processes."""
+    return ["strace", "-D", "-f", "--seccomp-bpf", "-qq", "-y", "-o", str(output), "-e", "signal=none",
+            "-e", f"trace={calls}"]
+
+
 def in_background(function, *arguments):
     """Starts the call in a thread and returns its future."""
     executor = concurrent.futures.ThreadPoolExecutor(1)

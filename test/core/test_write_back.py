@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from core_helpers import create_topic, in_background
+from core_helpers import create_topic, in_background, strace
 from harness import wait_until
 
 MEGABYTE = 2**20
@@ -16,9 +16,8 @@ class Traced:
 
     def __init__(self, make_cluster, directory):
         self.trace = directory / "calls"
-        strace = ["strace", "-D", "-f", "--seccomp-bpf", "-qq", "-y", "-o", str(self.trace), "-e", "signal=none",
-                  "-e", "trace=sync_file_range,msync"]
-        self.cluster = make_cluster({"fsync": "on", "mqstore.flush_interval": "1h"}, tiny=False, wrapper=strace)
+        wrapper = strace(self.trace, "sync_file_range,msync")
+        self.cluster = make_cluster({"fsync": "on", "mqstore.flush_interval": "1h"}, tiny=False, wrapper=wrapper)
         create_topic(self.cluster)
         # Uses up the interval that is due at the start.
         self.cluster.execute(SEND, [1])

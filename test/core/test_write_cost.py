@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from core_helpers import bodies, create_topic, numbers, pull, send_numbers
+from core_helpers import bodies, create_topic, numbers, pull, send_numbers, strace
 
 COMMITS = 50
 
@@ -46,10 +46,9 @@ class Traced:
 
     def __init__(self, make_cluster, directory):
         self.trace = directory / "flushes"
-        strace = ["strace", "-D", "-f", "--seccomp-bpf", "-qq", "-y", "-o", str(self.trace), "-e", "signal=none",
-                  "-e", "trace=fsync,fdatasync,msync,sync,syncfs"]
+        wrapper = strace(self.trace, "fsync,fdatasync,msync,sync,syncfs")
         settings = {"fsync": "on", "wal_sync_method": "fdatasync", "autovacuum": "off", "wal_writer_delay": "10s"}
-        self.cluster = make_cluster(settings, tiny=False, wrapper=strace)
+        self.cluster = make_cluster(settings, tiny=False, wrapper=wrapper)
         self.db = self.cluster.connect()
         create_topic(self.db)
         self.db.execute("CREATE TABLE rows (n int); INSERT INTO rows VALUES (0)")
