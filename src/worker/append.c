@@ -6,7 +6,9 @@
 #include "postgres.h"
 
 #include "log/ring.h"
-#include "worker/worker.h"
+#include "log/topic.h"
+#include "worker/append.h"
+#include "worker/space.h"
 
 /* Append and apply records, completing their headers in place. */
 void
@@ -49,4 +51,25 @@ mq_worker_append_ops(StringInfo ops)
 	initStringInfo(&records);
 	mq_record_add(&records, &header, NULL, NULL, 0, ops->data, ops->len);
 	mq_worker_append(&records);
+}
+
+/* Add the record that retires a waiting one: to be delayed still, or read. */
+void
+mq_add_successor(StringInfo records, const MqRecord *source, bool delayed)
+{
+	const MqMessageHead *head = mq_record_payload(source);
+	MqRecord header = {.type = MQ_RECORD_MESSAGE,
+					   .flags = MQ_SETTLED,
+					   .queue = delayed ? MQ_DELAYED_QUEUE : head->queue,
+					   .topic = source->topic,
+					   .xid = source->xid};
+	MqRoute route = mq_record_route(source) ? *mq_record_route(source) :
+											  (MqRoute){0};
+
+	if (route.origin == 0)
+		route.origin = source->position;
+	route.source_queue = source->queue;
+	route.source_offset = source->offset;
+	route.source_size = source->size;
+	mq_record_add_again(records, &header, &route, source);
 }

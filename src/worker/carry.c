@@ -15,7 +15,11 @@
 #include "log/queue.h"
 #include "log/ring.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/append.h"
+#include "worker/carry.h"
+#include "worker/expiry.h"
+#include "worker/space.h"
+#include "worker/timers.h"
 
 #define PENDING_PER_SLICE 4096
 

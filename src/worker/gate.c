@@ -21,8 +21,11 @@
 #include "log/apply.h"
 #include "log/mark.h"
 #include "log/ring.h"
+#include "log/shared.h"
 #include "store/checkpoint.h"
-#include "worker/worker.h"
+#include "worker/gate.h"
+#include "worker/space.h"
+#include "worker/write_back.h"
 
 #define GATE_FLAGS (DELAY_CHKPT_START | DELAY_CHKPT_COMPLETE)
 #define MAX_FAILED_MARKS 10

@@ -14,7 +14,13 @@
 #include "settings.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/gate.h"
+#include "worker/open.h"
+#include "worker/prepared.h"
+#include "worker/rebuild.h"
+#include "worker/space.h"
+#include "worker/timers.h"
+#include "worker/verdict.h"
 
 typedef enum Step
 {

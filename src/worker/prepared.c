@@ -8,12 +8,16 @@
  */
 #include "postgres.h"
 
+#include "nodes/pg_list.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "fault.h"
 #include "log/queue.h"
-#include "worker/worker.h"
+#include "worker/append.h"
+#include "worker/judge.h"
+#include "worker/prepared.h"
+#include "worker/space.h"
 
 #define RECORDS_PER_SLICE 20000
 

@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "nodes/pg_list.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
@@ -17,7 +18,11 @@
 #include "log/queue.h"
 #include "log/ring.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/gate.h"
+#include "worker/prepared.h"
+#include "worker/rebuild.h"
+#include "worker/timers.h"
+#include "worker/write_back.h"
 
 #define SLICE_BYTES ((uint64) 16 * 1024 * 1024)
 

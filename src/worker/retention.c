@@ -19,89 +19,24 @@
 #include "log/subscriber.h"
 #include "settings.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/carry.h"
+#include "worker/expiry.h"
+#include "worker/gate.h"
+#include "worker/rebuild.h"
+#include "worker/retention.h"
+#include "worker/verdict.h"
+#include "worker/write_back.h"
 
 /* Each step reads the entries of about so much of the commitlog. */
 #define STEP_BYTES ((uint64) 1024 * 1024 * 1024)
-#define HOLES_PER_ROUND 1000000
 
-typedef struct Hold
+/* A group, or with no group a prepared send, that still needs a position. */
+typedef struct Keeper
 {
 	uint64 position;
 	MqTopic *topic;
 	char group[NAMEDATALEN];
-} Hold;
-
-static void
-raise_min(MqTopic *topic, int number, int64 offset, int64 messages,
-		  int64 bytes)
-{
-	MqQueue *queue = mq_queue(topic, number);
-	bool empty = offset == mq_queue_next(topic, number);
-
-	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-	mq_publish(&queue->min_offset, offset);
-	queue->messages = empty ? 0 : Max(queue->messages - messages, 0);
-	queue->bytes = empty ? 0 : Max(queue->bytes - bytes, 0);
-	LWLockRelease(&topic->lock);
-}
-
-/*
- * Expire a queue's entries before a position.  A damaged entry goes only if a
- * sound one after it does, so that its message is never dropped unnoticed.
- */
-void
-mq_expire_entries(MqTopic *topic, int queue, uint64 position)
-{
-	MqFileQueue files = mq_queue_files(topic, queue);
-	int64 min = mq_queue_min(topic, queue);
-	int64 end = mq_queue_next(topic, queue);
-	uint64 previous = mq_get(&mq_shared->log_start);
-	int64 messages = 0;
-	int64 bytes = 0;
-
-	for (int64 offset = min; offset < end; offset++)
-	{
-		MqEntry entry;
-		MqDamage ignored;
-
-		if (!mq_entry_read(&files, offset, &entry, &ignored) ||
-			entry.position < previous)
-			continue;
-		if (entry.position >= position)
-		{
-			if (entry.size == 0 ||
-				mq_entry_is_confirmed(&files, offset, &entry))
-				break;
-			continue;
-		}
-		previous = entry.position;
-		messages += entry.size > 0;
-		bytes += entry.size;
-		min = offset + 1;
-	}
-	if (min > mq_queue_min(topic, queue))
-		raise_min(topic, queue, min, messages, bytes);
-}
-
-/* Most entries of an internal queue soon become holes: forget the first. */
-static void
-trim_internal_queues(MqTopic *topic)
-{
-	for (int q = MQ_FIRST_QUEUE; q < 0; q++)
-	{
-		int64 min = mq_queue_min(topic, q);
-		int64 end = Min(mq_queue_next(topic, q), min + HOLES_PER_ROUND);
-		MqEntry entry;
-		MqDamage ignored;
-
-		while (min < end && mq_queue_entry(topic, q, min, &entry, &ignored) ==
-								MQ_FOUND_HOLE)
-			min++;
-		if (min > mq_queue_min(topic, q))
-			raise_min(topic, q, min, 0, 0);
-	}
-}
+} Keeper;
 
 /*
  * When the file before a position was finished.  Store times never go back, so
@@ -157,7 +92,7 @@ position_of(MqTopic *topic, int queue, int64 offset)
 		const MqRecord *record;
 		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 
-		/* A damaged prepared message is never retired, and would hold for ever. */
+		/* A damaged prepared message is never retired, and would stay for ever. */
 		if (found == MQ_FOUND && queue < 0 &&
 			mq_queue_record(topic, queue, offset, &entry, &record, &ignored) !=
 				MQ_FOUND)
@@ -194,22 +129,22 @@ first_unread(MqTopic *topic, int queue, char *group_name)
 }
 
 static void
-find_hold(Hold *hold)
+find_keeper(Keeper *keeper)
 {
 	mq_foreach_topic(topic)
 		for (int q = 0; q < topic->head.queues; q++)
 		{
-			Hold other = {.topic = topic};
+			Keeper other = {.topic = topic};
 
 			other.position = position_of(topic, q,
 										 first_unread(topic, q, other.group));
-			if (other.position < hold->position)
-				*hold = other;
+			if (other.position < keeper->position)
+				*keeper = other;
 		}
 }
 
 static void
-report_hold(const Hold *hold, uint64 bytes)
+report_keeper(const Keeper *keeper, uint64 bytes)
 {
 	MqStatus *status = &mq_shared->status;
 
@@ -217,9 +152,9 @@ report_hold(const Hold *hold, uint64 bytes)
 	status->held_bytes = bytes;
 	if (bytes > 0)
 	{
-		status->held_by_database = hold->topic->head.database;
-		memcpy(status->held_by_topic, hold->topic->head.name, NAMEDATALEN);
-		memcpy(status->held_by_group, hold->group, NAMEDATALEN);
+		status->held_by_database = keeper->topic->head.database;
+		memcpy(status->held_by_topic, keeper->topic->head.name, NAMEDATALEN);
+		memcpy(status->held_by_group, keeper->group, NAMEDATALEN);
 	}
 	SpinLockRelease(&mq_shared->mutex);
 }
@@ -229,16 +164,16 @@ choose_start(uint64 limit)
 {
 	uint64 file_size = mq_geometry->log_file_size;
 	uint64 log_start = mq_get(&mq_shared->log_start);
-	Hold hold = {0};
+	Keeper keeper = {0};
 	uint64 aged;
 	uint64 start;
 
 	limit = Min(limit, mq_get(&mq_shared->decided));
-	hold.position = aged = end_of_older_files(mq_retention_s, limit);
+	keeper.position = aged = end_of_older_files(mq_retention_s, limit);
 	if (aged > log_start)
-		find_hold(&hold);
+		find_keeper(&keeper);
 
-	start = Max(hold.position - hold.position % file_size,
+	start = Max(keeper.position - keeper.position % file_size,
 				end_of_older_files(mq_max_retention_s, aged));
 
 	/* Nothing overrules a prepared transaction. */
@@ -248,10 +183,10 @@ choose_start(uint64 limit)
 
 		if (prepared >= start)
 			continue;
-		hold = (Hold){.position = prepared, .topic = topic};
+		keeper = (Keeper){.position = prepared, .topic = topic};
 		start = prepared - prepared % file_size;
 	}
-	report_hold(&hold, aged - Max(start, log_start));
+	report_keeper(&keeper, aged - Max(start, log_start));
 	return Min(start, log_start + Max(STEP_BYTES / file_size, 1) * file_size);
 }
 
@@ -313,7 +248,7 @@ mq_expire_files(bool asked)
 		if (asked)
 			(void) mq_settle_new_topics(true);
 		mq_foreach_topic(topic)
-			trim_internal_queues(topic);
+			mq_trim_internal_queues(topic);
 		limit = mq_get(&mq_shared->applied);
 	}
 	running = !advance(limit) || (asked && !mq_write_back_for_mark());

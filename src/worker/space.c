@@ -16,10 +16,11 @@
 #include "log/apply.h"
 #include "log/request.h"
 #include "log/sweep.h"
+#include "log/topic.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
-#include "worker/worker.h"
+#include "worker/space.h"
 
 #define MEASURE_FILES_MS 1000
 #define AMPLE_BYTES (1024 * MQ_MEGABYTE)

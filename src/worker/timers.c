@@ -14,7 +14,10 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/queue.h"
-#include "worker/worker.h"
+#include "worker/append.h"
+#include "worker/judge.h"
+#include "worker/space.h"
+#include "worker/timers.h"
 
 #define MIN_CAPACITY 1024
 #define LOADS_PER_SLICE 100000
@@ -181,27 +184,6 @@ load(void)
 		}
 	}
 	return true;
-}
-
-/* Add the record that retires a waiting one: to be delayed still, or read. */
-void
-mq_add_successor(StringInfo records, const MqRecord *source, bool delayed)
-{
-	const MqMessageHead *head = mq_record_payload(source);
-	MqRecord header = {.type = MQ_RECORD_MESSAGE,
-					   .flags = MQ_SETTLED,
-					   .queue = delayed ? MQ_DELAYED_QUEUE : head->queue,
-					   .topic = source->topic,
-					   .xid = source->xid};
-	MqRoute route = mq_record_route(source) ? *mq_record_route(source) :
-											  (MqRoute){0};
-
-	if (route.origin == 0)
-		route.origin = source->position;
-	route.source_queue = source->queue;
-	route.source_offset = source->offset;
-	route.source_size = source->size;
-	mq_record_add_again(records, &header, &route, source);
 }
 
 static void

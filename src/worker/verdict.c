@@ -4,16 +4,20 @@
  *
  * A verdict covers the records up to the first of a running transaction.  It
  * repeats the operations that committed, and has a hole for each entry that
- * aborted.  After it, nobody needs the commit log for those records.
+ * aborted.  After it, nobody needs pg_xact for those records.
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "access/xlog.h"
 
 #include "fault.h"
 #include "log/ring.h"
+#include "log/topic.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/append.h"
+#include "worker/judge.h"
+#include "worker/verdict.h"
 
 #define RECORDS_PER_SLICE 200000
 

@@ -5,9 +5,14 @@
  * It runs rounds of jobs.  It is in the process array, which the checkpoint
  * gate needs, but connects to no database and starts no transaction.  An
  * ERROR ends one job, not the worker.
+ *
+ * A job does one bounded slice of its work and returns true if there is no
+ * more for now.  It may fail at any point with an ERROR, and is then started
+ * again later.  "asked" says that a backend is waiting for it.
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "access/xloginsert.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -16,7 +21,6 @@
 #include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
-#include "storage/procarray.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -25,7 +29,16 @@
 #include "log/request.h"
 #include "log/state.h"
 #include "settings.h"
+#include "worker/gate.h"
+#include "worker/open.h"
+#include "worker/prepared.h"
+#include "worker/rebuild.h"
+#include "worker/retention.h"
+#include "worker/space.h"
+#include "worker/timers.h"
+#include "worker/verdict.h"
 #include "worker/worker.h"
+#include "worker/write_back.h"
 
 #define WORKER_NAME "mqstore worker"
 #define ROUND_MS 50
@@ -97,18 +110,6 @@ mq_worker_register(void)
 		 .bgw_function_name = "mq_worker_main"};
 
 	RegisterBackgroundWorker(&worker);
-}
-
-/*
- * A judge with a new snapshot, good until the job returns.  Without one,
- * RecentXmin would be stale and running transactions would look aborted.
- */
-MqJudge
-mq_worker_judge(void)
-{
-	static SnapshotData snapshot = {.snapshot_type = SNAPSHOT_MVCC};
-
-	return (MqJudge){.snapshot = GetSnapshotData(&snapshot)};
 }
 
 static bool
@@ -295,7 +296,7 @@ close_store(void)
 		mq_set_state(MQ_CLOSED);
 	LWLockRelease(&mq_shared->append_lock);
 
-	/* Worth having, since the commit log may be gone by the next start. */
+	/* Worth having, since pg_xact may be gone by the next start. */
 	if (was_open)
 	{
 		JobState state = {0};

@@ -12,9 +12,10 @@
 #include "utils/timestamp.h"
 
 #include "log/indexer.h"
+#include "log/shared.h"
 #include "settings.h"
 #include "store/commitlog.h"
-#include "worker/worker.h"
+#include "worker/write_back.h"
 
 /* Each flush_interval takes this part of the backlog, within two bounds. */
 #define SPREAD_INTERVALS 16
