@@ -25,7 +25,7 @@ WITHOUT_LIBRARY: dict[str, Any] = {"shared_preload_libraries": None}
 
 
 def production_build() -> Installation:
-    return stage(cflags="")
+    return stage(cflags="", asserts=False)
 
 
 @contextlib.contextmanager

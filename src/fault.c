@@ -2,8 +2,9 @@
  * fault.c
  *	  Fault points, armed by the file mq_faults/NAME in the data directory.
  *
- * The file holds one word: "crash" and "error" act once, "pause" waits until
- * the file is removed, and "skip" makes MQ_FAULT_SKIPS true.
+ * The file holds one word: "crash", "error" and "trap" (a failed assertion) act
+ * once, "pause" waits until the file is removed, and "skip" makes
+ * MQ_FAULT_SKIPS true.
  */
 #include "postgres.h"
 
@@ -52,6 +53,8 @@ mq_fault_point(const char *name)
 		kill(getpid(), SIGKILL);
 	if (strcmp(action, "error") == 0 && unlink(path) == 0)
 		elog(ERROR, "fault point \"%s\" reached", name);
+	if (strcmp(action, "trap") == 0 && unlink(path) == 0)
+		Assert(false);
 	if (strcmp(action, "pause") == 0)
 		pause_at(path);
 	return strncmp(action, "skip", 4) == 0;

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from harness import Cluster
+from harness import Cluster, stage
 
 
 def heading(text: str) -> None:
@@ -60,7 +60,7 @@ def tour(cluster: Cluster) -> None:
 
 
 def main() -> None:
-    with Cluster() as cluster:
+    with Cluster(installation=stage(asserts=False)) as cluster:
         tour(cluster.start())
     print("\nThe cluster has been removed. `make psql` gives you a prompt on a new one.")
 

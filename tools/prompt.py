@@ -5,11 +5,11 @@ import signal
 import subprocess
 import sys
 
-from harness import Cluster
+from harness import Cluster, stage
 
 
 def main() -> int:
-    with Cluster() as cluster:
+    with Cluster(installation=stage(asserts=False)) as cluster:
         cluster.start().execute("CREATE EXTENSION mqstore")
         print("A throwaway cluster with mqstore; it is removed when psql exits.\n"
               f"Files:           {cluster.store}\n"

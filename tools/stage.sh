@@ -1,11 +1,12 @@
 #!/bin/bash
-# Usage: stage.sh [--faults] [--cflags FLAGS] [--bare DIR] [--home]
+# Usage: stage.sh [--asserts] [--faults] [--cflags FLAGS] [--bare DIR] [--home]
 #
 # Builds the extension outside the checkout, installs it in a private copy of
 # the PostgreSQL installation that $PG_CONFIG names, and prints that copy's bin
 # directory. PostgreSQL finds its files relative to its executable, so the copy
 # needs only the programs; the rest is symbolic links.
 #
+#   --asserts   compile the assertions in, which any server can run
 #   --faults    compile the fault points in
 #   --cflags    more compiler and linker flags (default: $MQSTORE_CFLAGS)
 #   --bare DIR  only make a copy without the extension, to be used as DESTDIR
@@ -16,6 +17,7 @@ umask 022
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 pg_config=${PG_CONFIG:-pg_config}
 cflags=${MQSTORE_CFLAGS:-}
+asserts=
 faults=
 bare=
 
@@ -29,6 +31,7 @@ fi
 
 while [ $# -gt 0 ]; do
     case $1 in
+        --asserts) asserts=-DUSE_ASSERT_CHECKING ;;
         --faults) faults=-DMQ_FAULT_POINTS ;;
         --cflags) cflags=$2 && shift ;;
         --bare) bare=$2 && shift ;;
@@ -92,7 +95,8 @@ copy_sources() {
 }
 
 run_make() {
-    env -u MAKEFLAGS -u MAKELEVEL make -s -C "$work/build" PG_CONFIG="$pg_config" COPT="$cflags $faults" "$@" >&2
+    env -u MAKEFLAGS -u MAKELEVEL make -s -C "$work/build" PG_CONFIG="$pg_config" \
+        COPT="$cflags $asserts $faults" "$@" >&2
 }
 
 if [ -n "$bare" ]; then
@@ -104,7 +108,7 @@ fi
 # A new copy once the server is upgraded or gains an extension.
 identity=$(echo "$checkout $bindir $(stat -L -c %Y "$bindir/postgres" "$sharedir/extension") $cflags" |
     cksum | cut -d' ' -f1)
-work=$home/pg$version-$identity${faults:+-faults}
+work=$home/pg$version-$identity${asserts:+-asserts}${faults:+-faults}
 mkdir -p "$work"
 exec 9>"$work/lock"
 flock 9
@@ -112,7 +116,7 @@ flock 9
 [ -e "$work/installed" ] || copy_installation "$work/root"
 copy_sources "$work/build"
 if [ ! -e "$work/installed" ] || [ -n "$(find "$work/build" -type f -newer "$work/installed")" ]; then
-    echo "Building mqstore for PostgreSQL $version${faults:+ with fault points}" >&2
+    echo "Building mqstore for PostgreSQL $version${asserts:+, with assertions}${faults:+, with fault points}" >&2
     run_make -j "$(nproc)"
     run_make install DESTDIR="$work/root"
     touch "$work/installed"

@@ -5,6 +5,9 @@ import re
 import subprocess
 from pathlib import Path
 
+import psycopg
+import pytest
+
 from core_helpers import bodies, create_topic, send_numbers
 from harness import CHECKOUT, stage
 
@@ -23,11 +26,27 @@ def make(target, script=""):
 def test_the_production_build_has_no_fault_points(cluster):
     for word in (b"mq_faults", b"commit_before", b"mark_after_sync"):
         assert word in library(stage(faults=True))
-        assert word not in library(stage())
+        assert word not in library(stage()) + library(stage(asserts=False))
     cluster.arm("commit_before", "error")
     create_topic(cluster)
     send_numbers(cluster, 1, 1)
     assert bodies(cluster) == ["1"]
+
+
+def test_a_failed_assertion_stops_the_process_and_is_noticed(fault_cluster):
+    create_topic(fault_cluster)
+    fault_cluster.arm("commit_before", "trap")
+    with pytest.raises(psycopg.OperationalError):
+        send_numbers(fault_cluster, 1, 1)
+    fault_cluster.wait_recovered(0)
+    assert re.search(r'TRAP: .*"false".*fault\.c', fault_cluster.unexpected_crashes()[0])
+    fault_cluster.expect_crash("TRAP: |terminated by signal 6")
+
+
+def test_only_the_tests_builds_have_assertions(cluster):
+    assert b"ExceptionalCondition" in library(cluster.installation)
+    server_has_them = cluster.value("SHOW debug_assertions") == "on"
+    assert (b"ExceptionalCondition" in library(stage(asserts=False))) == server_has_them
 
 
 def test_make_demo():

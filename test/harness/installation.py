@@ -77,9 +77,11 @@ class Installation:
 
 
 @functools.cache
-def stage(faults: bool = False, cflags: Optional[str] = None, pg_config: Optional[str] = None) -> Installation:
+def stage(faults: bool = False, cflags: Optional[str] = None, pg_config: Optional[str] = None,
+          asserts: bool = True) -> Installation:
     """Builds the checkout for `pg_config` (default: $PG_CONFIG) and returns an installation that has it."""
     command = [str(CHECKOUT / "tools/stage.sh")]
+    command += ["--asserts"] if asserts else []
     command += ["--faults"] if faults else []
     command += ["--cflags", cflags] if cflags is not None else []
     env = {**os.environ, "PG_CONFIG": str(pg_config)} if pg_config else None

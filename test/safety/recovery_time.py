@@ -5,7 +5,7 @@ import os
 import statistics
 import time
 
-from harness import Cluster, Connection
+from harness import Cluster, Connection, stage
 from mishaps import files, status
 
 MESSAGE_BYTES = 1024
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print("| Commitlog | Current index file | WAL replayed | Recovery: median (range) |\n|---|---|---|---|")
-    with Cluster(SETTINGS) as cluster:
+    with Cluster(SETTINGS, installation=stage(asserts=False)) as cluster:
         cluster.start().execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t')")
         entries_per_file = int(cluster.value("SHOW mqstore.index_entries"))
         for gigabytes in sorted(options.gigabytes):
