@@ -10,7 +10,7 @@ JOBS ?= 2
 # The versions that test-all takes from conda-forge, after PG_CONFIG's.
 MAJORS ?= 16 17 18
 
-.PHONY: deps test-deps stage unstage demo psql test test-extended test-all lint dist deb
+.PHONY: deps test-deps stage unstage demo psql test test-extended test-cassert test-all lint dist deb
 
 deps:
 	@$(INSTALL_PACKAGES) tools/packages.txt
@@ -44,6 +44,10 @@ test-all:
 
 test-pg%:
 	config=$$(tools/conda-postgres.sh $*) && $(MAKE) test PG_CONFIG="$$config"
+
+test-cassert: test-deps
+	@$(INSTALL_PACKAGES) tools/packages-cassert.txt
+	config=$$(PG_CONFIG='$(PG_CONFIG)' tools/cassert-postgres.sh) && $(MAKE) test PG_CONFIG="$$config"
 
 lint:
 	@$(INSTALL_PACKAGES) tools/packages.txt tools/packages-lint.txt
