@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
+#include "miscadmin.h"
 
 #include "fault.h"
 #include "log/apply.h"
@@ -190,10 +191,16 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 /*
  * Apply records that begin at "applied" and lie within one file.  Once the
  * WAL is flushed to lsn, all among them that make holes are durable.
+ *
+ * For the writer, which holds no topic's lock.  A crash may leave any part of
+ * them in the files: redo writes them again, or the tail is cut off.
  */
 void
 mq_apply(char *data, size_t length, XLogRecPtr lsn)
 {
+	Assert(mq_file_is_writer() && CritSectionCount == 0);
+	Assert(length > 0 &&
+		   ((MqRecord *) data)->position == mq_get(&mq_shared->applied));
 	MQ_FAULT("apply_before");
 	mq_commitlog_write(data, length);
 	MQ_FAULT("apply_after_write");
@@ -209,5 +216,7 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 	/* Senders may overwrite the ring as soon as they see this. */
 	pg_memory_barrier();
 	mq_publish(&mq_shared->applied, done);
+	Assert(mq_get(&mq_shared->log_start) <= mq_get(&mq_shared->decided) &&
+		   mq_get(&mq_shared->decided) <= done);
 	MQ_FAULT("apply_after");
 }

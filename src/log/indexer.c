@@ -27,12 +27,20 @@ typedef struct Key
 	TimestampTz time;
 } Key;
 
-static bool is_open;
-static MqIndexFile current; /* its name is 0 if there is no file */
-static uint64 sealed_bytes;
-static uint64 mark_position;
-static uint32 written_back;
+/* The writer's own view of the files. */
+typedef struct Indexer
+{
+	bool is_open;
+	bool is_rolling;	  /* stays set if a roll fails */
+	MqIndexFile current;  /* its name is 0 if there is no file */
+	uint64 sealed_bytes;  /* of the files before it */
+	uint64 mark_position; /* the end of the commitlog at the last mark */
+	uint32 written_back;  /* entries that the kernel was told to write */
+} Indexer;
 
+static Indexer indexer;
+
+/* Needs the index lock, exclusive, unless the store is being loaded. */
 static void
 publish_chain(uint64 last_name, uint64 indexed)
 {
@@ -65,6 +73,7 @@ delete_outside(uint64 first, uint64 last)
 	uint64 *names = mq_index_names(&count);
 	bool any = false;
 
+	Assert(mq_file_is_writer());
 	for (int i = 0; i < count; i++)
 	{
 		if (names[i] >= first && names[i] <= last)
@@ -95,15 +104,17 @@ oldest_position(void)
 											   log_start;
 }
 
+/* Go on with the last file of a chain.  Needs the index lock, exclusive. */
 static void
 adopt(const MqIndexChain *chain)
 {
-	current = chain->count > 0 ? chain->files[chain->count - 1] :
-								 (MqIndexFile){0};
-	sealed_bytes = 0;
+	Assert(LWLockHeldByMeInMode(&mq_shared->index_lock, LW_EXCLUSIVE));
+	indexer.current = chain->count > 0 ? chain->files[chain->count - 1] :
+										 (MqIndexFile){0};
+	indexer.sealed_bytes = 0;
 	for (int i = 0; i < chain->count - 1; i++)
-		sealed_bytes += mq_index_size(chain->files[i].header.count);
-	written_back = 0;
+		indexer.sealed_bytes += mq_index_size(chain->files[i].header.count);
+	indexer.written_back = 0;
 }
 
 /* Take over the files as far as they are sound.  Comes right after a mark. */
@@ -114,7 +125,8 @@ mq_indexer_open(bool repair)
 	uint64 oldest = oldest_position();
 	MqIndexChain chain;
 
-	is_open = false;
+	Assert(mq_file_is_writer());
+	indexer.is_open = false;
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	mq_index_chain(oldest, &chain);
 	while (chain.count > 0 &&
@@ -123,62 +135,68 @@ mq_indexer_open(bool repair)
 	adopt(&chain);
 
 	publish_chain(0, mq_get(&mq_shared->log_start));
-	if (delete_outside(0, current.name))
+	if (delete_outside(0, indexer.current.name))
 		repair = true;
-	if (current.name && (repair || current.header.end_position > applied))
-		mq_index_recover(&current, applied);
-	publish_chain(current.name,
-				  Min(Max(current.header.end_position, oldest), applied));
+	if (indexer.current.name &&
+		(repair || indexer.current.header.end_position > applied))
+		mq_index_recover(&indexer.current, applied);
+	publish_chain(indexer.current.name,
+				  Min(Max(indexer.current.header.end_position, oldest),
+					  applied));
 	LWLockRelease(&mq_shared->index_lock);
-	mark_position = applied;
-	is_open = true;
+	indexer.mark_position = applied;
+	indexer.is_open = true;
 }
 
 /* Throw the index away; it then catches up from the oldest record. */
 void
 mq_indexer_reset(void)
 {
+	Assert(mq_file_is_writer());
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	adopt(&(MqIndexChain){0});
 	publish_chain(0, mq_get(&mq_shared->log_start));
 	(void) delete_outside(1, 0);
 	LWLockRelease(&mq_shared->index_lock);
-	is_open = true;
+	indexer.is_open = true;
 }
 
-/* Begin a new file with a record. */
+/*
+ * Begin a new file with a record.  A crash leaves a file without a header,
+ * which the next mq_indexer_open() deletes.
+ */
 static void
 roll(uint64 position, TimestampTz time)
 {
-	static bool is_unfinished;
 	MqIndexFile next;
 
 	/* A roll that failed may have left a file, under another name. */
-	if (is_unfinished)
-		(void) delete_outside(0, current.name);
-	is_unfinished = true;
-	mq_index_create(&next, current.name,
-					current.name ? position : mq_get(&mq_shared->log_start),
+	if (indexer.is_rolling)
+		(void) delete_outside(0, indexer.current.name);
+	indexer.is_rolling = true;
+	mq_index_create(&next, indexer.current.name,
+					indexer.current.name ? position :
+										   mq_get(&mq_shared->log_start),
 					time);
 	next.header.end_position = position;
 	MQ_FAULT("index_roll");
 
 	/* Recovery believes a full file that ends before its mark. */
-	if (current.name && position <= mark_position)
-		mq_sync_now(mq_index_mapping(current.name)->path);
+	if (indexer.current.name && position <= indexer.mark_position)
+		mq_sync_now(mq_index_mapping(indexer.current.name)->path);
 
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
-	if (current.name)
+	if (indexer.current.name)
 	{
-		current.header.end_position = position;
-		mq_index_write_header(&current);
-		sealed_bytes += mq_index_size(current.header.count);
+		indexer.current.header.end_position = position;
+		mq_index_write_header(&indexer.current);
+		indexer.sealed_bytes += mq_index_size(indexer.current.header.count);
 	}
 	mq_index_write_header(&next);
-	current = next;
-	written_back = 0;
-	is_unfinished = false;
-	publish_chain(current.name, position);
+	indexer.current = next;
+	indexer.written_back = 0;
+	indexer.is_rolling = false;
+	publish_chain(indexer.current.name, position);
 	LWLockRelease(&mq_shared->index_lock);
 }
 
@@ -186,19 +204,22 @@ roll(uint64 position, TimestampTz time)
 static void
 add_keys(const Key *keys, int count, uint64 position)
 {
+	Assert(count == 0 || indexer.current.name != 0);
+	Assert(indexer.current.header.count + count <= mq_geometry->index_entries);
 	if (count > 0)
 	{
-		MqFile *mapping = mq_index_mapping(current.name);
+		MqFile *mapping = mq_index_mapping(indexer.current.name);
 
-		(void) mq_file_writable(mapping, mq_index_size(current.header.count),
+		(void) mq_file_writable(mapping,
+								mq_index_size(indexer.current.header.count),
 								(uint64) count * MQ_INDEX_ENTRY_BYTES);
 		for (int i = 0; i < count; i++)
 			mq_index_prefetch(mapping, keys[i].hash);
 		for (int i = 0; i < count; i++)
-			mq_index_add(&current, mapping, keys[i].hash, keys[i].position,
-						 keys[i].time);
+			mq_index_add(&indexer.current, mapping, keys[i].hash,
+						 keys[i].position, keys[i].time);
 	}
-	current.header.end_position = position;
+	indexer.current.header.end_position = position;
 	mq_publish(&mq_shared->indexed, position);
 }
 
@@ -217,7 +238,7 @@ mq_indexer_catch_up(uint64 max_bytes)
 
 	mq_log_scan_begin(&scan, from, mq_get(&mq_shared->applied));
 	scan.trusted = mq_get(&mq_shared->trusted);
-	if (!is_open || from >= scan.end)
+	if (!indexer.is_open || from >= scan.end)
 		return true;
 
 	while (scan.position - from < max_bytes && mq_log_scan_next(&scan))
@@ -231,10 +252,11 @@ mq_indexer_catch_up(uint64 max_bytes)
 		if (more == 0)
 			continue;
 		key.position = scan.record->position;
-		key.time = scan.damaged ? current.header.end_time :
+		key.time = scan.damaged ? indexer.current.header.end_time :
 								  scan.record->stored_at;
-		if (!current.name ||
-			current.header.count + count + more > mq_geometry->index_entries)
+		if (!indexer.current.name ||
+			indexer.current.header.count + count + more >
+				mq_geometry->index_entries)
 		{
 			add_keys(keys, count, key.position);
 			count = 0;
@@ -258,17 +280,17 @@ mq_indexer_catch_up(uint64 max_bytes)
 void
 mq_indexer_note_mark(uint64 position)
 {
-	mark_position = position;
+	indexer.mark_position = position;
 }
 
 /* A header that stays behind only means more catching up. */
 void
 mq_indexer_write_header(void)
 {
-	if (!is_open || !current.name)
+	if (!indexer.is_open || !indexer.current.name)
 		return;
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
-	mq_index_write_header(&current);
+	mq_index_write_header(&indexer.current);
 	LWLockRelease(&mq_shared->index_lock);
 }
 
@@ -276,13 +298,14 @@ mq_indexer_write_header(void)
 void
 mq_indexer_write_back(void)
 {
-	uint64 from = mq_index_size(written_back);
-	uint64 to = mq_index_size(current.header.count);
+	uint64 from = mq_index_size(indexer.written_back);
+	uint64 to = mq_index_size(indexer.current.header.count);
 
-	if (!current.name || to - from < (uint64) 4 * 1024 * 1024)
+	if (!indexer.current.name || to - from < (uint64) 4 * 1024 * 1024)
 		return;
-	mq_file_write_back(mq_index_mapping(current.name), from, to - from);
-	written_back = current.header.count;
+	mq_file_write_back(mq_index_mapping(indexer.current.name), from,
+					   to - from);
+	indexer.written_back = indexer.current.header.count;
 }
 
 /* Delete the files that cover only what has expired. */
@@ -292,13 +315,14 @@ mq_indexer_delete_expired(void)
 	MqIndexChain chain;
 	bool any = false;
 
-	if (!is_open || !current.name)
+	if (!indexer.is_open || !indexer.current.name)
 		return false;
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	mq_index_chain(mq_get(&mq_shared->log_start), &chain);
-	if (chain.count > 0 && chain.files[chain.count - 1].name == current.name)
+	if (chain.count > 0 &&
+		chain.files[chain.count - 1].name == indexer.current.name)
 	{
-		chain.files[chain.count - 1] = current;
+		chain.files[chain.count - 1] = indexer.current;
 		adopt(&chain);
 		pg_atomic_fetch_add_u64(&mq_shared->index_version, 1);
 		any = delete_outside(chain.files[0].name, PG_UINT64_MAX);
@@ -310,12 +334,14 @@ mq_indexer_delete_expired(void)
 TimestampTz
 mq_indexer_time(void)
 {
-	return current.header.end_time;
+	return indexer.current.header.end_time;
 }
 
 uint64
 mq_indexer_bytes(void)
 {
-	return sealed_bytes +
-		   (current.name ? mq_index_size(current.header.count) : 0);
+	return indexer.sealed_bytes +
+		   (indexer.current.name ?
+				mq_index_size(indexer.current.header.count) :
+				0);
 }

@@ -4,6 +4,7 @@
  *
  * Every wait can be cancelled.  A busy worker is waited for as long as it
  * takes, like a slow disk; an absent or failing one only for a short time.
+ * A caller holds no LWLock, since the worker may need it.
  */
 #include "postgres.h"
 
@@ -239,6 +240,7 @@ mq_request(MqRequest request, int elevel)
 	char error[MQ_ERROR_SIZE];
 	int sqlstate;
 
+	Assert(!mq_file_is_writer() && !LWLockHeldByMe(&mq_shared->append_lock));
 	mq_wake_worker();
 	while (mq_get(&queue->served) < ticket)
 	{
@@ -292,6 +294,7 @@ mq_request_answer(MqRequest request, uint64 ticket, const ErrorData *error)
 {
 	MqRequestQueue *queue = &mq_shared->requests[request];
 
+	Assert(mq_file_is_writer() && ticket <= mq_get(&queue->asked));
 	SpinLockAcquire(&mq_shared->mutex);
 	queue->sqlstate = error ? error->sqlerrcode : 0;
 	strlcpy(queue->error, error ? error->message : "", MQ_ERROR_SIZE);
@@ -309,6 +312,7 @@ mq_append(char *data, size_t length, MqPriority priority)
 {
 	bool refused = false;
 
+	Assert(priority != MQ_FOR_WORKER && CritSectionCount == 0);
 	while (length > 0)
 	{
 		MqStall stall;

@@ -69,6 +69,7 @@ leave_topic(Chunk *chunk)
 		pg_atomic_write_u64(&chunk->topic->appended, chunk->position);
 }
 
+/* False if the queue has no allocated entry left.  Needs the append lock. */
 static bool
 take_offset(Chunk *chunk, MqRecord *record)
 {
@@ -115,12 +116,21 @@ place(Chunk *chunk, MqRecord *record)
 	return true;
 }
 
+/*
+ * Needs the append lock and a critical section: the WAL and the ring must both
+ * get the records that have been given a place.
+ */
 static void
 log_chunk(Chunk *chunk, char *data, size_t length)
 {
 	uint64 index = ring_index(((MqRecord *) data)->position);
 	size_t first_part = Min(length, MQ_RING_BYTES - index);
 
+	Assert(LWLockHeldByMeInMode(&mq_shared->append_lock, LW_EXCLUSIVE));
+	Assert(CritSectionCount > 0);
+	Assert(((MqRecord *) data)->position == mq_get(&mq_shared->reserved));
+	Assert(chunk->position <= mq_get(&mq_shared->allocated));
+	Assert(chunk->position <= mq_get(&mq_shared->applied) + MQ_RING_BYTES);
 	XLogBeginInsert();
 	XLogRegisterData(data, length);
 	(void) XLogInsert(MQ_RMGR_ID, MQ_WAL_APPEND);
@@ -194,10 +204,15 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 								 &mq_shared->wanted};
 	size_t taken = 0;
 
+	Assert(length > 0 && length % 8 == 0);
+	Assert(!RecoveryInProgress());
+	Assert((priority == MQ_FOR_WORKER) == mq_file_is_writer());
 	MQ_FAULT("append_before");
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	chunk.position = pg_atomic_read_u64(&mq_shared->reserved);
 	chunk.ring_limit = mq_get(&mq_shared->applied) + MQ_RING_BYTES;
+	Assert(mq_get(&mq_shared->applied) <= chunk.position ||
+		   mq_state() != MQ_OPEN);
 	if (chunk.ring_limit == chunk.position + MQ_RING_BYTES)
 		mq_shared->ring_base = chunk.position;
 	chunk.space_limit = space_limit(priority);
@@ -265,6 +280,8 @@ drain_run(uint64 position, uint64 end)
 void
 mq_ring_drain(void)
 {
+	Assert(mq_file_is_writer());
+
 	/* What arrives meanwhile is less each time, and may leave the ring empty. */
 	for (int pass = 0; pass < DRAIN_PASSES; pass++)
 	{

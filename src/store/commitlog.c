@@ -128,6 +128,7 @@ mq_commitlog_write(char *data, size_t length)
 	MqFile *file = mq_file_queue_at(&files, ((MqRecord *) data)->position,
 									&offset);
 
+	Assert(offset + length <= files.file_size);
 	mq_foreach_record(record, data, length)
 		mq_record_seal(record);
 	mq_file_write(file, offset, data, length);

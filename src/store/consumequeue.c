@@ -123,6 +123,10 @@ mq_entry_record(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
 	return record;
 }
 
+/*
+ * Readers take no lock, so to change an entry that they may be reading the
+ * caller holds the hole lock.
+ */
 void
 mq_entry_write(const MqFileQueue *queue, int64 offset, const MqEntry *entry)
 {

@@ -158,7 +158,10 @@ remove_file(const char *path)
 	return result;
 }
 
-/* Remove a file or a directory.  What stays only wastes space: no ERROR. */
+/*
+ * Remove a file or a directory.  What stays only wastes space: no ERROR.
+ * Nothing is synced, so a crash may bring it back for the next sweep.
+ */
 void
 mq_remove_tree(const char *path)
 {

@@ -118,6 +118,7 @@ mq_file_map(MqFile *file, int fd)
 	int protection = is_writer ? PROT_READ | PROT_WRITE : PROT_READ;
 	void *base = mmap(NULL, file->capacity, protection, MAP_SHARED, fd, 0);
 
+	Assert(!file->base);
 	if (base == MAP_FAILED)
 		return false;
 	file->base = base;

@@ -352,6 +352,8 @@ mq_index_add(MqIndexFile *file, MqFile *mapping, uint32 hash, uint64 position,
 						 (uint32) Min(seconds, MAX_SECONDS) << 8,
 						 decode_slot(*slot)};
 
+	Assert(mapping->dirty &&
+		   mq_index_size(header->count + 1) <= mapping->size);
 	entry.time |= parity(&entry);
 	memcpy(mapping->base + mq_index_size(header->count), &entry,
 		   sizeof(entry));

@@ -115,6 +115,7 @@ mq_file_read(MqFile *file, uint64 offset, char *into, size_t length)
 static void
 mark_dirty(MqFile *file)
 {
+	Assert(mq_file_is_writer());
 	if (!file->dirty)
 		mq_sync_later(file->path);
 	file->dirty = true;
@@ -167,6 +168,7 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 {
 	uint64 end = offset + length;
 
+	Assert(CritSectionCount == 0 && end <= file->capacity);
 	if (unlikely(end > file->size) && !mq_file_bytes(file, offset, length))
 	{
 		uint64 step = Min(Max(end / 2, MIN_STEP), MAX_STEP);
@@ -244,6 +246,7 @@ mq_file_truncate(MqFile *file, uint64 size)
 void
 mq_file_delete(MqFile *file)
 {
+	Assert(mq_file_is_writer());
 	mq_remove_tree(file->path);
 	mq_file_forget(file);
 }
@@ -255,6 +258,7 @@ mq_file_delete(MqFile *file)
 void
 mq_file_sync_all(void (*between)(void))
 {
+	Assert(mq_file_is_writer());
 	mq_file_note_all_clean();
 	mq_sync_due_paths(between);
 }

@@ -10,12 +10,17 @@
 #include "worker/append.h"
 #include "worker/space.h"
 
-/* Append and apply records, completing their headers in place. */
+/*
+ * Append and apply records, completing their headers in place.  The caller
+ * holds no LWLock.  An ERROR or a crash may leave the first of them in the
+ * log.
+ */
 void
 mq_worker_append(StringInfo records)
 {
 	uint32 woken = 0;
 
+	Assert(!LWLockHeldByMe(&mq_shared->append_lock));
 	for (int at = 0; at < records->len;)
 	{
 		MqStall stall;
@@ -66,6 +71,8 @@ mq_add_successor(StringInfo records, const MqRecord *source, bool delayed)
 	MqRoute route = mq_record_route(source) ? *mq_record_route(source) :
 											  (MqRoute){0};
 
+	Assert(source->queue == MQ_DELAYED_QUEUE ||
+		   source->queue == MQ_PREPARED_QUEUE);
 	if (route.origin == 0)
 		route.origin = source->position;
 	route.source_queue = source->queue;

@@ -17,6 +17,8 @@ raise_min(MqTopic *topic, int number, int64 offset, int64 messages,
 	MqQueue *queue = mq_queue(topic, number);
 	bool empty = offset == mq_queue_next(topic, number);
 
+	Assert(offset > mq_queue_min(topic, number) &&
+		   offset <= mq_queue_next(topic, number));
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 	mq_publish(&queue->min_offset, offset);
 	queue->messages = empty ? 0 : Max(queue->messages - messages, 0);

@@ -32,22 +32,27 @@
 #define HURRY_MS 200
 #define MARK_SPACING_MS 200
 
-static bool is_closed;
-static XLogRecPtr marked_redo;
-static TimestampTz marked_at;
-static int failed_marks;
+typedef struct Gate
+{
+	bool is_closed;
+	XLogRecPtr marked_redo; /* the redo pointer before the last mark */
+	TimestampTz marked_at;
+	int failed_marks; /* in a row */
+} Gate;
+
+static Gate gate;
 
 bool
 mq_gate_is_closed(void)
 {
-	return is_closed;
+	return gate.is_closed;
 }
 
 /* A checkpoint that has just had its mark will soon wait again. */
 bool
 mq_gate_is_in_a_hurry(TimestampTz now)
 {
-	return !TimestampDifferenceExceeds(marked_at, now, HURRY_MS);
+	return !TimestampDifferenceExceeds(gate.marked_at, now, HURRY_MS);
 }
 
 static void
@@ -62,11 +67,12 @@ let_checkpoint_pass(void)
 void
 mq_gate_close(void)
 {
+	Assert(!gate.is_closed);
 	let_checkpoint_pass();
 	if (!MQ_FAULT_SKIPS("gate"))
 		MyProc->delayChkptFlags |= GATE_FLAGS;
 	pg_memory_barrier();
-	is_closed = true;
+	gate.is_closed = true;
 }
 
 /* Senders need not wait for all the syncs of a mark. */
@@ -82,7 +88,8 @@ mq_gate_mark(void)
 {
 	XLogRecPtr redo = GetRedoRecPtr();
 
-	if (++failed_marks > MAX_FAILED_MARKS)
+	Assert(gate.is_closed);
+	if (++gate.failed_marks > MAX_FAILED_MARKS)
 		ereport(PANIC, (errmsg("could not make a mark for the message store"),
 						errdetail("The last error was: %s.",
 								  mq_status().last_error)));
@@ -90,18 +97,18 @@ mq_gate_mark(void)
 	mq_mark(serve_senders, WARNING);
 	pgstat_report_activity(STATE_IDLE, "waiting for work");
 	pgstat_report_wal(false);
-	failed_marks = 0;
-	marked_redo = redo;
-	marked_at = GetCurrentTimestamp();
+	gate.failed_marks = 0;
+	gate.marked_redo = redo;
+	gate.marked_at = GetCurrentTimestamp();
 }
 
 static bool
 mark_is_due(void)
 {
-	if (GetRedoRecPtr() != marked_redo && !MQ_FAULT_SKIPS("gate"))
+	if (GetRedoRecPtr() != gate.marked_redo && !MQ_FAULT_SKIPS("gate"))
 		return true;
 	return mq_mark_wanted &&
-		   TimestampDifferenceExceeds(marked_at, GetCurrentTimestamp(),
+		   TimestampDifferenceExceeds(gate.marked_at, GetCurrentTimestamp(),
 									  MARK_SPACING_MS);
 }
 
@@ -122,10 +129,11 @@ mq_gate_round(bool asked)
 void
 mq_gate_leave(void)
 {
+	Assert(gate.is_closed && mq_state() != MQ_OPEN);
 	mq_mark(NULL, ERROR);
 	if (!mq_shared->needs_repair)
 		mq_abort_file_remove();
 	MyProc->delayChkptFlags &= ~GATE_FLAGS;
 	MQ_MY_LXID = InvalidLocalTransactionId;
-	is_closed = false;
+	gate.is_closed = false;
 }

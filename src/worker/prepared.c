@@ -100,6 +100,7 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 	StringInfoData holes;
 	int last_hole = -1;
 
+	Assert(fate != MQ_RUNNING && run->from < run->to);
 	initStringInfo(&records);
 	initStringInfo(&holes);
 	for (offset = run->from;

@@ -32,42 +32,46 @@ typedef struct Timer
 	uint32 topic;
 } Timer;
 
-typedef struct Timers
+typedef struct TimerList
 {
 	Timer *items;
 	size_t count;
 	size_t capacity;
+} TimerList;
+
+typedef struct Timers
+{
+	TimerList heap;
+	int64 stale; /* about so many in the heap name no entry */
+
+	/* Taken from the heap, and put back if the append fails. */
+	TimerList firing;
+
+	/* Due, but their senders are still committing. */
+	TimerList parked;
+	uint64 parked_xid;
+	TimestampTz parked_at;
 } Timers;
 
-static Timers heap;
-static int64 stale_timers;
-
-/* Taken from the heap, and put back if the append fails. */
-static Timers firing;
-
-/* Due, but their senders are still committing. */
-static Timers parked;
-static uint64 parked_xid;
-static TimestampTz parked_at;
+static Timers timers;
 
 static void
-resize(Timers *timers, size_t capacity)
+resize(TimerList *list, size_t capacity)
 {
 	size_t bytes = capacity * sizeof(Timer);
 
-	timers->items = timers->items ?
-						repalloc_huge(timers->items, bytes) :
-						MemoryContextAllocHuge(TopMemoryContext, bytes);
-	timers->capacity = capacity;
+	list->items = list->items ?
+					  repalloc_huge(list->items, bytes) :
+					  MemoryContextAllocHuge(TopMemoryContext, bytes);
+	list->capacity = capacity;
 }
 
 static void
-add(Timers *timers, Timer timer)
+add(TimerList *list, Timer timer)
 {
-	if (timers->count == timers->capacity)
-		resize(timers,
-			   Max(timers->capacity + timers->capacity / 8, MIN_CAPACITY));
-	timers->items[timers->count++] = timer;
+	if (list->count == list->capacity)
+		resize(list, Max(list->capacity + list->capacity / 8, MIN_CAPACITY));
+	list->items[list->count++] = timer;
 }
 
 static inline bool
@@ -79,47 +83,49 @@ is_before(const Timer *a, const Timer *b)
 static void
 push(Timer timer)
 {
-	size_t at = heap.count;
+	size_t at = timers.heap.count;
 
-	add(&heap, timer);
-	for (; at > 0 && is_before(&timer, &heap.items[(at - 1) / 2]);
+	add(&timers.heap, timer);
+	for (; at > 0 && is_before(&timer, &timers.heap.items[(at - 1) / 2]);
 		 at = (at - 1) / 2)
-		heap.items[at] = heap.items[(at - 1) / 2];
-	heap.items[at] = timer;
+		timers.heap.items[at] = timers.heap.items[(at - 1) / 2];
+	timers.heap.items[at] = timer;
 }
 
 static void
 pop(void)
 {
-	Timer last = heap.items[--heap.count];
+	Timer last = timers.heap.items[--timers.heap.count];
 	size_t at = 0;
 
-	for (size_t child = 1; child < heap.count; at = child, child = 2 * at + 1)
+	for (size_t child = 1; child < timers.heap.count;
+		 at = child, child = 2 * at + 1)
 	{
-		if (child + 1 < heap.count &&
-			is_before(&heap.items[child + 1], &heap.items[child]))
+		if (child + 1 < timers.heap.count &&
+			is_before(&timers.heap.items[child + 1],
+					  &timers.heap.items[child]))
 			child++;
-		if (!is_before(&heap.items[child], &last))
+		if (!is_before(&timers.heap.items[child], &last))
 			break;
-		heap.items[at] = heap.items[child];
+		timers.heap.items[at] = timers.heap.items[child];
 	}
-	heap.items[at] = last;
+	timers.heap.items[at] = last;
 }
 
 static void
-put_back(Timers *timers)
+put_back(TimerList *list)
 {
-	for (; timers->count > 0; timers->count--)
-		push(timers->items[timers->count - 1]);
-	if (timers->capacity > (size_t) 8 * MIN_CAPACITY)
-		resize(timers, MIN_CAPACITY);
+	for (; list->count > 0; list->count--)
+		push(list->items[list->count - 1]);
+	if (list->capacity > (size_t) 8 * MIN_CAPACITY)
+		resize(list, MIN_CAPACITY);
 }
 
 void
 mq_timers_reset(void)
 {
-	heap.count = firing.count = parked.count = 0;
-	stale_timers = 0;
+	timers.heap.count = timers.firing.count = timers.parked.count = 0;
+	timers.stale = 0;
 	mq_foreach_topic(topic)
 		mq_queue(topic, MQ_DELAYED_QUEUE)->timer_offset = 0;
 	mq_timers_wanted = true;
@@ -129,29 +135,31 @@ mq_timers_reset(void)
 void
 mq_timers_note_stale(int64 count)
 {
-	stale_timers += count;
+	timers.stale += count;
 }
 
 static void
 shrink(void)
 {
-	if (stale_timers > (int64) heap.count / 8 + MIN_CAPACITY)
+	if (timers.stale > (int64) timers.heap.count / 8 + MIN_CAPACITY)
 	{
-		size_t count = heap.count;
+		size_t count = timers.heap.count;
 
-		heap.count = 0;
+		timers.heap.count = 0;
 		for (size_t i = 0; i < count; i++)
 		{
-			Timer timer = heap.items[i];
+			Timer timer = timers.heap.items[i];
 			MqTopic *topic = mq_topic_by_id(timer.topic);
 
 			if (topic && timer.offset >= mq_queue_min(topic, MQ_DELAYED_QUEUE))
 				push(timer);
 		}
-		stale_timers = 0;
+		timers.stale = 0;
 	}
-	if (heap.capacity > heap.count + heap.count / 3 + MIN_CAPACITY)
-		resize(&heap, heap.count + heap.count / 8 + MIN_CAPACITY);
+	if (timers.heap.capacity >
+		timers.heap.count + timers.heap.count / 3 + MIN_CAPACITY)
+		resize(&timers.heap,
+			   timers.heap.count + timers.heap.count / 8 + MIN_CAPACITY);
 }
 
 /* False if there are more entries to load. */
@@ -189,7 +197,7 @@ load(void)
 static void
 take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 {
-	Timer timer = heap.items[0];
+	Timer timer = timers.heap.items[0];
 	MqTopic *topic = mq_topic_by_id(timer.topic);
 	const MqRecord *record = topic ? mq_queue_waiting_record(topic,
 															 MQ_DELAYED_QUEUE,
@@ -201,17 +209,17 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 
 	if (fate == MQ_RUNNING)
 	{
-		if (parked.count == 0)
+		if (timers.parked.count == 0)
 		{
-			parked_xid = record->xid;
-			parked_at = now;
+			timers.parked_xid = record->xid;
+			timers.parked_at = now;
 		}
-		add(&parked, timer);
+		add(&timers.parked, timer);
 	}
 	else if (fate == MQ_COMMITTED)
 	{
 		mq_add_successor(records, record, false);
-		add(&firing, timer);
+		add(&timers.firing, timer);
 	}
 	pop();
 }
@@ -220,9 +228,9 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 static bool
 parked_may_go(MqJudge *judge, TimestampTz now)
 {
-	return mq_fate_of_xid(judge, parked_xid) != MQ_RUNNING ||
-		   TimestampDifferenceExceeds(parked_at, now,
-									  PARKED_MS + parked.count / 100);
+	return mq_fate_of_xid(judge, timers.parked_xid) != MQ_RUNNING ||
+		   TimestampDifferenceExceeds(timers.parked_at, now,
+									  PARKED_MS + timers.parked.count / 100);
 }
 
 bool
@@ -237,20 +245,21 @@ mq_fire_timers(bool asked)
 	if (mq_timers_wanted && !load())
 		return false;
 	mq_timers_wanted = false;
-	put_back(&firing);
+	put_back(&timers.firing);
 	shrink();
-	if ((heap.count == 0 && parked.count == 0) || !mq_may_release_messages())
+	if ((timers.heap.count == 0 && timers.parked.count == 0) ||
+		!mq_may_release_messages())
 		return true;
 	now = GetCurrentTimestamp();
-	if (parked.count == 0 && heap.items[0].due > now)
+	if (timers.parked.count == 0 && timers.heap.items[0].due > now)
 		return true;
 
 	judge = mq_worker_judge();
-	if (parked.count > 0 && parked_may_go(&judge, now))
-		put_back(&parked);
+	if (timers.parked.count > 0 && parked_may_go(&judge, now))
+		put_back(&timers.parked);
 	initStringInfo(&records);
-	while (heap.count > 0 && heap.items[0].due <= now && budget-- > 0 &&
-		   records.len < MQ_BATCH_BYTES)
+	while (timers.heap.count > 0 && timers.heap.items[0].due <= now &&
+		   budget-- > 0 && records.len < MQ_BATCH_BYTES)
 		take_first(&records, &judge, now);
 	if (records.len > 0)
 	{
@@ -258,19 +267,20 @@ mq_fire_timers(bool asked)
 		mq_worker_append(&records);
 		MQ_FAULT("fire_after");
 	}
-	firing.count = 0;
-	return heap.count == 0 || heap.items[0].due > now;
+	timers.firing.count = 0;
+	return timers.heap.count == 0 || timers.heap.items[0].due > now;
 }
 
 TimestampTz
 mq_next_timer(void)
 {
-	TimestampTz next = heap.count > 0 ? heap.items[0].due : DT_NOEND;
+	TimestampTz next = timers.heap.count > 0 ? timers.heap.items[0].due :
+											   DT_NOEND;
 
 	/* After a failure, the job is retried in its own time. */
-	if (firing.count > 0 || !mq_may_release_messages())
+	if (timers.firing.count > 0 || !mq_may_release_messages())
 		return DT_NOEND;
-	if (parked.count > 0)
+	if (timers.parked.count > 0)
 		next = Min(next, TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
 													 PARKED_MS));
 	return next;

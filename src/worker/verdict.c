@@ -109,6 +109,8 @@ mq_decide(bool asked)
 	finished = collect(&verdict);
 	if (verdict.head.to == verdict.head.from)
 		return true;
+	Assert(verdict.head.from < verdict.head.to &&
+		   verdict.head.to <= mq_get(&mq_shared->applied));
 
 	initStringInfo(&records);
 	mq_record_add(&records, &header, NULL, &verdict.head, sizeof(verdict.head),
