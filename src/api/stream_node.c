@@ -234,6 +234,7 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 	(void) children;
 	plan->methods = methods_for(planner_rt_fetch(relation->relid, root),
 								&call);
+	plan->flags = path->flags;
 	plan->custom_exprs = list_make1(call);
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
