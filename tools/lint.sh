@@ -1,5 +1,7 @@
 #!/bin/bash
-# Runs every linter, also after one has failed. Called by `make lint`.
+# Usage: lint.sh [LINTER...]
+#
+# Runs those linters, or all, also after one has failed. Called by `make lint`.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
@@ -23,6 +25,16 @@ lint_compiler() {
     compile && compile "${checked[@]}"
 }
 
+# Not optimised, so that no reference is lost.
+lint_structure() (
+    objects=$(mktemp -d)
+    trap 'rm -rf "$objects"' EXIT
+    find src -type d -printf "$objects/%p\0" | xargs -0 mkdir -p
+    files 'src/*.c' | sed -z 's/\.c$//' |
+        xargs -0 -r -I{} -P "$(nproc)" cc -c -o "$objects/{}.o" "${flags[@]}" "${checked[@]}" {}.c &&
+        python3 tools/structure.py src "$objects/src"
+)
+
 lint_clang_format() {
     files '*.c' '*.h' | xargs -0 -r clang-format --dry-run --Werror
 }
@@ -41,7 +53,8 @@ lint_shellcheck() {
 }
 
 git rev-parse --git-dir >/dev/null || exit
-for linter in clang_format flake8 shellcheck compiler clang_tidy; do
+[ $# -gt 0 ] || set -- clang_format flake8 shellcheck structure compiler clang_tidy
+for linter in "$@"; do
     echo "lint: $linter"
     "lint_$linter" || failed+=("$linter")
 done

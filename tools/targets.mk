@@ -7,6 +7,8 @@ INSTALL_PACKAGES = PG_CONFIG='$(PG_CONFIG)' tools/install-packages.sh
 # make test TESTS='test/core -k ledger' JOBS=0
 TESTS ?= test
 JOBS ?= 2
+# make lint LINTERS='structure flake8'
+LINTERS ?=
 # The versions that test-all takes from conda-forge, after PG_CONFIG's.
 MAJORS ?= 16 17 18
 
@@ -51,7 +53,7 @@ test-cassert: test-deps
 
 lint:
 	@$(INSTALL_PACKAGES) tools/packages.txt tools/packages-lint.txt
-	PG_CONFIG='$(PG_CONFIG)' MQ_VERSION=$(EXTVERSION) tools/lint.sh
+	PG_CONFIG='$(PG_CONFIG)' MQ_VERSION=$(EXTVERSION) tools/lint.sh $(LINTERS)
 
 dist:
 	@tools/dist.sh mqstore-$(EXTVERSION) build
