@@ -21,7 +21,7 @@ SHORT_ROUND_S = 0.25
 SEND_DELAYED = ("SELECT count(mq_send('events', {body}, key => {key}, "
                 "delay => interval '1 day' * (1 + random()))) {source}")
 # pg_waldump knows a custom resource manager and its record types only by number.
-MARK_RECORD = re.compile(r"rmgr: custom203 +len \(rec/tot\): +\d+/ *(\d+),.* desc: UNKNOWN \(10\)")
+MARK_RECORD = re.compile(r"rmgr: custom204 +len \(rec/tot\): +\d+/ *(\d+),.* desc: UNKNOWN \(10\)")
 
 
 def send_turn(store: MqStore, load: Load, template: str, transactions: int) -> float:

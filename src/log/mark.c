@@ -17,10 +17,11 @@
 #include "log/indexer.h"
 #include "log/mark.h"
 #include "log/ring.h"
+#include "log/rmgr.h"
 #include "log/state.h"
 #include "log/sweep.h"
-#include "log/wal.h"
 #include "store/checkpoint.h"
+#include "store/config.h"
 #include "store/mapped_file.h"
 
 /*
@@ -82,10 +83,23 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, void (*between)(void),
 	return written;
 }
 
+/*
+ * The first MARK of format 2 ends at lsn.  Once it is flushed, no older library
+ * can recover past it, and so none will meet what is written from now on.
+ */
+static void
+finish_conversion(XLogRecPtr lsn)
+{
+	XLogFlush(lsn);
+	ereport(LOG, (errmsg("converted the message store to format %d",
+						 MQ_FORMAT_VERSION)));
+}
+
 /* For the worker, which goes on with "between" while the files are synced. */
 void
 mq_mark(void (*between)(void), int elevel)
 {
+	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
 	MqImage *image;
 	XLogRecPtr lsn;
 
@@ -95,14 +109,17 @@ mq_mark(void (*between)(void), int elevel)
 	mq_ring_drain();
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	mq_ring_drain();
+	mq_shared->format = MQ_FORMAT_VERSION;
 	image = mq_state_capture();
 	XLogBeginInsert();
 	XLogRegisterData((char *) image, image->size);
 	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
-	lsn = XLogInsert(MQ_RMGR_ID, MQ_WAL_MARK);
+	lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
 	LWLockRelease(&mq_shared->append_lock);
 
 	MQ_FAULT("mark_after_wal");
+	if (converts)
+		finish_conversion(lsn);
 	(void) mq_mark_complete(image, lsn, between, elevel);
 	pfree(image);
 }

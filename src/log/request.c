@@ -103,6 +103,8 @@ refuse_missing_store(void)
 {
 	MqState state = mq_state();
 
+	if (mq_store_is_newer())
+		mq_report_newer_store(ERROR);
 	if (state == MQ_DAMAGED)
 		ereport(
 			ERROR,

@@ -17,8 +17,8 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/ring.h"
+#include "log/rmgr.h"
 #include "log/topic.h"
-#include "log/wal.h"
 #include "store/commitlog.h"
 
 /* A chunk ends with the record that reaches this size. */

@@ -104,6 +104,7 @@ typedef struct MqShared
 	pg_atomic_uint32 apply_failing;
 	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
 	MqGeometry geometry;
+	uint32 format;		 /* of the last mark */
 	MqDamage damage;	 /* why the state is MQ_DAMAGED */
 	bool needs_repair;	 /* files may be longer than the state says */
 	bool index_repaired; /* by redo, so the worker need not */

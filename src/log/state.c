@@ -20,9 +20,21 @@
 	appendBinaryStringInfo(buffer, (const char *) &(value), sizeof(value))
 
 static void
+capture_subscriber(StringInfo buffer, MqTopic *topic, MqSubscriber *subscriber)
+{
+	int start = mq_section_begin(buffer, MQ_SECTION_SUBSCRIBER);
+
+	append_struct(buffer, subscriber->durable);
+	for (int q = 0; q < topic->head.queues; q++)
+		append_struct(buffer, subscriber->positions[q].durable);
+	mq_section_end(buffer, start);
+}
+
+static void
 capture_topic(StringInfo buffer, MqTopic *topic)
 {
 	MqTopicImage image = {.id = topic->id, .head = topic->head};
+	int start = mq_section_begin(buffer, MQ_SECTION_TOPIC);
 
 	memcpy(image.dir, topic->dir, sizeof(image.dir));
 	LWLockAcquire(&topic->lock, LW_SHARED);
@@ -39,14 +51,10 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 		append_struct(buffer, queue);
 	}
 	mq_foreach_subscriber(subscriber, topic)
-	{
-		if (!subscriber->exists)
-			continue;
-		append_struct(buffer, subscriber->durable);
-		for (int q = 0; q < topic->head.queues; q++)
-			append_struct(buffer, subscriber->positions[q].durable);
-	}
+		if (subscriber->exists)
+			capture_subscriber(buffer, topic, subscriber);
 	LWLockRelease(&topic->lock);
+	mq_section_end(buffer, start);
 }
 
 /* The state at "applied".  For the writer only. */
@@ -70,8 +78,19 @@ mq_state_capture(void)
 		capture_topic(&buffer, topic);
 		((MqImage *) buffer.data)->topics++;
 	}
-	mq_image_seal((MqImage *) buffer.data, buffer.len);
-	return (MqImage *) buffer.data;
+	return mq_image_seal(&buffer, mq_shared->format);
+}
+
+static void
+restore_subscriber(MqTopic *topic, const MqSubscriberImage *image)
+{
+	MqSubscriber *subscriber = mq_subscriber_enter(topic, image->group,
+												   image->consumer);
+
+	subscriber->durable = *image;
+	subscriber->exists = true;
+	for (int q = 0; q < topic->head.queues; q++)
+		subscriber->positions[q].durable = mq_image_positions(image)[q];
 }
 
 static void
@@ -91,17 +110,8 @@ restore_topic(MqTopic *topic, const MqTopicImage *image)
 	}
 
 	mq_subscribers_free(topic, 0, true);
-	for (uint32 i = 0; i < image->subscribers; i++)
-	{
-		const MqSubscriberImage *from = mq_image_subscriber(image, i);
-		MqSubscriber *subscriber = mq_subscriber_enter(topic, from->group,
-													   from->consumer);
-
-		subscriber->durable = *from;
-		subscriber->exists = true;
-		for (int q = 0; q < topic->head.queues; q++)
-			subscriber->positions[q].durable = mq_image_positions(from)[q];
-	}
+	mq_foreach_subscriber_image(subscriber, image)
+		restore_subscriber(topic, subscriber);
 	LWLockRelease(&topic->lock);
 }
 
@@ -113,20 +123,34 @@ is_same_topic(const MqTopic *topic, const MqTopicImage *image)
 		   strcmp(image->dir, topic->dir) == 0;
 }
 
+static void
+drop_other_topics(const MqImage *image)
+{
+	MqSections sections = mq_image_sections(image);
+	const MqTopicImage *wanted = mq_section_find(sections, MQ_SECTION_TOPIC);
+	List *others = NIL;
+
+	mq_foreach_topic(topic)
+	{
+		while (wanted && wanted->id < topic->id)
+			wanted = mq_section_next(sections, MQ_SECTION_TOPIC, wanted);
+		if (!is_same_topic(topic, wanted))
+			others = lappend(others, topic);
+	}
+
+	/* After the walk, which would sort again for each; and newest first. */
+	for (; others != NIL; others = list_delete_last(others))
+		mq_topic_drop(llast(others));
+}
+
 /* Topics that stay are changed in place: a standby has readers. */
 void
 mq_state_restore(const MqImage *image)
 {
-	const MqTopicImage *wanted = mq_image_next_topic(image, NULL);
-
+	mq_shared->format = image->format;
 	mq_shared->geometry = image->geometry;
-	mq_foreach_topic(topic)
-	{
-		while (wanted && wanted->id < topic->id)
-			wanted = mq_image_next_topic(image, wanted);
-		if (!is_same_topic(topic, wanted))
-			mq_topic_drop(topic);
-	}
+	drop_other_topics(image);
+	(void) mq_topic_after(0); /* so that mq_topic_pinned() forgets them */
 
 	/* Adding only after all lookups keeps them from sorting each time. */
 	mq_foreach_topic_image(from, image)
@@ -146,26 +170,63 @@ mq_state_restore(const MqImage *image)
 	mq_apply_restart();
 }
 
+/* The twin of a newer file is no substitute: it can only be out of date. */
+static const MqImage *
+read_checkpoint(void)
+{
+	MqDamage *damage = &mq_shared->damage;
+	const MqImage *image = mq_checkpoint_read(0, damage);
+	MqDamage twin;
+
+	if (!image && damage->problem != mq_newer_format)
+	{
+		mq_damage_report(LOG, damage);
+		image = mq_checkpoint_read(1, &twin);
+		if (!image && twin.problem == mq_newer_format)
+			*damage = twin;
+	}
+	return image;
+}
+
+/* Whether the store is closed only because this library is too old for it. */
+bool
+mq_store_is_newer(void)
+{
+	return mq_state() == MQ_DAMAGED &&
+		   mq_shared->damage.problem == mq_newer_format;
+}
+
+void
+mq_report_newer_store(int elevel)
+{
+	ereport(elevel,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("file \"%s\" was written by a newer version of mqstore",
+					mq_shared->damage.path),
+			 errdetail(
+				 "This is version %s. The message store has not been changed.",
+				 MQ_VERSION),
+			 errhint("Upgrade mqstore on this server, and start it again.")));
+}
+
 static MqState
 load_checkpoint(void)
 {
-	MqImage *image;
-	MqDamage ignored;
+	const MqImage *image;
 
+	mq_shared->format = MQ_FORMAT_VERSION;
 	if (!mq_store_exists())
 		return MQ_ABSENT;
-	image = mq_checkpoint_read(0, &mq_shared->damage);
-	if (!image)
-	{
-		mq_damage_report(LOG, &mq_shared->damage);
-		image = mq_checkpoint_read(1, &ignored);
-	}
+	image = read_checkpoint();
+	if (!image && mq_shared->damage.problem == mq_newer_format)
+		mq_report_newer_store(LOG);
 	if (!image)
 		return MQ_DAMAGED;
 
 	mq_state_restore(image);
 	mq_publish(&mq_shared->flushed, image->log_end);
 	mq_publish(&mq_shared->trusted, image->log_end);
+	pfree(unconstify(MqImage *, image));
 	mq_indexer_load();
 	mq_shared->needs_repair = mq_path_exists(MQ_ABORT_FILE);
 	if (mq_shared->needs_repair)

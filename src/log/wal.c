@@ -1,10 +1,14 @@
 /*
  * wal.c
- *	  The store's resource manager: replay of APPEND and MARK.
+ *	  The store's resource managers: replay of APPEND and MARK.
  *
  * Replay begins at the first MARK, since the files are durable up to it, and
- * writes by position, since they may be newer.  Input that makes no sense
- * closes the store, not the server.
+ * writes by position, since they may be newer.  The store has the format of
+ * the last MARK replayed.
+ *
+ * Damage closes the store, not the server.  What a newer version wrote stops
+ * recovery instead, before anything is changed, so that it can go on from
+ * there after an upgrade.
  */
 #include "postgres.h"
 
@@ -18,6 +22,7 @@
 #include "log/apply.h"
 #include "log/indexer.h"
 #include "log/mark.h"
+#include "log/rmgr.h"
 #include "log/shared.h"
 #include "log/state.h"
 #include "log/wal.h"
@@ -43,6 +48,18 @@ give_up(const char *problem)
 }
 
 static void
+stop_for_upgrade(const char *detail)
+{
+	ereport(
+		FATAL,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg(
+			 "cannot replay WAL that was written by a newer version of mqstore"),
+		 errdetail("This is version %s, and %s.", MQ_VERSION, detail),
+		 errhint("Upgrade mqstore on this server, and start it again.")));
+}
+
+static void
 repair_index(void)
 {
 	mq_indexer_open(true);
@@ -65,13 +82,17 @@ update_index(bool repair)
 }
 
 static void
-redo_mark(const MqImage *image, size_t size, XLogRecPtr lsn)
+redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 {
-	const char *problem = mq_image_problem(image, size);
+	const char *problem;
+	const MqImage *image = mq_image_decode(stored, size, &problem);
 	bool first = !replaying;
 
 	MQ_FAULT("redo_mark");
-	if (problem)
+	if (problem == mq_newer_format)
+		stop_for_upgrade(
+			"a MARK has a format or a section that it does not know");
+	if (!image)
 	{
 		give_up("a MARK record in the WAL cannot be used");
 		return;
@@ -158,6 +179,10 @@ redo(XLogReaderState *record)
 	size_t length = XLogRecGetDataLen(record);
 
 	mq_state_load();
+
+	/* Recovery cannot end before the MARK from which that file was made. */
+	if (mq_store_is_newer())
+		mq_report_newer_store(FATAL);
 	switch (XLogRecGetInfo(record) & ~XLR_INFO_MASK)
 	{
 		case MQ_WAL_APPEND:
@@ -167,7 +192,8 @@ redo(XLogReaderState *record)
 			redo_mark((const MqImage *) data, length, record->EndRecPtr);
 			break;
 		default:
-			give_up("a record in the WAL is of an unknown kind");
+			stop_for_upgrade(
+				"the WAL record is of a kind that it does not know");
 	}
 	MemoryContextSwitchTo(caller);
 }
@@ -242,8 +268,13 @@ mq_wal_register(void)
 							   .rm_desc = describe,
 							   .rm_identify = identify,
 							   .rm_cleanup = sync_replayed};
+	static RmgrData mark_manager = {.rm_name = "mqstore_mark",
+									.rm_redo = redo,
+									.rm_desc = describe,
+									.rm_identify = identify};
 
 	RegisterCustomRmgr(MQ_RMGR_ID, &manager);
+	RegisterCustomRmgr(MQ_MARK_RMGR_ID, &mark_manager);
 }
 
 /* The server has no hook for checkpoints. */

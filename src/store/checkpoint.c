@@ -35,28 +35,30 @@ mq_store_exists(void)
 		   mq_path_exists(MQ_COMMITLOG_DIR);
 }
 
-MqImage *
+const MqImage *
 mq_checkpoint_read(int copy, MqDamage *damage)
 {
 	int fd = OpenTransientFile(copies[copy], O_RDONLY);
 	const char *problem = "the file cannot be read";
-	MqImage *image = NULL;
+	const MqImage *image = NULL;
 	struct stat st;
 
 	if (fd < 0 && errno == ENOENT)
 		problem = "the file is missing";
 	else if (fd >= 0 && fstat(fd, &st) == 0 && AllocSizeIsValid(st.st_size))
 	{
-		image = palloc(st.st_size);
-		if (read(fd, image, st.st_size) == st.st_size)
-			problem = mq_image_problem(image, st.st_size);
+		MqImage *stored = palloc(st.st_size);
+
+		if (read(fd, stored, st.st_size) == st.st_size)
+			image = mq_image_decode(stored, st.st_size, &problem);
+		if (image != stored)
+			pfree(stored);
 	}
 	if (fd >= 0)
 		(void) CloseTransientFile(fd);
-	if (!problem)
-		return image;
-	mq_damage_set(damage, copies[copy], 0, problem);
-	return NULL;
+	if (!image)
+		mq_damage_set(damage, copies[copy], 0, problem);
+	return image;
 }
 
 static bool
@@ -73,14 +75,19 @@ replace(const char *path, const MqImage *image, int elevel)
 bool
 mq_checkpoint_write(const MqImage *image, int elevel)
 {
+	const MqImage *stored = mq_image_encode(image);
+	bool written;
+
 	mq_prepare_directory_of(MQ_CHECKPOINT_FILE);
-	if (!replace(copies[0], image, elevel))
-		return false;
-	if (!replace(copies[1], image, LOG))
+	written = replace(copies[0], stored, elevel);
+	if (written && !replace(copies[1], stored, LOG))
 		(void) durable_unlink(copies[1], DEBUG1);
-	(void) mq_preallocate(NEXT_FILE,
-						  image->size + image->size / 2 + SPARE_BYTES);
-	return true;
+	if (written)
+		(void) mq_preallocate(NEXT_FILE,
+							  image->size + image->size / 2 + SPARE_BYTES);
+	if (stored != image)
+		pfree(unconstify(MqImage *, stored));
+	return written;
 }
 
 /* Leave files that no later start can take for a sound or an empty store. */

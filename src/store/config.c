@@ -6,13 +6,22 @@
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
+#include "nodes/pg_list.h"
 #include "storage/fd.h"
+#include "utils/builtins.h"
 #include "utils/json.h"
 
-#include "store/checkpoint.h"
-#include "store/directory.h"
+#include "store/config.h"
 
-typedef void (*TopicWriter)(StringInfo json, const MqTopicImage *topic);
+/* A file's rows go out one by one: together they can be large. */
+typedef struct Output
+{
+	FILE *file;
+	bool has_rows;
+	StringInfoData row;
+} Output;
+
+typedef void (*TopicWriter)(Output *output, const MqTopicImage *topic);
 
 /* A name has its database's encoding: what is not UTF-8 is shown as LATIN1. */
 static void
@@ -33,94 +42,144 @@ add_name(StringInfo json, const char *label, const char *name)
 	appendStringInfoString(json, ", ");
 }
 
-static void
-begin_row(StringInfo json, const MqTopicImage *topic)
+static StringInfo
+begin_row(Output *output, const MqTopicImage *topic)
 {
-	appendStringInfoString(json, json->len > 1 ? ",\n  {" : "\n  {");
+	StringInfo json = &output->row;
+
+	resetStringInfo(json);
 	add_name(json, "topic", topic->head.name);
 	appendStringInfo(json, "\"database\": %u, \"relation\": %u, ",
 					 topic->head.database, topic->head.relation);
+	return json;
 }
 
 static void
-write_topic(StringInfo json, const MqTopicImage *topic)
+end_row(Output *output)
 {
-	begin_row(json, topic);
+	(void) fprintf(output->file, "%s\n  {%s}", output->has_rows ? "," : "",
+				   output->row.data);
+	output->has_rows = true;
+}
+
+static void
+write_topic(Output *output, const MqTopicImage *topic)
+{
+	StringInfo json = begin_row(output, topic);
+
 	add_name(json, "directory", topic->dir);
-	appendStringInfo(json, "\"queues\": %d}", topic->head.queues);
+	appendStringInfo(json, "\"queues\": %d", topic->head.queues);
+	end_row(output);
 }
 
 static void
-write_groups(StringInfo json, const MqTopicImage *topic)
+write_groups(Output *output, const MqTopicImage *topic)
 {
-	for (uint32 i = 0; i < topic->subscribers; i++)
+	mq_foreach_subscriber_image(group, topic)
 	{
-		const MqSubscriberImage *group = mq_image_subscriber(topic, i);
+		StringInfo json;
 
 		if (group->consumer[0] != '\0')
 			continue;
-		begin_row(json, topic);
+		json = begin_row(output, topic);
 		add_name(json, "group", group->group_name);
-		appendStringInfo(json, "\"broadcast\": %s, \"keep_unread\": %s}",
+		appendStringInfo(json, "\"broadcast\": %s, \"keep_unread\": %s",
 						 group->flags & MQ_GROUP_BROADCAST ? "true" : "false",
 						 group->flags & MQ_GROUP_KEEP_UNREAD ? "true" :
 															   "false");
+		end_row(output);
 	}
 }
 
-static const char *
-group_name(const MqTopicImage *topic, uint64 group)
+/* By group, and each group before its consumers. */
+static int
+compare_subscribers(const ListCell *a, const ListCell *b)
 {
-	for (uint32 i = 0; i < topic->subscribers; i++)
-	{
-		const MqSubscriberImage *other = mq_image_subscriber(topic, i);
+	const MqSubscriberImage *left = lfirst(a);
+	const MqSubscriberImage *right = lfirst(b);
 
-		if (other->group == group && other->consumer[0] == '\0')
-			return other->group_name;
-	}
-	return "";
+	if (left->group != right->group)
+		return left->group < right->group ? -1 : 1;
+	return strcmp(left->consumer, right->consumer);
 }
 
 static void
-write_offsets(StringInfo json, const MqTopicImage *topic)
+write_positions(Output *output, const MqTopicImage *topic,
+				const char *group_name, const MqSubscriberImage *subscriber)
 {
-	for (uint32 i = 0; i < topic->subscribers; i++)
-	{
-		const MqSubscriberImage *subscriber = mq_image_subscriber(topic, i);
+	StringInfo json = begin_row(output, topic);
 
-		if (subscriber->flags & MQ_GROUP_BROADCAST)
-			continue;
-		begin_row(json, topic);
-		add_name(json, "group", group_name(topic, subscriber->group));
-		if (subscriber->consumer[0] != '\0')
-			add_name(json, "consumer", subscriber->consumer);
-		appendStringInfoString(json, "\"offsets\": [");
-		for (int q = 0; q < topic->head.queues; q++)
-			appendStringInfo(json, "%s%lld", q > 0 ? ", " : "",
-							 (long long) mq_image_positions(subscriber)[q]
-								 .offset);
-		appendStringInfoString(json, "]}");
+	add_name(json, "group", group_name);
+	if (subscriber->consumer[0] != '\0')
+		add_name(json, "consumer", subscriber->consumer);
+	appendStringInfoString(json, "\"offsets\": [");
+	for (int q = 0; q < topic->head.queues; q++)
+	{
+		char digits[MAXINT8LEN + 1];
+
+		if (q > 0)
+			appendStringInfoString(json, ", ");
+		appendBinaryStringInfo(
+			json, digits,
+			pg_lltoa(mq_image_positions(subscriber)[q].offset, digits));
 	}
+	appendStringInfoChar(json, ']');
+	end_row(output);
+}
+
+static void
+write_offsets(Output *output, const MqTopicImage *topic)
+{
+	const MqSubscriberImage *group = NULL;
+	List *sorted = NIL;
+	ListCell *cell;
+
+	mq_foreach_subscriber_image(subscriber, topic)
+		sorted = lappend(sorted, unconstify(MqSubscriberImage *, subscriber));
+	list_sort(sorted, compare_subscribers);
+	foreach(cell, sorted)
+	{
+		const MqSubscriberImage *subscriber = lfirst(cell);
+
+		if (subscriber->consumer[0] == '\0')
+			group = subscriber;
+		if (!(subscriber->flags & MQ_GROUP_BROADCAST))
+			write_positions(output, topic,
+							group && group->group == subscriber->group ?
+								group->group_name :
+								"",
+							subscriber);
+	}
+	list_free(sorted);
+}
+
+/* False, with errno, if that fails. */
+static bool
+write_rows(const char *path, const MqImage *image, TopicWriter writer)
+{
+	Output output = {.file = AllocateFile(path, PG_BINARY_W)};
+	bool failed;
+
+	if (!output.file)
+		return false;
+	initStringInfo(&output.row);
+	(void) fputs("[", output.file);
+	mq_foreach_topic_image(topic, image)
+		writer(&output, topic);
+	(void) fputs("\n]\n", output.file);
+	pfree(output.row.data);
+	failed = ferror(output.file);
+	return FreeFile(output.file) == 0 && !failed;
 }
 
 static void
 write_file(const char *path, const MqImage *image, TopicWriter writer)
 {
 	const char *temporary = MQ_CONFIG_DIR "/next";
-	StringInfoData json;
 
-	initStringInfo(&json);
-	appendStringInfoChar(&json, '[');
-	mq_foreach_topic_image(topic, image)
-		writer(&json, topic);
-	appendStringInfoString(&json, "\n]\n");
-
-	if (mq_write_whole_file(temporary, json.data, json.len, LOG) &&
-		rename(temporary, path) != 0)
+	if (!write_rows(temporary, image, writer) || rename(temporary, path) != 0)
 		ereport(LOG, (errcode_for_file_access(),
-					  errmsg("could not rename file \"%s\" to \"%s\": %m",
-							 temporary, path)));
-	pfree(json.data);
+					  errmsg("could not write file \"%s\": %m", path)));
 }
 
 void

@@ -1,69 +1,113 @@
 /*
  * image.c
- *	  Checking and walking an image of the store's small state.
+ *	  Building, checking and walking an image of the store's small state.
  */
 #include "postgres.h"
 
-#include "store/hash.h"
 #include "store/image.h"
 
 StaticAssertDecl(sizeof(MqImage) == 88, "MqImage is part of the format");
+StaticAssertDecl(sizeof(MqSection) == 8, "so is MqSection");
 StaticAssertDecl(sizeof(MqTopicImage) == 144, "so is MqTopicImage");
 StaticAssertDecl(sizeof(MqSubscriberImage) == 160, "so is MqSubscriberImage");
+StaticAssertDecl(sizeof(MqQueueImage) == 32, "so is MqQueueImage");
+StaticAssertDecl(sizeof(MqPositionImage) == 32, "so is MqPositionImage");
 
 /* Keeps arithmetic on positions and offsets from overflowing. */
 #define MAX_COUNTER (INT64CONST(1) << 58)
 
-static pg_crc32c
-image_crc(const MqImage *image)
+/* Whether a section's data can be used.  The topic is the one it is in. */
+typedef bool (*SectionCheck)(const void *data, uint32 size,
+							 const MqTopicImage *topic);
+
+typedef struct SectionRule
 {
-	return mq_crc(image, offsetof(MqImage, size), image->size);
+	MqSectionKind parent;
+	SectionCheck is_sound;
+} SectionRule;
+
+const char mq_newer_format[] = "it was written by a newer version of mqstore";
+
+/* Begin a section, whose data the caller appends.  Returns where it starts. */
+int
+mq_section_begin(StringInfo buffer, MqSectionKind kind)
+{
+	MqSection section = {.kind = kind};
+	int start = buffer->len;
+
+	Assert(start % 8 == 0);
+	appendBinaryStringInfo(buffer, (const char *) &section, sizeof(section));
+	return start;
+}
+
+/* A section that has got no data is left out. */
+void
+mq_section_end(StringInfo buffer, int start)
+{
+	static const char zeros[8];
+	uint32 size = buffer->len - start - sizeof(MqSection);
+
+	((MqSection *) (buffer->data + start))->size = size;
+	if (size == 0)
+		buffer->len = start;
+	else
+		appendBinaryStringInfo(buffer, zeros, MQ_ALIGN(size) - size);
 }
 
 void
-mq_image_seal(MqImage *image, size_t size)
+mq_section_add(StringInfo buffer, MqSectionKind kind, const void *data,
+			   int size)
 {
-	image->magic = MQ_IMAGE_MAGIC;
-	image->format = MQ_FORMAT_VERSION;
-	image->size = size;
-	image->crc = image_crc(image);
+	int start = mq_section_begin(buffer, kind);
+
+	appendBinaryStringInfo(buffer, data, size);
+	mq_section_end(buffer, start);
 }
 
-/* How far a subscriber is from the start of its topic. */
-static uint64
-subscriber_offset(const MqTopicImage *topic, uint32 number)
+MqSections
+mq_image_sections(const MqImage *image)
 {
-	uint64 queues = topic->head.queues;
-
-	return sizeof(MqTopicImage) +
-		   (queues + MQ_INTERNAL_QUEUES) * sizeof(MqQueueImage) +
-		   number *
-			   (sizeof(MqSubscriberImage) + queues * sizeof(MqPositionImage));
+	return (MqSections){(const char *) (image + 1),
+						(const char *) image + image->size};
 }
 
-const MqQueueImage *
-mq_image_queue(const MqTopicImage *topic, int queue)
+static MqSections
+sections_from(const void *data, size_t offset)
 {
-	return (const MqQueueImage *) (topic + 1) + (queue - MQ_FIRST_QUEUE);
+	return (MqSections){(const char *) data + offset,
+						(const char *) data + mq_section_size(data)};
 }
 
-const MqSubscriberImage *
-mq_image_subscriber(const MqTopicImage *topic, uint32 number)
+MqSections
+mq_topic_sections(const MqTopicImage *topic)
 {
-	return (const MqSubscriberImage *) ((const char *) topic +
-										subscriber_offset(topic, number));
+	return sections_from(topic, mq_topic_image_size(topic->head.queues));
 }
 
-const MqTopicImage *
-mq_image_next_topic(const MqImage *image, const MqTopicImage *topic)
+MqSections
+mq_subscriber_sections(const MqTopicImage *topic,
+					   const MqSubscriberImage *subscriber)
 {
-	const char *next =
-		topic ? (const char *) mq_image_subscriber(topic, topic->subscribers) :
-				(const char *) (image + 1);
+	return sections_from(subscriber,
+						 mq_subscriber_image_size(topic->head.queues));
+}
 
-	return next < (const char *) image + image->size ?
-			   (const MqTopicImage *) next :
-			   NULL;
+static const char *
+end_of(const void *data)
+{
+	return (const char *) data + MQ_ALIGN(mq_section_size(data));
+}
+
+/* The data of the next section of a kind, or NULL. */
+const void *
+mq_section_next(MqSections sections, MqSectionKind kind, const void *after)
+{
+	const char *at = after ? end_of(after) : sections.start;
+
+	for (; at < sections.end; at = end_of(at + sizeof(MqSection)))
+		if (((const MqSection *) at)->kind == kind)
+			return at + sizeof(MqSection);
+	return NULL;
 }
 
 static bool
@@ -89,22 +133,14 @@ geometry_is_sound(const MqGeometry *geometry)
 }
 
 static bool
-subscriber_is_sound(const MqSubscriberImage *subscriber, int queues)
+topic_is_sound(const void *data, uint32 size, const MqTopicImage *outer)
 {
-	for (int q = 0; q < queues; q++)
-		if (!in_range(mq_image_positions(subscriber)[q].offset, 0,
-					  MAX_COUNTER))
-			return false;
-	return subscriber->group_name[NAMEDATALEN - 1] == '\0' &&
-		   subscriber->consumer[NAMEDATALEN - 1] == '\0';
-}
+	const MqTopicImage *topic = data;
 
-static bool
-topic_is_sound(const MqTopicImage *topic, uint64 available)
-{
-	if (available < sizeof(MqTopicImage) ||
+	(void) outer;
+	if (size < sizeof(MqTopicImage) ||
 		!in_range(topic->head.queues, 1, MQ_MAX_QUEUES) ||
-		available < subscriber_offset(topic, topic->subscribers) ||
+		size < mq_topic_image_size(topic->head.queues) ||
 		topic->head.name[NAMEDATALEN - 1] != '\0' ||
 		topic->dir[MQ_TOPIC_DIR_SIZE - 1] != '\0' || topic->dir[0] == '\0' ||
 		strpbrk(topic->dir, "./") != NULL)
@@ -117,29 +153,87 @@ topic_is_sound(const MqTopicImage *topic, uint64 available)
 			queue->next_offset > MAX_COUNTER)
 			return false;
 	}
-	for (uint32 i = 0; i < topic->subscribers; i++)
-		if (!subscriber_is_sound(mq_image_subscriber(topic, i),
-								 topic->head.queues))
-			return false;
 	return true;
 }
 
-/* What keeps so many bytes from being used as an image, or NULL. */
-const char *
-mq_image_problem(const MqImage *image, size_t size)
+static bool
+subscriber_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 {
-	const char *end = (const char *) image + size;
+	const MqSubscriberImage *subscriber = data;
+
+	if (size < mq_subscriber_image_size(topic->head.queues))
+		return false;
+	for (int q = 0; q < topic->head.queues; q++)
+		if (!in_range(mq_image_positions(subscriber)[q].offset, 0,
+					  MAX_COUNTER))
+			return false;
+	return subscriber->group_name[NAMEDATALEN - 1] == '\0' &&
+		   subscriber->consumer[NAMEDATALEN - 1] == '\0';
+}
+
+static const SectionRule rules[MQ_SECTION_KINDS] = {
+	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
+	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
+};
+
+/* Checks a run of sections, but not those inside them. */
+static const char *
+sections_problem(MqSections sections, MqSectionKind parent,
+				 const MqTopicImage *topic)
+{
+	for (const char *at = sections.start; at < sections.end;)
+	{
+		const MqSection *section = (const MqSection *) at;
+		size_t available = sections.end - at;
+
+		if (available < sizeof(MqSection) ||
+			available - sizeof(MqSection) < MQ_ALIGN(section->size))
+			return "a section in it has an invalid size";
+		if (section->kind >= MQ_SECTION_KINDS)
+			return mq_newer_format;
+		if (!rules[section->kind].is_sound ||
+			rules[section->kind].parent != parent ||
+			!rules[section->kind].is_sound(section + 1, section->size, topic))
+			return "a section in it is invalid";
+		at = end_of(section + 1);
+	}
+	return NULL;
+}
+
+static const char *
+topic_problem(const MqTopicImage *topic)
+{
+	const char *problem = sections_problem(mq_topic_sections(topic),
+										   MQ_SECTION_TOPIC, topic);
+	uint32 count = 0;
+
+	if (problem)
+		return problem;
+	mq_foreach_subscriber_image(subscriber, topic)
+	{
+		problem = sections_problem(mq_subscriber_sections(topic, subscriber),
+								   MQ_SECTION_SUBSCRIBER, topic);
+		if (problem)
+			return problem;
+		count++;
+	}
+	return count == topic->subscribers ? NULL : "a topic in it is invalid";
+}
+
+/*
+ * What keeps an image from being used, or NULL.  The caller has made sure that
+ * the header, and image->size bytes, can be read.
+ */
+const char *
+mq_image_problem(const MqImage *image)
+{
+	const char *problem = sections_problem(mq_image_sections(image),
+										   MQ_SECTION_IMAGE, NULL);
 	uint32 count = 0;
 	uint32 last_id = 0;
 
-	if (size < sizeof(MqImage) || image->magic != MQ_IMAGE_MAGIC)
-		return "it is not a checkpoint";
-	if (image->format != MQ_FORMAT_VERSION)
-		return "its format version is unknown";
-	if (image->size != size)
-		return "its size is wrong";
-	if (image_crc(image) != image->crc)
-		return "its checksum does not match";
+	if (problem)
+		return problem;
 	if (!geometry_is_sound(&image->geometry) ||
 		image->log_start > image->decided || image->decided > image->log_end ||
 		image->log_end > MAX_COUNTER || image->log_end % 8 != 0)
@@ -147,9 +241,11 @@ mq_image_problem(const MqImage *image, size_t size)
 
 	mq_foreach_topic_image(topic, image)
 	{
-		if (!topic_is_sound(topic, end - (const char *) topic) ||
-			topic->id <= last_id || topic->id >= image->next_topic_id)
+		if (topic->id <= last_id || topic->id >= image->next_topic_id)
 			return "a topic in it is invalid";
+		problem = topic_problem(topic);
+		if (problem)
+			return problem;
 		last_id = topic->id;
 		count++;
 	}

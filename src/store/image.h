@@ -2,21 +2,24 @@
  * image.h
  *	  The store's whole small state as bytes: the body of a MARK, and the
  *	  contents of the checkpoint file.
+ *
+ * An image is a header and a run of sections.  A topic's section ends in
+ * sections of its own, and so does a subscriber's.  A new kind of state takes
+ * an MqSectionKind, a row of the table in image.c, and a call each way in
+ * log/state.c.  Without its section it must have its default, since that is
+ * how an older format reads.
  */
 #ifndef MQ_IMAGE_H
 #define MQ_IMAGE_H
 
 #include "store/record.h"
 
-#define MQ_IMAGE_MAGIC 0x5453514D /* "MQST" on a little-endian machine */
-#define MQ_FORMAT_VERSION 1
-
-/* Followed by its topics. */
+/* Followed by sections.  The first four fields are the same in every format. */
 typedef struct MqImage
 {
 	uint32 magic;
 	uint32 format;
-	pg_crc32c crc; /* of all that follows */
+	pg_crc32c crc;
 	uint32 size;
 	MqGeometry geometry;
 	uint64 log_start;
@@ -29,7 +32,30 @@ typedef struct MqImage
 	uint32 topics;
 } MqImage;
 
-/* Followed by its queues, the internal ones first, then its subscribers. */
+/* The numbers are part of the format. */
+typedef enum MqSectionKind
+{
+	MQ_SECTION_IMAGE, /* not a section: what the outermost ones are in */
+	MQ_SECTION_TOPIC,
+	MQ_SECTION_SUBSCRIBER,
+	MQ_SECTION_KINDS
+} MqSectionKind;
+
+/* Followed by its data, padded with zeros to a multiple of 8. */
+typedef struct MqSection
+{
+	uint32 kind;
+	uint32 size; /* of the data, without the padding */
+} MqSection;
+
+/* A run of sections. */
+typedef struct MqSections
+{
+	const char *start;
+	const char *end;
+} MqSections;
+
+/* Followed by its queues, the internal ones first, then by sections. */
 typedef struct MqTopicImage
 {
 	uint32 id;
@@ -46,7 +72,10 @@ typedef struct MqQueueImage
 	int64 bytes;
 } MqQueueImage;
 
-/* A group, or one consumer of a broadcast group.  Followed by positions. */
+/*
+ * A group, or one consumer of a broadcast group.  Followed by a position for
+ * each queue, then by sections.
+ */
 typedef struct MqSubscriberImage
 {
 	uint64 group;
@@ -65,15 +94,57 @@ typedef struct MqPositionImage
 	TimestampTz last_pull_at;
 } MqPositionImage;
 
-extern void mq_image_seal(MqImage *image, size_t size);
-extern const char *mq_image_problem(const MqImage *image, size_t size);
+/* A problem that is not damage.  Recognized by its address. */
+extern const char mq_newer_format[];
 
-extern const MqTopicImage *mq_image_next_topic(const MqImage *image,
-											   const MqTopicImage *topic);
-extern const MqQueueImage *mq_image_queue(const MqTopicImage *topic,
-										  int queue);
-extern const MqSubscriberImage *mq_image_subscriber(const MqTopicImage *topic,
-													uint32 number);
+extern int mq_section_begin(StringInfo buffer, MqSectionKind kind);
+extern void mq_section_end(StringInfo buffer, int start);
+extern void mq_section_add(StringInfo buffer, MqSectionKind kind,
+						   const void *data, int size);
+
+extern const char *mq_image_problem(const MqImage *image);
+
+/* The rest is for images that have no problem. */
+extern MqSections mq_image_sections(const MqImage *image);
+extern MqSections mq_topic_sections(const MqTopicImage *topic);
+extern MqSections mq_subscriber_sections(const MqTopicImage *topic,
+										 const MqSubscriberImage *subscriber);
+extern const void *mq_section_next(MqSections sections, MqSectionKind kind,
+								   const void *after);
+
+/* The data of the first section of a kind, or NULL. */
+static inline const void *
+mq_section_find(MqSections sections, MqSectionKind kind)
+{
+	return mq_section_next(sections, kind, NULL);
+}
+
+/* The size of the data that one of those two has returned; 0 for NULL. */
+static inline uint32
+mq_section_size(const void *data)
+{
+	return data ? ((const MqSection *) data - 1)->size : 0;
+}
+
+/* The bytes of a topic, and of each of its subscribers, before any section. */
+static inline size_t
+mq_topic_image_size(int queues)
+{
+	return sizeof(MqTopicImage) +
+		   (queues + MQ_INTERNAL_QUEUES) * sizeof(MqQueueImage);
+}
+
+static inline size_t
+mq_subscriber_image_size(int queues)
+{
+	return sizeof(MqSubscriberImage) + queues * sizeof(MqPositionImage);
+}
+
+static inline const MqQueueImage *
+mq_image_queue(const MqTopicImage *topic, int queue)
+{
+	return (const MqQueueImage *) (topic + 1) + (queue - MQ_FIRST_QUEUE);
+}
 
 static inline const MqPositionImage *
 mq_image_positions(const MqSubscriberImage *subscriber)
@@ -81,8 +152,16 @@ mq_image_positions(const MqSubscriberImage *subscriber)
 	return (const MqPositionImage *) (subscriber + 1);
 }
 
+#define mq_foreach_section(Type, data, sections, kind) \
+	for (const Type *(data) = mq_section_find(sections, kind); \
+		 (data) != NULL; (data) = mq_section_next(sections, kind, data))
+
 #define mq_foreach_topic_image(topic, image) \
-	for (const MqTopicImage *(topic) = mq_image_next_topic(image, NULL); \
-		 (topic) != NULL; (topic) = mq_image_next_topic(image, topic))
+	mq_foreach_section(MqTopicImage, topic, mq_image_sections(image), \
+					   MQ_SECTION_TOPIC)
+
+#define mq_foreach_subscriber_image(subscriber, topic) \
+	mq_foreach_section(MqSubscriberImage, subscriber, \
+					   mq_topic_sections(topic), MQ_SECTION_SUBSCRIBER)
 
 #endif

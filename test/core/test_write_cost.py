@@ -37,7 +37,7 @@ def test_the_store_writes_no_wal_before_the_first_topic(make_cluster):
     cluster = make_cluster(extension=False)
     db = cluster.connect()
     records = wal_written(cluster, db, lambda: [db.execute("CREATE EXTENSION mqstore"), db.execute("CHECKPOINT")])
-    assert "custom203" not in {manager for manager, _ in records}
+    assert not {"custom203", "custom204"} & {manager for manager, _ in records}
     assert not cluster.store.exists()
 
 

@@ -1,0 +1,44 @@
+"""Released versions of mqstore, built from the repository's history."""
+
+import fcntl
+import functools
+import shutil
+import subprocess
+from pathlib import Path
+
+from .installation import CHECKOUT, Installation
+
+RELEASES = {"1.0": "733c354ca22d26c03f7e0715ddc52437ac112add"}
+
+
+class NoHistory(Exception):
+    """This copy of the source is an archive, or a shallow clone."""
+
+
+def unpack(version: str, target: Path) -> None:
+    commit = RELEASES[version]
+    if not shutil.which("git"):
+        raise NoHistory(f"mqstore {version} is built from the repository's history, which takes git")
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", commit], capture_output=True)
+    if archive.returncode != 0:
+        raise NoHistory(f"mqstore {version} is built from commit {commit[:7]}, which this copy of the source lacks")
+    unfinished = target.with_name(f"{target.name}.new")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir()
+    subprocess.run(["tar", "-x", "-C", unfinished], input=archive.stdout, check=True)
+    unfinished.rename(target)
+
+
+@functools.cache
+def released(version: str = "1.0") -> Installation:
+    """An installation with the production build of that release, for $PG_CONFIG. Raises NoHistory.
+
+    To upgrade a stopped cluster, set its `installation` to stage().
+    """
+    home = Path(subprocess.check_output([CHECKOUT / "tools/stage.sh", "--home"], text=True).strip())
+    source = home / f"release-{RELEASES[version]}"
+    with open(home / "release.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not source.exists():
+            unpack(version, source)
+    return Installation(Path(subprocess.check_output([source / "tools/stage.sh", "--cflags", ""], text=True).strip()))
