@@ -5,8 +5,9 @@ from .cluster import QUICK, TINY, Cluster
 from .connection import Connection
 from .installation import CHECKOUT, Installation, give_to_server, run_as_server, scratch_dir, stage
 from .ledger import Ledger
+from .release import NoHistory, released
 
 __all__ = [
-    "CHECKOUT", "QUICK", "TINY", "Cluster", "Connection", "Installation", "Ledger",
-    "give_to_server", "raises", "run_as_server", "scratch_dir", "stage", "wait_until",
+    "CHECKOUT", "QUICK", "TINY", "Cluster", "Connection", "Installation", "Ledger", "NoHistory",
+    "give_to_server", "raises", "released", "run_as_server", "scratch_dir", "stage", "wait_until",
 ]
