@@ -8,8 +8,8 @@
 #include "miscadmin.h"
 
 #include "api/ddl.h"
-#include "api/fdw.h"
-#include "api/stream.h"
+#include "api/fdw_plan.h"
+#include "api/stream_node.h"
 #include "backend/xact.h"
 #include "compat.h"
 #include "log/wal.h"

@@ -25,9 +25,9 @@
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
-#include "api/catalog.h"
 #include "api/ddl.h"
 #include "api/row.h"
+#include "api/topics.h"
 #include "backend/registry.h"
 #include "log/request.h"
 

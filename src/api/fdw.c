@@ -13,8 +13,10 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
-#include "api/fdw.h"
+#include "api/fdw_plan.h"
+#include "api/fdw_scan.h"
+#include "api/row.h"
+#include "api/topics.h"
 #include "compat.h"
 
 PG_FUNCTION_INFO_V1(mq_fdw_handler);

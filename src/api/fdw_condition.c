@@ -15,7 +15,7 @@
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
 
-#include "api/fdw.h"
+#include "api/fdw_condition.h"
 
 /* The column that an expression is, or -1. */
 static int

@@ -22,8 +22,9 @@
 #include "optimizer/restrictinfo.h"
 #include "utils/selfuncs.h"
 
-#include "api/catalog.h"
-#include "api/fdw.h"
+#include "api/fdw_condition.h"
+#include "api/fdw_plan.h"
+#include "api/topics.h"
 #include "compat.h"
 #include "log/request.h"
 

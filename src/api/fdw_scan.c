@@ -13,8 +13,10 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "api/catalog.h"
-#include "api/fdw.h"
+#include "api/fdw_condition.h"
+#include "api/fdw_scan.h"
+#include "api/topics.h"
+#include "backend/lookup.h"
 #include "compat.h"
 
 typedef struct Key
@@ -135,21 +137,20 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	MemoryContextSwitchTo(caller);
 }
 
-static const MqRecord *
-next_looked_up(TopicScan *scan, Snapshot snapshot)
+static bool
+next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
 {
 	bool by_id = scan->conditions[scan->lookup_condition].column == MQ_COL_ID;
 
 	for (;;)
 	{
-		const MqRecord *record = scan->lookup ?
-									 mq_lookup_next(scan->lookup, snapshot) :
-									 NULL;
 		MemoryContext caller;
 		const Key *key;
 
-		if (record || scan->keys_left == 0)
-			return record;
+		if (scan->lookup && mq_lookup_next(scan->lookup, snapshot, message))
+			return true;
+		if (scan->keys_left == 0)
+			return false;
 		key = &scan->keys[--scan->keys_left];
 		MemoryContextReset(scan->lookup_context);
 		caller = MemoryContextSwitchTo(scan->lookup_context);
@@ -167,15 +168,14 @@ next_tuple(ForeignScanState *node)
 	TopicScan *scan = node->fdw_state;
 	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
 	Snapshot snapshot = node->ss.ps.state->es_snapshot;
-	const MqRecord *record;
+	MqMessage message;
 
 	if (!scan->started)
 		start_scan(node, scan);
-	record = scan->scan ? mq_scan_next(scan->scan, snapshot) :
-						  next_looked_up(scan, snapshot);
-	if (!record)
+	if (scan->scan ? !mq_scan_next(scan->scan, snapshot, &message) :
+					 !next_looked_up(scan, snapshot, &message))
 		return slot;
-	mq_row_of(record, &scan->source, slot->tts_values, slot->tts_isnull);
+	mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
 	return ExecStoreVirtualTuple(slot);
 }
 

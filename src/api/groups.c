@@ -23,7 +23,8 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
+#include "api/groups.h"
+#include "api/names.h"
 #include "compat.h"
 
 #define TABLE_NAME "mq_group_settings"

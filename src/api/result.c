@@ -63,12 +63,12 @@ mq_result_time(MqResult *result, TimestampTz value)
 }
 
 void
-mq_result_message(MqResult *result, const MqRecord *record, Datum topic,
+mq_result_message(MqResult *result, const MqMessage *message, Datum topic,
 				  int32 attempt)
 {
 	MemoryContext caller = MemoryContextSwitchTo(result->row_context);
 
-	mq_row_of(record, &(MqRowSource){topic, attempt, MQ_ALL_COLUMNS},
+	mq_row_of(message, &(MqRowSource){topic, attempt, MQ_ALL_COLUMNS},
 			  &result->values[result->count], &result->nulls[result->count]);
 	result->count += MQ_COLUMNS;
 	MemoryContextSwitchTo(caller);

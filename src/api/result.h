@@ -26,7 +26,7 @@ extern void mq_result_int(MqResult *result, int32 value, bool is_null);
 extern void mq_result_bigint(MqResult *result, int64 value);
 extern void mq_result_text(MqResult *result, const char *value);
 extern void mq_result_time(MqResult *result, TimestampTz value);
-extern void mq_result_message(MqResult *result, const MqRecord *record,
+extern void mq_result_message(MqResult *result, const MqMessage *message,
 							  Datum topic, int32 attempt);
 extern void mq_result_end_row(MqResult *result);
 

@@ -102,55 +102,48 @@ extra_keys_of(const MqMessage *message)
 }
 
 static uint32
-null_columns(const MqRecord *record, const MqMessage *message)
+null_columns(const MqMessage *message)
 {
 	return (uint32) !message->key << MQ_COL_KEY |
 		   (uint32) !message->extra_keys << MQ_COL_EXTRA_KEYS |
 		   (uint32) !message->tag << MQ_COL_TAG |
 		   (uint32) !message->headers << MQ_COL_HEADERS |
-		   (uint32) (record->queue < 0) << MQ_COL_QUEUE_OFFSET |
+		   (uint32) (message->address.queue < 0) << MQ_COL_QUEUE_OFFSET |
 		   1U << (message->head.flags & MQ_BINARY_BODY ? MQ_COL_BODY :
 														 MQ_COL_BODY_BYTES);
 }
 
 /* Copies all it needs.  The columns that are not needed are NULL. */
 void
-mq_row_of(const MqRecord *record, const MqRowSource *source, Datum *values,
+mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 		  bool *nulls)
 {
-	const MqRoute *copied = record->type == MQ_RECORD_COPY ?
-								mq_record_route(record) :
-								NULL;
-	MqMessage message;
-	uint32 present;
+	uint32 present = source->columns & ~null_columns(message);
 
-	mq_record_message(record, &message);
-	present = source->columns & ~null_columns(record, &message);
 	for (int i = 0; i < MQ_COLUMNS; i++)
 		nulls[i] = !(present >> i & 1);
 
 	values[MQ_COL_TOPIC] = source->topic;
-	values[MQ_COL_QUEUE] = Int32GetDatum(message.head.queue);
-	values[MQ_COL_QUEUE_OFFSET] = Int64GetDatum(record->offset);
-	values[MQ_COL_SENT_AT] = TimestampTzGetDatum(message.head.sent_at);
-	values[MQ_COL_STORED_AT] = TimestampTzGetDatum(copied ? copied->time :
-															record->stored_at);
+	values[MQ_COL_QUEUE] = Int32GetDatum(message->head.queue);
+	values[MQ_COL_QUEUE_OFFSET] = Int64GetDatum(message->address.offset);
+	values[MQ_COL_SENT_AT] = TimestampTzGetDatum(message->head.sent_at);
+	values[MQ_COL_STORED_AT] = TimestampTzGetDatum(message->stored_at);
 	values[MQ_COL_ATTEMPT] = Int32GetDatum(source->attempt);
-	values[MQ_COL_LOG_OFFSET] = Int64GetDatum(record->position);
+	values[MQ_COL_LOG_OFFSET] = Int64GetDatum(message->address.position);
 	if (!nulls[MQ_COL_ID])
 		values[MQ_COL_ID] = PointerGetDatum(
-			memcpy(palloc(UUID_LEN), &message.head.id, UUID_LEN));
+			memcpy(palloc(UUID_LEN), &message->head.id, UUID_LEN));
 	if (!nulls[MQ_COL_KEY])
-		values[MQ_COL_KEY] = text_of(message.key, message.head.key_length);
+		values[MQ_COL_KEY] = text_of(message->key, message->head.key_length);
 	if (!nulls[MQ_COL_EXTRA_KEYS])
-		values[MQ_COL_EXTRA_KEYS] = extra_keys_of(&message);
+		values[MQ_COL_EXTRA_KEYS] = extra_keys_of(message);
 	if (!nulls[MQ_COL_TAG])
-		values[MQ_COL_TAG] = text_of(message.tag, message.head.tag_length);
+		values[MQ_COL_TAG] = text_of(message->tag, message->head.tag_length);
 	if (!nulls[MQ_COL_HEADERS])
-		values[MQ_COL_HEADERS] = PointerGetDatum(mq_message_headers(&message));
+		values[MQ_COL_HEADERS] = PointerGetDatum(mq_message_headers(message));
 	if (!nulls[MQ_COL_BODY] || !nulls[MQ_COL_BODY_BYTES])
 		values[MQ_COL_BODY] = values[MQ_COL_BODY_BYTES] =
-			text_of(message.body, message.head.body_length);
+			text_of(message->body, message->head.body_length);
 }
 
 void

@@ -31,7 +31,7 @@ typedef enum MqColumn
 
 #define MQ_ALL_COLUMNS ((1U << MQ_COLUMNS) - 1)
 
-/* What a row has that its record has not, and the columns that are needed. */
+/* What a row has that its message has not, and the columns that are needed. */
 typedef struct MqRowSource
 {
 	Datum topic;
@@ -44,7 +44,7 @@ extern Oid mq_column_type(MqColumn column);
 extern void mq_add_column_definitions(StringInfo sql);
 extern bool mq_has_message_columns(TupleDesc descriptor, int first);
 extern void mq_check_message_columns(TupleDesc descriptor, int first);
-extern void mq_row_of(const MqRecord *record, const MqRowSource *source,
+extern void mq_row_of(const MqMessage *message, const MqRowSource *source,
 					  Datum *values, bool *nulls);
 
 extern void mq_set_body(MqSend *send, const char *body, size_t length,

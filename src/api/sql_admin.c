@@ -14,8 +14,8 @@
 
 #include "api/ddl.h"
 #include "api/result.h"
-#include "backend/inspect.h"
 #include "backend/registry.h"
+#include "backend/verify.h"
 #include "log/request.h"
 #include "store/directory.h"
 

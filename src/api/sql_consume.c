@@ -10,8 +10,8 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
 #include "api/result.h"
+#include "api/topics.h"
 #include "backend/consume.h"
 #include "backend/wait.h"
 
@@ -57,7 +57,7 @@ consumer_arg(NullableDatum arg, const MqGroup *group, NameData *consumer)
 }
 
 static void
-add_row(const MqRecord *message, int32 attempt, void *argument)
+add_row(const MqMessage *message, int32 attempt, void *argument)
 {
 	PullResult *result = argument;
 

@@ -17,7 +17,7 @@
 #include "utils/rel.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
+#include "api/topics.h"
 #include "backend/consume.h"
 #include "log/request.h"
 

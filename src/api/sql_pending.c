@@ -10,8 +10,8 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
 #include "api/result.h"
+#include "api/topics.h"
 #include "backend/inspect.h"
 #include "log/request.h"
 
@@ -41,7 +41,7 @@ begin_listing(Listing *listing, FunctionCallInfo fcinfo, bool only_dead)
 
 static void
 add_row(Listing *listing, const char *state, const char *group,
-		TimestampTz due_at, const char *reason, const MqRecord *message,
+		TimestampTz due_at, const char *reason, const MqMessage *message,
 		int32 attempt)
 {
 	if (!listing->only_dead)
@@ -65,11 +65,11 @@ list_delayed(Listing *listing)
 	mq_cursor_open(&cursor, topic, MQ_DELAYED_QUEUE, 0, NULL, &listing->judge);
 	while (cursor.offset < cursor.end)
 	{
-		const MqRecord *record = mq_cursor_find(&cursor);
+		MqMessage message;
 
-		if (record)
-			add_row(listing, "delayed", NULL, mq_record_route(record)->time,
-					NULL, record, 1);
+		if (mq_cursor_find(&cursor, &message))
+			add_row(listing, "delayed", NULL, message.due_at, NULL, &message,
+					1);
 
 		/* Order does not matter here, so go past a running transaction. */
 		cursor.blocked = false;
@@ -93,21 +93,21 @@ list_group(Listing *listing, const MqGroup *group)
 	{
 		const MqPendingHead *head = &infos[i].head;
 		MqPendingState state = mq_pending_state(head, listing->now);
-		const MqRecord *message;
+		MqMessage message;
 		const char *reason;
 
 		CHECK_FOR_INTERRUPTS();
 		if (listing->only_dead && state != MQ_DEAD)
 			continue;
-		message = mq_inspect_message(listing->topic.store, &infos[i], &reason);
-		if (!message ||
-			mq_fate(&listing->judge, message, PG_UINT64_MAX) == MQ_RUNNING)
+		if (!mq_inspect_message(listing->topic.store, &infos[i], &message,
+								&reason) ||
+			mq_fate(&listing->judge, &message, PG_UINT64_MAX) == MQ_RUNNING)
 			continue;
 		if (state != MQ_LEASED &&
 			(head->state == MQ_LEASED || head->state == MQ_LEASED_LAST))
 			reason = "lease expired";
 		add_row(listing, names[state], group->name,
-				state == MQ_DEAD ? 0 : head->due_at, reason, message,
+				state == MQ_DEAD ? 0 : head->due_at, reason, &message,
 				mq_pending_attempt(head, listing->now));
 	}
 	pfree(infos);

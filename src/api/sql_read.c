@@ -12,8 +12,8 @@
 #include "utils/snapmgr.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
-#include "api/stream.h"
+#include "api/sql_read.h"
+#include "api/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_messages);
 PG_FUNCTION_INFO_V1(mq_find_key);
@@ -90,14 +90,14 @@ mq_stream_begin(FunctionCallInfo fcinfo, bool by_key)
 	return stream;
 }
 
-const MqRecord *
-mq_stream_next(MqStream *stream, Snapshot snapshot)
+bool
+mq_stream_next(MqStream *stream, Snapshot snapshot, MqMessage *message)
 {
 	if (stream->remaining == 0)
-		return NULL;
+		return false;
 	stream->remaining--;
-	return stream->scan ? mq_scan_next(stream->scan, snapshot) :
-						  mq_lookup_next(stream->lookup, snapshot);
+	return stream->scan ? mq_scan_next(stream->scan, snapshot, message) :
+						  mq_lookup_next(stream->lookup, snapshot, message);
 }
 
 static Datum
@@ -106,7 +106,7 @@ next_row(FunctionCallInfo fcinfo, bool by_key)
 	Datum values[MQ_COLUMNS];
 	bool nulls[MQ_COLUMNS];
 	FuncCallContext *call;
-	const MqRecord *record;
+	MqMessage message;
 	MqStream *stream;
 
 	if (SRF_IS_FIRSTCALL())
@@ -124,10 +124,9 @@ next_row(FunctionCallInfo fcinfo, bool by_key)
 	}
 	call = SRF_PERCALL_SETUP();
 	stream = call->user_fctx;
-	record = mq_stream_next(stream, GetActiveSnapshot());
-	if (!record)
+	if (!mq_stream_next(stream, GetActiveSnapshot(), &message))
 		SRF_RETURN_DONE(call);
-	mq_row_of(record, &stream->source, values, nulls);
+	mq_row_of(&message, &stream->source, values, nulls);
 	SRF_RETURN_NEXT(call, HeapTupleGetDatum(heap_form_tuple(call->tuple_desc,
 															values, nulls)));
 }

@@ -10,8 +10,8 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
 #include "api/row.h"
+#include "api/topics.h"
 #include "backend/xact.h"
 #include "compat.h"
 

@@ -12,8 +12,8 @@
 #include "utils/acl.h"
 #include "utils/timestamp.h"
 
-#include "api/catalog.h"
 #include "api/result.h"
+#include "api/topics.h"
 #include "backend/consume.h"
 #include "backend/inspect.h"
 #include "log/request.h"

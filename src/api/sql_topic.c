@@ -14,8 +14,8 @@
 #include "utils/lsyscache.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
 #include "api/row.h"
+#include "api/topics.h"
 #include "compat.h"
 #include "log/request.h"
 

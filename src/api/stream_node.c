@@ -28,7 +28,8 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
-#include "api/stream.h"
+#include "api/sql_read.h"
+#include "api/stream_node.h"
 
 #define WHOLE_ROW 0
 #define ORDINALITY (MQ_COLUMNS + 1)
@@ -109,13 +110,13 @@ start_stream(StreamState *state)
 }
 
 static void
-fill_slot(StreamState *state, const MqRecord *record, TupleTableSlot *slot)
+fill_slot(StreamState *state, const MqMessage *message, TupleTableSlot *slot)
 {
 	Datum values[ORDINALITY + 1];
 	bool nulls[ORDINALITY + 1] = {0};
 	ListCell *cell;
 
-	mq_row_of(record, &state->stream->source, &values[1], &nulls[1]);
+	mq_row_of(message, &state->stream->source, &values[1], &nulls[1]);
 	values[ORDINALITY] = Int64GetDatum(++state->ordinality);
 	foreach(cell, plan_of(state)->custom_scan_tlist)
 	{
@@ -143,17 +144,19 @@ next_tuple(CustomScanState *node)
 	for (;;)
 	{
 		MemoryContext caller;
-		const MqRecord *record;
+		MqMessage message;
+		bool found;
 
 		ResetExprContext(plan->ps_ExprContext);
 		ExecClearTuple(slot);
 		caller = MemoryContextSwitchTo(
 			plan->ps_ExprContext->ecxt_per_tuple_memory);
-		record = mq_stream_next(state->stream, plan->state->es_snapshot);
-		if (record)
-			fill_slot(state, record, slot);
+		found = mq_stream_next(state->stream, plan->state->es_snapshot,
+							   &message);
+		if (found)
+			fill_slot(state, &message, slot);
 		MemoryContextSwitchTo(caller);
-		if (!record)
+		if (!found)
 			return NULL;
 
 		plan->ps_ExprContext->ecxt_scantuple = slot;

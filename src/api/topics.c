@@ -25,7 +25,7 @@
 #include "utils/syscache.h"
 
 #include "api/args.h"
-#include "api/catalog.h"
+#include "api/topics.h"
 #include "backend/registry.h"
 #include "compat.h"
 #include "log/request.h"

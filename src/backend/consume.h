@@ -17,7 +17,7 @@ typedef struct MqPullRequest
 	int64 lease_us;		  /* 0 for none */
 	const char *consumer; /* empty for none */
 	Snapshot snapshot;
-	void (*emit)(const MqRecord *message, int32 attempt, void *argument);
+	void (*emit)(const MqMessage *message, int32 attempt, void *argument);
 	void *argument;
 } MqPullRequest;
 

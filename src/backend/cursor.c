@@ -13,14 +13,6 @@
 #include "backend/cursor.h"
 #include "log/request.h"
 #include "settings.h"
-#include "store/commitlog.h"
-
-/* Returns only if the caller is to step over it. */
-void
-mq_meet_damage(const MqDamage *damage)
-{
-	mq_damage_report(mq_skip_damaged ? WARNING : ERROR, damage);
-}
 
 /* Any group may have been owed a waiting message that could not be read. */
 void
@@ -40,23 +32,16 @@ mq_meet_loss(MqTopic *topic, bool is_pull)
 		mq_meet_damage(&loss.damage);
 }
 
-/*
- * Whether the tag hash alone rules the entry out.  One that was written before
- * the server started has been on the disk, so its record must confirm it.
- */
+/* Whether the tag hash alone rules the entry out. */
 static bool
 is_ruled_out(const MqCursor *cursor)
 {
 	const MqFilter *filter = cursor->filter;
-	MqFileQueue files;
 
-	if (!filter || !filter->tags ||
-		mq_filter_has_hash(filter, cursor->entry.tag_hash))
-		return false;
-	if (cursor->entry.position >= mq_get(&mq_shared->trusted))
-		return true;
-	files = mq_queue_files(cursor->topic, cursor->queue);
-	return mq_entry_is_confirmed(&files, cursor->offset, &cursor->entry);
+	return filter && filter->tags &&
+		   !mq_filter_has_hash(filter, cursor->entry.tag_hash) &&
+		   mq_tag_hash_is_sure(cursor->topic, cursor->queue, cursor->offset,
+							   &cursor->entry);
 }
 
 /* It will read what the files hold now: see mq_wait_for_topic(). */
@@ -87,7 +72,7 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 	cursor->offset = next;
 }
 
-/* Move to the next entry whose record has to be read, if there is one. */
+/* Move to the next entry whose message has to be read, if there is one. */
 bool
 mq_cursor_peek(MqCursor *cursor)
 {
@@ -106,86 +91,47 @@ mq_cursor_peek(MqCursor *cursor)
 	return false;
 }
 
-/* A queue's records lie apart in the commitlog, so each is a cache miss. */
-static void
-prefetch_next(const MqCursor *cursor)
-{
-	MqEntry entry;
-	MqDamage ignored;
-
-	if (cursor->offset + 1 < cursor->end &&
-		mq_queue_entry(cursor->topic, cursor->queue, cursor->offset + 1,
-					   &entry, &ignored) == MQ_FOUND)
-		mq_commitlog_prefetch(entry.position, entry.size);
-}
-
 /*
- * The message at the cursor, which stays there; or NULL, with the cursor past
- * it or blocked.  The entry is read again, because a verdict may have made a
- * hole of it: "decided" must be read first.
+ * Read the message at the cursor, which stays there; or return false, with the
+ * cursor past it or blocked.  The entry is read again, because a verdict may
+ * have made a hole of it: "decided" must be read first.
  */
-const MqRecord *
-mq_cursor_read(MqCursor *cursor)
+bool
+mq_cursor_read(MqCursor *cursor, MqMessage *message)
 {
 	uint64 decided = mq_get(&mq_shared->decided);
-	const MqRecord *record;
 	MqDamage damage;
 	MqFound found;
 
 	CHECK_FOR_INTERRUPTS();
-	mq_commitlog_read_ahead(cursor->entry.position,
-							mq_get(&mq_shared->applied));
-	prefetch_next(cursor);
-	found = mq_queue_read(cursor->topic, cursor->queue, cursor->offset,
-						  &record, &damage);
+	mq_read_soon(cursor->topic, cursor->queue, cursor->offset, cursor->end,
+				 &cursor->entry);
+	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
+						   message, &damage);
 	if (found == MQ_FOUND)
 	{
-		MqFate fate = mq_fate(cursor->judge, record, decided);
+		MqFate fate = mq_fate(cursor->judge, message, decided);
 
 		if (fate == MQ_RUNNING)
 		{
 			cursor->blocked = true;
-			return NULL;
+			return false;
 		}
-		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, record))
-			return record;
+		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, message))
+			return true;
 	}
 	step_over(cursor, found, &damage);
-	return NULL;
+	return false;
 }
 
-/* The next matching message, with the cursor left at it; or NULL. */
-const MqRecord *
-mq_cursor_find(MqCursor *cursor)
+/* Read the next matching message, if any, and leave the cursor at it. */
+bool
+mq_cursor_find(MqCursor *cursor, MqMessage *message)
 {
-	const MqRecord *record = NULL;
-
-	while (!record && mq_cursor_peek(cursor))
-		record = mq_cursor_read(cursor);
-	return record;
-}
-
-/* When the entry at an offset was stored, hole or not; DT_NOEND if unknown. */
-TimestampTz
-mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
-{
-	MqEntry entry;
-	MqDamage ignored;
-	const MqRecord *record = NULL;
-
-	switch (mq_queue_entry(topic, queue, offset, &entry, &ignored))
-	{
-		case MQ_FOUND:
-			(void) mq_queue_record(topic, queue, offset, &entry, &record,
-								   &ignored);
-			break;
-		case MQ_FOUND_HOLE:
-			record = mq_commitlog_read(entry.position, &ignored);
-			break;
-		default:
-			break;
-	}
-	return record ? record->stored_at : DT_NOEND;
+	while (mq_cursor_peek(cursor))
+		if (mq_cursor_read(cursor, message))
+			return true;
+	return false;
 }
 
 /* The first offset stored at or after a time, or a damaged one that may be. */
@@ -223,7 +169,7 @@ mq_offset_of_latest(MqTopic *topic, int queue)
 	for (int64 offset = latest - 1; offset >= mq_queue_min(topic, queue);
 		 offset--)
 	{
-		const MqRecord *record;
+		MqMessage message;
 		MqEntry entry;
 		MqDamage ignored;
 
@@ -232,9 +178,9 @@ mq_offset_of_latest(MqTopic *topic, int queue)
 			continue;
 		if (entry.position < decided)
 			break;
-		if (mq_queue_record(topic, queue, offset, &entry, &record, &ignored) ==
+		if (mq_read_queued(topic, queue, offset, &message, &ignored) ==
 				MQ_FOUND &&
-			mq_fate(&judge, record, decided) == MQ_RUNNING)
+			mq_fate(&judge, &message, decided) == MQ_RUNNING)
 			latest = offset;
 	}
 	return latest;

@@ -7,7 +7,7 @@
 
 #include "backend/filter.h"
 #include "log/fate.h"
-#include "log/queue.h"
+#include "log/reader.h"
 
 typedef struct MqCursor
 {
@@ -23,18 +23,16 @@ typedef struct MqCursor
 	int64 expired; /* messages that went before they were reached */
 } MqCursor;
 
-extern void mq_meet_damage(const MqDamage *damage);
 extern void mq_meet_loss(MqTopic *topic, bool is_pull);
 
 extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
 						   int64 offset, const MqFilter *filter,
 						   MqJudge *judge);
 extern bool mq_cursor_peek(MqCursor *cursor);
-extern const MqRecord *mq_cursor_read(MqCursor *cursor);
-extern const MqRecord *mq_cursor_find(MqCursor *cursor);
+extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
+extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
 extern int64 mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time);
 extern int64 mq_offset_of_latest(MqTopic *topic, int queue);
-extern TimestampTz mq_time_at_offset(MqTopic *topic, int queue, int64 offset);
 
 #endif

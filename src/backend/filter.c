@@ -111,13 +111,10 @@ satisfies(Datum predicate, const MqMessage *message)
 
 /* NULL matches all. */
 bool
-mq_filter_matches(const MqFilter *filter, const MqRecord *record)
+mq_filter_matches(const MqFilter *filter, const MqMessage *message)
 {
-	MqMessage message;
-
 	if (!filter || (!filter->tags && !filter->predicate))
 		return true;
-	mq_record_message(record, &message);
-	return (!filter->tags || has_tag(filter, &message)) &&
-		   (!filter->predicate || satisfies(filter->predicate, &message));
+	return (!filter->tags || has_tag(filter, message)) &&
+		   (!filter->predicate || satisfies(filter->predicate, message));
 }

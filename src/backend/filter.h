@@ -8,7 +8,7 @@
 #include "utils/array.h"
 #include "utils/jsonb.h"
 
-#include "store/record.h"
+#include "store/message.h"
 
 typedef struct MqTag
 {
@@ -28,6 +28,7 @@ extern int32 mq_hash_of_tag(const char *tag, int length);
 extern void mq_filter_set_tags(MqFilter *filter, ArrayType *tags);
 extern bool mq_filter_has_hash(const MqFilter *filter, int64 tag_hash);
 extern Jsonb *mq_message_headers(const MqMessage *message);
-extern bool mq_filter_matches(const MqFilter *filter, const MqRecord *record);
+extern bool mq_filter_matches(const MqFilter *filter,
+							  const MqMessage *message);
 
 #endif

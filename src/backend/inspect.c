@@ -149,32 +149,32 @@ read_reason(const MqPendingInfo *info, const char **reason, MqDamage *damage)
 	return record != NULL;
 }
 
-/* A pending message's record, which may be on the move; or NULL. */
-const MqRecord *
+/* Read a pending message, which may be on the move. */
+bool
 mq_inspect_message(MqTopic *topic, const MqPendingInfo *info,
-				   const char **reason)
+				   MqMessage *message, const char **reason)
 {
 	MqPendingInfo now = *info;
 
 	for (;;)
 	{
-		uint64 position = now.head.message_position;
-		const MqRecord *record = NULL;
+		MqAddress address = {now.head.message_position, now.head.queue_offset,
+							 now.head.queue};
 		MqDamage damage;
 
-		if (position >= mq_get(&mq_shared->log_start))
+		if (address.position >= mq_get(&mq_shared->log_start))
 		{
-			if (read_reason(&now, reason, &damage))
-				record = mq_commitlog_read(position, &damage);
-			if (record)
-				return record;
-			if (position >= mq_get(&mq_shared->log_start))
+			if (read_reason(&now, reason, &damage) &&
+				mq_read_pending(topic, &address, message, &damage) == MQ_FOUND)
+				return true;
+			if (address.position >= mq_get(&mq_shared->log_start))
 			{
 				mq_meet_damage(&damage);
-				return NULL;
+				return false;
 			}
 		}
-		if (!find_again(topic, &now) || now.head.message_position == position)
-			return NULL;
+		if (!find_again(topic, &now) ||
+			now.head.message_position == address.position)
+			return false;
 	}
 }

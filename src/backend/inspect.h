@@ -29,12 +29,7 @@ extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
 										const char *consumer);
 extern MqPendingInfo *mq_inspect_pending(MqTopic *topic, uint64 group,
 										 size_t *count);
-extern const MqRecord *mq_inspect_message(MqTopic *topic,
-										  const MqPendingInfo *info,
-										  const char **reason);
-
-typedef void (*MqFaultCallback)(const MqDamage *damage, void *argument);
-
-extern void mq_verify_store(MqFaultCallback callback, void *argument);
+extern bool mq_inspect_message(MqTopic *topic, const MqPendingInfo *info,
+							   MqMessage *message, const char **reason);
 
 #endif

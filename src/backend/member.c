@@ -120,7 +120,7 @@ mq_member_has_claimed(const MqMember *member, int queue)
 {
 	const Move *move = own_move(member, queue);
 
-	return move && move->op.kind == MQ_OP_POSITION;
+	return move && move->op.kind == MQ_OP_BOOKMARK;
 }
 
 /* Whether a move after so many has gone back to an offset, or before it. */
@@ -164,7 +164,7 @@ mq_move_note_ddl(void)
 static bool
 moves_position(const Move *move)
 {
-	return move->op.kind == MQ_OP_POSITION || move->op.kind == MQ_OP_ADVANCE;
+	return move->op.kind == MQ_OP_BOOKMARK || move->op.kind == MQ_OP_ADVANCE;
 }
 
 static int *
@@ -207,7 +207,7 @@ show_claim(MqMember *member, int queue, bool claimed)
 void
 mq_move_to(MqMember *member, int queue, int64 offset, int64 missed)
 {
-	add_member_move(member, (MqOp){.kind = MQ_OP_POSITION,
+	add_member_move(member, (MqOp){.kind = MQ_OP_BOOKMARK,
 								   .queue = queue,
 								   .offset = offset,
 								   .value = missed});
@@ -255,7 +255,7 @@ mq_moves_truncate(int count)
 		if (!move->member)
 			continue;
 		*link_of(move) = move->replaces;
-		if (move->op.kind == MQ_OP_POSITION &&
+		if (move->op.kind == MQ_OP_BOOKMARK &&
 			!mq_member_has_claimed(move->member, move->op.queue))
 			show_claim(move->member, move->op.queue, false);
 	}

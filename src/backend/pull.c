@@ -15,7 +15,6 @@
 #include "backend/xact.h"
 #include "log/request.h"
 #include "settings.h"
-#include "store/commitlog.h"
 
 typedef struct Pull
 {
@@ -32,34 +31,29 @@ typedef struct Pull
 	bool full;
 } Pull;
 
-static uint64
-content_bytes(const MqRecord *record)
-{
-	return mq_message_bytes(mq_record_payload(record)) - sizeof(MqMessageHead);
-}
-
 static bool
-has_room_for(Pull *pull, const MqRecord *record)
+has_room_for(Pull *pull, const MqMessage *message)
 {
-	if (pull->messages > 0 &&
-		pull->bytes + content_bytes(record) > (uint64) mq_max_pull_bytes)
+	if (pull->messages > 0 && pull->bytes + mq_content_bytes(&message->head) >
+								  (uint64) mq_max_pull_bytes)
 		pull->full = true;
 	return !pull->full;
 }
 
 static void
-deliver(Pull *pull, const MqRecord *record, int32 attempt)
+deliver(Pull *pull, const MqMessage *message, int32 attempt)
 {
-	const MqMessageHead *head = mq_record_payload(record);
+	const MqMessageHead *head = &message->head;
 
 	if (pull->request->lease_us == 0 && !pull->group->broadcast)
-		mq_pulled_add(&(MqPulled){pull->member, head->id, record->position,
-								  record->offset, attempt, record->queue,
-								  mq_move_count()});
-	pull->bytes += content_bytes(record);
+		mq_pulled_add(&(MqPulled){pull->member, head->id,
+								  message->address.position,
+								  message->address.offset, attempt,
+								  message->address.queue, mq_move_count()});
+	pull->bytes += mq_content_bytes(&message->head);
 	pull->body_bytes += head->body_length;
 	pull->full = ++pull->messages >= pull->request->max_messages;
-	pull->request->emit(record, attempt, pull->request->argument);
+	pull->request->emit(message, attempt, pull->request->argument);
 }
 
 /* What pulling makes of a message: leased, or done with. */
@@ -86,14 +80,16 @@ deliver_again(Pull *pull, int32 number)
 	MqPendingHead head = mq_pending_at(pull->member->subscriber, number)->head;
 	MqChange change = taken(pull, head, mq_pending_attempt(&head, pull->now));
 	int holds_before = mq_hold_count();
-	const MqRecord *record;
+	MqMessage message;
 	MqDamage damage;
 
 	mq_hold_change(pull->member, number, &change);
 	LWLockRelease(&pull->topic->lock);
 
-	record = mq_commitlog_read(head.message_position, &damage);
-	if (!record)
+	if (mq_read_pending(pull->topic,
+						&(MqAddress){head.message_position, head.queue_offset,
+									 head.queue},
+						&message, &damage) != MQ_FOUND)
 	{
 		mq_meet_damage(&damage);
 		change.head.state = MQ_NOT_PENDING;
@@ -102,13 +98,13 @@ deliver_again(Pull *pull, int32 number)
 		LWLockRelease(&pull->topic->lock);
 		return true;
 	}
-	if (mq_fate(&pull->judge, record, PG_UINT64_MAX) == MQ_RUNNING ||
-		!has_room_for(pull, record))
+	if (mq_fate(&pull->judge, &message, PG_UINT64_MAX) == MQ_RUNNING ||
+		!has_room_for(pull, &message))
 	{
 		mq_holds_truncate(holds_before);
 		return false;
 	}
-	deliver(pull, record, change.head.attempt);
+	deliver(pull, &message, change.head.attempt);
 	return true;
 }
 
@@ -194,14 +190,13 @@ pull_due_in_order(Pull *pull, int queue)
 
 /* False if it has just expired. */
 static bool
-lease_new(Pull *pull, const MqRecord *record)
+lease_new(Pull *pull, const MqMessage *message)
 {
-	MqPendingHead head =
-		{.id = ((const MqMessageHead *) mq_record_payload(record))->id,
-		 .group = pull->group->id,
-		 .message_position = record->position,
-		 .queue_offset = record->offset,
-		 .queue = record->queue};
+	MqPendingHead head = {.id = message->head.id,
+						  .group = pull->group->id,
+						  .message_position = message->address.position,
+						  .queue_offset = message->address.offset,
+						  .queue = message->address.queue};
 	MqChange change = taken(pull, head, 1);
 	int32 number = 0;
 
@@ -224,9 +219,9 @@ pull_new(Pull *pull, MqCursor *cursor)
 
 	while (!pull->full)
 	{
-		const MqRecord *record = mq_cursor_find(cursor);
+		MqMessage message;
 
-		if (!record)
+		if (!mq_cursor_find(cursor, &message))
 		{
 			if (waited || cursor->blocked ||
 				cursor->offset >= mq_queue_end(pull->topic, cursor->queue))
@@ -235,11 +230,11 @@ pull_new(Pull *pull, MqCursor *cursor)
 			cursor->end = mq_queue_next(pull->topic, cursor->queue);
 			waited = true;
 		}
-		else if (has_room_for(pull, record) &&
-				 (pull->request->lease_us == 0 || lease_new(pull, record)))
+		else if (has_room_for(pull, &message) &&
+				 (pull->request->lease_us == 0 || lease_new(pull, &message)))
 		{
 			cursor->offset++;
-			deliver(pull, record, 1);
+			deliver(pull, &message, 1);
 		}
 	}
 }

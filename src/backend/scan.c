@@ -156,27 +156,25 @@ move_first(MqScan *scan, MqCursor *cursor)
 		(void) binaryheap_remove_first(scan->heap);
 }
 
-/* Looks no further than the message it returns, which damage might be. */
-const MqRecord *
-mq_scan_next(MqScan *scan, Snapshot snapshot)
+/* Looks no further than the message it reads, which damage might be. */
+bool
+mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 {
 	scan->judge.snapshot = snapshot;
 	while (!binaryheap_empty(scan->heap))
 	{
 		MqCursor *cursor = (MqCursor *) DatumGetPointer(
 			binaryheap_first(scan->heap));
-		const MqRecord *record = NULL;
 
 		if (scan->first_is_used)
 			cursor->offset++;
-		else
-			record = mq_cursor_read(cursor);
-		scan->first_is_used = record != NULL;
-		if (!record)
+		scan->first_is_used = !scan->first_is_used &&
+							  mq_cursor_read(cursor, message);
+		if (!scan->first_is_used)
 			move_first(scan, cursor);
-		else if (record->stored_at >= scan->bounds.since &&
-				 record->stored_at < scan->bounds.until)
-			return record;
+		else if (message->stored_at >= scan->bounds.since &&
+				 message->stored_at < scan->bounds.until)
+			return true;
 	}
-	return NULL;
+	return false;
 }

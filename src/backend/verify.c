@@ -11,8 +11,9 @@
 #include "miscadmin.h"
 #include "storage/ipc.h"
 
-#include "backend/inspect.h"
 #include "backend/registry.h"
+#include "backend/verify.h"
+#include "log/queue.h"
 #include "log/request.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"

@@ -94,6 +94,7 @@ has_new_message(MqTopic *topic, const MqGroup *group, int queue, int64 offset,
 {
 	MqJudge judge = {0};
 	MqCursor cursor;
+	MqMessage message;
 	bool found;
 
 	if (offset < barren->from || offset > barren->to)
@@ -106,7 +107,7 @@ has_new_message(MqTopic *topic, const MqGroup *group, int queue, int64 offset,
 	/* What a later statement will see. */
 	judge.snapshot = RegisterSnapshot(GetLatestSnapshot());
 	mq_cursor_open(&cursor, topic, queue, barren->to, &group->filter, &judge);
-	found = mq_cursor_find(&cursor) != NULL;
+	found = mq_cursor_find(&cursor, &message);
 	barren->to = cursor.offset;
 	UnregisterSnapshot(judge.snapshot);
 	return found;

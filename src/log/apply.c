@@ -114,23 +114,38 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 }
 
 static void
+apply_to_topic(MqTopic *topic, const MqOp *op)
+{
+	if (op->kind == MQ_OP_DROP_TOPIC)
+	{
+		mq_topic_drop(topic);
+		mq_mark_wanted = true;
+		return;
+	}
+	Assert(op->kind == MQ_OP_RENAME_TOPIC);
+	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+	strlcpy(topic->head.name, mq_op_name(op), NAMEDATALEN);
+	LWLockRelease(&topic->lock);
+}
+
+static void
 apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 {
-	if (op->kind == MQ_OP_HOLE)
-		punch(topic, op->queue, op->offset, op->value, lsn);
-	else if (op->kind == MQ_OP_DROP_TOPIC)
-		mq_topic_drop(topic);
-	else
+	switch (mq_op_rules(op->kind)->target)
 	{
-		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-		if (op->kind == MQ_OP_RENAME_TOPIC)
-			strlcpy(topic->head.name, mq_op_name(op), NAMEDATALEN);
-		else
+		case MQ_ON_ENTRIES:
+			punch(topic, op->queue, op->offset, op->value, lsn);
+			break;
+		case MQ_ON_TOPIC:
+			apply_to_topic(topic, op);
+			break;
+		case MQ_ON_SUBSCRIBER:
+		case MQ_ON_BOOKMARK:
+			LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 			mq_subscribers_apply(topic, op, mq_op_name(op), version);
-		LWLockRelease(&topic->lock);
+			LWLockRelease(&topic->lock);
+			break;
 	}
-	if (op->kind == MQ_OP_DROP_TOPIC)
-		mq_mark_wanted = true;
 }
 
 static void
@@ -164,7 +179,7 @@ apply_topic(const MqRecord *record)
 	topic = mq_topic_add(mq_shared->next_topic_id, head, NULL);
 	mq_shared->next_topic_id++;
 	mq_foreach_op(op, record)
-		if (op->kind == MQ_OP_GROUP)
+		if (mq_op_rules(op->kind)->with_topic)
 			apply_op(topic, op, mq_op_version(record, op), InvalidXLogRecPtr);
 }
 

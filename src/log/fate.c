@@ -2,7 +2,7 @@
  * fate.c
  *	  What has become of the transaction that wrote a record.
  *
- * "Running?" is asked of a snapshot first, and the commit log second.  The
+ * "Running?" is asked of a snapshot first, and pg_xact second.  The
  * store outlives wraparound, so ages are compared in 64 bits.
  */
 #include "postgres.h"
@@ -42,7 +42,7 @@ is_running(uint64 xid, Snapshot snapshot)
 }
 
 /*
- * The commit log forgets only if the worker was away for a whole vacuum
+ * pg_xact forgets only if the worker was away for a whole vacuum
  * cycle.  An extra message is then the lesser harm.
  */
 static bool
@@ -82,17 +82,17 @@ mq_fate_of_xid(MqJudge *judge, uint64 xid)
 }
 
 /*
- * For a record whose entry was not a hole when read after "decided": before
+ * For a message whose entry was not a hole when read after "decided": before
  * that position, it can only be too new for the snapshot.
  */
 MqFate
-mq_fate(MqJudge *judge, const MqRecord *record, uint64 decided)
+mq_fate(MqJudge *judge, const MqMessage *message, uint64 decided)
 {
-	if (record->position >= decided && !(record->flags & MQ_SETTLED))
-		return mq_fate_of_xid(judge, record->xid);
-	if (record->xid == judge->xid && judge->fate == MQ_COMMITTED)
+	if (message->address.position >= decided && !message->is_settled)
+		return mq_fate_of_xid(judge, message->xid);
+	if (message->xid == judge->xid && judge->fate == MQ_COMMITTED)
 		return MQ_COMMITTED;
-	if (record->xid != 0 && is_running(record->xid, judge->snapshot))
+	if (message->xid != 0 && is_running(message->xid, judge->snapshot))
 		return MQ_RUNNING;
 	return MQ_COMMITTED;
 }

@@ -7,7 +7,7 @@
 
 #include "utils/snapshot.h"
 
-#include "store/record.h"
+#include "store/message.h"
 
 typedef enum MqFate
 {
@@ -25,7 +25,8 @@ typedef struct MqJudge
 } MqJudge;
 
 extern MqFate mq_fate_of_xid(MqJudge *judge, uint64 xid);
-extern MqFate mq_fate(MqJudge *judge, const MqRecord *record, uint64 decided);
+extern MqFate mq_fate(MqJudge *judge, const MqMessage *message,
+					  uint64 decided);
 extern uint64 mq_widen_xid(TransactionId xid);
 
 #endif

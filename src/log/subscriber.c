@@ -125,7 +125,7 @@ mq_subscribers_apply(MqTopic *topic, const MqOp *op, const char *name,
 {
 	switch (op->kind)
 	{
-		case MQ_OP_POSITION:
+		case MQ_OP_BOOKMARK:
 		case MQ_OP_ADVANCE:
 			if (op->queue >= 0 && op->queue < topic->head.queues)
 				move(topic, op, name, version);

@@ -15,7 +15,6 @@ StaticAssertDecl(sizeof(MqRoute) == 32, "MqRoute is part of the format");
 StaticAssertDecl(sizeof(MqMessageHead) == 48, "so is MqMessageHead");
 StaticAssertDecl(sizeof(MqPendingHead) == 56, "so is MqPendingHead");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
-StaticAssertDecl(sizeof(MqOp) == 40, "so is MqOp");
 
 static pg_crc32c
 record_crc(const MqRecord *record)
@@ -84,14 +83,6 @@ mq_record_add_again(StringInfo buffer, const MqRecord *header,
 						 0);
 }
 
-uint64
-mq_message_bytes(const MqMessageHead *head)
-{
-	return sizeof(MqMessageHead) + (uint64) head->key_length +
-		   head->tag_length + head->extra_keys_length + head->headers_length +
-		   head->body_length;
-}
-
 MqRecord *
 mq_record_add_message(StringInfo buffer, const MqRecord *header,
 					  const MqRoute *route, const MqMessage *message)
@@ -110,21 +101,21 @@ mq_record_add_message(StringInfo buffer, const MqRecord *header,
 	return record;
 }
 
+/* Of a MESSAGE or COPY record. */
 void
 mq_record_message(const MqRecord *record, MqMessage *message)
 {
-	const MqMessageHead *head = mq_record_payload(record);
-	const char *p = (const char *) (head + 1);
+	const MqRoute *route = mq_record_route(record);
+	bool is_copy = record->type == MQ_RECORD_COPY;
 
-	message->head = *head;
-	message->key = head->flags & MQ_HAS_KEY ? p : NULL;
-	p += head->key_length;
-	message->tag = head->flags & MQ_HAS_TAG ? p : NULL;
-	p += head->tag_length;
-	message->extra_keys = head->flags & MQ_HAS_EXTRA_KEYS ? p : NULL;
-	p += head->extra_keys_length;
-	message->headers = head->headers_length ? p : NULL;
-	message->body = p + head->headers_length;
+	Assert(record->type == MQ_RECORD_MESSAGE || is_copy);
+	mq_message_unpack(mq_record_payload(record), message);
+	message->address = (MqAddress){record->position, record->offset,
+								   record->queue};
+	message->stored_at = route && is_copy ? route->time : record->stored_at;
+	message->due_at = route && !is_copy ? route->time : 0;
+	message->xid = record->xid;
+	message->is_settled = (record->flags & MQ_SETTLED) != 0;
 }
 
 /* Of a PENDING record; NULL if it has none. */
@@ -138,43 +129,6 @@ mq_record_reason(const MqRecord *record, size_t *length)
 		return NULL;
 	*length = record->size - mq_record_payload_start(record) - sizeof(*head);
 	return (const char *) (head + 1);
-}
-
-void
-mq_op_add(StringInfo ops, const MqOp *op, const char *name)
-{
-	char padded[NAMEDATALEN] = {0};
-	MqOp copy = *op;
-
-	strlcpy(padded, name, sizeof(padded));
-	copy.name_size = padded[0] ? MQ_ALIGN(strlen(padded) + 1) : 0;
-	enlargeStringInfo(ops, mq_op_size(&copy));
-	appendBinaryStringInfo(ops, (const char *) &copy, sizeof(copy));
-	appendBinaryStringInfo(ops, padded, copy.name_size);
-}
-
-/* Add a hole, or widen the one at *last (-1 for none) if they touch. */
-void
-mq_op_add_hole(StringInfo ops, int *last, uint32 topic, int queue,
-			   int64 offset, uint32 size)
-{
-	MqOp hole = {.kind = MQ_OP_HOLE,
-				 .queue = queue,
-				 .topic = topic,
-				 .id = size,
-				 .offset = offset,
-				 .value = 1};
-	MqOp *previous = *last >= 0 ? (MqOp *) (ops->data + *last) : NULL;
-
-	if (previous && previous->topic == topic && previous->queue == queue &&
-		previous->offset + previous->value == offset)
-	{
-		previous->value++;
-		previous->id += size;
-		return;
-	}
-	*last = ops->len;
-	mq_op_add(ops, &hole, "");
 }
 
 /* Where a record's operations begin; its end if it has none. */
@@ -221,25 +175,37 @@ is_queue(int queue)
 	return queue >= MQ_FIRST_QUEUE && queue < MQ_MAX_QUEUES;
 }
 
+/* Where the first operation that is not sound begins, or else the end. */
+static uint32
+end_of_sound_ops(const MqRecord *record)
+{
+	const char *base = (const char *) record;
+	uint32 at = ops_start(record);
+
+	while (at < record->size &&
+		   mq_op_is_sound((const MqOp *) (base + at), record->size - at))
+		at += mq_op_size((const MqOp *) (base + at));
+	return at;
+}
+
 static bool
 ops_are_sound(const MqRecord *record)
 {
-	uint32 at = ops_start(record);
+	return end_of_sound_ops(record) == record->size;
+}
 
-	while (at + sizeof(MqOp) <= record->size)
-	{
-		const MqOp *op = (const MqOp *) ((const char *) record + at);
+/*
+ * Whether it has a type, or an operation of a kind, that only a later version
+ * knows.  The caller has made sure that record->size bytes can be read.
+ */
+bool
+mq_record_is_unknown(const MqRecord *record)
+{
+	uint32 at = end_of_sound_ops(record);
 
-		if (op->kind < MQ_OP_HOLE || op->kind > MQ_OP_DROP_TOPIC ||
-			op->name_size % 8 != 0 || op->name_size > NAMEDATALEN ||
-			!is_queue(op->queue) || op->offset < 0 || op->value < 0)
-			return false;
-		at += mq_op_size(op);
-		if (at > record->size ||
-			(op->name_size && mq_op_name(op)[op->name_size - 1] != '\0'))
-			return false;
-	}
-	return at == record->size;
+	return record->type >= MQ_RECORD_TYPES ||
+		   (at + sizeof(MqOp) <= record->size &&
+			!mq_op_rules(((const MqOp *) ((const char *) record + at))->kind));
 }
 
 static bool

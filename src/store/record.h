@@ -8,18 +8,12 @@
 #include "datatype/timestamp.h"
 #include "lib/stringinfo.h"
 #include "port/pg_crc32c.h"
-#include "utils/uuid.h"
 
-#include "store/layout.h"
+#include "store/message.h"
+#include "store/op.h"
 
-#define MQ_MAX_BODY_BYTES (16 * 1024 * 1024)
-#define MQ_MAX_KEY_BYTES 1024
-#define MQ_MAX_EXTRA_KEYS 64
-#define MQ_MAX_HEADERS_BYTES (64 * 1024)
 #define MQ_MAX_REASON_BYTES 8192
 #define MQ_MAX_RECORD_BYTES (MQ_MAX_BODY_BYTES + 256 * 1024)
-
-#define MQ_ALIGN(size) TYPEALIGN64(8, size)
 
 typedef enum MqRecordType
 {
@@ -29,7 +23,8 @@ typedef enum MqRecordType
 	MQ_RECORD_CONTROL,	   /* operations */
 	MQ_RECORD_VERDICT,	   /* MqVerdictHead, then operations */
 	MQ_RECORD_TOPIC,	   /* MqTopicHead, then operations */
-	MQ_RECORD_PAD		   /* the rest of the file is unused */
+	MQ_RECORD_PAD,		   /* the rest of the file is unused */
+	MQ_RECORD_TYPES
 } MqRecordType;
 
 #define MQ_SETTLED 0x01 /* counts at once, and waits for no verdict */
@@ -59,26 +54,6 @@ typedef struct MqRoute
 	int16 source_queue; /* the internal queue of the entry retired, or 0 */
 	uint16 unused;
 } MqRoute;
-
-#define MQ_HAS_KEY 0x01
-#define MQ_HAS_TAG 0x02
-#define MQ_HAS_EXTRA_KEYS 0x04
-#define MQ_BINARY_BODY 0x08
-
-/* Followed by key, tag, extra keys (each ends in NUL), headers and body. */
-typedef struct MqMessageHead
-{
-	pg_uuid_t id;
-	TimestampTz sent_at;
-	int32 tag_hash;
-	int16 queue; /* the one it is meant for */
-	uint16 flags;
-	uint16 key_length;
-	uint16 tag_length;
-	uint32 extra_keys_length;
-	uint32 headers_length;
-	uint32 body_length;
-} MqMessageHead;
 
 typedef enum MqPendingState
 {
@@ -119,45 +94,6 @@ typedef struct MqTopicHead
 	char name[NAMEDATALEN];
 } MqTopicHead;
 
-typedef enum MqOpKind
-{
-	MQ_OP_HOLE = 1, /* value entries from offset, of "id" bytes, are void */
-	MQ_OP_POSITION, /* the next offset to read; value counts those missed */
-	MQ_OP_ADVANCE,	/* nothing before offset is for this group */
-	MQ_OP_GROUP,	/* value holds MQ_GROUP_* flags */
-	MQ_OP_DROP_GROUP,
-	MQ_OP_DROP_CONSUMER,
-	MQ_OP_RENAME_TOPIC,
-	MQ_OP_DROP_TOPIC
-} MqOpKind;
-
-#define MQ_GROUP_KEEP_UNREAD 0x01
-#define MQ_GROUP_BROADCAST 0x02
-
-/* A change to the small state.  Followed by a name, padded with zeros. */
-typedef struct MqOp
-{
-	uint8 kind;
-	uint8 name_size; /* a multiple of 8; with the NUL, unless 0 */
-	int16 queue;
-	uint32 topic;
-	uint64 version; /* where it first stood in the log, or 0 for here */
-	uint64 id;		/* of the group */
-	int64 offset;
-	int64 value;
-} MqOp;
-
-/* A message's parts.  An absent one is NULL. */
-typedef struct MqMessage
-{
-	MqMessageHead head;
-	const char *key;
-	const char *tag;
-	const char *extra_keys;
-	const char *headers; /* jsonb, without the length word */
-	const char *body;
-} MqMessage;
-
 static inline const MqRoute *
 mq_record_route(const MqRecord *record)
 {
@@ -184,31 +120,12 @@ mq_record_is_queued(const MqRecord *record)
 		   record->type == MQ_RECORD_PENDING;
 }
 
-static inline const char *
-mq_op_name(const MqOp *op)
-{
-	return op->name_size ? (const char *) (op + 1) : "";
-}
-
-static inline uint32
-mq_op_size(const MqOp *op)
-{
-	return sizeof(MqOp) + op->name_size;
-}
-
 /* Walk the records of a buffer that was built with the functions below. */
 #define mq_foreach_record(record, data, length) \
 	for (MqRecord * (record) = (MqRecord *) (data); \
 		 (char *) (record) < (data) + (length); \
 		 (record) = \
 			 (MqRecord *) ((char *) (record) + MQ_ALIGN((record)->size)))
-
-/* Each is a C string. */
-#define mq_foreach_extra_key(key, message) \
-	for (const char *(key) = (message)->extra_keys; \
-		 (key) != NULL && \
-		 (key) < (message)->extra_keys + (message)->head.extra_keys_length; \
-		 (key) += strlen(key) + 1)
 
 #define mq_foreach_op(op, record) \
 	for (const MqOp *(op) = mq_record_next_op(record, NULL); (op) != NULL; \
@@ -226,13 +143,10 @@ extern MqRecord *mq_record_add_again(StringInfo buffer, const MqRecord *header,
 									 const MqRoute *route,
 									 const MqRecord *source);
 extern void mq_record_seal(MqRecord *record);
-extern void mq_op_add(StringInfo ops, const MqOp *op, const char *name);
-extern void mq_op_add_hole(StringInfo ops, int *last, uint32 topic, int queue,
-						   int64 offset, uint32 size);
 
+extern bool mq_record_is_unknown(const MqRecord *record);
 extern const char *mq_record_shape_problem(const MqRecord *record);
 extern const char *mq_record_problem(const MqRecord *record);
-extern uint64 mq_message_bytes(const MqMessageHead *head);
 extern void mq_record_message(const MqRecord *record, MqMessage *message);
 extern const char *mq_record_reason(const MqRecord *record, size_t *length);
 extern const MqOp *mq_record_next_op(const MqRecord *record, const MqOp *op);

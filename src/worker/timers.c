@@ -203,10 +203,14 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 															 MQ_DELAYED_QUEUE,
 															 timer.offset) :
 									 NULL;
-	MqFate fate = record ?
-					  mq_fate(judge, record, mq_get(&mq_shared->decided)) :
-					  MQ_ABORTED;
+	MqFate fate = MQ_ABORTED;
+	MqMessage message;
 
+	if (record)
+	{
+		mq_record_message(record, &message);
+		fate = mq_fate(judge, &message, mq_get(&mq_shared->decided));
+	}
 	if (fate == MQ_RUNNING)
 	{
 		if (timers.parked.count == 0)

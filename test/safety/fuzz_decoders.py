@@ -42,6 +42,7 @@ def build(decoder: str) -> Path:
                     "-fno-strict-aliasing", "-D_GNU_SOURCE", f"-I{CHECKOUT}/src",
                     "-isystem", pg_config("--includedir-server"), "-idirafter", CHECKOUT / "tools/include",
                     DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c", CHECKOUT / f"src/store/{decoder}.c",
+                    CHECKOUT / "src/store/op.c",
                     f"-L{pg_config('--pkglibdir')}", f"-L{pg_config('--libdir')}", "-lpgport",
                     "-o", WORK / decoder], check=True)
     return WORK / decoder

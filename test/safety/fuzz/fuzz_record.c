@@ -68,7 +68,9 @@ LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 	record = exact_copy(data, size);
 
 	/* The decoder's callers make sure of this much. */
-	if (record->size <= size)
+	if (record->size <= size && mq_record_is_unknown(record))
+		REQUIRE(mq_record_problem(record));
+	else if (record->size <= size)
 		(void) mq_record_problem(record);
 
 	record->size = size;

@@ -1,13 +1,14 @@
 /*
- * stream.h
+ * sql_read.h
  *	  mq_messages and mq_find_key, one row at a time.
  */
-#ifndef MQ_STREAM_H
-#define MQ_STREAM_H
+#ifndef MQ_SQL_READ_H
+#define MQ_SQL_READ_H
 
 #include "fmgr.h"
 
 #include "api/row.h"
+#include "backend/lookup.h"
 #include "backend/scan.h"
 
 typedef struct MqStream
@@ -18,13 +19,10 @@ typedef struct MqStream
 	MqRowSource source;
 } MqStream;
 
-/* sql_read.c */
 extern PGDLLEXPORT Datum mq_messages(PG_FUNCTION_ARGS);
 extern PGDLLEXPORT Datum mq_find_key(PG_FUNCTION_ARGS);
 extern MqStream *mq_stream_begin(FunctionCallInfo fcinfo, bool by_key);
-extern const MqRecord *mq_stream_next(MqStream *stream, Snapshot snapshot);
-
-/* stream_node.c */
-extern void mq_stream_install(void);
+extern bool mq_stream_next(MqStream *stream, Snapshot snapshot,
+						   MqMessage *message);
 
 #endif

@@ -1,15 +1,15 @@
 /*
- * fdw.h
- *	  The foreign data wrapper behind the tables mq.<topic>.
+ * fdw_condition.h
+ *	  The conditions on a topic's table that the store can use.
  *
  * The executor checks every condition on every row.  Those that the store
  * understands also narrow what is read.
  */
-#ifndef MQ_FDW_H
-#define MQ_FDW_H
+#ifndef MQ_FDW_CONDITION_H
+#define MQ_FDW_CONDITION_H
 
 #include "access/stratnum.h"
-#include "foreign/fdwapi.h"
+#include "nodes/primnodes.h"
 
 #include "api/row.h"
 #include "backend/scan.h"
@@ -24,7 +24,6 @@ typedef struct MqCondition
 	Expr *value;
 } MqCondition;
 
-/* fdw_condition.c */
 extern bool mq_condition_of(Expr *clause, Index relid, MqCondition *condition);
 extern List *mq_condition_pack(const MqCondition *condition);
 extern MqCondition mq_condition_unpack(List *packed);
@@ -34,9 +33,5 @@ extern void mq_narrow_bounds(MqScanBounds *bounds,
 							 const MqCondition *condition,
 							 NullableDatum value);
 extern int mq_lookup_condition(const MqCondition *conditions, int count);
-
-extern void mq_fdw_install(void);
-extern void mq_fdw_add_planning(FdwRoutine *routine);
-extern void mq_fdw_add_scanning(FdwRoutine *routine);
 
 #endif

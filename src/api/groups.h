@@ -1,0 +1,29 @@
+/*
+ * groups.h
+ *	  The table mq_group_settings.
+ */
+#ifndef MQ_GROUPS_H
+#define MQ_GROUPS_H
+
+#include "access/htup.h"
+#include "access/tupdesc.h"
+
+#include "backend/member.h"
+
+/* A row of mq_group_settings. */
+typedef struct MqGroupRow
+{
+	MqGroup group; /* first, so that a row can stand for it */
+	Oid topic;
+	ArrayType *tags;
+	Datum filter;
+	ArrayType *retry_delays;
+	NameData role; /* empty for none */
+} MqGroupRow;
+
+extern MqGroupRow *mq_group_row_of(HeapTuple tuple, TupleDesc descriptor);
+extern List *mq_group_rows(Oid topic, const char *name);
+extern void mq_group_row_store(const MqGroupRow *row);
+extern void mq_group_rows_delete(Oid topic, const char *name);
+
+#endif

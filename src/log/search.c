@@ -1,0 +1,303 @@
+/*
+ * search.c
+ *	  Finding a topic's messages by id or key, newest first.
+ *
+ * First comes the end of the commitlog that the index has not reached, then
+ * each index file.  All that must be kept is the last position tried: when
+ * the set of files changes, the search simply starts again below it.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "log/reader.h"
+#include "log/request.h"
+#include "log/search.h"
+#include "store/commitlog.h"
+#include "store/hash.h"
+#include "store/index.h"
+
+struct MqSearch
+{
+	MqTopic *topic;
+	MqSearchKind kind;
+	const char *key;
+	size_t length;
+	bool by_id;
+	pg_uuid_t id;
+	uint32 hash;
+	TimestampTz since;
+	TimestampTz until;
+	uint64 before; /* everything from here on has been tried */
+	MqRecordCopy *copy;
+
+	bool started;
+	uint64 version; /* of the set of files that the rest refers to */
+	uint64 generation;
+	uint64 indexed;
+	uint64 *tail; /* candidates beyond the index, oldest first */
+	size_t tail_count;
+	size_t tail_capacity;
+	int file;	   /* in the chain; -1 when there are no more */
+	bool in_file;  /* else its slot has yet to be read */
+	uint32 number; /* the next entry */
+};
+
+/* Shared by this process's searches. */
+static MqIndexChain chain;
+static uint64 chain_version;
+static bool chain_is_whole;
+
+/* Returns how far the files reach. */
+static uint64
+refresh_chain(void)
+{
+	uint64 indexed = mq_get(&mq_shared->indexed);
+	MqIndexChain fresh;
+	MqIndexFile *files;
+
+	if (chain_is_whole && mq_get(&mq_shared->index_version) == chain_version)
+		return indexed;
+
+	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
+	chain_is_whole = false;
+	mq_notice_file_changes();
+	mq_index_chain(mq_get(&mq_shared->log_start), &fresh);
+	while (fresh.count > 0 &&
+		   fresh.files[fresh.count - 1].name > mq_shared->last_index_name)
+		fresh.count--;
+	files = MemoryContextAlloc(TopMemoryContext,
+							   fresh.count * sizeof(MqIndexFile));
+	memcpy(files, fresh.files, fresh.count * sizeof(MqIndexFile));
+	if (chain.files)
+		pfree(chain.files);
+	chain = fresh;
+	chain.files = files;
+	chain_version = mq_get(&mq_shared->index_version);
+	chain_is_whole = (chain.count > 0 ? files[chain.count - 1].name : 0) ==
+					 mq_shared->last_index_name;
+	indexed = mq_get(&mq_shared->indexed);
+	LWLockRelease(&mq_shared->index_lock);
+	if (chain_is_whole)
+		return indexed;
+
+	/* The commitlog can stand in for the rest, though slowly. */
+	mq_meet_damage(&chain.end);
+	return chain.count > 0 ? files[chain.count - 1].header.end_position : 0;
+}
+
+MqSearch *
+mq_search_begin(MqTopic *topic, MqSearchKind kind, const char *key,
+				size_t length, TimestampTz since, TimestampTz until)
+{
+	MqSearch *search = palloc(sizeof(MqSearch));
+
+	mq_wait_for_topic(topic);
+	*search = (MqSearch){.topic = topic,
+						 .kind = kind,
+						 .key = key,
+						 .length = length,
+						 .since = since,
+						 .until = until,
+						 .copy = palloc(sizeof(MqRecordCopy)),
+						 .before = mq_get(&mq_shared->applied)};
+	search->hash = mq_index_hash(topic->id, key, length);
+	search->by_id = kind == MQ_BY_ID ||
+					(kind == MQ_BY_ANY_KEY &&
+					 mq_key_is_uuid(key, length, &search->id));
+	if (kind == MQ_BY_ID)
+		memcpy(&search->id, key, UUID_LEN);
+	return search;
+}
+
+static bool
+is_key(const MqSearch *search, const char *key, size_t length)
+{
+	return key && length == search->length &&
+		   memcmp(key, search->key, length) == 0;
+}
+
+static bool
+is_wanted(const MqSearch *search, const MqRecord *record)
+{
+	MqMessage message;
+
+	if (record->topic != search->topic->id ||
+		record->type != MQ_RECORD_MESSAGE || record->queue < 0 ||
+		record->queue >= search->topic->head.queues)
+		return false;
+	mq_record_message(record, &message);
+	if (search->by_id && memcmp(&message.head.id, &search->id, UUID_LEN) == 0)
+		return true;
+	if (search->kind != MQ_BY_ID &&
+		is_key(search, message.key, message.head.key_length))
+		return true;
+	if (search->kind == MQ_BY_ANY_KEY)
+		mq_foreach_extra_key(key, &message)
+			if (is_key(search, key, strlen(key)))
+				return true;
+	return false;
+}
+
+static void
+add_to_tail(MqSearch *search, uint64 position)
+{
+	if (search->tail_count == search->tail_capacity)
+	{
+		size_t bytes = Max(search->tail_capacity * 2, 16) * sizeof(uint64);
+
+		search->tail = search->tail ?
+						   repalloc_huge(search->tail, bytes) :
+						   MemoryContextAlloc(GetMemoryChunkContext(search),
+											  bytes);
+		search->tail_capacity = bytes / sizeof(uint64);
+	}
+	search->tail[search->tail_count++] = position;
+}
+
+static void
+start(MqSearch *search)
+{
+	MqLogScan scan;
+
+	search->generation = mq_get(&mq_shared->file_generation);
+	mq_notice_file_changes();
+	search->indexed = refresh_chain();
+	search->version = chain_version;
+	search->file = chain.count - 1;
+	search->in_file = false;
+	search->tail_count = 0;
+	search->started = true;
+
+	mq_log_scan_begin(&scan,
+					  Max(search->indexed, mq_get(&mq_shared->log_start)),
+					  search->before);
+	scan.trusted = mq_get(&mq_shared->trusted);
+	for (uint64 at = scan.position; mq_log_scan_next(&scan);
+		 at = scan.position)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!scan.record || is_wanted(search, scan.record))
+			add_to_tail(search, at);
+	}
+}
+
+/* Whether a file can hold anything for us.  The last one's ends are stale. */
+static bool
+is_relevant(const MqSearch *search)
+{
+	const MqIndexHeader *header = &chain.files[search->file].header;
+
+	return header->begin_position < search->before &&
+		   header->begin_time < search->until &&
+		   (search->file == chain.count - 1 ||
+			(header->end_time >= search->since &&
+			 header->end_position > mq_get(&mq_shared->log_start)));
+}
+
+/* One step along the files; true if it found a candidate. */
+static bool
+step(MqSearch *search, uint64 *position)
+{
+	const MqIndexFile *file = &chain.files[search->file];
+	MqIndexEntry entry;
+	MqDamage damage;
+	bool sound = true;
+
+	if (!search->in_file)
+	{
+		search->number = 0;
+		if (is_relevant(search))
+			sound = mq_index_first(file, search->hash, &search->number,
+								   &damage);
+		search->in_file = true;
+	}
+	if (sound && search->number != 0)
+		sound = mq_index_entry(file, search->number, &entry, &damage);
+
+	/* A rebuild may have put another file under the same name. */
+	if (search->generation != mq_get(&mq_shared->file_generation))
+	{
+		search->started = false;
+		return false;
+	}
+	if (!sound && is_relevant(search))
+		mq_meet_damage(&damage);
+
+	if (!sound || search->number == 0 || entry.latest < search->since ||
+		entry.position < mq_get(&mq_shared->log_start))
+	{
+		search->file--;
+		search->in_file = false;
+		return false;
+	}
+	search->number = entry.previous;
+	*position = entry.position;
+	return entry.hash == search->hash && entry.earliest < search->until &&
+		   entry.position < Min(search->before, search->indexed);
+}
+
+/* Starts again only if it has to, since files may roll quickly. */
+static bool
+next_candidate(MqSearch *search, uint64 *position)
+{
+	for (;;)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!search->started || search->version != chain_version)
+			start(search);
+		if (search->tail_count > 0)
+		{
+			*position = search->tail[--search->tail_count];
+			return true;
+		}
+		if (search->file < 0)
+			return false;
+		if (step(search, position))
+			return true;
+	}
+}
+
+static bool
+examine(MqSearch *search, uint64 position, MqMessage *message)
+{
+	MqDamage damage;
+	const MqRecord *record = mq_commitlog_fetch(position, search->copy,
+												&damage);
+	MqEntry entry;
+	MqFound found;
+
+	if (!record && position >= mq_get(&mq_shared->log_start))
+		mq_meet_damage(&damage);
+	if (!record || !is_wanted(search, record) ||
+		record->stored_at < search->since ||
+		record->stored_at >= search->until)
+		return false;
+	mq_record_message(record, message);
+
+	/* Only the queue knows whether it aborted long ago. */
+	found = mq_queue_entry(search->topic, record->queue, record->offset,
+						   &entry, &damage);
+	if (found == MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+	return found == MQ_FOUND;
+}
+
+/*
+ * Read the next older message that has the key and is in its queue.  Its
+ * sender may still be running, or have aborted since the last verdict.
+ */
+bool
+mq_search_next(MqSearch *search, MqMessage *message)
+{
+	uint64 position;
+
+	while (next_candidate(search, &position))
+	{
+		search->before = position;
+		if (examine(search, position, message))
+			return true;
+	}
+	return false;
+}
