@@ -19,6 +19,7 @@
 bool mq_mark_wanted;
 bool mq_room_wanted;
 bool mq_timers_wanted;
+bool mq_prepared_wanted;
 
 /* The records before it have had their effect, though "applied" may lag. */
 static uint64 done;
@@ -101,6 +102,8 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	mq_publish(&queue->next_offset, record->offset + 1);
 	if (record->queue == MQ_DELAYED_QUEUE)
 		mq_timers_wanted = true;
+	else if (record->queue == MQ_PREPARED_QUEUE)
+		mq_prepared_wanted = true;
 
 	/* Now and then only: the tail's cache line is the senders'. */
 	if (record->offset % 8 != 0)
@@ -213,6 +216,7 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 void
 mq_apply(char *data, size_t length, XLogRecPtr lsn)
 {
+	Assert(!LWLockHeldByMe(&mq_shared->append_lock));
 	Assert(mq_file_is_writer() && CritSectionCount == 0);
 	Assert(length > 0 &&
 		   ((MqRecord *) data)->position == mq_get(&mq_shared->applied));

@@ -16,6 +16,9 @@ extern bool mq_room_wanted;
 /* Set when a delayed message has been added. */
 extern bool mq_timers_wanted;
 
+/* Set when a prepared message has been added. */
+extern bool mq_prepared_wanted;
+
 extern void mq_apply(char *data, size_t length, XLogRecPtr lsn);
 extern void mq_apply_restart(void);
 extern int64 mq_queue_step(int64 offset);

@@ -23,6 +23,7 @@
 #include "store/checkpoint.h"
 #include "store/config.h"
 #include "store/mapped_file.h"
+#include "yield.h"
 
 /*
  * Do something that recovery and marks can do without: an ERROR is logged, and
@@ -58,19 +59,19 @@ mq_try(void (*action)(void))
  * the result is then false.
  */
 bool
-mq_mark_complete(const MqImage *image, XLogRecPtr lsn, void (*between)(void),
-				 int elevel)
+mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 {
 	bool written;
 
 	mq_mark_wanted = false;
 	mq_indexer_note_mark(image->log_end);
 	(void) mq_try(mq_indexer_write_header);
-	mq_file_sync_all(between);
+	mq_file_sync_all();
 	mq_publish(&mq_shared->flushed, image->log_end);
 	MQ_FAULT("mark_after_sync");
 
 	/* On a standby, this is what advances minRecoveryPoint. */
+	mq_yield();
 	XLogFlush(lsn);
 	written = mq_checkpoint_write(image, elevel);
 	if (written)
@@ -95,31 +96,48 @@ finish_conversion(XLogRecPtr lsn)
 						 MQ_FORMAT_VERSION)));
 }
 
-/* For the worker, which goes on with "between" while the files are synced. */
+/* The image must be of exactly the APPENDs that precede it in the WAL. */
+static MqImage *
+log_image(XLogRecPtr *lsn)
+{
+	MqImage *volatile image = NULL;
+
+	/* First with the ring open, so that little is left for senders to wait for. */
+	mq_ring_drain();
+	mq_ring_pause();
+	PG_TRY();
+	{
+		MQ_FAULT("mark_ring_paused");
+		mq_ring_drain();
+		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
+		mq_shared->format = MQ_FORMAT_VERSION;
+		image = mq_state_capture();
+		XLogBeginInsert();
+		XLogRegisterData((char *) image, image->size);
+		XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
+		*lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
+	}
+	PG_FINALLY();
+	{
+		mq_ring_resume();
+	}
+	PG_END_TRY();
+	return image;
+}
+
+/* For the worker, which holds no LWLock.  It yields once the MARK is logged. */
 void
-mq_mark(void (*between)(void), int elevel)
+mq_mark(int elevel)
 {
 	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
 	MqImage *image;
 	XLogRecPtr lsn;
 
 	MQ_FAULT("mark_before");
-
-	/* Twice, so that little is left to do under the lock. */
-	mq_ring_drain();
-	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
-	mq_ring_drain();
-	mq_shared->format = MQ_FORMAT_VERSION;
-	image = mq_state_capture();
-	XLogBeginInsert();
-	XLogRegisterData((char *) image, image->size);
-	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
-	lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
-	LWLockRelease(&mq_shared->append_lock);
-
+	image = log_image(&lsn);
 	MQ_FAULT("mark_after_wal");
 	if (converts)
 		finish_conversion(lsn);
-	(void) mq_mark_complete(image, lsn, between, elevel);
+	(void) mq_mark_complete(image, lsn, elevel);
 	pfree(image);
 }

@@ -9,9 +9,8 @@
 
 #include "store/image.h"
 
-extern void mq_mark(void (*between)(void), int elevel);
-extern bool mq_mark_complete(const MqImage *image, XLogRecPtr lsn,
-							 void (*between)(void), int elevel);
+extern void mq_mark(int elevel);
+extern bool mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel);
 extern bool mq_try(void (*action)(void));
 
 #endif

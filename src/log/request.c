@@ -305,6 +305,16 @@ mq_request_answer(MqRequest request, uint64 ticket, const ErrorData *error)
 	ConditionVariableBroadcast(&mq_shared->progress);
 }
 
+/* The worker resumes the ring whether or not its mark succeeds. */
+static void
+wait_out_pause(void)
+{
+	while (mq_ring_is_paused())
+		ConditionVariableSleep(&mq_shared->progress,
+							   mq_wait_event(MQ_WAIT_WORKER));
+	ConditionVariableCancelSleep();
+}
+
 /*
  * Append whole records, waiting for the worker where that is needed.  After
  * an ERROR some may be in the log, as those of an aborted transaction.
@@ -327,6 +337,8 @@ mq_append(char *data, size_t length, MqPriority priority)
 			CHECK_FOR_INTERRUPTS();
 		if (stall == MQ_STALL_CLOSED)
 			mq_require_open();
+		else if (stall == MQ_STALL_PAUSED)
+			wait_out_pause();
 		else if (stall == MQ_STALL_RING)
 		{
 			pg_atomic_fetch_add_u64(&mq_shared->ring_waits, 1);
@@ -353,6 +365,8 @@ mq_try_append(char *data, size_t length)
 
 		data += taken;
 		length -= taken;
+		if (stall == MQ_STALL_PAUSED)
+			wait_out_pause();
 		if ((stall == MQ_STALL_CLOSED && !wait_until(is_open)) ||
 			(stall == MQ_STALL_RING &&
 			 !wait_for_position(mq_get(&mq_shared->reserved))) ||

@@ -29,6 +29,14 @@
 
 #define DRAIN_PASSES 3
 
+/*
+ * The worker has to create or extend a file for an entry that is not allocated,
+ * with the rest of the ring waiting.  So a backend has only this many queues'
+ * worth of that in the ring; for more it asks for room, which the worker makes
+ * between its other jobs.
+ */
+#define MAX_UNREADY_QUEUES 64
+
 StaticAssertDecl(MQ_RING_BYTES >= MQ_MAX_RECORD_BYTES + sizeof(MqRecord),
 				 "the ring must hold the largest record");
 
@@ -39,10 +47,15 @@ typedef struct Chunk
 	uint64 space_limit;
 	uint64 *wanted;
 	bool space_is_ample;
+	bool is_the_workers;
 	TimestampTz now;
 	MqTopic *topic; /* of the last queued record */
 	MqStall stall;
 } Chunk;
+
+/* How many this process has in the ring, and where the last of them is. */
+static int unready_queues;
+static uint64 last_unready;
 
 static inline uint64
 ring_index(uint64 position)
@@ -69,11 +82,29 @@ leave_topic(Chunk *chunk)
 		pg_atomic_write_u64(&chunk->topic->appended, chunk->position);
 }
 
+/* Whether a record may take an entry at or beyond the allocated ones. */
+static bool
+may_outrun(const Chunk *chunk, const MqRecord *record, int64 room)
+{
+	if (!chunk->space_is_ample)
+		return false;
+	if (record->offset > room || chunk->is_the_workers)
+		return true;
+	if (last_unready < mq_get(&mq_shared->applied))
+		unready_queues = 0;
+	if (unready_queues == MAX_UNREADY_QUEUES)
+		return false;
+	unready_queues++;
+	last_unready = record->position;
+	return true;
+}
+
 /* False if the queue has no allocated entry left.  Needs the append lock. */
 static bool
 take_offset(Chunk *chunk, MqRecord *record)
 {
 	MqQueueTail *tail;
+	int64 room;
 
 	if (!chunk->topic || chunk->topic->id != record->topic)
 	{
@@ -84,8 +115,8 @@ take_offset(Chunk *chunk, MqRecord *record)
 		return true; /* dropped: nobody will look for the record */
 	tail = mq_queue_tail(chunk->topic, record->queue);
 	record->offset = pg_atomic_read_u64(&tail->assigned);
-	if (!chunk->space_is_ample &&
-		(uint64) record->offset >= pg_atomic_read_u64(&tail->room))
+	room = pg_atomic_read_u64(&tail->room);
+	if (record->offset >= room && !may_outrun(chunk, record, room))
 		return false;
 	pg_atomic_write_u64(&tail->assigned, record->offset + 1);
 	return true;
@@ -199,11 +230,13 @@ size_t
 mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 {
 	Chunk chunk = {.now = GetCurrentTimestamp(),
+				   .is_the_workers = priority == MQ_FOR_WORKER,
 				   .wanted = priority == MQ_FOR_WORKER ?
 								 &mq_shared->wanted_by_worker :
 								 &mq_shared->wanted};
 	size_t taken = 0;
 
+	Assert(priority != MQ_FOR_WORKER || !mq_ring_is_paused());
 	Assert(length > 0 && length % 8 == 0);
 	Assert(!RecoveryInProgress());
 	Assert((priority == MQ_FOR_WORKER) == mq_file_is_writer());
@@ -220,6 +253,8 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	chunk.now = Max(chunk.now, mq_shared->last_stored_at);
 	if (mq_state() != MQ_OPEN && priority != MQ_FOR_WORKER)
 		chunk.stall = MQ_STALL_CLOSED;
+	else if (mq_ring_is_paused())
+		chunk.stall = MQ_STALL_PAUSED;
 	else
 	{
 		START_CRIT_SECTION();
@@ -234,6 +269,26 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 		mq_wake_worker();
 	*stall = chunk.stall;
 	return taken;
+}
+
+/*
+ * Let nothing be appended until mq_ring_resume().  Unlike the append lock,
+ * this leaves senders in a wait that they can cancel.  For the worker only.
+ */
+void
+mq_ring_pause(void)
+{
+	Assert(mq_file_is_writer() && !mq_ring_is_paused());
+	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
+	pg_atomic_write_u32(&mq_shared->is_paused, 1);
+	LWLockRelease(&mq_shared->append_lock);
+}
+
+void
+mq_ring_resume(void)
+{
+	(void) pg_atomic_exchange_u32(&mq_shared->is_paused, 0);
+	ConditionVariableBroadcast(&mq_shared->progress);
 }
 
 /* Apply the one record that runs over the ring's end. */

@@ -19,6 +19,7 @@ typedef enum MqStall
 {
 	MQ_NOT_STALLED,
 	MQ_STALL_CLOSED,
+	MQ_STALL_PAUSED,
 	MQ_STALL_RING,
 	MQ_STALL_ROOM
 } MqStall;
@@ -39,8 +40,16 @@ mq_is_out_of_room(void)
 		   mq_get(&mq_shared->free_bytes) < mq_reserve_bytes();
 }
 
+static inline bool
+mq_ring_is_paused(void)
+{
+	return pg_atomic_read_u32(&mq_shared->is_paused) != 0;
+}
+
 extern size_t mq_ring_append(char *data, size_t length, MqPriority priority,
 							 MqStall *stall);
 extern void mq_ring_drain(void);
+extern void mq_ring_pause(void);
+extern void mq_ring_resume(void);
 
 #endif

@@ -6,8 +6,7 @@
  *
  *	 log_start <= decided <= applied <= reserved <= allocated
  *
- * Locks are taken in the order registry, topic, append.  The exception is
- * the worker's mark, which is safe because no backend holds two of them.
+ * Locks are taken in the order registry, topic, append.
  */
 #ifndef MQ_SHARED_H
 #define MQ_SHARED_H
@@ -88,6 +87,7 @@ typedef struct MqShared
 	TimestampTz last_stored_at;
 	uint64 wanted; /* a position that a backend needs allocated */
 	uint64 wanted_by_worker;
+	pg_atomic_uint32 is_paused; /* for a mark; cleared without the lock */
 	char senders_padding[PG_CACHE_LINE_SIZE];
 
 	/* The writer's side. */

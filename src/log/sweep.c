@@ -1,6 +1,8 @@
 /*
  * sweep.c
  *	  Deleting the files, and freeing the memory, that a mark has left behind.
+ *
+ * All of it yields.  A crash leaves some of the files, for the next sweep.
  */
 #include "postgres.h"
 
@@ -13,6 +15,7 @@
 #include "log/sweep.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
+#include "yield.h"
 
 static bool
 delete_expired_entries(MqTopic *topic)
@@ -30,6 +33,7 @@ delete_expired_entries(MqTopic *topic)
 		mq_file_queue_delete_before(&files, min * MQ_ENTRY_BYTES);
 		mq_queue(topic, q)->swept_files = expired_files;
 		any = true;
+		mq_yield();
 	}
 	return any;
 }
@@ -54,11 +58,12 @@ topic_id_of(const char *name)
 	return strtoul(id + 1, NULL, 10);
 }
 
-static bool
-delete_dropped_topics(void)
+/* Does not yield: a topic dropped meanwhile would still be in the mark. */
+static List *
+list_dropped_topics(void)
 {
+	List *paths = NIL;
 	ListCell *cell;
-	bool any = false;
 
 	foreach(cell, mq_list_directory(MQ_QUEUE_DIR))
 	{
@@ -66,16 +71,34 @@ delete_dropped_topics(void)
 		uint32 id = topic_id_of(name);
 		MqTopic *topic = mq_topic_by_id(id);
 
-		if (id == 0 || (topic && strcmp(topic->dir, name) == 0))
-			continue;
-		MQ_FAULT("delete_before");
-		mq_remove_tree(psprintf(MQ_QUEUE_DIR "/%s", name));
-		MQ_FAULT("delete_after");
-		any = true;
+		if (id != 0 && !(topic && strcmp(topic->dir, name) == 0))
+			paths = lappend(paths, psprintf(MQ_QUEUE_DIR "/%s", name));
 	}
-	if (any)
-		mq_file_forget_all();
-	return any;
+	return paths;
+}
+
+static bool
+is_of_dropped_topic(MqFileKey key)
+{
+	return key.topic != 0 && !mq_topic_by_id(key.topic);
+}
+
+static bool
+delete_dropped_topics(void)
+{
+	List *paths = list_dropped_topics();
+	ListCell *cell;
+
+	if (paths != NIL)
+		mq_file_forget_each(is_of_dropped_topic);
+	foreach(cell, paths)
+	{
+		MQ_FAULT("delete_before");
+		mq_remove_tree(lfirst(cell));
+		MQ_FAULT("delete_after");
+		mq_yield();
+	}
+	return paths != NIL;
 }
 
 void
@@ -97,7 +120,10 @@ mq_sweep_files(void)
 		any = true;
 	}
 	mq_foreach_topic(topic)
+	{
 		any |= delete_expired_entries(topic);
+		mq_yield();
+	}
 	if (any)
 		mq_announce_file_changes();
 }
@@ -111,6 +137,7 @@ mq_sweep_memory(void)
 		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 		mq_subscribers_free(topic, mq_get(&mq_shared->decided), false);
 		LWLockRelease(&topic->lock);
+		mq_yield();
 	}
 }
 
@@ -120,10 +147,13 @@ mq_measure_derived_files(void)
 	int64 entries = 0;
 
 	mq_foreach_topic(topic)
+	{
 		mq_foreach_queue(q, topic)
 			entries += mq_queue_next(topic, q) - mq_queue_min(topic, q) +
 					   mq_queue_min(topic, q) %
 						   mq_geometry->queue_file_entries;
+		mq_yield();
+	}
 	mq_publish(&mq_shared->derived_bytes,
 			   entries * MQ_ENTRY_BYTES + mq_indexer_bytes());
 }

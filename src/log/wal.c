@@ -117,9 +117,7 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	mq_set_state(MQ_RECOVERING);
 	replaying = true;
 
-	unsynced = mq_mark_complete(image, lsn, NULL, WARNING) ?
-				   InvalidXLogRecPtr :
-				   lsn;
+	unsynced = mq_mark_complete(image, lsn, WARNING) ? InvalidXLogRecPtr : lsn;
 }
 
 /* Whether these are whole records that go at the end of the commitlog. */
@@ -207,7 +205,7 @@ sync_replayed(void)
 	if (XLogRecPtrIsInvalid(unsynced))
 		return;
 	caller = enter_redo();
-	(void) mq_mark_complete(mq_state_capture(), unsynced, NULL, ERROR);
+	(void) mq_mark_complete(mq_state_capture(), unsynced, ERROR);
 	unsynced = InvalidXLogRecPtr;
 	MemoryContextSwitchTo(caller);
 }

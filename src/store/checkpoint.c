@@ -18,6 +18,7 @@
 #include "fault.h"
 #include "store/checkpoint.h"
 #include "store/directory.h"
+#include "yield.h"
 
 #define TWIN_FILE MQ_CHECKPOINT_FILE ".bak"
 
@@ -66,6 +67,7 @@ replace(const char *path, const MqImage *image, int elevel)
 {
 	if (!mq_write_whole_file(NEXT_FILE, image, image->size, elevel))
 		return false;
+	mq_yield();
 	MQ_FAULT("checkpoint_before_rename");
 	if (MQ_FAULT_SKIPS("sync"))
 		return rename(NEXT_FILE, path) == 0;

@@ -12,6 +12,7 @@
 #include "utils/json.h"
 
 #include "store/config.h"
+#include "yield.h"
 
 /* A file's rows go out one by one: together they can be large. */
 typedef struct Output
@@ -141,6 +142,7 @@ write_offsets(Output *output, const MqTopicImage *topic)
 	{
 		const MqSubscriberImage *subscriber = lfirst(cell);
 
+		mq_yield();
 		if (subscriber->consumer[0] == '\0')
 			group = subscriber;
 		if (!(subscriber->flags & MQ_GROUP_BROADCAST))
@@ -165,7 +167,10 @@ write_rows(const char *path, const MqImage *image, TopicWriter writer)
 	initStringInfo(&output.row);
 	(void) fputs("[", output.file);
 	mq_foreach_topic_image(topic, image)
+	{
 		writer(&output, topic);
+		mq_yield();
+	}
 	(void) fputs("\n]\n", output.file);
 	pfree(output.row.data);
 	failed = ferror(output.file);

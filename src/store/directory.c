@@ -15,6 +15,7 @@
 #include "fault.h"
 #include "store/directory.h"
 #include "store/layout.h"
+#include "yield.h"
 
 typedef struct DuePath
 {
@@ -159,8 +160,9 @@ remove_file(const char *path)
 }
 
 /*
- * Remove a file or a directory.  What stays only wastes space: no ERROR.
- * Nothing is synced, so a crash may bring it back for the next sweep.
+ * Remove a file, or a directory, in which it yields.  What stays only wastes
+ * space: no ERROR.  Nothing is synced, so a crash may bring it back for the
+ * next sweep.
  */
 void
 mq_remove_tree(const char *path)
@@ -172,10 +174,18 @@ mq_remove_tree(const char *path)
 		return;
 	if (S_ISDIR(st.st_mode))
 	{
+		List *names = mq_list_directory(path);
 		ListCell *cell;
 
-		foreach(cell, mq_list_directory(path))
-			mq_remove_tree(psprintf("%s/%s", path, (char *) lfirst(cell)));
+		foreach(cell, names)
+		{
+			char *child = psprintf("%s/%s", path, (char *) lfirst(cell));
+
+			mq_remove_tree(child);
+			pfree(child);
+			mq_yield();
+		}
+		list_free_deep(names);
 		result = rmdir(path);
 	}
 	else
@@ -227,9 +237,9 @@ mq_sync_later(const char *path)
 	due->cycle = sync_cycle;
 }
 
-/* Sync what is due.  A path that changes meanwhile stays due. */
+/* Sync what is due.  It yields, and a path that changes meanwhile stays due. */
 void
-mq_sync_due_paths(void (*between)(void))
+mq_sync_due_paths(void)
 {
 	HASH_SEQ_STATUS status;
 	DuePath *due;
@@ -249,8 +259,7 @@ mq_sync_due_paths(void (*between)(void))
 		mq_sync_now(due->path);
 		if (due->cycle != sync_cycle)
 			hash_search(due_paths, due->path, HASH_REMOVE, NULL);
-		if (between)
-			between();
+		mq_yield();
 	}
 	list_free(paths);
 }

@@ -18,6 +18,6 @@ extern void mq_remove_tree(const char *path);
 
 extern void mq_sync_now(const char *path);
 extern void mq_sync_later(const char *path);
-extern void mq_sync_due_paths(void (*between)(void));
+extern void mq_sync_due_paths(void);
 
 #endif

@@ -15,6 +15,7 @@
 #include "utils/memutils.h"
 
 #include "store/file_cache.h"
+#include "yield.h"
 
 /* Well below the kernel's default of 65,530 mappings a process. */
 #define MAX_READER_FILES 4096
@@ -171,6 +172,32 @@ mq_file_forget_all(void)
 {
 	while (!dlist_is_empty(&lru))
 		mq_file_forget(dlist_head_element(MqFile, lru, &lru));
+}
+
+/* Forget the files that a test picks, or with NULL all.  Yields. */
+void
+mq_file_forget_each(bool (*picks)(MqFileKey key))
+{
+	MqFileKey *keys = palloc((cache ? cache->members : 0) * sizeof(MqFileKey));
+	int count = 0;
+	dlist_iter iter;
+
+	dlist_foreach(iter, &lru)
+	{
+		MqFileKey key = dlist_container(MqFile, lru, iter.cur)->key;
+
+		if (!picks || picks(key))
+			keys[count++] = key;
+	}
+	for (int i = 0; i < count; i++)
+	{
+		MqFile *file = mq_file_cached(keys[i]);
+
+		if (file)
+			mq_file_forget(file);
+		mq_yield();
+	}
+	pfree(keys);
 }
 
 /* Most are not written again, so their descriptors go too. */

@@ -47,6 +47,7 @@ extern MqFile *mq_file_recent(uint32 topic, int32 part, uint64 byte);
 extern MqFile *mq_file_enter(MqFileKey key, const char *path, uint64 capacity);
 extern void mq_file_forget(MqFile *file);
 extern void mq_file_forget_all(void);
+extern void mq_file_forget_each(bool (*picks)(MqFileKey key));
 extern void mq_file_note_all_clean(void);
 
 extern bool mq_file_map(MqFile *file, int fd);

@@ -8,6 +8,7 @@
 #include "fault.h"
 #include "store/directory.h"
 #include "store/file_queue.h"
+#include "yield.h"
 
 static void
 directory_of(const MqFileQueue *files, char *path)
@@ -134,6 +135,7 @@ delete_outside(const MqFileQueue *files, uint64 first, uint64 last)
 		MQ_FAULT("delete_before");
 		mq_file_delete(mq_file_queue_at(files, starts[i], &offset));
 		MQ_FAULT("delete_after");
+		mq_yield();
 	}
 	pfree(starts);
 }

@@ -246,19 +246,19 @@ mq_file_truncate(MqFile *file, uint64 size)
 void
 mq_file_delete(MqFile *file)
 {
+	char path[MQ_PATH_SIZE];
+
 	Assert(mq_file_is_writer());
-	mq_remove_tree(file->path);
+	strlcpy(path, file->path, sizeof(path));
 	mq_file_forget(file);
+	mq_remove_tree(path);
 }
 
-/*
- * Force everything written so far to the disk.  That can take long, so the
- * caller may get on with its work between files.
- */
+/* Force everything written so far to the disk.  Yields between files. */
 void
-mq_file_sync_all(void (*between)(void))
+mq_file_sync_all(void)
 {
 	Assert(mq_file_is_writer());
 	mq_file_note_all_clean();
-	mq_sync_due_paths(between);
+	mq_sync_due_paths();
 }

@@ -20,7 +20,7 @@ extern void mq_file_write_back(MqFile *file, uint64 offset, uint64 length);
 extern void mq_file_sync_range(MqFile *file, uint64 offset, uint64 length);
 extern void mq_file_truncate(MqFile *file, uint64 size);
 extern void mq_file_delete(MqFile *file);
-extern void mq_file_sync_all(void (*between)(void));
+extern void mq_file_sync_all(void);
 
 /* The bytes at an offset, or NULL if the file is missing or too short. */
 static inline const char *

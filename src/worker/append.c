@@ -10,6 +10,8 @@
 #include "worker/append.h"
 #include "worker/space.h"
 
+#define UNREADY_COST 32
+
 /*
  * Append and apply records, completing their headers in place.  The caller
  * holds no LWLock.  An ERROR or a crash may leave the first of them in the
@@ -79,4 +81,20 @@ mq_add_successor(StringInfo records, const MqRecord *source, bool delayed)
 	route.source_offset = source->offset;
 	route.source_size = source->size;
 	mq_record_add_again(records, &header, &route, source);
+}
+
+/*
+ * What releasing a waiting message counts against a slice's budget of records:
+ * more if a file has to be created or extended for it.
+ */
+int
+mq_release_cost(MqTopic *topic, const MqRecord *source)
+{
+	int queue = ((const MqMessageHead *) mq_record_payload(source))->queue;
+
+	if (queue < topic->head.queues &&
+		mq_queue_end(topic, queue) >=
+			(int64) mq_get(&mq_queue_tail(topic, queue)->room))
+		return UNREADY_COST;
+	return 1;
 }

@@ -20,11 +20,9 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/mark.h"
-#include "log/ring.h"
 #include "log/shared.h"
 #include "store/checkpoint.h"
 #include "worker/gate.h"
-#include "worker/space.h"
 #include "worker/write_back.h"
 
 #define GATE_FLAGS (DELAY_CHKPT_START | DELAY_CHKPT_COMPLETE)
@@ -75,14 +73,6 @@ mq_gate_close(void)
 	gate.is_closed = true;
 }
 
-/* Senders need not wait for all the syncs of a mark. */
-static void
-serve_senders(void)
-{
-	mq_ring_drain();
-	mq_serve_room_meanwhile();
-}
-
 void
 mq_gate_mark(void)
 {
@@ -94,7 +84,7 @@ mq_gate_mark(void)
 						errdetail("The last error was: %s.",
 								  mq_status().last_error)));
 	pgstat_report_activity(STATE_RUNNING, "syncing files for a mark");
-	mq_mark(serve_senders, WARNING);
+	mq_mark(WARNING);
 	pgstat_report_activity(STATE_IDLE, "waiting for work");
 	pgstat_report_wal(false);
 	gate.failed_marks = 0;
@@ -130,7 +120,7 @@ void
 mq_gate_leave(void)
 {
 	Assert(gate.is_closed && mq_state() != MQ_OPEN);
-	mq_mark(NULL, ERROR);
+	mq_mark(ERROR);
 	if (!mq_shared->needs_repair)
 		mq_abort_file_remove();
 	MyProc->delayChkptFlags &= ~GATE_FLAGS;

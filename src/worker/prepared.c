@@ -13,13 +13,13 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
+#include "log/apply.h"
 #include "log/queue.h"
 #include "worker/append.h"
 #include "worker/judge.h"
 #include "worker/prepared.h"
 #include "worker/space.h"
-
-#define RECORDS_PER_SLICE 20000
+#include "yield.h"
 
 /* Consecutive entries of one transaction. */
 typedef struct Run
@@ -39,6 +39,7 @@ mq_prepared_reset(void)
 	runs = NIL;
 	mq_foreach_topic(topic)
 		mq_queue(topic, MQ_PREPARED_QUEUE)->timer_offset = 0;
+	mq_prepared_wanted = true;
 }
 
 static void
@@ -65,7 +66,7 @@ remember(const MqRecord *record)
 static bool
 load(void)
 {
-	int budget = RECORDS_PER_SLICE;
+	uint64 loaded = 0;
 
 	mq_foreach_topic(topic)
 	{
@@ -78,7 +79,7 @@ load(void)
 		{
 			const MqRecord *record;
 
-			if (budget-- == 0)
+			if (++loaded % 16 == 0 && mq_yield_is_due())
 				return false;
 			record = mq_queue_waiting_record(topic, MQ_PREPARED_QUEUE,
 											 queue->timer_offset);
@@ -94,7 +95,7 @@ static void
 finish_some(Run *run, MqTopic *topic, MqFate fate)
 {
 	TimestampTz now = GetCurrentTimestamp();
-	int64 end = Min(run->to, run->from + RECORDS_PER_SLICE);
+	int budget = MQ_BATCH_RECORDS;
 	int64 offset;
 	StringInfoData records;
 	StringInfoData holes;
@@ -103,13 +104,17 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 	Assert(fate != MQ_RUNNING && run->from < run->to);
 	initStringInfo(&records);
 	initStringInfo(&holes);
-	for (offset = run->from;
-		 offset < end && records.len + holes.len < MQ_BATCH_BYTES; offset++)
+	for (offset = run->from; offset < run->to && budget > 0 &&
+							 records.len + holes.len < MQ_BATCH_BYTES;
+		 offset++)
 	{
 		const MqRecord *record =
 			mq_queue_waiting_record(topic, MQ_PREPARED_QUEUE, offset);
 		const MqRoute *route = record ? mq_record_route(record) : NULL;
 
+		budget -= record && fate == MQ_COMMITTED ?
+					  mq_release_cost(topic, record) :
+					  1;
 		if (record && fate == MQ_COMMITTED)
 			mq_add_successor(&records, record, route && route->time > now);
 		else if (record)
@@ -126,12 +131,14 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 bool
 mq_finish_prepared(bool asked)
 {
+	bool progressed = false;
 	MqJudge judge;
 	ListCell *cell;
 
 	(void) asked;
-	if (!load())
+	if (mq_prepared_wanted && !load())
 		return false;
+	mq_prepared_wanted = false;
 	if (runs == NIL)
 		return true;
 
@@ -145,14 +152,18 @@ mq_finish_prepared(bool asked)
 		if (topic && (fate == MQ_RUNNING ||
 					  (fate == MQ_COMMITTED && !mq_may_release_messages())))
 			continue;
-		if (topic)
-			finish_some(run, topic, fate);
-		if (!topic || run->from == run->to)
+		while (topic && run->from < run->to)
 		{
-			runs = foreach_delete_current(runs, cell);
-			pfree(run);
+			if (progressed && mq_yield_is_due())
+				return false;
+			finish_some(run, topic, fate);
+			progressed = true;
+
+			/* Appending drains the ring, which may drop the topic. */
+			topic = mq_topic_by_id(run->topic);
 		}
-		return false;
+		runs = foreach_delete_current(runs, cell);
+		pfree(run);
 	}
 	return true;
 }

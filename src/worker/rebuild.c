@@ -23,8 +23,10 @@
 #include "worker/rebuild.h"
 #include "worker/timers.h"
 #include "worker/write_back.h"
+#include "yield.h"
 
-#define SLICE_BYTES ((uint64) 16 * 1024 * 1024)
+/* A slice does at least so much, and looks at the clock no sooner. */
+#define STEP_BYTES ((uint64) 64 * 1024)
 
 typedef struct HoleKey
 {
@@ -80,8 +82,6 @@ begin(void)
 	mq_log_scan_begin(&rebuild->learning, log_start, applied);
 	mq_log_scan_begin(&rebuild->writing, log_start, applied);
 
-	/* What we have mapped may have been deleted or replaced. */
-	mq_file_forget_all();
 	mq_publish(&mq_shared->rebuild.total, 2 * (applied - log_start));
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, MyProcPid);
 }
@@ -202,33 +202,49 @@ restore_entry(const MqRecord *record, bool damaged)
 	LWLockRelease(&mq_shared->hole_lock);
 }
 
+/* Holes are still being made, so this scan keeps up with the log. */
+static void
+learn_some(void)
+{
+	MqLogScan *scan = &rebuild->learning;
+	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 stop = scan->position + Min(applied - scan->end, MQ_RING_BYTES) +
+				  STEP_BYTES;
+
+	scan->end = scan->trusted = applied;
+	while ((scan->position < stop || !mq_yield_is_due()) &&
+		   mq_log_scan_next(scan))
+	{
+		if (scan->damaged)
+			learn_damage();
+		else
+			learn(scan->record);
+	}
+}
+
+/* Does not yield: it must know every hole that has been made. */
+static void
+write_some(void)
+{
+	MqLogScan *scan = &rebuild->writing;
+
+	Assert(rebuild->learning.position >= mq_get(&mq_shared->applied));
+	mq_begin_slice();
+	while (!mq_yield_is_due() && mq_log_scan_next(scan))
+		if (scan->record && mq_record_is_queued(scan->record))
+			restore_entry(scan->record, scan->damaged);
+}
+
 static bool
 run_slice(void)
 {
 	MqLogScan *learning = &rebuild->learning;
 	MqLogScan *writing = &rebuild->writing;
 	uint64 log_start = mq_get(&mq_shared->log_start);
-	uint64 stop = learning->position + SLICE_BYTES;
 
-	/* Holes are still being made, so the first scan keeps up with the log. */
-	learning->end = learning->trusted = mq_get(&mq_shared->applied);
-	if (learning->position >= writing->end)
-		stop = learning->end;
-	while (learning->position < stop && mq_log_scan_next(learning))
-	{
-		if (learning->damaged)
-			learn_damage();
-		else
-			learn(learning->record);
-	}
-
-	stop = learning->position < learning->end ?
-			   0 :
-			   writing->position + SLICE_BYTES;
-	while (writing->position < stop && mq_log_scan_next(writing))
-		if (writing->record && mq_record_is_queued(writing->record))
-			restore_entry(writing->record, writing->damaged);
-
+	learn_some();
+	if (learning->position >= learning->end)
+		write_some();
 	mq_publish(&mq_shared->rebuild.done,
 			   Min(learning->position, writing->end) + writing->position -
 				   2 * log_start);
@@ -244,7 +260,11 @@ mq_rebuild_queues(void)
 	PG_TRY();
 	{
 		if (!rebuild)
+		{
+			/* What we have mapped may have been deleted or replaced. */
+			mq_file_forget_each(NULL);
 			begin();
+		}
 		finished = run_slice();
 	}
 	PG_CATCH();
@@ -292,7 +312,7 @@ mq_rebuild_store(bool asked)
 
 	indexing = false;
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
-	if (mq_indexer_catch_up(SLICE_BYTES) && mq_write_back_for_mark())
+	if (mq_indexer_catch_up(STEP_BYTES) && mq_write_back_for_mark())
 	{
 		mq_gate_mark();
 		return true;

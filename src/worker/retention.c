@@ -6,6 +6,9 @@
  *	  offset to it.  From then on no message before it can become pending.
  * 2. Copy forward what is still waiting there (carry.c).
  * 3. Move log_start, and make a mark, which deletes the files.
+ *
+ * Every loop yields.  A crash before the mark leaves the old start, and copies
+ * that have retired their originals.
  */
 #include "postgres.h"
 
@@ -26,6 +29,7 @@
 #include "worker/retention.h"
 #include "worker/verdict.h"
 #include "worker/write_back.h"
+#include "yield.h"
 
 /* Each step reads the entries of about so much of the commitlog. */
 #define STEP_BYTES ((uint64) 1024 * 1024 * 1024)
@@ -37,6 +41,17 @@ typedef struct Keeper
 	MqTopic *topic;
 	char group[NAMEDATALEN];
 } Keeper;
+
+typedef struct Retention
+{
+	bool is_running;  /* the last slice left work, and did not fail */
+	uint64 limit;	  /* the log's end when the run began, before its copies */
+	uint64 new_start; /* the queues have been raised to it */
+	uint64
+		trimmed_at; /* "applied" when the internal queues were last trimmed */
+} Retention;
+
+static Retention retention;
 
 /*
  * When the file before a position was finished.  Store times never go back, so
@@ -90,7 +105,10 @@ position_of(MqTopic *topic, int queue, int64 offset)
 		MqEntry entry;
 		MqDamage ignored;
 		const MqRecord *record;
-		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
+		MqFound found;
+
+		mq_yield_at_step(offset);
+		found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 
 		/* A damaged prepared message is never retired, and would stay for ever. */
 		if (found == MQ_FOUND && queue < 0 &&
@@ -140,6 +158,7 @@ find_keeper(Keeper *keeper)
 										 first_unread(topic, q, other.group));
 			if (other.position < keeper->position)
 				*keeper = other;
+			mq_yield();
 		}
 }
 
@@ -170,8 +189,12 @@ choose_start(uint64 limit)
 
 	limit = Min(limit, mq_get(&mq_shared->decided));
 	keeper.position = aged = end_of_older_files(mq_retention_s, limit);
-	if (aged > log_start)
-		find_keeper(&keeper);
+	if (aged <= log_start)
+	{
+		report_keeper(NULL, 0);
+		return log_start;
+	}
+	find_keeper(&keeper);
 
 	start = Max(keeper.position - keeper.position % file_size,
 				end_of_older_files(mq_max_retention_s, aged));
@@ -181,6 +204,7 @@ choose_start(uint64 limit)
 	{
 		uint64 prepared = position_of(topic, MQ_PREPARED_QUEUE, 0);
 
+		mq_yield();
 		if (prepared >= start)
 			continue;
 		keeper = (Keeper){.position = prepared, .topic = topic};
@@ -201,58 +225,79 @@ expire_queues(uint64 position, bool internal)
 
 /* One step towards a new start; true if there is no more to do for now. */
 static bool
-advance(uint64 limit)
+advance(void)
 {
-	static uint64 new_start;
 	MqCarried carried;
 
-	if (new_start <= mq_get(&mq_shared->log_start))
+	if (retention.new_start <= mq_get(&mq_shared->log_start))
 	{
-		uint64 start = choose_start(limit);
+		uint64 start = choose_start(retention.limit);
 
 		if (start <= mq_get(&mq_shared->log_start))
 			return true;
 		expire_queues(start, false);
-		new_start = start;
+		retention.new_start = start;
 	}
-	carried = mq_carry_forward(new_start);
+	carried = mq_carry_forward(retention.new_start);
 	if (carried != MQ_CARRIED_ALL)
 		return carried == MQ_CARRY_BLOCKED;
 	if (!mq_write_back_for_mark())
 		return false;
 
-	expire_queues(new_start, true);
-	mq_publish(&mq_shared->log_start, new_start);
+	expire_queues(retention.new_start, true);
+	mq_publish(&mq_shared->log_start, retention.new_start);
 	mq_mark_wanted = true;
 	MQ_FAULT("expire_before_mark");
 	mq_gate_mark();
 	return false;
 }
 
+/* So that mq_expire() covers all that had ended when it was called. */
+static void
+catch_up_on_outcomes(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	while (mq_get(&mq_shared->decided) < applied && !mq_decide(true))
+		mq_yield();
+	(void) mq_settle_new_topics(true);
+}
+
+/* Only applying a record makes a hole, so an idle store has none to trim. */
+static void
+trim_topics(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	if (applied == retention.trimmed_at)
+		return;
+	mq_foreach_topic(topic)
+	{
+		mq_trim_internal_queues(topic);
+		mq_yield();
+	}
+	retention.trimmed_at = applied;
+}
+
 bool
 mq_expire_files(bool asked)
 {
-	/* Where the log ended when this run began: it does not chase its copies. */
-	static uint64 limit;
-	static bool running;
-	bool resumed = running;
+	bool resumed = retention.is_running;
 
+	retention.is_running = false;
+
+	/* A rebuild is reading the files.  Whoever has asked waits for its end. */
 	if (mq_rebuild_is_running())
-		return true;
-	running = false;
+		return !asked;
 	if (!resumed)
 	{
-		if (asked && mq_get(&mq_shared->decided) < mq_get(&mq_shared->applied))
-			while (!mq_decide(true))
-				;
 		if (asked)
-			(void) mq_settle_new_topics(true);
-		mq_foreach_topic(topic)
-			mq_trim_internal_queues(topic);
-		limit = mq_get(&mq_shared->applied);
+			catch_up_on_outcomes();
+		trim_topics();
+		retention.limit = mq_get(&mq_shared->applied);
 	}
-	running = !advance(limit) || (asked && !mq_write_back_for_mark());
-	if (!running && asked)
+	retention.is_running = !advance() || (asked && !mq_write_back_for_mark());
+	if (!retention.is_running && asked)
 		mq_gate_mark();
-	return !running;
+	return !retention.is_running;
 }

@@ -14,13 +14,14 @@
 #include "utils/timestamp.h"
 
 #include "log/apply.h"
-#include "log/request.h"
+#include "log/ring.h"
 #include "log/sweep.h"
 #include "log/topic.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
 #include "worker/space.h"
+#include "yield.h"
 
 #define MEASURE_FILES_MS 1000
 #define AMPLE_BYTES (1024 * MQ_MEGABYTE)
@@ -64,18 +65,24 @@ measure_free_bytes(void)
 	return bytes;
 }
 
+/* A mark measures the files too, after it has deleted any. */
 bool
 mq_measure_space(bool asked)
 {
 	static TimestampTz measured_at;
+	static uint64 measured_progress;
 	TimestampTz now = GetCurrentTimestamp();
+	uint64 progress = mq_get(&mq_shared->applied) +
+					  mq_get(&mq_shared->indexed);
 
 	(void) measure_free_bytes();
 	if (asked ||
-		TimestampDifferenceExceeds(measured_at, now, MEASURE_FILES_MS))
+		(progress != measured_progress &&
+		 TimestampDifferenceExceeds(measured_at, now, MEASURE_FILES_MS)))
 	{
 		mq_measure_derived_files();
 		measured_at = now;
+		measured_progress = progress;
 	}
 	return true;
 }
@@ -124,14 +131,28 @@ allocate_commitlog(uint64 wanted)
 }
 
 static void
-allocate_wanted_entries(void)
+allocate_for_topic(MqTopic *topic, bool yields)
+{
+	mq_foreach_queue(q, topic)
+	{
+		allocate_entries(topic, q);
+		if (!yields || !mq_yield_is_due())
+			continue;
+
+		/* No other job does this, and senders would wait for all the rest. */
+		allocate_commitlog(0);
+		mq_yield();
+	}
+}
+
+static void
+allocate_wanted_entries(bool yields)
 {
 	mq_room_wanted = false;
 	mq_foreach_topic(topic)
 		if (pg_atomic_read_u32(&topic->wants_room) != 0 &&
 			pg_atomic_exchange_u32(&topic->wants_room, 0) != 0)
-			mq_foreach_queue(q, topic)
-				allocate_entries(topic, q);
+			allocate_for_topic(topic, yields);
 }
 
 bool
@@ -148,12 +169,15 @@ mq_make_room(bool asked)
 		(void) measure_free_bytes();
 	}
 	if (asked || mq_room_wanted)
-		allocate_wanted_entries();
+		allocate_wanted_entries(true);
 	allocate_commitlog(wanted);
 	return true;
 }
 
-/* Just what the worker's append has stalled for: it may be about to free more. */
+/*
+ * Just what the worker's append has stalled for: it may be about to free more.
+ * Does not yield, or a timer could retire an entry that this append retires.
+ */
 void
 mq_make_own_room(void)
 {
@@ -161,7 +185,7 @@ mq_make_own_room(void)
 
 	mq_shared->wanted_by_worker = 0;
 	allocate_up_to(wanted);
-	allocate_wanted_entries();
+	allocate_wanted_entries(false);
 }
 
 /* A message that falls due is written again, which must not fill the disk. */
@@ -172,26 +196,4 @@ mq_may_release_messages(void)
 
 	return mq_get(&mq_shared->free_bytes) >=
 		   Max(floor, 2 * mq_reserve_bytes());
-}
-
-/*
- * Make room in the middle of a mark, which must not fail for it: so only while
- * there is plenty of space and nothing has gone wrong.
- */
-void
-mq_serve_room_meanwhile(void)
-{
-	static bool failed;
-	MqRequestQueue *queue = &mq_shared->requests[MQ_REQUEST_ROOM];
-	uint64 ticket = mq_get(&queue->asked);
-	bool asked = ticket > mq_get(&queue->served);
-
-	if (failed || mq_state() != MQ_OPEN ||
-		measure_free_bytes() < 8 * MQ_RING_BYTES)
-		return;
-	failed = true;
-	(void) mq_make_room(asked);
-	failed = false;
-	if (asked)
-		mq_request_answer(MQ_REQUEST_ROOM, ticket, NULL);
 }

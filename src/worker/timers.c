@@ -18,10 +18,10 @@
 #include "worker/judge.h"
 #include "worker/space.h"
 #include "worker/timers.h"
+#include "yield.h"
 
 #define MIN_CAPACITY 1024
-#define LOADS_PER_SLICE 100000
-#define FIRES_PER_SLICE 2000
+#define PURGES_PER_SLICE 20000
 #define PARKED_MS 10
 
 typedef struct Timer
@@ -42,7 +42,10 @@ typedef struct TimerList
 typedef struct Timers
 {
 	TimerList heap;
-	int64 stale; /* about so many in the heap name no entry */
+	uint64 loaded_at; /* "applied" when entries were last loaded */
+	int64 stale;	  /* about so many in the heap name no entry */
+	size_t
+		unpurged; /* the heap before this index has yet to be searched for them */
 
 	/* Taken from the heap, and put back if the append fails. */
 	TimerList firing;
@@ -80,36 +83,42 @@ is_before(const Timer *a, const Timer *b)
 	return a->due != b->due ? a->due < b->due : a->origin < b->origin;
 }
 
+/* Put a timer into the gap at an index, or wherever it sifts to from there. */
 static void
-push(Timer timer)
+settle(size_t at, Timer timer)
 {
-	size_t at = timers.heap.count;
+	Timer *items = timers.heap.items;
+	size_t count = timers.heap.count;
 
-	add(&timers.heap, timer);
-	for (; at > 0 && is_before(&timer, &timers.heap.items[(at - 1) / 2]);
+	for (; at > 0 && is_before(&timer, &items[(at - 1) / 2]);
 		 at = (at - 1) / 2)
-		timers.heap.items[at] = timers.heap.items[(at - 1) / 2];
-	timers.heap.items[at] = timer;
+		items[at] = items[(at - 1) / 2];
+	for (size_t child = 2 * at + 1; child < count;
+		 at = child, child = 2 * at + 1)
+	{
+		if (child + 1 < count && is_before(&items[child + 1], &items[child]))
+			child++;
+		if (!is_before(&items[child], &timer))
+			break;
+		items[at] = items[child];
+	}
+	items[at] = timer;
 }
 
 static void
-pop(void)
+push(Timer timer)
+{
+	add(&timers.heap, timer);
+	settle(timers.heap.count - 1, timer);
+}
+
+static void
+remove_at(size_t at)
 {
 	Timer last = timers.heap.items[--timers.heap.count];
-	size_t at = 0;
 
-	for (size_t child = 1; child < timers.heap.count;
-		 at = child, child = 2 * at + 1)
-	{
-		if (child + 1 < timers.heap.count &&
-			is_before(&timers.heap.items[child + 1],
-					  &timers.heap.items[child]))
-			child++;
-		if (!is_before(&timers.heap.items[child], &last))
-			break;
-		timers.heap.items[at] = timers.heap.items[child];
-	}
-	timers.heap.items[at] = last;
+	if (at < timers.heap.count)
+		settle(at, last);
 }
 
 static void
@@ -125,7 +134,7 @@ void
 mq_timers_reset(void)
 {
 	timers.heap.count = timers.firing.count = timers.parked.count = 0;
-	timers.stale = 0;
+	timers.stale = timers.unpurged = 0;
 	mq_foreach_topic(topic)
 		mq_queue(topic, MQ_DELAYED_QUEUE)->timer_offset = 0;
 	mq_timers_wanted = true;
@@ -138,35 +147,65 @@ mq_timers_note_stale(int64 count)
 	timers.stale += count;
 }
 
+/*
+ * Drop some stale timers, from the end of the heap towards its root.  Those
+ * that move past the search between two slices just stay until they are due.
+ */
+static void
+purge(void)
+{
+	if (timers.unpurged == 0 &&
+		timers.stale > (int64) timers.heap.count / 8 + MIN_CAPACITY)
+	{
+		timers.unpurged = timers.heap.count;
+		timers.stale = 0;
+	}
+	for (int i = 0; i < PURGES_PER_SLICE; i++)
+	{
+		const Timer *timer;
+		MqTopic *topic;
+
+		timers.unpurged = Min(timers.unpurged, timers.heap.count);
+		if (timers.unpurged == 0)
+			return;
+		timer = &timers.heap.items[timers.unpurged - 1];
+		topic = mq_topic_by_id(timer->topic);
+		if (topic && timer->offset >= mq_queue_min(topic, MQ_DELAYED_QUEUE))
+			timers.unpurged--;
+		else
+			remove_at(timers.unpurged - 1);
+	}
+}
+
 static void
 shrink(void)
 {
-	if (timers.stale > (int64) timers.heap.count / 8 + MIN_CAPACITY)
-	{
-		size_t count = timers.heap.count;
-
-		timers.heap.count = 0;
-		for (size_t i = 0; i < count; i++)
-		{
-			Timer timer = timers.heap.items[i];
-			MqTopic *topic = mq_topic_by_id(timer.topic);
-
-			if (topic && timer.offset >= mq_queue_min(topic, MQ_DELAYED_QUEUE))
-				push(timer);
-		}
-		timers.stale = 0;
-	}
 	if (timers.heap.capacity >
 		timers.heap.count + timers.heap.count / 3 + MIN_CAPACITY)
 		resize(&timers.heap,
 			   timers.heap.count + timers.heap.count / 8 + MIN_CAPACITY);
 }
 
-/* False if there are more entries to load. */
-static bool
-load(void)
+/*
+ * How many delayed messages can have come since the last call.  No timer fires
+ * until all are loaded, so loading must not fall behind the senders.
+ */
+static uint64
+arrivals(void)
 {
-	int budget = LOADS_PER_SLICE;
+	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 bytes = timers.loaded_at != 0 ? applied - timers.loaded_at : 0;
+
+	timers.loaded_at = applied;
+	return Min(bytes, MQ_RING_BYTES) /
+		   (sizeof(MqRecord) + sizeof(MqRoute) + sizeof(MqMessageHead));
+}
+
+/* Load at least a quota of entries; false if there are more. */
+static bool
+load(uint64 quota)
+{
+	uint64 loaded = 0;
 
 	mq_foreach_topic(topic)
 	{
@@ -180,7 +219,7 @@ load(void)
 			const MqRecord *record;
 			const MqRoute *route;
 
-			if (budget-- == 0)
+			if (++loaded % 16 == 0 && loaded > quota && mq_yield_is_due())
 				return false;
 			record = mq_queue_waiting_record(topic, MQ_DELAYED_QUEUE,
 											 queue->timer_offset);
@@ -194,7 +233,8 @@ load(void)
 	return true;
 }
 
-static void
+/* Returns what it counts against the budget. */
+static int
 take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 {
 	Timer timer = timers.heap.items[0];
@@ -205,6 +245,7 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 									 NULL;
 	MqFate fate = MQ_ABORTED;
 	MqMessage message;
+	int cost = record ? mq_release_cost(topic, record) : 1;
 
 	if (record)
 	{
@@ -225,7 +266,8 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 		mq_add_successor(records, record, false);
 		add(&timers.firing, timer);
 	}
-	pop();
+	remove_at(0);
+	return cost;
 }
 
 /* One commit may be stalled for good, so the others are retried by time. */
@@ -243,13 +285,14 @@ mq_fire_timers(bool asked)
 	StringInfoData records;
 	MqJudge judge;
 	TimestampTz now;
-	int budget = FIRES_PER_SLICE;
+	int budget = MQ_BATCH_RECORDS;
 
 	(void) asked;
-	if (mq_timers_wanted && !load())
+	if (mq_timers_wanted && !load(arrivals()))
 		return false;
 	mq_timers_wanted = false;
 	put_back(&timers.firing);
+	purge();
 	shrink();
 	if ((timers.heap.count == 0 && timers.parked.count == 0) ||
 		!mq_may_release_messages())
@@ -263,8 +306,8 @@ mq_fire_timers(bool asked)
 		put_back(&timers.parked);
 	initStringInfo(&records);
 	while (timers.heap.count > 0 && timers.heap.items[0].due <= now &&
-		   budget-- > 0 && records.len < MQ_BATCH_BYTES)
-		take_first(&records, &judge, now);
+		   budget > 0 && records.len < MQ_BATCH_BYTES)
+		budget -= take_first(&records, &judge, now);
 	if (records.len > 0)
 	{
 		MQ_FAULT("fire_before");

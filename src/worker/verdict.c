@@ -18,6 +18,7 @@
 #include "worker/append.h"
 #include "worker/judge.h"
 #include "worker/verdict.h"
+#include "yield.h"
 
 #define RECORDS_PER_SLICE 200000
 
@@ -57,7 +58,10 @@ report_running(uint64 xid)
 	previous = xid;
 }
 
-/* True if it stopped at the end or at a running transaction. */
+/*
+ * True if it stopped at the end or at a running transaction.  A yield may
+ * renew the judge's snapshot, which only lets more transactions end.
+ */
 static bool
 collect(Verdict *verdict)
 {
@@ -84,6 +88,7 @@ collect(Verdict *verdict)
 		verdict->head.to = scan.position;
 		if (count >= RECORDS_PER_SLICE || verdict->ops.len >= MQ_BATCH_BYTES)
 			return false;
+		mq_yield_at_step(count);
 	}
 	report_running(0);
 	return true;
@@ -125,30 +130,41 @@ mq_decide(bool asked)
 	return finished;
 }
 
+static void
+settle_topic(MqTopic *topic, MqJudge *judge, StringInfo ops)
+{
+	MqFate fate;
+
+	if (topic->head.creator == InvalidTransactionId)
+		return;
+	if (!judge->snapshot)
+		*judge = mq_worker_judge();
+	fate = mq_fate_of_xid(judge, mq_widen_xid(topic->head.creator));
+	if (fate == MQ_COMMITTED)
+		topic->head.creator = InvalidTransactionId;
+	else if (fate == MQ_ABORTED && ops->len < MQ_BATCH_BYTES)
+		mq_op_add(ops, &(MqOp){.kind = MQ_OP_DROP_TOPIC, .topic = topic->id},
+				  "");
+}
+
 /* A topic enters the store before its CREATE commits: drop it if that fails. */
 bool
 mq_settle_new_topics(bool asked)
 {
+	static uint32 settled_id; /* no topic up to it has a creator */
+	bool all_settled = true;
 	MqJudge judge = {0};
 	StringInfoData ops;
 
 	(void) asked;
 	initStringInfo(&ops);
-	mq_foreach_topic(topic)
+	for (MqTopic *topic = mq_topic_after(settled_id); topic;
+		 topic = mq_topic_after(topic->id))
 	{
-		MqFate fate;
-
-		if (topic->head.creator == InvalidTransactionId)
-			continue;
-		if (!judge.snapshot)
-			judge = mq_worker_judge();
-		fate = mq_fate_of_xid(&judge, mq_widen_xid(topic->head.creator));
-		if (fate == MQ_COMMITTED)
-			topic->head.creator = InvalidTransactionId;
-		else if (fate == MQ_ABORTED && ops.len < MQ_BATCH_BYTES)
-			mq_op_add(&ops,
-					  &(MqOp){.kind = MQ_OP_DROP_TOPIC, .topic = topic->id},
-					  "");
+		settle_topic(topic, &judge, &ops);
+		all_settled &= topic->head.creator == InvalidTransactionId;
+		if (all_settled)
+			settled_id = topic->id;
 	}
 	mq_worker_append_ops(&ops);
 	return true;

@@ -9,6 +9,9 @@
  * A job does one bounded slice of its work and returns true if there is no
  * more for now.  It may fail at any point with an ERROR, and is then started
  * again later.  "asked" says that a backend is waiting for it.
+ *
+ * The urgent jobs are those that sends, reads and timers wait for.  They also
+ * run in the middle of any other job that yields: see yield.h.
  */
 #include "postgres.h"
 
@@ -27,6 +30,7 @@
 
 #include "log/indexer.h"
 #include "log/request.h"
+#include "log/ring.h"
 #include "log/state.h"
 #include "settings.h"
 #include "worker/gate.h"
@@ -39,6 +43,7 @@
 #include "worker/verdict.h"
 #include "worker/worker.h"
 #include "worker/write_back.h"
+#include "yield.h"
 
 #define WORKER_NAME "mqstore worker"
 #define ROUND_MS 50
@@ -48,6 +53,10 @@
 #define EVERY_ROUND 0
 #define WHEN_ASKED (-1)
 #define NO_REQUEST MQ_REQUESTS
+#define URGENT true
+#define IN_TURN false
+
+#define INDEX_STEP_BYTES ((uint64) 256 * 1024)
 
 typedef enum Phase
 {
@@ -63,13 +72,16 @@ typedef struct Job
 	Phase phase;
 	int interval_ms;
 	MqRequest request;
+	bool is_urgent;
 } Job;
 
 typedef struct JobState
 {
 	TimestampTz ran_at;
 	TimestampTz due;
-	uint64 ticket; /* the requests that this run answers */
+	uint64 ticket;		   /* the requests that this run answers */
+	MemoryContext context; /* reset after each run */
+	bool running;
 	bool unfinished;
 	bool failed;
 } JobState;
@@ -78,23 +90,27 @@ static bool drain(bool asked);
 static bool update_index(bool asked);
 
 static const Job jobs[] = {
-	{drain, NULL, GATED, EVERY_ROUND, NO_REQUEST},
-	{mq_open_store, NULL, ALWAYS, EVERY_ROUND, MQ_REQUEST_CREATE},
-	{mq_measure_space, NULL, GATED, ROUND_MS, NO_REQUEST},
-	{mq_make_room, NULL, OPEN, EVERY_ROUND, MQ_REQUEST_ROOM},
-	{mq_fire_timers, NULL, OPEN, EVERY_ROUND, NO_REQUEST},
-	{mq_finish_prepared, NULL, OPEN, ROUND_MS, MQ_REQUEST_PREPARED},
-	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST},
-	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST},
-	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST},
-	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST},
-	{mq_expire_files, "expiring messages", OPEN, 1000, MQ_REQUEST_EXPIRE},
-	{mq_rebuild_store, "rebuilding", OPEN, WHEN_ASKED, MQ_REQUEST_REBUILD},
-	{mq_gate_round, NULL, GATED, EVERY_ROUND, MQ_REQUEST_FLUSH},
+	{drain, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
+	{mq_open_store, NULL, ALWAYS, EVERY_ROUND, MQ_REQUEST_CREATE, IN_TURN},
+	{mq_measure_space, NULL, GATED, ROUND_MS, NO_REQUEST, IN_TURN},
+	{mq_make_room, NULL, OPEN, EVERY_ROUND, MQ_REQUEST_ROOM, URGENT},
+	{mq_fire_timers, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
+	{mq_finish_prepared, NULL, OPEN, ROUND_MS, MQ_REQUEST_PREPARED, URGENT},
+	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
+	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
+	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
+	{mq_expire_files, "expiring messages", OPEN, 1000, MQ_REQUEST_EXPIRE,
+	 IN_TURN},
+	{mq_rebuild_store, "rebuilding", OPEN, WHEN_ASKED, MQ_REQUEST_REBUILD,
+	 IN_TURN},
+	{mq_gate_round, NULL, GATED, EVERY_ROUND, MQ_REQUEST_FLUSH, IN_TURN},
 };
 
 static JobState job_states[lengthof(jobs)];
-static MemoryContext job_context;
+
+/* An ERROR may have left files open, and scans of hash tables. */
+static bool needs_cleanup;
 
 void
 mq_worker_register(void)
@@ -120,24 +136,36 @@ drain(bool asked)
 	return true;
 }
 
-/* More than a drain can bring, so that the index does not fall behind. */
+/*
+ * All that was applied since the last time, so that the index does not fall
+ * behind, and then as much of any backlog as a slice allows.
+ */
 static bool
 update_index(bool asked)
 {
+	static uint64 last_applied;
+	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 bytes = last_applied != 0 ? applied - last_applied : 0;
+
 	(void) asked;
-	return mq_indexer_catch_up(MQ_RING_BYTES + MQ_RING_BYTES / 4);
+	last_applied = applied;
+	bytes = Min(bytes, MQ_RING_BYTES);
+	for (; !mq_indexer_catch_up(bytes + INDEX_STEP_BYTES); bytes = 0)
+		if (mq_yield_is_due())
+			return false;
+	return true;
 }
 
 /* What aborting a transaction would do.  A lasting error is logged once. */
 static ErrorData *
-recover_from_error(bool failed_before)
+recover_from_error(const JobState *state)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	ErrorData *error;
 
-	MemoryContextSwitchTo(job_context);
+	MemoryContextSwitchTo(state->context);
 	error = CopyErrorData();
-	if (!failed_before || strncmp(mq_status().last_error, error->message,
+	if (!state->failed || strncmp(mq_status().last_error, error->message,
 								  MQ_ERROR_SIZE - 1) != 0)
 		EmitErrorReport();
 	FlushErrorState();
@@ -145,8 +173,7 @@ recover_from_error(bool failed_before)
 	ConditionVariableCancelSleep();
 	pgstat_report_wait_end();
 	XLogResetInsertion();
-	AtEOXact_Files(false);
-	AtEOXact_HashTables(false);
+	needs_cleanup = true;
 	if (error->sqlerrcode == ERRCODE_DISK_FULL)
 		mq_release_ballast();
 
@@ -157,21 +184,28 @@ recover_from_error(bool failed_before)
 	return error;
 }
 
+/* The error is in the job's memory context. */
 static ErrorData *
 try_job(const Job *job, JobState *state, bool asked)
 {
+	MemoryContext caller = MemoryContextSwitchTo(state->context);
 	ErrorData *volatile error = NULL;
 
+	Assert(!state->running);
+	state->running = true;
+	mq_begin_slice();
 	PG_TRY();
 	{
 		state->unfinished = !job->run(asked);
 	}
 	PG_CATCH();
 	{
-		error = recover_from_error(state->failed);
+		error = recover_from_error(state);
 		state->unfinished = false;
 	}
 	PG_END_TRY();
+	state->running = false;
+	MemoryContextSwitchTo(caller);
 
 	/* Hold back nobody's vacuum. */
 	MyProc->xmin = InvalidTransactionId;
@@ -210,7 +244,7 @@ run_job(const Job *job, JobState *state, TimestampTz now)
 	state->due = TimestampTzPlusMilliseconds(now, error && job->run != drain ?
 													  RETRY_MS :
 													  job->interval_ms);
-	MemoryContextReset(job_context);
+	MemoryContextReset(state->context);
 }
 
 /* Jobs that append count on finding their earlier records applied. */
@@ -223,32 +257,66 @@ may_run(const Job *job)
 	return job->phase == ALWAYS || mq_gate_is_closed();
 }
 
-/* Returns how long the worker may sleep. */
-static long
-run_round(void)
+static bool
+takes_part(size_t number, bool only_urgent)
+{
+	return (jobs[number].is_urgent || !only_urgent) &&
+		   !job_states[number].running;
+}
+
+static void
+run_jobs(bool only_urgent)
 {
 	TimestampTz now = GetCurrentTimestamp();
-	bool unfinished = false;
-	long sleep_ms;
 
 	/* Before the drain, so that an answer covers what its asker appended. */
 	for (size_t i = 0; i < lengthof(jobs); i++)
-		if (jobs[i].request != NO_REQUEST && !job_states[i].unfinished)
+		if (takes_part(i, only_urgent) && jobs[i].request != NO_REQUEST &&
+			!job_states[i].unfinished)
 			job_states[i].ticket = mq_get(
 				&mq_shared->requests[jobs[i].request].asked);
 
 	for (size_t i = 0; i < lengthof(jobs); i++)
+		if (takes_part(i, only_urgent) && may_run(&jobs[i]))
+			run_job(&jobs[i], &job_states[i], now);
+}
+
+static void
+run_urgent_jobs(void)
+{
+	run_jobs(true);
+}
+
+static bool
+has_more_to_do(const Job *job, const JobState *state)
+{
+	return may_run(job) &&
+		   (state->unfinished ||
+			(job->request != NO_REQUEST &&
+			 state->ticket <
+				 mq_get(&mq_shared->requests[job->request].asked)));
+}
+
+/* Returns how long the worker may sleep. */
+static long
+run_round(void)
+{
+	TimestampTz now;
+	long sleep_ms;
+
+	run_jobs(false);
+
+	/* Only now: a job that has yielded may have had some of its own. */
+	if (needs_cleanup)
 	{
-		if (!may_run(&jobs[i]))
-			continue;
-		run_job(&jobs[i], &job_states[i], now);
-		unfinished |= job_states[i].unfinished;
-		unfinished |= jobs[i].request != NO_REQUEST &&
-					  job_states[i].ticket <
-						  mq_get(&mq_shared->requests[jobs[i].request].asked);
+		AtEOXact_Files(false);
+		AtEOXact_HashTables(false);
+		needs_cleanup = false;
 	}
-	if (unfinished)
-		return 0;
+
+	for (size_t i = 0; i < lengthof(jobs); i++)
+		if (has_more_to_do(&jobs[i], &job_states[i]))
+			return 0;
 	if (!mq_gate_is_closed())
 		return RETRY_MS;
 
@@ -285,12 +353,21 @@ check_exit(int code, Datum argument)
 	announce(0, NULL);
 }
 
+static MemoryContext
+create_job_context(void)
+{
+	return AllocSetContextCreate(TopMemoryContext, "mqstore job",
+								 ALLOCSET_DEFAULT_SIZES);
+}
+
 static void
 close_store(void)
 {
-	static const Job last_verdict = {mq_decide, NULL, OPEN, 0, NO_REQUEST};
+	static const Job last_verdict = {.run = mq_decide};
 	bool was_open = mq_state() == MQ_OPEN;
 
+	/* Nothing may be written after the last mark has begun. */
+	mq_yield_to(NULL);
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	if (was_open)
 		mq_set_state(MQ_CLOSED);
@@ -299,10 +376,10 @@ close_store(void)
 	/* Worth having, since pg_xact may be gone by the next start. */
 	if (was_open)
 	{
-		JobState state = {0};
+		JobState state = {.context = create_job_context()};
 
 		while (!try_job(&last_verdict, &state, true) && state.unfinished)
-			MemoryContextReset(job_context);
+			MemoryContextReset(state.context);
 	}
 	mq_gate_leave();
 }
@@ -321,9 +398,9 @@ mq_worker_main(Datum argument)
 	pgstat_report_appname("mqstore");
 	pgstat_report_activity(STATE_IDLE, "waiting for work");
 
-	job_context = AllocSetContextCreate(TopMemoryContext, "mqstore job",
-										ALLOCSET_DEFAULT_SIZES);
-	MemoryContextSwitchTo(job_context);
+	for (size_t i = 0; i < lengthof(jobs); i++)
+		job_states[i].context = create_job_context();
+	MemoryContextSwitchTo(create_job_context());
 	mq_file_become_writer();
 	mq_state_load();
 	before_shmem_exit(check_exit, 0);
@@ -332,6 +409,7 @@ mq_worker_main(Datum argument)
 	pg_atomic_write_u32(&mq_shared->apply_failing, 0);
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
 	announce(MyProcPid, MyLatch);
+	mq_yield_to(run_urgent_jobs);
 
 	while (!ShutdownRequestPending && !(events & WL_POSTMASTER_DEATH))
 	{

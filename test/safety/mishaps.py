@@ -17,7 +17,7 @@ POINTS = {
     None: ["append_before", "append_after_wal", "append_after", "commit_before", "commit_after",
            "apply_before", "apply_after_write", "apply_after", "verdict_before", "verdict_after",
            "file_create", "file_extend", "index_roll", "fire_before", "fire_after"],
-    "CHECKPOINT": ["mark_before", "mark_after_wal", "mark_after_sync", "mark_after_checkpoint",
+    "CHECKPOINT": ["mark_before", "mark_ring_paused", "mark_after_wal", "mark_after_sync", "mark_after_checkpoint",
                    "checkpoint_before_rename"],
     "SELECT mq_expire()": ["expire_before_mark", "delete_before", "delete_after", "carry_before", "carry_after"],
     "SELECT mq_rebuild()": ["rebuild_slice"],
