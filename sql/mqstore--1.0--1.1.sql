@@ -14,6 +14,12 @@
 ALTER TABLE mq_group_settings
     ADD CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id);
 
+-- 1.0 let its trigger be disabled or dropped.
+CREATE OR REPLACE TRIGGER mq_group_settings_changed
+    AFTER INSERT OR UPDATE OR DELETE ON mq_group_settings
+    FOR EACH ROW EXECUTE FUNCTION mq_group_settings_changed();
+ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_group_settings_changed;
+
 -- Looking
 
 CREATE OR REPLACE VIEW mq_offsets AS

@@ -1,9 +1,11 @@
 /*
  * ddl.c
- *	  Following, and limiting, the DDL that touches topics.
+ *	  Following the DDL that touches topics.
  *
  * mq_create_topic() and a restored dump both come here as CREATE FOREIGN
  * TABLE, and every way of dropping one comes through the object access hook.
+ * That hook names the very object, and at the moment of the change.  Before
+ * or after the statement, an event trigger may have done anything.
  */
 #include "postgres.h"
 
@@ -19,129 +21,63 @@
 #include "foreign/foreign.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
-#include "utils/inval.h"
-#include "utils/lsyscache.h"
 #include "utils/rel.h"
-#include "utils/snapmgr.h"
-#include "utils/syscache.h"
 
 #include "api/ddl.h"
+#include "api/ddl_guard.h"
+#include "api/group_writes.h"
 #include "api/row.h"
 #include "api/topics.h"
 #include "backend/registry.h"
 #include "log/request.h"
 
+/* The innermost utility statement that is running. */
+typedef struct Running
+{
+	NodeTag tag;
+	Node *statement; /* a procedure that rolls back may free its own */
+	Oid new_topic;
+} Running;
+
 static object_access_hook_type next_access_hook;
 static ProcessUtility_hook_type next_utility_hook;
+static Running running;
 
-/* Tells a CREATE from one that IF NOT EXISTS has skipped. */
-static bool relation_was_created;
-
-static bool
-is_topic(Oid relation)
+static void
+refuse_new_topic(const CreateForeignTableStmt *statement)
 {
-	return get_rel_relkind(relation) == RELKIND_FOREIGN_TABLE &&
-		   mq_topic_queues(relation) > 0;
-}
-
-/* The topic that a statement names, or InvalidOid. */
-static Oid
-topic_named(const RangeVar *name)
-{
-	Oid relation = name ? RangeVarGetRelid(name, NoLock, true) : InvalidOid;
-
-	return OidIsValid(relation) && is_topic(relation) ? relation : InvalidOid;
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("foreign table \"%s\" cannot be a topic",
+				statement->base.relation->relname),
+		 errdetail(
+			 "A topic is in schema \"%s\", on server \"%s\", and has just the columns of mq_message.",
+			 MQ_SCHEMA, MQ_SERVER),
+		 errhint("Use mq_create_topic().")));
 }
 
 static void
-refuse_if_topic(const RangeVar *name)
+check_columns(Oid relation, const CreateForeignTableStmt *statement)
 {
-	if (OidIsValid(topic_named(name)))
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			 errmsg("cannot alter topic \"%s\" in this way", name->relname),
-			 errdetail(
-				 "A topic's columns, options and schema are fixed, and it takes no part in inheritance."),
-			 errhint("It can be renamed, or given another owner.")));
-}
+	Relation table = try_relation_open(relation, AccessShareLock);
+	TupleDesc descriptor;
 
-static void
-check_alter_table(const AlterTableStmt *statement)
-{
-	ListCell *cell;
-
-	foreach(cell, statement->cmds)
-	{
-		const AlterTableCmd *command = lfirst_node(AlterTableCmd, cell);
-
-		if (command->subtype == AT_AttachPartition)
-			refuse_if_topic(castNode(PartitionCmd, command->def)->name);
-		if (command->subtype == AT_AddInherit)
-			refuse_if_topic(castNode(RangeVar, command->def));
-		if (command->subtype != AT_ChangeOwner &&
-			!(command->subtype >= AT_EnableTrig &&
-			  command->subtype <= AT_DisableTrigUser))
-			refuse_if_topic(statement->relation);
-	}
-}
-
-static void
-check_statement(Node *statement)
-{
-	ListCell *cell;
-
-	switch (nodeTag(statement))
-	{
-		case T_AlterTableStmt:
-			check_alter_table((AlterTableStmt *) statement);
-			break;
-		case T_AlterObjectSchemaStmt:
-			refuse_if_topic(((AlterObjectSchemaStmt *) statement)->relation);
-			break;
-		case T_RenameStmt:
-			if (((RenameStmt *) statement)->renameType == OBJECT_COLUMN)
-				refuse_if_topic(((RenameStmt *) statement)->relation);
-			break;
-		case T_CreateStmt:
-		case T_CreateForeignTableStmt:
-			foreach(cell, ((CreateStmt *) statement)->inhRelations)
-				refuse_if_topic(lfirst(cell));
-			break;
-		default:
-			break;
-	}
-}
-
-static void
-check_new_topic(Oid relation, const CreateForeignTableStmt *statement)
-{
-	Relation table = relation_open(relation, NoLock);
-	TupleDesc descriptor = RelationGetDescr(table);
-	bool sound = mq_has_message_columns(descriptor, 0) &&
-				 !descriptor->constr && statement->base.inhRelations == NIL &&
-				 strcmp(statement->servername, MQ_SERVER) == 0 &&
-				 RelationGetNamespace(table) ==
-					 get_namespace_oid(MQ_SCHEMA, true);
-
-	for (int i = 0; sound && i < MQ_COLUMNS; i++)
-		sound = strcmp(NameStr(TupleDescAttr(descriptor, i)->attname),
-					   mq_column_name(i)) == 0;
-	if (!sound)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			 errmsg("foreign table \"%s\" cannot be a topic",
-					RelationGetRelationName(table)),
-			 errdetail(
-				 "A topic is in schema \"%s\", on server \"%s\", and has just the columns of mq_message.",
-				 MQ_SCHEMA, MQ_SERVER),
-			 errhint("Use mq_create_topic().")));
+	/* An event trigger has dropped it again. */
+	if (!table)
+		return;
+	descriptor = RelationGetDescr(table);
+	if (!mq_has_message_columns(descriptor, 0) || descriptor->constr)
+		refuse_new_topic(statement);
+	for (int i = 0; i < MQ_COLUMNS; i++)
+		if (strcmp(NameStr(TupleDescAttr(descriptor, i)->attname),
+				   mq_column_name(i)) != 0)
+			refuse_new_topic(statement);
 	relation_close(table, NoLock);
 }
 
 static bool
-has_other_topics(Oid relation)
+has_topics(void)
 {
 	Relation catalog = table_open(ForeignTableRelationId, AccessShareLock);
 	SysScanDesc scan = systable_beginscan(catalog, InvalidOid, false, NULL, 0,
@@ -150,37 +86,55 @@ has_other_topics(Oid relation)
 	bool found = false;
 
 	while (!found && (tuple = systable_getnext(scan)) != NULL)
-	{
-		Oid other = ((Form_pg_foreign_table) GETSTRUCT(tuple))->ftrelid;
-
-		found = other != relation && is_topic(other);
-	}
+		found = mq_is_topic(
+			((Form_pg_foreign_table) GETSTRUCT(tuple))->ftrelid);
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return found;
 }
 
+/* The catalog does not show the table yet. */
 static void
-topic_created(Oid relation, const CreateForeignTableStmt *statement)
+register_topic(Oid relation, const CreateForeignTableStmt *statement)
 {
+	MqTopicHead head = {.database = MyDatabaseId,
+						.relation = relation,
+						.queues = mq_queues_option(statement->options),
+						.creator = GetCurrentTransactionId()};
 	MqTopic *orphan;
 
-	check_new_topic(relation, statement);
-	mq_require_library();
-
 	/* A new store would make topics whose store is lost look merely empty. */
-	if (mq_state() == MQ_ABSENT && !has_other_topics(relation))
+	mq_require_library();
+	if (mq_state() == MQ_ABSENT && !has_topics())
 		(void) mq_request(MQ_REQUEST_CREATE, ERROR);
 	mq_require_open();
 
-	/* An earlier table with this OID may have been dropped unnoticed. */
+	/* The OID was free, so an earlier table that had it is gone. */
 	orphan = mq_topic_pin(MyDatabaseId, relation);
 	if (orphan)
 		mq_forget_now(list_make1(orphan));
 	mq_group_rows_delete(relation, NULL);
-	CommandCounterIncrement();
-	(void) mq_topic_for_writing(relation, true);
+
+	strlcpy(head.name, statement->base.relation->relname, NAMEDATALEN);
+	(void) mq_register_topic(&head, NIL);
 	mq_move_note_ddl();
+}
+
+static void
+foreign_table_created(Oid relation, const CreateForeignTableStmt *statement)
+{
+	const ForeignServer *server = GetForeignServerByName(statement->servername,
+														 true);
+
+	if (!server || !mq_is_our_wrapper(server->fdwid))
+		return;
+	if (strcmp(server->servername, MQ_SERVER) != 0 ||
+		statement->base.inhRelations != NIL ||
+		RangeVarGetCreationNamespace(statement->base.relation) !=
+			get_namespace_oid(MQ_SCHEMA, true))
+		refuse_new_topic(statement);
+	register_topic(relation, statement);
+	running.new_topic = relation;
 }
 
 /* Tell the store at commit, if it knows the topic. */
@@ -208,6 +162,25 @@ database_dropped(Oid database)
 }
 
 static void
+on_relation_access(ObjectAccessType access, Oid relation)
+{
+	if (access == OAT_POST_CREATE && running.tag == T_CreateForeignTableStmt)
+		foreign_table_created(relation,
+							  (CreateForeignTableStmt *) running.statement);
+	else if (access == OAT_POST_ALTER && running.tag == T_RenameStmt &&
+			 mq_is_topic(relation))
+		topic_changed(relation, MQ_OP_RENAME_TOPIC,
+					  ((RenameStmt *) running.statement)->newname);
+	else if (access == OAT_DROP && mq_is_topic(relation))
+	{
+		mq_group_rows_delete(relation, NULL);
+		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
+	}
+	else if (access == OAT_TRUNCATE)
+		mq_table_will_be_truncated(relation);
+}
+
+static void
 on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 				 void *argument)
 {
@@ -216,14 +189,12 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 	if (part != 0)
 		return;
 
-	if (catalog == RelationRelationId && access == OAT_POST_CREATE)
-		relation_was_created = true;
-	else if (catalog == RelationRelationId && access == OAT_DROP &&
-			 is_topic(object))
-	{
-		mq_group_rows_delete(object, NULL);
-		topic_changed(object, MQ_OP_DROP_TOPIC, "");
-	}
+	if (access == OAT_POST_ALTER &&
+		(running.tag == T_RenameStmt || running.tag == T_AlterFdwStmt ||
+		 running.tag == T_AlterObjectSchemaStmt))
+		mq_guard_alteration(catalog, object);
+	if (catalog == RelationRelationId)
+		on_relation_access(access, object);
 	else if (catalog == DatabaseRelationId && access == OAT_DROP)
 		database_dropped(object);
 	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE &&
@@ -232,27 +203,20 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 }
 
 static void
-after_statement(Node *statement, Oid renamed)
+after_statement(void)
 {
-	if (OidIsValid(renamed))
-		topic_changed(renamed, MQ_OP_RENAME_TOPIC,
-					  ((RenameStmt *) statement)->newname);
-	else if (IsA(statement, CreateForeignTableStmt) && relation_was_created)
+	if (OidIsValid(running.new_topic))
 	{
-		CreateForeignTableStmt *create = (CreateForeignTableStmt *) statement;
-		Oid relation;
-
 		CommandCounterIncrement();
-		relation = get_relname_relid(create->base.relation->relname,
-									 RangeVarGetCreationNamespace(
-										 create->base.relation));
-		if (is_topic(relation))
-			topic_created(relation, create);
+		check_columns(running.new_topic,
+					  (CreateForeignTableStmt *) running.statement);
 	}
+	else if (running.tag == T_AlterTableStmt)
+		mq_guard_group_trigger((AlterTableStmt *) running.statement);
 
 	/* So that the session's next send comes after the prepared ones. */
-	else if (IsA(statement, TransactionStmt) &&
-			 ((TransactionStmt *) statement)->kind ==
+	else if (running.tag == T_TransactionStmt &&
+			 ((TransactionStmt *) running.statement)->kind ==
 				 TRANS_STMT_COMMIT_PREPARED &&
 			 mq_shared->has_prepared && mq_state() == MQ_OPEN)
 		mq_request_briefly(MQ_REQUEST_PREPARED);
@@ -264,55 +228,24 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 		   QueryEnvironment *environment, DestReceiver *destination,
 		   QueryCompletion *completion)
 {
-	Node *statement = plan->utilityStmt;
-	NodeTag tag = nodeTag(statement);
-	Oid renamed = InvalidOid;
+	ProcessUtility_hook_type run = next_utility_hook ? next_utility_hook :
+													   standard_ProcessUtility;
+	Running outer = running;
 
-	check_statement(statement);
-	if (tag == T_CreateForeignTableStmt)
-		relation_was_created = false;
-	if (tag == T_RenameStmt &&
-		(((RenameStmt *) statement)->renameType == OBJECT_FOREIGN_TABLE ||
-		 ((RenameStmt *) statement)->renameType == OBJECT_TABLE))
-		renamed = topic_named(((RenameStmt *) statement)->relation);
-
-	(next_utility_hook ? next_utility_hook :
-						 standard_ProcessUtility)(plan, query, read_only_tree,
-												  context, parameters,
-												  environment, destination,
-												  completion);
-
-	/* A procedure that rolls back may have freed any other statement. */
-	if (tag == T_RenameStmt || tag == T_CreateForeignTableStmt ||
-		tag == T_TransactionStmt)
-		after_statement(statement, renamed);
-}
-
-/* Drop the topics of databases that are gone, and those gone from this one. */
-void
-mq_sweep_orphans(void)
-{
-	List *orphans = NIL;
-	ListCell *cell;
-
-	foreach(cell, mq_store_topics(InvalidOid))
+	mq_guard_statement(plan->utilityStmt);
+	running = (Running){nodeTag(plan->utilityStmt), plan->utilityStmt,
+						InvalidOid};
+	PG_TRY();
 	{
-		MqTopic *topic = lfirst(cell);
-		Oid database = topic->head.database;
-
-		/* Once the creator is known to have committed, we can see its work. */
-		if (TransactionIdIsValid(topic->head.creator))
-			continue;
-		AcceptInvalidationMessages();
-		InvalidateCatalogSnapshot();
-		if (database == MyDatabaseId ?
-				!is_topic(topic->head.relation) &&
-					!mq_is_being_dropped(topic) :
-				!SearchSysCacheExists1(DATABASEOID,
-									   ObjectIdGetDatum(database)))
-			orphans = lappend(orphans, topic);
+		run(plan, query, read_only_tree, context, parameters, environment,
+			destination, completion);
+		after_statement();
 	}
-	mq_forget_now(orphans);
+	PG_FINALLY();
+	{
+		running = outer;
+	}
+	PG_END_TRY();
 }
 
 void

@@ -1,11 +1,10 @@
 /*
  * ddl.h
- *	  Following, and limiting, the DDL that touches topics.
+ *	  Following the DDL that touches topics.
  */
 #ifndef MQ_DDL_H
 #define MQ_DDL_H
 
 extern void mq_ddl_install(void);
-extern void mq_sweep_orphans(void);
 
 #endif

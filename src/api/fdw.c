@@ -104,9 +104,8 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	if (!topic)
 	{
 		mq_check_message_columns(RelationGetDescr(target->ri_RelationDesc), 0);
-		topic = target->ri_FdwState =
-			mq_topic_for_writing(RelationGetRelid(target->ri_RelationDesc),
-								 false);
+		topic = target->ri_FdwState = mq_topic_for_writing(
+			RelationGetRelid(target->ri_RelationDesc));
 	}
 	slot_getallattrs(slot);
 	take_row(&send, slot, topic->head.queues);

@@ -86,11 +86,18 @@ check_columns(TupleDesc descriptor)
 							TABLE_NAME)));
 }
 
+/* InvalidOid in a database without the extension. */
+Oid
+mq_group_table(void)
+{
+	return get_relname_relid(TABLE_NAME, extension_schema());
+}
+
 /* NULL while the extension is being dropped. */
 static Relation
 open_table(LOCKMODE mode)
 {
-	Oid relation = get_relname_relid(TABLE_NAME, extension_schema());
+	Oid relation = mq_group_table();
 	Relation table = OidIsValid(relation) ? try_table_open(relation, mode) :
 											NULL;
 
@@ -99,7 +106,7 @@ open_table(LOCKMODE mode)
 	return table;
 }
 
-/* Over one group of a topic, or all for NULL. */
+/* Over one group of a topic; all its groups for NULL; all for InvalidOid. */
 static SysScanDesc
 begin_scan(Relation table, Oid topic, const char *name)
 {
@@ -113,7 +120,7 @@ begin_scan(Relation table, Oid topic, const char *name)
 	list_free(indexes);
 	return systable_beginscan(table, table->rd_pkindex,
 							  OidIsValid(table->rd_pkindex), NULL,
-							  name ? 2 : 1, keys);
+							  name ? 2 : OidIsValid(topic), keys);
 }
 
 static bool

@@ -21,6 +21,7 @@ typedef struct MqGroupRow
 	NameData role; /* empty for none */
 } MqGroupRow;
 
+extern Oid mq_group_table(void);
 extern MqGroupRow *mq_group_row_of(HeapTuple tuple, TupleDesc descriptor);
 extern List *mq_group_rows(Oid topic, const char *name);
 extern void mq_group_row_store(const MqGroupRow *row);

@@ -12,7 +12,7 @@
 #include "storage/procarray.h"
 #include "tcop/utility.h"
 
-#include "api/ddl.h"
+#include "api/orphans.h"
 #include "api/result.h"
 #include "backend/registry.h"
 #include "backend/verify.h"

@@ -6,15 +6,12 @@
 
 #include "access/xact.h"
 #include "catalog/pg_type.h"
-#include "commands/trigger.h"
-#include "storage/lmgr.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/jsonpath.h"
-#include "utils/rel.h"
 
 #include "api/args.h"
 #include "api/topics.h"
@@ -27,7 +24,6 @@ PG_FUNCTION_INFO_V1(mq_drop_consumer);
 PG_FUNCTION_INFO_V1(mq_seek);
 PG_FUNCTION_INFO_V1(mq_redrive);
 PG_FUNCTION_INFO_V1(mq_discard);
-PG_FUNCTION_INFO_V1(mq_group_settings_changed);
 
 #define DEFAULT_ATTEMPTS 17
 #define DEFAULT_RETRY_DELAYS \
@@ -356,46 +352,4 @@ Datum
 mq_discard(PG_FUNCTION_ARGS)
 {
 	return end_dead_letter(fcinfo, false);
-}
-
-static void
-follow_row(HeapTuple tuple, TupleDesc descriptor, bool deleted)
-{
-	MqGroupRow *row = mq_group_row_of(tuple, descriptor);
-	MqTopic *topic;
-
-	LockRelationOid(row->topic, RowShareLock);
-	if (mq_topic_queues(row->topic) == 0)
-		return;
-	CacheInvalidateRelcacheByRelid(row->topic);
-	topic = mq_topic_for_writing(row->topic, false);
-	if (deleted)
-	{
-		mq_lock_group(row->topic, row->group.name, MQ_OWN_GROUP);
-		mq_group_drop(topic, row->group.id);
-	}
-	else
-		mq_group_configure(topic, &row->group);
-}
-
-/* A restored dump fills the table with COPY; retention must hear of that. */
-Datum
-mq_group_settings_changed(PG_FUNCTION_ARGS)
-{
-	const TriggerData *trigger = (TriggerData *) fcinfo->context;
-
-	if (!CALLED_AS_TRIGGER(fcinfo) ||
-		!TRIGGER_FIRED_FOR_ROW(trigger->tg_event))
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
-			 errmsg(
-				 "mq_group_settings_changed() must be called as a row trigger")));
-	mq_require_library();
-	follow_row(TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ?
-				   trigger->tg_newtuple :
-				   trigger->tg_trigtuple,
-			   RelationGetDescr(trigger->tg_relation),
-			   TRIGGER_FIRED_BY_DELETE(trigger->tg_event));
-	return PointerGetDatum(NULL);
 }

@@ -152,17 +152,21 @@ mq_queues_option(List *options)
 						  MQ_QUEUES_OPTION, 1, MQ_MAX_QUEUES);
 }
 
+bool
+mq_is_our_wrapper(Oid wrapper)
+{
+	return strcmp(GetForeignDataWrapper(wrapper)->fdwname, MQ_SERVER) == 0;
+}
+
 static int
 read_queues(Oid relation)
 {
 	ForeignTable *table;
-	ForeignServer *server;
 
 	if (!SearchSysCacheExists1(FOREIGNTABLEREL, ObjectIdGetDatum(relation)))
 		return 0;
 	table = GetForeignTable(relation);
-	server = GetForeignServer(table->serverid);
-	if (strcmp(GetForeignDataWrapper(server->fdwid)->fdwname, MQ_SERVER) != 0)
+	if (!mq_is_our_wrapper(GetForeignServer(table->serverid)->fdwid))
 		return 0;
 	return mq_queues_option(table->options);
 }
@@ -176,6 +180,14 @@ mq_topic_queues(Oid relation)
 	if (entry->queues < 0)
 		entry->queues = read_queues(relation);
 	return entry->queues;
+}
+
+/* For any relation: only foreign tables enter the cache. */
+bool
+mq_is_topic(Oid relation)
+{
+	return get_rel_relkind(relation) == RELKIND_FOREIGN_TABLE &&
+		   mq_topic_queues(relation) > 0;
 }
 
 /* NULL if there is none.  Good until the next call into this file. */
@@ -229,7 +241,7 @@ mq_topic_for_reading(Oid relation)
 
 /* The store learns of a topic on first use: a template's copies have no CREATE. */
 MqTopic *
-mq_topic_for_writing(Oid relation, bool is_new)
+mq_topic_for_writing(Oid relation)
 {
 	MqTopicHead head = {.database = MyDatabaseId, .relation = relation};
 	MqTopic *topic;
@@ -239,7 +251,11 @@ mq_topic_for_writing(Oid relation, bool is_new)
 	if (likely(topic != NULL))
 		return topic;
 	head.queues = mq_topic_queues(relation);
-	head.creator = is_new ? GetCurrentTransactionId() : InvalidTransactionId;
+	if (head.queues == 0)
+		ereport(ERROR, (errcode(ERRCODE_WRONG_OBJECT_TYPE),
+						errmsg("foreign table \"%s\" is not a topic",
+							   get_rel_name(relation)),
+						errhint("Use mq_create_topic().")));
 	strlcpy(head.name, get_rel_name(relation), NAMEDATALEN);
 	return mq_register_topic(&head, mq_group_rows(relation, NULL));
 }
@@ -345,7 +361,7 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 	}
 	topic->store = access == MQ_ACCESS_READ ?
 					   mq_topic_for_reading(topic->relation) :
-					   mq_topic_for_writing(topic->relation, false);
+					   mq_topic_for_writing(topic->relation);
 }
 
 void

@@ -99,6 +99,7 @@ def test_rename_keeps_messages_and_groups(db, connect):
     ["ALTER INDEX mq.t RENAME TO u", "ALTER VIEW mq.t RENAME COLUMN key TO name"],
 ], ids=lambda statements: statements[0])
 def test_other_alteration(db, statements):
+    db.execute("SET allow_system_table_mods = on")
     assert_survives(db, [statement.format(columns=columns(db)) for statement in statements] + uses_of("mq.t", "t"))
 
 

@@ -1,0 +1,237 @@
+"""No DDL on the extension's own objects, and no event trigger, loses a message, strands a group or spoils a dump."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import raises, wait_until
+
+
+@pytest.fixture(params=["1.0", "current"])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def db(db, version):
+    if version != "current":
+        db.execute(f"DROP EXTENSION mqstore; CREATE EXTENSION mqstore VERSION '{version}'")
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'leased'), mq_send('t', 'unread')")
+    db.execute("SELECT mq_pull('t', 'g', 1, lease => '1 h')")
+    return db
+
+
+def assert_intact(db):
+    db.execute("SELECT mq_expire()")
+    assert db.column("SELECT body FROM mq.t") == ["leased", "unread"]
+    assert db.rows("SELECT consumer_group, lag, leased FROM mq_groups WHERE topic = 't'") == [("g", 1, 1)]
+
+
+def group_id(db, name="g"):
+    return db.value("SELECT id FROM mq_group_settings WHERE consumer_group = %s", [name])
+
+
+def store_remembers(db, group):
+    """Whether the group with that id, which is like g, still has its lease or its position."""
+    return db.value("""SELECT p.leased + o.next_offset > 0 FROM mq_stat_pending('mq.t'::regclass, %(id)s) p,
+                       mq_stat_offsets('mq.t'::regclass, %(id)s, false) o""", {"id": group})
+
+
+def on_ddl(db, event, tag, body):
+    db.execute(f"""CREATE FUNCTION react() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN {body}; END$$;
+                   CREATE EVENT TRIGGER react ON {event} WHEN TAG IN ('{tag}') EXECUTE FUNCTION react()""")
+
+
+REFUSED = [
+    "ALTER FOREIGN DATA WRAPPER mqstore RENAME TO x",
+    "ALTER FOREIGN DATA WRAPPER mqstore NO HANDLER",
+    "ALTER FOREIGN DATA WRAPPER mqstore NO VALIDATOR",
+    "ALTER SERVER mqstore RENAME TO x",
+    "ALTER SCHEMA mq RENAME TO x",
+    "ALTER TYPE mq_message RENAME TO x",
+    "ALTER TYPE mq_message SET SCHEMA mq",
+    "ALTER TYPE mq_message ADD ATTRIBUTE x int",
+    "ALTER TYPE mq_message DROP ATTRIBUTE tag",
+    "ALTER TYPE mq_message RENAME ATTRIBUTE tag TO x",
+    "ALTER TYPE mq.t RENAME ATTRIBUTE tag TO x",
+    "ALTER TABLE mq_group_settings RENAME TO x",
+    "ALTER INDEX mq_group_settings RENAME TO x",
+    "ALTER TABLE mq_group_settings SET SCHEMA mq",
+    "ALTER TABLE mq_group_settings RENAME role TO x",
+    "ALTER TABLE mq_group_settings ADD COLUMN x int",
+    "ALTER TABLE mq_group_settings ALTER id TYPE bigint USING id + 1",
+    "ALTER TABLE mq_group_settings DROP CONSTRAINT mq_group_settings_pkey",
+    "ALTER TABLE mq_group_settings SET UNLOGGED",
+    "ALTER TABLE mq_group_settings ENABLE ROW LEVEL SECURITY",
+    "CREATE INDEX ON mq_group_settings (lower(role))",
+    "CREATE TABLE x () INHERITS (mq_group_settings)",
+    "CREATE TABLE x (); ALTER TABLE mq_group_settings INHERIT x",
+    "DROP TRIGGER mq_group_settings_changed ON mq_group_settings",
+    "ALTER TRIGGER mq_group_settings_changed ON mq_group_settings RENAME TO x",
+    "CREATE OR REPLACE TRIGGER mq_group_settings_changed AFTER INSERT ON mq_group_settings "
+    "FOR EACH ROW EXECUTE FUNCTION mq_group_settings_changed()",
+    "ALTER VIEW mq_groups RENAME TO x",
+    "ALTER FUNCTION mq_pull RENAME TO x",
+    "ALTER FUNCTION mq_pull SET SCHEMA mq",
+    "ALTER EXTENSION mqstore DROP SERVER mqstore",
+    "ALTER EXTENSION mqstore DROP TABLE mq_group_settings",
+    "ALTER EXTENSION mqstore ADD FOREIGN TABLE mq.t",
+    "UPDATE mq_group_settings SET id = id + 1",
+    "UPDATE mq_group_settings SET topic = 'pg_class'",
+    "UPDATE mq_group_settings SET broadcast = true",
+]
+
+
+def test_what_would_do_harm_is_refused(db):
+    for statement in REFUSED:
+        with raises("0A000"):
+            db.execute(statement)
+    assert_intact(db)
+
+
+def test_what_is_allowed_leaves_a_dump_that_restores(db, shared_cluster, dbname):
+    db.execute("""
+        ALTER TABLE mq_group_settings OWNER TO pg_monitor, SET (fillfactor = 50), REPLICA IDENTITY FULL;
+        ALTER TABLE mq_group_settings DISABLE TRIGGER ALL;
+        ALTER SERVER mqstore OWNER TO pg_monitor;
+        ALTER SERVER mqstore VERSION '2';
+        ALTER FUNCTION mq_pull ROWS 5;
+        REVOKE USAGE ON FOREIGN SERVER mqstore FROM PUBLIC;
+        COMMENT ON SCHEMA mq IS 'ours';
+        CLUSTER mq_group_settings USING mq_group_settings_pkey;
+        UPDATE mq_group_settings SET max_attempts = 3;
+        CREATE TABLE mine (n int); CREATE INDEX ON mine (n); ALTER TABLE mine RENAME TO yours; TRUNCATE yours""")
+    db.execute("VACUUM FULL mq_group_settings")
+    assert_intact(db)
+    dump = shared_cluster.run("pg_dump", "--include-foreign-data=mqstore", dbname=dbname).stdout
+    db.execute("DROP EXTENSION mqstore CASCADE; DROP TABLE yours")
+    shared_cluster.psql(dump, dbname=dbname)
+    assert db.rows("SELECT consumer_group, max_attempts FROM mq_groups") == [("g", 3)]
+    assert "unread" in db.column("SELECT body FROM mq_pull('t', 'g')")
+
+
+@pytest.mark.parametrize("change, undo", [
+    ("ALTER FOREIGN DATA WRAPPER mqstore RENAME TO x", "ALTER FOREIGN DATA WRAPPER x RENAME TO mqstore"),
+    ("ALTER TABLE mq_group_settings RENAME TO x", "ALTER TABLE x RENAME TO mq_group_settings"),
+])
+def test_a_forced_change_destroys_nothing(db, connect, change, undo):
+    other = connect(options="-c allow_system_table_mods=on")
+    other.execute(f"BEGIN; {change}; SELECT mq_expire(); DROP FOREIGN TABLE mq.t; SELECT mq_expire(); ROLLBACK")
+    assert_intact(db)
+    other.execute(change)
+    connect().execute("SELECT mq_expire()")
+    other.execute(undo)
+    assert_intact(db)
+
+
+def test_a_table_of_another_wrapper_with_the_same_handler_takes_no_messages(db):
+    db.execute("""CREATE FOREIGN DATA WRAPPER twin HANDLER mq_fdw_handler; CREATE SERVER twin FOREIGN DATA WRAPPER twin;
+                  CREATE FOREIGN TABLE x (%s) SERVER twin""" % columns(db))
+    with raises("42809", "not a topic"):
+        db.execute("INSERT INTO x (body) VALUES ('b')")
+
+
+def columns(db):
+    return db.value("SELECT string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) "
+                    "FROM pg_attribute WHERE attrelid = 'mq.t'::regclass AND attnum > 0")
+
+
+@pytest.mark.parametrize("event", ["ddl_command_start", "ddl_command_end"])
+def test_a_skipped_create_beside_an_event_trigger_that_creates_a_table(db, event):
+    on_ddl(db, event, "CREATE FOREIGN TABLE", "CREATE TEMP TABLE IF NOT EXISTS seen (n int)")
+    for ending in ("ROLLBACK", "COMMIT"):
+        db.execute(f"BEGIN; CREATE FOREIGN TABLE IF NOT EXISTS mq.t ({columns(db)}) SERVER mqstore; {ending}")
+        assert_intact(db)
+
+
+def test_an_event_trigger_may_use_and_rename_a_new_topic(db, connect):
+    on_ddl(db, "ddl_command_end", "CREATE FOREIGN TABLE", """
+        IF to_regclass('mq.new') IS NOT NULL THEN
+            PERFORM mq_subscribe('new', 'audit'), mq_send('new', 'created');
+            ALTER FOREIGN TABLE mq.new RENAME TO newer;
+            PERFORM mq_create_topic('errors');
+        END IF""")
+    with db.transaction():
+        db.execute("SELECT mq_create_topic('new')")
+        connect().execute("SELECT mq_expire()")
+    assert db.column("SELECT body FROM mq_pull('newer', 'audit')") == ["created"]
+    assert db.column("SELECT topic FROM mq_topics ORDER BY 1") == ["errors", "newer", "t"]
+
+
+def test_an_event_trigger_may_undo_a_drop_or_a_create(db):
+    on_ddl(db, "sql_drop", "DROP FOREIGN TABLE", "PERFORM mq_expire(); RAISE 'not here'")
+    with raises("P0001"):
+        db.execute("SELECT mq_drop_topic('t')")
+    db.execute("DROP FUNCTION react CASCADE")
+    on_ddl(db, "ddl_command_end", "CREATE FOREIGN TABLE", "DROP FOREIGN TABLE mq.new")
+    db.execute("SELECT mq_create_topic('new')")
+    assert db.column("SELECT topic FROM mq_topics") == ["t"]
+    assert_intact(db)
+
+
+EMPTYINGS = [
+    "DELETE FROM mq_group_settings",
+    "TRUNCATE mq_group_settings",
+    "CREATE TABLE mine (); TRUNCATE mine, mq_group_settings RESTART IDENTITY CASCADE",
+    "ALTER TABLE mq_group_settings DISABLE TRIGGER ALL; DELETE FROM mq_group_settings",
+    "ALTER TABLE mq_group_settings ENABLE TRIGGER ALL; SET LOCAL session_replication_role = replica; "
+    "DELETE FROM mq_group_settings",
+]
+
+
+@pytest.mark.parametrize("statement", EMPTYINGS)
+def test_emptying_the_table_drops_the_groups(db, connect, statement):
+    member, group = connect(), group_id(db)
+    member.execute("SELECT mq_wait('t', 'g', '0')")
+    db.execute(f"BEGIN; {statement}; SELECT mq_expire(); ROLLBACK")
+    assert_intact(db)
+    assert store_remembers(db, group)
+    db.execute(statement)
+    assert not store_remembers(db, group)
+    with raises("42704"):
+        member.execute("SELECT mq_pull('t', 'g')")
+    assert db.value("SELECT mq_subscribe('t', 'g')")
+    assert member.column("SELECT body FROM mq_pull('t', 'g')") == ["leased", "unread"]
+
+
+def test_truncate_waits_for_a_member_that_goes_on_to_another_group(db, connect):
+    db.execute("SELECT mq_subscribe('t', 'h')")
+    member, cleaner, groups = connect(autocommit=False), connect(), [group_id(db), group_id(db, "h")]
+    member.execute("SELECT mq_pull('t', 'g')")
+    with ThreadPoolExecutor() as pool:
+        truncating = pool.submit(cleaner.execute, "TRUNCATE mq_group_settings")
+        wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [cleaner.info.backend_pid]))
+        member.execute("SELECT mq_pull('t', 'h')")
+        member.commit()
+        truncating.result()
+    assert not any(store_remembers(db, group) for group in groups)
+
+
+def test_a_stranger_cannot_truncate_or_wait_for_members(db, make_role):
+    _, stranger = make_role("stranger")
+    with db.transaction(force_rollback=True):
+        db.execute("SELECT mq_pull('t', 'g')")
+        with raises("42501"):
+            stranger.execute("SET lock_timeout = '20 s'; TRUNCATE mq_group_settings")
+    assert_intact(db)
+
+
+def test_a_group_that_is_renamed_keeps_its_place(db):
+    db.execute("UPDATE mq_group_settings SET consumer_group = 'h'")
+    assert db.column("SELECT body FROM mq_pull('t', 'h')") == ["unread"]
+
+
+@pytest.mark.parametrize("version", ["current"])
+def test_a_copied_row_cannot_share_a_groups_id(db):
+    row = {**db.value("SELECT to_json(g) FROM mq_group_settings g"), "consumer_group": "copy"}
+    with raises("23505"):
+        db.execute("INSERT INTO mq_group_settings SELECT * FROM json_populate_record(NULL::mq_group_settings, %s)",
+                   [json.dumps(row)])
+
+
+@pytest.mark.parametrize("version", ["1.0"])
+def test_the_upgrade_restores_the_trigger(db):
+    db.execute("SET allow_system_table_mods = on; DROP TRIGGER mq_group_settings_changed ON mq_group_settings")
+    db.execute("RESET ALL; ALTER EXTENSION mqstore UPDATE")
+    assert db.column("SELECT tgenabled::text FROM pg_trigger WHERE tgrelid = 'mq_group_settings'::regclass") == ["A"]
