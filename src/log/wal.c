@@ -120,7 +120,10 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	unsynced = mq_mark_complete(image, lsn, WARNING) ? InvalidXLogRecPtr : lsn;
 }
 
-/* Whether these are whole records that go at the end of the commitlog. */
+/*
+ * Whether these are whole records that go at the end of the commitlog.  Does
+ * not return if one of them is of a later version.
+ */
 static bool
 continues_log(const char *data, size_t length)
 {
@@ -134,8 +137,12 @@ continues_log(const char *data, size_t length)
 
 		if (length - at < sizeof(MqRecord) ||
 			length - at < MQ_ALIGN(record->size) ||
-			record->position != position + at ||
-			mq_record_shape_problem(record))
+			record->position != position + at)
+			return false;
+		if (mq_record_is_unknown(record))
+			stop_for_upgrade(
+				"an APPEND has a record type or an operation that it does not know");
+		if (mq_record_shape_problem(record))
 			return false;
 		at += MQ_ALIGN(record->size);
 	}
