@@ -5,9 +5,9 @@ from .cluster import QUICK, TINY, Cluster
 from .connection import Connection
 from .installation import CHECKOUT, Installation, give_to_server, run_as_server, scratch_dir, stage
 from .ledger import Ledger
-from .release import NoHistory, released
+from .release import NoHistory, released, released_source
 
 __all__ = [
     "CHECKOUT", "QUICK", "TINY", "Cluster", "Connection", "Installation", "Ledger", "NoHistory",
-    "give_to_server", "raises", "released", "run_as_server", "scratch_dir", "stage", "wait_until",
+    "give_to_server", "raises", "released", "released_source", "run_as_server", "scratch_dir", "stage", "wait_until",
 ]

@@ -29,16 +29,22 @@ def unpack(version: str, target: Path) -> None:
     unfinished.rename(target)
 
 
-@functools.cache
-def released(version: str = "1.0") -> Installation:
-    """An installation with the production build of that release, for $PG_CONFIG. Raises NoHistory.
-
-    To upgrade a stopped cluster, set its `installation` to stage().
-    """
+def released_source(version: str) -> Path:
+    """That release's source tree, not to be changed. Raises NoHistory."""
     home = Path(subprocess.check_output([CHECKOUT / "tools/stage.sh", "--home"], text=True).strip())
     source = home / f"release-{RELEASES[version]}"
     with open(home / "release.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not source.exists():
             unpack(version, source)
-    return Installation(Path(subprocess.check_output([source / "tools/stage.sh", "--cflags", ""], text=True).strip()))
+    return source
+
+
+@functools.cache
+def released(version: str = "1.0") -> Installation:
+    """An installation with the production build of that release, for $PG_CONFIG. Raises NoHistory.
+
+    To upgrade a stopped cluster, set its `installation` to stage().
+    """
+    command = [released_source(version) / "tools/stage.sh", "--cflags", ""]
+    return Installation(Path(subprocess.check_output(command, text=True).strip()))

@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 from typing import Iterator
 
@@ -13,6 +14,7 @@ from mixed_load import MixedLoad
 
 DRIVERS = Path(__file__).parent / "fuzz"
 WORK = CHECKOUT / "build/fuzz"
+SOURCES = {"record": ["record", "op"], "image": ["image", "format"]}
 MAX_INPUT_BYTES = 4096
 RECORD_HEADER_BYTES = 48
 
@@ -24,13 +26,19 @@ def records(log: bytes) -> Iterator[bytes]:
         at += (size + 7) // 8 * 8
 
 
+def released_checkpoints() -> Iterator[bytes]:
+    for sample in (CHECKOUT / "test/release/samples").iterdir():
+        with tarfile.open(sample) as archive:
+            yield archive.extractfile("mqstore/checkpoint").read()
+
+
 def real_inputs() -> dict[str, list[bytes]]:
     with Cluster({**QUICK, **TINY}) as cluster:
         with MixedLoad(cluster.start()).create() as load:
             load.wait_for_progress(50)
         cluster.stop()
         return {"record": list(records(files(cluster, "commitlog")[0].read_bytes())),
-                "image": [(cluster.store / "checkpoint").read_bytes()]}
+                "image": [(cluster.store / "checkpoint").read_bytes(), *released_checkpoints()]}
 
 
 def pg_config(option: str) -> str:
@@ -41,8 +49,8 @@ def build(decoder: str) -> Path:
     subprocess.run(["clang", "-g", "-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all",
                     "-fno-strict-aliasing", "-D_GNU_SOURCE", f"-I{CHECKOUT}/src",
                     "-isystem", pg_config("--includedir-server"), "-idirafter", CHECKOUT / "tools/include",
-                    DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c", CHECKOUT / f"src/store/{decoder}.c",
-                    CHECKOUT / "src/store/op.c",
+                    DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c",
+                    *(CHECKOUT / f"src/store/{name}.c" for name in SOURCES[decoder]),
                     f"-L{pg_config('--pkglibdir')}", f"-L{pg_config('--libdir')}", "-lpgport",
                     "-o", WORK / decoder], check=True)
     return WORK / decoder

@@ -1,11 +1,20 @@
 /*
  * fuzz_image.c
- *	  Whatever the checkpoint decoder accepts can be walked to its end.
+ *	  Whatever the checkpoint decoder accepts can be walked to its end, and is
+ *	  stored again as it was.
  */
 #include "postgres.h"
 
 #include "fuzz.h"
-#include "store/image.h"
+#include "store/format.h"
+
+static void
+read_sections(MqSections sections)
+{
+	for (MqSectionKind kind = 0; kind < MQ_SECTION_KINDS; kind++)
+		mq_foreach_section(char, data, sections, kind)
+			touch(data, mq_section_size(data));
+}
 
 static void
 read_topic(const MqTopicImage *topic)
@@ -22,10 +31,10 @@ read_topic(const MqTopicImage *topic)
 		REQUIRE(queue.min_offset >= 0 &&
 				queue.min_offset <= queue.next_offset);
 	}
-	for (uint32 i = 0; i < topic->subscribers; i++)
+	read_sections(mq_topic_sections(topic));
+	mq_foreach_subscriber_image(subscriber, topic)
 	{
-		const MqSubscriberImage *subscriber = mq_image_subscriber(topic, i);
-
+		read_sections(mq_subscriber_sections(topic, subscriber));
 		REQUIRE(strlen(subscriber->group_name) < NAMEDATALEN);
 		REQUIRE(strlen(subscriber->consumer) < NAMEDATALEN);
 		touch(mq_image_positions(subscriber),
@@ -33,21 +42,42 @@ read_topic(const MqTopicImage *topic)
 	}
 }
 
+static void
+try_as(uint32 format, MqImage *stored, size_t size)
+{
+	StringInfoData buffer = {.data = (char *) stored, .len = size};
+	const char *problem;
+	const MqImage *image = mq_image_decode(mq_image_seal(&buffer, format),
+										   size, &problem);
+	const MqImage *again;
+
+	REQUIRE(!image == (problem != NULL));
+	if (!image)
+		return;
+	read_sections(mq_image_sections(image));
+	mq_foreach_topic_image(topic, image)
+		read_topic(topic);
+	again = mq_image_encode(image);
+	REQUIRE(again->size == size && memcmp(again, stored, size) == 0);
+
+	/* One changed bit is damage, and never a newer format. */
+	buffer.data[(uint64) stored->flushed_at % size] ^= 1;
+	REQUIRE(!mq_image_decode(stored, size, &problem) &&
+			problem != mq_newer_format);
+}
+
 int
 LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 {
-	MqImage *image = exact_copy(data, size);
-
-	(void) mq_image_problem(image, size);
-	if (size >= sizeof(MqImage))
-		mq_image_seal(image, size);
-	if (!mq_image_problem(image, size))
+	for (uint32 format = MQ_FORMAT_1; format <= MQ_FORMAT_VERSION; format++)
 	{
-		mq_foreach_topic_image(topic, image)
-			read_topic(topic);
-		((char *) image)[(uint64) image->flushed_at % size] ^= 1;
-		REQUIRE(mq_image_problem(image, size));
+		MqImage *stored = exact_copy(data, size);
+		const char *problem;
+
+		(void) mq_image_decode(stored, size, &problem);
+		if (size >= sizeof(MqImage))
+			try_as(format, stored, size);
+		free(stored);
 	}
-	free(image);
 	return 0;
 }

@@ -6,7 +6,18 @@
 
 #include "lib/stringinfo.h"
 
-/* The drivers give each buffer all its room beforehand. */
+/* A driver uses at most two such buffers at a time, and frees none. */
+void
+initStringInfo(StringInfo str)
+{
+	static uint64 room[2][4096];
+	static int turn;
+
+	*str = (StringInfoData){.data = (char *) room[turn++ % 2],
+							.maxlen = sizeof(room[0])};
+}
+
+/* Each buffer has all its room beforehand. */
 void
 enlargeStringInfo(StringInfo str, int needed)
 {

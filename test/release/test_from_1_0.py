@@ -1,0 +1,231 @@
+"""Clusters that the real 1.0 library wrote, and those in which it meets the present one."""
+
+import pytest
+
+from harness import Ledger, raises, stage, wait_until
+from sample_store import contents, fill
+from stored_bytes import STOPPED_RECOVERY, format_of, wal_records
+
+CONVERTED = "converted the message store to format 2"
+NOT_REGISTERED = "FATAL: +resource manager with ID 204 not registered"
+
+
+def fill_with_everything(cluster):
+    """Delayed, leased, retrying and dead messages, expired files, and a send that is still prepared."""
+    cluster.execute("SELECT mq_create_topic('t', 3)")
+    fill(cluster)
+    cluster.execute("BEGIN; SELECT mq_send('t', 'still prepared'); PREPARE TRANSACTION 'open'")
+    expected = contents(cluster)
+    assert all(expected.values()) and format_of(cluster) == 1
+    return expected
+
+
+def add_more(cluster):
+    cluster.execute("SELECT mq_send('t', 'more', key => n) FROM generate_series(1, 30) n")
+    cluster.execute("SELECT mq_send('t', 'much later', tag => 'delayed', delay => '9 years')")
+    ids = cluster.column("SELECT id FROM mq_pull('t', 'g', 3, lease => '9 years')")
+    cluster.execute("SELECT mq_ack('t', 'g', %s), mq_nack('t', 'g', %s, dead => true)", ids[:2])
+    cluster.execute("BEGIN; SELECT mq_send('t', 'never'); PREPARE TRANSACTION 'undone'")
+    cluster.execute("ROLLBACK PREPARED 'undone'")
+    return contents(cluster)
+
+
+def upgrade(cluster, **build):
+    cluster.stop()
+    cluster.installation = stage(**build)
+    return cluster
+
+
+def wait_for_contents(standby, primary, expected):
+    """A group's progress reaches a standby with the next verdict."""
+    wait_until(lambda: standby.wait_for_replay(primary) or contents(standby) == expected, "the same contents", 20)
+
+
+def assert_whole_and_in_use(cluster, expected):
+    assert contents(cluster) == expected
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+    assert format_of(cluster) == 2 and CONVERTED in cluster.log() and "rebuilding" not in cluster.log()
+    cluster.restart("kill")
+    assert contents(cluster) == expected
+
+    unread = cluster.value("SELECT lag FROM mq_groups WHERE consumer_group = 'g'")
+    cluster.execute("COMMIT PREPARED 'open'")
+    wait_until(lambda: cluster.value("SELECT count(*) FROM mq.t WHERE body = 'still prepared'") == 1)
+    assert set(cluster.column("SELECT mq_ack('t', 'g', id) FROM mq_pending('t', 'g') WHERE state = 'leased'")) == {True}
+    redriven = cluster.column("SELECT mq_redrive('t', 'g', id) FROM mq_dead_letters('t', 'g')")
+    assert set(redriven) == {True}
+    assert cluster.value("SELECT count(*) FROM mq_pull('t', 'g', 1000)") == unread + 1 + len(redriven)
+
+
+def stored_files(cluster, kind):
+    return {path: (path.stat().st_ino, path.read_bytes().rstrip(b"\0")) for path in (cluster.store / kind).iterdir()}
+
+
+def test_after_a_clean_stop(old_cluster):
+    expected = fill_with_everything(old_cluster)
+    old_cluster.stop()
+    before = {**stored_files(old_cluster, "commitlog"), **stored_files(old_cluster, "index")}
+    upgrade(old_cluster).start()
+    assert contents(old_cluster) == expected
+    after = {**stored_files(old_cluster, "commitlog"), **stored_files(old_cluster, "index")}
+    assert all(after[path][0] == inode and after[path][1].startswith(data) for path, (inode, data) in before.items())
+    assert_whole_and_in_use(old_cluster, expected)
+
+
+@pytest.mark.parametrize("replayed", ["all", "since a checkpoint"])
+def test_after_a_kill(old_cluster, replayed):
+    fill_with_everything(old_cluster)
+    if replayed != "all":
+        old_cluster.execute("CHECKPOINT")
+    expected = add_more(old_cluster)
+    old_cluster.kill()
+    assert_whole_and_in_use(upgrade(old_cluster).start(), expected)
+
+
+def test_from_a_base_backup_and_its_wal(old_cluster):
+    fill_with_everything(old_cluster)
+    copy = old_cluster.copy({"restore_command": f"cp {old_cluster.data}/pg_wal/%f %p"})
+    expected = add_more(old_cluster)
+    old_cluster.kill()
+    copy.write_file("recovery.signal")
+    upgrade(copy).start()
+    wait_until(lambda: not copy.value("SELECT pg_is_in_recovery()"), "the end of recovery")
+    assert_whole_and_in_use(copy, expected)
+
+
+def test_a_delay_and_a_lease_that_run_out_during_the_upgrade(old_cluster):
+    old_cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'leased')")
+    old_cluster.execute("SELECT mq_pull('t', 'g', lease => '1 s'); SELECT mq_send('t', 'delayed', delay => '1 s')")
+    old_cluster.kill()
+    upgrade(old_cluster).start()
+    pulled = []
+    wait_until(lambda: pulled.extend(old_cluster.rows("SELECT body, attempt FROM mq_pull('t', 'g')")) or pulled[1:])
+    assert sorted(pulled) == [("delayed", 1), ("leased", 2)]
+
+
+def test_a_new_standby_follows_a_1_0_primary_and_can_go_back(old_cluster, old_installation):
+    standby = upgrade(old_cluster.standby()).start()
+    expected = fill_with_everything(old_cluster)
+    old_cluster.execute("CHECKPOINT")
+    wait_for_contents(standby, old_cluster, expected)
+
+    # The end of a crash's recovery has no MARK, so the standby writes a checkpoint file of its own making.
+    expected = add_more(old_cluster)
+    old_cluster.restart("kill")
+    wait_for_contents(standby, old_cluster, expected)
+    standby.execute("CHECKPOINT")
+    standby.stop()
+    assert format_of(standby) == 1
+
+    standby.installation = old_installation
+    wait_for_contents(standby.start(), old_cluster, expected)
+    assert standby.rows("SELECT * FROM mq_verify()") == [] and "is damaged" not in standby.log()
+    upgrade(standby).start().promote()
+    assert_whole_and_in_use(standby, expected)
+
+
+def test_standbys_first_and_then_the_primary_under_load(old_cluster):
+    with Ledger(old_cluster).create() as ledger:
+        standby = upgrade(old_cluster.standby()).start()
+        ledger.wait_for_progress()
+        assert format_of(standby) == 1
+        upgrade(old_cluster).start()
+        ledger.wait_for_progress()
+        standby.wait_for_replay(old_cluster)
+        assert format_of(standby) == 2
+
+        # From a restartpoint before the conversion, with a checkpoint file from after it.
+        standby.restart("kill")
+        ledger.wait_for_progress()
+    standby.wait_for_replay(old_cluster)
+    assert format_of(standby) == 2 and ledger.offsets(standby) == ledger.offsets()
+    standby.promote()
+    ledger.check(standby)
+
+
+@pytest.mark.parametrize("made", ["before the upgrade", "from a later backup"])
+def test_a_1_0_standby_stops_behind_a_new_primary_and_loses_nothing(old_cluster, old_installation, made):
+    fill_with_everything(old_cluster)
+    standby = old_cluster.standby() if made == "before the upgrade" else None
+    upgrade(old_cluster).start()
+    add_more(old_cluster)
+    if not standby:
+        standby = old_cluster.copy()
+        standby.installation = old_installation
+        standby.follow(old_cluster)
+        standby.start(wait=False)
+    standby.expect_crash(STOPPED_RECOVERY)
+    expected = add_more(old_cluster)
+
+    for _ in range(2):
+        wait_until(lambda: not standby.running, "the standby to stop")
+        standby.wait_for_log(NOT_REGISTERED)
+        standby.start(wait=False)
+    wait_until(lambda: not standby.running, "the standby to stop again")
+
+    wait_for_contents(upgrade(standby).start(), old_cluster, expected)
+    assert format_of(standby) == 2 and standby.rows("SELECT * FROM mq_verify()") == []
+    standby.promote()
+    assert contents(standby) == expected
+
+
+def test_a_1_0_standby_stops_at_the_first_topic_of_a_new_primary(old_cluster):
+    standby = old_cluster.standby()
+    standby.expect_crash(STOPPED_RECOVERY)
+    upgrade(old_cluster).start().execute("SELECT mq_create_topic('t'), mq_send('t', 'first')")
+    wait_until(lambda: not standby.running, "the standby to stop")
+    standby.wait_for_log(NOT_REGISTERED)
+    upgrade(standby).start().wait_for_replay(old_cluster)
+    assert standby.column("SELECT body FROM mq.t") == ["first"]
+
+
+def test_the_mark_is_flushed_before_anything_else_of_format_2(old_cluster, old_installation):
+    expected = fill_with_everything(old_cluster)
+    start = old_cluster.value("SELECT pg_current_wal_insert_lsn()::text")
+    upgrade(old_cluster, faults=True).configure({"wal_writer_delay": "10s"})
+    with old_cluster.paused("mark_after_sync"):
+        old_cluster.start().wait_reached("mark_after_sync")
+        old_cluster.kill()
+    assert format_of(old_cluster) == 1
+    assert [manager for manager, _, _ in wal_records(old_cluster, start) if "custom" in manager][-1] == "custom204"
+
+    old_cluster.installation = old_installation
+    old_cluster.expect_crash(STOPPED_RECOVERY)
+    with pytest.raises(RuntimeError, match=NOT_REGISTERED):
+        old_cluster.start()
+    assert_whole_and_in_use(upgrade(old_cluster).start(), expected)
+
+
+def test_1_0_leaves_a_converted_store_alone(old_cluster, old_installation):
+    expected = fill_with_everything(old_cluster)
+    assert contents(upgrade(old_cluster).start()) == expected
+    old_cluster.stop()
+
+    old_cluster.installation = old_installation
+    old_cluster.start().execute("CREATE TABLE works AS SELECT 1; CHECKPOINT")
+    for statement in ["SELECT * FROM mq.t", "SELECT mq_send('t', 'x')", "SELECT mq_rebuild()"]:
+        with raises("XX001", "its format version is unknown"):
+            old_cluster.execute(statement)
+    old_cluster.restart("kill")
+    assert_whole_and_in_use(upgrade(old_cluster).start(), expected)
+
+
+@pytest.mark.parametrize("upgraded", ["source", "target"])
+def test_pg_rewind_across_the_conversion(old_cluster, upgraded):
+    fill_with_everything(old_cluster)
+    target, source = old_cluster, old_cluster.standby()
+    if upgraded == "source":
+        upgrade(source).start()
+    source.promote()
+    if upgraded == "target":
+        upgrade(target).start()
+    target.execute("SELECT mq_create_topic('diverged'), mq_send('t', 'diverged')")
+    target.stop()
+    expected = add_more(source)
+    assert {format_of(source), format_of(target)} == {1, 2}
+
+    source.execute("CHECKPOINT")
+    upgrade(target).run("pg_rewind", "-D", target.data, "--source-server", source.conninfo(), "--no-sync")
+    target.follow(source)
+    wait_for_contents(target.start(), source, expected)
+    assert format_of(target) == format_of(source) and target.rows("SELECT * FROM mq_verify()") == []
