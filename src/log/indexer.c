@@ -20,12 +20,8 @@
 /* Slots are fetched this many keys ahead of their use. */
 #define BATCH_KEYS 32
 
-typedef struct Key
-{
-	uint32 hash;
-	uint64 position;
-	TimestampTz time;
-} Key;
+StaticAssertDecl(BATCH_KEYS + MQ_MAX_INDEX_KEYS <= MQ_MAX_INDEX_BATCH,
+				 "a batch ends with all keys of its last record");
 
 /* The writer's own view of the files. */
 typedef struct Indexer
@@ -202,23 +198,11 @@ roll(uint64 position, TimestampTz time)
 
 /* Add the keys of the records before a position. */
 static void
-add_keys(const Key *keys, int count, uint64 position)
+add_keys(const MqIndexKey *keys, int count, uint64 position)
 {
 	Assert(count == 0 || indexer.current.name != 0);
-	Assert(indexer.current.header.count + count <= mq_geometry->index_entries);
 	if (count > 0)
-	{
-		MqFile *mapping = mq_index_mapping(indexer.current.name);
-
-		(void) mq_file_writable(mapping,
-								mq_index_size(indexer.current.header.count),
-								(uint64) count * MQ_INDEX_ENTRY_BYTES);
-		for (int i = 0; i < count; i++)
-			mq_index_prefetch(mapping, keys[i].hash);
-		for (int i = 0; i < count; i++)
-			mq_index_add(&indexer.current, mapping, keys[i].hash,
-						 keys[i].position, keys[i].time);
-	}
+		mq_index_add(&indexer.current, keys, count);
 	indexer.current.header.end_position = position;
 	mq_publish(&mq_shared->indexed, position);
 }
@@ -232,7 +216,7 @@ mq_indexer_catch_up(uint64 max_bytes)
 {
 	uint64 from = Max(mq_get(&mq_shared->indexed),
 					  mq_get(&mq_shared->log_start));
-	Key keys[BATCH_KEYS + MQ_MAX_INDEX_KEYS];
+	MqIndexKey keys[BATCH_KEYS + MQ_MAX_INDEX_KEYS];
 	int count = 0;
 	MqLogScan scan;
 
@@ -245,7 +229,7 @@ mq_indexer_catch_up(uint64 max_bytes)
 	{
 		uint32 hashes[MQ_MAX_INDEX_KEYS];
 		int more = scan.record ? mq_index_hashes(scan.record, hashes) : 0;
-		Key key = {0};
+		MqIndexKey key = {0};
 
 		if (scan.damaged && !RecoveryInProgress())
 			mq_damage_report(WARNING, &scan.damage);

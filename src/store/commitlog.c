@@ -26,7 +26,10 @@ mq_commitlog_damage(uint64 position, const char *problem, MqDamage *damage)
 	mq_file_queue_damage(&files, position, problem, damage);
 }
 
-/* A record that lies whole in its file.  Nothing else about it is checked. */
+/*
+ * A record that lies whole in its file, unless its size is above the limit.
+ * Nothing else about it is checked.
+ */
 const MqRecord *
 mq_commitlog_header(uint64 position, MqDamage *damage)
 {
@@ -35,6 +38,7 @@ mq_commitlog_header(uint64 position, MqDamage *damage)
 	MqFile *file = mq_file_queue_at(&files, position, &offset);
 	const MqRecord *record =
 		(const MqRecord *) mq_file_bytes(file, offset, sizeof(MqRecord));
+	uint64 size;
 
 	if (!record)
 		return (const MqRecord *) mq_file_queue_bytes(&files, position,
@@ -45,7 +49,8 @@ mq_commitlog_header(uint64 position, MqDamage *damage)
 		mq_damage_set(damage, file->path, offset, "no record starts here");
 		return NULL;
 	}
-	record = (const MqRecord *) mq_file_bytes(file, offset, record->size);
+	size = Min(Max(record->size, sizeof(MqRecord)), MQ_MAX_RECORD_BYTES);
+	record = (const MqRecord *) mq_file_bytes(file, offset, size);
 	if (!record)
 		mq_damage_set(damage, file->path, offset,
 					  "the record runs past the end of the file");
@@ -89,12 +94,11 @@ mq_commitlog_prefetch(uint64 position, uint32 size)
 {
 	MqFile *file = mq_file_recent(0, MQ_PART_COMMITLOG, position);
 	uint64 offset = file ? position - file->key.name : 0;
+	uint32 length = Min(size, PREFETCH_BYTES);
+	MqWindow *window = file ? mq_file_window(file, offset, length) : NULL;
 
-	size = Min(size, PREFETCH_BYTES);
-	if (!file || offset + size > file->size)
-		return;
-	for (uint32 at = 0; at < size; at += PREFETCH_STRIDE)
-		__builtin_prefetch(file->base + offset + at);
+	for (uint32 at = 0; window && at < length; at += PREFETCH_STRIDE)
+		__builtin_prefetch(window->base + (offset - window->start) + at);
 }
 
 /*

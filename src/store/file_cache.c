@@ -1,26 +1,17 @@
 /*
  * file_cache.c
- *	  The files that this process has mapped or open.
- *
- * A fault in a mapping (an I/O error, a file cut behind our back) arrives as
- * SIGBUS and is raised as an ERROR, the way the server treats SIGFPE.  So no
- * mapping is touched in a critical section.
+ *	  The files that this process has used lately.
  */
 #include "postgres.h"
-
-#include <signal.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "utils/memutils.h"
 
 #include "store/file_cache.h"
+#include "store/window.h"
 #include "yield.h"
 
-/* Well below the kernel's default of 65,530 mappings a process. */
 #define MAX_READER_FILES 4096
-#define MAX_WRITER_FILES 32768
-#define MAX_MAPPED_BYTES ((uint64) 64 << 30)
+#define MAX_WRITER_FILES 49152
 
 #define RECENT_FILES 64
 
@@ -55,77 +46,10 @@ hash_key(MqFileKey key)
 
 static filecache_hash *cache;
 static dlist_head lru = DLIST_STATIC_INIT(lru);
-static uint64 mapped_bytes;
 static bool is_writer;
 
 /* The last file used of each topic and part, unless two of them collide. */
 static MqFile *recent[RECENT_FILES];
-
-static void
-raise_bus_error(MqFile *file, uint64 offset)
-{
-	MqDamage damage;
-
-	file->size = 0;
-	if (access(file->path, F_OK) != 0 && errno == ENOENT)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			 errmsg("file \"%s\" was removed while it was being read",
-					file->path),
-			 errhint(
-				 "Its messages have expired or were dropped. Try again.")));
-	mq_damage_set(&damage, file->path, offset,
-				  "the page could not be read or written");
-	mq_damage_report(ERROR, &damage);
-}
-
-static void
-handle_sigbus(int signo, siginfo_t *info, void *context)
-{
-	const char *address = info->si_addr;
-	dlist_iter iter;
-
-	(void) context;
-	dlist_foreach(iter, &lru)
-	{
-		MqFile *file = dlist_container(MqFile, lru, iter.cur);
-
-		if (file->base && address >= file->base &&
-			address < file->base + file->capacity)
-			raise_bus_error(file, address - file->base);
-	}
-	signal(signo, SIG_DFL);
-	raise(signo);
-}
-
-static void
-create_cache(void)
-{
-	struct sigaction action = {0};
-
-	action.sa_sigaction = handle_sigbus;
-	action.sa_flags = SA_SIGINFO | SA_NODEFER;
-	sigemptyset(&action.sa_mask);
-	if (sigaction(SIGBUS, &action, NULL) != 0)
-		elog(ERROR, "could not set a handler for SIGBUS: %m");
-	cache = filecache_create(TopMemoryContext, 64, NULL);
-}
-
-/* False, with errno, if that fails. */
-bool
-mq_file_map(MqFile *file, int fd)
-{
-	int protection = is_writer ? PROT_READ | PROT_WRITE : PROT_READ;
-	void *base = mmap(NULL, file->capacity, protection, MAP_SHARED, fd, 0);
-
-	Assert(!file->base);
-	if (base == MAP_FAILED)
-		return false;
-	file->base = base;
-	mapped_bytes += file->capacity;
-	return true;
-}
 
 static void
 close_handle(MqFile *file)
@@ -139,15 +63,10 @@ close_handle(MqFile *file)
 
 /* Let go of the file on the disk: its path may come to name another. */
 void
-mq_file_unmap(MqFile *file)
+mq_file_release(MqFile *file)
 {
 	close_handle(file);
-	if (!file->base)
-		return;
-	if (munmap(file->base, file->capacity) != 0)
-		elog(WARNING, "could not unmap file \"%s\": %m", file->path);
-	mapped_bytes -= file->capacity;
-	file->base = NULL;
+	mq_windows_unmap(file);
 	file->size = 0;
 }
 
@@ -161,7 +80,7 @@ void
 mq_file_forget(MqFile *file)
 {
 	*recent_slot(file->key.topic, file->key.part) = NULL;
-	mq_file_unmap(file);
+	mq_file_release(file);
 	dlist_delete(&file->lru);
 	filecache_delete(cache, file->key);
 	pfree(file);
@@ -172,6 +91,7 @@ mq_file_forget_all(void)
 {
 	while (!dlist_is_empty(&lru))
 		mq_file_forget(dlist_head_element(MqFile, lru, &lru));
+	mq_windows_reset_budget();
 }
 
 /* Forget the files that a test picks, or with NULL all.  Yields. */
@@ -213,6 +133,7 @@ mq_file_note_all_clean(void)
 		file->dirty = false;
 		close_handle(file);
 	}
+	mq_windows_reset_budget();
 }
 
 void
@@ -256,20 +177,28 @@ mq_file_recent(uint32 topic, int32 part, uint64 byte)
 
 /* Add a file that is not in the cache.  It need not exist. */
 MqFile *
-mq_file_enter(MqFileKey key, const char *path, uint64 capacity)
+mq_file_enter(MqFileKey key, const char *path, uint64 capacity,
+			  const MqWindowing *windowing)
 {
+	int shift = mq_window_shift(capacity, windowing);
 	uint32 max_files = is_writer ? MAX_WRITER_FILES : MAX_READER_FILES;
 	MqFile *file;
 	bool found;
 
 	if (!cache)
-		create_cache();
-	while (cache->members >= max_files || mapped_bytes > MAX_MAPPED_BYTES)
+		cache = filecache_create(TopMemoryContext, 64, NULL);
+	while (cache->members >= max_files)
 		mq_file_forget(dlist_tail_element(MqFile, lru, &lru));
 
-	file = MemoryContextAllocZero(TopMemoryContext, sizeof(MqFile));
+	file = MemoryContextAllocZero(TopMemoryContext,
+								  offsetof(MqFile, windows) +
+									  ((capacity >> shift) + 1) *
+										  sizeof(MqWindow *));
 	file->key = key;
 	file->capacity = capacity;
+	file->overlap = windowing->overlap;
+	file->shift = shift;
+	file->lends = windowing->lends;
 	file->handle = -1;
 	strlcpy(file->path, path, sizeof(file->path));
 	filecache_insert(cache, key, &found)->file = file;

@@ -8,7 +8,11 @@
 #include "fault.h"
 #include "store/directory.h"
 #include "store/file_queue.h"
+#include "store/record.h"
 #include "yield.h"
+
+/* An entry needs less, but mappings come in pages. */
+#define ENTRY_OVERLAP 4096
 
 static void
 directory_of(const MqFileQueue *files, char *path)
@@ -25,6 +29,20 @@ directory_of(const MqFileQueue *files, char *path)
 				 files->queue);
 }
 
+/* The writer stays at the ends of many queues; a reader may go anywhere. */
+static const MqWindowing *
+windowing_of(const MqFileQueue *files)
+{
+	static const MqWindowing records = {32 << 20, MQ_MAX_RECORD_BYTES, true};
+	static const MqWindowing entries_written = {64 << 10, ENTRY_OVERLAP,
+												false};
+	static const MqWindowing entries_read = {1 << 20, ENTRY_OVERLAP, false};
+
+	if (!files->topic_dir)
+		return &records;
+	return mq_file_is_writer() ? &entries_written : &entries_read;
+}
+
 static pg_noinline MqFile *
 find_file(const MqFileQueue *files, uint64 byte)
 {
@@ -39,7 +57,7 @@ find_file(const MqFileQueue *files, uint64 byte)
 	directory_of(files, directory);
 	snprintf(path, sizeof(path), "%s/%0*llu", directory, MQ_FILE_NAME_DIGITS,
 			 (unsigned long long) key.name);
-	return mq_file_enter(key, path, files->file_size);
+	return mq_file_enter(key, path, files->file_size, windowing_of(files));
 }
 
 /* The file that holds a byte, whether or not it exists, and where in it. */

@@ -21,9 +21,12 @@
 #include "store/directory.h"
 #include "store/hash.h"
 #include "store/index.h"
+#include "yield.h"
 
 #define NAME_DIGITS 17
 #define MAX_SECONDS 0xFFFFFF
+#define WINDOW_BYTES ((uint64) 32 * 1024 * 1024)
+#define FILL_BYTES ((uint64) 256 * 1024)
 
 /* Each is the other's inverse, modulo 2^32. */
 #define SCRAMBLE 0x9E3779B1U
@@ -88,13 +91,19 @@ mq_index_mapping(uint64 name)
 {
 	MqFileKey key = {0, MQ_PART_INDEX, name};
 	MqFile *file = mq_file_cached(key);
+	MqWindowing windowing;
 	char path[MQ_PATH_SIZE];
 
 	if (file)
 		return file;
+
+	/* All slots are in the first window. */
+	windowing = (MqWindowing){Max(WINDOW_BYTES, mq_index_size(0)),
+							  MQ_MAX_INDEX_BATCH * MQ_INDEX_ENTRY_BYTES, true};
 	snprintf(path, sizeof(path), MQ_INDEX_DIR "/%0*llu", NAME_DIGITS,
 			 (unsigned long long) name);
-	return mq_file_enter(key, path, mq_index_size(mq_geometry->index_entries));
+	return mq_file_enter(key, path, mq_index_size(mq_geometry->index_entries),
+						 &windowing);
 }
 
 uint64 *
@@ -304,17 +313,26 @@ next_name(TimestampTz time, uint64 previous)
 	return previous + 1;
 }
 
-/* Create an empty file.  It counts once its header has been written. */
+/* Create an empty file.  It counts once its header has been written.  Yields. */
 void
 mq_index_create(MqIndexFile *file, uint64 previous_name, uint64 position,
 				TimestampTz time)
 {
+	uint64 size = mq_index_size(0);
+
 	StaticAssertStmt(EMPTY_SLOT == 0xA5A5A5A5U, "memset writes empty slots");
 
 	file->name = next_name(time, previous_name);
 	file->header = (MqIndexHeader){0, 0, time, time, position, position};
-	memset(mq_file_writable(mq_index_mapping(file->name), 0, mq_index_size(0)),
-		   0xA5, mq_index_size(0));
+	mq_file_allocate(mq_index_mapping(file->name), size);
+	for (uint64 at = 0; at < size; at += FILL_BYTES)
+	{
+		uint64 length = Min(size - at, FILL_BYTES);
+
+		memset(mq_file_writable(mq_index_mapping(file->name), at, length),
+			   0xA5, length);
+		mq_yield();
+	}
 }
 
 void
@@ -329,46 +347,61 @@ mq_index_write_header(MqIndexFile *file)
 			   &file->header, sizeof(MqIndexHeader));
 }
 
-void
-mq_index_prefetch(const MqFile *mapping, uint32 hash)
+static uint32 *
+writable_slots(MqFile *mapping)
 {
-	__builtin_prefetch(mapping->base + mq_index_slot_offset(
-										   hash % mq_geometry->index_slots),
-					   1);
+	return (uint32 *) mq_file_writable(mapping, mq_index_slot_offset(0),
+									   mq_geometry->index_slots *
+										   sizeof(uint32));
 }
 
-/* The caller has made the entry's bytes writable. */
-void
-mq_index_add(MqIndexFile *file, MqFile *mapping, uint32 hash, uint64 position,
-			 TimestampTz time)
+static inline void
+add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
+		const MqIndexKey *key)
 {
-	MqIndexHeader *header = &file->header;
-	volatile uint32 *slot = (uint32 *) (mapping->base +
-										mq_index_slot_offset(
-											hash % mq_geometry->index_slots));
-	int64 seconds = (Max(time, header->begin_time) - header->begin_time) /
+	int64 seconds = (Max(key->time, header->begin_time) - header->begin_time) /
 					USECS_PER_SEC;
-	StoredEntry entry = {hash, (uint32) position, (uint32) (position >> 32),
+	StoredEntry entry = {key->hash, (uint32) key->position,
+						 (uint32) (key->position >> 32),
 						 (uint32) Min(seconds, MAX_SECONDS) << 8,
 						 decode_slot(*slot)};
 
-	Assert(mapping->dirty &&
-		   mq_index_size(header->count + 1) <= mapping->size);
 	entry.time |= parity(&entry);
-	memcpy(mapping->base + mq_index_size(header->count), &entry,
-		   sizeof(entry));
+	*stored = entry;
 	pg_write_barrier();
 	*slot = encode_slot(++header->count);
-	header->end_time = Max(header->end_time, time);
+	header->end_time = Max(header->end_time, key->time);
+}
+
+/* Allocates and maps before it adds any, and fetches the slots ahead. */
+void
+mq_index_add(MqIndexFile *file, const MqIndexKey *keys, int count)
+{
+	MqFile *mapping = mq_index_mapping(file->name);
+	uint32 slot_count = mq_geometry->index_slots;
+	StoredEntry *entries;
+	uint32 *slots;
+
+	Assert(count > 0 && count <= MQ_MAX_INDEX_BATCH);
+	Assert(file->header.count + count <= mq_geometry->index_entries);
+
+	/* Finding a replaced file unmaps the old, so find it before either is used. */
+	(void) writable_slots(mapping);
+	entries = (StoredEntry *)
+		mq_file_writable(mapping, mq_index_size(file->header.count),
+						 count * sizeof(StoredEntry));
+	slots = writable_slots(mapping);
+	for (int i = 0; i < count; i++)
+		__builtin_prefetch(&slots[keys[i].hash % slot_count], 1);
+	for (int i = 0; i < count; i++)
+		add_key(&file->header, &slots[keys[i].hash % slot_count], &entries[i],
+				&keys[i]);
 }
 
 static void
 restore_slots(const MqIndexFile *file, const uint32 *slots)
 {
-	uint32 *stored = (uint32 *) mq_file_writable(mq_index_mapping(file->name),
-												 mq_index_slot_offset(0),
-												 mq_geometry->index_slots *
-													 sizeof(uint32));
+	uint32 *stored = writable_slots(mq_index_mapping(file->name));
 
 	for (uint32 i = 0; i < mq_geometry->index_slots; i++)
 		if (stored[i] != encode_slot(slots[i]))

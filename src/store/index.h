@@ -13,6 +13,7 @@
 
 #define MQ_INDEX_ENTRY_BYTES 20
 #define MQ_MAX_INDEX_KEYS (MQ_MAX_EXTRA_KEYS + 2)
+#define MQ_MAX_INDEX_BATCH 128
 
 /* In the last file, count and the two ends are as of the last mark. */
 typedef struct MqIndexHeader
@@ -30,6 +31,13 @@ typedef struct MqIndexFile
 	uint64 name;
 	MqIndexHeader header;
 } MqIndexFile;
+
+typedef struct MqIndexKey
+{
+	uint32 hash;
+	uint64 position;
+	TimestampTz time;
+} MqIndexKey;
 
 typedef struct MqIndexEntry
 {
@@ -65,9 +73,7 @@ extern uint64 mq_index_slot_offset(uint32 slot);
 extern void mq_index_create(MqIndexFile *file, uint64 previous_name,
 							uint64 position, TimestampTz time);
 extern void mq_index_write_header(MqIndexFile *file);
-extern void mq_index_prefetch(const MqFile *mapping, uint32 hash);
-extern void mq_index_add(MqIndexFile *file, MqFile *mapping, uint32 hash,
-						 uint64 position, TimestampTz time);
+extern void mq_index_add(MqIndexFile *file, const MqIndexKey *keys, int count);
 extern void mq_index_recover(MqIndexFile *file, uint64 end);
 
 #endif

@@ -1,6 +1,6 @@
 /*
  * mapped_file.c
- *	  A file that grows in steps inside a mapping of fixed size.
+ *	  A file that grows in steps, and is used through mappings.
  *
  * Sizes are checked before a read, and space is allocated before a write.
  * Where a page would be mapped for one use only, a system call costs less than
@@ -23,9 +23,6 @@
 #define MIN_STEP ((uint64) 4096)
 #define MAX_STEP ((uint64) 1024 * 1024)
 
-/* A multiple of every page size in use. */
-#define PAGE_MULTIPLE 65536
-
 static int
 open_flags(void)
 {
@@ -45,50 +42,91 @@ fail_and_close(const MqFile *file, int fd, const char *verb)
 					errmsg("could not %s file \"%s\": %m", verb, file->path)));
 }
 
-/* Map the file behind fd, unless it is the one already mapped. */
-static void
-map(MqFile *file, int fd)
+/* Learn the size of the file behind fd, which may have replaced another. */
+static bool
+examine(MqFile *file, int fd)
 {
 	struct stat st;
 
 	if (fstat(fd, &st) != 0)
 		fail_and_close(file, fd, "stat");
-	if (file->base && (file->inode != st.st_ino || !S_ISREG(st.st_mode)))
-		mq_file_unmap(file);
+	if (file->inode != st.st_ino || !S_ISREG(st.st_mode))
+		mq_file_release(file);
 	if (!S_ISREG(st.st_mode))
-		return;
-	if (!file->base && !mq_file_map(file, fd))
-		fail_and_close(file, fd, "map");
+		return false;
 	file->inode = st.st_ino;
 	file->size = Min((uint64) st.st_size, file->capacity);
+	return true;
 }
 
-/* Learn the file's present size.  False if there is no such file. */
-bool
-mq_file_refresh(MqFile *file)
+/* Open the file and learn its present size.  -1 if there is no such file. */
+static int
+open_existing(MqFile *file)
 {
 	int fd = BasicOpenFile(file->path, open_flags());
 
-	if (fd < 0)
-	{
-		if (errno != ENOENT && errno != ENOTDIR && errno != EISDIR)
-			fail_and_close(file, fd, "open");
-		file->size = 0;
-		return false;
-	}
-	map(file, fd);
-	close(fd);
-	return file->base != NULL;
+	if (fd < 0 && errno != ENOENT && errno != ENOTDIR && errno != EISDIR)
+		fail_and_close(file, fd, "open");
+	if (fd >= 0 && examine(file, fd))
+		return fd;
+	if (fd >= 0)
+		close(fd);
+	file->size = 0;
+	return -1;
 }
 
+static void
+refresh(MqFile *file)
+{
+	int fd = open_existing(file);
+
+	if (fd >= 0)
+		close(fd);
+}
+
+static void
+map_window(MqFile *file, uint64 offset, int fd)
+{
+	if (!file->windows[offset >> file->shift] &&
+		!mq_window_map(file, offset, fd, mq_file_is_writer()))
+		fail_and_close(file, fd, "map");
+}
+
+/* The slow half of mq_file_bytes(). */
+const char *
+mq_file_map_bytes(MqFile *file, uint64 offset, uint64 length)
+{
+	int fd = open_existing(file);
+	MqWindow *window;
+
+	Assert(length > 0);
+	if (fd < 0)
+		return NULL;
+	if (offset + length <= file->size)
+		map_window(file, offset, fd);
+	close(fd);
+
+	window = mq_file_window(file, offset, length);
+	Assert(window || offset + length > file->size);
+	if (!window)
+		return NULL;
+	mq_window_use(window);
+	return window->base + (offset - window->start);
+}
+
+/* Only for a file that has been read, and at most its overlap. */
 void
 mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 {
-	uint64 start = TYPEALIGN_DOWN(PAGE_MULTIPLE, offset);
+	uint64 start = TYPEALIGN_DOWN(MQ_PAGE_MULTIPLE, offset);
+	const char *bytes;
 
-	if (start < file->size)
-		(void) posix_madvise(file->base + start,
-							 Min(length, file->size - start),
+	if (start >= file->size)
+		return;
+	length = Min(length, file->size - start);
+	bytes = mq_file_bytes(file, start, length);
+	if (bytes)
+		(void) posix_madvise(unconstify(char *, bytes), length,
 							 POSIX_MADV_WILLNEED);
 }
 
@@ -149,7 +187,7 @@ mq_file_allocate(MqFile *file, uint64 size)
 	mark_dirty(file);
 	MQ_FAULT("file_extend");
 	fd = open_or_create(file);
-	map(file, fd);
+	(void) examine(file, fd);
 	if (size > file->size)
 	{
 		do
@@ -162,31 +200,47 @@ mq_file_allocate(MqFile *file, uint64 size)
 	close(fd);
 }
 
-/* The bytes at an offset, allocated, and due to be synced. */
-char *
-mq_file_writable(MqFile *file, uint64 offset, uint64 length)
+/* Have the bytes up to an end allocated, and the file due to be synced. */
+static void
+prepare_write(MqFile *file, uint64 end)
 {
-	uint64 end = offset + length;
-
 	Assert(CritSectionCount == 0 && end <= file->capacity);
-	if (unlikely(end > file->size) && !mq_file_bytes(file, offset, length))
+	if (unlikely(end > file->size))
+		refresh(file);
+	if (unlikely(end > file->size))
 	{
 		uint64 step = Min(Max(end / 2, MIN_STEP), MAX_STEP);
 
 		mq_file_allocate(file, Min(end + step, file->capacity));
 	}
 	mark_dirty(file);
-	return file->base + offset;
+}
+
+/* As mq_file_bytes(), but allocated, and due to be synced. */
+char *
+mq_file_writable(MqFile *file, uint64 offset, uint64 length)
+{
+	const char *bytes = mq_file_bytes(file, offset, length);
+
+	prepare_write(file, offset + length);
+	if (unlikely(!bytes))
+		bytes = mq_file_bytes(file, offset, length);
+	if (unlikely(!bytes))
+	{
+		errno = ENOENT;
+		fail_and_close(file, -1, "write to");
+	}
+	return unconstify(char *, bytes);
 }
 
 /* Through the mapping, each new page would be faulted in and zeroed first. */
 void
 mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 {
-	/* The descriptor and the mapping must be of one file. */
+	/* The descriptor and the mappings must be of one file. */
 	if (file->handle < 0)
-		(void) mq_file_refresh(file);
-	(void) mq_file_writable(file, offset, length);
+		refresh(file);
+	prepare_write(file, offset + length);
 	for (size_t done = 0; done < length;)
 	{
 		int count = open_handle(file) ?
@@ -220,22 +274,30 @@ mq_file_write_back(MqFile *file, uint64 offset, uint64 length)
 void
 mq_file_sync_range(MqFile *file, uint64 offset, uint64 length)
 {
-	uint64 start = TYPEALIGN_DOWN(PAGE_MULTIPLE, offset);
+	uint64 end = offset + length;
 
-	if (!enableFsync || !mq_file_bytes(file, offset, length))
-		return;
+	for (offset = TYPEALIGN_DOWN(MQ_PAGE_MULTIPLE, offset);
+		 enableFsync && offset < end; offset += length)
+	{
+		const char *bytes;
 
-	/* The error is reported only once: a later fsync would succeed. */
-	if (msync(file->base + start, offset + length - start, MS_SYNC) != 0)
-		ereport(PANIC,
-				(errcode_for_file_access(),
-				 errmsg("could not fsync file \"%s\": %m", file->path)));
+		length = Min(end, ((offset >> file->shift) + 1) << file->shift) -
+				 offset;
+		bytes = mq_file_bytes(file, offset, length);
+
+		/* The error is reported only once: a later fsync would succeed. */
+		if (bytes && msync(unconstify(char *, bytes), length, MS_SYNC) != 0)
+			ereport(PANIC,
+					(errcode_for_file_access(),
+					 errmsg("could not fsync file \"%s\": %m", file->path)));
+	}
 }
 
 void
 mq_file_truncate(MqFile *file, uint64 size)
 {
-	if (!mq_file_refresh(file) || file->size <= size)
+	refresh(file);
+	if (file->size <= size)
 		return;
 	mark_dirty(file);
 	if (truncate(file->path, size) != 0)
