@@ -158,7 +158,7 @@ def test_aggregates_and_rescans_run_in_constant_memory(db):
     db.execute("SET temp_file_limit = 0; SET work_mem = '64kB'; SET enable_hashjoin = off; SET enable_mergejoin = off")
     # The memory is read in the last row, while the scan still holds what it took.
     memory = "substring(pg_read_file('/proc/self/status') FROM 'RssAnon:\\s*(\\d+)')::int"
-    for source in ("mq_messages('u') m", "mq.u m", "generate_series(1, 1000) a, generate_series(150, 150000, 5000) b, "
+    for source in ("mq_messages('u') m", "mq.u m", "generate_series(1, 500) a, generate_series(150, 150000, 2500) b, "
                    "LATERAL (SELECT * FROM mq_messages('u', 0, a + b) LIMIT 1) m",
                    "mq.u o JOIN mq.u m ON m.key = o.key"):
         before = private_kb(db)
