@@ -12,6 +12,7 @@
 #include "api/args.h"
 #include "api/result.h"
 #include "api/topics.h"
+#include "backend/client.h"
 #include "backend/consume.h"
 #include "backend/wait.h"
 
@@ -108,6 +109,7 @@ mq_pull(PG_FUNCTION_ARGS)
 	result.topic = CStringGetTextDatum(NameStr(topic.name));
 
 	mq_pull_messages(topic.store, group, &request);
+	mq_client_check_if_late();
 	return (Datum) 0;
 }
 

@@ -12,6 +12,7 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "backend/client.h"
 #include "backend/consume.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
@@ -154,10 +155,7 @@ mq_wait_sleep(TimestampTz until)
 
 	until = Min(until, TimestampTzPlusMilliseconds(now, MAX_SLEEP_MS));
 	if (!watched || pg_atomic_read_u32(&watched->wakeups) == seen_wakeups)
-		(void) WaitLatch(MyLatch,
-						 WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-						 TimestampDifferenceMilliseconds(now, until),
-						 mq_wait_event(MQ_WAIT_MESSAGE));
-	ResetLatch(MyLatch);
+		mq_client_sleep(TimestampDifferenceMilliseconds(now, until),
+						mq_wait_event(MQ_WAIT_MESSAGE));
 	CHECK_FOR_INTERRUPTS();
 }
