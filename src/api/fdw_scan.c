@@ -17,6 +17,7 @@
 #include "api/fdw_scan.h"
 #include "api/topics.h"
 #include "backend/lookup.h"
+#include "backend/serializable.h"
 #include "compat.h"
 
 typedef struct Key
@@ -35,6 +36,7 @@ typedef struct TopicScan
 	MemoryContext lookup_context; /* and this for each key */
 
 	bool started;
+	Oid relation;
 	MqTopic *topic;
 	MqScanBounds bounds;
 	MqScan *scan;
@@ -111,9 +113,9 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	MemoryContext caller = MemoryContextSwitchTo(scan->context);
 	ListCell *cell;
 
+	scan->relation = RelationGetRelid(node->ss.ss_currentRelation);
 	if (!scan->topic)
-		scan->topic = mq_topic_for_reading(
-			RelationGetRelid(node->ss.ss_currentRelation));
+		scan->topic = mq_topic_for_reading(scan->relation);
 	scan->bounds = MQ_WHOLE_TOPIC;
 	foreach(cell, scan->values)
 	{
@@ -129,6 +131,9 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 		else
 			mq_narrow_bounds(&scan->bounds, condition, value);
 	}
+	if (scan->lookup_condition < 0)
+		mq_serializable_will_scan(scan->relation, scan->topic,
+								  node->ss.ps.state->es_snapshot);
 	scan->scan = scan->lookup_condition < 0 ?
 					 mq_scan_begin(scan->topic, &scan->bounds) :
 					 NULL;
@@ -141,6 +146,7 @@ static bool
 next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
 {
 	bool by_id = scan->conditions[scan->lookup_condition].column == MQ_COL_ID;
+	MqSearchKind kind = by_id ? MQ_BY_ID : MQ_BY_KEY;
 
 	for (;;)
 	{
@@ -154,10 +160,11 @@ next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
 		key = &scan->keys[--scan->keys_left];
 		MemoryContextReset(scan->lookup_context);
 		caller = MemoryContextSwitchTo(scan->lookup_context);
-		scan->lookup = mq_lookup_begin(scan->topic,
-									   by_id ? MQ_BY_ID : MQ_BY_KEY,
-									   key->bytes, key->length,
-									   scan->bounds.since, scan->bounds.until);
+		mq_serializable_will_look_up(scan->relation, scan->topic, snapshot,
+									 kind, key->bytes, key->length);
+		scan->lookup = mq_lookup_begin(scan->topic, kind, key->bytes,
+									   key->length, scan->bounds.since,
+									   scan->bounds.until);
 		MemoryContextSwitchTo(caller);
 	}
 }

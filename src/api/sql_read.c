@@ -14,6 +14,7 @@
 #include "api/args.h"
 #include "api/sql_read.h"
 #include "api/topics.h"
+#include "backend/serializable.h"
 
 PG_FUNCTION_INFO_V1(mq_messages);
 PG_FUNCTION_INFO_V1(mq_find_key);
@@ -54,6 +55,8 @@ begin_messages(MqStream *stream, FunctionCallInfo fcinfo,
 			mq_filter_set_tags(&bounds.filter, tags);
 	}
 	stream->remaining = limit_arg(MQ_ARG(6));
+	mq_serializable_will_scan(topic->relation, topic->store,
+							  GetActiveSnapshot());
 	stream->scan = mq_scan_begin(topic->store, &bounds);
 }
 
@@ -67,6 +70,9 @@ begin_find_key(MqStream *stream, FunctionCallInfo fcinfo,
 
 	mq_check_key_length(length, "key");
 	stream->remaining = limit_arg(MQ_ARG(4));
+	mq_serializable_will_look_up(topic->relation, topic->store,
+								 GetActiveSnapshot(), MQ_BY_ANY_KEY, key,
+								 length);
 	stream->lookup =
 		mq_lookup_begin(topic->store, MQ_BY_ANY_KEY, pnstrdup(key, length),
 						length, mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN),

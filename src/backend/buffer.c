@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "commands/tablespace.h"
 #include "storage/fd.h"
@@ -16,6 +17,7 @@
 #include "utils/wait_event.h"
 
 #include "backend/buffer.h"
+#include "backend/serializable.h"
 #include "backend/xact.h"
 #include "log/request.h"
 
@@ -123,6 +125,22 @@ count(const MqRecord *record)
 }
 
 static void
+check_conflicts(char *data, size_t length)
+{
+	mq_foreach_record(record, data, length)
+	{
+		MqTopic *topic = mq_topic_pinned(record->topic);
+		MqMessage message;
+
+		/* Only a delayed message has a route. */
+		if (!topic || mq_record_route(record))
+			continue;
+		mq_record_message(record, &message);
+		mq_serializable_wrote(topic, &message);
+	}
+}
+
+static void
 append(char *data, size_t length, uint64 xid, bool prepared)
 {
 	bool delayed = false;
@@ -143,6 +161,8 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 	mq_append(data, length, MQ_FOR_SENDING);
 	if (delayed)
 		mq_wake_worker();
+	if (IsolationIsSerializable())
+		check_conflicts(data, length);
 }
 
 /* Read whole records from the file, at least one; returns their length. */

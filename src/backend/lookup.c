@@ -5,10 +5,12 @@
 #include "postgres.h"
 
 #include "backend/lookup.h"
+#include "backend/serializable.h"
 #include "log/fate.h"
 
 struct MqLookup
 {
+	MqTopic *topic;
 	MqSearch *search;
 	MqJudge judge;
 };
@@ -20,6 +22,7 @@ mq_lookup_begin(MqTopic *topic, MqSearchKind kind, const char *key,
 {
 	MqLookup *lookup = palloc0(sizeof(MqLookup));
 
+	lookup->topic = topic;
 	if (topic)
 		lookup->search = mq_search_begin(topic, kind, key, length, since,
 										 until);
@@ -33,10 +36,14 @@ mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 	for (;;)
 	{
 		uint64 decided = mq_get(&mq_shared->decided);
+		MqFate fate;
 
 		if (!lookup->search || !mq_search_next(lookup->search, message))
 			return false;
-		if (mq_fate(&lookup->judge, message, decided) == MQ_COMMITTED)
+		fate = mq_fate(&lookup->judge, message, decided);
+		if (fate == MQ_COMMITTED)
 			return true;
+		if (fate == MQ_RUNNING)
+			mq_serializable_missed(lookup->topic, snapshot, message);
 	}
 }

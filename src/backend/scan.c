@@ -8,6 +8,7 @@
 #include "lib/binaryheap.h"
 
 #include "backend/scan.h"
+#include "backend/serializable.h"
 #include "log/request.h"
 
 #define TAG_SAMPLE_SIZE 256
@@ -150,6 +151,8 @@ mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds)
 static void
 move_first(MqScan *scan, MqCursor *cursor)
 {
+	if (cursor->blocked)
+		mq_serializable_stopped(cursor);
 	if (mq_cursor_peek(cursor))
 		binaryheap_replace_first(scan->heap, PointerGetDatum(cursor));
 	else

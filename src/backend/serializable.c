@@ -1,0 +1,231 @@
+/*
+ * serializable.c
+ *	  Telling the server what SERIALIZABLE transactions read and write.
+ *
+ * A scan takes a predicate lock on the topic's table.  A lookup takes one on
+ * a "page", whose number is the hash of its key or id.  Pulls take none.
+ *
+ * A reader locks first, and then reports the sender of each message that its
+ * snapshot hides.  A sender appends first, and then looks for locks.  So at
+ * least one of them notices the other.
+ *
+ * A delayed message joins its queue in no transaction, and takes no part.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "common/hashfn.h"
+#include "miscadmin.h"
+#include "storage/predicate.h"
+#include "utils/rel.h"
+
+#include "backend/serializable.h"
+#include "log/request.h"
+#include "store/hash.h"
+
+/* Those of a message, or of a lookup.  A scan has none. */
+typedef struct Pages
+{
+	int count;
+	BlockNumber numbers[MQ_MAX_EXTRA_KEYS + 2];
+} Pages;
+
+static void
+add_page(Pages *pages, const void *key, size_t length)
+{
+	/* Short of InvalidBlockNumber. */
+	if (pages->count < (int) lengthof(pages->numbers))
+		pages->numbers[pages->count++] = hash_bytes(key, length) >> 1;
+}
+
+static void
+find_pages(const MqMessage *message, Pages *pages)
+{
+	pages->count = 0;
+	add_page(pages, &message->head.id, UUID_LEN);
+	if (message->key)
+		add_page(pages, message->key, message->head.key_length);
+	mq_foreach_extra_key(key, message)
+		add_page(pages, key, strlen(key));
+}
+
+static bool
+is_covered(const MqMessage *message, const Pages *read)
+{
+	Pages written;
+
+	find_pages(message, &written);
+	for (int r = 0; r < read->count; r++)
+		for (int w = 0; w < written.count; w++)
+			if (read->numbers[r] == written.numbers[w])
+				return true;
+	return read->count == 0;
+}
+
+/* NULL if its reads need no watching, as with a snapshot known to be safe. */
+static Relation
+open_if_watched(Oid relation, Snapshot snapshot)
+{
+	Relation table = IsolationIsSerializable() ?
+						 RelationIdGetRelation(relation) :
+						 NULL;
+
+	if (!table || CheckForSerializableConflictOutNeeded(table, snapshot))
+		return table;
+	RelationClose(table);
+	return NULL;
+}
+
+/* No order of the transactions would explain what this one sees. */
+static void
+refuse_incomplete_read(Relation table)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+		 errmsg("could not serialize access to topic \"%s\"",
+				RelationGetRelationName(table)),
+		 errdetail(
+			 "A message that the snapshot includes cannot be read until another commit has finished."),
+		 errhint("The transaction might succeed if retried.")));
+}
+
+/* The sends of prepared transactions are in no queue that a read visits. */
+static void
+check_prepared(Relation table, MqTopic *topic, Snapshot snapshot,
+			   const Pages *read)
+{
+	MqJudge judge = {.snapshot = snapshot};
+	int64 offset;
+	int64 left;
+
+	mq_wait_for_topic(topic);
+	offset = mq_queue_next(topic, MQ_PREPARED_QUEUE);
+	pg_read_barrier();
+	left = mq_queue(topic, MQ_PREPARED_QUEUE)->messages;
+	while (left > 0 && --offset >= mq_queue_min(topic, MQ_PREPARED_QUEUE))
+	{
+		MqMessage message;
+		MqDamage ignored;
+		MqFate fate;
+
+		CHECK_FOR_INTERRUPTS();
+		if (mq_read_queued(topic, MQ_PREPARED_QUEUE, offset, &message,
+						   &ignored) != MQ_FOUND)
+			continue;
+		left--;
+		if (!is_covered(&message, read))
+			continue;
+		fate = mq_fate_of_xid(&judge, message.xid);
+		if (fate == MQ_RUNNING)
+			CheckForSerializableConflictOut(table, (TransactionId) message.xid,
+											snapshot);
+		else if (fate == MQ_COMMITTED)
+			refuse_incomplete_read(table);
+	}
+}
+
+/* The topic is NULL if the store had not heard of it. */
+static void
+will_read(Oid relation, MqTopic *topic, Snapshot snapshot, const Pages *read)
+{
+	Relation table = open_if_watched(relation, snapshot);
+
+	if (!table)
+		return;
+	if (read->count == 0)
+		PredicateLockRelation(table, snapshot);
+	for (int i = 0; i < read->count; i++)
+		PredicateLockPage(table, read->numbers[i], snapshot);
+	if (topic)
+		check_prepared(table, topic, snapshot, read);
+	else if (mq_topic_pin(MyDatabaseId, relation))
+		refuse_incomplete_read(table);
+	RelationClose(table);
+}
+
+/* Call before mq_scan_begin(). */
+void
+mq_serializable_will_scan(Oid relation, MqTopic *topic, Snapshot snapshot)
+{
+	if (IsolationIsSerializable())
+		will_read(relation, topic, snapshot, &(Pages){0});
+}
+
+/* Call before mq_lookup_begin(). */
+void
+mq_serializable_will_look_up(Oid relation, MqTopic *topic, Snapshot snapshot,
+							 MqSearchKind kind, const char *key, size_t length)
+{
+	Pages pages;
+	pg_uuid_t id;
+
+	if (!IsolationIsSerializable())
+		return;
+	pages.count = 0;
+	add_page(&pages, key, length);
+	if (kind == MQ_BY_ANY_KEY && mq_key_is_uuid(key, length, &id))
+		add_page(&pages, &id, UUID_LEN);
+	will_read(relation, topic, snapshot, &pages);
+}
+
+/* For a message that a read wants, but whose sender it sees as running. */
+void
+mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
+					   const MqMessage *message)
+{
+	Relation table = open_if_watched(topic->head.relation, snapshot);
+
+	if (!table)
+		return;
+	CheckForSerializableConflictOut(table, (TransactionId) message->xid,
+									snapshot);
+	RelationClose(table);
+}
+
+/* For a scan that a running sender has stopped: it misses all the rest too. */
+void
+mq_serializable_stopped(const MqCursor *cursor)
+{
+	Snapshot snapshot = cursor->judge->snapshot;
+	Relation table = open_if_watched(cursor->topic->head.relation, snapshot);
+	MqCursor rest = *cursor;
+	MqMessage message;
+
+	Assert(cursor->blocked);
+	if (!table)
+		return;
+	rest.blocked = false;
+	while (mq_cursor_peek(&rest))
+	{
+		bool is_visible = mq_cursor_read(&rest, &message);
+
+		/* What the worker appended is as new as its place in the queue. */
+		if (is_visible && !message.is_settled)
+			refuse_incomplete_read(table);
+		if (rest.blocked)
+			CheckForSerializableConflictOut(table, (TransactionId) message.xid,
+											snapshot);
+		rest.offset += is_visible || rest.blocked;
+		rest.blocked = false;
+	}
+	RelationClose(table);
+}
+
+/* Call once any reader that starts would meet the change. */
+void
+mq_serializable_wrote(MqTopic *topic, const MqMessage *message)
+{
+	Relation table = IsolationIsSerializable() ?
+						 RelationIdGetRelation(topic->head.relation) :
+						 NULL;
+	Pages pages;
+
+	/* This transaction may have dropped it, too. */
+	if (!table)
+		return;
+	find_pages(message, &pages);
+	for (int i = 0; i < pages.count; i++)
+		CheckForSerializableConflictIn(table, NULL, pages.numbers[i]);
+	RelationClose(table);
+}

@@ -1,0 +1,23 @@
+/*
+ * serializable.h
+ *	  Telling the server what SERIALIZABLE transactions read and write.
+ *
+ * At any other isolation level, these do nothing.
+ */
+#ifndef MQ_SERIALIZABLE_H
+#define MQ_SERIALIZABLE_H
+
+#include "backend/cursor.h"
+#include "log/search.h"
+
+extern void mq_serializable_will_scan(Oid relation, MqTopic *topic,
+									  Snapshot snapshot);
+extern void mq_serializable_will_look_up(Oid relation, MqTopic *topic,
+										 Snapshot snapshot, MqSearchKind kind,
+										 const char *key, size_t length);
+extern void mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
+								   const MqMessage *message);
+extern void mq_serializable_stopped(const MqCursor *cursor);
+extern void mq_serializable_wrote(MqTopic *topic, const MqMessage *message);
+
+#endif
