@@ -20,6 +20,7 @@
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "log/request.h"
+#include "log/topic_set.h"
 
 #define SPILL_BYTES (3 * 1024 * 1024)
 #define READ_BYTES ((uint64) 1024 * 1024)
@@ -29,7 +30,6 @@
 
 typedef struct Sent
 {
-	MqTopic *topic;
 	uint64 messages;
 	uint64 bytes;
 } Sent;
@@ -39,8 +39,9 @@ static File file = -1;
 static uint64 spilled;
 
 /* Counted while appending, and added to the topics' counters at commit. */
-static Sent *sent;
-static int sent_count;
+static MqTopicSet sent_to;
+static Sent *sent; /* by number in that set */
+static int last_sent_to;
 
 static void
 spill(void)
@@ -98,29 +99,31 @@ mq_buffer_truncate(uint64 length)
 	memory.len = length - spilled;
 }
 
+static int
+number_of(uint32 topic_id)
+{
+	MqTopic *topic = mq_topic_pinned(topic_id);
+	int count = sent_to.count;
+
+	if (!topic)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_UNDEFINED_OBJECT),
+			 errmsg(
+				 "a topic that this transaction sent to has been dropped")));
+	sent = mq_xact_grow(sent, count, sizeof(Sent));
+	sent[count] = (Sent){0};
+	return mq_topic_set_add(&sent_to, topic, mq_xact_context);
+}
+
 static void
 count(const MqRecord *record)
 {
-	int i = sent_count - 1;
-
-	while (i >= 0 && sent[i].topic->id != record->topic)
-		i--;
-	if (i < 0)
-	{
-		MqTopic *topic = mq_topic_pinned(record->topic);
-
-		if (!topic)
-			ereport(
-				ERROR,
-				(errcode(ERRCODE_UNDEFINED_OBJECT),
-				 errmsg(
-					 "a topic that this transaction sent to has been dropped")));
-		sent = mq_xact_grow(sent, sent_count, sizeof(Sent));
-		i = sent_count++;
-		sent[i] = (Sent){.topic = topic};
-	}
-	sent[i].messages++;
-	sent[i].bytes +=
+	if (sent_to.count == 0 ||
+		sent_to.topics[last_sent_to]->id != record->topic)
+		last_sent_to = number_of(record->topic);
+	sent[last_sent_to].messages++;
+	sent[last_sent_to].bytes +=
 		((const MqMessageHead *) mq_record_payload(record))->body_length;
 }
 
@@ -227,14 +230,14 @@ mq_buffer_close(void)
 void
 mq_buffer_end(bool committed)
 {
-	for (int i = 0; committed && i < sent_count; i++)
+	for (int i = 0; committed && i < sent_to.count; i++)
 	{
-		pg_atomic_fetch_add_u64(&sent[i].topic->sent_messages,
+		pg_atomic_fetch_add_u64(&sent_to.topics[i]->sent_messages,
 								sent[i].messages);
-		pg_atomic_fetch_add_u64(&sent[i].topic->sent_bytes, sent[i].bytes);
+		pg_atomic_fetch_add_u64(&sent_to.topics[i]->sent_bytes, sent[i].bytes);
 	}
 	sent = NULL;
-	sent_count = 0;
+	sent_to = (MqTopicSet){0};
 	file = -1;
 	spilled = 0;
 	memory.len = 0;

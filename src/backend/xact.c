@@ -25,6 +25,7 @@
 #include "backend/xact.h"
 #include "fault.h"
 #include "log/request.h"
+#include "log/topic_set.h"
 #include "settings.h"
 
 typedef struct Savepoint
@@ -43,7 +44,7 @@ static bool joined;
 static bool appended;
 static Savepoint *savepoints;
 static int savepoint_count;
-static List *changed_topics;
+static MqTopicSet changed_topics;
 
 /* The session's synchronous_commit while we override it, or -1. */
 static int own_commit_level = -1;
@@ -94,32 +95,23 @@ mq_xact_will_change(MqTopic *topic)
 													mq_hold_count(),
 													mq_pulled_count()};
 	}
-	if (topic && !list_member_ptr(changed_topics, topic))
-	{
-		MemoryContext caller = MemoryContextSwitchTo(mq_xact_context);
-
-		changed_topics = lappend(changed_topics, topic);
-		MemoryContextSwitchTo(caller);
-	}
+	if (topic)
+		(void) mq_topic_set_add(&changed_topics, topic, mq_xact_context);
 }
 
 static void
 wake_waiters(void)
 {
-	ListCell *cell;
-
-	foreach(cell, changed_topics)
-		mq_topic_wake(lfirst(cell));
+	for (int i = 0; i < changed_topics.count; i++)
+		mq_topic_wake(changed_topics.topics[i]);
 }
 
 /* Have the worker apply our records while the commit waits for the disk. */
 static void
 wake_worker_for_waiters(void)
 {
-	ListCell *cell;
-
-	foreach(cell, changed_topics)
-		if (pg_atomic_read_u32(&((MqTopic *) lfirst(cell))->waiters) > 0)
+	for (int i = 0; i < changed_topics.count; i++)
+		if (pg_atomic_read_u32(&changed_topics.topics[i]->waiters) > 0)
 			mq_wake_worker();
 }
 
@@ -193,7 +185,7 @@ finish(bool committed)
 
 	savepoints = NULL;
 	savepoint_count = 0;
-	changed_topics = NIL;
+	changed_topics = (MqTopicSet){0};
 	MemoryContextReset(mq_xact_context);
 	joined = false;
 }

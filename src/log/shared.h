@@ -123,7 +123,8 @@ typedef struct MqShared
 
 	LWLock registry_lock;
 	pg_atomic_uint64 registry_version;
-	dsa_pointer topics;			/* a list, newest first */
+	uint64 topic_drops; /* the changes of version that were not additions */
+	dsa_pointer topics; /* a list, newest first */
 	dsa_pointer dropped_topics; /* those that are still pinned */
 	uint32 next_topic_id;
 

@@ -3,17 +3,20 @@
  *	  The topics that the store knows, in shared memory.
  *
  * The shared list changes rarely, so each process keeps it in two sorted
- * arrays of its own, and makes them again when the version has moved.
+ * arrays of its own, and brings them up to date when the version has moved.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "nodes/pg_list.h"
 #include "storage/proc.h"
 #include "utils/memutils.h"
 
 #include "log/subscriber.h"
 #include "log/topic.h"
+#include "log/topic_set.h"
+
+/* With more new topics than this, sorting them all is quicker. */
+#define MAX_INSERTIONS 64
 
 /* A topic may be freed unless pinned, so the keys are copied. */
 typedef struct Known
@@ -25,9 +28,12 @@ typedef struct Known
 static Known *by_id;
 static Known *by_relation;
 static int known_count;
+static int known_capacity;
 static uint64 known_version;
+static uint64 known_drops;
 
-static List *pinned;
+static MqTopicSet pinned;
+static MemoryContext pin_context;
 
 static uint64
 relation_key(Oid database, Oid relation)
@@ -44,40 +50,8 @@ compare_known(const void *a, const void *b)
 	return (left > right) - (left < right);
 }
 
-/* The caller holds the registry lock, or is the writer. */
-static void
-refresh(void)
-{
-	uint64 version = mq_get(&mq_shared->registry_version);
-	MqTopic *first;
-	Known *both;
-	int count = 0;
-
-	if (likely(version == known_version))
-		return;
-	first = dsa_get_address(mq_area, mq_shared->topics);
-	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
-		count++;
-	both = MemoryContextAlloc(TopMemoryContext, sizeof(Known) * 2 * count);
-	if (by_id)
-		pfree(by_id);
-	by_id = both;
-	by_relation = both + count;
-
-	known_count = 0;
-	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
-	{
-		by_id[known_count] = (Known){t->id, t};
-		by_relation[known_count++] =
-			(Known){relation_key(t->head.database, t->head.relation), t};
-	}
-	qsort(by_id, count, sizeof(Known), compare_known);
-	qsort(by_relation, count, sizeof(Known), compare_known);
-	known_version = version;
-}
-
-/* The first entry whose key is not less than the given one, or NULL. */
-static const Known *
+/* The index of the first entry whose key is not less than the given one. */
+static int
 search(const Known *known, uint64 key)
 {
 	int low = 0;
@@ -92,25 +66,130 @@ search(const Known *known, uint64 key)
 		else
 			high = middle;
 	}
-	return low < known_count ? &known[low] : NULL;
+	return low;
 }
 
 static MqTopic *
 find(const Known *known, uint64 key)
 {
-	const Known *found = search(known, key);
+	int at = search(known, key);
 
-	return found && found->key == key ? found->topic : NULL;
+	return at < known_count && known[at].key == key ? known[at].topic : NULL;
+}
+
+static Known
+known_by_relation(MqTopic *topic)
+{
+	return (Known){relation_key(topic->head.database, topic->head.relation),
+				   topic};
+}
+
+static void
+insert_known(Known *known, Known entry)
+{
+	int at = search(known, entry.key);
+
+	memmove(&known[at + 1], &known[at], (known_count - at) * sizeof(Known));
+	known[at] = entry;
+}
+
+static void
+remove_known(Known *known, const MqTopic *topic)
+{
+	int at = 0;
+
+	while (known[at].topic != topic)
+		at++;
+	Assert(at < known_count);
+	memmove(&known[at], &known[at + 1],
+			(known_count - at - 1) * sizeof(Known));
+}
+
+static void
+reserve_known(int count)
+{
+	int capacity = count + count / 2;
+	Known *both;
+
+	if (count <= known_capacity)
+		return;
+	both = MemoryContextAlloc(TopMemoryContext, sizeof(Known) * 2 * capacity);
+	if (by_id)
+	{
+		memcpy(both, by_id, known_count * sizeof(Known));
+		memcpy(both + capacity, by_relation, known_count * sizeof(Known));
+		pfree(by_id);
+	}
+	by_id = both;
+	by_relation = both + capacity;
+	known_capacity = capacity;
+}
+
+static void
+learn_newest(MqTopic *first, int count)
+{
+	MqTopic *topics[MAX_INSERTIONS];
+
+	/* Whatever can fail comes first: finding a topic may attach a segment. */
+	reserve_known(known_count + count);
+	for (int i = 0; i < count; i++)
+		topics[i] = i == 0 ? first :
+							 dsa_get_address(mq_area, topics[i - 1]->next);
+	while (count-- > 0)
+	{
+		insert_known(by_id, (Known){topics[count]->id, topics[count]});
+		insert_known(by_relation, known_by_relation(topics[count]));
+		known_count++;
+	}
+}
+
+static void
+learn_all(MqTopic *first)
+{
+	int count = 0;
+
+	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
+		count++;
+	reserve_known(count);
+	known_count = 0;
+	if (count == 0)
+		return;
+	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
+	{
+		by_id[known_count] = (Known){t->id, t};
+		by_relation[known_count++] = known_by_relation(t);
+	}
+	qsort(by_id, count, sizeof(Known), compare_known);
+	qsort(by_relation, count, sizeof(Known), compare_known);
+}
+
+/* The caller holds the registry lock, or is the writer. */
+static void
+refresh(void)
+{
+	uint64 version = mq_get(&mq_shared->registry_version);
+	MqTopic *first;
+
+	if (likely(version == known_version))
+		return;
+	first = dsa_get_address(mq_area, mq_shared->topics);
+	if (mq_shared->topic_drops == known_drops &&
+		version - known_version <= MAX_INSERTIONS)
+		learn_newest(first, version - known_version);
+	else
+		learn_all(first);
+	known_version = version;
+	known_drops = mq_shared->topic_drops;
 }
 
 MqTopic *
 mq_topic_after(uint32 id)
 {
-	const Known *found;
+	int at;
 
 	refresh();
-	found = search(by_id, (uint64) id + 1);
-	return found ? found->topic : NULL;
+	at = search(by_id, (uint64) id + 1);
+	return at < known_count ? by_id[at].topic : NULL;
 }
 
 MqTopic *
@@ -182,6 +261,7 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 					(sizeof(MqQueue) + sizeof(MqQueueTail));
 	dsa_pointer pointer = dsa_allocate0(mq_area, size);
 	MqTopic *topic = dsa_get_address(mq_area, pointer);
+	MqTopic *next = dsa_get_address(mq_area, mq_shared->topics);
 
 	topic->id = id;
 	topic->head = *head;
@@ -194,6 +274,8 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 
 	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
 	topic->next = mq_shared->topics;
+	if (next)
+		next->previous = pointer;
 	mq_shared->topics = pointer;
 	pg_atomic_fetch_add_u64(&mq_shared->registry_version, 1);
 	LWLockRelease(&mq_shared->registry_lock);
@@ -204,20 +286,27 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 void
 mq_topic_drop(MqTopic *topic)
 {
-	dsa_pointer *link = &mq_shared->topics;
-	dsa_pointer pointer;
-	MqTopic *other;
+	MqTopic *previous = dsa_get_address(mq_area, topic->previous);
+	MqTopic *next = dsa_get_address(mq_area, topic->next);
+	dsa_pointer *link = previous ? &previous->next : &mq_shared->topics;
+	dsa_pointer pointer = *link;
 
-	while ((other = dsa_get_address(mq_area, *link)) != topic)
-		link = &other->next;
-	pointer = *link;
-
+	Assert(dsa_get_address(mq_area, pointer) == topic);
+	refresh();
 	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
 	*link = topic->next;
+	if (next)
+		next->previous = topic->previous;
 	topic->next = mq_shared->dropped_topics;
 	mq_shared->dropped_topics = pointer;
-	pg_atomic_fetch_add_u64(&mq_shared->registry_version, 1);
+	known_drops = ++mq_shared->topic_drops;
+	known_version = pg_atomic_add_fetch_u64(&mq_shared->registry_version, 1);
 	LWLockRelease(&mq_shared->registry_lock);
+
+	/* One verdict may drop thousands: do not sort the rest for each. */
+	remove_known(by_id, topic);
+	remove_known(by_relation, topic);
+	known_count--;
 	mq_topic_wake(topic);
 }
 
@@ -246,14 +335,14 @@ mq_topics_free_dropped(void)
 static MqTopic *
 pin(MqTopic *topic)
 {
-	MemoryContext caller;
+	int count = pinned.count;
 
-	if (!topic || list_member_ptr(pinned, topic))
-		return topic;
-	caller = MemoryContextSwitchTo(TopMemoryContext);
-	pinned = lappend(pinned, topic);
-	pg_atomic_fetch_add_u32(&topic->pins, 1);
-	MemoryContextSwitchTo(caller);
+	Assert(LWLockHeldByMe(&mq_shared->registry_lock));
+	if (!pin_context)
+		pin_context = AllocSetContextCreate(TopMemoryContext, "mqstore pins",
+											ALLOCSET_SMALL_SIZES);
+	if (topic && mq_topic_set_add(&pinned, topic, pin_context) == count)
+		pg_atomic_fetch_add_u32(&topic->pins, 1);
 	return topic;
 }
 
@@ -283,12 +372,12 @@ mq_topic_pin_after(uint32 id)
 void
 mq_topics_unpin_all(void)
 {
-	ListCell *cell;
-
-	foreach(cell, pinned)
-		pg_atomic_fetch_sub_u32(&((MqTopic *) lfirst(cell))->pins, 1);
-	list_free(pinned);
-	pinned = NIL;
+	if (pinned.count == 0)
+		return;
+	for (int i = 0; i < pinned.count; i++)
+		pg_atomic_fetch_sub_u32(&pinned.topics[i]->pins, 1);
+	pinned = (MqTopicSet){0};
+	MemoryContextReset(pin_context);
 }
 
 /* Wake those who wait for something to pull from a topic. */

@@ -45,6 +45,7 @@ typedef struct MqTopic
 	MqTopicHead head;
 	char dir[MQ_TOPIC_DIR_SIZE];
 	dsa_pointer next;
+	dsa_pointer previous; /* until it is dropped */
 	pg_atomic_uint32 wants_room;
 
 	pg_atomic_uint64 appended; /* no entry of it points here or beyond */
