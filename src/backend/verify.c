@@ -2,18 +2,22 @@
  * verify.c
  *	  Checking the store's files, while it runs.
  *
- * Checked are every record, every queue entry against its record, every index
- * entry and slot, and the checkpoint files; not what is written or expires
- * meanwhile, and not whether a hole is rightly one.
+ * Checked are every record, every queue entry against its record, every hole
+ * against the record that makes it, every index entry and slot, and the
+ * checkpoint files; not what is written or expires meanwhile.
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
+#include "access/xlogrecovery.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
+#include "storage/latch.h"
 
 #include "backend/registry.h"
 #include "backend/verify.h"
 #include "log/queue.h"
+#include "log/holes.h"
 #include "log/request.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
@@ -25,6 +29,11 @@ typedef struct Verify
 	void *argument;
 	MqDamage last;
 	uint64 done;
+
+	/* What the commitlog says, up to a position. */
+	MqHoles *holes;
+	uint64 learned;
+	uint64 damaged_to; /* the reason for a hole before it may be unreadable */
 } Verify;
 
 /* A stretch of entries with one problem is one fault. */
@@ -61,22 +70,86 @@ verify_checkpoints(Verify *verify)
 	}
 }
 
+/* Goes on from where it last ended. */
 static void
 verify_commitlog(Verify *verify)
 {
 	MqLogScan scan;
 
-	mq_log_scan_begin(&scan, mq_get(&mq_shared->log_start),
+	mq_log_scan_begin(&scan,
+					  Max(verify->learned, mq_get(&mq_shared->log_start)),
 					  mq_get(&mq_shared->applied));
 	for (uint64 at = scan.position; mq_log_scan_next(&scan);
 		 at = scan.position)
 	{
-		if (scan.damaged && at >= mq_get(&mq_shared->log_start))
+		if (!scan.damaged)
+			mq_holes_learn(verify->holes, scan.record);
+		else if (at >= mq_get(&mq_shared->log_start))
+		{
 			report(verify, &scan.damage);
+			verify->damaged_to = scan.position;
+		}
 		scan.position = Max(scan.position, mq_get(&mq_shared->log_start));
 		mq_commitlog_read_ahead(scan.position, scan.end);
 		advance(verify, scan.position - at);
 	}
+	verify->learned = scan.position;
+}
+
+/* A hole shows a moment before "applied" passes the record that makes it. */
+static void
+wait_for_writer(void)
+{
+	XLogRecPtr replaying = GetCurrentReplayRecPtr(NULL);
+
+	while (RecoveryInProgress() && GetXLogReplayRecPtr(NULL) < replaying)
+	{
+		(void) WaitLatch(MyLatch,
+						 WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1,
+						 mq_wait_event(MQ_WAIT_APPLY));
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+	mq_wait_for_ring();
+}
+
+/*
+ * An entry that is sound in itself can still be out of date, as in a restored
+ * file that is older than the rest.  It was read after the scan so far.
+ */
+static const char *
+disagreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
+			 const MqEntry *entry)
+{
+	if (mq_holes_contain(verify->holes, topic->id, queue, offset))
+		return entry->size == 0 ?
+				   NULL :
+				   "the entry is in use, but the commitlog has made a hole of it";
+	if (entry->size > 0)
+		return NULL;
+
+	wait_for_writer();
+	verify_commitlog(verify);
+	if (mq_holes_contain(verify->holes, topic->id, queue, offset) ||
+		entry->position <
+			Max(verify->damaged_to, mq_get(&mq_shared->log_start)))
+		return NULL;
+	return "the entry is a hole, but nothing in the commitlog has made it one";
+}
+
+static void
+verify_agreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
+				 const MqEntry *entry)
+{
+	const char *problem = disagreement(verify, topic, queue, offset, entry);
+	MqFileQueue files = mq_queue_files(topic, queue);
+	MqDamage damage;
+
+	/* Below its first offset a queue gets no more holes. */
+	if (!problem || offset < mq_queue_min(topic, queue))
+		return;
+	mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES, problem, &damage);
+	report(verify, &damage);
 }
 
 /* Whether verify_commitlog() has a fault for the record at a position. */
@@ -125,6 +198,8 @@ verify_queue(Verify *verify, MqTopic *topic, int queue)
 		}
 		else if (found == MQ_FOUND_DAMAGE)
 			report(verify, &damage);
+		if (found == MQ_FOUND || found == MQ_FOUND_HOLE)
+			verify_agreement(verify, topic, queue, offset, &entry);
 	}
 }
 
@@ -196,6 +271,7 @@ verify_files(Verify *verify)
 
 	/* Look at the files that are there now, not at old mappings. */
 	mq_file_forget_all();
+	verify->holes = mq_holes_create(CurrentMemoryContext);
 	verify_commitlog(verify);
 	foreach(cell, mq_store_topics(InvalidOid))
 	{
@@ -204,6 +280,7 @@ verify_files(Verify *verify)
 		mq_foreach_queue(q, topic)
 			verify_queue(verify, topic, q);
 	}
+	hash_destroy(verify->holes);
 	verify_index(verify);
 }
 

@@ -213,6 +213,15 @@ mq_sync_now(const char *path)
 						errmsg("could not open file \"%s\": %m", path)));
 	}
 
+	/*
+	 * A write through a mapping need not change the file's time, by which
+	 * backup tools choose what to copy.  Every checkpoint waits for this.
+	 */
+	if (futimens(fd, NULL) != 0)
+		ereport(WARNING,
+				(errcode_for_file_access(),
+				 errmsg("could not set the time of file \"%s\": %m", path)));
+
 	/* The kernel may have dropped the pages, so a retry would prove nothing. */
 	if (pg_fsync(fd) != 0 && errno != EINVAL)
 		ereport(PANIC, (errcode_for_file_access(),

@@ -10,10 +10,10 @@
 
 #include "miscadmin.h"
 #include "nodes/pg_list.h"
-#include "utils/hsearch.h"
 #include "utils/memutils.h"
 
 #include "fault.h"
+#include "log/holes.h"
 #include "log/indexer.h"
 #include "log/queue.h"
 #include "log/ring.h"
@@ -28,24 +28,11 @@
 /* A slice does at least so much, and looks at the clock no sooner. */
 #define STEP_BYTES ((uint64) 64 * 1024)
 
-typedef struct HoleKey
-{
-	uint32 topic;
-	int32 queue;
-	int64 word;
-} HoleKey;
-
-typedef struct HoleWord
-{
-	HoleKey key;
-	uint64 bits;
-} HoleWord;
-
 typedef struct Rebuild
 {
 	MqLogScan learning;
 	MqLogScan writing;
-	HTAB *holes;
+	MqHoles *holes;
 
 	/* Stretches whose verdict was in a damaged record. */
 	List *undecided;
@@ -66,18 +53,14 @@ mq_rebuild_is_running(void)
 static void
 begin(void)
 {
-	HASHCTL control = {.keysize = sizeof(HoleKey),
-					   .entrysize = sizeof(HoleWord)};
 	uint64 log_start = mq_get(&mq_shared->log_start);
 	uint64 applied = mq_get(&mq_shared->applied);
 
 	if (!context)
 		context = AllocSetContextCreate(TopMemoryContext, "mqstore rebuild",
 										ALLOCSET_DEFAULT_SIZES);
-	control.hcxt = context;
 	rebuild = MemoryContextAllocZero(context, sizeof(Rebuild));
-	rebuild->holes = hash_create("mqstore holes", 1024, &control,
-								 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	rebuild->holes = mq_holes_create(context);
 	rebuild->decided = log_start;
 	mq_log_scan_begin(&rebuild->learning, log_start, applied);
 	mq_log_scan_begin(&rebuild->writing, log_start, applied);
@@ -94,25 +77,6 @@ end(void)
 	rebuild = NULL;
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
 	mq_announce_file_changes();
-}
-
-static void
-add_hole(uint32 topic, int queue, int64 offset)
-{
-	HoleKey key = {topic, queue, offset / 64};
-	bool found;
-	HoleWord *word = hash_search(rebuild->holes, &key, HASH_ENTER, &found);
-
-	word->bits = (found ? word->bits : 0) | UINT64CONST(1) << (offset % 64);
-}
-
-static bool
-is_hole(const MqRecord *record)
-{
-	HoleKey key = {record->topic, record->queue, record->offset / 64};
-	HoleWord *word = hash_search(rebuild->holes, &key, HASH_FIND, NULL);
-
-	return word && (word->bits >> (record->offset % 64) & 1);
 }
 
 static void
@@ -133,16 +97,7 @@ learn_damage(void)
 static void
 learn(const MqRecord *record)
 {
-	const MqRoute *route = mq_record_route(record);
-
-	if (!(record->flags & MQ_SETTLED))
-		return;
-	if (route && route->source_queue != 0)
-		add_hole(record->topic, route->source_queue, route->source_offset);
-	mq_foreach_op(op, record)
-		for (int64 i = 0; op->kind == MQ_OP_HOLE && i < op->value; i++)
-			add_hole(op->topic, op->queue, op->offset + i);
-
+	mq_holes_learn(rebuild->holes, record);
 	if (record->type == MQ_RECORD_VERDICT)
 	{
 		const MqVerdictHead *verdict = mq_record_payload(record);
@@ -191,7 +146,8 @@ restore_entry(const MqRecord *record, bool damaged)
 		return;
 	files = mq_queue_files(topic, record->queue);
 	sound = mq_entry_read(&files, record->offset, &present, &ignored);
-	if (is_hole(record))
+	if (mq_holes_contain(rebuild->holes, record->topic, record->queue,
+						 record->offset))
 		right = (MqEntry){.position = record->position};
 	if (sound && (damaged || memcmp(&present, &right, sizeof(MqEntry)) == 0 ||
 				  (present.size == 0 && present.position == right.position)))
