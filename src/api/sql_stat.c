@@ -17,6 +17,7 @@
 #include "backend/consume.h"
 #include "backend/inspect.h"
 #include "log/request.h"
+#include "log/times.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
@@ -43,16 +44,6 @@ begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
 	return mq_topic_queues(relation);
 }
 
-/* When the message at an offset was stored, or DT_NOEND if there is none. */
-static TimestampTz
-time_at(MqTopic *topic, int queue, int64 offset)
-{
-	if (offset < mq_queue_min(topic, queue) ||
-		offset >= mq_queue_next(topic, queue))
-		return DT_NOEND;
-	return mq_time_at_offset(topic, queue, offset);
-}
-
 static void
 add_counter(MqResult *result, pg_atomic_uint64 *counter)
 {
@@ -74,8 +65,9 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 		return (Datum) 0;
 	for (int q = 0; topic && q < queues; q++)
 	{
-		TimestampTz first = time_at(topic, q, mq_queue_min(topic, q));
-		TimestampTz last = time_at(topic, q, mq_queue_next(topic, q) - 1);
+		TimestampTz first = mq_queue_time(topic, q, mq_queue_min(topic, q));
+		TimestampTz last = mq_queue_time(topic, q,
+										 mq_queue_next(topic, q) - 1);
 
 		messages += mq_queue(topic, q)->messages;
 		bytes += mq_queue(topic, q)->bytes;
@@ -136,8 +128,9 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 		mq_result_text(result, claimant[0] ? claimant : NULL);
 		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);
 		mq_result_time(result, info->claimed_at);
-		mq_result_time(result, topic ? time_at(topic, q, info->next_offset) :
-									   DT_NOEND);
+		mq_result_time(result, topic ?
+								   mq_queue_time(topic, q, info->next_offset) :
+								   DT_NOEND);
 		mq_result_bigint(result, info->missed);
 		mq_result_end_row(result);
 	}

@@ -14,6 +14,7 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/subscriber.h"
+#include "log/times.h"
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
@@ -99,6 +100,7 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	queue = mq_queue(topic, record->queue);
 	queue->messages++;
 	queue->bytes += record->size;
+	mq_note_newest_time(queue, record->offset, record->stored_at);
 	mq_publish(&queue->next_offset, record->offset + 1);
 	if (record->queue == MQ_DELAYED_QUEUE)
 		mq_timers_wanted = true;

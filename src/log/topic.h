@@ -12,6 +12,15 @@
 #include "store/consumequeue.h"
 #include "store/image.h"
 
+/* See times.c. */
+typedef struct MqTimeNote
+{
+	TimestampTz time;
+	uint64 check;
+} MqTimeNote;
+
+#define MQ_TIME_NOTES 4
+
 /* What the writer has applied. */
 typedef struct MqQueue
 {
@@ -21,6 +30,7 @@ typedef struct MqQueue
 	int64 bytes;
 	int64 swept_files;	/* so many files are known to be gone */
 	int64 timer_offset; /* the worker has seen the entries before it */
+	MqTimeNote times[MQ_TIME_NOTES];
 } MqQueue;
 
 /* What senders have taken; apart, to keep it off the writer's cache lines. */
