@@ -174,6 +174,44 @@ def test_projection(db, connect):
             call.result(PATIENCE)
 
 
+def test_a_projection_is_not_rebuilt_from_a_topic_that_has_lost_its_start(cluster):
+    set_up, _, _, rebuild, is_exact = code_blocks("recipes.md", "A projection")
+    db = cluster.connect()
+    db.execute(set_up)
+    db.execute("SELECT mq_send('payments', json_build_object('cents', 1, 'note', repeat('x', 10000)), key => n % 30) "
+               "FROM generate_series(1, 300) n")
+    db.execute("SELECT apply_payment(m) FROM mq_pull('payments', 'balances', 300) m")
+    assert db.value(is_exact)
+
+    # First they expire in the middle of a rebuild, and then before one.
+    db.execute(rebuild)
+    cluster.configure({"mqstore.retention": "1s", "mqstore.max_retention": "1s"})
+    db.execute("SELECT pg_sleep(1.1), mq_expire()")
+    db.execute("SELECT apply_payment(m) FROM mq_pull('payments', 'balances', 300) m")
+    applied = db.value("SELECT sum(payments) FROM balances")
+    assert 0 < applied < 300 and not db.value(is_exact)
+    with raises("22023", "out of range"):
+        db.execute(rebuild)
+    db.execute("COMMIT")
+    assert db.value("SELECT sum(payments) FROM balances") == applied
+
+
+def test_tenants(cluster):
+    set_up, add_tenant = code_blocks("recipes.md", "Tenants that share a topic")
+    cluster.psql(set_up + add_tenant + add_tenant.replace("acme", "other").replace("7", "8"))
+    cluster.execute("CREATE ROLE stranger LOGIN")
+    acme, other, stranger = (cluster.connect(user=name) for name in ("acme", "other", "stranger"))
+    message = acme.row("SELECT * FROM pull_events(10, '1 h')")
+    assert message.body == '{"invoice": 7}'
+    assert other.column("SELECT body FROM pull_events(10)") == ['{"invoice": 8}']
+    assert [tenant.value("SELECT ack_event(%s, 1)", [message.id]) for tenant in (other, acme)] == [False, True]
+    for source in ("mq.events", "mq_pull('events', 'other')", "mq_messages('events')", "mq_pending('events')"):
+        with raises("42501"):
+            acme.execute(f"SELECT * FROM {source}")
+    with raises("42501"):
+        stranger.execute("SELECT pull_events(1)")
+
+
 def test_the_examples_of_the_consuming_page(shared_cluster, dbname, db):
     shared_cluster.psql("".join(code_blocks("consuming.md")), dbname=dbname)
     assert db.column("SELECT doc FROM invoices") == [{"id": 42}, {"id": 44}]

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from harness import CHECKOUT, wait_until
+from harness import CHECKOUT, raises, wait_until
 
 SETUP = (CHECKOUT / "examples/sql/setup.sql").read_text()
 
@@ -41,6 +41,19 @@ def test_reference_examples(cluster):
     plan, = [block for block in blocks(page("docs/api.md"), "text") if "Foreign Scan" in block]
     assert plan in output and "42  | no such address" in output
 
+    # The order of a lookup, and the copy to a wider topic, which later sends follow into the same queue.
+    assert cluster.column("SELECT tag FROM mq.orders WHERE key = '42'") == ["paid", "placed"]
+    cluster.execute("SELECT mq_send('orders_wide', 'b', key => 42, tag => 'later')")
+    rows = cluster.rows("SELECT queue, tag FROM mq.orders_wide WHERE key = '42' ORDER BY log_offset")
+    assert rows == [(rows[0].queue, tag) for tag in ("placed", "paid", "later")]
+
+
+def test_only_a_superuser_creates_the_extension(make_cluster):
+    cluster = make_cluster(extension=False)
+    cluster.execute("CREATE ROLE owner LOGIN; ALTER DATABASE postgres OWNER TO owner")
+    with raises("42501", "superuser"):
+        cluster.connect(user="owner").execute("CREATE EXTENSION mqstore")
+
 
 @pytest.mark.parametrize("name", ["docs/settings.md", "docs/monitoring.md", "docs/clients.md"])
 def test_other_examples(cluster, name):
@@ -53,10 +66,26 @@ def test_moving_a_backlog(cluster):
     cluster.execute("""
         CREATE SCHEMA pgmq;
         CREATE TABLE pgmq.q_jobs (msg_id bigint, vt timestamptz, message jsonb, headers jsonb);
-        INSERT INTO pgmq.q_jobs VALUES (2, now(), '2', NULL), (1, now(), '1', '{}'), (3, now() + '1 h', '3', NULL)""")
+        INSERT INTO pgmq.q_jobs VALUES (2, now(), '2', NULL), (1, now(), '1', '{}'), (3, now() + '1 h', '3', NULL);
+        CREATE TABLE pgmq.q_steps (LIKE pgmq.q_jobs);
+        INSERT INTO pgmq.q_steps
+        SELECT n, now() + CASE n WHEN 20 THEN interval '1 s' ELSE '-1 s' END, to_jsonb(n),
+               CASE WHEN n % 3 > 0 THEN jsonb_build_object('x-pgmq-group', n % 3) END
+        FROM generate_series(60, 1, -1) n""")
     run_page(cluster, "docs/migrating.md")
     assert cluster.column("SELECT body FROM mq.jobs") == ["1", "2"]
     assert cluster.column("SELECT body FROM mq_pending('jobs')") == ["3"]
+
+    wait_until(lambda: cluster.value("SELECT messages = 60 FROM mq_topics WHERE topic = 'steps'"), "the delays")
+    assert cluster.value("SELECT stored_at >= vt FROM mq.steps, pgmq.q_steps WHERE msg_id = 20 AND body = '20'")
+    done = []
+    while len(done) < 60:
+        batch = cluster.rows("SELECT id, body::int FROM mq_pull('steps', 'workers', 7, lease => '1 h')")
+        assert batch
+        cluster.execute("SELECT mq_ack('steps', 'workers', unnest(%s))", [[row.id for row in batch]])
+        done += [row.body for row in batch]
+    for fifo in range(3):
+        assert [n for n in done if n % 3 == fifo] == [n for n in range(1, 61) if n % 3 == fifo]
 
 
 def ask(db, question):
