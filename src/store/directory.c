@@ -17,6 +17,8 @@
 #include "store/layout.h"
 #include "yield.h"
 
+#define MANY_PATHS 64
+
 typedef struct DuePath
 {
 	char path[MQ_PATH_SIZE];
@@ -195,38 +197,63 @@ mq_remove_tree(const char *path)
 						  errmsg("could not remove \"%s\": %m", path)));
 }
 
-void
-mq_sync_now(const char *path)
+/* -1 if there is nothing to sync. */
+static int
+open_for_sync(const char *path)
 {
 	int fd;
 
 	if (MQ_FAULT_SKIPS("sync"))
-		return;
+		return -1;
 	fd = BasicOpenFile(path, O_RDWR);
 	if (fd < 0 && errno == EISDIR)
 		fd = BasicOpenFile(path, O_RDONLY);
-	if (fd < 0)
-	{
-		if (errno == ENOENT || errno == ENOTDIR)
-			return;
+	if (fd < 0 && errno != ENOENT && errno != ENOTDIR)
 		ereport(ERROR, (errcode_for_file_access(),
 						errmsg("could not open file \"%s\": %m", path)));
-	}
+	return fd;
+}
 
-	/*
-	 * A write through a mapping need not change the file's time, by which
-	 * backup tools choose what to copy.  Every checkpoint waits for this.
-	 */
+/*
+ * A write through a mapping need not change the file's time, by which backup
+ * tools choose what to copy.  Every checkpoint waits for this.
+ */
+static void
+begin_sync(const char *path, bool starts_writing)
+{
+	int fd = open_for_sync(path);
+
+	if (fd < 0)
+		return;
 	if (futimens(fd, NULL) != 0)
 		ereport(WARNING,
 				(errcode_for_file_access(),
 				 errmsg("could not set the time of file \"%s\": %m", path)));
+	if (starts_writing)
+		pg_flush_data(fd, 0, 0);
+	close(fd);
+}
+
+static void
+finish_sync(const char *path)
+{
+	int fd = open_for_sync(path);
+
+	if (fd < 0)
+		return;
 
 	/* The kernel may have dropped the pages, so a retry would prove nothing. */
 	if (pg_fsync(fd) != 0 && errno != EINVAL)
 		ereport(PANIC, (errcode_for_file_access(),
 						errmsg("could not fsync file \"%s\": %m", path)));
 	close(fd);
+}
+
+void
+mq_sync_now(const char *path)
+{
+	begin_sync(path, false);
+	finish_sync(path);
 }
 
 void
@@ -262,10 +289,17 @@ mq_sync_due_paths(void)
 	while ((due = hash_seq_search(&status)) != NULL)
 		paths = lappend(paths, due);
 
+	/* Begun together, many syncs share the filesystem's journal commits. */
 	foreach(cell, paths)
 	{
 		due = lfirst(cell);
-		mq_sync_now(due->path);
+		begin_sync(due->path, list_length(paths) >= MANY_PATHS);
+		mq_yield();
+	}
+	foreach(cell, paths)
+	{
+		due = lfirst(cell);
+		finish_sync(due->path);
 		if (due->cycle != sync_cycle)
 			hash_search(due_paths, due->path, HASH_REMOVE, NULL);
 		mq_yield();

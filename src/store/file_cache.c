@@ -10,7 +10,7 @@
 #include "store/window.h"
 #include "yield.h"
 
-#define MAX_READER_FILES 4096
+#define MAX_READER_FILES 16384
 #define MAX_WRITER_FILES 49152
 
 #define RECENT_FILES 64

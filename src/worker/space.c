@@ -87,6 +87,16 @@ mq_measure_space(bool asked)
 	return true;
 }
 
+/* Take the mapping and the page fault now, and not with the ring waiting. */
+static void
+touch_entry(const MqFileQueue *files, int64 offset)
+{
+	volatile char *byte =
+		mq_file_queue_writable(files, offset * MQ_ENTRY_BYTES, MQ_ENTRY_BYTES);
+
+	*byte = 0;
+}
+
 static void
 allocate_entries(MqTopic *topic, int queue)
 {
@@ -102,6 +112,8 @@ allocate_entries(MqTopic *topic, int queue)
 		return;
 	mq_file_queue_allocate(&files, room * MQ_ENTRY_BYTES,
 						   (assigned + wanted + step) * MQ_ENTRY_BYTES);
+	if (wanted > 0)
+		touch_entry(&files, room);
 	mq_publish(&tail->room, assigned + wanted + step);
 }
 
