@@ -5,6 +5,7 @@
  */
 #include "postgres.h"
 
+#include "fault.h"
 #include "log/queue.h"
 #include "worker/expiry.h"
 #include "yield.h"
@@ -83,6 +84,7 @@ mq_expire_entries(MqTopic *topic, int queue, uint64 position)
 	while (expiry.offset < expiry.end)
 	{
 		expire_step(topic, queue, position, &expiry);
+		MQ_FAULT("expire_step");
 		mq_yield();
 	}
 }
