@@ -4,7 +4,7 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import footprint, latency, reading, scale, sustained, tenancy, throughput
+from . import footprint, growth, latency, reading, scale, sustained, tenancy, throughput
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -32,4 +32,5 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "idle": tenancy.idle,
     "scan": reading.scan,
     "views": reading.views,
+    "growth": growth.growth,
 }
