@@ -10,8 +10,9 @@
 #include "api/ddl.h"
 #include "api/fdw_plan.h"
 #include "api/stream_node.h"
-#include "backend/xact.h"
+#include "backend/commit.h"
 #include "compat.h"
+#include "log/shared.h"
 #include "log/wal.h"
 #include "settings.h"
 #include "worker/worker.h"
@@ -35,7 +36,7 @@ _PG_init(void)
 	mq_shared_install();
 	mq_wal_watch_checkpoints();
 	mq_worker_register();
-	mq_xact_install();
+	mq_commit_install();
 	mq_ddl_install();
 	mq_fdw_install();
 	mq_stream_install();

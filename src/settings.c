@@ -25,6 +25,7 @@ int mq_min_free_disk_mb;
 int mq_max_message_bytes;
 int mq_max_pull_bytes;
 int mq_max_pending;
+int mq_shared_memory_mb;
 bool mq_skip_damaged;
 
 typedef struct IntSetting
@@ -78,6 +79,9 @@ static const IntSetting int_settings[] = {
 	{"mqstore.max_pending",
 	 "Sets how many leased, retrying and dead messages a group may have.",
 	 &mq_max_pending, 1000000, 1, 100000000, PGC_SUSET, 0},
+	{"mqstore.shared_memory",
+	 "Sets the shared memory for topics, groups, consumers and pending messages.",
+	 &mq_shared_memory_mb, 256, 1, 256 * 1024, PGC_POSTMASTER, GUC_UNIT_MB},
 };
 
 static const struct config_enum_entry flush_types[] = {

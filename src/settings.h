@@ -26,6 +26,7 @@ extern int mq_min_free_disk_mb;
 extern int mq_max_message_bytes;
 extern int mq_max_pull_bytes;
 extern int mq_max_pending;
+extern int mq_shared_memory_mb;
 extern bool mq_skip_damaged;
 
 extern void mq_define_settings(void);

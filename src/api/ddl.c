@@ -28,6 +28,7 @@
 #include "api/group_writes.h"
 #include "api/row.h"
 #include "api/topics.h"
+#include "backend/move.h"
 #include "backend/registry.h"
 #include "log/request.h"
 

@@ -16,7 +16,7 @@
 
 #include "api/group_writes.h"
 #include "api/topics.h"
-#include "backend/consume.h"
+#include "backend/lock.h"
 #include "log/request.h"
 
 PG_FUNCTION_INFO_V1(mq_group_settings_changed);

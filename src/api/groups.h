@@ -8,7 +8,7 @@
 #include "access/htup.h"
 #include "access/tupdesc.h"
 
-#include "backend/member.h"
+#include "backend/group.h"
 
 /* A row of mq_group_settings. */
 typedef struct MqGroupRow

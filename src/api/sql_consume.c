@@ -13,7 +13,10 @@
 #include "api/result.h"
 #include "api/topics.h"
 #include "backend/client.h"
-#include "backend/consume.h"
+#include "backend/lease.h"
+#include "backend/lock.h"
+#include "backend/pull.h"
+#include "backend/pulled.h"
 #include "backend/wait.h"
 
 PG_FUNCTION_INFO_V1(mq_pull);
@@ -21,6 +24,7 @@ PG_FUNCTION_INFO_V1(mq_wait);
 PG_FUNCTION_INFO_V1(mq_ack);
 PG_FUNCTION_INFO_V1(mq_extend);
 PG_FUNCTION_INFO_V1(mq_nack);
+PG_FUNCTION_INFO_V1(mq_in_hand);
 
 #define LOCK_RETRY_MS 20
 #define KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
@@ -209,7 +213,7 @@ open_member(FunctionCallInfo fcinfo, const MqGroup **group,
 	*group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	*id = DatumGetUUIDP(mq_required(MQ_ARG(2), "id"));
 	refuse_broadcast(*group);
-	return mq_member(topic.store, (*group)->id, "");
+	return mq_group_member(topic.store, *group, "");
 }
 
 static int64
@@ -269,4 +273,24 @@ mq_nack(PG_FUNCTION_ARGS)
 			 errhint(
 				 "Pull it with a lease, or nack it before the transaction ends. With attempt, a lease that has ended gives false instead.")));
 	PG_RETURN_BOOL(false);
+}
+
+/* For mq_consume, whose handler may have nacked or sought past its batch. */
+Datum
+mq_in_hand(PG_FUNCTION_ARGS)
+{
+	MqDelivery delivery = {.id = *DatumGetUUIDP(mq_required(MQ_ARG(2), "id"))};
+	const MqGroup *group;
+	MqTopicRef topic;
+
+	delivery.address.queue = mq_integer_arg(MQ_ARG(3), "queue", 0,
+											MQ_MAX_QUEUES);
+	delivery.address.offset = mq_integer_arg(MQ_ARG(4), "queue_offset", 0,
+											 PG_INT64_MAX);
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
+	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
+	PG_RETURN_BOOL(
+		group->broadcast ||
+		mq_pulled_is_in_hand(mq_group_member(topic.store, group, ""),
+							 &delivery));
 }

@@ -15,7 +15,9 @@
 
 #include "api/args.h"
 #include "api/topics.h"
-#include "backend/consume.h"
+#include "backend/lease.h"
+#include "backend/lock.h"
+#include "backend/move.h"
 #include "log/request.h"
 
 PG_FUNCTION_INFO_V1(mq_subscribe);
@@ -240,7 +242,7 @@ mq_subscribe(PG_FUNCTION_ARGS)
 						   &is_new))
 		PG_RETURN_BOOL(false);
 
-	/* Its row is visible a moment before its positions are. */
+	/* Its row is visible a moment before its bookmarks are. */
 	if (is_new)
 		mq_lock_group(topic.relation, NameStr(name), MQ_OWN_GROUP);
 	mq_group_row_store(&row);
@@ -288,7 +290,7 @@ mq_drop_consumer(PG_FUNCTION_ARGS)
 	mq_name_arg(MQ_ARG(2), "consumer", &consumer);
 	group = open_own_group(fcinfo, &topic, MQ_OWN_GROUP);
 	member = mq_member(topic.store, group->id, NameStr(consumer));
-	if (!mq_consumer_exists(member))
+	if (!mq_member_exists(member))
 		PG_RETURN_BOOL(false);
 	mq_move_drop(member, MQ_OP_DROP_CONSUMER);
 	PG_RETURN_BOOL(true);
@@ -338,7 +340,7 @@ end_dead_letter(FunctionCallInfo fcinfo, bool redrive)
 	const MqGroup *group = open_own_group(fcinfo, &topic, MQ_USE_GROUP);
 	const pg_uuid_t *id = DatumGetUUIDP(mq_required(MQ_ARG(2), "id"));
 
-	PG_RETURN_BOOL(mq_dead_letter_end(mq_member(topic.store, group->id, ""),
+	PG_RETURN_BOOL(mq_dead_letter_end(mq_group_member(topic.store, group, ""),
 									  id, redrive));
 }
 

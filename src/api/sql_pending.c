@@ -12,6 +12,7 @@
 #include "api/args.h"
 #include "api/result.h"
 #include "api/topics.h"
+#include "backend/cursor.h"
 #include "backend/inspect.h"
 #include "log/request.h"
 
@@ -83,34 +84,30 @@ list_group(Listing *listing, const MqGroup *group)
 	static const char *const names[] = {[MQ_LEASED] = "leased",
 										[MQ_RETRYING] = "retrying",
 										[MQ_DEAD] = "dead"};
-	size_t count;
-	MqPendingInfo *infos = mq_inspect_pending(listing->topic.store, group->id,
-											  &count);
+	MqPendingScan *scan = mq_pending_scan_begin(listing->topic.store,
+												group->id, listing->only_dead);
+	MqPendingInfo info;
 
 	mq_meet_loss(listing->topic.store, false);
-	qsort(infos, count, sizeof(MqPendingInfo), mq_pending_compare);
-	for (size_t i = 0; i < count; i++)
+	while (mq_pending_scan_next(scan, &info))
 	{
-		const MqPendingHead *head = &infos[i].head;
-		MqPendingState state = mq_pending_state(head, listing->now);
+		MqDelivery shown = mq_delivery_at(info.delivery, listing->now);
+		MqPendingState state = mq_delivery_state(&shown, listing->now);
 		MqMessage message;
-		const char *reason;
 
 		CHECK_FOR_INTERRUPTS();
-		if (listing->only_dead && state != MQ_DEAD)
-			continue;
-		if (!mq_inspect_message(listing->topic.store, &infos[i], &message,
-								&reason) ||
+		if ((listing->only_dead && state != MQ_DEAD) ||
+			!mq_pending_scan_read(scan, &info, &message) ||
 			mq_fate(&listing->judge, &message, PG_UINT64_MAX) == MQ_RUNNING)
 			continue;
-		if (state != MQ_LEASED &&
-			(head->state == MQ_LEASED || head->state == MQ_LEASED_LAST))
-			reason = "lease expired";
 		add_row(listing, names[state], group->name,
-				state == MQ_DEAD ? 0 : head->due_at, reason, &message,
-				mq_pending_attempt(head, listing->now));
+				state == MQ_DEAD ? 0 : shown.due_at,
+				mq_lease_has_expired(&info.delivery, listing->now) ?
+					"lease expired" :
+					info.reason,
+				&message, shown.attempt);
 	}
-	pfree(infos);
+	mq_pending_scan_end(scan);
 }
 
 static void

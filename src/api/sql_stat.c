@@ -14,7 +14,6 @@
 
 #include "api/result.h"
 #include "api/topics.h"
-#include "backend/consume.h"
 #include "backend/inspect.h"
 #include "log/request.h"
 #include "log/times.h"
@@ -23,6 +22,7 @@ PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
 PG_FUNCTION_INFO_V1(mq_stat_offsets);
 PG_FUNCTION_INFO_V1(mq_stat_pending);
+PG_FUNCTION_INFO_V1(mq_stat_deliveries);
 
 /* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
 static int
@@ -156,25 +156,36 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-Datum
-mq_stat_pending(PG_FUNCTION_ARGS)
+static Datum
+stat_pending(FunctionCallInfo fcinfo, bool with_due)
 {
 	MqResult result;
 	MqTopic *topic;
-	TimestampTz now = GetCurrentTimestamp();
-	int64 counts[MQ_DEAD + 1] = {0};
-	MqPendingInfo *infos = NULL;
-	size_t count = 0;
+	MqPendingCounts pending;
 
 	if (begin_topic(&result, fcinfo, &topic) == 0)
 		return (Datum) 0;
-	if (topic)
-		infos = mq_inspect_pending(topic, PG_GETARG_INT64(1), &count);
-	for (size_t i = 0; i < count; i++)
-		counts[mq_pending_state(&infos[i].head, now)]++;
-	mq_result_bigint(&result, counts[MQ_LEASED]);
-	mq_result_bigint(&result, counts[MQ_RETRYING]);
-	mq_result_bigint(&result, counts[MQ_DEAD]);
+	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1),
+								with_due && PG_GETARG_BOOL(2),
+								GetCurrentTimestamp());
+	mq_result_bigint(&result, pending.counts[MQ_LEASED]);
+	mq_result_bigint(&result, pending.counts[MQ_RETRYING]);
+	mq_result_bigint(&result, pending.counts[MQ_DEAD]);
+	if (with_due)
+		mq_result_time(&result, pending.oldest_due_at);
 	mq_result_end_row(&result);
 	return (Datum) 0;
+}
+
+/* For the view of version 1.0. */
+Datum
+mq_stat_pending(PG_FUNCTION_ARGS)
+{
+	return stat_pending(fcinfo, false);
+}
+
+Datum
+mq_stat_deliveries(PG_FUNCTION_ARGS)
+{
+	return stat_pending(fcinfo, true);
 }

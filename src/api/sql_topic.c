@@ -16,6 +16,7 @@
 #include "api/args.h"
 #include "api/row.h"
 #include "api/topics.h"
+#include "backend/lock.h"
 #include "compat.h"
 #include "log/request.h"
 

@@ -26,6 +26,7 @@
 
 #include "api/args.h"
 #include "api/topics.h"
+#include "backend/lock.h"
 #include "backend/registry.h"
 #include "compat.h"
 #include "log/request.h"
@@ -345,6 +346,8 @@ resolve_again(MqTopicRef *topic, MqAccess access)
 void
 mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 {
+	ResourceOwner caller;
+
 	mq_require_library();
 	mq_name_arg(name, "topic", &topic->name);
 	if (rules[access].command)
@@ -352,6 +355,7 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 	if (access == MQ_ACCESS_WAIT)
 		PreventCommandDuringRecovery("mq_wait()");
 
+	caller = mq_lock_for_transaction();
 	if (!resolve_again(topic, access))
 	{
 		uint64 changes = mq_catalog_changes;
@@ -359,6 +363,7 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 		resolve(topic, access);
 		resolved[access] = (Resolved){*topic, GetUserId(), changes};
 	}
+	CurrentResourceOwner = caller;
 	topic->store = access == MQ_ACCESS_READ ?
 					   mq_topic_for_reading(topic->relation) :
 					   mq_topic_for_writing(topic->relation);
@@ -367,7 +372,10 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 void
 mq_unlock_topic(const MqTopicRef *topic, MqAccess access)
 {
+	ResourceOwner caller = mq_lock_for_transaction();
+
 	UnlockRelationOid(topic->relation, rules[access].lock);
+	CurrentResourceOwner = caller;
 }
 
 static void

@@ -1,10 +1,20 @@
 /*
  * group.c
  *	  Starting, moving and dropping groups and their consumers.
+ *
+ * A group's settings are a row in the catalog, and its bookmarks are in the
+ * store.  Each change here is a move that commits with the caller, and so with
+ * the row.  To start, seek or drop, the caller is alone with the group: it has
+ * waited for every member's transaction, so no claim or hold is in the way.
  */
 #include "postgres.h"
 
-#include "backend/consume.h"
+#include "miscadmin.h"
+
+#include "backend/cursor.h"
+#include "backend/group.h"
+#include "backend/hold.h"
+#include "backend/move.h"
 #include "log/request.h"
 
 /* What the store must know of a group's settings, for retention. */
@@ -26,18 +36,18 @@ mq_group_configure(MqTopic *topic, const MqGroup *group)
 	mq_move_add(topic, &op, group->name);
 }
 
-/* Give a new group or broadcast consumer its first positions. */
+/* Give a new group or broadcast consumer its first bookmarks. */
 void
 mq_group_start(MqMember *member, const MqGroup *group)
 {
 	if (group->start_latest)
 		mq_wait_for_topic(member->topic);
 	for (int q = 0; q < member->topic->head.queues; q++)
-		mq_move_to(member, q,
-				   group->start_latest ?
-					   mq_offset_of_latest(member->topic, q) :
-					   mq_queue_min(member->topic, q),
-				   0);
+		mq_move_by_seek(member, q,
+						group->start_latest ?
+							mq_offset_of_latest(member->topic, q) :
+							mq_queue_min(member->topic, q),
+						0);
 }
 
 void
@@ -45,19 +55,28 @@ mq_group_drop(MqTopic *topic, uint64 group)
 {
 	MqMember *member = mq_member(topic, group, "");
 
-	mq_forget_pending(member, NULL);
+	mq_pending_forget(member->subscriber, mq_holder(), NULL);
 	mq_move_drop(member, MQ_OP_DROP_GROUP);
 }
 
-bool
-mq_consumer_exists(MqMember *member)
+/* For one who will consume.  The consumer counts in a broadcast group only. */
+MqMember *
+mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
 {
-	bool exists;
+	MqMember *member = mq_member(topic, group->id,
+								 group->broadcast ? consumer : "");
 
-	LWLockAcquire(&member->topic->lock, LW_SHARED);
-	exists = mq_member_exists(member);
-	LWLockRelease(&member->topic->lock);
-	return exists;
+	mq_pending_require(member->subscriber);
+	return member;
+}
+
+static void
+add_name(const MqSubscriber *subscriber, void *argument)
+{
+	List **names = argument;
+
+	if (subscriber->durable.consumer[0] != '\0' && mq_view_exists(subscriber))
+		*names = lappend(*names, pstrdup(subscriber->durable.consumer));
 }
 
 /* Those of a broadcast group, as this transaction sees them. */
@@ -66,19 +85,7 @@ mq_consumer_names(MqTopic *topic, uint64 group)
 {
 	List *names = NIL;
 
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	mq_foreach_subscriber(subscriber, topic)
-	{
-		const char *name = subscriber->durable.consumer;
-		const MqMember *member;
-
-		if (subscriber->durable.group != group || name[0] == '\0')
-			continue;
-		member = mq_member_if_any(topic, group, name);
-		if (member ? mq_member_exists(member) : subscriber->exists)
-			names = lappend(names, pstrdup(name));
-	}
-	LWLockRelease(&topic->lock);
+	mq_subscribers_visit(&topic->subscribers, group, NULL, add_name, &names);
 	return names;
 }
 
@@ -121,19 +128,18 @@ seek_member(MqMember *member, const int64 *targets)
 {
 	for (int q = 0; q < member->topic->head.queues; q++)
 	{
-		MqPositionImage position;
+		MqBookmarkImage bookmark;
 
 		if (targets[q] == PG_INT64_MAX)
 			continue;
-		LWLockAcquire(&member->topic->lock, LW_SHARED);
-		position = mq_member_position(member, q);
-		LWLockRelease(&member->topic->lock);
-		mq_move_to(member, q, targets[q],
-				   position.missed +
-					   mq_position_behind(&position,
-										  mq_queue_min(member->topic, q)));
+		bookmark = mq_member_bookmark(member, q);
+		mq_move_by_seek(member, q, targets[q],
+						bookmark.missed +
+							mq_bookmark_behind(&bookmark,
+											   mq_queue_min(member->topic,
+															q)));
 	}
-	mq_forget_pending(member, targets);
+	mq_pending_forget(member->subscriber, mq_holder(), targets);
 }
 
 /* Without a consumer, all of a broadcast group's are moved. */
@@ -155,9 +161,10 @@ mq_group_seek(MqTopic *topic, const MqGroup *group, const char *consumer,
 						 PG_INT64_MAX;
 	foreach(cell, consumers)
 	{
-		MqMember *member = mq_member(topic, group->id, lfirst(cell));
+		MqMember *member = mq_group_member(topic, group, lfirst(cell));
 
-		if (group->broadcast && !mq_consumer_exists(member))
+		CHECK_FOR_INTERRUPTS();
+		if (group->broadcast && !mq_member_exists(member))
 			mq_group_start(member, group);
 		seek_member(member, targets);
 	}

@@ -1,27 +1,57 @@
 /*
  * inspect.c
- *	  Looking at positions and pending messages, own changes included.
+ *	  Looking at bookmarks and pending messages, own changes included.
+ *
+ * Until the store has opened, as on a standby, pending messages are in the
+ * files alone.  The primary keeps their queue short: see worker/carry.c.
  */
 #include "postgres.h"
 
 #include "storage/proc.h"
 
+#include "backend/hold.h"
 #include "backend/inspect.h"
+#include "backend/move.h"
+#include "log/pending_queue.h"
+#include "log/reader.h"
 #include "log/request.h"
-#include "store/commitlog.h"
+
+#define BATCH 128
+
+struct MqPendingScan
+{
+	MqTopic *topic;
+	uint64 group;
+	bool only_dead;
+	size_t next;
+	size_t count;
+
+	MqStoredPending *stored; /* of the whole topic, or else: */
+	MqSubscriber *subscriber;
+	MqAddress after;
+	MqPendingInfo batch[BATCH];
+};
 
 static void
-describe_position(const MqSubscriber *subscriber, int queue,
-				  MqOffsetInfo *info)
+describe_bookmarks(const MqSubscriber *subscriber, void *argument)
 {
-	const MqPosition *position = &subscriber->positions[queue];
+	for (int q = 0; q < subscriber->queues; q++)
+	{
+		const MqBookmark *shared = &subscriber->bookmarks[q];
+		MqBookmarkImage bookmark = mq_view_bookmark(subscriber, q);
+		MqOffsetInfo *info = (MqOffsetInfo *) argument + q;
 
-	if (position->claimed_by == 0)
-		return;
-	info->claimant_pid = GetPGProcByNumber(position->claimed_by - 1)->pid;
-	info->claimant = mq_consumer_labels[position->claimed_by - 1];
-	NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
-	info->claimed_at = position->claimed_at;
+		info->next_offset = bookmark.offset;
+		info->missed = bookmark.missed;
+		info->is_set = bookmark.version != 0;
+		info->last_pull_at = bookmark.last_pull_at;
+		if (shared->claimed_at == 0)
+			continue;
+		info->claimant_pid = GetPGProcByNumber(shared->claimed_by - 1)->pid;
+		info->claimant = mq_consumer_labels[shared->claimed_by - 1];
+		NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
+		info->claimed_at = shared->claimed_at;
+	}
 }
 
 /* One for each queue. */
@@ -29,152 +59,153 @@ MqOffsetInfo *
 mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
 {
 	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
-	const MqMember *member = mq_member_if_any(topic, group, consumer);
-	const MqSubscriber *subscriber;
 
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	subscriber = mq_subscriber_find(topic, group, consumer);
+	mq_subscribers_visit(&topic->subscribers, group, consumer,
+						 describe_bookmarks, infos);
 	for (int q = 0; q < topic->head.queues; q++)
 	{
-		int64 min = mq_queue_min(topic, q);
-		MqPositionImage position = {0};
+		int64 behind = Max(mq_queue_min(topic, q) - infos[q].next_offset, 0);
 
-		if (subscriber)
-		{
-			position = member ? mq_member_position(member, q) :
-								subscriber->positions[q].durable;
-			describe_position(subscriber, q, &infos[q]);
-		}
-		infos[q].next_offset = Max(position.offset, min);
-		infos[q].missed = position.missed + mq_position_behind(&position, min);
-		infos[q].last_pull_at = position.last_pull_at;
+		infos[q].next_offset += behind;
+		infos[q].missed += infos[q].is_set ? behind : 0;
 	}
-	LWLockRelease(&topic->lock);
 	return infos;
 }
 
-static MqPendingInfo *
-pending_from_files(MqTopic *topic, uint64 group, size_t *count)
+/* NULL if the files have to be read.  Sets *is_empty if they need not. */
+static MqSubscriber *
+loaded_group(MqTopic *topic, uint64 group, bool *is_empty)
 {
-	size_t total;
-	MqStoredPending *all = mq_pending_read_all(topic, &total);
-	MqPendingInfo *infos = palloc_extended(total * sizeof(MqPendingInfo),
-										   MCXT_ALLOC_HUGE);
+	MqMember *member = mq_shared->was_opened ?
+						   mq_member_if_known(topic, group) :
+						   NULL;
 
-	for (size_t i = 0; i < total; i++)
-		if (all[i].head.group == group)
-			infos[(*count)++] = (MqPendingInfo){.head = all[i].head,
-												.place = all[i].place};
-	pfree(all);
-	return infos;
+	*is_empty = mq_shared->was_opened && !member;
+	return member && !member->subscriber->pending.is_unloaded ?
+			   member->subscriber :
+			   NULL;
 }
 
-static MqPendingInfo
-describe_pending(const MqPending *entry)
+/* In the order of their addresses.  With only_dead, others may be left out. */
+MqPendingScan *
+mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 {
-	MqChange view = mq_hold_view(entry);
+	MqPendingScan *scan = palloc0(sizeof(MqPendingScan));
+	bool is_empty;
 
-	return (MqPendingInfo){view.head, entry->place, entry->holder == mq_me(),
-						   view.reason};
+	scan->topic = topic;
+	scan->group = group;
+	scan->only_dead = only_dead;
+	scan->after = MQ_BEFORE_ALL;
+	scan->subscriber = loaded_group(topic, group, &is_empty);
+	if (!scan->subscriber && !is_empty)
+		scan->stored = mq_pending_read_all(topic, &scan->count);
+	return scan;
 }
 
-/* In no order.  A standby has only the files to go by. */
-MqPendingInfo *
-mq_inspect_pending(MqTopic *topic, uint64 group, size_t *count)
-{
-	MqPendingInfo *infos;
-	MqSubscriber *subscriber;
-
-	*count = 0;
-	if (!mq_shared->was_opened)
-		return pending_from_files(topic, group, count);
-
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	subscriber = mq_subscriber_find(topic, group, "");
-	infos = palloc_extended((subscriber ? mq_pending_count(subscriber) : 0) *
-								sizeof(MqPendingInfo),
-							MCXT_ALLOC_HUGE);
-	if (subscriber)
-		mq_foreach_pending(number, subscriber)
-		{
-			MqPendingInfo info = describe_pending(
-				mq_pending_at(subscriber, number));
-
-			if (info.head.state != MQ_NOT_PENDING)
-				infos[(*count)++] = info;
-		}
-	LWLockRelease(&topic->lock);
-	return infos;
-}
-
-/* Look again for one whose files have gone; false if it is no longer pending. */
-static bool
-find_again(MqTopic *topic, MqPendingInfo *info)
-{
-	MqSubscriber *subscriber;
-	int32 number = 0;
-
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	subscriber = mq_subscriber_find(topic, info->head.group, "");
-	while (subscriber &&
-		   (number = mq_pending_find(subscriber, &info->head.id, number)) != 0)
-	{
-		const MqPending *entry = mq_pending_at(subscriber, number);
-
-		if (mq_pending_compare(&entry->head, &info->head) != 0)
-			continue;
-		info->head.message_position = entry->head.message_position;
-		info->place = entry->place;
-		break;
-	}
-	LWLockRelease(&topic->lock);
-	return number != 0;
-}
-
-/* False with damage. */
-static bool
-read_reason(const MqPendingInfo *info, const char **reason, MqDamage *damage)
-{
-	const MqRecord *record;
-	size_t length;
-
-	*reason = info->reason;
-	if (info->is_own || !info->head.has_reason)
-		return true;
-	mq_wait_for_position(info->place.position + 1);
-	record = mq_commitlog_read(info->place.position, damage);
-	*reason = record ? mq_record_reason(record, &length) : NULL;
-	if (*reason)
-		*reason = pnstrdup(*reason, length);
-	return record != NULL;
-}
-
-/* Read a pending message, which may be on the move. */
 bool
-mq_inspect_message(MqTopic *topic, const MqPendingInfo *info,
-				   MqMessage *message, const char **reason)
+mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 {
-	MqPendingInfo now = *info;
-
 	for (;;)
 	{
-		MqAddress address = {now.head.message_position, now.head.queue_offset,
-							 now.head.queue};
-		MqDamage damage;
-
-		if (address.position >= mq_get(&mq_shared->log_start))
+		if (scan->next == scan->count && scan->subscriber)
 		{
-			if (read_reason(&now, reason, &damage) &&
-				mq_read_pending(topic, &address, message, &damage) == MQ_FOUND)
-				return true;
-			if (address.position >= mq_get(&mq_shared->log_start))
-			{
-				mq_meet_damage(&damage);
-				return false;
-			}
+			scan->count = mq_pending_list(scan->subscriber, mq_holder_so_far(),
+										  scan->only_dead, &scan->after,
+										  scan->batch, BATCH);
+			scan->next = 0;
 		}
-		if (!find_again(topic, &now) ||
-			now.head.message_position == address.position)
+		if (scan->next == scan->count)
+			return false;
+		*info = scan->stored ? scan->stored[scan->next].info :
+							   scan->batch[scan->next];
+		scan->next++;
+		if (scan->stored ? scan->stored[scan->next - 1].group == scan->group :
+						   info->delivery.state != MQ_NOT_PENDING)
+			return true;
+	}
+}
+
+static MqFound
+read_with_reason(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
+				 MqDamage *damage)
+{
+	if (!info->is_own && info->delivery.has_reason)
+	{
+		mq_wait_for_position(info->place.position + 1);
+		if (!mq_pending_read_reason(info, &info->reason, damage))
+			return info->place.position < mq_get(&mq_shared->log_start) ?
+					   MQ_FOUND_EXPIRED :
+					   MQ_FOUND_DAMAGE;
+	}
+	return mq_read_pending(topic, &info->delivery.address, message, damage);
+}
+
+/* Read a listed message, which may be on the move, and fill in its reason. */
+bool
+mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
+					 MqMessage *message)
+{
+	for (;;)
+	{
+		MqPendingInfo tried = *info;
+		MqDamage damage;
+		MqFound found = read_with_reason(scan->topic, info, message, &damage);
+
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		if (found != MQ_FOUND_EXPIRED)
+			return found == MQ_FOUND;
+		if (!scan->subscriber || !mq_pending_refresh(scan->subscriber, info) ||
+			info->place.offset == tried.place.offset)
 			return false;
 	}
+}
+
+void
+mq_pending_scan_end(MqPendingScan *scan)
+{
+	if (scan->stored)
+		pfree(scan->stored);
+	pfree(scan);
+}
+
+static MqPendingCounts
+count_in_files(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
+{
+	MqPendingScan *scan = mq_pending_scan_begin(topic, group, false);
+	MqPendingCounts result = {.oldest_due_at = DT_NOEND};
+	MqPendingInfo info;
+	int last_queue = -1;
+
+	while (mq_pending_scan_next(scan, &info))
+	{
+		MqPendingState state = mq_delivery_state(&info.delivery, now);
+
+		result.counts[state]++;
+		if (state == MQ_DEAD ||
+			(ordered && info.delivery.address.queue == last_queue))
+			continue;
+		last_queue = info.delivery.address.queue;
+		if (info.delivery.due_at <= now)
+			result.oldest_due_at = Min(result.oldest_due_at,
+									   info.delivery.due_at);
+	}
+	mq_pending_scan_end(scan);
+	return result;
+}
+
+MqPendingCounts
+mq_inspect_counts(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
+{
+	MqSubscriber *subscriber = NULL;
+	bool is_empty = true;
+
+	if (topic)
+		subscriber = loaded_group(topic, group, &is_empty);
+	if (subscriber)
+		return mq_pending_count(subscriber, mq_holder_so_far(), ordered, now);
+	if (is_empty || mq_queue(topic, MQ_PENDING_QUEUE)->messages == 0)
+		return (MqPendingCounts){.oldest_due_at = DT_NOEND};
+	return count_in_files(topic, group, ordered, now);
 }

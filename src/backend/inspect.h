@@ -1,35 +1,36 @@
 /*
  * inspect.h
- *	  Looking at positions and waiting messages, and checking the files.
+ *	  Looking at bookmarks and pending messages, own changes included.
  */
 #ifndef MQ_INSPECT_H
 #define MQ_INSPECT_H
 
-#include "backend/hold.h"
+#include "group/pending.h"
+#include "log/topic.h"
 
 typedef struct MqOffsetInfo
 {
 	int64 next_offset;
 	int64 missed;
+	bool is_set;			  /* else it reads from the oldest message */
 	TimestampTz last_pull_at; /* 0 for never */
 	int claimant_pid;		  /* 0 if it is not claimed */
 	NameData claimant;
 	TimestampTz claimed_at;
 } MqOffsetInfo;
 
-typedef struct MqPendingInfo
-{
-	MqPendingHead head;
-	MqPendingPlace place;
-	bool is_own;		/* changed by this transaction */
-	const char *reason; /* then in place of the record's */
-} MqPendingInfo;
+typedef struct MqPendingScan MqPendingScan;
 
 extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
 										const char *consumer);
-extern MqPendingInfo *mq_inspect_pending(MqTopic *topic, uint64 group,
-										 size_t *count);
-extern bool mq_inspect_message(MqTopic *topic, const MqPendingInfo *info,
-							   MqMessage *message, const char **reason);
+extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
+										 bool ordered, TimestampTz now);
+
+extern MqPendingScan *mq_pending_scan_begin(MqTopic *topic, uint64 group,
+											bool only_dead);
+extern bool mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info);
+extern bool mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
+								 MqMessage *message);
+extern void mq_pending_scan_end(MqPendingScan *scan);
 
 #endif

@@ -2,15 +2,29 @@
  * pull.c
  *	  Handing a group's next messages to one of its members.
  *
- * Messages that are due again come first, then new ones: from one queue for
- * as long as it lasts, beginning each time at the queue after the last used.
+ * A message that is due again is taken by holding its pending entry.  New ones
+ * are taken from a queue:
+ *
+ * 1. Claim it, or go on to the next.  Nobody waits.
+ * 2. Read the bookmark, which the last claimant has published, and deliver
+ *	  from there for as long as the queue lasts.  A lease makes each pending.
+ * 3. Add a move of the bookmark to the transaction, which keeps the claim; or,
+ *	  with nothing delivered, give the claim back.
+ *
+ * Nothing is logged before the commit, so a rollback or a crash leaves the
+ * messages where they were.  Each pull begins at the queue after the last one
+ * used.  Retries come first, unless they filled the last pull while new
+ * messages were waiting: then neither kind can starve the other.
  */
 #include "postgres.h"
 
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-#include "backend/consume.h"
+#include "backend/cursor.h"
+#include "backend/hold.h"
+#include "backend/move.h"
+#include "backend/pull.h"
 #include "backend/pulled.h"
 #include "backend/xact.h"
 #include "log/request.h"
@@ -41,70 +55,55 @@ has_room_for(Pull *pull, const MqMessage *message)
 }
 
 static void
-deliver(Pull *pull, const MqMessage *message, int32 attempt)
+deliver(Pull *pull, const MqMessage *message, const MqDelivery *delivery)
 {
-	const MqMessageHead *head = &message->head;
-
 	if (pull->request->lease_us == 0 && !pull->group->broadcast)
-		mq_pulled_add(&(MqPulled){pull->member, head->id,
-								  message->address.position,
-								  message->address.offset, attempt,
-								  message->address.queue, mq_move_count()});
+		mq_pulled_add(pull->member, delivery);
 	pull->bytes += mq_content_bytes(&message->head);
-	pull->body_bytes += head->body_length;
+	pull->body_bytes += message->head.body_length;
 	pull->full = ++pull->messages >= pull->request->max_messages;
-	pull->request->emit(message, attempt, pull->request->argument);
+	pull->request->emit(message, delivery->attempt, pull->request->argument);
 }
 
-/* What pulling makes of a message: leased, or done with. */
-static MqChange
-taken(const Pull *pull, MqPendingHead head, int32 attempt)
+/* What pulling makes of a held message: leased, or done with. */
+static void
+take(const Pull *pull, MqChange *change)
 {
-	MqChange change = {.head = head,
-					   .from_commit_us = pull->request->lease_us};
+	MqDelivery delivery = change->delivery;
 
-	change.head.attempt = attempt;
 	if (pull->request->lease_us == 0)
-		change.head.state = MQ_NOT_PENDING;
+		delivery.state = MQ_NOT_PENDING;
+	else if (delivery.failures >= pull->group->max_attempts - 1)
+		delivery.state = MQ_LEASED_LAST;
 	else
-		change.head.state = attempt >= pull->group->max_attempts ?
-								MQ_LEASED_LAST :
-								MQ_LEASED;
-	return change;
+		delivery.state = MQ_LEASED;
+	*change = (MqChange){.delivery = delivery,
+						 .from_commit_us = pull->request->lease_us};
+	mq_xact_will_change(pull->topic);
 }
 
-/* Called with the topic's lock, which it releases.  False to stop. */
+/* For the last hold taken.  False to stop. */
 static bool
-deliver_again(Pull *pull, int32 number)
+deliver_again(Pull *pull, MqChange *change)
 {
-	MqPendingHead head = mq_pending_at(pull->member->subscriber, number)->head;
-	MqChange change = taken(pull, head, mq_pending_attempt(&head, pull->now));
-	int holds_before = mq_hold_count();
 	MqMessage message;
 	MqDamage damage;
 
-	mq_hold_change(pull->member, number, &change);
-	LWLockRelease(&pull->topic->lock);
-
-	if (mq_read_pending(pull->topic,
-						&(MqAddress){head.message_position, head.queue_offset,
-									 head.queue},
-						&message, &damage) != MQ_FOUND)
+	take(pull, change);
+	if (mq_read_pending(pull->topic, &change->delivery.address, &message,
+						&damage) != MQ_FOUND)
 	{
 		mq_meet_damage(&damage);
-		change.head.state = MQ_NOT_PENDING;
-		LWLockAcquire(&pull->topic->lock, LW_EXCLUSIVE);
-		mq_hold_change(pull->member, number, &change);
-		LWLockRelease(&pull->topic->lock);
+		change->delivery.state = MQ_NOT_PENDING;
 		return true;
 	}
 	if (mq_fate(&pull->judge, &message, PG_UINT64_MAX) == MQ_RUNNING ||
 		!has_room_for(pull, &message))
 	{
-		mq_holds_truncate(holds_before);
+		mq_holds_truncate(mq_holder()->count - 1);
 		return false;
 	}
-	deliver(pull, &message, change.head.attempt);
+	deliver(pull, &message, &change->delivery);
 	return true;
 }
 
@@ -112,104 +111,71 @@ static void
 pull_due(Pull *pull)
 {
 	MqSubscriber *group = pull->member->subscriber;
+	MqChange *change;
 
-	while (!pull->full)
-	{
-		int32 number;
-
-		LWLockAcquire(&pull->topic->lock, LW_EXCLUSIVE);
-		number = mq_pending_earliest(group, pull->now);
-		if (number == 0 ||
-			mq_pending_at(group, number)->head.due_at > pull->now)
-		{
-			LWLockRelease(&pull->topic->lock);
-			return;
-		}
-		if (!deliver_again(pull, number))
-			return;
-	}
-}
-
-/*
- * In an ordered group's queue, the first pending message after one we hold (or
- * 0), if it is due.  Otherwise 0, and *blocked_until is 0 if new messages may
- * follow.  Needs the topic's lock.
- */
-int32
-mq_next_in_order(MqMember *member, int queue, int32 after, TimestampTz now,
-				 TimestampTz *blocked_until)
-{
-	MqSubscriber *group = member->subscriber;
-	int32 number = after != 0 ? mq_pending_at(group, after)->later :
-								group->positions[queue].first_pending;
-
-	*blocked_until = 0;
-	for (; number != 0; number = mq_pending_at(group, number)->later)
-	{
-		const MqPending *entry = mq_pending_at(group, number);
-		MqChange view = mq_hold_view(entry);
-		MqPendingState state = mq_pending_state(&view.head, now);
-		bool held_by_other = entry->holder != 0 && entry->holder != mq_me();
-
-		if (!held_by_other && (state == MQ_NOT_PENDING || state == MQ_DEAD))
-			continue;
-		if (entry->holder == 0 && view.head.due_at <= now)
-			return number;
-		*blocked_until = entry->holder != 0 ? DT_NOEND : view.head.due_at;
-		break;
-	}
-	return 0;
+	while (!pull->full && mq_pending_total(group) > 0 &&
+		   (change = mq_pending_hold_due(group, mq_holder(), pull->now)) &&
+		   deliver_again(pull, change))
+		;
 }
 
 /* False if the queue is blocked. */
 static bool
 pull_due_in_order(Pull *pull, int queue)
 {
-	int32 number = 0;
+	MqMember *member = pull->member;
+	MqAddress after = {.queue = queue, .offset = -1};
 
 	while (!pull->full)
 	{
-		TimestampTz blocked_until;
+		bool is_blocked;
+		MqChange *change =
+			mq_pending_hold_in_order(member->subscriber, mq_holder(), &after,
+									 &member->queues[queue].resume, pull->now,
+									 &is_blocked);
 
-		LWLockAcquire(&pull->topic->lock, LW_EXCLUSIVE);
-
-		/* For its burying of the dead, who would be walked over each time. */
-		(void) mq_pending_earliest(pull->member->subscriber, pull->now);
-		number = mq_next_in_order(pull->member, queue, number, pull->now,
-								  &blocked_until);
-		if (number == 0)
-		{
-			LWLockRelease(&pull->topic->lock);
-			return blocked_until == 0;
-		}
-		if (!deliver_again(pull, number))
+		if (!change)
+			return !is_blocked;
+		if (!deliver_again(pull, change))
 			break;
 	}
 	return false;
 }
 
-/* False if it has just expired. */
+/* False if it has just expired, or the group can take no more. */
 static bool
-lease_new(Pull *pull, const MqMessage *message)
+lease_new(Pull *pull, const MqDelivery *delivery)
 {
-	MqPendingHead head = {.id = message->head.id,
-						  .group = pull->group->id,
-						  .message_position = message->address.position,
-						  .queue_offset = message->address.offset,
-						  .queue = message->address.queue};
-	MqChange change = taken(pull, head, 1);
-	int32 number = 0;
-
-	LWLockAcquire(&pull->topic->lock, LW_EXCLUSIVE);
+	MqSubscriber *group = pull->member->subscriber;
+	MqChange *change;
 
 	/* At the limit, an error would also undo the deliveries that relieve it. */
-	if (pull->messages > 0 &&
-		mq_pending_count(pull->member->subscriber) >= mq_max_pending)
+	if (pull->messages > 0 && mq_pending_is_full(group))
+	{
 		pull->full = true;
-	else
-		number = mq_hold_new(pull->member, &change);
-	LWLockRelease(&pull->topic->lock);
-	return number != 0;
+		return false;
+	}
+	change = mq_pending_hold_message(
+		group, mq_holder(), delivery,
+		&mq_queue(pull->topic, delivery->address.queue)->min_offset);
+	if (change)
+		take(pull, change);
+	return change != NULL;
+}
+
+static void
+deliver_new(Pull *pull, MqCursor *cursor, const MqMessage *message)
+{
+	MqDelivery delivery = {.id = message->head.id,
+						   .address = message->address,
+						   .attempt = 1};
+
+	if (has_room_for(pull, message) &&
+		(pull->request->lease_us == 0 || lease_new(pull, &delivery)))
+	{
+		cursor->offset++;
+		deliver(pull, message, &delivery);
+	}
 }
 
 static void
@@ -221,103 +187,120 @@ pull_new(Pull *pull, MqCursor *cursor)
 	{
 		MqMessage message;
 
-		if (!mq_cursor_find(cursor, &message))
+		if (mq_cursor_find(cursor, &message))
+			deliver_new(pull, cursor, &message);
+		else if (waited || cursor->blocked ||
+				 cursor->offset >= mq_queue_end(pull->topic, cursor->queue))
+			return;
+		else
 		{
-			if (waited || cursor->blocked ||
-				cursor->offset >= mq_queue_end(pull->topic, cursor->queue))
-				return;
 			mq_wait_for_topic(pull->topic);
 			cursor->end = mq_queue_next(pull->topic, cursor->queue);
 			waited = true;
 		}
-		else if (has_room_for(pull, &message) &&
-				 (pull->request->lease_us == 0 || lease_new(pull, &message)))
-		{
-			cursor->offset++;
-			deliver(pull, &message, 1);
-		}
 	}
 }
 
 static void
-note_use(Pull *pull, int queue)
-{
-	MqSubscriber *subscriber = pull->member->subscriber;
-
-	LWLockAcquire(&pull->topic->lock, LW_EXCLUSIVE);
-	subscriber->positions[queue].durable.last_pull_at = pull->now;
-	subscriber->next_queue = (queue + 1) % pull->topic->head.queues;
-	LWLockRelease(&pull->topic->lock);
-}
-
-/* The position is read after claiming: the last claimant has published. */
-static void
 pull_from_queue(Pull *pull, int queue)
 {
+	MqMember *member = pull->member;
+	bool had_claim = mq_has_claimed(member, queue);
+	int claims_before = mq_claim_count();
 	int64 messages_before = pull->messages;
 	int64 min = mq_queue_min(pull->topic, queue);
-	MqPositionImage position;
+	MqBookmarkImage bookmark;
 	MqCursor cursor;
 
-	LWLockAcquire(&pull->topic->lock, LW_SHARED);
-	position = mq_member_position(pull->member, queue);
-	LWLockRelease(&pull->topic->lock);
-
-	mq_cursor_open(&cursor, pull->topic, queue, Max(position.offset, min),
+	if (!mq_claim(member, queue))
+		return;
+	bookmark = mq_member_bookmark(member, queue);
+	mq_cursor_open(&cursor, pull->topic, queue, Max(bookmark.offset, min),
 				   &pull->group->filter, &pull->judge);
-	cursor.expired = mq_position_behind(&position, min);
+	cursor.expired = mq_bookmark_behind(&bookmark, min);
 	if (!pull->group->ordered || pull_due_in_order(pull, queue))
 		pull_new(pull, &cursor);
 	pull->missed += cursor.expired;
 
-	if (pull->messages > messages_before)
-		note_use(pull, queue);
 	if (pull->messages > messages_before || cursor.expired > 0 ||
-		(cursor.offset > position.offset &&
-		 mq_member_has_claimed(pull->member, queue)))
+		(cursor.offset > bookmark.offset && had_claim))
 	{
-		mq_move_to(pull->member, queue, cursor.offset,
-				   position.missed + cursor.expired);
+		mq_move_to(member, queue, cursor.offset,
+				   bookmark.missed + cursor.expired);
+		mq_claim_keep(member->subscriber, queue, pull->now,
+					  pull->messages > messages_before);
 		return;
 	}
-	if (cursor.offset > Max(position.offset, min))
-		mq_move_past(pull->member, queue, cursor.offset);
-	mq_unclaim(pull->member, queue);
+	if (cursor.offset > Max(bookmark.offset, min))
+		mq_move_past(member, queue, cursor.offset);
+	mq_claims_truncate(claims_before);
 }
 
-/* The next queue, of so many from a first, that may have something for us. */
-static int
-next_queue(Pull *pull, int first, int *tried)
+static bool
+has_unread(const Pull *pull, int queue)
 {
-	MqSubscriber *subscriber = pull->member->subscriber;
+	return mq_member_glance(pull->member, queue) <
+		   mq_queue_end(pull->topic, queue);
+}
+
+static bool
+is_worth_claiming(const Pull *pull, int queue)
+{
+	MqMember *member = pull->member;
+	int32 claimant = mq_claimant(member->subscriber, queue);
+
+	if (claimant != 0 && claimant != mq_me())
+		return false;
+	return has_unread(pull, queue) ||
+		   (pull->group->ordered &&
+			mq_pending_next_due_in(member->subscriber, mq_holder(), queue,
+								   &member->queues[queue].resume,
+								   pull->now) != DT_NOBEGIN);
+}
+
+static void
+pull_from_queues(Pull *pull)
+{
 	int queues = pull->topic->head.queues;
-	int found = -1;
+	int first = pull->member->subscriber->next_queue;
 
-	LWLockAcquire(&pull->topic->lock, LW_SHARED);
-	while (found < 0 && *tried < queues)
+	for (int i = 0; i < queues && !pull->full; i++)
+		if (is_worth_claiming(pull, (first + i) % queues))
+			pull_from_queue(pull, (first + i) % queues);
+}
+
+static void
+pull_in_turns(Pull *pull)
+{
+	MqMember *member = pull->member;
+
+	/* Where a new lease would be refused, only retries can go on. */
+	if (member->new_goes_first && !mq_pending_is_full(member->subscriber))
 	{
-		int queue = (first + (*tried)++) % queues;
-
-		if (mq_member_position(pull->member, queue).offset <
-				mq_queue_end(pull->topic, queue) ||
-			(pull->group->ordered &&
-			 subscriber->positions[queue].first_pending != 0))
-			found = queue;
+		pull_from_queues(pull);
+		pull_due(pull);
+		member->new_goes_first = false;
+		return;
 	}
-	LWLockRelease(&pull->topic->lock);
-	return found;
+	pull_due(pull);
+	member->new_goes_first = false;
+	for (int q = 0; pull->full && q < pull->topic->head.queues; q++)
+		member->new_goes_first |= has_unread(pull, q);
+	pull_from_queues(pull);
 }
 
 /* False if another session is just creating this broadcast consumer. */
 static bool
 join_broadcast(Pull *pull)
 {
-	if (mq_consumer_exists(pull->member))
+	int claims_before = mq_claim_count();
+
+	if (mq_member_exists(pull->member))
 		return true;
 	if (!mq_claim(pull->member, MQ_NEW_CONSUMER))
 		return false;
-	if (mq_consumer_exists(pull->member))
-		mq_unclaim(pull->member, MQ_NEW_CONSUMER);
+	if (mq_member_exists(pull->member))
+		mq_claims_truncate(claims_before);
 	else
 		mq_group_start(pull->member, pull->group);
 	return true;
@@ -330,35 +313,23 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 	Pull pull = {.topic = topic,
 				 .group = group,
 				 .request = request,
-				 .member = mq_member(topic, group->id,
-									 group->broadcast ? request->consumer :
-														""),
+				 .member = mq_group_member(topic, group, request->consumer),
 				 .judge = {.snapshot = request->snapshot},
 				 .now = GetCurrentTimestamp()};
-	int first = pull.member->subscriber->next_queue;
-	int tried = 0;
-	int queue;
 
 	mq_meet_loss(topic, true);
 	mq_xact_will_change(NULL);
 	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
 	if (group->broadcast && !join_broadcast(&pull))
 		return;
-
-	/* A first look without the lock: whatever it misses is not yet committed. */
-	if (request->lease_us != 0 || group->ordered ||
-		DsaPointerIsValid(pull.member->subscriber->pending))
-	{
-		mq_hold_prepare();
-		if (!group->ordered)
-			pull_due(&pull);
-	}
-	while (!pull.full && (queue = next_queue(&pull, first, &tried)) >= 0)
-		if (mq_claim(pull.member, queue))
-			pull_from_queue(&pull, queue);
+	if (group->ordered)
+		pull_from_queues(&pull);
+	else
+		pull_in_turns(&pull);
 
 	if (pull.messages > 0)
 	{
+		pull.member->has_pulled = true;
 		pg_atomic_fetch_add_u64(&topic->pulled_messages, pull.messages);
 		pg_atomic_fetch_add_u64(&topic->pulled_bytes, pull.body_bytes);
 	}

@@ -7,21 +7,15 @@
 
 #include "backend/member.h"
 
-typedef struct MqPulled
-{
-	MqMember *member;
-	pg_uuid_t id;
-	uint64 position;
-	int64 queue_offset;
-	int32 attempt;
-	int32 queue;
-	int moves_before; /* to tell a later seek from an earlier one */
-} MqPulled;
+extern void mq_pulled_add(MqMember *member, const MqDelivery *delivery);
+extern bool mq_pulled_find(MqMember *member, const pg_uuid_t *id,
+						   int64 attempt, MqDelivery *delivery);
+extern bool mq_pulled_is_in_hand(MqMember *member, const MqDelivery *delivery);
+extern bool mq_pulled_pop_later(MqMember *member, const MqAddress *address,
+								MqDelivery *delivery);
 
-extern void mq_pulled_add(const MqPulled *message);
-extern MqPulled *mq_pulled_at(size_t index);
-extern size_t mq_pulled_count(void);
-extern void mq_pulled_truncate(size_t count);
+extern int mq_pulled_count(void);
+extern void mq_pulled_truncate(int count);
 extern void mq_pulled_end(void);
 
 #endif

@@ -6,7 +6,9 @@
  */
 #include "postgres.h"
 
-#include "backend/consume.h"
+#include "storage/ipc.h"
+
+#include "backend/group.h"
 #include "backend/registry.h"
 #include "log/request.h"
 
@@ -28,10 +30,20 @@ append_now(MqRecordType type, const MqTopicHead *head,
 	pfree(buffer.data);
 }
 
+static void
+unreserve(int code, Datum bytes)
+{
+	(void) code;
+	mq_area_unreserve(MQ_SHARE_TOPICS, DatumGetUInt64(bytes));
+}
+
 /* A topic from a template database comes with groups (MqGroup pointers). */
 MqTopic *
 mq_register_topic(const MqTopicHead *head, List *groups)
 {
+	uint64 bytes = mq_area_cost(mq_topic_size(head->queues)) +
+				   list_length(groups) *
+					   mq_area_cost(mq_subscriber_size(head->queues));
 	StringInfoData ops;
 	MqTopic *topic;
 	ListCell *cell;
@@ -45,7 +57,15 @@ mq_register_topic(const MqTopicHead *head, List *groups)
 		if (ops.len < MAX_OPS_BYTES)
 			mq_op_add(&ops, &op, group->name);
 	}
-	append_now(MQ_RECORD_TOPIC, head, &ops);
+
+	/* The writer allocates them, and cannot be refused. */
+	mq_area_reserve(MQ_SHARE_TOPICS, bytes);
+	PG_ENSURE_ERROR_CLEANUP(unreserve, UInt64GetDatum(bytes));
+	{
+		append_now(MQ_RECORD_TOPIC, head, &ops);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(unreserve, UInt64GetDatum(bytes));
+	unreserve(0, UInt64GetDatum(bytes));
 
 	topic = mq_topic_pin(head->database, head->relation);
 	if (!topic)

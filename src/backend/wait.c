@@ -13,7 +13,9 @@
 #include "utils/timestamp.h"
 
 #include "backend/client.h"
-#include "backend/consume.h"
+#include "backend/cursor.h"
+#include "backend/hold.h"
+#include "backend/move.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
 #include "log/request.h"
@@ -49,14 +51,8 @@ watch(MqTopic *topic)
 static bool
 has_due_message(MqMember *member, TimestampTz now, TimestampTz *wake_at)
 {
-	TimestampTz due = DT_NOEND;
-	int32 number;
+	TimestampTz due = mq_pending_next_due(member->subscriber, now);
 
-	LWLockAcquire(&member->topic->lock, LW_EXCLUSIVE);
-	number = mq_pending_earliest(member->subscriber, now);
-	if (number != 0)
-		due = mq_pending_at(member->subscriber, number)->head.due_at;
-	LWLockRelease(&member->topic->lock);
 	*wake_at = Min(*wake_at, due);
 	return due <= now;
 }
@@ -69,23 +65,21 @@ static int64
 look_at_queue(MqMember *member, bool ordered, int queue, TimestampTz now,
 			  TimestampTz *wake_at)
 {
-	int32 claimant;
-	TimestampTz blocked_until = 0;
-	int64 offset;
+	MqBookmark shared = mq_bookmark_of(member->subscriber, queue);
+	TimestampTz due = DT_NOBEGIN;
 
-	LWLockAcquire(&member->topic->lock, LW_SHARED);
-	claimant = member->subscriber->positions[queue].claimed_by;
-	offset = mq_member_position(member, queue).offset;
-	if (claimant != 0 && claimant != mq_me())
-		offset = QUEUE_IS_BLOCKED;
-	else if (ordered &&
-			 mq_next_in_order(member, queue, 0, now, &blocked_until) != 0)
-		offset = QUEUE_HAS_DUE;
-	LWLockRelease(&member->topic->lock);
-
-	if (blocked_until == 0)
-		return offset;
-	*wake_at = Min(*wake_at, blocked_until);
+	/* A claimant who is only looking will wake nobody. */
+	if (shared.claimed_at != 0 && shared.claimed_by != mq_me())
+		return QUEUE_IS_BLOCKED;
+	if (ordered)
+		due = mq_pending_next_due_in(member->subscriber, mq_holder_so_far(),
+									 queue, &member->queues[queue].resume,
+									 now);
+	if (due == DT_NOBEGIN)
+		return mq_member_glance(member, queue);
+	if (due <= now)
+		return QUEUE_HAS_DUE;
+	*wake_at = Min(*wake_at, due);
 	return QUEUE_IS_BLOCKED;
 }
 
@@ -122,16 +116,15 @@ bool
 mq_wait_look(MqTopic *topic, const MqGroup *group, const char *consumer,
 			 MqBarren *barren, TimestampTz *wake_at)
 {
-	MqMember *member = mq_member(topic, group->id,
-								 group->broadcast ? consumer : "");
+	MqMember *member = mq_group_member(topic, group, consumer);
 	TimestampTz now = GetCurrentTimestamp();
 
 	watch(topic);
 	seen_wakeups = pg_atomic_read_u32(&topic->wakeups);
 	pg_memory_barrier();
 
-	/* Until its first pull it has no position, and would miss what comes. */
-	if (group->broadcast && group->start_latest && !mq_consumer_exists(member))
+	/* Until its first pull it has no bookmark, and would miss what comes. */
+	if (group->broadcast && group->start_latest && !mq_member_exists(member))
 		return true;
 	if (!group->ordered && has_due_message(member, now, wake_at))
 		return true;

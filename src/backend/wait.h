@@ -5,7 +5,7 @@
 #ifndef MQ_WAIT_H
 #define MQ_WAIT_H
 
-#include "backend/member.h"
+#include "backend/group.h"
 
 /* In each queue, a stretch that is known to hold nothing for the group. */
 typedef struct MqBarren

@@ -13,8 +13,8 @@
 
 #include "fault.h"
 #include "log/apply.h"
-#include "log/subscriber.h"
 #include "log/times.h"
+#include "log/topic.h"
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
@@ -146,9 +146,8 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 			break;
 		case MQ_ON_SUBSCRIBER:
 		case MQ_ON_BOOKMARK:
-			LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-			mq_subscribers_apply(topic, op, mq_op_name(op), version);
-			LWLockRelease(&topic->lock);
+			mq_subscribers_apply(&topic->subscribers, op, mq_op_name(op),
+								 version);
 			break;
 	}
 }

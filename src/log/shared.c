@@ -2,29 +2,23 @@
  * shared.c
  *	  Setting up shared memory, and attaching to it.
  *
- * What has a fixed size is in the main segment.  Topics and groups are in a
- * DSA area, which the postmaster cannot grow: so the first process that needs
- * the checkpoint file loads it (see state.c).
+ * Topics and groups are in the area (shmem/area.c), which the postmaster does
+ * not use: the first process that needs the checkpoint file loads it.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/shmem.h"
-#include "utils/memutils.h"
 
 #include "log/shared.h"
 #include "store/mapped_file.h"
 
-#define AREA_BYTES ((Size) 1024 * 1024)
-
 MqShared *mq_shared;
 char *mq_ring;
-dsa_area *mq_area;
 pg_atomic_uint32 *mq_waiting_for;
 NameData *mq_consumer_labels;
 
-static void *area_place;
 static uint64 known_file_generation;
 static shmem_request_hook_type next_request_hook;
 static shmem_startup_hook_type next_startup_hook;
@@ -32,7 +26,7 @@ static shmem_startup_hook_type next_startup_hook;
 static Size
 shared_size(void)
 {
-	return CACHELINEALIGN(sizeof(MqShared)) + MQ_RING_BYTES + AREA_BYTES +
+	return CACHELINEALIGN(sizeof(MqShared)) + MQ_RING_BYTES + mq_area_size() +
 		   MaxBackends * (sizeof(NameData) + sizeof(pg_atomic_uint32));
 }
 
@@ -63,7 +57,6 @@ init_shared(MqShared *s)
 		 &s->file_generation, &s->ring_waits};
 	LWLock *const locks[] = {&s->hole_lock, &s->index_lock, &s->registry_lock,
 							 &s->load_lock};
-	dsa_area *area;
 
 	memset(s, 0, sizeof(MqShared));
 	for (size_t i = 0; i < lengthof(counters); i++)
@@ -84,20 +77,18 @@ init_shared(MqShared *s)
 
 	s->tranche = LWLockNewTrancheId();
 	s->topic_tranche = LWLockNewTrancheId();
+	s->group_tranche = LWLockNewTrancheId();
 	LWLockInitialize(&s->append_lock, LWLockNewTrancheId());
 	for (size_t i = 0; i < lengthof(locks); i++)
 		LWLockInitialize(locks[i], s->tranche);
 	ConditionVariableInit(&s->progress);
 	SpinLockInit(&s->mutex);
-
-	area = dsa_create_in_place(area_place, AREA_BYTES, s->tranche, NULL);
-	dsa_pin(area);
-	dsa_detach(area);
 }
 
 static void
 start_memory(void)
 {
+	char *area_place;
 	bool found;
 
 	if (next_startup_hook)
@@ -106,15 +97,17 @@ start_memory(void)
 	mq_shared = ShmemInitStruct("mqstore", shared_size(), &found);
 	mq_ring = (char *) mq_shared + CACHELINEALIGN(sizeof(MqShared));
 	area_place = mq_ring + MQ_RING_BYTES;
-	mq_consumer_labels = (NameData *) ((char *) area_place + AREA_BYTES);
+	mq_consumer_labels = (NameData *) (area_place + mq_area_size());
 	mq_waiting_for = (pg_atomic_uint32 *) (mq_consumer_labels + MaxBackends);
 	mq_geometry = &mq_shared->geometry;
 	if (!found)
 		init_shared(mq_shared);
+	mq_area_start(area_place, found, mq_shared->tranche);
 	LWLockRelease(AddinShmemInitLock);
 
 	LWLockRegisterTranche(mq_shared->tranche, "MqstoreState");
 	LWLockRegisterTranche(mq_shared->topic_tranche, "MqstoreTopic");
+	LWLockRegisterTranche(mq_shared->group_tranche, "MqstoreGroup");
 	LWLockRegisterTranche(mq_shared->append_lock.tranche, "MqstoreAppend");
 }
 
@@ -125,23 +118,6 @@ mq_shared_install(void)
 	shmem_request_hook = request_memory;
 	next_startup_hook = shmem_startup_hook;
 	shmem_startup_hook = start_memory;
-}
-
-void
-mq_shared_attach(void)
-{
-	MemoryContext caller;
-	dsa_area *area;
-
-	if (mq_area)
-		return;
-	caller = MemoryContextSwitchTo(TopMemoryContext);
-	area = dsa_attach_in_place(area_place, NULL);
-	dsa_pin_mapping(area);
-	MemoryContextSwitchTo(caller);
-	on_shmem_exit(dsa_on_shmem_exit_release_in_place,
-				  PointerGetDatum(area_place));
-	mq_area = area;
 }
 
 /* Drop stale mappings.  The caller holds no pointer into any file. */

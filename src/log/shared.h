@@ -17,8 +17,8 @@
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 #include "storage/spin.h"
-#include "utils/dsa.h"
 
+#include "shmem/area.h"
 #include "store/layout.h"
 
 /* Holds the largest record. */
@@ -130,6 +130,7 @@ typedef struct MqShared
 
 	LWLock load_lock;
 	int topic_tranche;
+	int group_tranche;
 	int tranche;
 
 	Latch *volatile worker_latch;
@@ -144,14 +145,12 @@ typedef struct MqShared
 
 extern MqShared *mq_shared;
 extern char *mq_ring;
-extern dsa_area *mq_area;
 
 /* By process number: the topic it waits for, and its consumer's name. */
 extern pg_atomic_uint32 *mq_waiting_for;
 extern NameData *mq_consumer_labels;
 
 extern void mq_shared_install(void);
-extern void mq_shared_attach(void);
 extern void mq_notice_file_changes(void);
 extern void mq_announce_file_changes(void);
 extern MqStatus mq_status(void);

@@ -2,7 +2,7 @@
  * state.c
  *	  Between the state in shared memory and its image.
  *
- * An image may hold positions that backends have published and no verdict has
+ * An image may hold bookmarks that backends have published and no verdict has
  * repeated yet.  That is safe: their commit records precede the MARK.
  */
 #include "postgres.h"
@@ -12,7 +12,7 @@
 #include "log/apply.h"
 #include "log/indexer.h"
 #include "log/state.h"
-#include "log/subscriber.h"
+#include "log/topic.h"
 #include "store/checkpoint.h"
 #include "store/directory.h"
 
@@ -20,26 +20,13 @@
 	appendBinaryStringInfo(buffer, (const char *) &(value), sizeof(value))
 
 static void
-capture_subscriber(StringInfo buffer, MqTopic *topic, MqSubscriber *subscriber)
-{
-	int start = mq_section_begin(buffer, MQ_SECTION_SUBSCRIBER);
-
-	append_struct(buffer, subscriber->durable);
-	for (int q = 0; q < topic->head.queues; q++)
-		append_struct(buffer, subscriber->positions[q].durable);
-	mq_section_end(buffer, start);
-}
-
-static void
 capture_topic(StringInfo buffer, MqTopic *topic)
 {
 	MqTopicImage image = {.id = topic->id, .head = topic->head};
 	int start = mq_section_begin(buffer, MQ_SECTION_TOPIC);
+	int image_at = buffer->len;
 
 	memcpy(image.dir, topic->dir, sizeof(image.dir));
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	mq_foreach_subscriber(subscriber, topic)
-		image.subscribers += subscriber->exists;
 	append_struct(buffer, image);
 
 	mq_foreach_queue(q, topic)
@@ -50,10 +37,8 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 
 		append_struct(buffer, queue);
 	}
-	mq_foreach_subscriber(subscriber, topic)
-		if (subscriber->exists)
-			capture_subscriber(buffer, topic, subscriber);
-	LWLockRelease(&topic->lock);
+	image.subscribers = mq_subscribers_capture(&topic->subscribers, buffer);
+	memcpy(buffer->data + image_at, &image, sizeof(image));
 	mq_section_end(buffer, start);
 }
 
@@ -82,18 +67,6 @@ mq_state_capture(void)
 }
 
 static void
-restore_subscriber(MqTopic *topic, const MqSubscriberImage *image)
-{
-	MqSubscriber *subscriber = mq_subscriber_enter(topic, image->group,
-												   image->consumer);
-
-	subscriber->durable = *image;
-	subscriber->exists = true;
-	for (int q = 0; q < topic->head.queues; q++)
-		subscriber->positions[q].durable = mq_image_positions(image)[q];
-}
-
-static void
 restore_topic(MqTopic *topic, const MqTopicImage *image)
 {
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
@@ -108,11 +81,8 @@ restore_topic(MqTopic *topic, const MqTopicImage *image)
 		queue->messages = from->messages;
 		queue->bytes = from->bytes;
 	}
-
-	mq_subscribers_free(topic, 0, true);
-	mq_foreach_subscriber_image(subscriber, image)
-		restore_subscriber(topic, subscriber);
 	LWLockRelease(&topic->lock);
+	mq_subscribers_restore(&topic->subscribers, image);
 }
 
 static bool
@@ -239,7 +209,7 @@ load_checkpoint(void)
 void
 mq_state_load(void)
 {
-	mq_shared_attach();
+	mq_area_attach();
 	if (likely(mq_state() != MQ_UNLOADED))
 		return;
 	LWLockAcquire(&mq_shared->load_lock, LW_EXCLUSIVE);

@@ -11,8 +11,8 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/indexer.h"
-#include "log/subscriber.h"
 #include "log/sweep.h"
+#include "log/topic.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
 #include "yield.h"
@@ -134,9 +134,7 @@ mq_sweep_memory(void)
 	mq_topics_free_dropped();
 	mq_foreach_topic(topic)
 	{
-		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-		mq_subscribers_free(topic, mq_get(&mq_shared->decided), false);
-		LWLockRelease(&topic->lock);
+		mq_subscribers_sweep(&topic->subscribers, mq_get(&mq_shared->decided));
 		mq_yield();
 	}
 }

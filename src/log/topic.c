@@ -11,9 +11,11 @@
 #include "storage/proc.h"
 #include "utils/memutils.h"
 
-#include "log/subscriber.h"
 #include "log/topic.h"
+#include "yield.h"
 #include "log/topic_set.h"
+
+#define FREED_PER_YIELD 1000
 
 /* With more new topics than this, sorting them all is quicker. */
 #define MAX_INSERTIONS 64
@@ -133,8 +135,7 @@ learn_newest(MqTopic *first, int count)
 	/* Whatever can fail comes first: finding a topic may attach a segment. */
 	reserve_known(known_count + count);
 	for (int i = 0; i < count; i++)
-		topics[i] = i == 0 ? first :
-							 dsa_get_address(mq_area, topics[i - 1]->next);
+		topics[i] = i == 0 ? first : mq_area_address(topics[i - 1]->next);
 	while (count-- > 0)
 	{
 		insert_known(by_id, (Known){topics[count]->id, topics[count]});
@@ -148,13 +149,13 @@ learn_all(MqTopic *first)
 {
 	int count = 0;
 
-	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
+	for (MqTopic *t = first; t; t = mq_area_address(t->next))
 		count++;
 	reserve_known(count);
 	known_count = 0;
 	if (count == 0)
 		return;
-	for (MqTopic *t = first; t; t = dsa_get_address(mq_area, t->next))
+	for (MqTopic *t = first; t; t = mq_area_address(t->next))
 	{
 		by_id[known_count] = (Known){t->id, t};
 		by_relation[known_count++] = known_by_relation(t);
@@ -172,7 +173,7 @@ refresh(void)
 
 	if (likely(version == known_version))
 		return;
-	first = dsa_get_address(mq_area, mq_shared->topics);
+	first = mq_area_address(mq_shared->topics);
 	if (mq_shared->topic_drops == known_drops &&
 		version - known_version <= MAX_INSERTIONS)
 		learn_newest(first, version - known_version);
@@ -252,16 +253,23 @@ init_counters(MqTopic *topic)
 	}
 }
 
+size_t
+mq_topic_size(int queues)
+{
+	return offsetof(MqTopic, queues) +
+		   (queues + MQ_INTERNAL_QUEUES) *
+			   (sizeof(MqQueue) + sizeof(MqQueueTail));
+}
+
 /* Without dir, the directory is named after the topic. */
 MqTopic *
 mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 {
-	Size size = offsetof(MqTopic, queues) +
-				(head->queues + MQ_INTERNAL_QUEUES) *
-					(sizeof(MqQueue) + sizeof(MqQueueTail));
-	dsa_pointer pointer = dsa_allocate0(mq_area, size);
-	MqTopic *topic = dsa_get_address(mq_area, pointer);
-	MqTopic *next = dsa_get_address(mq_area, mq_shared->topics);
+	MqTopic *topic = mq_area_allocate(MQ_SHARE_TOPICS,
+									  mq_topic_size(head->queues),
+									  MQ_IS_LOGGED);
+	dsa_pointer pointer = topic->block.self;
+	MqTopic *next = mq_area_address(mq_shared->topics);
 
 	topic->id = id;
 	topic->head = *head;
@@ -270,6 +278,8 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 	else
 		name_directory(topic);
 	LWLockInitialize(&topic->lock, mq_shared->topic_tranche);
+	mq_subscribers_init(&topic->subscribers, id, head->queues,
+						mq_shared->group_tranche);
 	init_counters(topic);
 
 	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
@@ -286,12 +296,12 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 void
 mq_topic_drop(MqTopic *topic)
 {
-	MqTopic *previous = dsa_get_address(mq_area, topic->previous);
-	MqTopic *next = dsa_get_address(mq_area, topic->next);
+	MqTopic *previous = mq_area_address(topic->previous);
+	MqTopic *next = mq_area_address(topic->next);
 	dsa_pointer *link = previous ? &previous->next : &mq_shared->topics;
 	dsa_pointer pointer = *link;
 
-	Assert(dsa_get_address(mq_area, pointer) == topic);
+	Assert(mq_area_address(pointer) == topic);
 	refresh();
 	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
 	*link = topic->next;
@@ -310,24 +320,38 @@ mq_topic_drop(MqTopic *topic)
 	mq_topic_wake(topic);
 }
 
+static void
+free_topic(MqTopic *topic)
+{
+	int budget;
+
+	do
+	{
+		budget = FREED_PER_YIELD;
+		mq_yield();
+	} while (!mq_subscribers_free(&topic->subscribers, &budget));
+	mq_area_free(MQ_SHARE_TOPICS, topic, mq_topic_size(topic->head.queues));
+}
+
+/* Those that are pinned, or are dropped meanwhile, stay for the next call. */
 void
 mq_topics_free_dropped(void)
 {
-	dsa_pointer *link = &mq_shared->dropped_topics;
+	dsa_pointer rest = mq_shared->dropped_topics;
 
-	while (DsaPointerIsValid(*link))
+	mq_shared->dropped_topics = InvalidDsaPointer;
+	while (DsaPointerIsValid(rest))
 	{
-		dsa_pointer pointer = *link;
-		MqTopic *topic = dsa_get_address(mq_area, pointer);
+		MqTopic *topic = mq_area_address(rest);
 
-		if (pg_atomic_read_u32(&topic->pins) > 0)
+		rest = topic->next;
+		if (pg_atomic_read_u32(&topic->pins) == 0)
+			free_topic(topic);
+		else
 		{
-			link = &topic->next;
-			continue;
+			topic->next = mq_shared->dropped_topics;
+			mq_shared->dropped_topics = topic->block.self;
 		}
-		*link = topic->next;
-		mq_subscribers_free(topic, PG_UINT64_MAX, true);
-		dsa_free(mq_area, pointer);
 	}
 }
 

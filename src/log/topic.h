@@ -8,6 +8,7 @@
 #ifndef MQ_TOPIC_H
 #define MQ_TOPIC_H
 
+#include "group/subscriber.h"
 #include "log/shared.h"
 #include "store/consumequeue.h"
 #include "store/image.h"
@@ -51,6 +52,7 @@ typedef struct MqLoss
 
 typedef struct MqTopic
 {
+	MqBlock block;
 	uint32 id; /* never used twice */
 	MqTopicHead head;
 	char dir[MQ_TOPIC_DIR_SIZE];
@@ -62,9 +64,9 @@ typedef struct MqTopic
 	pg_atomic_uint32 pins;
 	pg_atomic_uint32 waiters;
 	pg_atomic_uint32 wakeups; /* how often they were woken */
-	LWLock lock;			  /* covers the next two */
-	dsa_pointer subscribers;
+	LWLock lock;			  /* covers the name and the loss */
 	MqLoss loss;
+	MqSubscribers subscribers;
 
 	/* Since the server started. */
 	pg_atomic_uint64 sent_messages;
@@ -125,6 +127,7 @@ mq_queue_files(const MqTopic *topic, int queue)
 	for (MqTopic * (topic) = mq_topic_after(0); (topic) != NULL; \
 		 (topic) = mq_topic_after((topic)->id))
 
+extern size_t mq_topic_size(int queues);
 extern MqTopic *mq_topic_after(uint32 id);
 extern MqTopic *mq_topic_by_id(uint32 id);
 extern MqTopic *mq_topic_by_relation(Oid database, Oid relation);

@@ -122,7 +122,7 @@ write_positions(Output *output, const MqTopicImage *topic,
 			appendStringInfoString(json, ", ");
 		appendBinaryStringInfo(
 			json, digits,
-			pg_lltoa(mq_image_positions(subscriber)[q].offset, digits));
+			pg_lltoa(mq_image_bookmarks(subscriber)[q].offset, digits));
 	}
 	appendStringInfoChar(json, ']');
 	end_row(output);

@@ -11,7 +11,7 @@ StaticAssertDecl(sizeof(MqSection) == 8, "so is MqSection");
 StaticAssertDecl(sizeof(MqTopicImage) == 144, "so is MqTopicImage");
 StaticAssertDecl(sizeof(MqSubscriberImage) == 160, "so is MqSubscriberImage");
 StaticAssertDecl(sizeof(MqQueueImage) == 32, "so is MqQueueImage");
-StaticAssertDecl(sizeof(MqPositionImage) == 32, "so is MqPositionImage");
+StaticAssertDecl(sizeof(MqBookmarkImage) == 32, "so is MqBookmarkImage");
 
 /* Keeps arithmetic on positions and offsets from overflowing. */
 #define MAX_COUNTER (INT64CONST(1) << 58)
@@ -164,7 +164,7 @@ subscriber_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	if (size < mq_subscriber_image_size(topic->head.queues))
 		return false;
 	for (int q = 0; q < topic->head.queues; q++)
-		if (!in_range(mq_image_positions(subscriber)[q].offset, 0,
+		if (!in_range(mq_image_bookmarks(subscriber)[q].offset, 0,
 					  MAX_COUNTER))
 			return false;
 	return subscriber->group_name[NAMEDATALEN - 1] == '\0' &&

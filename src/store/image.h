@@ -73,7 +73,7 @@ typedef struct MqQueueImage
 } MqQueueImage;
 
 /*
- * A group, or one consumer of a broadcast group.  Followed by a position for
+ * A group, or one consumer of a broadcast group.  Followed by a bookmark for
  * each queue, then by sections.
  */
 typedef struct MqSubscriberImage
@@ -86,13 +86,13 @@ typedef struct MqSubscriberImage
 	char consumer[NAMEDATALEN]; /* empty for the group itself */
 } MqSubscriberImage;
 
-typedef struct MqPositionImage
+typedef struct MqBookmarkImage
 {
 	int64 offset;
 	uint64 version; /* 0 if never set: read from the oldest message */
 	int64 missed;	/* messages that expired unread */
 	TimestampTz last_pull_at;
-} MqPositionImage;
+} MqBookmarkImage;
 
 /* A problem that is not damage.  Recognized by its address. */
 extern const char mq_newer_format[];
@@ -137,7 +137,7 @@ mq_topic_image_size(int queues)
 static inline size_t
 mq_subscriber_image_size(int queues)
 {
-	return sizeof(MqSubscriberImage) + queues * sizeof(MqPositionImage);
+	return sizeof(MqSubscriberImage) + queues * sizeof(MqBookmarkImage);
 }
 
 static inline const MqQueueImage *
@@ -146,10 +146,10 @@ mq_image_queue(const MqTopicImage *topic, int queue)
 	return (const MqQueueImage *) (topic + 1) + (queue - MQ_FIRST_QUEUE);
 }
 
-static inline const MqPositionImage *
-mq_image_positions(const MqSubscriberImage *subscriber)
+static inline const MqBookmarkImage *
+mq_image_bookmarks(const MqSubscriberImage *subscriber)
 {
-	return (const MqPositionImage *) (subscriber + 1);
+	return (const MqBookmarkImage *) (subscriber + 1);
 }
 
 #define mq_foreach_section(Type, data, sections, kind) \

@@ -14,6 +14,7 @@ StaticAssertDecl(sizeof(MqRecord) == 48, "MqRecord is part of the format");
 StaticAssertDecl(sizeof(MqRoute) == 32, "MqRoute is part of the format");
 StaticAssertDecl(sizeof(MqMessageHead) == 48, "so is MqMessageHead");
 StaticAssertDecl(sizeof(MqPendingHead) == 56, "so is MqPendingHead");
+StaticAssertDecl(sizeof(MqPendingDetail) == 8, "so is MqPendingDetail");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
 
 static pg_crc32c
@@ -118,6 +119,61 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 	message->is_settled = (record->flags & MQ_SETTLED) != 0;
 }
 
+MqRecord *
+mq_record_add_delivery(StringInfo buffer, const MqRecord *header,
+					   const MqRoute *route, uint64 group,
+					   const MqDelivery *delivery, const char *reason)
+{
+	struct
+	{
+		MqPendingHead head;
+		MqPendingDetail detail;
+	} fixed = {{.id = delivery->id,
+				.group = group,
+				.message_position = delivery->address.position,
+				.queue_offset = delivery->address.offset,
+				.due_at = delivery->due_at,
+				.attempt = delivery->attempt,
+				.queue = delivery->address.queue,
+				.state = delivery->state,
+				.flags = MQ_HAS_DETAIL | (reason ? MQ_HAS_REASON : 0)},
+			   {.failures = delivery->failures}};
+
+	Assert(header->type == MQ_RECORD_PENDING);
+	return mq_record_add(buffer, header, route, &fixed, sizeof(fixed), reason,
+						 reason ? strlen(reason) : 0);
+}
+
+/* Of a PENDING record.  Returns the id of its group. */
+uint64
+mq_record_delivery(const MqRecord *record, MqDelivery *delivery)
+{
+	const MqPendingHead *head = mq_record_payload(record);
+
+	Assert(record->type == MQ_RECORD_PENDING);
+	*delivery = (MqDelivery){.id = head->id,
+							 .address = {head->message_position,
+										 head->queue_offset, head->queue},
+							 .due_at = head->due_at,
+							 .attempt = head->attempt,
+							 .state = head->state,
+							 .has_reason = (head->flags & MQ_HAS_REASON) != 0};
+
+	/* In format 1, every earlier attempt had failed. */
+	delivery->failures = head->flags & MQ_HAS_DETAIL ?
+							 ((const MqPendingDetail *) (head + 1))->failures :
+							 head->attempt - (head->state != MQ_DEAD);
+	return head->group;
+}
+
+/* The bytes of a PENDING record's payload before the reason. */
+static uint32
+reason_start(const MqPendingHead *head)
+{
+	return sizeof(MqPendingHead) +
+		   (head->flags & MQ_HAS_DETAIL ? sizeof(MqPendingDetail) : 0);
+}
+
 /* Of a PENDING record; NULL if it has none. */
 const char *
 mq_record_reason(const MqRecord *record, size_t *length)
@@ -125,10 +181,11 @@ mq_record_reason(const MqRecord *record, size_t *length)
 	const MqPendingHead *head = mq_record_payload(record);
 
 	*length = 0;
-	if (record->type != MQ_RECORD_PENDING || !head->has_reason)
+	if (record->type != MQ_RECORD_PENDING || !(head->flags & MQ_HAS_REASON))
 		return NULL;
-	*length = record->size - mq_record_payload_start(record) - sizeof(*head);
-	return (const char *) (head + 1);
+	*length = record->size - mq_record_payload_start(record) -
+			  reason_start(head);
+	return (const char *) head + reason_start(head);
 }
 
 /* Where a record's operations begin; its end if it has none. */
@@ -246,7 +303,9 @@ payload_is_sound(const MqRecord *record)
 		case MQ_RECORD_COPY:
 			return message_is_sound(record, length);
 		case MQ_RECORD_PENDING:
-			return length >= sizeof(MqPendingHead) && pending->queue >= 0 &&
+			return length >= sizeof(MqPendingHead) &&
+				   length >= reason_start(pending) && pending->queue >= 0 &&
+				   pending->queue_offset >= 0 && pending->attempt > 0 &&
 				   pending->state >= MQ_LEASED && pending->state <= MQ_DEAD;
 		case MQ_RECORD_TOPIC:
 			return ops_are_sound(record) && topic->queues >= 1 &&

@@ -9,10 +9,9 @@
 #include "lib/stringinfo.h"
 #include "port/pg_crc32c.h"
 
-#include "store/message.h"
+#include "store/delivery.h"
 #include "store/op.h"
 
-#define MQ_MAX_REASON_BYTES 8192
 #define MQ_MAX_RECORD_BYTES (MQ_MAX_BODY_BYTES + 256 * 1024)
 
 typedef enum MqRecordType
@@ -55,16 +54,10 @@ typedef struct MqRoute
 	uint16 unused;
 } MqRoute;
 
-typedef enum MqPendingState
-{
-	MQ_NOT_PENDING,
-	MQ_LEASED,
-	MQ_LEASED_LAST, /* dead once the lease runs out */
-	MQ_RETRYING,
-	MQ_DEAD
-} MqPendingState;
+#define MQ_HAS_REASON 0x01
+#define MQ_HAS_DETAIL 0x02
 
-/* A message that one group still has to deal with; followed by the reason. */
+/* An MqDelivery as it is stored; followed by the detail, then the reason. */
 typedef struct MqPendingHead
 {
 	pg_uuid_t id;
@@ -75,8 +68,15 @@ typedef struct MqPendingHead
 	int32 attempt;
 	int16 queue;
 	uint8 state;
-	uint8 has_reason;
+	uint8 flags;
 } MqPendingHead;
+
+/* Format 1 has none. */
+typedef struct MqPendingDetail
+{
+	int32 failures;
+	uint32 unused;
+} MqPendingDetail;
 
 /* Every transaction with records in [from, to) has ended. */
 typedef struct MqVerdictHead
@@ -142,12 +142,18 @@ extern MqRecord *mq_record_add_message(StringInfo buffer,
 extern MqRecord *mq_record_add_again(StringInfo buffer, const MqRecord *header,
 									 const MqRoute *route,
 									 const MqRecord *source);
+extern MqRecord *mq_record_add_delivery(StringInfo buffer,
+										const MqRecord *header,
+										const MqRoute *route, uint64 group,
+										const MqDelivery *delivery,
+										const char *reason);
 extern void mq_record_seal(MqRecord *record);
 
 extern bool mq_record_is_unknown(const MqRecord *record);
 extern const char *mq_record_shape_problem(const MqRecord *record);
 extern const char *mq_record_problem(const MqRecord *record);
 extern void mq_record_message(const MqRecord *record, MqMessage *message);
+extern uint64 mq_record_delivery(const MqRecord *record, MqDelivery *delivery);
 extern const char *mq_record_reason(const MqRecord *record, size_t *length);
 extern const MqOp *mq_record_next_op(const MqRecord *record, const MqOp *op);
 extern uint64 mq_op_version(const MqRecord *record, const MqOp *op);

@@ -11,24 +11,35 @@
 #include "storage/proc.h"
 
 #include "fault.h"
-#include "log/pending.h"
 #include "log/queue.h"
 #include "log/ring.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/carry.h"
 #include "worker/expiry.h"
-#include "worker/space.h"
+#include "worker/pending_records.h"
 #include "worker/timers.h"
+#include "yield.h"
 
-#define PENDING_PER_SLICE 4096
+#define BATCH 256
 
-typedef struct Candidate
+/* One walk over all pending messages, which goes on from call to call. */
+typedef struct Pass
 {
-	MqSubscriber *group; /* only the worker frees these */
-	int32 number;
-	MqPending seen;
-} Candidate;
+	uint64 position; /* what is before it must move */
+	uint32 topic;	 /* where the walk stands */
+	uint64 group;
+	MqAddress after;
+
+	bool is_incomplete; /* an entry changed while it was being moved */
+	bool is_blocked;
+	int32 holder; /* of one that has to move */
+} Pass;
+
+static Pass pass;
+
+/* No message before it is waiting, and none can come to be. */
+static uint64 carried_to;
 
 /* False if there was nothing to move. */
 static bool
@@ -64,33 +75,6 @@ carry_delayed(MqTopic *topic, uint64 position)
 	return true;
 }
 
-/* Sets *holder if a transaction is changing an entry that has to move. */
-static int
-find_candidates(MqTopic *topic, uint64 position, Candidate *candidates,
-				int32 *holder)
-{
-	int count = 0;
-
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	mq_foreach_subscriber(group, topic)
-		mq_foreach_pending(number, group)
-		{
-			MqPending *entry = mq_pending_at(group, number);
-
-			/* A PENDING record always stands after its message. */
-			if (entry->head.message_position >= position)
-				continue;
-			if (entry->holder != 0)
-				*holder = entry->holder;
-			else if (count < PENDING_PER_SLICE)
-				candidates[count++] = (Candidate){group, number, *entry};
-			else
-				break;
-		}
-	LWLockRelease(&topic->lock);
-	return count;
-}
-
 /* Returns where the copy is. */
 static uint64
 copy_message(StringInfo records, const MqRecord *message)
@@ -112,146 +96,138 @@ copy_message(StringInfo records, const MqRecord *message)
 	return copy->position;
 }
 
-static MqPending *
-find_unchanged(const Candidate *candidate)
-{
-	MqPending *entry;
-
-	if (mq_pending_next(candidate->group, candidate->number - 1) !=
-		candidate->number)
-		return NULL;
-	entry = mq_pending_at(candidate->group, candidate->number);
-	return entry->holder == 0 && entry->place.size != 0 &&
-				   entry->place.offset == candidate->seen.place.offset ?
-			   entry :
-			   NULL;
-}
-
-/* Append under the topic's lock, so that no transaction comes in between. */
-static void
-replace_record(MqTopic *topic, const Candidate *candidate, StringInfo records)
-{
-	const MqRecord *record = (const MqRecord *) records->data;
-	const MqPendingHead *head = mq_record_payload(record);
-	MqPending *entry;
-	size_t taken = 0;
-
-	do
-	{
-		MqStall stall = MQ_NOT_STALLED;
-
-		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-		entry = find_unchanged(candidate);
-		if (entry)
-			taken = mq_ring_append(records->data, records->len, MQ_FOR_WORKER,
-								   &stall);
-		if (taken > 0)
-		{
-			entry->head.message_position = head->message_position;
-			entry->place = (MqPendingPlace){record->position, record->offset,
-											record->size};
-		}
-		LWLockRelease(&topic->lock);
-
-		if (stall == MQ_STALL_RING)
-			mq_ring_drain();
-		if (stall == MQ_STALL_ROOM)
-			mq_make_own_room();
-	} while (entry && taken == 0);
-}
-
 /* A message that cannot be read cannot be kept; its consumers are told. */
 static void
-give_up(MqTopic *topic, const Candidate *candidate, const MqDamage *damage)
+carry_one(MqTopic *topic, MqSubscriber *group, const MqPendingInfo *seen,
+		  StringInfo records)
 {
-	MqPendingHead head = candidate->seen.head;
-
-	mq_note_loss(topic, damage);
-	head.state = MQ_NOT_PENDING;
-	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-	if (find_unchanged(candidate))
-	{
-		mq_pending_hold(candidate->group, candidate->number, 0);
-		mq_pending_release(candidate->group, candidate->number, &head);
-	}
-	LWLockRelease(&topic->lock);
-}
-
-/* Returns the bytes copied. */
-static uint64
-carry_one(MqTopic *topic, const Candidate *candidate, StringInfo records)
-{
-	const MqPendingPlace *place = &candidate->seen.place;
-	MqRecord header = {.type = MQ_RECORD_PENDING,
-					   .flags = MQ_SETTLED,
-					   .queue = MQ_PENDING_QUEUE,
-					   .topic = topic->id};
-	MqRoute route = {.source_queue = MQ_PENDING_QUEUE,
-					 .source_offset = place->offset,
-					 .source_size = place->size};
-	MqPendingHead head = candidate->seen.head;
 	MqDamage damage;
-	const MqRecord *record = mq_commitlog_read(head.message_position, &damage);
-	const char *reason = NULL;
-	size_t reason_length = 0;
-	uint64 bytes;
+	const MqRecord *record = mq_commitlog_read(seen->delivery.address.position,
+											   &damage);
+	uint64 copy;
 
 	if (!record)
 	{
-		give_up(topic, candidate, &damage);
-		return 0;
+		mq_note_loss(topic, &damage);
+		mq_pending_abandon(group, seen);
+		pass.is_incomplete = true;
+		return;
 	}
-	bytes = record->size;
-	head.message_position = copy_message(records, record);
-
-	record = mq_commitlog_read(place->position, &damage);
-	if (record)
-		reason = mq_record_reason(record, &reason_length);
-	resetStringInfo(records);
-	mq_record_add(records, &header, &route, &head, sizeof(head), reason,
-				  reason_length);
+	copy = copy_message(records, record);
 	MQ_FAULT("carry_before");
-	replace_record(topic, candidate, records);
+	if (!mq_rewrite_pending(group, seen, copy))
+		pass.is_incomplete = true;
 	MQ_FAULT("carry_after");
-	return bytes;
 }
 
+/* False if the slice is over before the group's end. */
 static bool
-carry_pending(MqTopic *topic, uint64 position, Candidate *candidates,
-			  int32 *holder)
+carry_group(MqTopic *topic, MqSubscriber *group, StringInfo records)
 {
-	int count = find_candidates(topic, position, candidates, holder);
-	uint64 bytes = 0;
-	StringInfoData records;
+	MqPendingInfo batch[BATCH];
+	MqAddress listed = pass.after;
+	int count;
 
-	if (count == 0)
-		return false;
-	initStringInfo(&records);
-	mq_ring_drain();
-	for (int i = 0; i < count && bytes < MQ_RING_BYTES / 2; i++)
-		bytes += carry_one(topic, &candidates[i], &records);
-	mq_ring_drain();
+	pass.is_blocked |= group->pending.is_unloaded;
+	while (
+		(count = mq_pending_list(group, NULL, false, &listed, batch, BATCH)))
+	{
+		mq_ring_drain();
+		for (int i = 0; i < count; i++)
+		{
+			/* A PENDING record always stands after its message. */
+			bool is_old = batch[i].delivery.address.position < pass.position;
+
+			if (is_old && batch[i].holder != 0)
+			{
+				pass.is_blocked = true;
+				pass.holder = batch[i].holder;
+			}
+			else if (is_old)
+				carry_one(topic, group, &batch[i], records);
+			pass.after = batch[i].delivery.address;
+			if ((is_old || i == count - 1) && mq_yield_is_due())
+				return false;
+		}
+	}
 	return true;
 }
 
-/* Move a slice of what is waiting before a position. */
-MqCarried
-mq_carry_forward(uint64 position)
+/* False if the slice is over before the topic's end. */
+static bool
+carry_topic(MqTopic *topic, StringInfo records)
 {
-	Candidate *candidates = palloc(PENDING_PER_SLICE * sizeof(Candidate));
-	int32 holder = 0;
-	int pid;
+	MqSubscriber *group;
 
-	/* If applying failed, a message may have fired and not be a hole yet. */
-	mq_ring_drain();
-	mq_foreach_topic(topic)
-		if (carry_delayed(topic, position) ||
-			carry_pending(topic, position, candidates, &holder))
-			return MQ_CARRIED_SOME;
+	if (carry_delayed(topic, pass.position))
+		return false;
+	while ((group = mq_group_from(&topic->subscribers, pass.group)))
+	{
+		if (group->durable.group != pass.group)
+			pass.after = MQ_BEFORE_ALL;
+		pass.group = group->durable.group;
+		if (!carry_group(topic, group, records))
+			return false;
+		pass.after = MQ_BEFORE_ALL;
+		if (++pass.group == 0)
+			break;
+	}
+	return true;
+}
 
-	pid = holder != 0 ? GetPGProcByNumber(holder - 1)->pid : 0;
+static MqCarried
+end_pass(void)
+{
+	Pass ended = pass;
+	int pid = ended.holder > 0 ? GetPGProcByNumber(ended.holder - 1)->pid : 0;
+
+	pass = (Pass){0};
 	SpinLockAcquire(&mq_shared->mutex);
 	mq_shared->status.carry_blocked_by = pid;
 	SpinLockRelease(&mq_shared->mutex);
-	return holder != 0 ? MQ_CARRY_BLOCKED : MQ_CARRIED_ALL;
+	if (ended.is_blocked)
+		return MQ_CARRY_BLOCKED;
+	if (ended.is_incomplete)
+		return MQ_CARRIED_SOME;
+	carried_to = ended.position;
+	return MQ_CARRIED_ALL;
+}
+
+/*
+ * Move a slice of what is waiting before a position.  Every queue's first
+ * offset has been raised to it.
+ */
+MqCarried
+mq_carry_forward(uint64 position)
+{
+	StringInfoData records;
+	MqTopic *topic;
+
+	if (position <= carried_to)
+		return MQ_CARRIED_ALL;
+	if (pass.position != position)
+		pass =
+			(Pass){.position = position, .topic = 1, .after = MQ_BEFORE_ALL};
+
+	/* If applying failed, a message may have fired and not be a hole yet. */
+	mq_ring_drain();
+	initStringInfo(&records);
+	while ((topic = mq_topic_after(pass.topic - 1)))
+	{
+		bool is_done;
+
+		if (topic->id != pass.topic)
+		{
+			pass.topic = topic->id;
+			pass.group = 0;
+			pass.after = MQ_BEFORE_ALL;
+		}
+		is_done = carry_topic(topic, &records);
+		mq_ring_drain();
+		if (!is_done)
+			return MQ_CARRIED_SOME;
+		pass.topic++;
+		pass.group = 0;
+	}
+	return end_pass();
 }

@@ -8,7 +8,6 @@
 #include "postgres.h"
 
 #include "log/indexer.h"
-#include "log/pending.h"
 #include "log/queue.h"
 #include "log/state.h"
 #include "settings.h"
@@ -16,6 +15,7 @@
 #include "store/commitlog.h"
 #include "worker/gate.h"
 #include "worker/open.h"
+#include "worker/pending_records.h"
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/space.h"
@@ -156,35 +156,11 @@ queues_are_whole(void)
 }
 
 static void
-load_pending(MqTopic *topic)
-{
-	size_t count;
-	MqStoredPending *all = mq_pending_read_all(topic, &count);
-
-	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-	mq_foreach_subscriber(group, topic)
-		mq_pending_clear(group, topic->head.queues);
-	for (size_t i = 0; i < count; i++)
-	{
-		MqSubscriber *group = mq_subscriber_find(topic, all[i].head.group, "");
-		int32 number;
-
-		if (!group || !group->exists)
-			continue;
-		number = mq_pending_add(group, &all[i].head);
-		mq_pending_at(group, number)->place = all[i].place;
-		mq_pending_release(group, number, &all[i].head);
-	}
-	LWLockRelease(&topic->lock);
-	pfree(all);
-}
-
-static void
 open_to_backends(void)
 {
 	if (!mq_shared->was_opened)
 		mq_foreach_topic(topic)
-			load_pending(topic);
+			mq_load_pending(topic);
 	mq_shared->was_opened = true;
 	mq_timers_reset();
 	mq_prepared_reset();

@@ -19,7 +19,6 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/queue.h"
-#include "log/subscriber.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "worker/carry.h"
@@ -121,45 +120,25 @@ position_of(MqTopic *topic, int queue, int64 offset)
 	return PG_UINT64_MAX;
 }
 
-/* The lowest offset in a queue that a keep_unread group has yet to read. */
-static int64
-first_unread(MqTopic *topic, int queue, char *group_name)
-{
-	int64 lowest = PG_INT64_MAX;
-
-	LWLockAcquire(&topic->lock, LW_SHARED);
-	mq_foreach_subscriber(subscriber, topic)
-	{
-		int64 offset = subscriber->positions[queue].durable.offset;
-		MqSubscriber *group;
-
-		if (!subscriber->exists || offset >= lowest ||
-			(subscriber->durable.flags & MQ_GROUP_BROADCAST))
-			continue;
-		group = mq_subscriber_find(topic, subscriber->durable.group, "");
-		if (!group || !(group->durable.flags & MQ_GROUP_KEEP_UNREAD))
-			continue;
-		lowest = offset;
-		strlcpy(group_name, group->durable.group_name, NAMEDATALEN);
-	}
-	LWLockRelease(&topic->lock);
-	return lowest;
-}
-
 static void
 find_keeper(Keeper *keeper)
 {
 	mq_foreach_topic(topic)
+	{
+		MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+
 		for (int q = 0; q < topic->head.queues; q++)
 		{
 			Keeper other = {.topic = topic};
 
-			other.position = position_of(topic, q,
-										 first_unread(topic, q, other.group));
+			other.position = position_of(topic, q, unread[q].offset);
+			strlcpy(other.group, NameStr(unread[q].group), NAMEDATALEN);
 			if (other.position < keeper->position)
 				*keeper = other;
 			mq_yield();
 		}
+		pfree(unread);
+	}
 }
 
 static void

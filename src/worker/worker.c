@@ -35,6 +35,7 @@
 #include "settings.h"
 #include "worker/gate.h"
 #include "worker/open.h"
+#include "worker/pending_records.h"
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/retention.h"
@@ -99,6 +100,7 @@ static const Job jobs[] = {
 	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_expire_files, "expiring messages", OPEN, 1000, MQ_REQUEST_EXPIRE,
 	 IN_TURN},

@@ -2,7 +2,7 @@
 
 Its state is one flat mapping, so that a transaction or a savepoint is a ChainMap layer over it:
 
-    ("next", group, consumer, queue)    the position
+    ("next", group, consumer, queue)    the bookmark
     ("pending", group, message)         an Entry, or None
 
 The store may choose among the deliverable messages, so the model judges a pull rather than predicting it.
@@ -14,7 +14,7 @@ Message = namedtuple("Message", "queue offset id body tag")
 Settings = namedtuple("Settings", "name tags ordered broadcast max_attempts", defaults=(None, False, False, 3))
 
 # `attempt` is the one that is running, that comes next, or that was the last.
-Entry = namedtuple("Entry", "state attempt")
+Entry = namedtuple("Entry", "state attempt failures", defaults=(0,))
 
 LEASED, WAITING, DUE, DEAD = "leased", "waiting", "due", "dead"
 # These last only until the commit.
@@ -39,8 +39,10 @@ class ModelGroup:
     def entry(self, message):
         return self.state.get(("pending", self.settings.name, message))
 
-    def put(self, message, state=None, attempt=None):
-        self.state["pending", self.settings.name, message] = state and Entry(state, attempt)
+    def put(self, message, state=None, attempt=None, failures=None):
+        if failures is None:
+            failures = self.entry(message).failures if self.entry(message) else 0
+        self.state["pending", self.settings.name, message] = state and Entry(state, attempt, failures)
 
     def holds(self, message, states, attempt=None):
         entry = self.entry(message)
@@ -84,10 +86,10 @@ class ModelGroup:
                 self.put(message, state, attempt)
             batch.append(message)
 
-    def change(self, message, states, attempt, new_state, new_attempt=None):
+    def change(self, message, states, attempt, new_state, new_attempt=None, failures=None):
         if not self.holds(message, states, attempt):
             return False
-        self.put(message, new_state, new_attempt or self.entry(message).attempt)
+        self.put(message, new_state, new_attempt or self.entry(message).attempt, failures)
         return True
 
     def ack(self, message, attempt):
@@ -97,7 +99,7 @@ class ModelGroup:
         return self.change(message, [LEASED, EXPIRING], attempt, state)
 
     def redrive(self, message):
-        return self.change(message, [DEAD], None, REDRIVEN, 1)
+        return self.change(message, [DEAD], None, REDRIVEN, 1, failures=0)
 
     def discard(self, message):
         return self.change(message, [DEAD], None, None)
@@ -108,17 +110,18 @@ class ModelGroup:
             return False
         self.fail(message, state)
         if self.settings.ordered:
-            for later in self.entries():
+            for later, entry in self.entries().items():
                 if later.queue == message.queue and later.offset > message.offset:
-                    self.change(later, in_hand, None, PUT_BACK if self.holds(later, [PULLED]) else NEARLY_DUE)
+                    self.change(later, [PULLED], None, PUT_BACK)
+                    self.change(later, in_hand, None, NEARLY_DUE, entry.attempt + 1)
         return True
 
     def fail(self, message, state):
-        attempt = self.entry(message).attempt
-        if state == DEAD or attempt >= self.settings.max_attempts:
-            self.put(message, DEAD, attempt)
+        _, attempt, failures = self.entry(message)
+        if state == DEAD or failures + 1 >= self.settings.max_attempts:
+            self.put(message, DEAD, attempt, failures + 1)
         else:
-            self.put(message, state, attempt + 1)
+            self.put(message, state, attempt + 1, failures + 1)
 
     def seek(self, consumer, queue, offset):
         self.move(consumer, queue, offset)
@@ -132,7 +135,7 @@ class ModelGroup:
             if entry.state == EXPIRING:
                 self.fail(message, DUE)
             elif entry.state in (NEARLY_DUE, REDRIVEN, PUT_BACK, PULLED):
-                self.put(message, None if entry.state == PULLED else DUE, entry.attempt)
+                self.put(message, None if entry.state == PULLED else DUE, entry.attempt + (entry.state == PUT_BACK))
 
     def shown(self):
         return [(self.settings.name, message.body, SHOWN_AS[entry.state], entry.attempt)

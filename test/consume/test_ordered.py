@@ -33,13 +33,13 @@ def test_a_retry_blocks_its_queue(group):
     assert group.take() == []
 
 
-def test_a_nack_puts_back_the_rest_of_the_pull_without_charging_an_attempt(group):
+def test_a_nack_puts_back_the_rest_of_the_pull_for_another_attempt(group):
     ids = group.send("1", "2", "3", "4", queue=0)
     group.send("elsewhere", queue=1)
     with group.db.transaction():
         assert len(group.pull()) == 5
         assert group.nack(ids[1], delay=SOON)
-    assert attempts(group.collect(3)) == [("2", 2), ("3", 1), ("4", 1)]
+    assert attempts(group.collect(3)) == [("2", 2), ("3", 2), ("4", 2)]
     assert (group.take(), group.pending()) == ([], [])
 
 
@@ -48,7 +48,7 @@ def test_a_nack_puts_back_the_later_leases(group, peer):
     group.send("4", queue=0)
     assert group.ack(ids[0]) and peer.nack(ids[1], delay=SOON)
     assert not group.ack(ids[2], attempt=1)
-    assert attempts(group.collect(3)) == [("2", 2), ("3", 1), ("4", 1)]
+    assert attempts(group.collect(3)) == [("2", 2), ("3", 2), ("4", 1)]
     assert (group.take(), group.pending()) == ([], [])
 
 
@@ -72,7 +72,7 @@ def test_a_dead_letter_unblocks_the_queue(group):
     with group.db.transaction():
         group.pull()
         group.nack(ids[0], dead=True)
-    assert (attempts(group.pull()), bodies(group.dead_letters())) == ([("next", 1)], ["poison"])
+    assert (attempts(group.pull()), bodies(group.dead_letters())) == ([("next", 2)], ["poison"])
 
 
 def test_running_out_of_attempts_unblocks_the_queue_and_harms_no_follower(subscribe):
@@ -82,7 +82,7 @@ def test_running_out_of_attempts_unblocks_the_queue_and_harms_no_follower(subscr
         assert group.wait()
         assert attempts(group.pull(2, LONG))[0] == ("poison", attempt)
         group.nack(poison)
-    assert (attempts(group.pull()), bodies(group.dead_letters())) == ([("next", 1)], ["poison"])
+    assert (attempts(group.pull()), bodies(group.dead_letters())) == ([("next", 3)], ["poison"])
 
 
 def test_a_redriven_letter_comes_before_what_is_unread(group):

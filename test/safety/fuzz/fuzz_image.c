@@ -37,8 +37,8 @@ read_topic(const MqTopicImage *topic)
 		read_sections(mq_subscriber_sections(topic, subscriber));
 		REQUIRE(strlen(subscriber->group_name) < NAMEDATALEN);
 		REQUIRE(strlen(subscriber->consumer) < NAMEDATALEN);
-		touch(mq_image_positions(subscriber),
-			  queues * sizeof(MqPositionImage));
+		touch(mq_image_bookmarks(subscriber),
+			  queues * sizeof(MqBookmarkImage));
 	}
 }
 

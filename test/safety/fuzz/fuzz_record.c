@@ -36,6 +36,19 @@ read_message(const MqRecord *record)
 }
 
 static void
+read_delivery(const MqRecord *record)
+{
+	MqDelivery delivery;
+	size_t length;
+	const char *reason = mq_record_reason(record, &length);
+
+	touch(reason, length);
+	(void) mq_record_delivery(record, &delivery);
+	REQUIRE(delivery.has_reason == (reason != NULL));
+	REQUIRE(delivery.state > MQ_NOT_PENDING && delivery.state <= MQ_DEAD);
+}
+
+static void
 read_payload(const MqRecord *record)
 {
 	const void *payload = mq_record_payload(record);
@@ -44,7 +57,7 @@ read_payload(const MqRecord *record)
 	if (record->type == MQ_RECORD_MESSAGE || record->type == MQ_RECORD_COPY)
 		read_message(record);
 	else if (record->type == MQ_RECORD_PENDING)
-		touch(payload, sizeof(MqPendingHead));
+		read_delivery(record);
 	else if (record->type == MQ_RECORD_VERDICT)
 		touch(payload, sizeof(MqVerdictHead));
 	else if (record->type == MQ_RECORD_TOPIC)

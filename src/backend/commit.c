@@ -1,0 +1,230 @@
+/*
+ * commit.c
+ *	  Committing, or rolling back, what a backend has done in the store.
+ *
+ * Sends, moves, claims, holds and pulled messages are each kept in a list that
+ * only grows, so a savepoint is just their lengths.  Committing goes in three
+ * steps:
+ *
+ * 1. Before the commit record, append all of it under the transaction's id.
+ *	  If anything fails from here on, verdicts void what was appended.
+ * 2. The server writes and flushes the commit record, and with it ours.
+ * 3. Before the locks go, publish bookmarks and pending messages in shared
+ *	  memory, and then give up the claims.  This cannot fail.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+
+#include "backend/buffer.h"
+#include "backend/commit.h"
+#include "backend/hold.h"
+#include "backend/member.h"
+#include "backend/move.h"
+#include "backend/pulled.h"
+#include "backend/wait.h"
+#include "backend/xact.h"
+#include "fault.h"
+#include "log/request.h"
+#include "settings.h"
+
+typedef struct Savepoint
+{
+	int level;
+	uint64 buffered_bytes;
+	int moves;
+	int claims;
+	int holds;
+	int pulled;
+} Savepoint;
+
+/* One for each open subtransaction that began after we joined. */
+static Savepoint *savepoints;
+static int savepoint_count;
+
+/* The deepest that began before, when all the lists were empty; or 1. */
+static int empty_level = 1;
+
+/* The session's synchronous_commit while we override it, or -1. */
+static int own_commit_level = -1;
+
+/* A hold takes an xid as a row lock would, but writes no WAL. */
+static bool
+wrote_only_to_store(void)
+{
+	return !TransactionIdIsValid(GetTopTransactionIdIfAny()) ||
+		   (mq_holder_so_far()->took_xid &&
+			XLogRecPtrIsInvalid(XactLastRecEnd));
+}
+
+static void
+before_commit(void)
+{
+	bool only_store = wrote_only_to_store();
+	bool sends = mq_buffer_length() > 0;
+	MemoryContext caller;
+	uint64 xid;
+
+	if (!sends && mq_move_count() == 0 && mq_holder_so_far()->count == 0)
+		return;
+	xid = U64FromFullTransactionId(GetTopFullTransactionId());
+	caller = MemoryContextSwitchTo(mq_xact_context);
+	if (sends)
+	{
+		mq_buffer_append(xid, false);
+
+		/* It can apply them while the commit waits for the disk. */
+		if (mq_xact_has_waiters())
+			mq_wake_worker();
+	}
+	mq_holds_append(xid);
+	mq_moves_append(xid);
+	MemoryContextSwitchTo(caller);
+
+	if (only_store && mq_flush_disk_type == MQ_ASYNC_FLUSH)
+	{
+		own_commit_level = synchronous_commit;
+		synchronous_commit = SYNCHRONOUS_COMMIT_OFF;
+	}
+	MQ_FAULT("commit_before");
+}
+
+static void
+before_prepare(void)
+{
+	if (mq_move_count() > 0 || mq_holder_so_far()->count > 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has consumed messages or changed topics or groups"),
+			 errhint("Only sending can be prepared.")));
+	if (mq_buffer_length() > 0)
+	{
+		mq_shared->has_prepared = true;
+		mq_buffer_append(U64FromFullTransactionId(GetTopFullTransactionId()),
+						 true);
+	}
+}
+
+static void
+finish(bool committed)
+{
+	if (own_commit_level >= 0)
+		synchronous_commit = own_commit_level;
+	own_commit_level = -1;
+
+	if (committed)
+		MQ_FAULT("commit_after");
+	mq_holds_end(committed);
+	if (committed)
+		mq_moves_publish();
+	mq_moves_end();
+	mq_pulled_end();
+	mq_members_end(committed);
+	mq_buffer_end(committed);
+	mq_wait_end();
+	mq_xact_wake_waiters();
+	savepoints = NULL;
+	savepoint_count = 0;
+}
+
+static void
+on_transaction(XactEvent event, void *argument)
+{
+	bool has_joined = mq_xact_has_joined();
+
+	(void) argument;
+	switch (event)
+	{
+		case XACT_EVENT_PRE_COMMIT:
+		case XACT_EVENT_PRE_PREPARE:
+			mq_xact_begin_commit();
+			if (has_joined && event == XACT_EVENT_PRE_COMMIT)
+				before_commit();
+			else if (has_joined)
+				before_prepare();
+			mq_buffer_close();
+			break;
+		case XACT_EVENT_PARALLEL_PRE_COMMIT:
+			break;
+		default:
+			if (has_joined)
+				finish(event == XACT_EVENT_COMMIT ||
+					   event == XACT_EVENT_PREPARE);
+			mq_topics_unpin_all();
+			mq_xact_end();
+			empty_level = 1;
+	}
+}
+
+static void
+begin_savepoint(int level)
+{
+	if (!mq_xact_has_joined())
+	{
+		empty_level = level;
+		return;
+	}
+	savepoints = mq_xact_grow(savepoints, savepoint_count, sizeof(Savepoint));
+	savepoints[savepoint_count++] = (Savepoint){level,
+												mq_buffer_length(),
+												mq_move_count(),
+												mq_claim_count(),
+												mq_holder_so_far()->count,
+												mq_pulled_count()};
+}
+
+static void
+roll_back_to(const Savepoint *savepoint)
+{
+	mq_buffer_truncate(savepoint->buffered_bytes);
+	mq_holds_truncate(savepoint->holds);
+	mq_pulled_truncate(savepoint->pulled);
+	mq_moves_truncate(savepoint->moves);
+	mq_claims_truncate(savepoint->claims);
+	mq_xact_wake_waiters();
+}
+
+/* A subtransaction that is neither kind failed to begin, and did nothing. */
+static void
+end_savepoint(int level, bool committed)
+{
+	const Savepoint *savepoint = NULL;
+	const Savepoint empty = {0};
+
+	if (savepoint_count > 0 && savepoints[savepoint_count - 1].level == level)
+		savepoint = &savepoints[--savepoint_count];
+	else if (level <= empty_level)
+		savepoint = &empty;
+	empty_level = Min(empty_level, level - 1);
+	if (committed)
+		return;
+	mq_xact_epoch++;
+	mq_wait_end();
+	if (savepoint && mq_xact_has_joined())
+		roll_back_to(savepoint);
+}
+
+static void
+on_subtransaction(SubXactEvent event, SubTransactionId id,
+				  SubTransactionId parent, void *argument)
+{
+	int level = GetCurrentTransactionNestLevel();
+
+	(void) id;
+	(void) parent;
+	(void) argument;
+	if (event == SUBXACT_EVENT_START_SUB)
+		begin_savepoint(level);
+	else if (event != SUBXACT_EVENT_PRE_COMMIT_SUB)
+		end_savepoint(level, event == SUBXACT_EVENT_COMMIT_SUB);
+}
+
+void
+mq_commit_install(void)
+{
+	RegisterXactCallback(on_transaction, NULL);
+	RegisterSubXactCallback(on_subtransaction, NULL);
+}

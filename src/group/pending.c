@@ -1,0 +1,749 @@
+/*
+ * pending.c
+ *	  A group's leased, retrying and dead messages, and the rules for them.
+ *
+ * The set is an index of the topic's pending queue, loaded when the store
+ * opens and kept current by those who commit.  It exists on a primary only.
+ * The group is pinned, and each function takes its lock for itself.
+ *
+ * To change a message, a transaction holds its entry as it would a row:
+ *
+ * 1. It takes a hold, and keeps the change to itself.  Others see the entry as
+ *	  committed, and leave it alone.
+ * 2. Whoever wants the same message by its id waits for the holder's xid, and
+ *	  looks again.  A pull has no xid to wait for until it announces its
+ *	  commit: that lease is nobody else's so far.
+ * 3. After the commit it publishes the change; after a rollback it lets go.
+ *	  Neither can fail, and both come before the xid's lock is released.
+ *
+ * A crash leaves nothing of this: the pending queue is the truth.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/timestamp.h"
+
+#include "group/pending.h"
+#include "settings.h"
+
+/* A long job lets others have the lock after so many entries. */
+#define STEPS_PER_LOCK 256
+
+static const MqPendingState lanes[] = {MQ_LEASED, MQ_RETRYING, MQ_DEAD};
+
+/* Take the lock, with every lease that has run out in its new lane. */
+static MqPendingSet *
+lock_at(MqSubscriber *group, TimestampTz now)
+{
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	for (int step = 1; mq_set_end_lease(&group->pending, now); step++)
+	{
+		if (step % STEPS_PER_LOCK != 0)
+			continue;
+		LWLockRelease(&group->lock);
+		CHECK_FOR_INTERRUPTS();
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	}
+	return &group->pending;
+}
+
+static bool
+is_own(const MqPending *entry, const MqHolder *holder)
+{
+	return holder && entry->holder != 0 && entry->holder == holder->process;
+}
+
+static bool
+is_anothers(const MqPending *entry, const MqHolder *holder)
+{
+	return entry->holder != 0 && !is_own(entry, holder);
+}
+
+/* An entry as a holder sees it. */
+static MqChange
+view_of(const MqPending *entry, const MqHolder *holder)
+{
+	MqChange view;
+
+	if (!is_own(entry, holder))
+		return (MqChange){.delivery = entry->delivery};
+	view = holder->holds[entry->hold - 1].change;
+	if (view.from_commit_us != 0)
+		view.delivery.due_at = GetCurrentTimestamp() + view.from_commit_us;
+	return view;
+}
+
+/* Comes before the lock: after this, one hold cannot fail. */
+static void
+make_room(MqHolder *holder)
+{
+	size_t capacity = Max(2 * (size_t) holder->capacity, 16);
+
+	CHECK_FOR_INTERRUPTS();
+	if (holder->count < holder->capacity)
+		return;
+	holder->holds =
+		holder->holds ?
+			repalloc_huge(holder->holds, capacity * sizeof(MqHold)) :
+			MemoryContextAlloc(holder->context, capacity * sizeof(MqHold));
+	holder->capacity = capacity;
+}
+
+/* What others can wait for.  Comes before the lock. */
+static TransactionId
+xid_of(MqHolder *holder)
+{
+	holder->took_xid |= !TransactionIdIsValid(GetTopTransactionIdIfAny());
+	return GetCurrentTransactionId();
+}
+
+static MqChange *
+take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
+		  TransactionId xid)
+{
+	MqHold *hold = &holder->holds[holder->count];
+
+	Assert(LWLockHeldByMeInMode(&group->lock, LW_EXCLUSIVE));
+	Assert(holder->count < holder->capacity && !is_anothers(entry, holder));
+	*hold = (MqHold){.group = group,
+					 .entry = entry,
+					 .replaces = entry->holder != 0 ? entry->hold : 0,
+					 .old_xid = entry->holder_xid,
+					 .change = view_of(entry, holder),
+					 .old_place = entry->place};
+	if (hold->replaces == 0)
+		mq_set_hold(&group->pending, entry, holder->process);
+	else
+	{
+		holder->holds[hold->replaces - 1].replaced = true;
+		group->pending.arrivals++;
+	}
+	entry->hold = ++holder->count;
+	if (!TransactionIdIsValid(entry->holder_xid))
+		entry->holder_xid = xid;
+	return &hold->change;
+}
+
+/* Release the lock, and wait for a rival if there is one. */
+static bool
+unlock_and_wait(MqSubscriber *group, TransactionId rival)
+{
+	LWLockRelease(&group->lock);
+	if (TransactionIdIsValid(rival))
+		XactLockTableWait(rival, NULL, NULL, XLTW_None);
+	return TransactionIdIsValid(rival);
+}
+
+/* A message that is in some state.  May wait, like an UPDATE. */
+MqChange *
+mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
+				   MqPendingState state, int64 attempt)
+{
+	TransactionId xid = xid_of(holder);
+	TransactionId rival;
+	MqChange *change = NULL;
+
+	do
+	{
+		MqPending *entry;
+
+		make_room(holder);
+		rival = InvalidTransactionId;
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		for (entry = mq_set_first_with_id(&group->pending, id, NULL); entry;
+			 entry = mq_set_next_with_id(&group->pending, entry))
+		{
+			MqDelivery view = view_of(entry, holder).delivery;
+
+			if (is_anothers(entry, holder))
+				rival = entry->holder_xid;
+			else if (mq_delivery_state(&view, GetCurrentTimestamp()) ==
+						 state &&
+					 (attempt == MQ_ANY_ATTEMPT || attempt == view.attempt))
+				change = take_hold(group, holder, entry, xid);
+			if (change || TransactionIdIsValid(rival))
+				break;
+		}
+	} while (unlock_and_wait(group, rival));
+	return change;
+}
+
+static MqChange *
+hold_for_pull(MqSubscriber *group, MqHolder *holder, MqPending *entry,
+			  TimestampTz now)
+{
+	MqChange *change = take_hold(group, holder, entry, InvalidTransactionId);
+
+	mq_set_note_pull(&group->pending, entry);
+	change->delivery = mq_delivery_at(change->delivery, now);
+	return change;
+}
+
+/* The retry, or expired lease, that has been due for longest. */
+MqChange *
+mq_pending_hold_due(MqSubscriber *group, MqHolder *holder, TimestampTz now)
+{
+	MqChange *change = NULL;
+	MqPending *entry;
+
+	make_room(holder);
+	entry = mq_set_first_due(lock_at(group, now), MQ_RETRYING);
+	if (entry && entry->delivery.due_at <= now)
+		change = hold_for_pull(group, holder, entry, now);
+	LWLockRelease(&group->lock);
+	return change;
+}
+
+/* Several lanes at once, in the order of addresses.  Needs the lock. */
+typedef struct Merge
+{
+	MqPending *next[lengthof(lanes)];
+} Merge;
+
+static Merge
+merge_lanes(const MqPendingSet *set, const MqAddress *after, bool with_live,
+			bool with_dead)
+{
+	Merge merge = {0};
+
+	for (size_t i = 0; i < lengthof(lanes); i++)
+		if (lanes[i] == MQ_DEAD ? with_dead : with_live)
+			merge.next[i] = mq_set_first_in_lane(set, lanes[i], after->queue,
+												 after->offset + 1);
+	return merge;
+}
+
+static MqPending *
+merge_next(const MqPendingSet *set, Merge *merge)
+{
+	MqPending **first = NULL;
+	MqPending *entry;
+
+	for (size_t i = 0; i < lengthof(lanes); i++)
+		if (merge->next[i] &&
+			(!first || mq_address_compare(&merge->next[i]->delivery.address,
+										  &(*first)->delivery.address) < 0))
+			first = &merge->next[i];
+	if (!first)
+		return NULL;
+	entry = *first;
+	*first = mq_set_next_in_lane(set, entry);
+	return entry;
+}
+
+/*
+ * The first message of a queue, after an address, that is leased, retrying or
+ * in another's hands.  Needs the lock.
+ */
+static MqPending *
+first_in_order(const MqPendingSet *set, const MqHolder *holder,
+			   MqAddress after, MqResume *resume, TimestampTz now)
+{
+	bool is_from_start = after.offset < 0;
+	MqPending *entry;
+	Merge merge;
+
+	if (resume->arrivals != set->arrivals)
+		*resume = (MqResume){0, set->arrivals};
+	after.offset = Max(after.offset, resume->offset - 1);
+	merge = merge_lanes(set, &after, true, false);
+	while ((entry = merge_next(set, &merge)) &&
+		   entry->delivery.address.queue == after.queue)
+	{
+		MqDelivery view = view_of(entry, holder).delivery;
+		MqPendingState state = mq_delivery_state(&view, now);
+
+		if (!is_own(entry, holder) || state == MQ_LEASED ||
+			state == MQ_RETRYING)
+			return entry;
+		if (is_from_start)
+			resume->offset = view.address.offset;
+	}
+	return NULL;
+}
+
+/*
+ * In an ordered group's queue, the first pending message after *after, which
+ * then names it.  If that is not due, the queue is blocked.
+ */
+MqChange *
+mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
+						 MqAddress *after, MqResume *resume, TimestampTz now,
+						 bool *is_blocked)
+{
+	MqChange *change = NULL;
+	MqPending *entry;
+
+	make_room(holder);
+	entry = first_in_order(lock_at(group, now), holder, *after, resume, now);
+	*is_blocked = entry &&
+				  (entry->holder != 0 || entry->delivery.due_at > now);
+	if (entry && !*is_blocked)
+	{
+		*after = entry->delivery.address;
+		change = hold_for_pull(group, holder, entry, now);
+	}
+	LWLockRelease(&group->lock);
+	return change;
+}
+
+/*
+ * The next running lease in the same queue, which *after then names.  May
+ * wait.  It stops at one that the holder has handed back, since all behind
+ * that went back with it.
+ */
+MqChange *
+mq_pending_hold_later_lease(MqSubscriber *group, MqHolder *holder,
+							MqAddress *after)
+{
+	TransactionId xid = xid_of(holder);
+	TransactionId rival;
+	MqChange *change = NULL;
+
+	do
+	{
+		TimestampTz now = GetCurrentTimestamp();
+		MqPending *entry;
+
+		make_room(holder);
+		rival = InvalidTransactionId;
+		for (entry = mq_set_first_in_lane(lock_at(group, now), MQ_LEASED,
+										  after->queue, after->offset + 1);
+			 entry && entry->delivery.address.queue == after->queue;
+			 entry = mq_set_next_in_lane(&group->pending, entry))
+		{
+			MqChange view = view_of(entry, holder);
+
+			if (is_anothers(entry, holder))
+				rival = entry->holder_xid;
+			else if (view.was_nacked || view.delivery.state == MQ_RETRYING)
+				break;
+			else if (mq_delivery_state(&view.delivery, now) == MQ_LEASED)
+				change = take_hold(group, holder, entry, xid);
+			if (change || TransactionIdIsValid(rival))
+				break;
+		}
+	} while (unlock_and_wait(group, rival));
+	if (change)
+		*after = change->delivery.address;
+	return change;
+}
+
+/* The holder's own entry for a message, or NULL.  Needs the lock. */
+static MqPending *
+find_own(const MqPendingSet *set, const MqHolder *holder,
+		 const MqDelivery *delivery)
+{
+	MqPending *entry = mq_set_first_with_id(set, &delivery->id,
+											&delivery->address);
+
+	for (; entry && mq_address_compare(&entry->delivery.address,
+									   &delivery->address) == 0;
+		 entry = mq_set_next_with_id(set, entry))
+		if (is_own(entry, holder))
+			return entry;
+	return NULL;
+}
+
+/*
+ * A message that the holder has pulled, whether or not it was pending.  NULL
+ * if it was not, and has expired: the worker raises min_offset before it looks
+ * for pending messages to keep, so under the lock one sees the other.
+ */
+MqChange *
+mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
+						const MqDelivery *delivery,
+						pg_atomic_uint64 *min_offset)
+{
+	MqPendingSet *set = &group->pending;
+	MqChange *change = NULL;
+	MqPending *entry;
+
+	make_room(holder);
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = find_own(set, holder, delivery);
+	if (!entry && set->total >= mq_max_pending)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "a group cannot have more than %d leased, retrying and dead messages",
+				 mq_max_pending),
+			 errhint(
+				 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard(), or raise mqstore.max_pending.")));
+	if (!entry &&
+		delivery->address.offset >= (int64) pg_atomic_read_u64(min_offset))
+		entry = mq_set_add(set, delivery, MQ_MAY_REFUSE);
+	if (entry)
+	{
+		change = take_hold(group, holder, entry, InvalidTransactionId);
+		mq_set_note_pull(set, entry);
+		*change = (MqChange){.delivery = *delivery};
+		change->delivery.address = entry->delivery.address;
+	}
+	LWLockRelease(&group->lock);
+	return change;
+}
+
+static void
+forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
+			   int queue, int64 offset)
+{
+	MqPending *entry = NULL;
+
+	do
+	{
+		make_room(holder);
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		entry = entry ?
+					mq_set_next_in_lane(&group->pending, entry) :
+					mq_set_first_in_lane(&group->pending, lane, queue, offset);
+		while (entry && is_anothers(entry, holder))
+			entry = mq_set_next_in_lane(&group->pending, entry);
+		if (entry && entry->delivery.address.queue != queue)
+			entry = NULL;
+		if (entry)
+		{
+			MqChange *change = take_hold(group, holder, entry,
+										 InvalidTransactionId);
+
+			*change = (MqChange){.delivery = change->delivery};
+			change->delivery.state = MQ_NOT_PENDING;
+		}
+		LWLockRelease(&group->lock);
+	} while (entry);
+}
+
+/*
+ * End each queue's messages from an offset on, or else all.  The caller is
+ * alone with the group.  Time only moves an entry to a later lane.
+ */
+void
+mq_pending_forget(MqSubscriber *group, MqHolder *holder,
+				  const int64 *from_offsets)
+{
+	for (int q = 0; q < group->queues && mq_pending_total(group) > 0; q++)
+		for (size_t i = 0; i < lengthof(lanes); i++)
+			forget_in_lane(group, holder, lanes[i], q,
+						   from_offsets ? from_offsets[q] : 0);
+}
+
+/* Others can learn of a lease from the commit, before it is published. */
+void
+mq_pending_announce(const MqHold *hold, TransactionId xid)
+{
+	LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+	hold->entry->holder_xid = xid;
+	LWLockRelease(&hold->group->lock);
+}
+
+/* After the commit. */
+void
+mq_pending_publish(MqHolder *holder)
+{
+	for (int i = 0; i < holder->count; i++)
+	{
+		const MqHold *hold = &holder->holds[i];
+
+		if (hold->replaced)
+			continue;
+		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+		Assert(is_own(hold->entry, holder) && hold->entry->hold == i + 1);
+		hold->entry->place = hold->new_place;
+		mq_set_release(&hold->group->pending, hold->entry,
+					   &hold->change.delivery);
+		LWLockRelease(&hold->group->lock);
+	}
+	holder->count = 0;
+}
+
+/* Undo all holds but the first so many. */
+void
+mq_pending_roll_back(MqHolder *holder, int count)
+{
+	for (; holder->count > count; holder->count--)
+	{
+		const MqHold *hold = &holder->holds[holder->count - 1];
+		MqPending *entry = hold->entry;
+
+		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+		Assert(is_own(entry, holder) && entry->hold == holder->count);
+		hold->group->pending.arrivals++;
+		entry->hold = hold->replaces;
+		entry->holder_xid = hold->old_xid;
+		if (hold->replaces != 0)
+			holder->holds[hold->replaces - 1].replaced = false;
+		else
+			mq_set_release(&hold->group->pending, entry, &entry->delivery);
+		LWLockRelease(&hold->group->lock);
+	}
+}
+
+/* Call before anything that depends on the group's pending messages. */
+void
+mq_pending_require(MqSubscriber *group)
+{
+	if (group->pending.is_unloaded)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "the pending messages of group \"%s\" do not fit in mqstore.shared_memory",
+				 group->durable.group_name),
+			 errdetail("They are kept in the store's files."),
+			 errhint(
+				 "Raise mqstore.shared_memory and restart the server, or drop the group with mq_unsubscribe().")));
+}
+
+/* Without the lock: whatever it misses is not yet committed. */
+int64
+mq_pending_total(const MqSubscriber *group)
+{
+	return *(const volatile int64 *) &group->pending.total;
+}
+
+/* Whether one more message would be refused. */
+bool
+mq_pending_is_full(const MqSubscriber *group)
+{
+	return mq_pending_total(group) >= mq_max_pending ||
+		   !mq_area_has_room(MQ_SHARE_PENDING,
+							 mq_area_cost(sizeof(MqPending)));
+}
+
+/* What the holder has made of a message so far, or NULL. */
+const MqChange *
+mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
+					  const MqDelivery *delivery)
+{
+	const MqPending *entry;
+
+	if (holder->count == 0)
+		return NULL;
+	LWLockAcquire(&group->lock, LW_SHARED);
+	entry = find_own(&group->pending, holder, delivery);
+	LWLockRelease(&group->lock);
+	return entry ? &holder->holds[entry->hold - 1].change : NULL;
+}
+
+/* When mq_pending_hold_due() may next find one; DT_NOEND for never. */
+TimestampTz
+mq_pending_next_due(MqSubscriber *group, TimestampTz now)
+{
+	const MqPendingSet *set = lock_at(group, now);
+	const MqPending *lease = mq_set_first_due(set, MQ_LEASED);
+	const MqPending *retry = mq_set_first_due(set, MQ_RETRYING);
+	TimestampTz due = Min(lease ? lease->delivery.due_at : DT_NOEND,
+						  retry ? retry->delivery.due_at : DT_NOEND);
+
+	LWLockRelease(&group->lock);
+	return due;
+}
+
+/*
+ * The same for a queue of an ordered group: DT_NOEND if a transaction blocks
+ * it, and DT_NOBEGIN if it has nothing pending.
+ */
+TimestampTz
+mq_pending_next_due_in(MqSubscriber *group, const MqHolder *holder, int queue,
+					   MqResume *resume, TimestampTz now)
+{
+	TimestampTz due = DT_NOBEGIN;
+	const MqPending *entry;
+
+	if (mq_pending_total(group) == 0)
+		return due;
+	entry = first_in_order(lock_at(group, now), holder,
+						   (MqAddress){.queue = queue, .offset = -1}, resume,
+						   now);
+	if (entry)
+		due = entry->holder != 0 ? DT_NOEND : entry->delivery.due_at;
+	LWLockRelease(&group->lock);
+	return due;
+}
+
+/* In an ordered group, only the first of each queue is waiting for a pull. */
+static TimestampTz
+oldest_due_at(MqSubscriber *group, const MqHolder *holder, bool ordered,
+			  TimestampTz now)
+{
+	TimestampTz oldest = ordered ? DT_NOEND : mq_pending_next_due(group, now);
+
+	for (int q = 0; ordered && q < group->queues; q++)
+	{
+		TimestampTz due = mq_pending_next_due_in(group, holder, q,
+												 &(MqResume){0}, now);
+
+		if (due != DT_NOBEGIN)
+			oldest = Min(oldest, due);
+	}
+	return oldest <= now ? oldest : DT_NOEND;
+}
+
+MqPendingCounts
+mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
+				 TimestampTz now)
+{
+	MqPendingCounts result;
+
+	memcpy(result.counts, lock_at(group, now)->counts, sizeof(result.counts));
+	LWLockRelease(&group->lock);
+
+	/* Nobody else changes an entry that we hold. */
+	for (int i = 0; holder && i < holder->count; i++)
+	{
+		const MqHold *hold = &holder->holds[i];
+		MqDelivery view;
+
+		if (hold->group != group || hold->replaced)
+			continue;
+		view = view_of(hold->entry, holder).delivery;
+		result.counts[hold->entry->counted_as]--;
+		result.counts[mq_delivery_state(&view, now)]++;
+	}
+	result.oldest_due_at = oldest_due_at(group, holder, ordered, now);
+	return result;
+}
+
+static MqPendingInfo
+describe(const MqPending *entry, const MqHolder *holder)
+{
+	MqChange view = view_of(entry, holder);
+
+	return (MqPendingInfo){view.delivery, entry->place, entry->holder,
+						   is_own(entry, holder), view.reason};
+}
+
+/*
+ * Copy up to so many entries after *after, which then names the last.  Some
+ * may be MQ_NOT_PENDING: new to a transaction, or ended by the holder.  With
+ * only_dead, others may be left out.
+ */
+int
+mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
+				MqAddress *after, MqPendingInfo *infos, int max)
+{
+	const MqPendingSet *set = lock_at(group, GetCurrentTimestamp());
+	Merge merge = merge_lanes(set, after,
+							  !only_dead || (holder && holder->count > 0),
+							  true);
+	const MqPending *entry;
+	int count = 0;
+
+	while (count < max && (entry = merge_next(set, &merge)))
+	{
+		infos[count++] = describe(entry, holder);
+		*after = entry->delivery.address;
+	}
+	LWLockRelease(&group->lock);
+	return count;
+}
+
+/* Needs the lock. */
+static MqPending *
+find_again(const MqPendingSet *set, const MqPendingInfo *info)
+{
+	const MqAddress *address = &info->delivery.address;
+	MqPending *entry = mq_set_first_with_id(set, &info->delivery.id, address);
+
+	return entry &&
+				   mq_address_compare(&entry->delivery.address, address) == 0 ?
+			   entry :
+			   NULL;
+}
+
+/* Learn where a listed message and its record are now; false if it is gone. */
+bool
+mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
+{
+	const MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_SHARED);
+	entry = find_again(&group->pending, info);
+	if (entry)
+	{
+		info->delivery.address = entry->delivery.address;
+		info->place = entry->place;
+	}
+	LWLockRelease(&group->lock);
+	return entry != NULL;
+}
+
+static MqPending *
+find_unchanged(const MqPendingSet *set, const MqPendingInfo *seen)
+{
+	MqPending *entry = find_again(set, seen);
+
+	return entry && entry->holder == 0 && entry->place.size != 0 &&
+				   entry->place.offset == seen->place.offset ?
+			   entry :
+			   NULL;
+}
+
+/*
+ * Have the mover append a new record for a listed message, unless that has
+ * changed or is held: then the result is false.  The mover runs under the
+ * lock, so that no transaction comes in between, and must not wait.
+ */
+bool
+mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
+				MqPendingMover mover, void *argument)
+{
+	MqPendingInfo moved = *seen;
+	MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = find_unchanged(&group->pending, seen);
+	if (entry && mover(&moved, argument))
+	{
+		entry->delivery.address.position = moved.delivery.address.position;
+		entry->place = moved.place;
+	}
+	LWLockRelease(&group->lock);
+	return entry != NULL;
+}
+
+/* Forget a listed message that cannot be read, unless it has changed. */
+void
+mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
+{
+	MqDelivery gone = seen->delivery;
+	MqPending *entry;
+
+	gone.state = MQ_NOT_PENDING;
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = find_unchanged(&group->pending, seen);
+	if (entry)
+	{
+		mq_set_hold(&group->pending, entry, -1);
+		mq_set_release(&group->pending, entry, &gone);
+	}
+	LWLockRelease(&group->lock);
+}
+
+/* Add what a record says, before the store opens. */
+void
+mq_pending_load(MqSubscriber *group, const MqPendingInfo *info)
+{
+	MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = mq_set_add(&group->pending, &info->delivery, MQ_IS_LOGGED);
+	entry->place = info->place;
+	mq_set_release(&group->pending, entry, &info->delivery);
+	LWLockRelease(&group->lock);
+}
+
+/* Undo that: to load them again, or because they do not fit. */
+void
+mq_pending_unload(MqSubscriber *group, bool for_good)
+{
+	int budget = PG_INT32_MAX;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	(void) mq_set_free(&group->pending, &budget);
+	group->pending.is_unloaded = for_good;
+	LWLockRelease(&group->lock);
+}

@@ -1,0 +1,125 @@
+/*
+ * pending.h
+ *	  A group's leased, retrying and dead messages, and the rules for them.
+ */
+#ifndef MQ_PENDING_H
+#define MQ_PENDING_H
+
+#include "group/subscriber.h"
+
+#define MQ_ANY_ATTEMPT 0
+
+/* What a pending message is to become. */
+typedef struct MqChange
+{
+	MqDelivery delivery;
+	int64 from_commit_us; /* if not 0, due no sooner after the commit */
+	const char *reason;	  /* lasts the transaction; NULL for none */
+	bool was_nacked;	  /* by this transaction */
+} MqChange;
+
+/* Holds are numbered from 1, and each links to the one it replaces. */
+typedef struct MqHold
+{
+	MqSubscriber *group;
+	MqPending *entry;
+	int replaces;
+	bool replaced;
+	TransactionId old_xid;
+	MqChange change;
+	MqPendingPlace old_place;
+	MqPendingPlace new_place; /* filled in by whoever logs the change */
+} MqHold;
+
+/* One transaction's holds. */
+typedef struct MqHolder
+{
+	int32 process; /* its number + 1 */
+	MemoryContext context;
+	MqHold *holds;
+	int count;
+	int capacity;
+	bool took_xid; /* the transaction had none until a hold needed one */
+} MqHolder;
+
+/* Lets a transaction's later pulls skip what its earlier ones finished. */
+typedef struct MqResume
+{
+	int64 offset;
+	uint64 arrivals;
+} MqResume;
+
+/* A copy of an entry, with the change that the caller has made to it. */
+typedef struct MqPendingInfo
+{
+	MqDelivery delivery;
+	MqPendingPlace place;
+	int32 holder;
+	bool is_own;
+	const char *reason; /* if it is, in place of the record's */
+} MqPendingInfo;
+
+typedef struct MqPendingCounts
+{
+	int64 counts[MQ_PENDING_STATES];
+	TimestampTz oldest_due_at; /* DT_NOEND if no pull would find one */
+} MqPendingCounts;
+
+/*
+ * These take a hold, and return its change for the caller to fill in, or NULL.
+ * It starts as the holder sees the message, and is good until the next hold.
+ */
+extern MqChange *mq_pending_hold_id(MqSubscriber *group, MqHolder *holder,
+									const pg_uuid_t *id, MqPendingState state,
+									int64 attempt);
+extern MqChange *mq_pending_hold_due(MqSubscriber *group, MqHolder *holder,
+									 TimestampTz now);
+extern MqChange *mq_pending_hold_in_order(MqSubscriber *group,
+										  MqHolder *holder, MqAddress *after,
+										  MqResume *resume, TimestampTz now,
+										  bool *is_blocked);
+extern MqChange *mq_pending_hold_later_lease(MqSubscriber *group,
+											 MqHolder *holder,
+											 MqAddress *after);
+extern MqChange *mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
+										 const MqDelivery *delivery,
+										 pg_atomic_uint64 *min_offset);
+extern void mq_pending_forget(MqSubscriber *group, MqHolder *holder,
+							  const int64 *from_offsets);
+
+extern void mq_pending_announce(const MqHold *hold, TransactionId xid);
+extern void mq_pending_publish(MqHolder *holder);
+extern void mq_pending_roll_back(MqHolder *holder, int count);
+
+/* These only look.  The holder may be NULL. */
+extern void mq_pending_require(MqSubscriber *group);
+extern int64 mq_pending_total(const MqSubscriber *group);
+extern bool mq_pending_is_full(const MqSubscriber *group);
+extern const MqChange *mq_pending_own_change(MqSubscriber *group,
+											 const MqHolder *holder,
+											 const MqDelivery *delivery);
+extern TimestampTz mq_pending_next_due(MqSubscriber *group, TimestampTz now);
+extern TimestampTz mq_pending_next_due_in(MqSubscriber *group,
+										  const MqHolder *holder, int queue,
+										  MqResume *resume, TimestampTz now);
+extern MqPendingCounts mq_pending_count(MqSubscriber *group,
+										const MqHolder *holder, bool ordered,
+										TimestampTz now);
+extern int mq_pending_list(MqSubscriber *group, const MqHolder *holder,
+						   bool only_dead, MqAddress *after,
+						   MqPendingInfo *infos, int max);
+extern bool mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info);
+
+/* For the worker.  Fills in where the message and its record now are. */
+typedef bool (*MqPendingMover)(MqPendingInfo *info, void *argument);
+
+extern bool mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
+							MqPendingMover mover, void *argument);
+extern void mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen);
+extern void mq_pending_load(MqSubscriber *group, const MqPendingInfo *info);
+extern void mq_pending_unload(MqSubscriber *group, bool for_good);
+
+/* An address before every message. */
+#define MQ_BEFORE_ALL ((MqAddress){.offset = -1})
+
+#endif

@@ -1,0 +1,70 @@
+/*
+ * pending_set.h
+ *	  The indexes over a group's pending messages.
+ *
+ * For pending.c, which has the rules.  Every function needs the group's lock,
+ * exclusive to change anything.
+ */
+#ifndef MQ_PENDING_SET_H
+#define MQ_PENDING_SET_H
+
+#include "shmem/tree.h"
+#include "store/delivery.h"
+
+typedef struct MqPending
+{
+	MqBlock block;
+	MqDelivery delivery; /* as committed; MQ_NOT_PENDING if nothing is yet */
+	MqPendingPlace place;
+
+	int32 holder;			  /* process number + 1 of who is changing it */
+	int32 hold;				  /* the holder's own number for the change */
+	TransactionId holder_xid; /* set once the holder is worth waiting for */
+
+	/* MqPendingStates, but never MQ_LEASED_LAST. */
+	uint8 counted_as; /* its state when that was last looked at */
+	uint8 lane;		  /* the same, but MQ_LEASED while in an open pull */
+
+	MqTreeLinks by_id;
+	MqTreeLinks by_address;
+	MqTreeLinks by_due;
+} MqPending;
+
+typedef struct MqPendingSet
+{
+	MqTree by_id;
+	MqTree by_address; /* within each lane */
+	MqTree by_due;	   /* likewise; only those neither dead nor held */
+	int64 total;
+	int64 counts[MQ_PENDING_STATES];
+
+	/* Grows whenever a message may have come to be first in its queue. */
+	uint64 arrivals;
+
+	/* It did not fit when the store opened, and is in the files alone. */
+	bool is_unloaded;
+} MqPendingSet;
+
+extern MqPending *mq_set_add(MqPendingSet *set, const MqDelivery *delivery,
+							 MqNeed need);
+extern void mq_set_hold(MqPendingSet *set, MqPending *entry, int32 holder);
+extern void mq_set_note_pull(MqPendingSet *set, MqPending *entry);
+extern void mq_set_release(MqPendingSet *set, MqPending *entry,
+						   const MqDelivery *delivery);
+extern bool mq_set_end_lease(MqPendingSet *set, TimestampTz now);
+extern bool mq_set_free(MqPendingSet *set, int *budget);
+
+extern MqPending *mq_set_first_with_id(const MqPendingSet *set,
+									   const pg_uuid_t *id,
+									   const MqAddress *address);
+extern MqPending *mq_set_next_with_id(const MqPendingSet *set,
+									  const MqPending *entry);
+extern MqPending *mq_set_first_in_lane(const MqPendingSet *set,
+									   MqPendingState lane, int queue,
+									   int64 offset);
+extern MqPending *mq_set_next_in_lane(const MqPendingSet *set,
+									  const MqPending *entry);
+extern MqPending *mq_set_first_due(const MqPendingSet *set,
+								   MqPendingState lane);
+
+#endif

@@ -1,0 +1,487 @@
+/*
+ * subscriber.c
+ *	  A topic's subscribers: its groups, and the consumers of broadcast groups.
+ *
+ * An operation arrives twice: from the backend that commits it, and later in
+ * a verdict, which is all that redo sees.  Versions make the order of arrival
+ * irrelevant.  For that, a dropped subscriber stays until the verdicts have
+ * passed everything that named it.
+ *
+ * A backend enters a subscriber, and so draws on the budget, before it logs an
+ * operation on it.  If none commits, the last to unpin it frees it again.  Any
+ * other is freed by the writer alone, which therefore needs no pin.
+ */
+#include "postgres.h"
+
+#include "nodes/pg_list.h"
+
+#include "group/subscriber.h"
+
+#define FREED_PER_SWEEP 10000
+
+static int
+compare_subscribers(const void *a, const void *b)
+{
+	const MqSubscriberImage *left = &((const MqSubscriber *) a)->durable;
+	const MqSubscriberImage *right = &((const MqSubscriber *) b)->durable;
+
+	if (left->group != right->group)
+		return MQ_COMPARE(left->group, right->group);
+	return strncmp(left->consumer, right->consumer, NAMEDATALEN);
+}
+
+static const MqTreeOrder by_name = {offsetof(MqSubscriber, links),
+									compare_subscribers};
+
+void
+mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
+{
+	LWLockInitialize(&all->lock, tranche);
+	all->tree = InvalidDsaPointer;
+	all->topic = topic;
+	all->queues = queues;
+	pg_atomic_init_u32(&all->has_dropped, 0);
+}
+
+size_t
+mq_subscriber_size(int queues)
+{
+	return offsetof(MqSubscriber, bookmarks) + queues * sizeof(MqBookmark);
+}
+
+static MqShare
+share_of(const char *consumer)
+{
+	return consumer[0] ? MQ_SHARE_CONSUMERS : MQ_SHARE_TOPICS;
+}
+
+/* A NULL consumer sorts after all of the group's. */
+static void
+make_probe(MqSubscriber *probe, uint64 group, const char *consumer)
+{
+	probe->block.self = InvalidDsaPointer;
+	probe->durable.group = group;
+	if (consumer)
+		strlcpy(probe->durable.consumer, consumer, NAMEDATALEN);
+	else
+		memset(probe->durable.consumer, 0xFF, NAMEDATALEN);
+}
+
+static MqSubscriber *
+find(MqSubscribers *all, uint64 group, const char *consumer)
+{
+	MqSubscriber probe;
+	MqSubscriber *found;
+
+	Assert(LWLockHeldByMe(&all->lock));
+	make_probe(&probe, group, consumer);
+	found = mq_tree_first_from(all->tree, &by_name, &probe);
+	return found && compare_subscribers(found, &probe) == 0 ? found : NULL;
+}
+
+/* Make the memory for one: only an operation makes it exist. */
+static MqSubscriber *
+add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
+{
+	MqSubscriber *subscriber =
+		mq_area_allocate(share_of(consumer), mq_subscriber_size(all->queues),
+						 need);
+
+	Assert(LWLockHeldByMeInMode(&all->lock, LW_EXCLUSIVE));
+	subscriber->topic = all->topic;
+	subscriber->queues = all->queues;
+	pg_atomic_init_u32(&subscriber->pins, 0);
+	LWLockInitialize(&subscriber->lock, all->lock.tranche);
+	subscriber->durable.group = group;
+	strlcpy(subscriber->durable.consumer, consumer, NAMEDATALEN);
+	mq_tree_insert(&all->tree, &by_name, subscriber);
+	return subscriber;
+}
+
+static void
+release_memory(MqSubscriber *subscriber)
+{
+	Assert(subscriber->pending.total == 0);
+	mq_area_free(share_of(subscriber->durable.consumer), subscriber,
+				 mq_subscriber_size(subscriber->queues));
+}
+
+/* Find or add one.  Returns with the lock of them all, in either mode. */
+static MqSubscriber *
+lock_and_enter(MqSubscribers *all, uint64 group, const char *consumer,
+			   MqNeed need)
+{
+	MqSubscriber *subscriber;
+
+	LWLockAcquire(&all->lock, LW_SHARED);
+	subscriber = find(all, group, consumer);
+	if (subscriber)
+		return subscriber;
+	LWLockRelease(&all->lock);
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	subscriber = find(all, group, consumer);
+	return subscriber ? subscriber : add(all, group, consumer, need);
+}
+
+/* For a backend of a primary.  NULL if there is none and it may not enter. */
+MqSubscriber *
+mq_subscriber_pin(MqSubscribers *all, uint64 group, const char *consumer,
+				  bool may_enter)
+{
+	MqSubscriber *subscriber;
+
+	if (may_enter)
+		subscriber = lock_and_enter(all, group, consumer, MQ_MAY_REFUSE);
+	else
+	{
+		LWLockAcquire(&all->lock, LW_SHARED);
+		subscriber = find(all, group, consumer);
+	}
+	if (subscriber)
+		pg_atomic_fetch_add_u32(&subscriber->pins, 1);
+	LWLockRelease(&all->lock);
+	return subscriber;
+}
+
+/* Cannot fail. */
+void
+mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber)
+{
+	/* A version never goes back to 0, so no lock is needed to see that. */
+	if (subscriber->durable.version != 0)
+	{
+		pg_atomic_fetch_sub_u32(&subscriber->pins, 1);
+		return;
+	}
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	if (pg_atomic_sub_fetch_u32(&subscriber->pins, 1) == 0 &&
+		subscriber->durable.version == 0 && subscriber->pending.total == 0)
+	{
+		mq_tree_remove(&all->tree, &by_name, subscriber);
+		release_memory(subscriber);
+	}
+	LWLockRelease(&all->lock);
+}
+
+/* One subscriber of a group or, for a NULL consumer, all of them. */
+static void
+walk_group(MqSubscribers *all, uint64 group, const char *consumer,
+		   MqTreeVisitor visitor, void *argument)
+{
+	MqSubscriber from;
+	MqSubscriber to;
+
+	make_probe(&from, group, consumer ? consumer : "");
+	make_probe(&to, group, consumer);
+	LWLockAcquire(&all->lock, LW_SHARED);
+	mq_tree_visit(all->tree, &by_name, &from, &to, visitor, argument);
+	LWLockRelease(&all->lock);
+}
+
+typedef struct Visit
+{
+	MqSubscriberVisitor visitor;
+	void *argument;
+} Visit;
+
+static void
+visit_locked(void *item, void *argument)
+{
+	MqSubscriber *subscriber = item;
+	const Visit *visit = argument;
+
+	LWLockAcquire(&subscriber->lock, LW_SHARED);
+	visit->visitor(subscriber, visit->argument);
+	LWLockRelease(&subscriber->lock);
+}
+
+/*
+ * Look at one subscriber or, for a NULL consumer, at all of a group's, whether
+ * or not they exist.  This needs no pin, and so works on a standby.
+ */
+void
+mq_subscribers_visit(MqSubscribers *all, uint64 group, const char *consumer,
+					 MqSubscriberVisitor visitor, void *argument)
+{
+	walk_group(all, group, consumer, visit_locked,
+			   &(Visit){visitor, argument});
+}
+
+static void
+visit_all(MqSubscribers *all, MqSubscriberVisitor visitor, void *argument)
+{
+	LWLockAcquire(&all->lock, LW_SHARED);
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, visit_locked,
+				  &(Visit){visitor, argument});
+	LWLockRelease(&all->lock);
+}
+
+static void
+set_existence(MqSubscriber *subscriber, bool exists, uint64 version)
+{
+	if (version <= subscriber->durable.version)
+		return;
+	subscriber->durable.version = version;
+	subscriber->exists = exists;
+}
+
+static void
+drop(MqSubscriber *subscriber, uint64 version)
+{
+	set_existence(subscriber, false, version);
+	for (int q = 0; q < subscriber->queues; q++)
+		if (version > subscriber->bookmarks[q].durable.version)
+			subscriber->bookmarks[q].durable = (MqBookmarkImage){
+				.version = version};
+}
+
+static void
+drop_with_group(void *item, void *version)
+{
+	MqSubscriber *subscriber = item;
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	drop(subscriber, *(const uint64 *) version);
+	LWLockRelease(&subscriber->lock);
+}
+
+static void
+move(MqSubscriber *subscriber, const MqOp *op, uint64 version)
+{
+	MqBookmarkImage *bookmark = &subscriber->bookmarks[op->queue].durable;
+
+	set_existence(subscriber, true, version);
+	if (version <= bookmark->version)
+		return;
+
+	/* Made without a claim, so it must not outrank the claimant's progress. */
+	if (op->kind == MQ_OP_ADVANCE)
+	{
+		bookmark->offset = Max(bookmark->offset, op->offset);
+		return;
+	}
+	bookmark->offset = op->offset;
+	bookmark->missed = op->value;
+	bookmark->version = version;
+}
+
+static void
+configure(MqSubscriber *group, const MqOp *op, const char *name,
+		  uint64 version)
+{
+	set_existence(group, true, version);
+	if (version <= group->durable.settings_version)
+		return;
+	group->durable.settings_version = version;
+	group->durable.flags = op->value;
+	strlcpy(group->durable.group_name, name, NAMEDATALEN);
+}
+
+static void
+apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
+			 uint64 version)
+{
+	MqSubscriber *subscriber =
+		lock_and_enter(all, op->id, op->kind == MQ_OP_GROUP ? "" : name,
+					   MQ_IS_LOGGED);
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	if (op->kind == MQ_OP_GROUP)
+		configure(subscriber, op, name, version);
+	else if (op->kind == MQ_OP_DROP_CONSUMER)
+		drop(subscriber, version);
+	else if (op->queue >= 0 && op->queue < all->queues)
+		move(subscriber, op, version);
+	LWLockRelease(&subscriber->lock);
+	LWLockRelease(&all->lock);
+}
+
+/* Cannot fail if the subscriber that it names is pinned. */
+void
+mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
+					 uint64 version)
+{
+	Assert(mq_op_is_published(op) && version != 0);
+	if (op->kind == MQ_OP_DROP_GROUP)
+		walk_group(all, op->id, NULL, drop_with_group, &version);
+	else
+		apply_to_one(all, op, name, version);
+	if (op->kind == MQ_OP_DROP_GROUP || op->kind == MQ_OP_DROP_CONSUMER)
+		pg_atomic_write_u32(&all->has_dropped, 1);
+}
+
+/* The first group that exists, from an id on, or NULL. */
+MqSubscriber *
+mq_group_from(MqSubscribers *all, uint64 group)
+{
+	MqSubscriber probe;
+	MqSubscriber *found;
+
+	make_probe(&probe, group, "");
+	LWLockAcquire(&all->lock, LW_SHARED);
+	while ((found = mq_tree_first_from(all->tree, &by_name, &probe)) &&
+		   (found->durable.consumer[0] != '\0' || !found->exists))
+		make_probe(&probe, found->durable.group, NULL);
+	LWLockRelease(&all->lock);
+	return found;
+}
+
+typedef struct UnreadSearch
+{
+	MqUnread *queues;
+	MqSubscriberImage group; /* the last seen: it precedes its consumers */
+} UnreadSearch;
+
+static void
+lower_unread(const MqSubscriber *subscriber, void *argument)
+{
+	UnreadSearch *search = argument;
+
+	if (subscriber->durable.consumer[0] == '\0')
+		search->group = subscriber->durable;
+	if (!subscriber->exists ||
+		(subscriber->durable.flags & MQ_GROUP_BROADCAST) ||
+		subscriber->durable.group != search->group.group ||
+		!(search->group.flags & MQ_GROUP_KEEP_UNREAD))
+		return;
+	for (int q = 0; q < subscriber->queues; q++)
+	{
+		MqUnread *unread = &search->queues[q];
+
+		if (subscriber->bookmarks[q].durable.offset >= unread->offset)
+			continue;
+		unread->offset = subscriber->bookmarks[q].durable.offset;
+		memcpy(&unread->group, search->group.group_name, NAMEDATALEN);
+	}
+}
+
+/* One for each queue, palloc'd. */
+MqUnread *
+mq_subscribers_unread(MqSubscribers *all)
+{
+	UnreadSearch search = {.queues = palloc0(all->queues * sizeof(MqUnread))};
+
+	for (int q = 0; q < all->queues; q++)
+		search.queues[q].offset = PG_INT64_MAX;
+	visit_all(all, lower_unread, &search);
+	return search.queues;
+}
+
+typedef struct Capture
+{
+	StringInfo buffer;
+	uint32 count;
+} Capture;
+
+static void
+capture_one(const MqSubscriber *subscriber, void *argument)
+{
+	Capture *capture = argument;
+	StringInfo buffer = capture->buffer;
+	int start;
+
+	if (!subscriber->exists)
+		return;
+	start = mq_section_begin(buffer, MQ_SECTION_SUBSCRIBER);
+	appendBinaryStringInfo(buffer, (const char *) &subscriber->durable,
+						   sizeof(MqSubscriberImage));
+	for (int q = 0; q < subscriber->queues; q++)
+		appendBinaryStringInfo(buffer,
+							   (const char *) &subscriber->bookmarks[q]
+								   .durable,
+							   sizeof(MqBookmarkImage));
+	mq_section_end(buffer, start);
+	capture->count++;
+}
+
+/* Add a section to an image for each that exists, and return how many. */
+uint32
+mq_subscribers_capture(MqSubscribers *all, StringInfo buffer)
+{
+	Capture capture = {buffer, 0};
+
+	visit_all(all, capture_one, &capture);
+	return capture.count;
+}
+
+/* Free up to *budget blocks; true once all are gone.  None is pinned. */
+bool
+mq_subscribers_free(MqSubscribers *all, int *budget)
+{
+	while (*budget > 0 && DsaPointerIsValid(all->tree))
+	{
+		MqSubscriber *subscriber = mq_tree_dismantle(&all->tree, &by_name);
+
+		if (mq_set_free(&subscriber->pending, budget))
+			release_memory(subscriber);
+		else
+		{
+			/* It was first, so it can go back on top. */
+			subscriber->links = (MqTreeLinks){.right = all->tree};
+			all->tree = subscriber->block.self;
+		}
+		(*budget)--;
+	}
+	return !DsaPointerIsValid(all->tree);
+}
+
+/* Replace them all, before the store opens: no backend has any pinned. */
+void
+mq_subscribers_restore(MqSubscribers *all, const MqTopicImage *image)
+{
+	int budget = PG_INT32_MAX;
+
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	(void) mq_subscribers_free(all, &budget);
+	mq_foreach_subscriber_image(from, image)
+	{
+		MqSubscriber *subscriber = add(all, from->group, from->consumer,
+									   MQ_IS_LOGGED);
+
+		subscriber->durable = *from;
+		subscriber->exists = true;
+		for (int q = 0; q < all->queues; q++)
+			subscriber->bookmarks[q].durable = mq_image_bookmarks(from)[q];
+	}
+	LWLockRelease(&all->lock);
+}
+
+static void
+collect_dropped(void *item, void *list)
+{
+	MqSubscriber *subscriber = item;
+
+	if (!subscriber->exists && subscriber->durable.version != 0)
+		*(List **) list = lappend(*(List **) list, subscriber);
+}
+
+/* Free some of the dropped ones that nothing can name any more. */
+void
+mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
+{
+	int budget = FREED_PER_SWEEP;
+	List *dropped = NIL;
+	ListCell *cell;
+
+	if (pg_atomic_read_u32(&all->has_dropped) == 0)
+		return;
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, collect_dropped, &dropped);
+	pg_atomic_write_u32(&all->has_dropped, 0);
+	foreach(cell, dropped)
+	{
+		MqSubscriber *subscriber = lfirst(cell);
+
+		if (pg_atomic_read_u32(&subscriber->pins) > 0 ||
+			subscriber->durable.version >= decided ||
+			subscriber->pending.total > 0 || budget-- <= 0)
+			pg_atomic_write_u32(&all->has_dropped, 1);
+		else
+		{
+			mq_tree_remove(&all->tree, &by_name, subscriber);
+			release_memory(subscriber);
+		}
+	}
+	LWLockRelease(&all->lock);
+	list_free(dropped);
+}

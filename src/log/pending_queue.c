@@ -1,0 +1,90 @@
+/*
+ * pending_queue.c
+ *	  Reading a topic's pending queue, which is the truth about pending
+ *	  messages.
+ */
+#include "postgres.h"
+
+#include "lib/qunique.h"
+#include "miscadmin.h"
+
+#include "log/pending_queue.h"
+#include "log/queue.h"
+#include "store/commitlog.h"
+
+static int
+compare_messages(const void *a, const void *b)
+{
+	const MqStoredPending *left = a;
+	const MqStoredPending *right = b;
+
+	if (left->group != right->group)
+		return MQ_COMPARE(left->group, right->group);
+	return mq_address_compare(&left->info.delivery.address,
+							  &right->info.delivery.address);
+}
+
+static int
+compare_newest_first(const void *a, const void *b)
+{
+	int order = compare_messages(a, b);
+
+	return order != 0 ?
+			   order :
+			   MQ_COMPARE(((const MqStoredPending *) b)->info.place.offset,
+						  ((const MqStoredPending *) a)->info.place.offset);
+}
+
+/* What the verdicts so far have left pending, by group and address. */
+MqStoredPending *
+mq_pending_read_all(MqTopic *topic, size_t *count)
+{
+	size_t capacity = 64;
+	MqStoredPending *all = palloc(capacity * sizeof(MqStoredPending));
+	uint64 decided = mq_get(&mq_shared->decided);
+	int64 end = mq_queue_next(topic, MQ_PENDING_QUEUE);
+
+	*count = 0;
+	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE); offset < end;
+		 offset++)
+	{
+		const MqRecord *record =
+			mq_queue_waiting_record(topic, MQ_PENDING_QUEUE, offset);
+		MqStoredPending found = {0};
+
+		if (!record ||
+			(record->position >= decided && !(record->flags & MQ_SETTLED)))
+			continue;
+		found.group = mq_record_delivery(record, &found.info.delivery);
+		found.info.place = (MqPendingPlace){record->position, offset,
+											record->size};
+		if (*count == capacity)
+			all = repalloc_huge(all,
+								(capacity *= 2) * sizeof(MqStoredPending));
+		if (found.info.delivery.address.queue < topic->head.queues)
+			all[(*count)++] = found;
+		CHECK_FOR_INTERRUPTS();
+	}
+
+	/* A verdict can stop between a new record and the old one's hole. */
+	qsort(all, *count, sizeof(MqStoredPending), compare_newest_first);
+	*count = qunique(all, *count, sizeof(MqStoredPending), compare_messages);
+	return all;
+}
+
+/* From its record, which has been applied.  False with damage. */
+bool
+mq_pending_read_reason(const MqPendingInfo *info, const char **reason,
+					   MqDamage *damage)
+{
+	const MqRecord *record;
+	size_t length;
+
+	*reason = NULL;
+	if (!info->delivery.has_reason)
+		return true;
+	record = mq_commitlog_read(info->place.position, damage);
+	if (record && (*reason = mq_record_reason(record, &length)))
+		*reason = pnstrdup(*reason, length);
+	return record != NULL;
+}

@@ -1,0 +1,21 @@
+/*
+ * pending_queue.h
+ *	  Reading a topic's pending queue, which is the truth about pending messages.
+ */
+#ifndef MQ_PENDING_QUEUE_H
+#define MQ_PENDING_QUEUE_H
+
+#include "group/pending.h"
+#include "log/topic.h"
+
+typedef struct MqStoredPending
+{
+	uint64 group;
+	MqPendingInfo info;
+} MqStoredPending;
+
+extern MqStoredPending *mq_pending_read_all(MqTopic *topic, size_t *count);
+extern bool mq_pending_read_reason(const MqPendingInfo *info,
+								   const char **reason, MqDamage *damage);
+
+#endif

@@ -1,0 +1,280 @@
+/*
+ * area.c
+ *	  The shared memory that callers can grow, and its budget.
+ *
+ * A backend draws on the budget before it logs anything, and is refused past
+ * it.  The writer, which has to apply what is logged, is never refused.
+ *
+ * The area lies in the server's main segment and is larger than the budget, so
+ * what fitted once fits after every restart, and /dev/shm is left to parallel
+ * queries.  It grows into dynamic segments only for a store that was filled
+ * under a higher budget, or under none.
+ */
+#include "postgres.h"
+
+#include <sys/stat.h>
+
+#include "port/pg_bitutils.h"
+#include "storage/ipc.h"
+#include "storage/spin.h"
+#include "utils/memutils.h"
+
+#include "settings.h"
+#include "shmem/area.h"
+#include "store/layout.h"
+
+/* The allocator keeps a partly used block for each size. */
+#define SLACK_BYTES (4 * MQ_MEGABYTE)
+
+/* Topics and consumers are in every MARK, which is one WAL record. */
+#define MAX_MARKED_BYTES (512 * MQ_MEGABYTE)
+
+/* How many times the size of its image the small state takes, at most. */
+#define IMAGE_FACTOR 4
+
+#define PAGE_BYTES 4096
+#define LARGEST_SMALL_BYTES 8192
+
+typedef struct Budget
+{
+	slock_t mutex;
+	uint64 used[MQ_SHARES];
+} Budget;
+
+dsa_area *mq_area;
+
+static Budget *budget;
+static Size area_bytes;
+
+uint64
+mq_area_budget(void)
+{
+	return mq_shared_memory_mb * MQ_MEGABYTE;
+}
+
+/* Settled once, by the postmaster.  The checkpoint file always fits. */
+Size
+mq_area_size(void)
+{
+	if (area_bytes == 0)
+	{
+		uint64 bytes = mq_area_budget();
+		struct stat st;
+
+		if (stat(MQ_CHECKPOINT_FILE, &st) == 0)
+			bytes = Max(bytes,
+						IMAGE_FACTOR * Min((uint64) st.st_size, MaxAllocSize));
+		area_bytes = TYPEALIGN(PAGE_BYTES, bytes + bytes / 16 + SLACK_BYTES);
+	}
+	return CACHELINEALIGN(sizeof(Budget)) + area_bytes;
+}
+
+static void *
+area_place(void)
+{
+	return (char *) budget + CACHELINEALIGN(sizeof(Budget));
+}
+
+void
+mq_area_start(void *place, bool exists, int tranche)
+{
+	dsa_area *area;
+
+	budget = place;
+	if (exists)
+		return;
+	memset(budget, 0, sizeof(Budget));
+	SpinLockInit(&budget->mutex);
+	area = dsa_create_in_place(area_place(), area_bytes, tranche, NULL);
+	dsa_set_size_limit(area, area_bytes);
+	dsa_pin(area);
+	dsa_detach(area);
+}
+
+void
+mq_area_attach(void)
+{
+	MemoryContext caller;
+	dsa_area *area;
+
+	if (mq_area)
+		return;
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	area = dsa_attach_in_place(area_place(), NULL);
+	dsa_pin_mapping(area);
+	MemoryContextSwitchTo(caller);
+	on_shmem_exit(dsa_on_shmem_exit_release_in_place,
+				  PointerGetDatum(area_place()));
+	mq_area = area;
+}
+
+/* The allocator has four sizes to each doubling, and whole pages beyond. */
+uint64
+mq_area_cost(size_t size)
+{
+	if (size > LARGEST_SMALL_BYTES)
+		return TYPEALIGN64(PAGE_BYTES, size);
+	return TYPEALIGN64(pg_nextpower2_32(Max(size, 64)) / 8, size);
+}
+
+/* Which limit so many more bytes would break, or NULL.  Needs the mutex. */
+static const char *
+broken_limit(MqShare share, uint64 bytes)
+{
+	uint64 total = mq_area_budget();
+	uint64 topics = budget->used[MQ_SHARE_TOPICS];
+	uint64 consumers = budget->used[MQ_SHARE_CONSUMERS];
+	uint64 all = topics + consumers + budget->used[MQ_SHARE_PENDING];
+
+	if (all + bytes > total)
+		return "All of it is in use.";
+	if (share == MQ_SHARE_CONSUMERS && consumers + bytes > total / 4)
+		return "Broadcast consumers may take a quarter of it.";
+	if (share != MQ_SHARE_TOPICS && all + bytes > total - total / 8)
+		return "Its last eighth is kept for topics and groups.";
+	if (share != MQ_SHARE_PENDING &&
+		topics + consumers + bytes > MAX_MARKED_BYTES)
+		return "Topics, groups and broadcast consumers may take 512 MB of it together.";
+	return NULL;
+}
+
+static void
+refuse(MqShare share, const char *limit)
+{
+	static const struct
+	{
+		const char *what;
+		const char *remedy;
+	} words[MQ_SHARES] = {
+		{"topic or group", "Drop topics or groups"},
+		{"broadcast consumer",
+		 "Forget consumers that are gone with mq_drop_consumer()"},
+		{"pending message",
+		 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard()"},
+	};
+
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+		 errmsg("mqstore.shared_memory (%d MB) has no room for another %s",
+				mq_shared_memory_mb, words[share].what),
+		 errdetail_internal("%s", limit),
+		 errhint(
+			 "%s, or raise mqstore.shared_memory and restart the server. The view mq_status shows what it holds.",
+			 words[share].remedy)));
+}
+
+static void
+charge(MqShare share, uint64 bytes, MqNeed need)
+{
+	const char *limit;
+
+	SpinLockAcquire(&budget->mutex);
+	limit = need == MQ_MAY_REFUSE ? broken_limit(share, bytes) : NULL;
+	if (!limit)
+		budget->used[share] += bytes;
+	SpinLockRelease(&budget->mutex);
+	if (limit)
+		refuse(share, limit);
+}
+
+bool
+mq_area_has_room(MqShare share, uint64 bytes)
+{
+	bool has_room;
+
+	SpinLockAcquire(&budget->mutex);
+	has_room = broken_limit(share, bytes) == NULL;
+	SpinLockRelease(&budget->mutex);
+	return has_room;
+}
+
+/* Take from the budget for what the writer will allocate, or raise an error. */
+void
+mq_area_reserve(MqShare share, uint64 bytes)
+{
+	charge(share, bytes, MQ_MAY_REFUSE);
+}
+
+void
+mq_area_unreserve(MqShare share, uint64 bytes)
+{
+	SpinLockAcquire(&budget->mutex);
+	Assert(budget->used[share] >= bytes);
+	budget->used[share] -= bytes;
+	SpinLockRelease(&budget->mutex);
+}
+
+uint64
+mq_area_used(MqShare share)
+{
+	uint64 bytes;
+
+	SpinLockAcquire(&budget->mutex);
+	bytes = budget->used[share];
+	SpinLockRelease(&budget->mutex);
+	return bytes;
+}
+
+static void
+explain_overflow(void *argument)
+{
+	(void) argument;
+	errcontext(
+		"keeping more than fits in mqstore.shared_memory (%d MB), which should be raised",
+		mq_shared_memory_mb);
+}
+
+/*
+ * After an ERROR the limit stays lifted until the next success, which does no
+ * harm: a store that gets here is past the budget that holds backends back.
+ */
+static dsa_pointer
+allocate_beyond(size_t size)
+{
+	ErrorContextCallback context = {error_context_stack, explain_overflow,
+									NULL};
+	dsa_pointer pointer;
+
+	error_context_stack = &context;
+	dsa_set_size_limit(mq_area, SIZE_MAX);
+	pointer = dsa_allocate0(mq_area, size);
+	dsa_set_size_limit(mq_area, area_bytes);
+	error_context_stack = context.previous;
+	return pointer;
+}
+
+/* Zeroed, but for its MqBlock. */
+void *
+mq_area_allocate(MqShare share, size_t size, MqNeed need)
+{
+	dsa_pointer pointer;
+	MqBlock *block;
+
+	Assert(size >= sizeof(MqBlock));
+	if (need == MQ_MAY_REFUSE)
+		charge(share, mq_area_cost(size), need);
+	pointer = dsa_allocate_extended(mq_area, size,
+									DSA_ALLOC_NO_OOM | DSA_ALLOC_ZERO);
+	if (!DsaPointerIsValid(pointer) && need == MQ_MAY_REFUSE)
+	{
+		mq_area_unreserve(share, mq_area_cost(size));
+		refuse(share, "What is free of it is in pieces that are too small.");
+	}
+	if (!DsaPointerIsValid(pointer))
+		pointer = allocate_beyond(size);
+	if (need == MQ_IS_LOGGED)
+		charge(share, mq_area_cost(size), need);
+
+	block = mq_area_address(pointer);
+	block->self = pointer;
+	return block;
+}
+
+/* Cannot fail. */
+void
+mq_area_free(MqShare share, void *block, size_t size)
+{
+	dsa_free(mq_area, ((MqBlock *) block)->self);
+	mq_area_unreserve(share, mq_area_cost(size));
+}

@@ -1,0 +1,55 @@
+/*
+ * area.h
+ *	  The shared memory that callers can grow, and its budget.
+ */
+#ifndef MQ_AREA_H
+#define MQ_AREA_H
+
+#include "utils/dsa.h"
+
+/* What memory is for.  Each has a limit within mqstore.shared_memory. */
+typedef enum MqShare
+{
+	MQ_SHARE_TOPICS,	/* with their queues and groups */
+	MQ_SHARE_CONSUMERS, /* of broadcast groups */
+	MQ_SHARE_PENDING,
+	MQ_SHARES
+} MqShare;
+
+/* Whether the store can still say no. */
+typedef enum MqNeed
+{
+	MQ_MAY_REFUSE,
+	MQ_IS_LOGGED
+} MqNeed;
+
+/* The first member of whatever is allocated here. */
+typedef struct MqBlock
+{
+	dsa_pointer self;
+} MqBlock;
+
+extern dsa_area *mq_area;
+
+extern Size mq_area_size(void);
+extern void mq_area_start(void *place, bool exists, int tranche);
+extern void mq_area_attach(void);
+
+extern void *mq_area_allocate(MqShare share, size_t size, MqNeed need);
+extern void mq_area_free(MqShare share, void *block, size_t size);
+
+extern uint64 mq_area_cost(size_t size);
+extern bool mq_area_has_room(MqShare share, uint64 bytes);
+extern void mq_area_reserve(MqShare share, uint64 bytes);
+extern void mq_area_unreserve(MqShare share, uint64 bytes);
+extern uint64 mq_area_used(MqShare share);
+extern uint64 mq_area_budget(void);
+
+/* NULL for InvalidDsaPointer. */
+static inline void *
+mq_area_address(dsa_pointer pointer)
+{
+	return dsa_get_address(mq_area, pointer);
+}
+
+#endif
