@@ -207,8 +207,10 @@ mq_subscribers_visit(MqSubscribers *all, uint64 group, const char *consumer,
 			   &(Visit){visitor, argument});
 }
 
-static void
-visit_all(MqSubscribers *all, MqSubscriberVisitor visitor, void *argument)
+/* The same for all of a topic's. */
+void
+mq_subscribers_visit_all(MqSubscribers *all, MqSubscriberVisitor visitor,
+						 void *argument)
 {
 	LWLockAcquire(&all->lock, LW_SHARED);
 	mq_tree_visit(all->tree, &by_name, NULL, NULL, visit_locked,
@@ -363,7 +365,7 @@ mq_subscribers_unread(MqSubscribers *all)
 
 	for (int q = 0; q < all->queues; q++)
 		search.queues[q].offset = PG_INT64_MAX;
-	visit_all(all, lower_unread, &search);
+	mq_subscribers_visit_all(all, lower_unread, &search);
 	return search.queues;
 }
 
@@ -400,7 +402,7 @@ mq_subscribers_capture(MqSubscribers *all, StringInfo buffer)
 {
 	Capture capture = {buffer, 0};
 
-	visit_all(all, capture_one, &capture);
+	mq_subscribers_visit_all(all, capture_one, &capture);
 	return capture.count;
 }
 

@@ -67,6 +67,9 @@ extern void mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber);
 extern void mq_subscribers_visit(MqSubscribers *all, uint64 group,
 								 const char *consumer,
 								 MqSubscriberVisitor visitor, void *argument);
+extern void mq_subscribers_visit_all(MqSubscribers *all,
+									 MqSubscriberVisitor visitor,
+									 void *argument);
 extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
 								 const char *name, uint64 version);
 

@@ -195,6 +195,30 @@ def test_emptying_the_table_drops_the_groups(db, connect, statement):
     assert member.column("SELECT body FROM mq_pull('t', 'g')") == ["leased", "unread"]
 
 
+def test_mq_expire_drops_a_group_whose_row_went_unnoticed(db, connect):
+    db.execute("SELECT mq_subscribe('t', 'kept'), mq_pull('t', 'kept')")
+    group, kept = group_id(db), group_id(db, "kept")
+    db.execute("""SET allow_system_table_mods = on; ALTER TABLE mq_group_settings DISABLE TRIGGER ALL;
+                  CREATE TABLE saved AS SELECT * FROM mq_group_settings WHERE consumer_group = 'g';
+                  DELETE FROM mq_group_settings WHERE consumer_group = 'g';
+                  UPDATE mq_group_settings SET consumer_group = 'renamed'""")
+    db.execute("BEGIN; SELECT mq_expire(); ROLLBACK")
+    assert store_remembers(db, group)
+
+    restorer, sweeper = connect(autocommit=False), connect()
+    restorer.execute("INSERT INTO mq_group_settings TABLE saved")
+    with ThreadPoolExecutor() as pool:
+        sweeping = pool.submit(sweeper.execute, "SELECT mq_expire()")
+        wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [sweeper.info.backend_pid]))
+        restorer.commit()
+        sweeping.result()
+    assert store_remembers(db, group)
+
+    db.execute("DELETE FROM mq_group_settings WHERE consumer_group = 'g'")
+    db.execute("SELECT mq_expire()")
+    assert store_remembers(db, kept) and not store_remembers(db, group)
+
+
 def test_truncate_waits_for_a_member_that_goes_on_to_another_group(db, connect):
     db.execute("SELECT mq_subscribe('t', 'h')")
     member, cleaner, groups = connect(autocommit=False), connect(), [group_id(db), group_id(db, "h")]
