@@ -27,6 +27,7 @@ int mq_max_pull_bytes;
 int mq_max_pending;
 int mq_shared_memory_mb;
 bool mq_skip_damaged;
+int mq_unknown_outcome;
 
 typedef struct IntSetting
 {
@@ -90,6 +91,13 @@ static const struct config_enum_entry flush_types[] = {
 	{NULL, 0, false},
 };
 
+static const struct config_enum_entry assumptions[] = {
+	{"error", MQ_ASSUME_NOTHING, false},
+	{"aborted", MQ_ASSUME_ABORTED, false},
+	{"committed", MQ_ASSUME_COMMITTED, false},
+	{NULL, 0, false},
+};
+
 void
 mq_define_settings(void)
 {
@@ -110,5 +118,10 @@ mq_define_settings(void)
 		"mqstore.skip_damaged",
 		"Steps over damaged messages with a warning instead of an error.",
 		NULL, &mq_skip_damaged, false, PGC_SUSET, 0, NULL, NULL, NULL);
+	DefineCustomEnumVariable(
+		"mqstore.unknown_outcome",
+		"Sets what to assume of a transaction whose outcome is no longer known.",
+		NULL, &mq_unknown_outcome, MQ_ASSUME_NOTHING, assumptions, PGC_SIGHUP,
+		0, NULL, NULL, NULL);
 	MarkGUCPrefixReserved("mqstore");
 }

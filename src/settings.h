@@ -11,6 +11,13 @@ typedef enum MqFlushType
 	MQ_ASYNC_FLUSH
 } MqFlushType;
 
+typedef enum MqAssumption
+{
+	MQ_ASSUME_NOTHING,
+	MQ_ASSUME_ABORTED,
+	MQ_ASSUME_COMMITTED
+} MqAssumption;
+
 #define MQ_MEGABYTE ((uint64) 1024 * 1024)
 
 extern int mq_flush_disk_type;
@@ -28,6 +35,7 @@ extern int mq_max_pull_bytes;
 extern int mq_max_pending;
 extern int mq_shared_memory_mb;
 extern bool mq_skip_damaged;
+extern int mq_unknown_outcome;
 
 extern void mq_define_settings(void);
 

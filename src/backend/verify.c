@@ -3,8 +3,9 @@
  *	  Checking the store's files, while it runs.
  *
  * Checked are every record, every queue entry against its record, every hole
- * against the record that makes it, every index entry and slot, and the
- * checkpoint files; not what is written or expires meanwhile.
+ * against the record that makes it, that undecided records can be judged,
+ * every index entry and slot, and the checkpoint files; not what is written or
+ * expires meanwhile.
  */
 #include "postgres.h"
 
@@ -17,8 +18,10 @@
 #include "backend/registry.h"
 #include "backend/verify.h"
 #include "log/queue.h"
+#include "log/fate.h"
 #include "log/holes.h"
 #include "log/request.h"
+#include "log/undecided.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/index.h"
@@ -265,6 +268,20 @@ verify_index(Verify *verify)
 }
 
 static void
+verify_outcome(const MqRecord *record, void *verify)
+{
+	MqDamage damage;
+	bool committed;
+
+	if (mq_find_outcome(record->xid, &committed))
+		return;
+	mq_commitlog_damage(
+		record->position,
+		"the outcome of the record's transaction is no longer known", &damage);
+	report(verify, &damage);
+}
+
+static void
 verify_files(Verify *verify)
 {
 	ListCell *cell;
@@ -279,7 +296,9 @@ verify_files(Verify *verify)
 
 		mq_foreach_queue(q, topic)
 			verify_queue(verify, topic, q);
+		mq_each_prepared(topic, verify_outcome, verify);
 	}
+	mq_each_undecided(verify_outcome, verify);
 	hash_destroy(verify->holes);
 	verify_index(verify);
 }

@@ -4,6 +4,10 @@
  *
  * "Running?" is asked of a snapshot first, and pg_xact second.  The
  * store outlives wraparound, so ages are compared in 64 bits.
+ *
+ * pg_xact can forget a transaction that the worker has been unable to judge
+ * for a whole cycle of vacuum.  Unless recovery has saved its outcome (see
+ * undecided.c), that is an ERROR until the operator says what to assume.
  */
 #include "postgres.h"
 
@@ -13,6 +17,8 @@
 
 #include "compat.h"
 #include "log/fate.h"
+#include "settings.h"
+#include "store/outcomes.h"
 
 static uint64
 next_xid(void)
@@ -41,29 +47,60 @@ is_running(uint64 xid, Snapshot snapshot)
 	return XidInMVCCSnapshot((TransactionId) xid, snapshot) && is_recent(xid);
 }
 
-/*
- * pg_xact forgets only if the worker was away for a whole vacuum
- * cycle.  An extra message is then the lesser harm.
- */
-static bool
-did_commit(uint64 xid)
+/* False if nothing knows any more.  One that is running has not committed. */
+bool
+mq_find_outcome(uint64 xid, bool *committed)
 {
 	bool known = is_recent(xid);
-	bool committed = true;
 
 	LWLockAcquire(XactTruncationLock, LW_SHARED);
 	known = known &&
 			!TransactionIdPrecedes((TransactionId) xid, MQ_OLDEST_CLOG_XID);
 	if (known)
-		committed = TransactionIdDidCommit((TransactionId) xid);
+		*committed = TransactionIdDidCommit((TransactionId) xid);
 	LWLockRelease(XactTruncationLock);
+	return known || mq_outcomes_find(xid, committed);
+}
 
-	if (!known)
-		ereport(
-			LOG,
-			(errmsg(
-				"the outcome of transaction %llu is no longer known; mqstore takes it as committed",
-				(unsigned long long) xid)));
+/* Whether asking for its fate would be an ERROR. */
+bool
+mq_fate_is_unknown(uint64 xid)
+{
+	bool committed;
+
+	return mq_unknown_outcome == MQ_ASSUME_NOTHING &&
+		   !mq_find_outcome(xid, &committed);
+}
+
+void
+mq_report_unknown_fate(int elevel, uint64 xid)
+{
+	ereport(
+		elevel,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg("the outcome of transaction %llu is no longer known",
+				(unsigned long long) xid),
+		 errdetail(
+			 "It used the message store, and was removed from pg_xact before the mqstore worker could record how it ended."),
+		 errhint(
+			 "Set mqstore.unknown_outcome to \"committed\" or \"aborted\", and reload.")));
+}
+
+static bool
+did_commit(uint64 xid)
+{
+	bool committed;
+
+	if (mq_find_outcome(xid, &committed))
+		return committed;
+	if (mq_unknown_outcome == MQ_ASSUME_NOTHING)
+		mq_report_unknown_fate(ERROR, xid);
+	committed = mq_unknown_outcome == MQ_ASSUME_COMMITTED;
+	ereport(
+		WARNING,
+		(errmsg(
+			"taking transaction %llu as %s, since its outcome is no longer known",
+			(unsigned long long) xid, committed ? "committed" : "aborted")));
 	return committed;
 }
 

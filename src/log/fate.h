@@ -29,4 +29,8 @@ extern MqFate mq_fate(MqJudge *judge, const MqMessage *message,
 					  uint64 decided);
 extern uint64 mq_widen_xid(TransactionId xid);
 
+extern bool mq_find_outcome(uint64 xid, bool *committed);
+extern bool mq_fate_is_unknown(uint64 xid);
+extern void mq_report_unknown_fate(int elevel, uint64 xid);
+
 #endif

@@ -15,6 +15,7 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogreader.h"
+#include "access/xlogrecovery.h"
 #include "catalog/pg_control.h"
 #include "utils/memutils.h"
 
@@ -25,6 +26,7 @@
 #include "log/rmgr.h"
 #include "log/shared.h"
 #include "log/state.h"
+#include "log/undecided.h"
 #include "log/wal.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
@@ -217,6 +219,29 @@ sync_replayed(void)
 	MemoryContextSwitchTo(caller);
 }
 
+/* No transaction is running here.  Recovery can do without the result. */
+static void
+save_outcomes(void)
+{
+	MemoryContext caller;
+
+	if (!replaying)
+		return;
+	caller = enter_redo();
+	(void) mq_try(mq_save_outcomes);
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+end_redo(void)
+{
+	sync_replayed();
+
+	/* Short of consistency, the server is about to refuse to start. */
+	if (reachedConsistency || !ArchiveRecoveryRequested)
+		save_outcomes();
+}
+
 /*
  * A restartpoint can be made of any checkpoint.  An online one has a MARK
  * after its redo pointer unless the worker was away, and an end-of-recovery
@@ -230,6 +255,8 @@ redo_with_checkpoints(XLogReaderState *record)
 	if (info == XLOG_CHECKPOINT_SHUTDOWN || info == XLOG_CHECKPOINT_ONLINE)
 		sync_replayed();
 	server_redo(record);
+	if (info == XLOG_CHECKPOINT_SHUTDOWN && reachedConsistency)
+		save_outcomes();
 }
 
 static void
@@ -272,7 +299,7 @@ mq_wal_register(void)
 							   .rm_redo = redo,
 							   .rm_desc = describe,
 							   .rm_identify = identify,
-							   .rm_cleanup = sync_replayed};
+							   .rm_cleanup = end_redo};
 	static RmgrData mark_manager = {.rm_name = "mqstore_mark",
 									.rm_redo = redo,
 									.rm_desc = describe,

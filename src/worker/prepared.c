@@ -28,6 +28,8 @@ typedef struct Run
 	uint32 topic;
 	int64 from;
 	int64 to;
+	MqFate fate; /* kept, since a full disk can outlast pg_xact */
+	bool is_reported;
 } Run;
 
 static List *runs;
@@ -56,8 +58,8 @@ remember(const MqRecord *record)
 	}
 	caller = MemoryContextSwitchTo(TopMemoryContext);
 	run = palloc(sizeof(Run));
-	*run = (Run){record->xid, record->topic, record->offset,
-				 record->offset + 1};
+	*run = (Run){record->xid,		 record->topic, record->offset,
+				 record->offset + 1, MQ_RUNNING,	false};
 	runs = lappend(runs, run);
 	mq_shared->has_prepared = true;
 	MemoryContextSwitchTo(caller);
@@ -128,6 +130,22 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 	run->from = offset;
 }
 
+/* One whose outcome is unknown waits as if running, and holds up no other. */
+static MqFate
+fate_of(Run *run, MqJudge *judge)
+{
+	if (run->fate != MQ_RUNNING)
+		return run->fate;
+	if (!mq_fate_is_unknown(run->xid))
+		run->fate = mq_fate_of_xid(judge, run->xid);
+	else if (!run->is_reported)
+	{
+		mq_report_unknown_fate(WARNING, run->xid);
+		run->is_reported = true;
+	}
+	return run->fate;
+}
+
 bool
 mq_finish_prepared(bool asked)
 {
@@ -147,7 +165,7 @@ mq_finish_prepared(bool asked)
 	{
 		Run *run = lfirst(cell);
 		MqTopic *topic = mq_topic_by_id(run->topic);
-		MqFate fate = mq_fate_of_xid(&judge, run->xid);
+		MqFate fate = fate_of(run, &judge);
 
 		if (topic && (fate == MQ_RUNNING ||
 					  (fate == MQ_COMMITTED && !mq_may_release_messages())))

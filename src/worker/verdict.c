@@ -133,13 +133,20 @@ mq_decide(bool asked)
 static void
 settle_topic(MqTopic *topic, MqJudge *judge, StringInfo ops)
 {
+	uint64 creator;
+	bool committed;
 	MqFate fate;
 
 	if (topic->head.creator == InvalidTransactionId)
 		return;
+	creator = mq_widen_xid(topic->head.creator);
 	if (!judge->snapshot)
 		*judge = mq_worker_judge();
-	fate = mq_fate_of_xid(judge, mq_widen_xid(topic->head.creator));
+
+	/* In doubt it stays: mq_expire() can ask the catalog. */
+	fate = mq_find_outcome(creator, &committed) ?
+			   mq_fate_of_xid(judge, creator) :
+			   MQ_COMMITTED;
 	if (fate == MQ_COMMITTED)
 		topic->head.creator = InvalidTransactionId;
 	else if (fate == MQ_ABORTED && ops->len < MQ_BATCH_BYTES)

@@ -29,10 +29,11 @@ start-fast=y
 """)
         self.config.chmod(0o644)
         run_as_server(["mkdir", home / "conf.d"])
-        self.command = ["pgbackrest", f"--config={self.config}", f"--config-include-path={home}/conf.d", "--stanza=test"]
+        self.command = ["pgbackrest", f"--config={self.config}", f"--config-include-path={home}/conf.d",
+                        "--stanza=test"]
 
     def settings(self):
-        return {"archive_mode": "on", "archive_command": " ".join([*self.command, "archive-push", "%p"])}
+        return {"archive_mode": "on", "archive_command": " ".join([*self.command, "archive-push", "$PWD/%p"])}
 
     def run_on(self, cluster, *arguments):
         run_as_server([*self.command, f"--pg1-path={cluster.data}", f"--pg1-socket-path={cluster.host}",
