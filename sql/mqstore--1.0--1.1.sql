@@ -20,7 +20,120 @@ CREATE OR REPLACE TRIGGER mq_group_settings_changed
     FOR EACH ROW EXECUTE FUNCTION mq_group_settings_changed();
 ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_group_settings_changed;
 
+-- Consuming
+
+CREATE FUNCTION mq_in_hand(topic text, consumer_group text, id uuid,
+                           queue bigint, queue_offset bigint)
+RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_in_hand IS
+    'for mq_consume: whether a pulled message would still count as consumed';
+
+-- A procedure that commits cannot set search_path, and the handler should
+-- have the caller's, so every name here is qualified.
+CREATE OR REPLACE PROCEDURE
+                 mq_consume(topic text, consumer_group text, handler text,
+                            batch bigint DEFAULT 32,
+                            idle_exit interval DEFAULT NULL,
+                            consumer text DEFAULT NULL)
+LANGUAGE plpgsql
+AS $$
+DECLARE
+    routine pg_catalog.regprocedure;
+    call_handler pg_catalog.text;
+    message @extschema@.mq_message;
+    nap interval;
+    idle_since pg_catalog.timestamptz := pg_catalog.clock_timestamp();
+BEGIN
+    IF handler IS NULL THEN
+        RAISE null_value_not_allowed USING MESSAGE = 'handler must not be null';
+    END IF;
+    IF idle_exit OPERATOR(pg_catalog.<) interval '0' THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'idle_exit must not be negative';
+    END IF;
+    routine := pg_catalog.to_regprocedure(pg_catalog.format('%s(%s)',
+        pg_catalog.regexp_replace(handler, '[(][^()"]*mq_message[)]$', ''),
+        pg_catalog.pg_typeof(message)));
+    IF routine IS NULL THEN
+        RAISE undefined_function
+            USING MESSAGE = pg_catalog.format(
+                      'handler %s(mq_message) does not exist', handler),
+                  HINT = 'Name a function that takes one mq_message.';
+    END IF;
+    call_handler := @extschema@.mq_handler_call(routine);
+
+    LOOP
+        COMMIT;
+        FOR message IN
+            SELECT * FROM @extschema@.mq_pull(topic, consumer_group, batch,
+                                              NULL, consumer)
+        LOOP
+            -- A nack, ours or the handler's, may have handed it back.
+            CONTINUE WHEN NOT @extschema@.mq_in_hand(topic, consumer_group,
+                message.id, message.queue::bigint, message.queue_offset);
+            BEGIN
+                EXECUTE call_handler USING message;
+
+                -- Try the deferred constraints, and leave them deferred.
+                BEGIN
+                    SET CONSTRAINTS ALL IMMEDIATE;
+                    RAISE SQLSTATE 'MQ000';
+                EXCEPTION WHEN SQLSTATE 'MQ000' THEN
+                    NULL;
+                END;
+            EXCEPTION WHEN OTHERS OR assert_failure THEN
+                IF (SELECT s.broadcast FROM @extschema@.mq_group_settings s
+                    WHERE s.topic::pg_catalog.oid OPERATOR(pg_catalog.=)
+                              pg_catalog.to_regclass(pg_catalog.format(
+                                  'mq.%I', mq_consume.topic))::pg_catalog.oid
+                      AND s.consumer_group OPERATOR(pg_catalog.=)
+                              mq_consume.consumer_group) THEN
+                    RAISE;
+                END IF;
+                PERFORM @extschema@.mq_nack(topic, consumer_group, message.id,
+                                            reason => SQLERRM);
+            END;
+        END LOOP;
+
+        IF FOUND THEN
+            idle_since := pg_catalog.clock_timestamp();
+            CONTINUE;
+        END IF;
+
+        -- In short naps, since a waiting statement holds a snapshot.
+        COMMIT;
+        nap := idle_exit OPERATOR(pg_catalog.-)
+            (pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) idle_since);
+        EXIT WHEN nap OPERATOR(pg_catalog.<=) interval '0';
+        PERFORM @extschema@.mq_wait(topic, consumer_group,
+                                    least(nap, interval '5 s'), consumer);
+    END LOOP;
+END
+$$;
+
 -- Looking
+
+CREATE FUNCTION mq_stat_deliveries(topic oid, group_id bigint, ordered boolean)
+RETURNS TABLE (leased bigint, retrying bigint, dead bigint,
+               oldest_due_at timestamptz)
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
+COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
+
+CREATE FUNCTION mq_stat_memory()
+RETURNS TABLE (memory_limit bigint, memory_topics bigint,
+               memory_consumers bigint, memory_pending bigint)
+AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+COMMENT ON FUNCTION mq_stat_memory IS 'for the view mq_status';
+
+CREATE OR REPLACE VIEW mq_status AS
+SELECT s.state, s.worker_pid, s.log_start, s.log_end, s.flushed, s.disk_bytes,
+       s.blocked_by_pid, d.datname AS held_by_database, s.held_by_topic,
+       s.held_by_group, s.held_bytes, s.last_error, s.last_error_at,
+       s.free_bytes, s.messages_sent, s.bytes_sent, s.messages_pulled,
+       s.bytes_pulled, s.ring_waits, m.*
+FROM mq_stat_store() s
+CROSS JOIN mq_stat_memory() m
+LEFT JOIN pg_catalog.pg_database d ON d.oid = s.held_by_database;
 
 CREATE OR REPLACE VIEW mq_offsets AS
 SELECT c.relname::text COLLATE "default" AS topic,
@@ -40,10 +153,11 @@ SELECT c.relname::text COLLATE "default" AS topic,
        g.tags, g.filter,
        CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
-       g.role
+       g.role,
+       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     mq_stat_pending(c.oid, g.id) p,
+     mq_stat_deliveries(c.oid, g.id, g.ordered) p,
      LATERAL (SELECT max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
                      sum(expired_unread)::bigint AS expired_unread
               FROM (SELECT sum(lag)::bigint AS lag,

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.consumer_group }} is more than 5 minutes behind on {{ $labels.topic }}"
 
+      - alert: MqRetriesWaiting
+        expr: mq_group_oldest_due_seconds > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nobody pulls the retries and expired leases of {{ $labels.consumer_group }} on {{ $labels.topic }}"
+
       - alert: MqGroupMissedMessages
         expr: delta(mq_group_expired_unread[1h]) > 0
         labels: {severity: critical}
@@ -27,6 +34,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The store is past 80% of mqstore.max_size
+
+      - alert: MqMemoryNearlyFull
+        expr: mq_store_memory_bytes / mq_store_memory_limit_bytes > 0.7
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store uses more than 70% of mqstore.shared_memory; mq_status shows for what
 
       - alert: MqDiskNearlyFull
         expr: mq_store_free_bytes - mq_store_min_free_bytes < 5 * 1024 ^ 3

@@ -14,7 +14,8 @@ mq_topic:
 mq_group:
   query: |
     SELECT current_database() AS datname, topic, consumer_group, lag, leased, retrying, dead, expired_unread,
-           coalesce(extract(epoch FROM oldest_unread_age), 0)::float8 AS oldest_unread_seconds
+           coalesce(extract(epoch FROM oldest_unread_age), 0)::float8 AS oldest_unread_seconds,
+           coalesce(extract(epoch FROM oldest_due_age), 0)::float8 AS oldest_due_seconds
     FROM mq_groups
   metrics:
     - datname: {usage: LABEL, description: Database}
@@ -26,6 +27,7 @@ mq_group:
     - dead: {usage: GAUGE, description: Dead letters}
     - expired_unread: {usage: GAUGE, description: Messages that expired before the group read them}
     - oldest_unread_seconds: {usage: GAUGE, description: Age of the oldest unread message or 0}
+    - oldest_due_seconds: {usage: GAUGE, description: How long a retry or expired lease has waited for a pull or 0}
 
 # The store is shared by the cluster, so these come from the first database only.
 mq_store:
@@ -36,7 +38,8 @@ mq_store:
            nullif(pg_size_bytes(current_setting('mqstore.max_size')), -1) AS max_bytes,
            messages_sent AS messages_sent_total, bytes_sent AS sent_bytes_total,
            messages_pulled AS messages_pulled_total, bytes_pulled AS pulled_bytes_total,
-           ring_waits AS ring_waits_total
+           ring_waits AS ring_waits_total, memory_limit AS memory_limit_bytes,
+           memory_topics + memory_consumers + memory_pending AS memory_bytes
     FROM mq_status
   metrics:
     - healthy: {usage: GAUGE, description: 0 if the store is full or damaged or without its worker}
@@ -45,6 +48,8 @@ mq_store:
     - disk_bytes: {usage: GAUGE, description: Bytes in use in the store's files}
     - held_bytes: {usage: GAUGE, description: Commitlog bytes kept past retention for a group that is behind}
     - max_bytes: {usage: GAUGE, description: mqstore.max_size or NaN without a limit}
+    - memory_limit_bytes: {usage: GAUGE, description: mqstore.shared_memory}
+    - memory_bytes: {usage: GAUGE, description: How much of that is in use}
     - messages_sent_total: {usage: COUNTER, description: Messages sent}
     - sent_bytes_total: {usage: COUNTER, description: Bytes sent}
     - messages_pulled_total: {usage: COUNTER, description: Messages pulled}

@@ -17,9 +17,11 @@
 #include "backend/registry.h"
 #include "backend/verify.h"
 #include "log/request.h"
+#include "log/state.h"
 #include "store/directory.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_store);
+PG_FUNCTION_INFO_V1(mq_stat_memory);
 PG_FUNCTION_INFO_V1(mq_stat_progress);
 PG_FUNCTION_INFO_V1(mq_stat_files);
 PG_FUNCTION_INFO_V1(mq_verify);
@@ -41,7 +43,7 @@ state_name(void)
 		case MQ_RECOVERING:
 			return RecoveryInProgress() ? "standby" : "starting";
 		case MQ_DAMAGED:
-			return "damaged";
+			return mq_store_is_newer() ? "closed" : "damaged";
 		default:
 			return "absent";
 	}
@@ -58,6 +60,17 @@ add_foreign_text(MqResult *result, const char *string)
 			if (IS_HIGHBIT_SET(*c))
 				*c = '?';
 	mq_result_text(result, copy);
+}
+
+static const char *
+last_error(const MqStatus *status)
+{
+	if (mq_store_is_newer())
+		return "the store was written by a newer version of mqstore";
+	if (mq_state() == MQ_DAMAGED)
+		return psprintf("file \"%s\" is damaged: %s", mq_shared->damage.path,
+						mq_shared->damage.problem);
+	return status->last_error;
 }
 
 static void
@@ -113,15 +126,27 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	add_foreign_text(&result,
 					 status.held_bytes > 0 ? status.held_by_group : NULL);
 	mq_result_bigint(&result, status.held_bytes);
-	add_foreign_text(&result, mq_state() == MQ_DAMAGED ?
-								  psprintf("file \"%s\" is damaged: %s",
-										   mq_shared->damage.path,
-										   mq_shared->damage.problem) :
-								  status.last_error);
+	add_foreign_text(&result, last_error(&status));
 	mq_result_time(&result, status.last_error_at);
 	mq_result_add(&result, Int64GetDatum(mq_get(&mq_shared->free_bytes)),
 				  status.worker_pid == 0 || mq_state() != MQ_OPEN);
 	add_counters(&result);
+	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+/* Open to all, so that a grant of mq_stat_store() is still all mq_status needs. */
+Datum
+mq_stat_memory(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	mq_result_bigint(&result, mq_area_budget());
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_TOPICS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_CONSUMERS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_PENDING));
 	mq_result_end_row(&result);
 	return (Datum) 0;
 }

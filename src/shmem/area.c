@@ -19,6 +19,7 @@
 #include "storage/spin.h"
 #include "utils/memutils.h"
 
+#include "fault.h"
 #include "settings.h"
 #include "shmem/area.h"
 #include "store/layout.h"
@@ -237,6 +238,7 @@ allocate_beyond(size_t size)
 	dsa_pointer pointer;
 
 	error_context_stack = &context;
+	MQ_FAULT("area_overflow");
 	dsa_set_size_limit(mq_area, SIZE_MAX);
 	pointer = dsa_allocate0(mq_area, size);
 	dsa_set_size_limit(mq_area, area_bytes);

@@ -4,10 +4,13 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'mq_group_oldest_unread_seconds{topic="t",consumer_group="g"}', values: 0 200 900x60}
+      - {series: 'mq_group_oldest_due_seconds{topic="t",consumer_group="g"}', values: 0 200 900x60}
       - {series: 'mq_group_expired_unread{topic="t",consumer_group="g"}', values: 7 7 9x60}
       - {series: 'mq_group_dead{topic="t",consumer_group="g"}', values: 0 0 2x60}
       - {series: mq_store_disk_bytes, values: 10 70 90x60}
       - {series: mq_store_max_bytes, values: 100x62}
+      - {series: mq_store_memory_bytes, values: 10 60 80x60}
+      - {series: mq_store_memory_limit_bytes, values: 100x62}
       - {series: mq_store_held_bytes, values: 0 1e9 2e10x60}
       - {series: mq_store_free_bytes, values: 9e10 8e9 6e9x60}
       - {series: mq_store_min_free_bytes, values: 2e9x62}
@@ -21,6 +24,8 @@ tests:
         exp_samples:
           - {labels: '{alertname="MqGroupBehind"}', value: 1}
           - {labels: '{alertname="MqGroupMissedMessages"}', value: 1}
+          - {labels: '{alertname="MqRetriesWaiting"}', value: 1}
+          - {labels: '{alertname="MqMemoryNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDeadLetters"}', value: 1}
           - {labels: '{alertname="MqStoreNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDiskNearlyFull"}', value: 1}

@@ -142,7 +142,7 @@ def test_signatures(db):
     declared = db.column(r"""
         SELECT CASE prokind WHEN 'p' THEN 'CALL ' ELSE '' END || proname || '(' || pg_get_function_arguments(oid) || ')'
                || coalesce(' → ' || split_part(pg_get_function_result(oid), '(', 1), '')
-        FROM pg_proc WHERE proname ~ '^mq_(?!stat_|fdw_|handler_|group_settings_)'
+        FROM pg_proc WHERE proname ~ '^mq_(?!stat_|fdw_|handler_|in_hand|group_settings_)'
           AND (proname <> 'mq_send' OR proargtypes[1] = 'text'::regtype)""")
     for pattern, short in [("timestamp with time zone", "timestamptz"), (r"::[\w\[\]]+|IN ", ""), ("DEFAULT", "=")]:
         declared = [re.sub(pattern, short, signature) for signature in declared]
@@ -163,7 +163,7 @@ def test_columns(db):
 
 
 def test_settings(db):
-    contexts = {"reload": "sighup", "superuser": "superuser", "user": "user"}
+    contexts = {"restart": "postmaster", "reload": "sighup", "superuser": "superuser", "user": "user"}
     rows = [[cell.strip("`") for cell in row[:3]] for row in table_rows(page("docs/settings.md"))]
     declared = db.rows("SELECT name, context, boot_val, unit FROM pg_settings WHERE name LIKE 'mqstore.%' ORDER BY 1")
     assert sorted((name, contexts[set_by]) for name, _, set_by in rows) == [setting[:2] for setting in declared]
