@@ -32,7 +32,7 @@
 typedef struct Savepoint
 {
 	int level;
-	uint64 buffered_bytes;
+	MqBufferMark buffer;
 	int moves;
 	int claims;
 	int holds;
@@ -169,7 +169,7 @@ begin_savepoint(int level)
 	}
 	savepoints = mq_xact_grow(savepoints, savepoint_count, sizeof(Savepoint));
 	savepoints[savepoint_count++] = (Savepoint){level,
-												mq_buffer_length(),
+												mq_buffer_mark(),
 												mq_move_count(),
 												mq_claim_count(),
 												mq_holder_so_far()->count,
@@ -179,7 +179,7 @@ begin_savepoint(int level)
 static void
 roll_back_to(const Savepoint *savepoint)
 {
-	mq_buffer_truncate(savepoint->buffered_bytes);
+	mq_buffer_roll_back(savepoint->buffer);
 	mq_holds_truncate(savepoint->holds);
 	mq_pulled_truncate(savepoint->pulled);
 	mq_moves_truncate(savepoint->moves);
