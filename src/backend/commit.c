@@ -49,12 +49,12 @@ static int empty_level = 1;
 /* The session's synchronous_commit while we override it, or -1. */
 static int own_commit_level = -1;
 
-/* A hold takes an xid as a row lock would, but writes no WAL. */
+/* A hold or reservation takes an xid as a row lock would, but writes no WAL. */
 static bool
 wrote_only_to_store(void)
 {
 	return !TransactionIdIsValid(GetTopTransactionIdIfAny()) ||
-		   (mq_holder_so_far()->took_xid &&
+		   ((mq_holder_so_far()->took_xid || mq_xact_took_xid()) &&
 			XLogRecPtrIsInvalid(XactLastRecEnd));
 }
 

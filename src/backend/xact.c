@@ -6,6 +6,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "storage/proc.h"
 #include "utils/memutils.h"
 
@@ -20,6 +21,7 @@ static struct
 {
 	bool has_joined;
 	bool is_committing;
+	bool took_xid;
 	MqTopicSet changed;
 } state;
 
@@ -66,6 +68,21 @@ mq_xact_will_change(MqTopic *topic)
 	mq_xact_join();
 	if (topic)
 		(void) mq_topic_set_add(&state.changed, topic, mq_xact_context);
+}
+
+/* The (sub)transaction's xid, for rivals to wait on. */
+TransactionId
+mq_xact_xid(void)
+{
+	state.took_xid |= !TransactionIdIsValid(GetTopTransactionIdIfAny());
+	return GetCurrentTransactionId();
+}
+
+/* Whether the transaction had no xid until it was asked for here. */
+bool
+mq_xact_took_xid(void)
+{
+	return state.took_xid;
 }
 
 bool

@@ -16,10 +16,12 @@ extern uint64 mq_xact_epoch;
 extern int32 mq_me(void);
 extern void mq_xact_join(void);
 extern void mq_xact_will_change(MqTopic *topic);
+extern TransactionId mq_xact_xid(void);
 extern void *mq_xact_grow(void *array, size_t count, size_t item_size);
 
 /* For commit.c. */
 extern bool mq_xact_has_joined(void);
+extern bool mq_xact_took_xid(void);
 extern void mq_xact_begin_commit(void);
 extern void mq_xact_wake_waiters(void);
 extern bool mq_xact_has_waiters(void);

@@ -125,15 +125,18 @@ broken_limit(MqShare share, uint64 bytes)
 	uint64 total = mq_area_budget();
 	uint64 topics = budget->used[MQ_SHARE_TOPICS];
 	uint64 consumers = budget->used[MQ_SHARE_CONSUMERS];
-	uint64 all = topics + consumers + budget->used[MQ_SHARE_PENDING];
+	uint64 ids = budget->used[MQ_SHARE_IDS];
+	uint64 all = topics + consumers + ids + budget->used[MQ_SHARE_PENDING];
 
 	if (all + bytes > total)
 		return "All of it is in use.";
 	if (share == MQ_SHARE_CONSUMERS && consumers + bytes > total / 4)
 		return "Broadcast consumers may take a quarter of it.";
+	if (share == MQ_SHARE_IDS && ids + bytes > total / 8)
+		return "Reserved ids may take an eighth of it.";
 	if (share != MQ_SHARE_TOPICS && all + bytes > total - total / 8)
 		return "Its last eighth is kept for topics and groups.";
-	if (share != MQ_SHARE_PENDING &&
+	if ((share == MQ_SHARE_TOPICS || share == MQ_SHARE_CONSUMERS) &&
 		topics + consumers + bytes > MAX_MARKED_BYTES)
 		return "Topics, groups and broadcast consumers may take 512 MB of it together.";
 	return NULL;
@@ -154,6 +157,7 @@ refuse(MqShare share, const char *limit)
 		 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard()"},
 	};
 
+	Assert(share != MQ_SHARE_IDS);
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -165,8 +169,9 @@ refuse(MqShare share, const char *limit)
 			 words[share].remedy)));
 }
 
-static void
-charge(MqShare share, uint64 bytes, MqNeed need)
+/* Returns the limit that forbids it, or NULL. */
+static const char *
+try_charge(MqShare share, uint64 bytes, MqNeed need)
 {
 	const char *limit;
 
@@ -175,6 +180,14 @@ charge(MqShare share, uint64 bytes, MqNeed need)
 	if (!limit)
 		budget->used[share] += bytes;
 	SpinLockRelease(&budget->mutex);
+	return limit;
+}
+
+static void
+charge(MqShare share, uint64 bytes, MqNeed need)
+{
+	const char *limit = try_charge(share, bytes, need);
+
 	if (limit)
 		refuse(share, limit);
 }
@@ -246,18 +259,32 @@ allocate_beyond(size_t size)
 	return pointer;
 }
 
+static dsa_pointer
+allocate_within(size_t size)
+{
+	Assert(size >= sizeof(MqBlock));
+	return dsa_allocate_extended(mq_area, size,
+								 DSA_ALLOC_NO_OOM | DSA_ALLOC_ZERO);
+}
+
+static void *
+block_at(dsa_pointer pointer)
+{
+	MqBlock *block = mq_area_address(pointer);
+
+	block->self = pointer;
+	return block;
+}
+
 /* Zeroed, but for its MqBlock. */
 void *
 mq_area_allocate(MqShare share, size_t size, MqNeed need)
 {
 	dsa_pointer pointer;
-	MqBlock *block;
 
-	Assert(size >= sizeof(MqBlock));
 	if (need == MQ_MAY_REFUSE)
 		charge(share, mq_area_cost(size), need);
-	pointer = dsa_allocate_extended(mq_area, size,
-									DSA_ALLOC_NO_OOM | DSA_ALLOC_ZERO);
+	pointer = allocate_within(size);
 	if (!DsaPointerIsValid(pointer) && need == MQ_MAY_REFUSE)
 	{
 		mq_area_unreserve(share, mq_area_cost(size));
@@ -267,10 +294,22 @@ mq_area_allocate(MqShare share, size_t size, MqNeed need)
 		pointer = allocate_beyond(size);
 	if (need == MQ_IS_LOGGED)
 		charge(share, mq_area_cost(size), need);
+	return block_at(pointer);
+}
 
-	block = mq_area_address(pointer);
-	block->self = pointer;
-	return block;
+/* The same for a caller who can do without: NULL in place of a refusal. */
+void *
+mq_area_try_allocate(MqShare share, size_t size)
+{
+	dsa_pointer pointer;
+
+	if (try_charge(share, mq_area_cost(size), MQ_MAY_REFUSE))
+		return NULL;
+	pointer = allocate_within(size);
+	if (DsaPointerIsValid(pointer))
+		return block_at(pointer);
+	mq_area_unreserve(share, mq_area_cost(size));
+	return NULL;
 }
 
 /* Cannot fail. */

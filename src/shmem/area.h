@@ -13,6 +13,7 @@ typedef enum MqShare
 	MQ_SHARE_TOPICS,	/* with their queues and groups */
 	MQ_SHARE_CONSUMERS, /* of broadcast groups */
 	MQ_SHARE_PENDING,
+	MQ_SHARE_IDS, /* that transactions have reserved */
 	MQ_SHARES
 } MqShare;
 
@@ -36,6 +37,7 @@ extern void mq_area_start(void *place, bool exists, int tranche);
 extern void mq_area_attach(void);
 
 extern void *mq_area_allocate(MqShare share, size_t size, MqNeed need);
+extern void *mq_area_try_allocate(MqShare share, size_t size);
 extern void mq_area_free(MqShare share, void *block, size_t size);
 
 extern uint64 mq_area_cost(size_t size);
