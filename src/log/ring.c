@@ -29,6 +29,9 @@
 
 #define DRAIN_PASSES 3
 
+/* Backends leave so much, or they could refill the ring after every drain. */
+#define WORKERS_BYTES ((uint64) 1024 * 1024)
+
 /*
  * The worker has to create or extend a file for an entry that is not allocated,
  * with the rest of the ring waiting.  So a backend has only this many queues'
@@ -37,7 +40,8 @@
  */
 #define MAX_UNREADY_QUEUES 64
 
-StaticAssertDecl(MQ_RING_BYTES >= MQ_MAX_RECORD_BYTES + sizeof(MqRecord),
+StaticAssertDecl(MQ_RING_BYTES - WORKERS_BYTES >=
+					 MQ_MAX_RECORD_BYTES + sizeof(MqRecord),
 				 "the ring must hold the largest record");
 
 typedef struct Chunk
@@ -235,6 +239,7 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 								 &mq_shared->wanted_by_worker :
 								 &mq_shared->wanted};
 	size_t taken = 0;
+	uint64 applied;
 
 	Assert(priority != MQ_FOR_WORKER || !mq_ring_is_paused());
 	Assert(length > 0 && length % 8 == 0);
@@ -243,10 +248,11 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	MQ_FAULT("append_before");
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	chunk.position = pg_atomic_read_u64(&mq_shared->reserved);
-	chunk.ring_limit = mq_get(&mq_shared->applied) + MQ_RING_BYTES;
-	Assert(mq_get(&mq_shared->applied) <= chunk.position ||
-		   mq_state() != MQ_OPEN);
-	if (chunk.ring_limit == chunk.position + MQ_RING_BYTES)
+	applied = mq_get(&mq_shared->applied);
+	chunk.ring_limit = applied + MQ_RING_BYTES -
+					   (chunk.is_the_workers ? 0 : WORKERS_BYTES);
+	Assert(applied <= chunk.position || mq_state() != MQ_OPEN);
+	if (applied == chunk.position)
 		mq_shared->ring_base = chunk.position;
 	chunk.space_limit = space_limit(priority);
 	chunk.space_is_ample = pg_atomic_read_u32(&mq_shared->space_is_ample) != 0;
@@ -265,7 +271,7 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 
 	if (chunk.stall == MQ_STALL_ROOM)
 		want_entries(data + taken, length - taken);
-	if (chunk.position + MQ_RING_BYTES >= chunk.ring_limit + WAKE_BYTES)
+	if (chunk.position >= applied + WAKE_BYTES)
 		mq_wake_worker();
 	*stall = chunk.stall;
 	return taken;

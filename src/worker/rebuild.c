@@ -238,9 +238,12 @@ mq_rebuild_queues(void)
 static void
 look_at_waiting_messages_again(void)
 {
+	bool any_lost = false;
+
 	mq_foreach_topic(topic)
 	{
 		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+		any_lost |= topic->loss.damage.problem != NULL;
 		if (strstr(topic->loss.damage.path, "/pend/"))
 			topic->loss.damage.problem =
 				"the entry was rebuilt, but is loaded only when the server starts";
@@ -248,6 +251,10 @@ look_at_waiting_messages_again(void)
 			topic->loss = (MqLoss){0};
 		LWLockRelease(&topic->lock);
 	}
+
+	/* No timer fires until all have been loaded again. */
+	if (!any_lost)
+		return;
 	mq_timers_reset();
 	mq_prepared_reset();
 }

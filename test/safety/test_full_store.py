@@ -168,7 +168,10 @@ def test_a_large_disk_fills_all_at_once(on_small_disk):
     cluster.execute(SETUP + "; SELECT mq_create_topic('wide', 200)")
     send_many(cluster, "t", 1)
     with cluster.paused("apply_before"):
-        send_many(cluster, "wide", 1000, size=10)
+        # One session would wait for the worker before it began so many queues.
+        for first in range(0, 200, 50):
+            cluster.execute("SELECT mq_send('wide', 'x', key => n, queue => %s + n %% 50) "
+                            "FROM generate_series(1, 250) n", [first])
         cluster.wait_reached("apply_before")
         filler = disk.fill()
     cluster.execute("CHECKPOINT")
