@@ -483,7 +483,7 @@ mq_pending_roll_back(MqHolder *holder, int count)
 
 /* Call before anything that depends on the group's pending messages. */
 void
-mq_pending_require(MqSubscriber *group)
+mq_pending_require(const MqSubscriber *group)
 {
 	if (group->pending.is_unloaded)
 		ereport(
@@ -639,6 +639,49 @@ mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 	}
 	LWLockRelease(&group->lock);
 	return count;
+}
+
+typedef struct IdSearch
+{
+	const MqHolder *holder;
+	const pg_uuid_t *id;
+	List *matches;
+} IdSearch;
+
+static void
+match_id(const MqSubscriber *group, void *argument)
+{
+	IdSearch *search = argument;
+
+	if (!group->exists)
+		return;
+	mq_pending_require(group);
+	for (const MqPending *entry =
+			 mq_set_first_with_id(&group->pending, search->id, NULL);
+		 entry; entry = mq_set_next_with_id(&group->pending, entry))
+	{
+		MqPendingMatch *match = palloc0(sizeof(MqPendingMatch));
+
+		match->group = group->durable.group;
+		match->info = describe(entry, search->holder);
+		if (is_anothers(entry, search->holder))
+			match->rival = entry->holder_xid;
+		search->matches = lappend(search->matches, match);
+	}
+}
+
+/*
+ * An MqPendingMatch for each entry with an id, in all of a topic's groups.  As
+ * in mq_pending_list(), some may be MQ_NOT_PENDING.
+ */
+List *
+mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
+				   const pg_uuid_t *id)
+{
+	IdSearch search = {holder, id, NIL};
+
+	mq_groups_visit(all, match_id, &search);
+	return search.matches;
 }
 
 /* Needs the lock. */

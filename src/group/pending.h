@@ -5,6 +5,8 @@
 #ifndef MQ_PENDING_H
 #define MQ_PENDING_H
 
+#include "nodes/pg_list.h"
+
 #include "group/subscriber.h"
 
 #define MQ_ANY_ATTEMPT 0
@@ -59,6 +61,13 @@ typedef struct MqPendingInfo
 	const char *reason; /* if it is, in place of the record's */
 } MqPendingInfo;
 
+typedef struct MqPendingMatch
+{
+	uint64 group;
+	MqPendingInfo info;
+	TransactionId rival; /* another who is changing it, if worth waiting for */
+} MqPendingMatch;
+
 typedef struct MqPendingCounts
 {
 	int64 counts[MQ_PENDING_STATES];
@@ -92,7 +101,7 @@ extern void mq_pending_publish(MqHolder *holder);
 extern void mq_pending_roll_back(MqHolder *holder, int count);
 
 /* These only look.  The holder may be NULL. */
-extern void mq_pending_require(MqSubscriber *group);
+extern void mq_pending_require(const MqSubscriber *group);
 extern int64 mq_pending_total(const MqSubscriber *group);
 extern bool mq_pending_is_full(const MqSubscriber *group);
 extern const MqChange *mq_pending_own_change(MqSubscriber *group,
@@ -108,6 +117,8 @@ extern MqPendingCounts mq_pending_count(MqSubscriber *group,
 extern int mq_pending_list(MqSubscriber *group, const MqHolder *holder,
 						   bool only_dead, MqAddress *after,
 						   MqPendingInfo *infos, int max);
+extern List *mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
+								const pg_uuid_t *id);
 extern bool mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info);
 
 /* For the worker.  Fills in where the message and its record now are. */

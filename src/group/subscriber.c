@@ -218,6 +218,25 @@ mq_subscribers_visit_all(MqSubscribers *all, MqSubscriberVisitor visitor,
 	LWLockRelease(&all->lock);
 }
 
+/* The same for its groups, however many broadcast consumers they have. */
+void
+mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
+				void *argument)
+{
+	MqSubscriber probe;
+	MqSubscriber *found;
+
+	make_probe(&probe, 0, "");
+	LWLockAcquire(&all->lock, LW_SHARED);
+	while ((found = mq_tree_first_from(all->tree, &by_name, &probe)))
+	{
+		if (found->durable.consumer[0] == '\0')
+			visit_locked(found, &(Visit){visitor, argument});
+		make_probe(&probe, found->durable.group, NULL);
+	}
+	LWLockRelease(&all->lock);
+}
+
 static void
 set_existence(MqSubscriber *subscriber, bool exists, uint64 version)
 {

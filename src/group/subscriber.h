@@ -70,6 +70,8 @@ extern void mq_subscribers_visit(MqSubscribers *all, uint64 group,
 extern void mq_subscribers_visit_all(MqSubscribers *all,
 									 MqSubscriberVisitor visitor,
 									 void *argument);
+extern void mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
+							void *argument);
 extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
 								 const char *name, uint64 version);
 
