@@ -16,6 +16,12 @@
 #ifndef MQ_YIELD_H
 #define MQ_YIELD_H
 
+#include "miscadmin.h"
+
+/* For a stretch that the urgent jobs must not enter.  An ERROR ends it too. */
+#define MQ_FORBID_YIELDS() HOLD_INTERRUPTS()
+#define MQ_ALLOW_YIELDS() RESUME_INTERRUPTS()
+
 extern void mq_yield_to(void (*urgent)(void));
 extern void mq_begin_slice(void);
 extern bool mq_yield_is_due(void);

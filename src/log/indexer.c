@@ -27,7 +27,8 @@ StaticAssertDecl(BATCH_KEYS + MQ_MAX_INDEX_KEYS <= MQ_MAX_INDEX_BATCH,
 typedef struct Indexer
 {
 	bool is_open;
-	bool is_rolling;	  /* stays set if a roll fails */
+	bool is_busy;	 /* in mq_indexer_catch_up(), which yields when it rolls */
+	bool is_rolling; /* stays set if a roll fails */
 	MqIndexFile current;  /* its name is 0 if there is no file */
 	uint64 sealed_bytes;  /* of the files before it */
 	uint64 mark_position; /* the end of the commitlog at the last mark */
@@ -211,8 +212,8 @@ add_keys(const MqIndexKey *keys, int count, uint64 position)
  * Index about so many bytes of the commitlog; true if that was all.  What can
  * be made out of a damaged record is indexed, so that a lookup reports it.
  */
-bool
-mq_indexer_catch_up(uint64 max_bytes)
+static bool
+catch_up(uint64 max_bytes)
 {
 	uint64 from = Max(mq_get(&mq_shared->indexed),
 					  mq_get(&mq_shared->log_start));
@@ -259,6 +260,27 @@ mq_indexer_catch_up(uint64 max_bytes)
 	}
 	add_keys(keys, count, scan.position);
 	return scan.position >= scan.end;
+}
+
+/* Across a yield of its own it leaves the work to the outer call. */
+bool
+mq_indexer_catch_up(uint64 max_bytes)
+{
+	volatile bool caught_up = true;
+
+	if (indexer.is_busy)
+		return true;
+	indexer.is_busy = true;
+	PG_TRY();
+	{
+		caught_up = catch_up(max_bytes);
+	}
+	PG_FINALLY();
+	{
+		indexer.is_busy = false;
+	}
+	PG_END_TRY();
+	return caught_up;
 }
 
 void

@@ -107,6 +107,7 @@ log_image(XLogRecPtr *lsn)
 	mq_ring_pause();
 	PG_TRY();
 	{
+		MQ_FORBID_YIELDS();
 		MQ_FAULT("mark_ring_paused");
 		mq_ring_drain();
 		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
@@ -116,6 +117,7 @@ log_image(XLogRecPtr *lsn)
 		XLogRegisterData((char *) image, image->size);
 		XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
 		*lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
+		MQ_ALLOW_YIELDS();
 	}
 	PG_FINALLY();
 	{

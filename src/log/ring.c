@@ -20,6 +20,7 @@
 #include "log/rmgr.h"
 #include "log/topic.h"
 #include "store/commitlog.h"
+#include "yield.h"
 
 /* A chunk ends with the record that reaches this size. */
 #define CHUNK_BYTES ((size_t) 256 * 1024)
@@ -351,8 +352,10 @@ mq_ring_drain(void)
 
 		if (position >= end || (pass > 0 && end - position >= WAKE_BYTES))
 			return;
+		MQ_FORBID_YIELDS();
 		for (; position < end; position = mq_get(&mq_shared->applied))
 			drain_run(position, end);
+		MQ_ALLOW_YIELDS();
 		ConditionVariableBroadcast(&mq_shared->progress);
 	}
 }

@@ -139,3 +139,19 @@ def test_mq_expire_during_a_rebuild_waits_and_then_expires(cluster, background):
     expire.result(60)
     assert status(cluster, "log_start") > 0
     rebuild.result(60)
+
+
+def test_the_index_does_not_catch_up_in_the_middle_of_a_rebuilds_roll(cluster, background):
+    send_many(cluster, "other", 120, size=10)
+    cluster.execute("SELECT mq_flush()")
+    with cluster.paused("rebuild_slice"):
+        rebuild = background("SELECT mq_rebuild()")
+        cluster.wait_reached("rebuild_slice")
+        cluster.arm("file_create", "pause")
+    cluster.wait_reached("file_create")
+    cluster.execute("SELECT pg_sleep(0.03)")
+    cluster.disarm("file_create")
+    rebuild.result(60)
+    assert cluster.value("SELECT count(*) FROM generate_series(1, 120) n, mq_find_key('other', n)") == 120
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+    assert len(files(cluster, "index")) == 3
