@@ -13,7 +13,8 @@ typedef enum MqShare
 	MQ_SHARE_TOPICS,	/* with their queues and groups */
 	MQ_SHARE_CONSUMERS, /* of broadcast groups */
 	MQ_SHARE_PENDING,
-	MQ_SHARE_IDS, /* that transactions have reserved */
+	MQ_SHARE_REMOVALS, /* until their verdicts */
+	MQ_SHARE_IDS,	   /* that transactions have reserved */
 	MQ_SHARES
 } MqShare;
 
