@@ -23,6 +23,9 @@ PGXS := $(wildcard $(shell $(PG_CONFIG) --pgxs 2>/dev/null))
 ifneq ($(PGXS),)
 include $(PGXS)
 
+# The archive is compressed with what the server was built with.
+SHLIB_LINK += $(filter -lzstd -llz4,$(LIBS))
+
 # Have calls within the library be direct, as PGXS does from 16 on.
 ifeq ($(MAJORVERSION)-$(PORTNAME),15-linux)
 override CFLAGS += -fno-semantic-interposition

@@ -9,6 +9,13 @@
 -- over pg_catalog's if it fits the arguments better, so every call must fit
 -- exactly: a regclass, for one, is cast to oid before it is compared.
 
+-- Topics
+
+CREATE FUNCTION mq_alter_topic(topic text, setting text, value anycompatible)
+RETURNS void AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_alter_topic IS
+    'change one of a topic''s settings; NULL restores the default';
+
 -- Groups
 
 ALTER TABLE mq_group_settings
@@ -112,6 +119,27 @@ END
 $$;
 
 -- Looking
+
+CREATE FUNCTION mq_stat_disk(topic oid) RETURNS bigint
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
+COMMENT ON FUNCTION mq_stat_disk IS 'for the view mq_topics';
+
+CREATE OR REPLACE VIEW mq_topics AS
+SELECT c.relname::text COLLATE "default" AS topic,
+       pg_catalog.pg_get_userbyid(c.relowner) AS owner, s.*, o.*,
+       mq_stat_disk(c.oid) AS disk_bytes
+FROM pg_catalog.pg_foreign_table f
+JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
+     mq_stat_topic(c.oid) s,
+     LATERAL (SELECT max(value) FILTER (WHERE name = 'retention') AS retention,
+                     max(value) FILTER (WHERE name = 'max_retention')
+                         AS max_retention,
+                     max(value) FILTER (WHERE name = 'max_bytes') AS max_bytes,
+                     max(value) FILTER (WHERE name = 'compact_after')
+                         AS compact_after
+              FROM (SELECT option_name COLLATE "default" AS name,
+                           option_value COLLATE "default" AS value
+                    FROM pg_catalog.pg_options_to_table(f.ftoptions)) option) o;
 
 CREATE FUNCTION mq_stat_deliveries(topic oid, group_id bigint, ordered boolean)
 RETURNS TABLE (leased bigint, retrying bigint, dead bigint,

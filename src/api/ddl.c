@@ -27,6 +27,7 @@
 #include "api/ddl_guard.h"
 #include "api/group_writes.h"
 #include "api/row.h"
+#include "api/topic_options.h"
 #include "api/topics.h"
 #include "backend/move.h"
 #include "backend/registry.h"
@@ -117,7 +118,7 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 	mq_group_rows_delete(relation, NULL);
 
 	strlcpy(head.name, statement->base.relation->relname, NAMEDATALEN);
-	(void) mq_register_topic(&head, NIL);
+	(void) mq_register_topic(&head, mq_setting_ops(statement->options), NIL);
 	mq_move_note_ddl();
 }
 
@@ -150,6 +151,17 @@ topic_changed(Oid relation, MqOpKind kind, const char *name)
 		mq_move_add(topic, &(MqOp){.kind = kind}, name);
 	else
 		mq_move_note_ddl();
+}
+
+/* The catalog still shows the old options. */
+static void
+options_changed(Oid relation, const AlterTableStmt *statement)
+{
+	MqTopic *topic = mq_topic_for_writing(relation);
+	ListCell *cell;
+
+	foreach(cell, mq_altered_settings(statement))
+		mq_move_add(topic, lfirst(cell), "");
 }
 
 static void
@@ -196,6 +208,9 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 		mq_guard_alteration(catalog, object);
 	if (catalog == RelationRelationId)
 		on_relation_access(access, object);
+	else if (catalog == ForeignTableRelationId && access == OAT_POST_ALTER &&
+			 running.tag == T_AlterTableStmt && mq_is_topic(object))
+		options_changed(object, (AlterTableStmt *) running.statement);
 	else if (catalog == DatabaseRelationId && access == OAT_DROP)
 		database_dropped(object);
 	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE &&

@@ -22,6 +22,7 @@
 #include "utils/lsyscache.h"
 
 #include "api/ddl_guard.h"
+#include "api/topic_options.h"
 #include "api/topics.h"
 
 #define GROUP_TRIGGER "mq_group_settings_changed"
@@ -86,8 +87,9 @@ guard_topic(const RangeVar *name)
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			 errmsg("cannot alter topic \"%s\" in this way", name->relname),
 			 errdetail(
-				 "A topic's columns, options and schema are fixed, and it takes no part in inheritance."),
-			 errhint("It can be renamed, or given another owner.")));
+				 "A topic's columns, queues and schema are fixed, and it takes no part in inheritance."),
+			 errhint(
+				 "It can be renamed, or given other settings or another owner.")));
 }
 
 static void
@@ -142,7 +144,13 @@ guard_alter_table(const AlterTableStmt *statement)
 			guard_relation(castNode(PartitionCmd, command->def)->name);
 		if (command->subtype == AT_AddInherit)
 			guard_relation(castNode(RangeVar, command->def));
-		if (is_tuning(command->subtype))
+		if (command->subtype == AT_GenericOptions &&
+			!mq_names_queues(castNode(List, command->def)))
+		{
+			if (mq_is_topic(relation_named(statement->relation)))
+				(void) mq_altered_settings(statement);
+		}
+		else if (is_tuning(command->subtype))
 			guard_topic(statement->relation);
 		else if (command->subtype != AT_ChangeOwner &&
 				 !switches_triggers(command->subtype))

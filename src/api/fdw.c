@@ -16,6 +16,7 @@
 #include "api/fdw_plan.h"
 #include "api/fdw_scan.h"
 #include "api/row.h"
+#include "api/topic_options.h"
 #include "api/topics.h"
 #include "compat.h"
 
@@ -135,7 +136,10 @@ mq_fdw_validator(PG_FUNCTION_ARGS)
 	List *options = untransformRelOptions(PG_GETARG_DATUM(0));
 
 	if (PG_GETARG_OID(1) == ForeignTableRelationId)
+	{
 		(void) mq_queues_option(options);
+		(void) mq_setting_ops(options);
+	}
 	else if (options != NIL)
 		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 						errmsg("mqstore has no option \"%s\" here",

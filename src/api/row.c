@@ -12,6 +12,7 @@
 #include "api/row.h"
 #include "backend/filter.h"
 #include "compat.h"
+#include "log/reader.h"
 
 static const struct
 {
@@ -144,6 +145,7 @@ mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 	if (!nulls[MQ_COL_BODY] || !nulls[MQ_COL_BODY_BYTES])
 		values[MQ_COL_BODY] = values[MQ_COL_BODY_BYTES] =
 			text_of(message->body, message->head.body_length);
+	mq_confirm_message(message);
 }
 
 void

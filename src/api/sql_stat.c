@@ -19,6 +19,7 @@
 #include "log/times.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_topic);
+PG_FUNCTION_INFO_V1(mq_stat_disk);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
 PG_FUNCTION_INFO_V1(mq_stat_offsets);
 PG_FUNCTION_INFO_V1(mq_stat_pending);
@@ -26,13 +27,11 @@ PG_FUNCTION_INFO_V1(mq_stat_deliveries);
 
 /* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
 static int
-begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
+open_topic(Oid relation, MqTopic **topic)
 {
-	Oid relation = PG_GETARG_OID(0);
 	bool is_missing = false;
 
 	mq_require_library();
-	mq_result_begin(result, fcinfo);
 	if (mq_topic_queues(relation) == 0 ||
 		(!has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) &&
 		 pg_class_aclcheck_ext(relation, GetUserId(), ACL_SELECT,
@@ -42,6 +41,14 @@ begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
 	if (*topic)
 		mq_wait_for_topic(*topic);
 	return mq_topic_queues(relation);
+}
+
+/* The same for a function that returns rows. */
+static int
+begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
+{
+	mq_result_begin(result, fcinfo);
+	return open_topic(PG_GETARG_OID(0), topic);
 }
 
 static void
@@ -88,6 +95,16 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 	add_counter(&result, topic ? &topic->pulled_bytes : NULL);
 	mq_result_end_row(&result);
 	return (Datum) 0;
+}
+
+Datum
+mq_stat_disk(PG_FUNCTION_ARGS)
+{
+	MqTopic *topic;
+
+	if (open_topic(PG_GETARG_OID(0), &topic) == 0)
+		PG_RETURN_NULL();
+	PG_RETURN_INT64(topic ? mq_topic_disk_bytes(topic) : 0);
 }
 
 Datum

@@ -11,7 +11,6 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_foreign_table.h"
-#include "commands/defrem.h"
 #include "foreign/foreign.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -25,6 +24,7 @@
 #include "utils/syscache.h"
 
 #include "api/args.h"
+#include "api/topic_options.h"
 #include "api/topics.h"
 #include "backend/lock.h"
 #include "backend/registry.h"
@@ -133,26 +133,6 @@ cached(Oid relation)
 	return entry;
 }
 
-int
-mq_queues_option(List *options)
-{
-	int64 queues = MQ_DEFAULT_QUEUES;
-	ListCell *cell;
-
-	foreach(cell, options)
-	{
-		DefElem *option = lfirst_node(DefElem, cell);
-
-		if (strcmp(option->defname, MQ_QUEUES_OPTION) != 0)
-			ereport(ERROR,
-					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-					 errmsg("a topic has no option \"%s\"", option->defname)));
-		queues = pg_strtoint64(defGetString(option));
-	}
-	return mq_integer_arg((NullableDatum){Int64GetDatum(queues), false},
-						  MQ_QUEUES_OPTION, 1, MQ_MAX_QUEUES);
-}
-
 bool
 mq_is_our_wrapper(Oid wrapper)
 {
@@ -258,7 +238,10 @@ mq_topic_for_writing(Oid relation)
 							   get_rel_name(relation)),
 						errhint("Use mq_create_topic().")));
 	strlcpy(head.name, get_rel_name(relation), NAMEDATALEN);
-	return mq_register_topic(&head, mq_group_rows(relation, NULL));
+	return mq_register_topic(&head,
+							 mq_setting_ops(
+								 GetForeignTable(relation)->options),
+							 mq_group_rows(relation, NULL));
 }
 
 /* True also for a table that has just gone: the lookup will be repeated. */

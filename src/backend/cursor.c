@@ -11,6 +11,7 @@
 #include "utils/snapmgr.h"
 
 #include "backend/cursor.h"
+#include "log/archive.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -69,6 +70,10 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 		next = mq_queue_min(cursor->topic, cursor->queue);
 		cursor->expired += next - cursor->offset;
 	}
+	else if (found != MQ_FOUND &&
+			 cursor->offset < mq_queue_archived(cursor->topic, cursor->queue))
+		next = mq_archive_skip(cursor->topic, cursor->queue, cursor->offset,
+							   1);
 	cursor->offset = next;
 }
 
@@ -134,30 +139,6 @@ mq_cursor_find(MqCursor *cursor, MqMessage *message)
 	return false;
 }
 
-/* The first offset stored at or after a time, or a damaged one that may be. */
-int64
-mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
-{
-	int64 low = mq_queue_min(topic, queue);
-	int64 high = mq_queue_next(topic, queue);
-
-	while (low < high)
-	{
-		int64 middle = low + (high - low) / 2;
-		int64 probe = middle;
-		TimestampTz found;
-
-		while ((found = mq_time_at_offset(topic, queue, probe)) == DT_NOEND &&
-			   ++probe < high)
-			CHECK_FOR_INTERRUPTS();
-		if (found < time)
-			low = probe + 1;
-		else
-			high = middle;
-	}
-	return low;
-}
-
 /* The end of a queue, short of any message that has yet to commit. */
 int64
 mq_offset_of_latest(MqTopic *topic, int queue)
@@ -166,7 +147,7 @@ mq_offset_of_latest(MqTopic *topic, int queue)
 	uint64 decided = mq_get(&mq_shared->decided);
 	int64 latest = mq_queue_next(topic, queue);
 
-	for (int64 offset = latest - 1; offset >= mq_queue_min(topic, queue);
+	for (int64 offset = latest - 1; offset >= mq_queue_logged(topic, queue);
 		 offset--)
 	{
 		MqMessage message;

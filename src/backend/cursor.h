@@ -32,7 +32,6 @@ extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
-extern int64 mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time);
 extern int64 mq_offset_of_latest(MqTopic *topic, int queue);
 
 #endif

@@ -11,6 +11,7 @@
 
 #include "backend/filter.h"
 #include "compat.h"
+#include "log/reader.h"
 #include "store/hash.h"
 
 /* Of a tag in the database's encoding. */
@@ -66,6 +67,7 @@ mq_message_headers(const MqMessage *message)
 
 	SET_VARSIZE(headers, VARHDRSZ + message->head.headers_length);
 	memcpy(VARDATA(headers), message->headers, message->head.headers_length);
+	mq_confirm_message(message);
 	return headers;
 }
 

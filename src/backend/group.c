@@ -89,6 +89,15 @@ mq_consumer_names(MqTopic *topic, uint64 group)
 	return names;
 }
 
+/* When the newest that has expired was stored.  Format 1 did not keep that. */
+static TimestampTz
+expired_until(MqTopic *topic)
+{
+	if (topic->archive.expired_at != 0)
+		return topic->archive.expired_at;
+	return mq_log_time_at(mq_get(&mq_shared->log_start));
+}
+
 /* Sets *expired if messages of that time may have been in the queue. */
 static int64
 find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
@@ -106,7 +115,7 @@ find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
 		case MQ_SEEK_TIME:
 			offset = mq_offset_at_time(topic, queue, seek->since);
 			if (offset == min && min > 0 &&
-				seek->since <= mq_log_time_at(mq_get(&mq_shared->log_start)))
+				seek->since <= expired_until(topic))
 				*expired = true;
 			return offset;
 		default:

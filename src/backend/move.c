@@ -309,7 +309,11 @@ mq_moves_publish(void)
 	{
 		const Move *move = move_at(number);
 
-		if (is_logged(number) && mq_op_is_published(&move->op))
+		if (!is_logged(number) || !mq_op_is_published(&move->op))
+			continue;
+		if (move->op.kind == MQ_OP_SETTING)
+			mq_topic_set(move->topic, &move->op, move->op.version);
+		else
 			mq_subscribers_apply(&move->topic->subscribers, &move->op,
 								 move->name, move->op.version);
 	}

@@ -88,12 +88,17 @@ deliver_again(Pull *pull, MqChange *change)
 {
 	MqMessage message;
 	MqDamage damage;
+	MqFound found;
 
 	take(pull, change);
-	if (mq_read_pending(pull->topic, &change->delivery.address, &message,
-						&damage) != MQ_FOUND)
+	found = mq_read_pending(pull->topic, &change->delivery.address, &message,
+							&damage);
+
+	/* Without keep_unread, it can be compacted away between pull and nack. */
+	if (found != MQ_FOUND)
 	{
-		mq_meet_damage(&damage);
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
 		change->delivery.state = MQ_NOT_PENDING;
 		return true;
 	}

@@ -37,9 +37,12 @@ unreserve(int code, Datum bytes)
 	mq_area_unreserve(MQ_SHARE_TOPICS, DatumGetUInt64(bytes));
 }
 
-/* A topic from a template database comes with groups (MqGroup pointers). */
+/*
+ * It may come with settings (MqOp pointers) and, from a template database, with
+ * groups (MqGroup pointers).
+ */
 MqTopic *
-mq_register_topic(const MqTopicHead *head, List *groups)
+mq_register_topic(const MqTopicHead *head, List *settings, List *groups)
 {
 	uint64 bytes = mq_area_cost(mq_topic_size(head->queues)) +
 				   list_length(groups) *
@@ -49,6 +52,8 @@ mq_register_topic(const MqTopicHead *head, List *groups)
 	ListCell *cell;
 
 	initStringInfo(&ops);
+	foreach(cell, settings)
+		mq_op_add(&ops, lfirst(cell), "");
 	foreach(cell, groups)
 	{
 		const MqGroup *group = lfirst(cell);

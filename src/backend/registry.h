@@ -9,7 +9,8 @@
 
 #include "log/topic.h"
 
-extern MqTopic *mq_register_topic(const MqTopicHead *head, List *groups);
+extern MqTopic *mq_register_topic(const MqTopicHead *head, List *settings,
+								  List *groups);
 extern List *mq_store_topics(Oid database);
 extern void mq_forget_now(List *topics);
 

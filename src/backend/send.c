@@ -10,6 +10,7 @@
 
 #include "backend/buffer.h"
 #include "backend/filter.h"
+#include "backend/quota.h"
 #include "backend/send.h"
 #include "backend/xact.h"
 #include "log/request.h"
@@ -109,7 +110,7 @@ check_limits(uint64 more_bytes)
 									   MQ_MEGABYTE),
 				 (unsigned long long) (more_bytes / 1024)),
 			 errhint(
-				 "See in mq_status whether a group holds old files. Free space, change the setting, or lower mqstore.retention and call mq_expire().")));
+				 "See in mq_status whether a group keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().")));
 }
 
 /* It must still fit into a file when it is appended again, with a route. */
@@ -153,6 +154,8 @@ mq_send_message(MqTopic *topic, MqSend *send)
 	if (buffered == 0 ||
 		buffered / CHECK_EVERY_BYTES != (buffered + size) / CHECK_EVERY_BYTES)
 		check_limits(buffered + size);
+	if (unlikely(mq_topic_max_bytes(topic) > 0) && !delayed)
+		mq_check_quota(topic, size - sizeof(MqRoute), buffered);
 
 	if (!send->has_id)
 		make_id(&head->id, now);

@@ -17,6 +17,7 @@
 
 #include "backend/registry.h"
 #include "backend/verify.h"
+#include "backend/verify_archive.h"
 #include "log/queue.h"
 #include "log/fate.h"
 #include "log/holes.h"
@@ -148,8 +149,8 @@ verify_agreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
 	MqFileQueue files = mq_queue_files(topic, queue);
 	MqDamage damage;
 
-	/* Below its first offset a queue gets no more holes. */
-	if (!problem || offset < mq_queue_min(topic, queue))
+	/* An entry that has expired or been archived gets no more holes. */
+	if (!problem || offset < mq_queue_logged(topic, queue))
 		return;
 	mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES, problem, &damage);
 	report(verify, &damage);
@@ -179,7 +180,8 @@ verify_queue(Verify *verify, MqTopic *topic, int queue)
 	int64 end = mq_queue_next(topic, queue);
 	uint64 known_start = mq_get(&mq_shared->log_start);
 
-	for (int64 offset = mq_queue_min(topic, queue); offset < end; offset++)
+	for (int64 offset = mq_queue_logged(topic, queue); offset < end;
+		 offset = Max(offset + 1, mq_queue_logged(topic, queue)))
 	{
 		const MqRecord *record;
 		MqEntry entry;
@@ -282,6 +284,14 @@ verify_outcome(const MqRecord *record, void *verify)
 }
 
 static void
+archive_checked(const MqDamage *damage, uint64 bytes, void *verify)
+{
+	if (damage)
+		report(verify, damage);
+	advance(verify, bytes);
+}
+
+static void
 verify_files(Verify *verify)
 {
 	ListCell *cell;
@@ -296,6 +306,7 @@ verify_files(Verify *verify)
 
 		mq_foreach_queue(q, topic)
 			verify_queue(verify, topic, q);
+		mq_verify_archive(topic, archive_checked, verify);
 		mq_each_prepared(topic, verify_outcome, verify);
 	}
 	mq_each_undecided(verify_outcome, verify);

@@ -8,13 +8,14 @@
  */
 #include "postgres.h"
 
-#include "access/xlog.h"
 #include "miscadmin.h"
 
 #include "fault.h"
 #include "log/apply.h"
+#include "log/discard.h"
 #include "log/times.h"
 #include "log/topic.h"
+#include "log/usage.h"
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
@@ -49,30 +50,10 @@ topic_with_queue(uint32 id, int queue)
 	return topic && queue < topic->head.queues ? topic : NULL;
 }
 
-/* A hole cannot be taken back, so its record has to be durable first. */
-static void
-punch(MqTopic *topic, int queue, int64 offset, int64 count, XLogRecPtr lsn)
+static MqPunch
+punch_of(const MqOp *op)
 {
-	MqFileQueue files = mq_queue_files(topic, queue);
-	int64 end = Min(offset + count, mq_queue_next(topic, queue));
-
-	XLogFlush(lsn);
-	LWLockAcquire(&mq_shared->hole_lock, LW_EXCLUSIVE);
-	for (offset = Max(offset, mq_queue_min(topic, queue)); offset < end;
-		 offset++)
-		mq_entry_punch(&files, offset);
-	LWLockRelease(&mq_shared->hole_lock);
-}
-
-static void
-uncount(MqTopic *topic, int number, int64 offset, int64 count, int64 bytes)
-{
-	MqQueue *queue = mq_queue(topic, number);
-
-	if (offset < mq_queue_min(topic, number))
-		return;
-	queue->messages = Max(queue->messages - count, 0);
-	queue->bytes = Max(queue->bytes - bytes, 0);
+	return (MqPunch){op->queue, op->offset, op->value, op->id, false};
 }
 
 static void
@@ -92,9 +73,11 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	mq_entry_write(&files, record->offset, &entry);
 	if (retires)
 	{
-		punch(topic, route->source_queue, route->source_offset, 1, lsn);
-		uncount(topic, route->source_queue, route->source_offset, 1,
-				route->source_size);
+		MqPunch source = {route->source_queue, route->source_offset, 1,
+						  route->source_size, true};
+
+		mq_punch(topic, &source, lsn);
+		mq_uncount(topic, &source);
 	}
 
 	queue = mq_queue(topic, record->queue);
@@ -123,6 +106,7 @@ apply_to_topic(MqTopic *topic, const MqOp *op)
 {
 	if (op->kind == MQ_OP_DROP_TOPIC)
 	{
+		mq_discard_topic(topic);
 		mq_topic_drop(topic);
 		mq_mark_wanted = true;
 		return;
@@ -136,13 +120,18 @@ apply_to_topic(MqTopic *topic, const MqOp *op)
 static void
 apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 {
+	MqPunch holes = punch_of(op);
+
 	switch (mq_op_rules(op->kind)->target)
 	{
 		case MQ_ON_ENTRIES:
-			punch(topic, op->queue, op->offset, op->value, lsn);
+			mq_punch(topic, &holes, lsn);
 			break;
 		case MQ_ON_TOPIC:
 			apply_to_topic(topic, op);
+			break;
+		case MQ_ON_SETTING:
+			mq_topic_set(topic, op, version);
 			break;
 		case MQ_ON_SUBSCRIBER:
 		case MQ_ON_BOOKMARK:
@@ -165,9 +154,10 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 	mq_foreach_op(op, record)
 	{
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
+		MqPunch holes = punch_of(op);
 
 		if (topic && op->kind == MQ_OP_HOLE)
-			uncount(topic, op->queue, op->offset, op->value, op->id);
+			mq_uncount(topic, &holes);
 	}
 }
 
@@ -194,6 +184,8 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 
 	if (mq_record_is_queued(record))
 		apply_queued(record, lsn);
+	else if (record->type == MQ_RECORD_COPY)
+		mq_note_garbage(record->position, record->position + 1);
 	else if (record->type == MQ_RECORD_TOPIC)
 		apply_topic(record);
 	else if (settled)
@@ -217,6 +209,8 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 void
 mq_apply(char *data, size_t length, XLogRecPtr lsn)
 {
+	MqFileUsage *usage = mq_usage_at(((MqRecord *) data)->position);
+
 	Assert(!LWLockHeldByMe(&mq_shared->append_lock));
 	Assert(mq_file_is_writer() && CritSectionCount == 0);
 	Assert(length > 0 &&
@@ -230,6 +224,8 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 		if (record->position < done)
 			continue;
 		apply_record(record, lsn);
+		if (mq_record_is_queued(record) || record->type == MQ_RECORD_COPY)
+			mq_usage_add(&usage->live, record->size);
 		done = mq_commitlog_after(record);
 	}
 

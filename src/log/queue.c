@@ -1,23 +1,28 @@
 /*
  * queue.c
- *	  Reading a queue's files while the writer is changing them.
+ *	  Reading a queue, in either tier, while the writer is changing it.
  *
  * Readers take no lock.  What looks damaged may be a hole half written or a
- * file that has just expired, so both are ruled out before it is called that.
+ * file that has just expired or been archived, so those are ruled out before
+ * it is called that.
  */
 #include "postgres.h"
 
+#include "log/archive.h"
 #include "log/queue.h"
 #include "store/commitlog.h"
 
-MqFound
-mq_queue_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
-			   MqDamage *damage)
+#define ENTRIES_PER_MEASURE 1024
+
+/* An offset that has no entry any more gives MQ_FOUND_EXPIRED. */
+static MqFound
+read_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
+		   MqDamage *damage)
 {
 	MqFileQueue files = mq_queue_files(topic, queue);
 	bool sound;
 
-	if (offset < mq_queue_min(topic, queue))
+	if (offset < mq_queue_logged(topic, queue))
 		return MQ_FOUND_EXPIRED;
 	sound = mq_entry_read(&files, offset, entry, damage);
 	if (unlikely(!sound))
@@ -28,8 +33,46 @@ mq_queue_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 	}
 	if (sound)
 		return entry->size > 0 ? MQ_FOUND : MQ_FOUND_HOLE;
-	return offset < mq_queue_min(topic, queue) ? MQ_FOUND_EXPIRED :
-												 MQ_FOUND_DAMAGE;
+	return offset < mq_queue_logged(topic, queue) ? MQ_FOUND_EXPIRED :
+													MQ_FOUND_DAMAGE;
+}
+
+static bool
+is_archived(MqTopic *topic, int queue, int64 offset)
+{
+	return offset < mq_queue_archived(topic, queue) &&
+		   offset >= mq_queue_min(topic, queue);
+}
+
+/* The archive drops what has expired, and that must not pass for a hole. */
+static MqFound
+unless_expired(MqTopic *topic, int queue, int64 offset, MqFound found)
+{
+	return found != MQ_FOUND && offset < mq_queue_min(topic, queue) ?
+			   MQ_FOUND_EXPIRED :
+			   found;
+}
+
+static MqFound
+read_archived(MqTopic *topic, int queue, int64 offset, const MqRecord **record,
+			  MqDamage *damage)
+{
+	return unless_expired(topic, queue, offset,
+						  mq_archive_read(topic, queue, offset, false, record,
+										  damage));
+}
+
+MqFound
+mq_queue_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
+			   MqDamage *damage)
+{
+	MqFound found = read_entry(topic, queue, offset, entry, damage);
+
+	if (found != MQ_FOUND_EXPIRED || !is_archived(topic, queue, offset))
+		return found;
+	return unless_expired(topic, queue, offset,
+						  mq_archive_entry(topic, queue, offset, entry,
+										   damage));
 }
 
 /* The record of an entry that mq_queue_entry() found. */
@@ -42,9 +85,13 @@ mq_queue_record(MqTopic *topic, int queue, int64 offset, const MqEntry *entry,
 	MqDamage ignored;
 	MqFound found;
 
+	if (offset < mq_queue_archived(topic, queue))
+		return read_archived(topic, queue, offset, record, damage);
 	*record = mq_entry_record(&files, offset, entry, damage);
 	if (likely(*record != NULL))
 		return MQ_FOUND;
+	if (offset < mq_queue_archived(topic, queue))
+		return read_archived(topic, queue, offset, record, damage);
 
 	LWLockAcquire(&mq_shared->hole_lock, LW_SHARED);
 	LWLockRelease(&mq_shared->hole_lock);
@@ -65,12 +112,70 @@ mq_queue_read(MqTopic *topic, int queue, int64 offset, const MqRecord **record,
 			  MqDamage *damage)
 {
 	MqEntry entry;
-	MqFound found = mq_queue_entry(topic, queue, offset, &entry, damage);
+	MqFound found = read_entry(topic, queue, offset, &entry, damage);
 
 	*record = NULL;
+	if (found == MQ_FOUND_EXPIRED && is_archived(topic, queue, offset))
+		return read_archived(topic, queue, offset, record, damage);
 	if (found != MQ_FOUND)
 		return found;
 	return mq_queue_record(topic, queue, offset, &entry, record, damage);
+}
+
+/* Whether there is a message at an offset, or damage.  Reads no record. */
+bool
+mq_queue_has(MqTopic *topic, int queue, int64 offset)
+{
+	MqEntry entry;
+	MqDamage ignored;
+	MqFound found = read_entry(topic, queue, offset, &entry, &ignored);
+
+	if (found != MQ_FOUND_EXPIRED)
+		return found != MQ_FOUND_HOLE;
+	return is_archived(topic, queue, offset) &&
+		   mq_archive_has(topic, queue, offset);
+}
+
+/*
+ * From an offset that gave no message, the next in a direction (1 or -1) that
+ * may.  A compacted archive can have millions of offsets in between.
+ */
+int64
+mq_queue_skip(MqTopic *topic, int queue, int64 offset, int direction)
+{
+	if (is_archived(topic, queue, offset))
+		return mq_archive_skip(topic, queue, offset, direction);
+	return direction > 0 ? Max(offset + 1, mq_queue_min(topic, queue)) :
+						   offset - 1;
+}
+
+/*
+ * Add some of the messages from an offset up to an end to an amount, and
+ * return where to go on.  Reads no record, and does not count the damaged.
+ */
+int64
+mq_queue_measure(MqTopic *topic, int queue, int64 offset, int64 end,
+				 MqAmount *amount)
+{
+	if (offset < mq_queue_min(topic, queue))
+		return Min(mq_queue_min(topic, queue), end);
+	if (offset < mq_queue_archived(topic, queue))
+		return mq_archive_measure(topic, queue, offset, end, amount);
+	for (end = Min(end, offset + ENTRIES_PER_MEASURE); offset < end; offset++)
+	{
+		MqEntry entry;
+		MqDamage ignored;
+		MqFound found = read_entry(topic, queue, offset, &entry, &ignored);
+
+		if (found == MQ_FOUND_EXPIRED)
+			break;
+		if (found == MQ_FOUND_DAMAGE)
+			continue;
+		amount->end = offset + 1;
+		amount->messages += found == MQ_FOUND;
+		amount->bytes += entry.size;
+	}
+	return offset;
 }
 
 /* The worker has nobody to raise an error to, so it leaves word for consumers. */

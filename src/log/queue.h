@@ -1,19 +1,11 @@
 /*
  * queue.h
- *	  Reading a queue's files while the writer is changing them.
+ *	  Reading a queue, in either tier, while the writer is changing it.
  */
 #ifndef MQ_QUEUE_H
 #define MQ_QUEUE_H
 
 #include "log/topic.h"
-
-typedef enum MqFound
-{
-	MQ_FOUND,
-	MQ_FOUND_HOLE,
-	MQ_FOUND_EXPIRED,
-	MQ_FOUND_DAMAGE
-} MqFound;
 
 extern MqFound mq_queue_entry(MqTopic *topic, int queue, int64 offset,
 							  MqEntry *entry, MqDamage *damage);
@@ -22,6 +14,11 @@ extern MqFound mq_queue_record(MqTopic *topic, int queue, int64 offset,
 							   MqDamage *damage);
 extern MqFound mq_queue_read(MqTopic *topic, int queue, int64 offset,
 							 const MqRecord **record, MqDamage *damage);
+extern bool mq_queue_has(MqTopic *topic, int queue, int64 offset);
+extern int64 mq_queue_skip(MqTopic *topic, int queue, int64 offset,
+						   int direction);
+extern int64 mq_queue_measure(MqTopic *topic, int queue, int64 offset,
+							  int64 end, MqAmount *amount);
 extern const MqRecord *mq_queue_waiting_record(MqTopic *topic, int queue,
 											   int64 offset);
 extern void mq_note_loss(MqTopic *topic, const MqDamage *damage);

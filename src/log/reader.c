@@ -7,6 +7,9 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
+
+#include "log/archive.h"
 #include "log/reader.h"
 #include "settings.h"
 #include "store/commitlog.h"
@@ -32,33 +35,74 @@ mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
 	return found;
 }
 
+/* Whatever its state: it is there until its copy has been made. */
+static MqFound
+read_archived_pending(MqTopic *topic, const MqAddress *address,
+					  const MqRecord **record, MqDamage *damage)
+{
+	MqFound found = MQ_FOUND_HOLE;
+
+	if (address->queue >= 0 &&
+		address->offset < mq_queue_archived(topic, address->queue))
+		found = mq_archive_read(topic, address->queue, address->offset, true,
+								record, damage);
+	if (found == MQ_FOUND_DAMAGE ||
+		(found == MQ_FOUND && (*record)->position == address->position))
+		return found;
+	mq_commitlog_damage(address->position, "the file has expired", damage);
+	return MQ_FOUND_EXPIRED;
+}
+
 /*
  * A pending message, which may have outlived its queue entry.  If it has
  * expired at this address, the worker has copied it to another.
  */
 MqFound
+mq_read_pending_record(MqTopic *topic, const MqAddress *address,
+					   const MqRecord **record, MqDamage *damage)
+{
+	if (address->position < mq_get(&mq_shared->log_start))
+		return read_archived_pending(topic, address, record, damage);
+	*record = mq_commitlog_read(address->position, damage);
+	if (!*record)
+		return address->position < mq_get(&mq_shared->log_start) ?
+				   read_archived_pending(topic, address, record, damage) :
+				   MQ_FOUND_DAMAGE;
+	if ((*record)->flags & MQ_ERASED)
+		return read_archived_pending(topic, address, record, damage);
+	if ((*record)->type == MQ_RECORD_MESSAGE ||
+		(*record)->type == MQ_RECORD_COPY)
+		return MQ_FOUND;
+	mq_commitlog_damage(address->position, "the record is no message", damage);
+	return MQ_FOUND_DAMAGE;
+}
+
+MqFound
 mq_read_pending(MqTopic *topic, const MqAddress *address, MqMessage *message,
 				MqDamage *damage)
 {
-	const MqRecord *record = NULL;
+	const MqRecord *record;
+	MqFound found = mq_read_pending_record(topic, address, &record, damage);
 
-	(void) topic;
-	if (address->position >= mq_get(&mq_shared->log_start))
-		record = mq_commitlog_read(address->position, damage);
-	else
-		mq_commitlog_damage(address->position, "the file has expired", damage);
-	if (record && record->type != MQ_RECORD_MESSAGE &&
-		record->type != MQ_RECORD_COPY)
-		mq_commitlog_damage(address->position, "the record is no message",
-							damage);
-	else if (record)
-	{
+	if (found == MQ_FOUND)
 		mq_record_message(record, message);
-		return MQ_FOUND;
-	}
-	return address->position >= mq_get(&mq_shared->log_start) ?
-			   MQ_FOUND_DAMAGE :
-			   MQ_FOUND_EXPIRED;
+	return found;
+}
+
+/*
+ * Call after copying any part of a message that was read, and before using the
+ * copy: one that has gone since may have been overwritten where it stands.
+ */
+void
+mq_confirm_message(const MqMessage *message)
+{
+	pg_read_barrier();
+	if (unlikely(
+			message->record_flags &&
+			(*(const volatile uint8 *) message->record_flags & MQ_ERASED)))
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("a message was erased while it was being read"),
+						errhint("It has expired or was removed. Try again.")));
 }
 
 /*
@@ -72,6 +116,8 @@ mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end,
 	MqEntry next;
 	MqDamage ignored;
 
+	if (offset < mq_queue_archived(topic, queue))
+		return;
 	mq_commitlog_read_ahead(entry->position, mq_get(&mq_shared->applied));
 	if (offset + 1 < end &&
 		mq_queue_entry(topic, queue, offset + 1, &next, &ignored) == MQ_FOUND)
@@ -88,13 +134,17 @@ mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,
 {
 	MqFileQueue files;
 
-	if (entry->position >= mq_get(&mq_shared->trusted))
+	if (entry->position >= mq_get(&mq_shared->trusted) ||
+		offset < mq_queue_archived(topic, queue))
 		return true;
 	files = mq_queue_files(topic, queue);
 	return mq_entry_is_confirmed(&files, offset, entry);
 }
 
-/* When the entry at an offset was stored, hole or not; DT_NOEND if unknown. */
+/*
+ * When the entry at an offset was stored, hole or not; DT_NOEND if unknown.
+ * For one that the archive has dropped, it is the time of the next.
+ */
 TimestampTz
 mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
 {
@@ -102,6 +152,14 @@ mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
 	MqDamage ignored;
 	const MqRecord *record = NULL;
 
+	if (offset < mq_queue_archived(topic, queue))
+	{
+		TimestampTz time = mq_archive_time(topic, queue, offset);
+
+		offset = mq_queue_archived(topic, queue);
+		if (time != DT_NOEND || offset == mq_queue_next(topic, queue))
+			return time;
+	}
 	switch (mq_queue_entry(topic, queue, offset, &entry, &ignored))
 	{
 		case MQ_FOUND:
@@ -115,4 +173,44 @@ mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
 			break;
 	}
 	return record ? record->stored_at : DT_NOEND;
+}
+
+/* Among a range of consumequeue entries. */
+static int64
+search_by_time(MqTopic *topic, int queue, int64 low, int64 high,
+			   TimestampTz time)
+{
+	while (low < high)
+	{
+		int64 middle = low + (high - low) / 2;
+		int64 probe = middle;
+		TimestampTz found;
+
+		while ((found = mq_time_at_offset(topic, queue, probe)) == DT_NOEND &&
+			   ++probe < high)
+			CHECK_FOR_INTERRUPTS();
+		if (found < time)
+			low = probe + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+/* The first offset stored at or after a time, or a damaged one that may be. */
+int64
+mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
+{
+	int64 min = mq_queue_min(topic, queue);
+	int64 logged = mq_queue_logged(topic, queue);
+
+	if (min < logged)
+	{
+		int64 offset = mq_archive_offset_at(topic, queue, time);
+
+		if (offset < logged)
+			return Max(offset, min);
+	}
+	return search_by_time(topic, queue, logged, mq_queue_next(topic, queue),
+						  time);
 }

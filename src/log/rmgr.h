@@ -1,6 +1,6 @@
 /*
  * rmgr.h
- *	  The store's two WAL records.
+ *	  The store's WAL records.
  */
 #ifndef MQ_RMGR_H
 #define MQ_RMGR_H
@@ -15,5 +15,11 @@
 
 #define MQ_WAL_APPEND 0x00 /* commitlog records, all within one file */
 #define MQ_WAL_MARK 0x10   /* an MqImage */
+
+/* These have the second id too.  See upkeep.c. */
+#define MQ_WAL_FILE 0x20	/* bytes of a segment or of a list */
+#define MQ_WAL_PUBLISH 0x30 /* a topic's new list */
+#define MQ_WAL_EXPIRE 0x40	/* a queue's new first offset */
+#define MQ_WAL_ERASE 0x50	/* positions of records to overwrite */
 
 #endif

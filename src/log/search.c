@@ -3,14 +3,16 @@
  *	  Finding a topic's messages by id or key, newest first.
  *
  * First comes the end of the commitlog that the index has not reached, then
- * each index file.  All that must be kept is the last position tried: when
- * the set of files changes, the search simply starts again below it.
+ * each index file, then the archive.  All that must be kept is the last
+ * position tried: when the set of files changes, the search simply starts
+ * again below it.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "log/archive_search.h"
 #include "log/reader.h"
 #include "log/request.h"
 #include "log/search.h"
@@ -42,6 +44,8 @@ struct MqSearch
 	int file;	   /* in the chain; -1 when there are no more */
 	bool in_file;  /* else its slot has yet to be read */
 	uint32 number; /* the next entry */
+
+	MqArchiveSearch archive; /* has a topic once the commitlog is done with */
 };
 
 /* Shared by this process's searches. */
@@ -123,7 +127,7 @@ is_wanted(const MqSearch *search, const MqRecord *record)
 {
 	MqMessage message;
 
-	if (record->topic != search->topic->id ||
+	if (record->topic != search->topic->id || (record->flags & MQ_ERASED) ||
 		record->type != MQ_RECORD_MESSAGE || record->queue < 0 ||
 		record->queue >= search->topic->head.queues)
 		return false;
@@ -260,6 +264,13 @@ next_candidate(MqSearch *search, uint64 *position)
 }
 
 static bool
+is_in_time_and_wanted(const MqSearch *search, const MqRecord *record)
+{
+	return is_wanted(search, record) && record->stored_at >= search->since &&
+		   record->stored_at < search->until;
+}
+
+static bool
 examine(MqSearch *search, uint64 position, MqMessage *message)
 {
 	MqDamage damage;
@@ -268,11 +279,13 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	MqEntry entry;
 	MqFound found;
 
-	if (!record && position >= mq_get(&mq_shared->log_start))
+	/* If its file has just gone, the archive may have it. */
+	if (!record && position < mq_get(&mq_shared->log_start))
+		return false;
+	search->before = position;
+	if (!record)
 		mq_meet_damage(&damage);
-	if (!record || !is_wanted(search, record) ||
-		record->stored_at < search->since ||
-		record->stored_at >= search->until)
+	if (!record || !is_in_time_and_wanted(search, record))
 		return false;
 	mq_record_message(record, message);
 
@@ -284,6 +297,27 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	return found == MQ_FOUND;
 }
 
+static bool
+next_archived(MqSearch *search, MqMessage *message)
+{
+	const MqRecord *record;
+	MqDamage damage;
+	MqFound found;
+
+	while ((found = mq_archive_search(&search->archive, &record, &damage)) !=
+		   MQ_FOUND_EXPIRED)
+	{
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		else if (is_in_time_and_wanted(search, record))
+		{
+			mq_record_message(record, message);
+			return true;
+		}
+	}
+	return false;
+}
+
 /*
  * Read the next older message that has the key and is in its queue.  Its
  * sender may still be running, or have aborted since the last verdict.
@@ -293,11 +327,15 @@ mq_search_next(MqSearch *search, MqMessage *message)
 {
 	uint64 position;
 
-	while (next_candidate(search, &position))
-	{
-		search->before = position;
+	while (!search->archive.topic && next_candidate(search, &position) &&
+		   position >= mq_get(&mq_shared->log_start))
 		if (examine(search, position, message))
 			return true;
-	}
-	return false;
+	if (!search->archive.topic)
+		search->archive = (MqArchiveSearch){.topic = search->topic,
+											.hash = search->hash,
+											.since = search->since,
+											.until = search->until,
+											.before = search->before};
+	return next_archived(search, message);
 }

@@ -53,9 +53,9 @@ init_shared(MqShared *s)
 		{&s->reserved,		  &s->log_start,	 &s->decided,
 		 &s->applied,		  &s->allocated,	 &s->flushed,
 		 &s->trusted,		  &s->derived_bytes, &s->free_bytes,
-		 &s->indexed,		  &s->index_version, &s->registry_version,
+		 &s->indexed,		  &s->index_version, &s->topics_version,
 		 &s->file_generation, &s->ring_waits};
-	LWLock *const locks[] = {&s->hole_lock, &s->index_lock, &s->registry_lock,
+	LWLock *const locks[] = {&s->hole_lock, &s->index_lock, &s->topics_lock,
 							 &s->load_lock};
 
 	memset(s, 0, sizeof(MqShared));

@@ -19,7 +19,7 @@
 #include "storage/spin.h"
 
 #include "shmem/area.h"
-#include "store/layout.h"
+#include "store/image.h"
 
 /* Holds the largest record. */
 #define MQ_RING_BYTES ((uint64) 32 * 1024 * 1024)
@@ -98,7 +98,7 @@ typedef struct MqShared
 	pg_atomic_uint64 allocated;
 	pg_atomic_uint64 flushed;
 	pg_atomic_uint64 trusted;		  /* this server wrote all from here on */
-	pg_atomic_uint64 derived_bytes;	  /* of consumequeue and index */
+	pg_atomic_uint64 derived_bytes;	  /* of consumequeue, index and archive */
 	pg_atomic_uint64 free_bytes;	  /* on the filesystem */
 	pg_atomic_uint64 file_generation; /* grows when files go or are replaced */
 	pg_atomic_uint32 apply_failing;
@@ -111,6 +111,11 @@ typedef struct MqShared
 	bool has_prepared;	 /* some prepared transaction has sent */
 	bool was_opened;	 /* by a worker, since the server started */
 
+	/* For the writer alone: see usage.c. */
+	MqUpkeepImage upkeep;
+	MqGarbage fresh_garbage; /* since the worker last began to erase */
+	MqFileUsage usage[MQ_USAGE_FILES];
+
 	/* Held while holes are written, so that a reader can look again. */
 	LWLock hole_lock;
 
@@ -121,8 +126,8 @@ typedef struct MqShared
 	uint64 last_index_name; /* 0 for none */
 	char writer_padding[PG_CACHE_LINE_SIZE];
 
-	LWLock registry_lock;
-	pg_atomic_uint64 registry_version;
+	LWLock topics_lock;
+	pg_atomic_uint64 topics_version;
 	uint64 topic_drops; /* the changes of version that were not additions */
 	dsa_pointer topics; /* a list, newest first */
 	dsa_pointer dropped_topics; /* those that are still pinned */

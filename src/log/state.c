@@ -10,9 +10,11 @@
 #include "utils/timestamp.h"
 
 #include "log/apply.h"
+#include "log/archive_state.h"
 #include "log/indexer.h"
 #include "log/state.h"
 #include "log/topic.h"
+#include "log/usage.h"
 #include "store/checkpoint.h"
 #include "store/directory.h"
 
@@ -37,6 +39,7 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 
 		append_struct(buffer, queue);
 	}
+	mq_archive_capture(buffer, topic);
 	image.subscribers = mq_subscribers_capture(&topic->subscribers, buffer);
 	memcpy(buffer->data + image_at, &image, sizeof(image));
 	mq_section_end(buffer, start);
@@ -58,6 +61,7 @@ mq_state_capture(void)
 
 	initStringInfo(&buffer);
 	append_struct(&buffer, image);
+	mq_usage_capture(&buffer);
 	mq_foreach_topic(topic)
 	{
 		capture_topic(&buffer, topic);
@@ -71,6 +75,7 @@ restore_topic(MqTopic *topic, const MqTopicImage *image)
 {
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 	topic->head = image->head;
+	mq_archive_restore(topic, image);
 	mq_foreach_queue(q, topic)
 	{
 		const MqQueueImage *from = mq_image_queue(image, q);
@@ -132,6 +137,7 @@ mq_state_restore(const MqImage *image)
 		restore_topic(topic, from);
 	}
 
+	mq_usage_restore(image);
 	mq_shared->next_topic_id = image->next_topic_id;
 	mq_shared->last_stored_at = image->last_stored_at;
 	mq_publish(&mq_shared->log_start, image->log_start);

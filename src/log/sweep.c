@@ -10,6 +10,7 @@
 
 #include "fault.h"
 #include "log/apply.h"
+#include "log/archive_state.h"
 #include "log/indexer.h"
 #include "log/sweep.h"
 #include "log/topic.h"
@@ -25,7 +26,7 @@ delete_expired_entries(MqTopic *topic)
 	mq_foreach_queue(q, topic)
 	{
 		MqFileQueue files = mq_queue_files(topic, q);
-		int64 min = mq_queue_min(topic, q);
+		int64 min = mq_queue_logged(topic, q);
 		int64 expired_files = min / mq_geometry->queue_file_entries;
 
 		if (expired_files == mq_queue(topic, q)->swept_files)
@@ -60,19 +61,19 @@ topic_id_of(const char *name)
 
 /* Does not yield: a topic dropped meanwhile would still be in the mark. */
 static List *
-list_dropped_topics(void)
+list_dropped_topics(const char *directory)
 {
 	List *paths = NIL;
 	ListCell *cell;
 
-	foreach(cell, mq_list_directory(MQ_QUEUE_DIR))
+	foreach(cell, mq_list_directory(directory))
 	{
 		const char *name = lfirst(cell);
 		uint32 id = topic_id_of(name);
 		MqTopic *topic = mq_topic_by_id(id);
 
 		if (id != 0 && !(topic && strcmp(topic->dir, name) == 0))
-			paths = lappend(paths, psprintf(MQ_QUEUE_DIR "/%s", name));
+			paths = lappend(paths, psprintf("%s/%s", directory, name));
 	}
 	return paths;
 }
@@ -86,7 +87,8 @@ is_of_dropped_topic(MqFileKey key)
 static bool
 delete_dropped_topics(void)
 {
-	List *paths = list_dropped_topics();
+	List *paths = list_concat(list_dropped_topics(MQ_QUEUE_DIR),
+							  list_dropped_topics(MQ_ARCHIVE_DIR));
 	ListCell *cell;
 
 	if (paths != NIL)
@@ -122,6 +124,8 @@ mq_sweep_files(void)
 	mq_foreach_topic(topic)
 	{
 		any |= delete_expired_entries(topic);
+		if (!topic->archive.is_swept)
+			any |= mq_archive_sweep(topic);
 		mq_yield();
 	}
 	if (any)
@@ -143,15 +147,17 @@ void
 mq_measure_derived_files(void)
 {
 	int64 entries = 0;
+	uint64 archives = 0;
 
 	mq_foreach_topic(topic)
 	{
 		mq_foreach_queue(q, topic)
-			entries += mq_queue_next(topic, q) - mq_queue_min(topic, q) +
-					   mq_queue_min(topic, q) %
+			entries += mq_queue_next(topic, q) - mq_queue_logged(topic, q) +
+					   mq_queue_logged(topic, q) %
 						   mq_geometry->queue_file_entries;
+		archives += topic->archive.disk_bytes;
 		mq_yield();
 	}
 	mq_publish(&mq_shared->derived_bytes,
-			   entries * MQ_ENTRY_BYTES + mq_indexer_bytes());
+			   entries * MQ_ENTRY_BYTES + mq_indexer_bytes() + archives);
 }

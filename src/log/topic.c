@@ -164,11 +164,11 @@ learn_all(MqTopic *first)
 	qsort(by_relation, count, sizeof(Known), compare_known);
 }
 
-/* The caller holds the registry lock, or is the writer. */
+/* The caller holds topics_lock, or is the writer. */
 static void
 refresh(void)
 {
-	uint64 version = mq_get(&mq_shared->registry_version);
+	uint64 version = mq_get(&mq_shared->topics_version);
 	MqTopic *first;
 
 	if (likely(version == known_version))
@@ -236,6 +236,8 @@ init_counters(MqTopic *topic)
 {
 	pg_atomic_init_u32(&topic->wants_room, 0);
 	pg_atomic_init_u64(&topic->appended, 0);
+	pg_atomic_init_u64(&topic->archive.list, 0);
+	pg_atomic_init_u64(&topic->spare_bytes, 0);
 	pg_atomic_init_u32(&topic->pins, 0);
 	pg_atomic_init_u32(&topic->waiters, 0);
 	pg_atomic_init_u32(&topic->wakeups, 0);
@@ -247,6 +249,7 @@ init_counters(MqTopic *topic)
 	{
 		pg_atomic_init_u64(&mq_queue(topic, q)->min_offset, 0);
 		pg_atomic_init_u64(&mq_queue(topic, q)->next_offset, 0);
+		pg_atomic_init_u64(&mq_queue(topic, q)->archived, 0);
 		pg_atomic_init_u64(&mq_queue_tail(topic, q)->assigned, 0);
 		pg_atomic_init_u64(&mq_queue_tail(topic, q)->room, 0);
 		pg_atomic_init_u64(&mq_queue_tail(topic, q)->wanted, 0);
@@ -282,13 +285,13 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 						mq_shared->group_tranche);
 	init_counters(topic);
 
-	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
+	LWLockAcquire(&mq_shared->topics_lock, LW_EXCLUSIVE);
 	topic->next = mq_shared->topics;
 	if (next)
 		next->previous = pointer;
 	mq_shared->topics = pointer;
-	pg_atomic_fetch_add_u64(&mq_shared->registry_version, 1);
-	LWLockRelease(&mq_shared->registry_lock);
+	pg_atomic_fetch_add_u64(&mq_shared->topics_version, 1);
+	LWLockRelease(&mq_shared->topics_lock);
 	return topic;
 }
 
@@ -303,15 +306,15 @@ mq_topic_drop(MqTopic *topic)
 
 	Assert(mq_area_address(pointer) == topic);
 	refresh();
-	LWLockAcquire(&mq_shared->registry_lock, LW_EXCLUSIVE);
+	LWLockAcquire(&mq_shared->topics_lock, LW_EXCLUSIVE);
 	*link = topic->next;
 	if (next)
 		next->previous = topic->previous;
 	topic->next = mq_shared->dropped_topics;
 	mq_shared->dropped_topics = pointer;
 	known_drops = ++mq_shared->topic_drops;
-	known_version = pg_atomic_add_fetch_u64(&mq_shared->registry_version, 1);
-	LWLockRelease(&mq_shared->registry_lock);
+	known_version = pg_atomic_add_fetch_u64(&mq_shared->topics_version, 1);
+	LWLockRelease(&mq_shared->topics_lock);
 
 	/* One verdict may drop thousands: do not sort the rest for each. */
 	remove_known(by_id, topic);
@@ -355,13 +358,13 @@ mq_topics_free_dropped(void)
 	}
 }
 
-/* The caller holds the registry lock. */
+/* The caller holds topics_lock. */
 static MqTopic *
 pin(MqTopic *topic)
 {
 	int count = pinned.count;
 
-	Assert(LWLockHeldByMe(&mq_shared->registry_lock));
+	Assert(LWLockHeldByMe(&mq_shared->topics_lock));
 	if (!pin_context)
 		pin_context = AllocSetContextCreate(TopMemoryContext, "mqstore pins",
 											ALLOCSET_SMALL_SIZES);
@@ -376,9 +379,9 @@ mq_topic_pin(Oid database, Oid relation)
 {
 	MqTopic *topic;
 
-	LWLockAcquire(&mq_shared->registry_lock, LW_SHARED);
+	LWLockAcquire(&mq_shared->topics_lock, LW_SHARED);
 	topic = pin(mq_topic_by_relation(database, relation));
-	LWLockRelease(&mq_shared->registry_lock);
+	LWLockRelease(&mq_shared->topics_lock);
 	return topic;
 }
 
@@ -387,9 +390,9 @@ mq_topic_pin_after(uint32 id)
 {
 	MqTopic *topic;
 
-	LWLockAcquire(&mq_shared->registry_lock, LW_SHARED);
+	LWLockAcquire(&mq_shared->topics_lock, LW_SHARED);
 	topic = pin(mq_topic_after(id));
-	LWLockRelease(&mq_shared->registry_lock);
+	LWLockRelease(&mq_shared->topics_lock);
 	return topic;
 }
 
@@ -402,6 +405,54 @@ mq_topics_unpin_all(void)
 		pg_atomic_fetch_sub_u32(&pinned.topics[i]->pins, 1);
 	pinned = (MqTopicSet){0};
 	MemoryContextReset(pin_context);
+}
+
+/* It comes twice, from its backend and in a verdict, in either order. */
+void
+mq_topic_set(MqTopic *topic, const MqOp *op, uint64 version)
+{
+	Assert(op->kind == MQ_OP_SETTING && op->id < MQ_TOPIC_SETTINGS);
+	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+	if (version > topic->settings[op->id].version)
+		topic->settings[op->id] = (MqSetting){version, op->offset, op->value};
+	LWLockRelease(&topic->lock);
+}
+
+bool
+mq_topic_has_settings(const MqTopic *topic)
+{
+	for (int i = 0; i < MQ_TOPIC_SETTINGS; i++)
+		if (topic->settings[i].value != MQ_UNSET)
+			return true;
+	return false;
+}
+
+/* Of the messages in its numbered queues, before compression. */
+int64
+mq_topic_bytes(MqTopic *topic)
+{
+	int64 bytes = 0;
+
+	for (int q = 0; q < topic->head.queues; q++)
+		bytes += mq_queue(topic, q)->bytes;
+	return bytes;
+}
+
+/* Its segments, and its records and entries, waiting ones included. */
+int64
+mq_topic_disk_bytes(MqTopic *topic)
+{
+	int64 bytes = topic->archive.disk_bytes;
+
+	mq_foreach_queue(q, topic)
+	{
+		const MqQueue *queue = mq_queue(topic, q);
+		int64 logged = mq_queue_logged(topic, q);
+
+		bytes += Max(queue->bytes - queue->archived_bytes, 0) +
+				 (mq_queue_next(topic, q) - logged) * MQ_ENTRY_BYTES;
+	}
+	return bytes;
 }
 
 /* Wake those who wait for something to pull from a topic. */

@@ -22,16 +22,40 @@ typedef struct MqTimeNote
 
 #define MQ_TIME_NOTES 4
 
+/* What reading an offset of a queue comes to. */
+typedef enum MqFound
+{
+	MQ_FOUND,
+	MQ_FOUND_HOLE,
+	MQ_FOUND_EXPIRED,
+	MQ_FOUND_DAMAGE
+} MqFound;
+
+/* The messages in a stretch of a queue. */
+typedef struct MqAmount
+{
+	int64 end; /* after its last entry, hole or not, that could be read */
+	int64 messages;
+	int64 bytes;
+} MqAmount;
+
 /* What the writer has applied. */
 typedef struct MqQueue
 {
 	pg_atomic_uint64 min_offset; /* raised under the topic's lock */
 	pg_atomic_uint64 next_offset;
+	pg_atomic_uint64 archived; /* offsets before it have no entry any more */
 	int64 messages;
 	int64 bytes;
-	int64 swept_files;	/* so many files are known to be gone */
-	int64 timer_offset; /* the worker has seen the entries before it */
+	int64 archived_bytes; /* of those, in the archive */
+	int64 swept_files;	  /* so many files are known to be gone */
+	int64 timer_offset;	  /* the worker has seen the entries before it */
 	MqTimeNote times[MQ_TIME_NOTES];
+
+	/* See compact.c.  Only the first outlasts a restart. */
+	int64 compacted;
+	int64 compared; /* the last pass knew the keys before it */
+	TimestampTz compact_at;
 } MqQueue;
 
 /* What senders have taken; apart, to keep it off the writer's cache lines. */
@@ -50,6 +74,20 @@ typedef struct MqLoss
 	bool was_skipped;  /* by a pull with skip_damaged, so others may go on */
 } MqLoss;
 
+/* Changed by the writer alone. */
+typedef struct MqArchive
+{
+	pg_atomic_uint64 list; /* the number of its file, or 0 for no segments */
+	uint64 disk_bytes;
+	TimestampTz expired_at; /* when the newest that has expired was stored */
+
+	/* Since the server started. */
+	uint64 punches;	  /* grows when holes are made in a numbered queue */
+	int64 dead_bytes; /* have gone since it was last tidied */
+	bool is_tidy;
+	bool is_swept; /* it has no file that the list does not name */
+} MqArchive;
+
 typedef struct MqTopic
 {
 	MqBlock block;
@@ -64,9 +102,12 @@ typedef struct MqTopic
 	pg_atomic_uint32 pins;
 	pg_atomic_uint32 waiters;
 	pg_atomic_uint32 wakeups; /* how often they were woken */
-	LWLock lock;			  /* covers the name and the loss */
+	LWLock lock;			  /* covers the name and the next two */
 	MqLoss loss;
+	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;
+	MqArchive archive;
+	pg_atomic_uint64 spare_bytes; /* see quota.c */
 
 	/* Since the server started. */
 	pg_atomic_uint64 sent_messages;
@@ -102,6 +143,22 @@ mq_queue_next(MqTopic *topic, int queue)
 	return mq_get(&mq_queue(topic, queue)->next_offset);
 }
 
+static inline int64
+mq_queue_archived(MqTopic *topic, int queue)
+{
+	return mq_get(&mq_queue(topic, queue)->archived);
+}
+
+/* The first offset that has a consumequeue entry. */
+static inline int64
+mq_queue_logged(MqTopic *topic, int queue)
+{
+	int64 min = mq_queue_min(topic, queue);
+	int64 archived = mq_queue_archived(topic, queue);
+
+	return Max(min, archived);
+}
+
 /* The next offset, counting what is still in the ring. */
 static inline int64
 mq_queue_end(MqTopic *topic, int queue)
@@ -116,6 +173,15 @@ static inline MqFileQueue
 mq_queue_files(const MqTopic *topic, int queue)
 {
 	return mq_consumequeue_files(topic->id, topic->dir, queue);
+}
+
+/* 0 for no limit.  Needs no lock. */
+static inline int64
+mq_topic_max_bytes(const MqTopic *topic)
+{
+	MqSetting setting = topic->settings[MQ_SET_MAX_BYTES];
+
+	return setting.value == MQ_UNSET ? 0 : mq_setting_amount(&setting);
 }
 
 #define mq_foreach_queue(queue, topic) \
@@ -140,6 +206,11 @@ extern MqTopic *mq_topic_pin(Oid database, Oid relation);
 extern MqTopic *mq_topic_pin_after(uint32 id);
 extern MqTopic *mq_topic_pinned(uint32 id);
 extern void mq_topics_unpin_all(void);
+
+extern void mq_topic_set(MqTopic *topic, const MqOp *op, uint64 version);
+extern bool mq_topic_has_settings(const MqTopic *topic);
+extern int64 mq_topic_bytes(MqTopic *topic);
+extern int64 mq_topic_disk_bytes(MqTopic *topic);
 
 extern void mq_topic_wake(MqTopic *topic);
 

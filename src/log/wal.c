@@ -1,6 +1,6 @@
 /*
  * wal.c
- *	  The store's resource managers: replay of APPEND and MARK.
+ *	  The store's resource managers: replay of its WAL records.
  *
  * Replay begins at the first MARK, since the files are durable up to it, and
  * writes by position, since they may be newer.  The store has the format of
@@ -27,6 +27,7 @@
 #include "log/shared.h"
 #include "log/state.h"
 #include "log/undecided.h"
+#include "log/upkeep.h"
 #include "log/wal.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
@@ -168,6 +169,17 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	unsynced = lsn;
 }
 
+static void
+redo_upkeep(uint8 info, const char *data, size_t length, XLogRecPtr lsn)
+{
+	if (!replaying)
+		return;
+	if (mq_upkeep_redo(info, data, length, lsn))
+		unsynced = lsn;
+	else
+		give_up("a record in the WAL does not fit the store");
+}
+
 static MemoryContext
 enter_redo(void)
 {
@@ -184,19 +196,26 @@ redo(XLogReaderState *record)
 	MemoryContext caller = enter_redo();
 	char *data = XLogRecGetData(record);
 	size_t length = XLogRecGetDataLen(record);
+	uint8 info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
 
 	mq_state_load();
 
 	/* Recovery cannot end before the MARK from which that file was made. */
 	if (mq_store_is_newer())
 		mq_report_newer_store(FATAL);
-	switch (XLogRecGetInfo(record) & ~XLR_INFO_MASK)
+	switch (info)
 	{
 		case MQ_WAL_APPEND:
 			redo_append(data, length, record->EndRecPtr);
 			break;
 		case MQ_WAL_MARK:
 			redo_mark((const MqImage *) data, length, record->EndRecPtr);
+			break;
+		case MQ_WAL_FILE:
+		case MQ_WAL_PUBLISH:
+		case MQ_WAL_EXPIRE:
+		case MQ_WAL_ERASE:
+			redo_upkeep(info, data, length, record->EndRecPtr);
 			break;
 		default:
 			stop_for_upgrade(
@@ -287,6 +306,14 @@ identify(uint8 info)
 			return "APPEND";
 		case MQ_WAL_MARK:
 			return "MARK";
+		case MQ_WAL_FILE:
+			return "FILE";
+		case MQ_WAL_PUBLISH:
+			return "PUBLISH";
+		case MQ_WAL_EXPIRE:
+			return "EXPIRE";
+		case MQ_WAL_ERASE:
+			return "ERASE";
 		default:
 			return NULL;
 	}

@@ -7,6 +7,7 @@
 #include "miscadmin.h"
 
 #include "store/commitlog.h"
+#include "store/erasure.h"
 
 #define READ_AHEAD_BYTES ((uint64) 2 * 1024 * 1024)
 #define WINDOW_BYTES (16 * READ_AHEAD_BYTES)
@@ -61,7 +62,7 @@ const MqRecord *
 mq_commitlog_read(uint64 position, MqDamage *damage)
 {
 	const MqRecord *record = mq_commitlog_header(position, damage);
-	const char *problem = record ? mq_record_problem(record) : NULL;
+	const char *problem = record ? mq_stored_record_problem(record) : NULL;
 
 	if (!problem)
 		return record;
@@ -138,6 +139,20 @@ mq_commitlog_write(char *data, size_t length)
 	mq_file_write(file, offset, data, length);
 }
 
+/* In redo the file may be gone, or a backup may have zeros in its place. */
+void
+mq_commitlog_erase(uint64 position)
+{
+	MqFileQueue files = mq_commitlog_files();
+	MqDamage ignored;
+	const MqRecord *record = mq_commitlog_header(position, &ignored);
+
+	if (record && !mq_record_shape_problem(record) &&
+		mq_record_can_be_erased(record))
+		mq_record_erase((MqRecord *) mq_file_queue_writable(&files, position,
+															record->size));
+}
+
 void
 mq_log_scan_begin(MqLogScan *scan, uint64 from, uint64 to)
 {
@@ -181,7 +196,7 @@ mq_log_scan_next(MqLogScan *scan)
 	record = mq_commitlog_header(position, &scan->damage);
 	if (record)
 		problem = position >= scan->trusted ? mq_record_shape_problem(record) :
-											  mq_record_problem(record);
+											  mq_stored_record_problem(record);
 	scan->record = record;
 	scan->damaged = !record || problem;
 	if (!scan->damaged)

@@ -66,6 +66,7 @@ extern void mq_commitlog_damage(uint64 position, const char *problem,
 extern void mq_commitlog_prefetch(uint64 position, uint32 size);
 extern void mq_commitlog_read_ahead(uint64 position, uint64 end);
 extern void mq_commitlog_write(char *data, size_t length);
+extern void mq_commitlog_erase(uint64 position);
 
 extern void mq_log_scan_begin(MqLogScan *scan, uint64 from, uint64 to);
 extern bool mq_log_scan_next(MqLogScan *scan);

@@ -86,8 +86,9 @@ static bool
 belongs(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
 		const MqRecord *record)
 {
-	return record->topic == queue->topic && record->queue == queue->queue &&
-		   record->offset == offset && record->size == entry->size &&
+	return !(record->flags & MQ_ERASED) && record->topic == queue->topic &&
+		   record->queue == queue->queue && record->offset == offset &&
+		   record->size == entry->size &&
 		   record->type == (queue->queue == MQ_PENDING_QUEUE ?
 								MQ_RECORD_PENDING :
 								MQ_RECORD_MESSAGE) &&
@@ -139,16 +140,21 @@ mq_entry_write(const MqFileQueue *queue, int64 offset, const MqEntry *entry)
 	*(uint32 *) (bytes + SIZE_AT) = pg_hton32(entry->size);
 }
 
-/* Turn an entry into a hole.  A lost one is left for a rebuild to restore. */
-void
+/*
+ * Turn an entry into a hole, and return its position.  A lost one gives 0, and
+ * is left for a rebuild to restore.
+ */
+uint64
 mq_entry_punch(const MqFileQueue *queue, int64 offset)
 {
 	MqDamage ignored;
 	const char *bytes = mq_file_queue_bytes(queue, offset * MQ_ENTRY_BYTES,
 											MQ_ENTRY_BYTES, &ignored);
+	uint64 position = bytes ? get64(bytes) : 0;
 
-	if (bytes && get64(bytes) != 0)
-		mq_entry_write(queue, offset, &(MqEntry){.position = get64(bytes)});
+	if (position != 0)
+		mq_entry_write(queue, offset, &(MqEntry){.position = position});
+	return position;
 }
 
 /* A quick look for lost or cut files: both ends of the range in each. */

@@ -14,13 +14,14 @@
 
 typedef struct MqFileKey
 {
-	uint32 topic; /* 0 for the two parts below */
+	uint32 topic; /* 0 for the three parts below */
 	int32 part;	  /* else the queue number */
 	uint64 name;
 } MqFileKey;
 
 #define MQ_PART_COMMITLOG 0
 #define MQ_PART_INDEX 1
+#define MQ_PART_ARCHIVE 2
 
 /* How a kind of file is mapped: see window.h. */
 typedef struct MqWindowing

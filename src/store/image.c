@@ -171,9 +171,57 @@ subscriber_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 		   subscriber->consumer[NAMEDATALEN - 1] == '\0';
 }
 
+static bool
+upkeep_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqUpkeepImage *upkeep = data;
+
+	(void) topic;
+	return size >= sizeof(MqUpkeepImage) && size % sizeof(MqFileUsage) == 0 &&
+		   upkeep->settled_file <= upkeep->last_file &&
+		   upkeep->last_file <= MAX_COUNTER;
+}
+
+static bool
+settings_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqSetting *settings = data;
+
+	(void) topic;
+	if (size != MQ_TOPIC_SETTINGS * sizeof(MqSetting))
+		return false;
+	for (int i = 0; i < MQ_TOPIC_SETTINGS; i++)
+		if (!mq_setting_is_sound(settings[i].months, settings[i].value))
+			return false;
+	return true;
+}
+
+static bool
+archive_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqArchivedImage *queues;
+
+	if (size !=
+		sizeof(MqArchiveImage) + topic->head.queues * sizeof(MqArchivedImage))
+		return size == sizeof(MqArchiveImage);
+	queues = (const MqArchivedImage *) ((const MqArchiveImage *) data + 1);
+	for (int q = 0; q < topic->head.queues; q++)
+	{
+		int64 next = mq_image_queue(topic, q)->next_offset;
+
+		if (!in_range(queues[q].end, 0, next) ||
+			!in_range(queues[q].compacted, 0, next))
+			return false;
+	}
+	return true;
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
+	[MQ_SECTION_UPKEEP] = {MQ_SECTION_IMAGE, upkeep_is_sound},
+	[MQ_SECTION_SETTINGS] = {MQ_SECTION_TOPIC, settings_are_sound},
+	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

@@ -13,6 +13,7 @@
 #define MQ_IMAGE_H
 
 #include "store/record.h"
+#include "store/setting.h"
 
 /* Followed by sections.  The first four fields are the same in every format. */
 typedef struct MqImage
@@ -38,6 +39,9 @@ typedef enum MqSectionKind
 	MQ_SECTION_IMAGE, /* not a section: what the outermost ones are in */
 	MQ_SECTION_TOPIC,
 	MQ_SECTION_SUBSCRIBER,
+	MQ_SECTION_UPKEEP,
+	MQ_SECTION_SETTINGS, /* an MqSetting for each MqTopicSetting */
+	MQ_SECTION_ARCHIVE,
 	MQ_SECTION_KINDS
 } MqSectionKind;
 
@@ -93,6 +97,45 @@ typedef struct MqBookmarkImage
 	int64 missed;	/* messages that expired unread */
 	TimestampTz last_pull_at;
 } MqBookmarkImage;
+
+/* Bytes that are due to be erased: see usage.c. */
+typedef struct MqGarbage
+{
+	TimestampTz since; /* 0 if there are none */
+	uint64 from;	   /* where those in the commitlog may be */
+	uint64 to;
+} MqGarbage;
+
+/* Followed by an MqFileUsage for each commitlog file, up to MQ_USAGE_FILES. */
+typedef struct MqUpkeepImage
+{
+	uint64 last_file; /* of the archive: see upkeep.c */
+	uint64 settled_file;
+	MqGarbage garbage;
+} MqUpkeepImage;
+
+#define MQ_USAGE_FILES 4096
+
+typedef struct MqFileUsage
+{
+	uint32 live; /* bytes that cleaning would have to move */
+	uint32 dead; /* of messages that have expired or were removed */
+} MqFileUsage;
+
+/* Followed by an MqArchivedImage for each numbered queue, or by none. */
+typedef struct MqArchiveImage
+{
+	uint64 list; /* the number of its file, or 0 */
+	uint64 disk_bytes;
+	TimestampTz expired_at;
+} MqArchiveImage;
+
+typedef struct MqArchivedImage
+{
+	int64 end;
+	int64 bytes;
+	int64 compacted;
+} MqArchivedImage;
 
 /* A problem that is not damage.  Recognized by its address. */
 extern const char mq_newer_format[];

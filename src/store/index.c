@@ -184,7 +184,8 @@ mq_index_hashes(const MqRecord *record, uint32 *hashes)
 	MqMessage message;
 	int count = 0;
 
-	if (record->type != MQ_RECORD_MESSAGE || record->queue < 0)
+	if (record->type != MQ_RECORD_MESSAGE || (record->flags & MQ_ERASED) ||
+		record->queue < 0)
 		return 0;
 	mq_record_message(record, &message);
 	hashes[count++] = mq_index_hash(record->topic,

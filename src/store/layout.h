@@ -10,9 +10,11 @@
 #define MQ_COMMITLOG_DIR MQ_DIR "/commitlog"
 #define MQ_QUEUE_DIR MQ_DIR "/consumequeue"
 #define MQ_INDEX_DIR MQ_DIR "/index"
+#define MQ_ARCHIVE_DIR MQ_DIR "/archive"
 #define MQ_CONFIG_DIR MQ_DIR "/config"
 #define MQ_CHECKPOINT_FILE MQ_DIR "/checkpoint"
 #define MQ_BALLAST_FILE MQ_DIR "/ballast"
+#define MQ_SPARE_FILE MQ_DIR "/spare"
 #define MQ_ABORT_FILE MQ_DIR "/abort"
 
 /* pg_basebackup refuses a path of more than 99 bytes. */

@@ -57,9 +57,10 @@ typedef struct MqMessage
 	/* The rest is given by the store, and unused in a send. */
 	MqAddress address;
 	TimestampTz stored_at;
-	TimestampTz due_at; /* if it is in the delayed queue */
-	uint64 xid;			/* of the sender, with its epoch */
-	bool is_settled;	/* it waits for no verdict */
+	TimestampTz due_at;		   /* if it is in the delayed queue */
+	uint64 xid;				   /* of the sender, with its epoch */
+	bool is_settled;		   /* it waits for no verdict */
+	const uint8 *record_flags; /* for mq_confirm_message() */
 } MqMessage;
 
 /* Each is a C string. */

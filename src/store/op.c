@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "store/op.h"
+#include "store/setting.h"
 
 StaticAssertDecl(sizeof(MqOp) == 40, "MqOp is part of the format");
 
@@ -17,6 +18,7 @@ static const MqOpRules rules[] = {
 	[MQ_OP_DROP_CONSUMER] = {.target = MQ_ON_SUBSCRIBER},
 	[MQ_OP_RENAME_TOPIC] = {.target = MQ_ON_TOPIC, .may_be_lost = true},
 	[MQ_OP_DROP_TOPIC] = {.target = MQ_ON_TOPIC, .may_be_lost = true},
+	[MQ_OP_SETTING] = {.target = MQ_ON_SETTING, .with_topic = true},
 };
 
 /* NULL for a kind that this version does not know. */
@@ -34,6 +36,9 @@ mq_op_is_sound(const MqOp *op, size_t available)
 		   op->name_size % 8 == 0 && op->name_size <= NAMEDATALEN &&
 		   mq_op_size(op) <= available && op->queue >= MQ_FIRST_QUEUE &&
 		   op->queue < MQ_MAX_QUEUES && op->offset >= 0 && op->value >= 0 &&
+		   (op->kind != MQ_OP_SETTING ||
+			(op->id < MQ_TOPIC_SETTINGS &&
+			 mq_setting_is_sound(op->offset, op->value))) &&
 		   (op->name_size == 0 || mq_op_name(op)[op->name_size - 1] == '\0');
 }
 

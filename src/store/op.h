@@ -21,7 +21,8 @@ typedef enum MqOpKind
 	MQ_OP_DROP_GROUP,
 	MQ_OP_DROP_CONSUMER,
 	MQ_OP_RENAME_TOPIC,
-	MQ_OP_DROP_TOPIC
+	MQ_OP_DROP_TOPIC,
+	MQ_OP_SETTING /* "id" is which; offset and value are an MqSetting's */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01
@@ -42,12 +43,13 @@ typedef struct MqOp
 
 /*
  * What an operation changes.  The writer applies all of them; those on the
- * last two are also published by the backend that commits them.
+ * last three are also published by the backend that commits them.
  */
 typedef enum MqOpTarget
 {
 	MQ_ON_ENTRIES = 1,
 	MQ_ON_TOPIC,
+	MQ_ON_SETTING,
 	MQ_ON_SUBSCRIBER,
 	MQ_ON_BOOKMARK
 } MqOpTarget;
@@ -80,7 +82,7 @@ mq_op_size(const MqOp *op)
 static inline bool
 mq_op_is_published(const MqOp *op)
 {
-	return mq_op_rules(op->kind)->target >= MQ_ON_SUBSCRIBER;
+	return mq_op_rules(op->kind)->target >= MQ_ON_SETTING;
 }
 
 #endif

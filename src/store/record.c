@@ -117,6 +117,7 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 	message->due_at = route && !is_copy ? route->time : 0;
 	message->xid = record->xid;
 	message->is_settled = (record->flags & MQ_SETTLED) != 0;
+	message->record_flags = &record->flags;
 }
 
 MqRecord *

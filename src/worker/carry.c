@@ -2,16 +2,17 @@
  * carry.c
  *	  Copying waiting messages forward, out of files that are about to go.
  *
- * A delayed message is appended again.  A pending one gets a COPY of the
- * message, if that is old, and then a new PENDING record.  Either new record
- * retires the old entry, so a crash between any two steps loses nothing.
+ * A delayed message is appended again.  A pending one gets a new PENDING
+ * record, and before that a COPY of the message if its queue no longer has it.
+ * Either new record retires the old entry, so a crash between any two steps
+ * loses nothing.
  */
 #include "postgres.h"
 
 #include "storage/proc.h"
 
 #include "fault.h"
-#include "log/queue.h"
+#include "log/reader.h"
 #include "log/ring.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
@@ -22,24 +23,6 @@
 #include "yield.h"
 
 #define BATCH 256
-
-/* One walk over all pending messages, which goes on from call to call. */
-typedef struct Pass
-{
-	uint64 position; /* what is before it must move */
-	uint32 topic;	 /* where the walk stands */
-	uint64 group;
-	MqAddress after;
-
-	bool is_incomplete; /* an entry changed while it was being moved */
-	bool is_blocked;
-	int32 holder; /* of one that has to move */
-} Pass;
-
-static Pass pass;
-
-/* No message before it is waiting, and none can come to be. */
-static uint64 carried_to;
 
 /* False if there was nothing to move. */
 static bool
@@ -77,7 +60,7 @@ carry_delayed(MqTopic *topic, uint64 position)
 
 /* Returns where the copy is. */
 static uint64
-copy_message(StringInfo records, const MqRecord *message)
+copy_message(const MqRecord *message)
 {
 	MqRecord header = {.type = MQ_RECORD_COPY,
 					   .flags = MQ_SETTLED,
@@ -86,148 +69,228 @@ copy_message(StringInfo records, const MqRecord *message)
 					   .xid = message->xid,
 					   .offset = message->offset};
 	MqRoute route = {.time = message->stored_at, .origin = message->position};
-	const MqRecord *copy;
+	StringInfoData records;
+	uint64 position;
 
 	if (message->type == MQ_RECORD_COPY)
 		route = *mq_record_route(message);
-	resetStringInfo(records);
-	copy = mq_record_add_again(records, &header, &route, message);
-	mq_worker_append(records);
-	return copy->position;
+	initStringInfo(&records);
+	mq_record_add_again(&records, &header, &route, message);
+	mq_worker_append(&records);
+	position = ((const MqRecord *) records.data)->position;
+	pfree(records.data);
+	return position;
 }
 
 /* A message that cannot be read cannot be kept; its consumers are told. */
 static void
-carry_one(MqTopic *topic, MqSubscriber *group, const MqPendingInfo *seen,
-		  StringInfo records)
+carry_one(MqCarry *carry, MqTopic *topic, MqSubscriber *group,
+		  const MqPendingInfo *seen, bool needs_copy)
 {
+	uint64 position = seen->delivery.address.position;
+	const MqRecord *record;
 	MqDamage damage;
-	const MqRecord *record = mq_commitlog_read(seen->delivery.address.position,
-											   &damage);
-	uint64 copy;
 
-	if (!record)
+	if (needs_copy && mq_read_pending_record(topic, &seen->delivery.address,
+											 &record, &damage) != MQ_FOUND)
 	{
 		mq_note_loss(topic, &damage);
 		mq_pending_abandon(group, seen);
-		pass.is_incomplete = true;
+		carry->is_incomplete = true;
 		return;
 	}
-	copy = copy_message(records, record);
+	if (needs_copy)
+		position = copy_message(record);
 	MQ_FAULT("carry_before");
-	if (!mq_rewrite_pending(group, seen, copy))
-		pass.is_incomplete = true;
+	if (!mq_rewrite_pending(group, seen, position))
+		carry->is_incomplete = true;
 	MQ_FAULT("carry_after");
+}
+
+/* What its queue still has is in the archive, or in the segment to come. */
+static bool
+is_about_to_go(const MqCarry *carry, MqTopic *topic, const MqAddress *address)
+{
+	return address->position >= carry->from && address->position < carry->to &&
+		   !mq_queue_has(topic, address->queue, address->offset);
+}
+
+/* False if there was nothing to do. */
+static bool
+carry_entry(MqCarry *carry, MqTopic *topic, MqSubscriber *group,
+			const MqPendingInfo *info)
+{
+	bool needs_copy = is_about_to_go(carry, topic, &info->delivery.address);
+
+	if (!needs_copy && (carry->only_topic != 0 || info->place.size == 0 ||
+						info->place.position >= carry->to))
+		return false;
+	if (info->holder == 0)
+		carry_one(carry, topic, group, info, needs_copy);
+	else
+	{
+		carry->is_blocked = true;
+		carry->holder = info->holder;
+	}
+	return true;
 }
 
 /* False if the slice is over before the group's end. */
 static bool
-carry_group(MqTopic *topic, MqSubscriber *group, StringInfo records)
+carry_group(MqCarry *carry, MqTopic *topic, MqSubscriber *group)
 {
 	MqPendingInfo batch[BATCH];
-	MqAddress listed = pass.after;
+	MqAddress listed = carry->after;
 	int count;
 
-	pass.is_blocked |= group->pending.is_unloaded;
+	carry->is_blocked |= group->pending.is_unloaded;
 	while (
 		(count = mq_pending_list(group, NULL, false, &listed, batch, BATCH)))
 	{
 		mq_ring_drain();
 		for (int i = 0; i < count; i++)
 		{
-			/* A PENDING record always stands after its message. */
-			bool is_old = batch[i].delivery.address.position < pass.position;
+			bool was_work = carry_entry(carry, topic, group, &batch[i]);
 
-			if (is_old && batch[i].holder != 0)
-			{
-				pass.is_blocked = true;
-				pass.holder = batch[i].holder;
-			}
-			else if (is_old)
-				carry_one(topic, group, &batch[i], records);
-			pass.after = batch[i].delivery.address;
-			if ((is_old || i == count - 1) && mq_yield_is_due())
+			carry->after = batch[i].delivery.address;
+			if ((was_work || i == count - 1) && mq_yield_is_due())
 				return false;
 		}
 	}
 	return true;
 }
 
+/* Whether a record is, or is about to be, what a pending message hangs on. */
+static bool
+is_in_force(MqTopic *topic, const MqRecord *record)
+{
+	MqPendingInfo info = {0};
+	uint64 id = mq_record_delivery(record, &info.delivery);
+	MqSubscriber *group = mq_group_from(&topic->subscribers, id);
+
+	return group && group->durable.group == id &&
+		   mq_pending_refresh(group, &info) &&
+		   (info.place.size == 0 || info.place.offset <= record->offset);
+}
+
+/* A transaction that has committed may not have published its records yet. */
+static bool
+needs_old_records(MqTopic *topic, uint64 position)
+{
+	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE);
+		 offset < mq_queue_next(topic, MQ_PENDING_QUEUE); offset++)
+	{
+		const MqRecord *record;
+		MqEntry entry;
+		MqDamage ignored;
+		MqFound found;
+
+		mq_yield_at_step(offset);
+		found = mq_queue_entry(topic, MQ_PENDING_QUEUE, offset, &entry,
+							   &ignored);
+		if (found != MQ_FOUND_DAMAGE && entry.position >= position)
+			break;
+		if (found == MQ_FOUND &&
+			mq_queue_record(topic, MQ_PENDING_QUEUE, offset, &entry, &record,
+							&ignored) == MQ_FOUND &&
+			is_in_force(topic, record))
+			return true;
+	}
+	return false;
+}
+
 /* False if the slice is over before the topic's end. */
 static bool
-carry_topic(MqTopic *topic, StringInfo records)
+carry_topic(MqCarry *carry, MqTopic *topic)
 {
 	MqSubscriber *group;
 
-	if (carry_delayed(topic, pass.position))
+	if (carry->only_topic == 0 && carry_delayed(topic, carry->to))
 		return false;
-	while ((group = mq_group_from(&topic->subscribers, pass.group)))
+	while ((group = mq_group_from(&topic->subscribers, carry->group)))
 	{
-		if (group->durable.group != pass.group)
-			pass.after = MQ_BEFORE_ALL;
-		pass.group = group->durable.group;
-		if (!carry_group(topic, group, records))
+		if (group->durable.group != carry->group)
+			carry->after = MQ_BEFORE_ALL;
+		carry->group = group->durable.group;
+		if (!carry_group(carry, topic, group))
 			return false;
-		pass.after = MQ_BEFORE_ALL;
-		if (++pass.group == 0)
+		carry->after = MQ_BEFORE_ALL;
+		if (++carry->group == 0)
 			break;
 	}
+	mq_ring_drain();
+	if (carry->only_topic == 0 && !carry->is_blocked && !carry->is_incomplete)
+		carry->is_blocked = needs_old_records(topic, carry->to);
 	return true;
 }
 
-static MqCarried
-end_pass(void)
+static MqCarry
+begin_walk(uint64 from, uint64 to, uint32 only_topic)
 {
-	Pass ended = pass;
+	return (MqCarry){.from = from,
+					 .to = to,
+					 .only_topic = only_topic,
+					 .topic = Max(only_topic, 1),
+					 .after = MQ_BEFORE_ALL};
+}
+
+/*
+ * For the commitlog before a position, whose messages have all been archived or
+ * have gone.  One that has gone can no longer become pending.
+ */
+MqCarry
+mq_carry_logged(uint64 position)
+{
+	return begin_walk(mq_get(&mq_shared->log_start), position, 0);
+}
+
+/* For the segments with some positions, which are to lose what has gone. */
+MqCarry
+mq_carry_archived(const MqTopic *topic, uint64 from, uint64 to)
+{
+	return begin_walk(from, to, topic->id);
+}
+
+static MqCarried
+end_walk(MqCarry *carry)
+{
+	MqCarry ended = *carry;
 	int pid = ended.holder > 0 ? GetPGProcByNumber(ended.holder - 1)->pid : 0;
 
-	pass = (Pass){0};
+	*carry = begin_walk(ended.from, ended.to, ended.only_topic);
 	SpinLockAcquire(&mq_shared->mutex);
 	mq_shared->status.carry_blocked_by = pid;
 	SpinLockRelease(&mq_shared->mutex);
 	if (ended.is_blocked)
 		return MQ_CARRY_BLOCKED;
-	if (ended.is_incomplete)
-		return MQ_CARRIED_SOME;
-	carried_to = ended.position;
-	return MQ_CARRIED_ALL;
+	return ended.is_incomplete ? MQ_CARRIED_SOME : MQ_CARRIED_ALL;
 }
 
-/*
- * Move a slice of what is waiting before a position.  Every queue's first
- * offset has been raised to it.
- */
+/* One slice.  After MQ_CARRIED_ALL, another call walks again. */
 MqCarried
-mq_carry_forward(uint64 position)
+mq_carry_some(MqCarry *carry)
 {
-	StringInfoData records;
 	MqTopic *topic;
-
-	if (position <= carried_to)
-		return MQ_CARRIED_ALL;
-	if (pass.position != position)
-		pass =
-			(Pass){.position = position, .topic = 1, .after = MQ_BEFORE_ALL};
 
 	/* If applying failed, a message may have fired and not be a hole yet. */
 	mq_ring_drain();
-	initStringInfo(&records);
-	while ((topic = mq_topic_after(pass.topic - 1)))
+	while ((topic = mq_topic_after(carry->topic - 1)) &&
+		   (carry->only_topic == 0 || topic->id == carry->only_topic))
 	{
 		bool is_done;
 
-		if (topic->id != pass.topic)
+		if (topic->id != carry->topic)
 		{
-			pass.topic = topic->id;
-			pass.group = 0;
-			pass.after = MQ_BEFORE_ALL;
+			carry->topic = topic->id;
+			carry->group = 0;
+			carry->after = MQ_BEFORE_ALL;
 		}
-		is_done = carry_topic(topic, &records);
+		is_done = carry_topic(carry, topic);
 		mq_ring_drain();
 		if (!is_done)
 			return MQ_CARRIED_SOME;
-		pass.topic++;
-		pass.group = 0;
+		carry->topic++;
+		carry->group = 0;
 	}
-	return end_pass();
+	return end_walk(carry);
 }

@@ -5,6 +5,8 @@
 #ifndef MQ_CARRY_H
 #define MQ_CARRY_H
 
+#include "log/topic.h"
+
 typedef enum MqCarried
 {
 	MQ_CARRIED_ALL,
@@ -12,6 +14,24 @@ typedef enum MqCarried
 	MQ_CARRY_BLOCKED
 } MqCarried;
 
-extern MqCarried mq_carry_forward(uint64 position);
+/* One walk over pending messages, which goes on from call to call. */
+typedef struct MqCarry
+{
+	uint64 from; /* the positions that are to go */
+	uint64 to;
+	uint32 only_topic; /* in whose archive they are; 0 for the commitlog */
+
+	uint32 topic; /* where the walk stands */
+	uint64 group;
+	MqAddress after;
+
+	bool is_incomplete; /* an entry changed while it was being moved */
+	bool is_blocked;
+	int32 holder; /* of one that has to move */
+} MqCarry;
+
+extern MqCarry mq_carry_logged(uint64 position);
+extern MqCarry mq_carry_archived(const MqTopic *topic, uint64 from, uint64 to);
+extern MqCarried mq_carry_some(MqCarry *carry);
 
 #endif

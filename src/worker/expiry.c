@@ -2,91 +2,137 @@
  * expiry.c
  *	  Raising a queue's first offset, which is what hides a message from
  *	  readers.  Its files follow at a later mark.
+ *
+ * A damaged entry goes only if a sound one after it does, so that its message
+ * is never dropped unnoticed.
  */
 #include "postgres.h"
 
 #include "fault.h"
-#include "log/queue.h"
+#include "log/archive.h"
+#include "log/reader.h"
+#include "log/upkeep.h"
 #include "worker/expiry.h"
 #include "yield.h"
 
-#define ENTRIES_PER_STEP 1024
+#define ENTRIES_PER_LOOK 1024
 
-static void
-raise_min(MqTopic *topic, int number, int64 offset, int64 messages,
-		  int64 bytes)
+/* Nothing may have become a hole since the amount was measured. */
+void
+mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 {
-	MqQueue *queue = mq_queue(topic, number);
-	bool empty = offset == mq_queue_next(topic, number);
+	TimestampTz newest = DT_NOEND;
 
-	Assert(offset > mq_queue_min(topic, number) &&
-		   offset <= mq_queue_next(topic, number));
-	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-	mq_publish(&queue->min_offset, offset);
-	queue->messages = empty ? 0 : Max(queue->messages - messages, 0);
-	queue->bytes = empty ? 0 : Max(queue->bytes - bytes, 0);
-	LWLockRelease(&topic->lock);
+	if (amount->end <= mq_queue_min(topic, queue))
+		return;
+	Assert(amount->end <= mq_queue_next(topic, queue));
+	if (queue >= 0)
+		newest = mq_time_at_offset(topic, queue, amount->end - 1);
+	mq_upkeep_expire(topic, queue, amount, newest == DT_NOEND ? 0 : newest);
+	MQ_FAULT("expire_after_raise");
 }
 
-/* Where the search through one queue has got to. */
-typedef struct Expiry
+/* This and the next return false if the slice is over before they are. */
+static bool
+measure_archived(MqTopic *topic, int queue, int64 end, MqAmount *amount)
 {
-	int64 offset;
-	int64 end;		 /* lowered to the first entry that stays */
-	uint64 previous; /* the position of the last entry that went */
-} Expiry;
+	for (int64 offset = mq_queue_min(topic, queue); offset < end;)
+	{
+		if (amount->end > 0 && mq_yield_is_due())
+			return false;
+		offset = mq_archive_measure(topic, queue, offset, end, amount);
+	}
+	return true;
+}
 
-/* Publishes what it finds, since entries can become holes before the next. */
-static void
-expire_step(MqTopic *topic, int queue, uint64 position, Expiry *expiry)
+static bool
+measure_logged(MqTopic *topic, int queue, int64 end, uint64 position,
+			   MqAmount *amount)
 {
 	MqFileQueue files = mq_queue_files(topic, queue);
-	int64 stop = expiry->offset + ENTRIES_PER_STEP;
-	int64 min = 0;
-	int64 messages = 0;
-	int64 bytes = 0;
+	uint64 previous = mq_get(&mq_shared->log_start);
+	int64 first = mq_queue_logged(topic, queue);
 
-	for (; expiry->offset < Min(stop, expiry->end); expiry->offset++)
+	for (int64 offset = first; offset < end; offset++)
 	{
 		MqEntry entry;
 		MqDamage ignored;
 
-		if (!mq_entry_read(&files, expiry->offset, &entry, &ignored) ||
-			entry.position < expiry->previous)
+		if ((offset - first + 1) % ENTRIES_PER_LOOK == 0 && amount->end > 0 &&
+			mq_yield_is_due())
+			return false;
+		if (!mq_entry_read(&files, offset, &entry, &ignored) ||
+			entry.position < previous)
 			continue;
 		if (entry.position >= position)
 		{
 			if (entry.size == 0 ||
-				mq_entry_is_confirmed(&files, expiry->offset, &entry))
-				expiry->end = expiry->offset;
+				mq_entry_is_confirmed(&files, offset, &entry))
+				break;
 			continue;
 		}
-		expiry->previous = entry.position;
-		messages += entry.size > 0;
-		bytes += entry.size;
-		min = expiry->offset + 1;
+		previous = entry.position;
+		amount->messages += entry.size > 0;
+		amount->bytes += entry.size;
+		amount->end = offset + 1;
 	}
-	if (min > 0)
-		raise_min(topic, queue, min, messages, bytes);
+	return true;
+}
+
+static bool
+expire_slice(MqTopic *topic, int queue, int64 end, uint64 position)
+{
+	MqAmount amount = {0};
+	bool is_done;
+
+	end = Min(end, mq_queue_next(topic, queue));
+	is_done = measure_archived(topic, queue,
+							   Min(end, mq_queue_archived(topic, queue)),
+							   &amount) &&
+			  measure_logged(topic, queue, end, position, &amount);
+	mq_expire_amount(topic, queue, &amount);
+	return is_done;
 }
 
 /*
- * Expire a queue's entries before a position.  A damaged entry goes only if a
- * sound one after it does, so that its message is never dropped unnoticed.
- * Yields.
+ * Expire a slice of what a queue has before an offset, as far as that has its
+ * verdict; true if that was all.  Does not yield.
  */
+bool
+mq_expire_to_offset(MqTopic *topic, int queue, int64 end)
+{
+	return end <= mq_queue_min(topic, queue) ||
+		   expire_slice(topic, queue, end, mq_get(&mq_shared->decided));
+}
+
+/*
+ * The same for what is also before a position in the commitlog.  What is
+ * archived goes only if a later entry does.
+ */
+bool
+mq_expire_to_position(MqTopic *topic, int queue, int64 end, uint64 position)
+{
+	int64 logged = mq_queue_logged(topic, queue);
+	MqAmount first = {0};
+
+	if (mq_queue_min(topic, queue) < logged)
+	{
+		if (logged < Min(end, mq_queue_next(topic, queue)))
+			(void) measure_logged(topic, queue, logged + 1, position, &first);
+		if (first.end == 0)
+			return true;
+	}
+	return expire_slice(topic, queue, end, position);
+}
+
+/* All the entries of an internal queue before a position.  Yields. */
 void
 mq_expire_entries(MqTopic *topic, int queue, uint64 position)
 {
-	Expiry expiry = {mq_queue_min(topic, queue), mq_queue_next(topic, queue),
-					 mq_get(&mq_shared->log_start)};
-
-	while (expiry.offset < expiry.end)
-	{
-		expire_step(topic, queue, position, &expiry);
-		MQ_FAULT("expire_step");
+	Assert(queue < 0);
+	while (!expire_slice(topic, queue, PG_INT64_MAX, position))
 		mq_yield();
-	}
+	mq_yield();
 }
 
 /*
@@ -98,15 +144,14 @@ mq_trim_internal_queues(MqTopic *topic)
 {
 	for (int q = MQ_FIRST_QUEUE; q < 0; q++)
 	{
-		int64 min = mq_queue_min(topic, q);
+		MqAmount holes = {.end = mq_queue_min(topic, q)};
 		int64 end = mq_queue_next(topic, q);
 		MqEntry entry;
 		MqDamage ignored;
 
-		while (min < end && mq_queue_entry(topic, q, min, &entry, &ignored) ==
-								MQ_FOUND_HOLE)
-			mq_yield_at_step(min++);
-		if (min > mq_queue_min(topic, q))
-			raise_min(topic, q, min, 0, 0);
+		while (holes.end < end && mq_queue_entry(topic, q, holes.end, &entry,
+												 &ignored) == MQ_FOUND_HOLE)
+			mq_yield_at_step(holes.end++);
+		mq_expire_amount(topic, q, &holes);
 	}
 }

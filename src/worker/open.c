@@ -122,7 +122,7 @@ topic_is_whole(MqTopic *topic)
 	{
 		MqFileQueue files = mq_queue_files(topic, q);
 
-		if (!mq_consumequeue_is_whole(&files, mq_queue_min(topic, q),
+		if (!mq_consumequeue_is_whole(&files, mq_queue_logged(topic, q),
 									  mq_queue_next(topic, q)))
 			return false;
 	}

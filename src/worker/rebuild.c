@@ -21,6 +21,7 @@
 #include "worker/gate.h"
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
+#include "worker/relist.h"
 #include "worker/timers.h"
 #include "worker/write_back.h"
 #include "yield.h"
@@ -140,7 +141,7 @@ restore_entry(const MqRecord *record, bool damaged)
 	bool sound;
 
 	if (!topic || record->queue >= topic->head.queues ||
-		record->offset < mq_queue_min(topic, record->queue) ||
+		record->offset < mq_queue_logged(topic, record->queue) ||
 		record->offset >= mq_queue_next(topic, record->queue) ||
 		(!damaged && has_lost_verdict(record)))
 		return;
@@ -270,6 +271,7 @@ mq_rebuild_store(bool asked)
 		if (!mq_rebuild_queues())
 			return false;
 		look_at_waiting_messages_again();
+		mq_restore_lists();
 		mq_indexer_reset();
 	}
 

@@ -1,234 +1,162 @@
 /*
  * retention.c
- *	  Letting old commitlog files go.
+ *	  Everything that lets messages and files go, in turn.
  *
- * 1. Choose a new start for the commitlog, and raise each queue's first
- *	  offset to it.  From then on no message before it can become pending.
- * 2. Copy forward what is still waiting there (carry.c).
- * 3. Move log_start, and make a mark, which deletes the files.
+ * Messages go first, from sight only: by their topic's lifetime, and by
+ * compaction.  Space follows, as commitlog files are cleaned and segments are
+ * tidied.  Erasure takes whatever bytes are left.
  *
- * Every loop yields.  A crash before the mark leaves the old start, and copies
- * that have retired their originals.
+ * By itself the worker runs these tasks side by side, each once a second, so
+ * that a long one holds up no other.  For mq_expire() it begins each afresh,
+ * and runs them one after the other.
  */
 #include "postgres.h"
 
-#include <sys/stat.h>
-
 #include "utils/timestamp.h"
 
-#include "fault.h"
 #include "log/apply.h"
-#include "log/queue.h"
-#include "settings.h"
-#include "store/commitlog.h"
-#include "worker/carry.h"
-#include "worker/expiry.h"
+#include "worker/clean.h"
+#include "worker/compact.h"
+#include "worker/erase.h"
 #include "worker/gate.h"
-#include "worker/rebuild.h"
+#include "worker/lifetime.h"
+#include "worker/policy.h"
 #include "worker/retention.h"
+#include "worker/tidy.h"
+#include "worker/transfer.h"
 #include "worker/verdict.h"
 #include "worker/write_back.h"
 #include "yield.h"
 
-/* Each step reads the entries of about so much of the commitlog. */
-#define STEP_BYTES ((uint64) 1024 * 1024 * 1024)
+#define INTERVAL_MS 1000
 
-/* A group, or with no group a prepared send, that still needs a position. */
-typedef struct Keeper
+/* A task that has failed may have filled the disk, and the WAL, in vain. */
+#define MAX_RETRY_MS 30000
+
+/* For a reader who has just opened a segment that has been replaced. */
+#define GRACE_MS 100
+
+/* With more bytes than these appended in a millisecond, senders come first. */
+#define BUSY_BYTES 4096
+#define BUSY_SAMPLE_MS 100
+
+typedef struct Task
 {
-	uint64 position;
-	MqTopic *topic;
-	char group[NAMEDATALEN];
-} Keeper;
+	MqOutcome (*run)(bool asked);
+	void (*reset)(void);
+} Task;
+
+static const Task tasks[] = {
+	{mq_apply_lifetimes, mq_lifetimes_reset},
+	{mq_compact, mq_compact_reset},
+	{mq_clean, mq_clean_reset},
+	{mq_erase_garbage, mq_erase_reset},
+	{mq_tidy, mq_tidy_reset},
+};
+
+typedef struct TaskState
+{
+	TimestampTz ran_at;
+	int wait_ms;
+	int retry_ms;	   /* 0 unless it has failed since it was last done */
+	uint64 free_bytes; /* when it was last called */
+} TaskState;
 
 typedef struct Retention
 {
-	bool is_running;  /* the last slice left work, and did not fail */
-	uint64 limit;	  /* the log's end when the run began, before its copies */
-	uint64 new_start; /* the queues have been raised to it */
-	uint64
-		trimmed_at; /* "applied" when the internal queues were last trimmed */
+	bool has_begun;
+	TaskState states[lengthof(tasks)];
+
+	/* For mq_expire(). */
+	bool is_asked;
+	size_t next_task;
+
+	TimestampTz sampled_at;
+	uint64 sampled_position;
+	bool is_busy;
 } Retention;
 
 static Retention retention;
 
-/*
- * When the file before a position was finished.  Store times never go back, so
- * after the clock was once far ahead only the file itself knows.
- */
-static TimestampTz
-finished_at(uint64 position)
-{
-	MqFileQueue files = mq_commitlog_files();
-	TimestampTz time = mq_log_time_at(position);
-	uint64 offset;
-	struct stat st;
-
-	if (time != DT_NOEND && time > GetCurrentTimestamp() + USECS_PER_HOUR &&
-		stat(mq_file_queue_at(&files, position - 1, &offset)->path, &st) == 0)
-		return time_t_to_timestamptz(st.st_mtime + 1);
-	return time;
-}
-
-/* The end of the files, up to a limit, that are older than so many seconds. */
-static uint64
-end_of_older_files(int seconds, uint64 limit)
-{
-	TimestampTz cutoff = GetCurrentTimestamp() - seconds * USECS_PER_SEC;
-	uint64 file_size = mq_geometry->log_file_size;
-	uint64 low = mq_get(&mq_shared->log_start) / file_size;
-	uint64 high = seconds < 0 ? low : limit / file_size;
-
-	/* Nearly always, not even the first is. */
-	if (low < high && finished_at((low + 1) * file_size) > cutoff)
-		high = low;
-	while (low < high)
-	{
-		uint64 middle = (low + high + 1) / 2;
-
-		if (finished_at(middle * file_size) <= cutoff)
-			low = middle;
-		else
-			high = middle - 1;
-	}
-	return low * file_size;
-}
-
-/* Where the first message from an offset on is. */
-static uint64
-position_of(MqTopic *topic, int queue, int64 offset)
-{
-	for (offset = Max(offset, mq_queue_min(topic, queue));
-		 offset < mq_queue_next(topic, queue); offset++)
-	{
-		MqEntry entry;
-		MqDamage ignored;
-		const MqRecord *record;
-		MqFound found;
-
-		mq_yield_at_step(offset);
-		found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
-
-		/* A damaged prepared message is never retired, and would stay for ever. */
-		if (found == MQ_FOUND && queue < 0 &&
-			mq_queue_record(topic, queue, offset, &entry, &record, &ignored) !=
-				MQ_FOUND)
-			continue;
-		if (found != MQ_FOUND_HOLE)
-			return found == MQ_FOUND ? entry.position : 0;
-	}
-	return PG_UINT64_MAX;
-}
-
+/* What an earlier worker was writing will never be finished. */
 static void
-find_keeper(Keeper *keeper)
+begin_once(void)
 {
-	mq_foreach_topic(topic)
-	{
-		MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
-
-		for (int q = 0; q < topic->head.queues; q++)
-		{
-			Keeper other = {.topic = topic};
-
-			other.position = position_of(topic, q, unread[q].offset);
-			strlcpy(other.group, NameStr(unread[q].group), NAMEDATALEN);
-			if (other.position < keeper->position)
-				*keeper = other;
-			mq_yield();
-		}
-		pfree(unread);
-	}
+	if (!retention.has_begun)
+		mq_transfer_cancel();
+	retention.has_begun = true;
 }
 
-static void
-report_keeper(const Keeper *keeper, uint64 bytes)
-{
-	MqStatus *status = &mq_shared->status;
-
-	SpinLockAcquire(&mq_shared->mutex);
-	status->held_bytes = bytes;
-	if (bytes > 0)
-	{
-		status->held_by_database = keeper->topic->head.database;
-		memcpy(status->held_by_topic, keeper->topic->head.name, NAMEDATALEN);
-		memcpy(status->held_by_group, keeper->group, NAMEDATALEN);
-	}
-	SpinLockRelease(&mq_shared->mutex);
-}
-
-static uint64
-choose_start(uint64 limit)
-{
-	uint64 file_size = mq_geometry->log_file_size;
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	Keeper keeper = {0};
-	uint64 aged;
-	uint64 start;
-
-	limit = Min(limit, mq_get(&mq_shared->decided));
-	keeper.position = aged = end_of_older_files(mq_retention_s, limit);
-	if (aged <= log_start)
-	{
-		report_keeper(NULL, 0);
-		return log_start;
-	}
-	find_keeper(&keeper);
-
-	start = Max(keeper.position - keeper.position % file_size,
-				end_of_older_files(mq_max_retention_s, aged));
-
-	/* Nothing overrules a prepared transaction. */
-	mq_foreach_topic(topic)
-	{
-		uint64 prepared = position_of(topic, MQ_PREPARED_QUEUE, 0);
-
-		mq_yield();
-		if (prepared >= start)
-			continue;
-		keeper = (Keeper){.position = prepared, .topic = topic};
-		start = prepared - prepared % file_size;
-	}
-	report_keeper(&keeper, aged - Max(start, log_start));
-	return Min(start, log_start + Max(STEP_BYTES / file_size, 1) * file_size);
-}
-
-static void
-expire_queues(uint64 position, bool internal)
-{
-	mq_foreach_topic(topic)
-		mq_foreach_queue(q, topic)
-			if ((q < 0) == internal)
-				mq_expire_entries(topic, q, position);
-}
-
-/* One step towards a new start; true if there is no more to do for now. */
 static bool
-advance(void)
+senders_are_busy(TimestampTz now)
 {
-	MqCarried carried;
+	uint64 applied = mq_get(&mq_shared->applied);
+	int64 elapsed_ms = (now - retention.sampled_at) / 1000;
 
-	if (retention.new_start <= mq_get(&mq_shared->log_start))
+	if (elapsed_ms < 0 || elapsed_ms >= BUSY_SAMPLE_MS)
 	{
-		uint64 start = choose_start(retention.limit);
-
-		if (start <= mq_get(&mq_shared->log_start))
-			return true;
-		expire_queues(start, false);
-		retention.new_start = start;
+		retention.is_busy = elapsed_ms > 0 &&
+							applied - retention.sampled_position >
+								(uint64) elapsed_ms * BUSY_BYTES;
+		retention.sampled_at = now;
+		retention.sampled_position = applied;
 	}
-	carried = mq_carry_forward(retention.new_start);
-	if (carried != MQ_CARRIED_ALL)
-		return carried == MQ_CARRY_BLOCKED;
-	if (!mq_write_back_for_mark())
-		return false;
+	return retention.is_busy;
+}
 
-	expire_queues(retention.new_start, true);
-	mq_publish(&mq_shared->log_start, retention.new_start);
-	mq_mark_wanted = true;
-	MQ_FAULT("expire_before_mark");
-	mq_gate_mark();
-	return false;
+static bool
+is_due(const TaskState *state, TimestampTz now)
+{
+	return now < state->ran_at ||
+		   now >= TimestampTzPlusMilliseconds(state->ran_at, state->wait_ms) ||
+		   (state->retry_ms > 0 &&
+			mq_get(&mq_shared->free_bytes) / 2 > state->free_bytes);
+}
+
+/* The state is first set for an ERROR, which would not come back here. */
+static MqOutcome
+run_task(const Task *task, TaskState *state, TimestampTz now)
+{
+	int retry_ms = state->retry_ms;
+	MqOutcome outcome;
+
+	state->ran_at = now;
+	state->free_bytes = mq_get(&mq_shared->free_bytes);
+	state->wait_ms = state->retry_ms = Min(Max(2 * retry_ms, INTERVAL_MS),
+										   MAX_RETRY_MS);
+	outcome = task->run(false);
+	state->wait_ms = outcome == MQ_TASK_DONE ? INTERVAL_MS : 0;
+	state->retry_ms = outcome == MQ_TASK_DONE ? 0 : retry_ms;
+	return outcome;
+}
+
+/*
+ * While senders are busy it says that it has finished, and so gets only one
+ * slice for each of its intervals.
+ */
+bool
+mq_retain(bool asked)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	bool has_more = false;
+
+	(void) asked;
+	begin_once();
+	if (retention.is_asked)
+		return true;
+	if (mq_transfer_has_left_files(
+			TimestampTzPlusMilliseconds(now, -GRACE_MS)))
+		mq_mark_wanted = true;
+	for (size_t i = 0; i < lengthof(tasks); i++)
+	{
+		if (!is_due(&retention.states[i], now))
+			continue;
+		has_more |= run_task(&tasks[i], &retention.states[i], now) ==
+					MQ_TASK_MORE;
+		mq_yield();
+	}
+	return !has_more || (senders_are_busy(now) && !mq_space_is_short() &&
+						 !mq_clean_is_behind());
 }
 
 /* So that mq_expire() covers all that had ended when it was called. */
@@ -242,41 +170,37 @@ catch_up_on_outcomes(void)
 	(void) mq_settle_new_topics(true);
 }
 
-/* Only applying a record makes a hole, so an idle store has none to trim. */
 static void
-trim_topics(void)
+begin_asked_run(void)
 {
-	uint64 applied = mq_get(&mq_shared->applied);
-
-	if (applied == retention.trimmed_at)
-		return;
-	mq_foreach_topic(topic)
-	{
-		mq_trim_internal_queues(topic);
-		mq_yield();
-	}
-	retention.trimmed_at = applied;
+	begin_once();
+	catch_up_on_outcomes();
+	for (size_t i = 0; i < lengthof(tasks); i++)
+		tasks[i].reset();
+	retention.next_task = 0;
 }
 
+/* For mq_expire(). */
 bool
-mq_expire_files(bool asked)
+mq_expire_now(bool asked)
 {
-	bool resumed = retention.is_running;
+	bool resumed = retention.is_asked;
 
-	retention.is_running = false;
-
-	/* A rebuild is reading the files.  Whoever has asked waits for its end. */
-	if (mq_rebuild_is_running())
-		return !asked;
+	(void) asked;
+	retention.is_asked = false;
 	if (!resumed)
+		begin_asked_run();
+	while (retention.next_task < lengthof(tasks) &&
+		   tasks[retention.next_task].run(true) == MQ_TASK_DONE)
 	{
-		if (asked)
-			catch_up_on_outcomes();
-		trim_topics();
-		retention.limit = mq_get(&mq_shared->applied);
+		retention.next_task++;
+		mq_yield();
 	}
-	retention.is_running = !advance() || (asked && !mq_write_back_for_mark());
-	if (!retention.is_running && asked)
-		mq_gate_mark();
-	return !retention.is_running;
+	retention.is_asked = retention.next_task < lengthof(tasks) ||
+						 !mq_write_back_for_mark();
+	if (retention.is_asked)
+		return false;
+	mq_gate_mark();
+	(void) mq_transfer_has_left_files(DT_NOEND);
+	return true;
 }

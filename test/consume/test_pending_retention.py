@@ -136,16 +136,15 @@ def test_max_retention_takes_unread_messages_with_a_warning_but_no_pending_one(c
     assert attempts(group.pull()) == [("dead", 1)]
 
 
-def test_a_broadcast_consumer_holds_files_until_it_is_dropped(cluster):
+def test_a_broadcast_consumer_keeps_messages_until_it_is_dropped(cluster):
     group = Group(cluster.connect()).create(broadcast=True)
     group.send("1", "2")
     assert (group.take(1, consumer="slow"), group.take(consumer="quick")) == (["1"], ["1", "2"])
-    old = roll(cluster)
-    group.outlast(group.now() + 2100 * BRIEF)
-    cluster.execute("SELECT mq_expire()")
-    assert old <= commitlog_files(cluster)
+    expire(cluster, roll(cluster))
+    assert cluster.column("SELECT body FROM mq.t") == ["2"]
     group.call("mq_drop_consumer", "slow")
-    expire(cluster, old)
+    cluster.execute("SELECT mq_expire()")
+    assert cluster.column("SELECT body FROM mq.t") == []
 
 
 def test_a_full_store_still_takes_leases_acks_and_nacks(cluster):

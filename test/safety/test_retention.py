@@ -72,15 +72,19 @@ def test_a_group_keeps_what_it_has_not_read(cluster):
     cluster.execute("SELECT mq_subscribe('t', 'slow'), mq_subscribe('t', 'careless', keep_unread => false)")
     send_many(cluster, "t", 350)
     cluster.execute("SELECT mq_pull('t', 'slow', 150)")
-    expire_until(cluster, MB)
-    holder = "SELECT held_by_database::text, held_by_topic, held_by_group, held_bytes >= 2 << 20 FROM mq_status"
-    assert cluster.rows(holder) == [("postgres", "t", "slow", True)]
+    expire_until(cluster, 3 * MB)
+    holder = "SELECT held_by_database::text, held_by_topic, held_by_group, held_bytes >> 20 FROM mq_status"
+    wait_until(lambda: cluster.rows(holder) == [("postgres", "t", "slow", 1)], "the report")
     cluster.restart()
-    expire_until(cluster, MB)
+    expire_until(cluster, 3 * MB)
     assert cluster.column("SELECT queue_offset FROM mq_pull('t', 'slow', 100)") == list(range(150, 250))
-    expire_until(cluster, 2 * MB)
+    expire_until(cluster, 3 * MB)
+    assert cluster.value("SELECT min(queue_offset) FROM mq.t") == 250
+    first = first_offset_from(cluster, 3 * MB)
     cluster.execute("SELECT mq_unsubscribe('t', 'slow')")
     expire_until(cluster, 3 * MB)
+    assert cluster.value("SELECT min(queue_offset) FROM mq.t") == first
+    assert not list(cluster.store.glob("archive/*/*"))
     assert status(cluster, "held_by_group") is None
 
 

@@ -1,0 +1,49 @@
+/*
+ * archive.h
+ *	  Reading a topic's archive: the offsets before mq_queue_archived().
+ */
+#ifndef MQ_ARCHIVE_H
+#define MQ_ARCHIVE_H
+
+#include "log/topic.h"
+#include "store/segment.h"
+
+/* Where an offset is, or what stands in its place. */
+typedef struct MqPlace
+{
+	MqSegment segment;
+	const MqBlockEntry *block;
+	const MqSlot *slots;
+	uint32 slot;
+
+	/* Without a message, the offsets around that are no different. */
+	int64 from;
+	int64 to;
+} MqPlace;
+
+/* Two problems that mq_verify() reports in the same words. */
+extern const char mq_invalid_state[];
+extern const char mq_archived_loss[];
+
+extern const MqList *mq_archive_list(MqTopic *topic, MqDamage *damage);
+extern MqFound mq_archive_locate(MqTopic *topic, int queue, int64 offset,
+								 MqPlace *place, MqDamage *damage);
+extern uint8 mq_place_state(const MqPlace *place);
+
+extern MqFound mq_archive_read(MqTopic *topic, int queue, int64 offset,
+							   bool even_removed, const MqRecord **record,
+							   MqDamage *damage);
+extern MqFound mq_archive_entry(MqTopic *topic, int queue, int64 offset,
+								MqEntry *entry, MqDamage *damage);
+extern bool mq_archive_has(MqTopic *topic, int queue, int64 offset);
+extern int64 mq_archive_skip(MqTopic *topic, int queue, int64 offset,
+							 int direction);
+extern TimestampTz mq_archive_time(MqTopic *topic, int queue, int64 offset);
+extern int64 mq_archive_offset_at(MqTopic *topic, int queue, TimestampTz time);
+extern int64 mq_archive_measure(MqTopic *topic, int queue, int64 offset,
+								int64 end, MqAmount *amount);
+extern void mq_archive_punch(MqTopic *topic, int queue, int64 offset,
+							 int64 end);
+extern void mq_archive_release(void);
+
+#endif

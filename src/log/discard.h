@@ -1,0 +1,28 @@
+/*
+ * discard.h
+ *	  The ways in which messages go: as holes, below a queue's first offset,
+ *	  and with their topic.  For the writer, in the worker and in redo alike.
+ */
+#ifndef MQ_DISCARD_H
+#define MQ_DISCARD_H
+
+#include "access/xlogdefs.h"
+
+#include "log/topic.h"
+
+/* Consecutive entries, none of which was a hole. */
+typedef struct MqPunch
+{
+	int queue;
+	int64 offset;
+	int64 count;
+	int64 bytes;
+	bool is_retired; /* the message lives on in a later record */
+} MqPunch;
+
+extern void mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn);
+extern void mq_uncount(MqTopic *topic, const MqPunch *holes);
+extern void mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount);
+extern void mq_discard_topic(MqTopic *topic);
+
+#endif

@@ -1,0 +1,21 @@
+/*
+ * pack.h
+ *	  Compressing the archive's blocks, with what the server was built with.
+ */
+#ifndef MQ_PACK_H
+#define MQ_PACK_H
+
+/* Part of the file format. */
+typedef enum MqPacking
+{
+	MQ_PACKED_NOT,
+	MQ_PACKED_LZ4,
+	MQ_PACKED_ZSTD
+} MqPacking;
+
+extern MqPacking mq_pack(const char *raw, uint32 raw_size, char *packed,
+						 uint32 *packed_size);
+extern bool mq_unpack(MqPacking packing, const char *packed,
+					  uint32 packed_size, char *raw, uint32 raw_size);
+
+#endif

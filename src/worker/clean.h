@@ -1,0 +1,14 @@
+/*
+ * clean.h
+ *	  Letting the oldest commitlog files go.
+ */
+#ifndef MQ_CLEAN_H
+#define MQ_CLEAN_H
+
+#include "worker/task.h"
+
+extern MqOutcome mq_clean(bool asked);
+extern void mq_clean_reset(void);
+extern bool mq_clean_is_behind(void);
+
+#endif

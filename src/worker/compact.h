@@ -1,0 +1,13 @@
+/*
+ * compact.h
+ *	  Keeping only the latest message of each key.
+ */
+#ifndef MQ_COMPACT_H
+#define MQ_COMPACT_H
+
+#include "worker/task.h"
+
+extern MqOutcome mq_compact(bool asked);
+extern void mq_compact_reset(void);
+
+#endif

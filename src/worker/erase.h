@@ -1,0 +1,13 @@
+/*
+ * erase.h
+ *	  Taking the bytes of messages that have gone out of every file.
+ */
+#ifndef MQ_ERASE_H
+#define MQ_ERASE_H
+
+#include "worker/task.h"
+
+extern MqOutcome mq_erase_garbage(bool asked);
+extern void mq_erase_reset(void);
+
+#endif

@@ -1,0 +1,14 @@
+/*
+ * lifetime.h
+ *	  Applying each topic's retention, max_retention and max_bytes.
+ */
+#ifndef MQ_LIFETIME_H
+#define MQ_LIFETIME_H
+
+#include "worker/task.h"
+
+extern MqOutcome mq_apply_lifetimes(bool asked);
+extern void mq_lifetimes_reset(void);
+extern uint64 mq_aged_position(void);
+
+#endif

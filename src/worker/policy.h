@@ -1,0 +1,22 @@
+/*
+ * policy.h
+ *	  What a topic's settings, and the cluster's, mean at this moment.
+ */
+#ifndef MQ_POLICY_H
+#define MQ_POLICY_H
+
+#include "log/topic.h"
+
+/* A message stored before one of the times may go; DT_NOBEGIN is for none. */
+typedef struct MqPolicy
+{
+	bool by_file; /* in the commitlog, only when its whole file is that old */
+	TimestampTz read_before;
+	TimestampTz unread_before;
+	TimestampTz compact_before;
+} MqPolicy;
+
+extern MqPolicy mq_policy_of(MqTopic *topic);
+extern bool mq_space_is_short(void);
+
+#endif

@@ -1,0 +1,136 @@
+/*
+ * relist.c
+ *	  Restoring a topic's list of segments from the segments themselves.
+ *
+ * A segment's trailer has its entry of the list.  The directory may also have
+ * segments that were replaced and not yet deleted, or never published.  Those
+ * that are newer than the lost list cannot have been in it, and of two that
+ * overlap, the newer has taken the other's place.
+ */
+#include "postgres.h"
+
+#include "log/upkeep.h"
+#include "settings.h"
+#include "store/directory.h"
+#include "worker/relist.h"
+#include "worker/transfer.h"
+#include "yield.h"
+
+static const MqSegmentHead *
+head_of(const ListCell *cell)
+{
+	return mq_list_segment(lfirst(cell), 0);
+}
+
+static bool
+overlaps_any(const MqSegmentHead *head, List *trailers)
+{
+	ListCell *cell;
+
+	foreach(cell, trailers)
+		if (head->first_position <= head_of(cell)->last_position &&
+			head_of(cell)->first_position <= head->last_position)
+			return true;
+	return false;
+}
+
+static int
+compare_positions(const ListCell *a, const ListCell *b)
+{
+	uint64 left = head_of(a)->first_position;
+	uint64 right = head_of(b)->first_position;
+
+	return (left > right) - (left < right);
+}
+
+/* One that cannot be read is an ERROR: a list without it would delete it. */
+static List *
+read_trailers(MqTopic *topic)
+{
+	List *names = mq_list_directory(
+		psprintf(MQ_ARCHIVE_DIR "/%s", topic->dir));
+	List *trailers = NIL;
+
+	for (int i = list_length(names) - 1; i >= 0; i--)
+	{
+		MqArchiveKind kind;
+		uint64 number = mq_archive_number_of(list_nth(names, i), &kind);
+		char path[MQ_PATH_SIZE];
+		MqDamage damage;
+		MqList *trailer;
+
+		if (number == 0 || kind != MQ_SEGMENT_FILE ||
+			number > mq_get(&topic->archive.list))
+			continue;
+		mq_archive_path(path, topic->dir, kind, number);
+		trailer = mq_trailer_read(path, topic->head.queues, &damage);
+		if (!trailer)
+			mq_damage_report(ERROR, &damage);
+		else if (trailer->topic == topic->id &&
+				 trailer->queues == topic->head.queues &&
+				 !overlaps_any(mq_list_segment(trailer, 0), trailers))
+			trailers = lappend(trailers, trailer);
+		mq_yield();
+	}
+	list_sort(trailers, compare_positions);
+	return trailers;
+}
+
+/* Segments that are missing too must go on being missed, not read as holes. */
+static MqList *
+list_from_trailers(MqTopic *topic, const MqDamage *loss)
+{
+	List *trailers = read_trailers(topic);
+	int queues = topic->head.queues;
+	uint64 size = mq_list_size(queues, list_length(trailers));
+	uint64 disk_bytes = MQ_LIST_COPIES * size;
+	MqList *list = palloc(size);
+	ListCell *cell;
+
+	*list = (MqList){.topic = topic->id, .queues = queues};
+	foreach(cell, trailers)
+	{
+		memcpy((char *) list + mq_list_size(queues, list->segments++),
+			   head_of(cell), mq_segment_head_size(queues));
+		disk_bytes += mq_segment_size(head_of(cell), queues);
+	}
+	if (disk_bytes != topic->archive.disk_bytes)
+		mq_damage_report(mq_skip_damaged ? WARNING : ERROR, loss);
+	return list;
+}
+
+static void
+restore_list(MqTopic *topic)
+{
+	char path[MQ_PATH_SIZE];
+	MqList *list = NULL;
+	MqDamage damage;
+	int sound = 0;
+
+	mq_archive_path(path, topic->dir, MQ_LIST_FILE,
+					mq_get(&topic->archive.list));
+	for (int copy = 0; copy < MQ_LIST_COPIES; copy++)
+	{
+		MqList *read = mq_list_read(path, copy, &damage);
+
+		sound += read != NULL;
+		list = read ? read : list;
+	}
+	if (sound == MQ_LIST_COPIES)
+		return;
+	mq_transfer_cancel();
+	mq_upkeep_publish(topic, list ? list : list_from_trailers(topic, &damage),
+					  NULL);
+}
+
+/* Write again each list that is damaged or missing.  Yields. */
+void
+mq_restore_lists(void)
+{
+	mq_foreach_topic(topic)
+	{
+		if (mq_get(&topic->archive.list) != 0)
+			restore_list(topic);
+		mq_yield();
+	}
+}

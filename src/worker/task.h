@@ -1,0 +1,19 @@
+/*
+ * task.h
+ *	  What the parts of retention have in common.
+ *
+ * Each does a slice of a run when it is called, and keeps its place.  After an
+ * ERROR, or its reset function, the next call begins a new run.  "asked" says
+ * that mq_expire() is waiting, so nothing is put off for being too small.
+ */
+#ifndef MQ_TASK_H
+#define MQ_TASK_H
+
+typedef enum MqOutcome
+{
+	MQ_TASK_DONE,
+	MQ_TASK_MORE,
+	MQ_TASK_WAITING /* call again in a later round */
+} MqOutcome;
+
+#endif

@@ -1,0 +1,15 @@
+/*
+ * tidy.h
+ *	  Choosing the segments to drop, to write again, and to merge.
+ */
+#ifndef MQ_TIDY_H
+#define MQ_TIDY_H
+
+#include "worker/task.h"
+
+extern MqOutcome mq_tidy(bool asked);
+extern void mq_tidy_reset(void);
+extern void mq_tidy_begin_purge(void);
+extern bool mq_tidy_is_purging(void);
+
+#endif
