@@ -18,6 +18,7 @@
 #include "compat.h"
 #include "log/fate.h"
 #include "settings.h"
+#include "store/layout.h"
 #include "store/outcomes.h"
 
 static uint64
@@ -120,12 +121,14 @@ mq_fate_of_xid(MqJudge *judge, uint64 xid)
 
 /*
  * For a message whose entry was not a hole when read after "decided": before
- * that position, it can only be too new for the snapshot.
+ * that position, it can only be too new for the snapshot.  No verdict speaks of
+ * a prepared one.
  */
 MqFate
 mq_fate(MqJudge *judge, const MqMessage *message, uint64 decided)
 {
-	if (message->address.position >= decided && !message->is_settled)
+	if ((message->address.position >= decided && !message->is_settled) ||
+		message->address.queue == MQ_PREPARED_QUEUE)
 		return mq_fate_of_xid(judge, message->xid);
 	if (message->xid == judge->xid && judge->fate == MQ_COMMITTED)
 		return MQ_COMMITTED;
