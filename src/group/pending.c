@@ -25,6 +25,8 @@
 #include "storage/lmgr.h"
 #include "utils/timestamp.h"
 
+#include "group/offset_bits.h"
+#include "group/open_pull.h"
 #include "group/pending.h"
 #include "settings.h"
 
@@ -428,6 +430,64 @@ mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 		for (size_t i = 0; i < lengthof(lanes); i++)
 			forget_in_lane(group, holder, lanes[i], q,
 						   from_offsets ? from_offsets[q] : 0);
+}
+
+/* The next of some offsets that the holder has not ended.  Needs the lock. */
+static MqPending *
+next_to_remove(const MqPendingSet *set, const MqHolder *holder,
+			   const MqAddress *after, int64 first, uint64 bits)
+{
+	Merge merge = merge_lanes(set, after, true, true);
+	MqPending *entry;
+
+	while ((entry = merge_next(set, &merge)) &&
+		   entry->delivery.address.queue == after->queue &&
+		   entry->delivery.address.offset < first + MQ_WORD_OFFSETS)
+		if ((bits & mq_offset_bit(entry->delivery.address.offset)) &&
+			(!is_own(entry, holder) ||
+			 view_of(entry, holder).delivery.state != MQ_NOT_PENDING))
+			return entry;
+	return NULL;
+}
+
+/*
+ * End the messages at some offsets of a queue (see offset_bits.h), and return
+ * how many there were.  Waits for whoever holds one, an open pull included.
+ */
+int
+mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
+				  int64 first, uint64 bits)
+{
+	MqAddress after = {.queue = queue, .offset = first - 1};
+	TransactionId xid = GetCurrentTransactionId();
+	int before = holder->count;
+
+	for (;;)
+	{
+		VirtualTransactionId puller;
+		MqPending *entry;
+
+		make_room(holder);
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		entry = next_to_remove(&group->pending, holder, &after, first, bits);
+		if (!entry)
+			break;
+		after.offset = entry->delivery.address.offset - 1;
+		if (!is_anothers(entry, holder))
+		{
+			MqChange *change = take_hold(group, holder, entry, xid);
+
+			*change = (MqChange){.delivery = change->delivery};
+			change->delivery.state = MQ_NOT_PENDING;
+			LWLockRelease(&group->lock);
+			continue;
+		}
+		puller = mq_transaction_of(entry->holder);
+		if (!unlock_and_wait(group, entry->holder_xid))
+			mq_wait_for_transaction(puller);
+	}
+	LWLockRelease(&group->lock);
+	return holder->count - before;
 }
 
 /* Others can learn of a lease from the commit, before it is published. */

@@ -95,6 +95,8 @@ extern MqChange *mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 										 pg_atomic_uint64 *min_offset);
 extern void mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 							  const int64 *from_offsets);
+extern int mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
+							 int64 first, uint64 bits);
 
 extern void mq_pending_announce(const MqHold *hold, TransactionId xid);
 extern void mq_pending_publish(MqHolder *holder);

@@ -126,7 +126,9 @@ broken_limit(MqShare share, uint64 bytes)
 	uint64 topics = budget->used[MQ_SHARE_TOPICS];
 	uint64 consumers = budget->used[MQ_SHARE_CONSUMERS];
 	uint64 ids = budget->used[MQ_SHARE_IDS];
-	uint64 all = topics + consumers + ids + budget->used[MQ_SHARE_PENDING];
+	uint64 removals = budget->used[MQ_SHARE_REMOVALS];
+	uint64 all = topics + consumers + ids + removals +
+				 budget->used[MQ_SHARE_PENDING];
 
 	if (all + bytes > total)
 		return "All of it is in use.";
@@ -134,6 +136,12 @@ broken_limit(MqShare share, uint64 bytes)
 		return "Broadcast consumers may take a quarter of it.";
 	if (share == MQ_SHARE_IDS && ids + bytes > total / 8)
 		return "Reserved ids may take an eighth of it.";
+	if (share == MQ_SHARE_REMOVALS && removals + bytes > total / 2)
+		return "Removals that have yet to commit may take half of it.";
+
+	/* A store that is full of dead letters can still remove some. */
+	if (share == MQ_SHARE_REMOVALS && removals + bytes <= total / 16)
+		return NULL;
 	if (share != MQ_SHARE_TOPICS && all + bytes > total - total / 8)
 		return "Its last eighth is kept for topics and groups.";
 	if ((share == MQ_SHARE_TOPICS || share == MQ_SHARE_CONSUMERS) &&
@@ -155,6 +163,7 @@ refuse(MqShare share, const char *limit)
 		 "Forget consumers that are gone with mq_drop_consumer()"},
 		{"pending message",
 		 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard()"},
+		{"removal", "Remove fewer messages in one transaction"},
 	};
 
 	Assert(share != MQ_SHARE_IDS);
