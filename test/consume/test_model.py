@@ -9,11 +9,14 @@ import contextlib
 import itertools
 import os
 import random
+import socket
+from types import SimpleNamespace
+from uuid import UUID
 
 import pytest
-from consuming import BRIEF, LONG, Group, bodies
+from consuming import BRIEF, LONG, Group, bodies, invocation
 from consuming_model import DEAD, EXPIRING, LEASED, NEARLY_DUE, PULLED, WAITING, Message, ModelGroup, Settings
-from harness import wait_until
+from harness import raises, wait_until
 
 FIRST_SEED = int(os.environ.get("MQSTORE_MODEL_SEED", 1))
 SEEDS = int(os.environ.get("MQSTORE_MODEL_SEEDS", 2))
@@ -22,6 +25,13 @@ STEPS = int(os.environ.get("MQSTORE_MODEL_STEPS", 300))
 QUEUES = 3
 GROUPS = [Settings("plain"), Settings("tagged", tags=["Aa"], max_attempts=2), Settings("ordered", ordered=True),
           Settings("broadcast", broadcast=True, tags=["Aa", "c"])]
+
+# Each would destroy the topic or its groups, if it were kept.
+HOSTILE = ["DROP FOREIGN TABLE mq.t", "TRUNCATE mq_group_settings", "SELECT mq_unsubscribe('t', 'ordered')",
+           "SELECT mq_drop_topic('t'); SELECT mq_create_topic('t'); SELECT mq_send('t', 'stray')",
+           "SET LOCAL allow_system_table_mods = on; ALTER FOREIGN DATA WRAPPER mqstore RENAME TO x"]
+REFUSED = ["ALTER SERVER mqstore RENAME TO x", "ALTER FOREIGN TABLE mq.t DROP COLUMN tag",
+           "UPDATE mq_group_settings SET id = id + 100"]
 
 
 class Run:
@@ -40,9 +50,13 @@ class Run:
         for settings in GROUPS:
             options = settings._asdict()
             Group(self.db, options.pop("name")).create(QUEUES, retry_delays=[LONG], **options)
+        Group(self.db, topic="quiet").create()
 
     def connect(self):
-        self.db, self.peer = (self.cluster.connect(options="-c statement_timeout=60s") for _ in range(2))
+        self.db, self.peer = self.session(), self.session()
+
+    def session(self):
+        return self.cluster.connect(options="-c statement_timeout=60s")
 
     def note(self, what, *details):
         self.history.append((what, *details))
@@ -67,13 +81,13 @@ class Run:
         state["sent"] = state.get("sent", ()) + tuple(
             (Message(queue, None, message_id, text, tag), delay) for message_id, text in zip(ids, texts))
 
-    def pull(self, db, state):
+    def pull(self, db, state, through=Group.pull):
         group, model, consumer = self.choose_group(db, state)
         if db is self.peer and ("sought", group.name) in self.state:
             return  # It would wait for the open transaction.
         lease = None if consumer else self.choose({None: 2, LONG: 3, BRIEF: 2})
         limit = self.random.choice([1, 2, 3, 8])
-        rows = group.pull(limit, lease, consumer)
+        rows = through(group, limit, lease, consumer)
         self.note("pull" if rows else "empty pull", group.name, consumer, limit, lease,
                   [(row.body, row.queue, row.attempt) for row in rows])
         assert len(rows) <= limit and bodies(rows) == [self.by_id[row.id].body for row in rows]
@@ -124,6 +138,53 @@ class Run:
         for queue, offset in targets.items():
             model.seek(consumer, queue, offset)
 
+    # Calls that fail halfway
+
+    def pull_by_cursor(self, db, state):
+        self.pull(db, state, self.fetch_and_fail)
+
+    def fetch_and_fail(self, group, *arguments):
+        """The first fetch pulls and counts. The second pulls again, and fails in a savepoint."""
+        call, parameters = invocation("mq_pull", group.topic, group.name, *arguments)
+        group.db.execute(f"""DECLARE halfway CURSOR FOR
+                             SELECT (SELECT json_agg(m) FROM {call} m WHERE n > 0), 1 / (2 - n)
+                             FROM generate_series(1, 2) n""", parameters)
+        rows = group.db.value("FETCH halfway") or []
+        with raises("22012"), group.db.transaction():
+            group.db.execute("FETCH halfway")
+        group.db.execute("CLOSE halfway")
+        self.note("failed cursor")
+        return [SimpleNamespace(**{**row, "id": UUID(row["id"])}) for row in rows]
+
+    def doomed_work(self):
+        """A query that sends, pulls and perhaps nacks, and is never kept."""
+        group, _, consumer = self.choose_group(self.db, self.state)
+        lease = "NULL" if consumer else self.random.choice(["NULL", "'1 h'"])
+        nack = "true" if consumer else f"mq_nack('t', '{group.name}', id, dead => true, attempt => attempt)"
+        return (f"SELECT mq_send('t', 'stray'), count({self.random.choice(['true', nack])}) "
+                f"FROM mq_pull('t', '{group.name}', 3, {lease}, {repr(consumer) if consumer else 'NULL'})")
+
+    def failed_block(self, db, state):
+        work = self.doomed_work()
+        failure = self.random.choice([
+            "INSERT INTO mq.t (body) SELECT 1 / (3 - n) FROM generate_series(1, 5) n",
+            f"FOR r IN {self.doomed_work()} LOOP PERFORM 1 / 0; END LOOP"])
+        self.note("failed block", work, failure)
+        db.execute(f"""DO $$ DECLARE r record; BEGIN {work} INTO r; {failure}; RAISE 'it did not fail';
+                       EXCEPTION WHEN division_by_zero THEN END $$""")
+
+    def cancel(self, db, state):
+        work = self.doomed_work()
+        self.note("cancel", work)
+        with raises("57014"), db.transaction():
+            db.execute(f"SELECT pg_cancel_backend(pg_backend_pid()), pg_sleep(60), work.* FROM ({work}) work")
+
+    def hostile_ddl(self, db, state):
+        statement = self.random.choice(HOSTILE + REFUSED)
+        self.note("hostile DDL", statement)
+        with raises("0A000") if statement in REFUSED else contextlib.nullcontext(), db.transaction(force_rollback=True):
+            db.execute(f"{statement}; SELECT mq_expire()")
+
     # Transactions
 
     def meanwhile(self):
@@ -138,6 +199,8 @@ class Run:
     def block(self, depth, alone):
         for _ in range(self.random.randint(1, 6)):
             step = self.choose({self.send: 2, self.pull: 8, self.answer: 10, self.seek: 0.5,
+                                self.pull_by_cursor: 1.5, self.failed_block: 1, self.cancel: 0.5,
+                                self.hostile_ddl: 0.3,
                                 self.savepoint: 2 * (depth < 3), self.meanwhile: 2 * (not alone)})
             if step == self.savepoint:
                 step(depth + 1, alone)
@@ -158,10 +221,10 @@ class Run:
         self.note("release" if keep else "rollback to savepoint")
 
     def transaction(self):
-        ending = self.choose({"commit": 40, "rollback": 6, "failed commit": 4, "crash": 0.3})
+        ending = self.choose({"commit": 40, "rollback": 6, "failed commit": 4, "hang up": 2, "crash": 0.3})
         self.note("begin")
         self.state = collections.ChainMap({}, self.committed)
-        endings = {"commit": self.db.transaction(), "crash": self.crashing()}
+        endings = {"commit": self.db.transaction(), "hang up": self.hanging_up(), "crash": self.crashing()}
         with endings.get(ending) or Group(self.db).undone(ending):
             # A serializable transaction would not see what another session sends.
             self.block(0, alone=ending == "failed commit")
@@ -174,6 +237,24 @@ class Run:
         self.db.execute("BEGIN")
         yield
         self.restart("kill")
+
+    @contextlib.contextmanager
+    def hanging_up(self):
+        """While idle, or in a wait after which it would pull and commit."""
+        self.db.execute("BEGIN")
+        yield
+        pid = self.db.info.backend_pid
+
+        def activity():
+            return self.peer.column("SELECT wait_event_type FROM pg_stat_activity WHERE pid = %s", [pid])
+        if self.random.random() < 0.5:
+            self.db.pgconn.send_query(f"SELECT mq_wait('quiet', 'g', '1 h'); {self.doomed_work()}; COMMIT".encode())
+            wait_until(lambda: activity() == ["Extension"], "the wait")
+        with socket.fromfd(self.db.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as its_socket:
+            its_socket.shutdown(socket.SHUT_RDWR)
+        self.db.close()
+        wait_until(lambda: not activity(), "the backend to end")
+        self.db = self.session()
 
     def commit(self, state, db):
         changes = state.maps[0]
@@ -248,4 +329,5 @@ def test_against_the_model(cluster, seed):
         run.finish()
     finally:
         print(f"seed {seed}: {dict(run.counts)}", *run.history, sep="\n")
-    assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit"))
+    assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit",
+                                             "failed cursor", "failed block", "cancel", "hostile DDL", "hang up"))
