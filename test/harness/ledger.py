@@ -7,9 +7,10 @@ copy of the cluster can be checked.
 """
 
 import collections
+import json
 import random
 import threading
-from typing import Any, Callable, Iterable, Optional
+from typing import Any, Callable, ContextManager, Iterable, Optional
 
 import psycopg
 
@@ -17,6 +18,7 @@ from .checks import wait_until
 from .cluster import Cluster
 from .connection import Connection
 
+# PL/pgSQL keeps its plans, where an SQL function would spend most of its time making them.
 SCHEMA = """
 CREATE EXTENSION IF NOT EXISTS mqstore;
 CREATE TABLE ledger_keys (key text PRIMARY KEY, seq bigint NOT NULL DEFAULT 0);
@@ -24,7 +26,9 @@ CREATE TABLE ledger (key text, seq bigint, id uuid NOT NULL, body_md5 text NOT N
 CREATE TABLE ledger_consumed (n bigserial, id uuid, key text, seq bigint, queue int, queue_offset bigint);
 CREATE TABLE ledger_skew (n int);
 
-CREATE FUNCTION ledger_write(entry_key text, padding int) RETURNS uuid LANGUAGE sql AS $$
+CREATE FUNCTION ledger_write(entry_key text, padding int) RETURNS uuid LANGUAGE plpgsql AS $$
+DECLARE written uuid;
+BEGIN
     WITH next AS (UPDATE ledger_keys SET seq = seq + 1 WHERE key = entry_key RETURNING seq),
          entry AS (SELECT seq, seq || ' ' || repeat(md5(random()::text), padding / 32) AS body FROM next)
     INSERT INTO ledger
@@ -32,21 +36,29 @@ CREATE FUNCTION ledger_write(entry_key text, padding int) RETURNS uuid LANGUAGE 
            mq_send('ledger', body, key => entry_key, tag => 't' || seq % 3,
                    extra_keys => ARRAY[entry_key || '/' || seq]),
            md5(body)
-    FROM entry RETURNING id
-$$;
+    FROM entry RETURNING id INTO written;
+    RETURN written;
+END $$;
 
-CREATE FUNCTION ledger_consume(batch int) RETURNS bigint LANGUAGE sql AS $$
+CREATE FUNCTION ledger_consume(batch int) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE total bigint;
+BEGIN
     WITH copied AS (
         INSERT INTO ledger_consumed (id, key, seq, queue, queue_offset)
         SELECT id, key, split_part(body, ' ', 1)::bigint, queue, queue_offset
         FROM mq_pull('ledger', 'copier', batch) RETURNING 1)
-    SELECT count(*) FROM copied
-$$;
+    SELECT count(*) FROM copied INTO total;
+    RETURN total;
+END $$;
 """
 
 # The server went away, is not up yet, or is still a standby.
 INTERRUPTIONS = ("08", "57P", "25006")
 LOOKUP_SAMPLE = 100
+
+ENTRIES = "SELECT key, seq, id, body_md5 FROM ledger ORDER BY key, seq"
+MESSAGES = """SELECT key, split_part(body, ' ', 1)::bigint AS seq, id, md5(body), queue, queue_offset
+              FROM mq_messages('ledger')"""
 
 Step = Callable[[Connection, random.Random], None]
 
@@ -115,13 +127,20 @@ class Ledger:
         if self._errors:
             raise self._errors[0]
 
+    def _session(self, cluster: Cluster) -> ContextManager[Connection]:
+        return cluster.connect(self.dbname)
+
+    def _rest(self) -> bool:
+        """Returns whether to go on."""
+        return not self._stopping.wait(self.pause)
+
     def _repeat(self, step: Step, seed: float) -> None:
         rng = random.Random(seed)
         while not self._stopping.is_set():
             cluster = self.cluster
             try:
-                with cluster.connect(self.dbname) as db:
-                    while self.cluster is cluster and not self._stopping.wait(self.pause):
+                with self._session(cluster) as db:
+                    while self.cluster is cluster and self._rest():
                         step(db, rng)
             except Exception as error:
                 if not self._is_interruption(error):
@@ -145,7 +164,7 @@ class Ledger:
         if rng.random() < 0.1:
             self._fail_at_commit(db, rng)
             return
-        ids = []
+        written = []
         db.execute("BEGIN")
         # In key order, so that producers cannot deadlock.
         for key in sorted(rng.choices(self.keys, k=rng.randint(1, 5))):
@@ -154,13 +173,13 @@ class Ledger:
                 self._write(db, rng, key)
                 db.execute("ROLLBACK TO undone")
                 self.counts["savepoints"] += 1
-            ids.append(self._write(db, rng, key))
+            written.append(self._write(db, rng, key))
         if rng.random() < 0.15:
             db.execute("ROLLBACK")
             self.counts["rollbacks"] += 1
         else:
             db.execute("COMMIT")
-            self.confirmed.update(ids)
+            self.confirmed.update(written)
             self.counts["commits"] += 1
 
     def _fail_at_commit(self, db: Connection, rng: random.Random) -> None:
@@ -204,17 +223,17 @@ class Ledger:
         with (cluster or self.cluster).connect(self.dbname) as db:
             with db.transaction():
                 db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-                entries = db.rows("SELECT key, seq, id, body_md5 FROM ledger ORDER BY key, seq")
+                entries = db.bulk(ENTRIES)
                 messages = check_messages(db, entries)
                 check_lookups(db, entries)
                 check_consumed(db, messages)
             if durable:
-                assert_same("confirmed commits", self.confirmed & {entry.id for entry in entries}, self.confirmed)
+                assert_kept("confirmed commits", self.confirmed, entries)
             if drain and not db.value("SELECT pg_is_in_recovery()"):
                 while db.value("SELECT ledger_consume(1000)"):
                     pass
                 check_consumed(db, messages)
-                assert_same("consumed", db.column("SELECT id FROM ledger_consumed"), [entry.id for entry in entries])
+                assert_same("consumed", ids(db.bulk("SELECT id FROM ledger_consumed")), ids(entries))
         return len(entries)
 
     def offsets(self, cluster: Optional[Cluster] = None) -> list[Any]:
@@ -224,11 +243,22 @@ class Ledger:
             dbname=self.dbname)
 
 
+def ids(rows: Iterable[Any]) -> list[str]:
+    return [row.id for row in rows]
+
+
+def assert_kept(what: str, confirmed: Iterable[Any], rows: Iterable[Any]) -> None:
+    lost = sorted({str(message_id) for message_id in confirmed} - set(ids(rows)))
+    assert not lost, f"{what}: {len(lost)} are lost, such as {lost[:3]}"
+
+
 def assert_same(what: str, actual: Iterable[Any], expected: Iterable[Any]) -> None:
     have, want = collections.Counter(actual), collections.Counter(expected)
+    if have.items() == want.items():
+        return
     missing, extra = list((want - have).elements()), list((have - want).elements())
-    assert not missing and not extra, \
-        f"{what}: {len(missing)} missing, such as {missing[:3]}; {len(extra)} too many, such as {extra[:3]}"
+    raise AssertionError(f"{what}: {len(missing)} missing, such as {missing[:3]}; "
+                         f"{len(extra)} too many, such as {extra[:3]}")
 
 
 def assert_in_key_order(what: str, rows: Iterable[Any]) -> None:
@@ -239,8 +269,7 @@ def assert_in_key_order(what: str, rows: Iterable[Any]) -> None:
 
 
 def check_messages(db: Connection, entries: list[Any]) -> list[Any]:
-    messages = db.rows("SELECT key, split_part(body, ' ', 1)::bigint AS seq, id, md5(body), queue, queue_offset "
-                       "FROM mq_messages('ledger')")
+    messages = db.bulk(MESSAGES)
     assert_same("messages", [message[:4] for message in messages], [tuple(entry) for entry in entries])
     assert_in_key_order("messages", messages)
     last_offset: dict[int, int] = {}
@@ -251,17 +280,20 @@ def check_messages(db: Connection, entries: list[Any]) -> list[Any]:
 
 
 def check_lookups(db: Connection, entries: list[Any]) -> None:
-    found = db.rows("SELECT k.key, m.id FROM ledger_keys k, mq_find_key('ledger', k.key, max_messages => NULL) m")
+    found = db.bulk("SELECT k.key, m.id FROM ledger_keys k, mq_find_key('ledger', k.key, max_messages => NULL) m")
     assert_same("found by key", [tuple(row) for row in found], [(entry.key, entry.id) for entry in entries])
-    for entry in entries[::len(entries) // LOOKUP_SAMPLE + 1]:
-        by_extra_key = db.column("SELECT id FROM mq_find_key('ledger', %s::text)", [f"{entry.key}/{entry.seq}"])
-        by_id = db.column("SELECT id FROM mq.ledger WHERE id = %s", [entry.id])
-        assert by_extra_key == by_id == [entry.id], f"{entry}: by extra key {by_extra_key}, by id {by_id}"
+    sample = entries[::len(entries) // LOOKUP_SAMPLE + 1]
+    found = db.bulk("""SELECT ARRAY(SELECT id FROM mq_find_key('ledger', e.key || '/' || e.seq)) AS by_extra_key,
+                              ARRAY(SELECT id FROM mq.ledger WHERE id = e.id) AS by_id
+                       FROM json_to_recordset(%s) e (key text, seq bigint, id uuid)""",
+                    [json.dumps([entry._asdict() for entry in sample])])
+    for entry, row in zip(sample, found, strict=True):
+        assert row.by_extra_key == row.by_id == [entry.id], f"{entry}: found {row}"
 
 
 def check_consumed(db: Connection, messages: list[Any]) -> None:
     """What was copied is exactly what lies before the group's positions."""
-    consumed = db.rows("SELECT key, seq, id, queue, queue_offset FROM ledger_consumed ORDER BY n")
+    consumed = db.bulk("SELECT key, seq, id, queue, queue_offset FROM ledger_consumed ORDER BY n")
     assert_in_key_order("consumed", consumed)
     positions = dict(db.rows("SELECT queue, next_offset FROM mq_offsets "
                              "WHERE topic = 'ledger' AND consumer_group = 'copier'"))

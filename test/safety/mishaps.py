@@ -109,7 +109,9 @@ def rewind(old_primary: Cluster, new_primary: Cluster, *options: str) -> str:
 def assert_same_store(primary: Cluster, standby: Cluster) -> None:
     """Compares the two, when no client is writing. Delays may still be firing."""
     def differences(query: str, *params: Any) -> list[Any]:
-        return sorted(set(primary.rows(query, params)) ^ set(standby.rows(query, params)))[:4]
+        first, second = (set(cluster.value(f"SELECT json_agg(r::text) FROM ({query}) r", params) or [])
+                         for cluster in (primary, standby))
+        return sorted(first ^ second)[:4]
 
     moment = primary.value("SELECT clock_timestamp()")
     standby.wait_for_replay(primary)

@@ -11,7 +11,8 @@ import uuid
 from typing import Any, Iterator, Optional
 
 from harness import Cluster, Connection, Ledger, wait_until
-from harness.ledger import assert_in_key_order, assert_same, check_consumed, check_lookups
+from harness.ledger import (ENTRIES, MESSAGES, assert_in_key_order, assert_kept, assert_same, check_consumed,
+                            check_lookups, ids)
 
 MAX_ATTEMPTS = 4
 
@@ -22,23 +23,29 @@ CREATE TABLE jobs_done (id uuid, attempt int);
 SELECT mq_create_topic('jobs', 2);
 SELECT mq_subscribe('jobs', 'workers', max_attempts => {MAX_ATTEMPTS}, retry_delays => '{{20 ms, 100 ms}}');
 
-CREATE FUNCTION jobs_send(delay_s float8) RETURNS uuid LANGUAGE sql AS $$
+CREATE FUNCTION jobs_send(delay_s float8) RETURNS uuid LANGUAGE plpgsql AS $$
+DECLARE sent uuid;
+BEGIN
     INSERT INTO jobs_sent
     SELECT mq_send('jobs', body, deliver_at => due_at), body, due_at
     FROM (SELECT repeat(md5(random()::text), 8) AS body, clock_timestamp() + delay_s * interval '1 s' AS due_at) job
-    RETURNING id
-$$;
+    RETURNING id INTO sent;
+    RETURN sent;
+END $$;
 
-CREATE FUNCTION jobs_lease(batch int, lease_s float8) RETURNS TABLE (id uuid, attempt int) LANGUAGE sql AS $$
-    INSERT INTO jobs_delivered
+CREATE FUNCTION jobs_lease(batch int, lease_s float8) RETURNS TABLE (id uuid, attempt int) LANGUAGE plpgsql AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY INSERT INTO jobs_delivered
     SELECT id, attempt, body, queue, queue_offset, clock_timestamp()
     FROM mq_pull('jobs', 'workers', batch, lease => lease_s * interval '1 s')
-    RETURNING id, attempt
-$$;
+    RETURNING id, attempt;
+END $$;
 
-CREATE FUNCTION jobs_ack(id uuid, attempt int) RETURNS void LANGUAGE sql AS $$
-    INSERT INTO jobs_done SELECT id, attempt WHERE mq_ack('jobs', 'workers', id, attempt)
-$$;
+CREATE FUNCTION jobs_ack(id uuid, attempt int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO jobs_done SELECT id, attempt WHERE mq_ack('jobs', 'workers', id, attempt);
+END $$;
 """
 
 REMOVAL = """
@@ -93,20 +100,22 @@ class MixedLoad(Ledger):
 
     def send_job(self, db: Connection, rng: random.Random) -> None:
         if rng.random() < 0.2:
-            self._finish_prepared(db, rng)
+            self.finish_prepared(db, rng)
             return
         db.execute("BEGIN")
-        ids = [db.value("SELECT jobs_send(%s)", [rng.choice([None, rng.random() / 2])])
-               for _ in range(rng.randint(1, 2))]
+        sent = [db.value("SELECT jobs_send(%s)", [rng.choice([None, rng.random() / 2])])
+                for _ in range(rng.randint(1, 2))]
         ending = rng.choices(["COMMIT", "ROLLBACK", f"PREPARE TRANSACTION '{uuid.uuid4()}'"], [5, 1, 3])[0]
         if ending.startswith("PREPARE") and db.value("SELECT count(*) FROM pg_prepared_xacts") >= 4:
             ending = "COMMIT"
         db.execute(ending)
         if ending == "COMMIT":
-            self.confirmed_jobs.update(ids)
+            self.confirmed_jobs.update(sent)
 
-    def _finish_prepared(self, db: Connection, rng: random.Random, share: float = 0.5) -> None:
-        for gid in db.column("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()"):
+    def finish_prepared(self, db: Connection, rng: random.Random, share: float = 0.5) -> None:
+        """Leaves a transaction whose name begins with "own " to whoever prepared it."""
+        for gid in db.column("SELECT gid FROM pg_prepared_xacts WHERE database = current_database() "
+                             "AND gid !~ '^own '"):
             if rng.random() < share:
                 db.execute(f"{'COMMIT' if rng.random() < 0.7 else 'ROLLBACK'} PREPARED '{gid}'")
                 self.counts["prepared"] += 1
@@ -128,31 +137,34 @@ class MixedLoad(Ledger):
     # The checker
 
     def check(self, cluster: Optional[Cluster] = None, *, durable: bool = True, drain: bool = True) -> int:
-        with (cluster or self.cluster).connect(self.dbname) as db:
+        with self._session(cluster or self.cluster) as db:
             in_recovery = db.value("SELECT pg_is_in_recovery()")
-            entries = self._check_ledger(db)
-            self._check_jobs(db, in_recovery)
+            entries = self._check_all(db, in_recovery)
             if durable:
-                assert_same("confirmed commits", self.confirmed & {entry.id for entry in entries}, self.confirmed)
-                assert not self.confirmed_jobs - set(db.column("SELECT id FROM jobs_sent")), "confirmed jobs are lost"
+                assert_kept("confirmed commits", self.confirmed, entries)
+                assert_kept("confirmed jobs", self.confirmed_jobs, db.bulk("SELECT id FROM jobs_sent"))
             if drain and not in_recovery:
                 self._drain(db)
-                self._check_ledger(db)
-                self._check_jobs(db, in_recovery)
-                assert_same("consumed", db.column("SELECT id FROM ledger_consumed"), [entry.id for entry in entries])
-            assert db.rows("SELECT * FROM mq_verify()") == [], db.rows("SELECT * FROM mq_verify() LIMIT 5")
+                self._check_all(db, in_recovery)
+                assert_same("consumed", ids(db.bulk("SELECT id FROM ledger_consumed")), ids(entries))
+            damage = db.rows("SELECT * FROM mq_verify()")
+            assert not damage, damage[:5]
         return len(entries)
 
+    def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
+        entries = self._check_ledger(db)
+        self._check_jobs(db, in_recovery)
+        return entries
+
     def _expired(self, db: Connection, table: str, topic: str) -> list[Any]:
-        return db.rows(EXPIRED.format(table), [topic]) if self.may_have_expired else []
+        return db.bulk(EXPIRED.format(table), [topic]) if self.may_have_expired else []
 
     def _check_ledger(self, db: Connection) -> list[Any]:
-        entries = db.rows("SELECT key, seq, id, body_md5 FROM ledger ORDER BY key, seq")
+        entries = db.bulk(ENTRIES)
         expired = sorted(self._expired(db, "ledger_consumed", "ledger"))
-        expired_ids = {row.id for row in expired}
+        expired_ids = set(ids(expired))
         kept = [entry for entry in entries if entry.id not in expired_ids]
-        messages = db.rows("SELECT key, split_part(body, ' ', 1)::bigint AS seq, id, md5(body), queue, queue_offset "
-                           "FROM mq_messages('ledger')")
+        messages = db.bulk(MESSAGES)
         assert_same("messages", [message[:4] for message in messages], [tuple(entry) for entry in kept])
         assert_in_key_order("messages", expired + messages)
         check_lookups(db, kept)
@@ -160,33 +172,34 @@ class MixedLoad(Ledger):
         return entries
 
     def _check_jobs(self, db: Connection, in_recovery: bool) -> None:
-        sent = {job.id: job for job in db.rows("SELECT * FROM jobs_sent")}
+        sent = {job.id: job for job in db.bulk("SELECT * FROM jobs_sent")}
         self._check_jobs_arrive(db, sent, in_recovery)
 
         attempts = collections.defaultdict(list)
-        for delivery in db.rows("SELECT * FROM jobs_delivered ORDER BY attempt"):
+        for delivery in db.bulk("SELECT d.*, d.at < s.due_at AS early FROM jobs_delivered d "
+                                "LEFT JOIN jobs_sent s USING (id) ORDER BY attempt"):
             job = sent.get(delivery.id)
             assert job and job.body == delivery.body, f"{delivery} was never sent"
-            assert not job.due_at or job.due_at <= delivery.at, f"{delivery} came before {job.due_at}"
+            assert not delivery.early, f"{delivery} came before {job.due_at}"
             attempts[job.id].append(delivery.attempt)
         for job_id, numbers in attempts.items():
             assert numbers == list(range(1, MAX_ATTEMPTS + 1))[:len(numbers)], f"{job_id} had attempts {numbers}"
 
-        done = db.rows("SELECT * FROM jobs_done")
+        done = db.bulk("SELECT * FROM jobs_done")
         for ack in done:
             assert attempts[ack.id][-1:] == [ack.attempt], f"{ack}, but it had attempts {attempts[ack.id]}"
-        pending = db.rows("SELECT id, body FROM mq_pending('jobs', 'workers') WHERE state <> 'delayed'")
-        assert_same("jobs done or pending", [job.id for job in done + pending], list(attempts))
+        pending = db.bulk("SELECT id, body FROM mq_pending('jobs', 'workers') WHERE state <> 'delayed'")
+        assert_same("jobs done or pending", ids(done + pending), list(attempts))
         assert all(job.body == sent[job.id].body for job in pending)
 
     def _check_jobs_arrive(self, db: Connection, sent: dict[Any, Any], in_recovery: bool) -> None:
         """Every job is in the topic once, or still delayed. The worker may be moving some meanwhile."""
-        expired = {row.id for row in self._expired(db, "jobs_delivered", "jobs")}
+        expired = set(ids(self._expired(db, "jobs_delivered", "jobs")))
         missing = set(sent)
 
         def all_found() -> bool:
-            delayed = db.column("SELECT id FROM mq_pending('jobs') WHERE state = 'delayed'")
-            queued = db.column("SELECT id FROM mq_messages('jobs')") + list(expired)
+            delayed = ids(db.bulk("SELECT id FROM mq_pending('jobs') WHERE state = 'delayed'"))
+            queued = ids(db.bulk("SELECT id FROM mq_messages('jobs')")) + list(expired)
             assert_same("queued jobs", queued, set(queued) & set(sent))
             assert_same("delayed jobs", delayed, set(delayed) & set(sent))
             missing.difference_update(delayed, queued)
@@ -197,7 +210,7 @@ class MixedLoad(Ledger):
         assert not missing, f"{len(missing)} jobs are lost, such as {sent[min(missing)]}"
 
     def _drain(self, db: Connection) -> None:
-        self._finish_prepared(db, self._random, share=1)
+        self.finish_prepared(db, self._random, share=1)
         while db.value("SELECT ledger_consume(1000)"):
             pass
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
@@ -24,6 +25,30 @@ def mount(*arguments: Any) -> None:
 def unmount(path: Path) -> None:
     if os.path.ismount(path):
         subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def own_dev_shm(megabytes: int) -> Path:
+    """Gives this process, which must have no threads yet, and its children their own mounts and shared memory.
+
+    All of it goes when the last of them ends.
+    """
+    clone_newns, clone_newipc = 0x20000, 0x8000000
+    if ctypes.CDLL(None, use_errno=True).unshare(clone_newns | clone_newipc) != 0:
+        raise CannotMount(f"a mount namespace is not permitted here: {os.strerror(ctypes.get_errno())}")
+    mount("--make-rprivate", "/")
+    mount("-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", "/dev/shm")
+    return Path("/dev/shm")
+
+
+def fill(path: Path, leave_bytes: int = 0) -> Path:
+    """Takes up the free space of a tmpfs with a file, and returns it."""
+    filler = path / "filler"
+    with open(filler, "wb") as file:
+        while (excess := shutil.disk_usage(path).free - leave_bytes) > 0:
+            # The server may take some of it first.
+            with contextlib.suppress(OSError):
+                os.posix_fallocate(file.fileno(), filler.stat().st_size, excess)
+    return filler
 
 
 class MemoryDisk:
@@ -49,14 +74,7 @@ class MemoryDisk:
         mount("-o", f"remount,nr_inodes={filesystem.f_files - filesystem.f_ffree + spare}", self.path)
 
     def fill(self, leave_bytes: int = 0) -> Path:
-        """Takes up the free space with a file, and returns it."""
-        filler = self.path / "filler"
-        with open(filler, "wb") as file:
-            while (excess := shutil.disk_usage(self.path).free - leave_bytes) > 0:
-                # The server may take some of it first.
-                with contextlib.suppress(OSError):
-                    os.posix_fallocate(file.fileno(), filler.stat().st_size, excess)
-        return filler
+        return fill(self.path, leave_bytes)
 
 
 class LoopDisk:

@@ -1,4 +1,4 @@
-# make torture FAULTS=1000 SEED=7
+# make torture FAULTS=1000 SEED=7 JOBS=4
 FAULTS ?= 100
 FUZZ_SECONDS ?= 60
 # The last has the same number of entries in its newest index file as the first.
@@ -8,7 +8,8 @@ SANITIZED_TESTS ?= test/core/test_regress.py test/safety/test_damage.py test/saf
 .PHONY: torture fuzz test-sanitizers recovery-time
 
 torture: test-deps
-	@$(RUN_PYTHON) test/safety/torture.py --faults $(FAULTS) $(if $(SEED),--seed $(SEED))
+	@$(RUN_PYTHON) test/safety/torture.py --faults $(FAULTS) --jobs $(JOBS) $(if $(SEED),--seed $(SEED)) \
+		$(if $(ONLY),--only $(ONLY))
 
 fuzz: deps
 	@$(INSTALL_PACKAGES) test/safety/fuzz/packages.txt

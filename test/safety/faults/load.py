@@ -1,0 +1,90 @@
+"""MixedLoad, with an ordered group and with clients whose statements fail halfway."""
+
+import contextlib
+import math
+import random
+import threading
+from typing import Any, ContextManager, Iterator
+
+from harness import Connection
+from mixed_load import MixedLoad
+
+from . import ordered, stumbles
+from .server import Server
+
+SLACK_S = 0.1
+
+
+class TortureLoad(MixedLoad):
+    """It is brisk up to a fault and while its progress is waited for, and slack during a restart or a rewind."""
+
+    def __init__(self, cluster: Server, seed: int):
+        # XX000 is what a fault point's error raises.
+        super().__init__(cluster, seed=seed, tolerate=["XX000"])
+        self.steps += [self.work_in_order, self.stumble]
+        self._old_leases: list[Any] = []
+        self._brisk_until = 0.0
+        self._knocking = threading.Lock()
+
+    def create(self) -> "TortureLoad":
+        super().create()
+        self.cluster.execute(ordered.SCHEMA)
+        return self
+
+    def drop(self) -> None:
+        self.cluster.execute(ordered.REMOVAL)
+        super().drop()
+
+    @contextlib.contextmanager
+    def brisk(self) -> Iterator[None]:
+        """And for a few commits more, so that what follows the block meets busy clients."""
+        self._brisk_until = math.inf
+        yield
+        self._brisk_until = self.counts["commits"] + 2
+
+    def wait_for_progress(self, commits: int = 20, timeout: float = 60) -> None:
+        with self.brisk():
+            super().wait_for_progress(commits, timeout)
+
+    def _rest(self) -> bool:
+        for _ in range(5):
+            if self.counts["commits"] < self._brisk_until:
+                break
+            self._stopping.wait(SLACK_S / 5)
+        return super()._rest()
+
+    def resume(self) -> None:
+        if self._stopping.is_set():
+            self.start()
+
+    def _session(self, cluster: Server) -> ContextManager[Connection]:
+        # One thread waits for a server that is down, for each refused connection costs it a process.
+        with self._knocking:
+            while not cluster.answers() and not self._stopping.wait(0.03):
+                pass
+        return cluster.session()
+
+    def work_in_order(self, db: Connection, rng: random.Random) -> None:
+        if not ordered.work(db, rng, self._old_leases, self.counts):
+            self._stopping.wait(0.02)
+
+    def stumble(self, db: Connection, rng: random.Random) -> None:
+        """Also the ordered group's second member."""
+        if rng.random() < 0.3:
+            self.work_in_order(db, rng)
+        else:
+            stumble = rng.choice(stumbles.ALL)
+            stumble(db, rng, rng.choice(self.keys))
+            self.counts[stumble.__name__] += 1
+        self._stopping.wait(0.02)
+
+    def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
+        entries = super()._check_all(db, in_recovery)
+        ordered.check(db)
+        claims = db.rows("SELECT * FROM mq_offsets WHERE claimed_by_pid IS NOT NULL")
+        assert not claims, f"no transaction is open, but queues are claimed: {claims}"
+        return entries
+
+    def _drain(self, db: Connection) -> None:
+        super()._drain(db)
+        ordered.drain(db)

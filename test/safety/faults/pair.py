@@ -1,0 +1,117 @@
+"""A primary, its standby and their load: what a fault is inflicted on, and what is checked after each."""
+
+import collections
+import contextlib
+import random
+import shutil
+from pathlib import Path
+from typing import Callable, Optional
+
+from harness import QUICK, TINY, wait_until
+from mishaps import DURABLE, assert_same_store
+from mounted_disk import LoopDisk
+
+from .load import TortureLoad
+from .server import Server
+
+# A power cut copies the disk, and a backup the cluster, so both are kept small.
+SETTINGS = {**QUICK, **TINY, "wal_log_hints": "on", "wal_keep_size": "24MB", "min_wal_size": "2MB",
+            "shared_buffers": "8MB", "max_connections": 30, "mqstore.shared_memory": "1MB",
+            "shared_preload_libraries": "mqstore, plpgsql", "plan_cache_mode": "force_generic_plan"}
+TEMPLATES = ["template0", "template1"]
+
+# A check reads everything, so the topics and tables are made anew this often.
+FAULTS_PER_LOAD = 12
+
+BUSY = """SELECT pid FROM pg_stat_activity
+          WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()"""
+
+
+class Pair:
+    """With `dev_shm`, which is this process's own, the clusters are on disks whose power can be cut."""
+
+    def __init__(self, seed: str, cleanup: contextlib.ExitStack, dev_shm: Optional[Path]):
+        self.random = random.Random(seed)
+        self.dev_shm = dev_shm
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.disks: dict[Path, LoopDisk] = {}
+        for _ in range(2 if dev_shm else 0):
+            disk = LoopDisk()
+            cleanup.callback(disk.remove)
+            self.disks[disk.data] = disk
+        places: list[Optional[Path]] = list(self.disks) or [None, None]
+        settings = {**SETTINGS, **(DURABLE if self.disks else {})}
+        self.primary = cleanup.enter_context(Server(settings, faults=True, data=places[0], initdb=["--wal-segsize=1"]))
+        self.standby = cleanup.enter_context(Server(settings, faults=True, data=places[1], init=False))
+        self.primary.start().execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('filler')")
+        for template in TEMPLATES:
+            self.primary.execute(f"ALTER DATABASE {template} IS_TEMPLATE false")
+            self.primary.execute(f"DROP DATABASE {template}")
+        self.sync_disk(self.primary)
+        self.make_standby()
+        self.load = self._new_load()
+
+    def _new_load(self) -> TortureLoad:
+        return TortureLoad(self.primary, seed=self.random.getrandbits(32)).create()
+
+    def sync_disk(self, server: Server) -> None:
+        if self.disks:
+            self.disks[server.data].sync()
+
+    def make_standby(self) -> None:
+        self.primary.base_backup(self.standby.data)
+        self.standby.follow(self.primary)
+        self.sync_disk(self.standby)
+        self.standby.start()
+
+    def shorten_retention(self) -> None:
+        """Until this fault is over."""
+        self.load.may_have_expired = True
+        self.primary.configure({"mqstore.retention": "1s"})
+
+    def restore_retention(self) -> None:
+        for server in (self.primary, self.standby):
+            if server.settings.get("mqstore.retention"):
+                server.configure({"mqstore.retention": None})
+                # Returns only when a pass that began under the old setting has ended too.
+                self.primary.execute("SELECT mq_expire()")
+
+    def inflict(self, fault: Callable[["Pair"], Optional[str]]) -> Optional[str]:
+        checkpoints = self.random.choice([[], [], [self.primary], [self.primary, self.standby]])
+        tolerated = self.load.tolerate
+        with self.load:
+            if self.random.random() < 0.3:
+                self.shorten_retention()
+            self.load.wait_for_progress(self.random.randint(1, 8))
+            for server in checkpoints:
+                server.execute("CHECKPOINT")
+            self.load.wait_for_progress(self.random.randint(0, 3))
+            detail = fault(self)
+            self.load.wait_for_progress(2)
+        self.load.tolerate = tolerated
+        wait_until(lambda: not self.primary.column(BUSY), "the sessions without a client to end")
+        self.restore_retention()
+        return detail
+
+    def check(self, last_of_load: bool) -> int:
+        """Returns the number of the ledger's entries."""
+        entries = self.load.check(drain=last_of_load)
+        assert_same_store(self.primary, self.standby)
+        if last_of_load:
+            self.load.check(self.standby)
+            self.counts.update(self.load.counts, entries=entries,
+                               jobs=self.primary.value("SELECT count(*) FROM jobs_sent"))
+            self.load.drop()
+            self.load = self._new_load()
+        for server in (self.primary, self.standby):
+            server.assert_no_new_crashes()
+        return entries
+
+    def save_evidence(self, folder: Path) -> None:
+        for server in (self.primary, self.standby):
+            server.kill()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, server in [("primary", self.primary), ("standby", self.standby)]:
+            shutil.copy(server.log_path, folder / f"{name}.log")
+            if server.data.exists():
+                shutil.copytree(server.data, folder / name)
