@@ -32,6 +32,7 @@
 #include "backend/move.h"
 #include "backend/registry.h"
 #include "log/request.h"
+#include "log/unconfirmed.h"
 
 /* The innermost utility statement that is running. */
 typedef struct Running
@@ -235,7 +236,10 @@ after_statement(void)
 			 ((TransactionStmt *) running.statement)->kind ==
 				 TRANS_STMT_COMMIT_PREPARED &&
 			 mq_shared->has_prepared && mq_state() == MQ_OPEN)
+	{
 		mq_request_briefly(MQ_REQUEST_PREPARED);
+		mq_wait_for_confirmation();
+	}
 }
 
 static void

@@ -11,15 +11,22 @@
  */
 #include "postgres.h"
 
+#include "access/slru.h"
 #include "access/transam.h"
 #include "storage/lwlock.h"
 #include "utils/snapmgr.h"
 
 #include "compat.h"
 #include "log/fate.h"
+#include "log/shared.h"
+#include "log/unconfirmed.h"
 #include "settings.h"
+#include "store/directory.h"
 #include "store/layout.h"
 #include "store/outcomes.h"
+
+/* pg_xact has two bits for each. */
+#define XIDS_PER_FILE ((uint64) BLCKSZ * 4 * SLRU_PAGES_PER_SEGMENT)
 
 static uint64
 next_xid(void)
@@ -48,11 +55,37 @@ is_running(uint64 xid, Snapshot snapshot)
 	return XidInMVCCSnapshot((TransactionId) xid, snapshot) && is_recent(xid);
 }
 
+static bool
+has_xact_file(uint64 xid)
+{
+	char path[MQ_PATH_SIZE];
+
+	snprintf(path, sizeof(path), "pg_xact/%04X",
+			 (unsigned) ((TransactionId) xid / XIDS_PER_FILE));
+	return mq_path_exists(path);
+}
+
+/*
+ * Call once, when the state is loaded.  After a crash the server can believe
+ * that it has files which vacuum removed, and recovery reads those as zeros.
+ */
+void
+mq_find_oldest_outcome(void)
+{
+	uint64 next = next_xid();
+	uint64 xid = mq_widen_xid(MQ_OLDEST_CLOG_XID);
+
+	xid -= xid % XIDS_PER_FILE;
+	while (xid + XIDS_PER_FILE <= next && !has_xact_file(xid))
+		xid += XIDS_PER_FILE;
+	mq_shared->oldest_outcome = xid;
+}
+
 /* False if nothing knows any more.  One that is running has not committed. */
 bool
 mq_find_outcome(uint64 xid, bool *committed)
 {
-	bool known = is_recent(xid);
+	bool known = is_recent(xid) && xid >= mq_shared->oldest_outcome;
 
 	LWLockAcquire(XactTruncationLock, LW_SHARED);
 	known = known &&
@@ -125,7 +158,7 @@ mq_fate_of_xid(MqJudge *judge, uint64 xid)
  * a prepared one.
  */
 MqFate
-mq_fate(MqJudge *judge, const MqMessage *message, uint64 decided)
+mq_fate_of_send(MqJudge *judge, const MqMessage *message, uint64 decided)
 {
 	if ((message->address.position >= decided && !message->is_settled) ||
 		message->address.queue == MQ_PREPARED_QUEUE)
@@ -135,4 +168,17 @@ mq_fate(MqJudge *judge, const MqMessage *message, uint64 decided)
 	if (message->xid != 0 && is_running(message->xid, judge->snapshot))
 		return MQ_RUNNING;
 	return MQ_COMMITTED;
+}
+
+/*
+ * The same for one who will show the message's offset.  MQ_RUNNING may then
+ * mean that its sender has ended, but a synchronous standby lacks the offset.
+ */
+MqFate
+mq_fate(MqJudge *judge, const MqMessage *message, uint64 decided)
+{
+	if (message->is_settled && message->address.queue >= 0 &&
+		mq_is_unconfirmed(message->address.position))
+		return MQ_RUNNING;
+	return mq_fate_of_send(judge, message, decided);
 }

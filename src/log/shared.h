@@ -78,6 +78,24 @@ typedef struct MqProgress
 	pg_atomic_uint64 total;
 } MqProgress;
 
+#define MQ_MAX_UNCONFIRMED 20
+
+/* Records that the worker has appended together; see unconfirmed.c. */
+typedef struct MqBatch
+{
+	uint64 from;
+	uint64 to;
+	uint64 lsn;	   /* where their WAL ends */
+	int wait_mode; /* SYNC_REP_WAIT_* */
+} MqBatch;
+
+/* Oldest first.  Only the worker changes it, under mutex. */
+typedef struct MqUnconfirmed
+{
+	volatile int count;
+	MqBatch batches[MQ_MAX_UNCONFIRMED];
+} MqUnconfirmed;
+
 typedef struct MqShared
 {
 	/* The senders' side; changed under append_lock. */
@@ -104,12 +122,13 @@ typedef struct MqShared
 	pg_atomic_uint32 apply_failing;
 	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
 	MqGeometry geometry;
-	uint32 format;		 /* of the last mark */
-	MqDamage damage;	 /* why the state is MQ_DAMAGED */
-	bool needs_repair;	 /* files may be longer than the state says */
-	bool index_repaired; /* by redo, so the worker need not */
-	bool has_prepared;	 /* some prepared transaction has sent */
-	bool was_opened;	 /* by a worker, since the server started */
+	uint64 oldest_outcome; /* pg_xact has no file for an older xid */
+	uint32 format;		   /* of the last mark */
+	MqDamage damage;	   /* why the state is MQ_DAMAGED */
+	bool needs_repair;	   /* files may be longer than the state says */
+	bool index_repaired;   /* by redo, so the worker need not */
+	bool has_prepared;	   /* some prepared transaction has sent */
+	bool was_opened;	   /* by a worker, since the server started */
 
 	/* For the writer alone: see usage.c. */
 	MqUpkeepImage upkeep;
@@ -146,6 +165,7 @@ typedef struct MqShared
 	MqProgress rebuild;
 	slock_t mutex;
 	MqStatus status;
+	MqUnconfirmed unconfirmed;
 } MqShared;
 
 extern MqShared *mq_shared;

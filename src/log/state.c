@@ -11,8 +11,10 @@
 
 #include "log/apply.h"
 #include "log/archive_state.h"
+#include "log/fate.h"
 #include "log/indexer.h"
 #include "log/state.h"
+#include "log/topic_dir.h"
 #include "log/topic.h"
 #include "log/usage.h"
 #include "store/checkpoint.h"
@@ -95,7 +97,7 @@ is_same_topic(const MqTopic *topic, const MqTopicImage *image)
 {
 	return image && image->id == topic->id &&
 		   image->head.queues == topic->head.queues &&
-		   strcmp(image->dir, topic->dir) == 0;
+		   mq_is_same_topic_dir(image->dir, topic->dir);
 }
 
 static void
@@ -134,6 +136,7 @@ mq_state_restore(const MqImage *image)
 
 		if (!topic || !is_same_topic(topic, from))
 			topic = mq_topic_add(from->id, &from->head, from->dir);
+		mq_topic_dir_restore(topic, from->dir);
 		restore_topic(topic, from);
 	}
 
@@ -190,6 +193,7 @@ load_checkpoint(void)
 {
 	const MqImage *image;
 
+	mq_find_oldest_outcome();
 	mq_shared->format = MQ_FORMAT_VERSION;
 	if (!mq_store_exists())
 		return MQ_ABSENT;

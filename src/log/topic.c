@@ -12,6 +12,7 @@
 #include "utils/memutils.h"
 
 #include "log/topic.h"
+#include "store/format.h"
 #include "yield.h"
 #include "log/topic_set.h"
 
@@ -227,6 +228,10 @@ name_directory(MqTopic *topic)
 		if (!(*c >= 'a' && *c <= 'z') && !(*c >= 'A' && *c <= 'Z') &&
 			!(*c >= '0' && *c <= '9') && !(*c == '-' && c > prefix))
 			*c = '_';
+
+	/* A standby must choose the name that its primary has. */
+	if (mq_shared->format != MQ_FORMAT_1)
+		(void) mq_mend_name(prefix);
 	snprintf(topic->dir, sizeof(topic->dir), "%s-%u-%u-%u", prefix,
 			 topic->head.database, topic->head.relation, topic->id);
 }

@@ -1,12 +1,25 @@
 /*
  * layout.c
- *	  The store's geometry, and the one wording of a damaged file.
+ *	  The store's geometry, its names, and the one wording of a damaged file.
  */
 #include "postgres.h"
 
 #include "store/layout.h"
 
 const MqGeometry *mq_geometry;
+
+/*
+ * Backup tools and pg_rewind skip whatever is named like one of the server's
+ * temporary files, at any depth.  True if it has had to change the name.
+ */
+bool
+mq_mend_name(char *name)
+{
+	if (strncmp(name, "pgsql_tmp", strlen("pgsql_tmp")) != 0)
+		return false;
+	name[strlen("pgsql")] = '-';
+	return true;
+}
 
 void
 mq_damage_set(MqDamage *damage, const char *path, uint64 offset,

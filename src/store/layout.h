@@ -55,6 +55,7 @@ typedef struct MqDamage
 	const char *problem;
 } MqDamage;
 
+extern bool mq_mend_name(char *name);
 extern void mq_damage_set(MqDamage *damage, const char *path, uint64 offset,
 						  const char *problem);
 extern void mq_damage_report(int elevel, const MqDamage *damage);

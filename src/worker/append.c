@@ -7,10 +7,32 @@
 
 #include "log/ring.h"
 #include "log/topic.h"
+#include "log/unconfirmed.h"
 #include "worker/append.h"
 #include "worker/space.h"
 
 #define UNREADY_COST 32
+
+static bool
+gives_offsets(char *data, size_t length)
+{
+	mq_foreach_record(record, data, length)
+		if (record->type == MQ_RECORD_MESSAGE && record->queue >= 0)
+			return true;
+	return false;
+}
+
+/* Returns the length of the chunk that it has appended. */
+static size_t
+append_chunk(char *data, size_t length, MqStall *stall)
+{
+	const MqRecord *first = (const MqRecord *) data;
+	size_t taken = mq_ring_append(data, length, MQ_FOR_WORKER, stall);
+
+	if (gives_offsets(data, taken))
+		mq_unconfirmed_add(first->position, first->position + taken);
+	return taken;
+}
 
 /*
  * Append and apply records, completing their headers in place.  The caller
@@ -27,8 +49,7 @@ mq_worker_append(StringInfo records)
 	{
 		MqStall stall;
 
-		at += mq_ring_append(records->data + at, records->len - at,
-							 MQ_FOR_WORKER, &stall);
+		at += append_chunk(records->data + at, records->len - at, &stall);
 		mq_ring_drain();
 		if (stall == MQ_STALL_ROOM)
 			mq_make_own_room();

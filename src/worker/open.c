@@ -10,6 +10,7 @@
 #include "log/indexer.h"
 #include "log/queue.h"
 #include "log/state.h"
+#include "log/topic_dir.h"
 #include "settings.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
@@ -186,6 +187,8 @@ mq_open_store(bool asked)
 			/* FALLTHROUGH */
 		case STEP_MARK:
 			mq_gate_mark();
+			if (mq_topic_dirs_convert())
+				mq_gate_mark();
 			step = STEP_REPAIR;
 			break;
 		case STEP_REPAIR:

@@ -172,7 +172,9 @@ mq_finish_prepared(bool asked)
 			continue;
 		while (topic && run->from < run->to)
 		{
-			if (progressed && mq_yield_is_due())
+			if (progressed &&
+				(mq_yield_is_due() ||
+				 (fate == MQ_COMMITTED && !mq_may_release_messages())))
 				return false;
 			finish_some(run, topic, fate);
 			progressed = true;

@@ -17,6 +17,7 @@
 #include "log/ring.h"
 #include "log/sweep.h"
 #include "log/topic.h"
+#include "log/unconfirmed.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
@@ -200,12 +201,16 @@ mq_make_own_room(void)
 	allocate_wanted_entries(false);
 }
 
-/* A message that falls due is written again, which must not fill the disk. */
+/*
+ * A message that falls due is written again, which must not fill the disk, nor
+ * run far ahead of a synchronous standby.
+ */
 bool
 mq_may_release_messages(void)
 {
 	uint64 floor = Min(mq_min_free_disk_mb * MQ_MEGABYTE / 2, AMPLE_BYTES);
 
 	return mq_get(&mq_shared->free_bytes) >=
-		   Max(floor, 2 * mq_reserve_bytes());
+			   Max(floor, 2 * mq_reserve_bytes()) &&
+		   !mq_unconfirmed_is_full();
 }

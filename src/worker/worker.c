@@ -32,6 +32,7 @@
 #include "log/request.h"
 #include "log/ring.h"
 #include "log/state.h"
+#include "log/unconfirmed.h"
 #include "settings.h"
 #include "worker/gate.h"
 #include "worker/open.h"
@@ -95,6 +96,7 @@ static const Job jobs[] = {
 	{mq_open_store, NULL, ALWAYS, EVERY_ROUND, MQ_REQUEST_CREATE, IN_TURN},
 	{mq_measure_space, NULL, GATED, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_make_room, NULL, OPEN, EVERY_ROUND, MQ_REQUEST_ROOM, URGENT},
+	{mq_note_confirmations, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_fire_timers, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_finish_prepared, NULL, OPEN, ROUND_MS, MQ_REQUEST_PREPARED, URGENT},
 	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
@@ -326,6 +328,7 @@ run_round(void)
 	now = GetCurrentTimestamp();
 	sleep_ms = mq_gate_is_in_a_hurry(now) ? HURRIED_ROUND_MS : ROUND_MS;
 	sleep_ms = Min(sleep_ms, mq_flush_interval_ms);
+	sleep_ms = Min(sleep_ms, mq_confirmation_sleep_ms());
 	if (mq_next_timer() < TimestampTzPlusMilliseconds(now, sleep_ms))
 		sleep_ms = Max(TimestampDifferenceMilliseconds(now, mq_next_timer()),
 					   1);

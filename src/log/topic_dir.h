@@ -1,0 +1,14 @@
+/*
+ * topic_dir.h
+ *	  Getting a topic's directory out of a name that backups skip.
+ */
+#ifndef MQ_TOPIC_DIR_H
+#define MQ_TOPIC_DIR_H
+
+#include "log/topic.h"
+
+extern bool mq_is_same_topic_dir(const char *a, const char *b);
+extern void mq_topic_dir_restore(MqTopic *topic, const char *named);
+extern bool mq_topic_dirs_convert(void);
+
+#endif
