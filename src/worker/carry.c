@@ -28,11 +28,17 @@
 static bool
 carry_delayed(MqTopic *topic, uint64 position)
 {
-	int64 end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
+	int64 end;
 	uint64 last = 0;
 	int64 count = 0;
 	StringInfoData records;
 
+	/* Trimming yields, so a timer may fire: have its hole applied. */
+	mq_trim_internal_queues(topic);
+	mq_ring_drain();
+
+	/* No yield from here to the append, or a message could come twice. */
+	end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
 	initStringInfo(&records);
 	for (int64 offset = mq_queue_min(topic, MQ_DELAYED_QUEUE);
 		 offset < end && records.len < 4 * MQ_BATCH_BYTES; offset++)
@@ -40,6 +46,8 @@ carry_delayed(MqTopic *topic, uint64 position)
 		const MqRecord *record =
 			mq_queue_waiting_record(topic, MQ_DELAYED_QUEUE, offset);
 
+		if (!record && count > 0 && mq_yield_is_due())
+			break;
 		if (!record)
 			continue;
 		if (record->position >= position)
@@ -291,6 +299,8 @@ mq_carry_some(MqCarry *carry)
 			return MQ_CARRIED_SOME;
 		carry->topic++;
 		carry->group = 0;
+		if (mq_yield_is_due())
+			return MQ_CARRIED_SOME;
 	}
 	return end_walk(carry);
 }
