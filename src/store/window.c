@@ -27,6 +27,7 @@
 #define MAX_MAPPED_BYTES ((uint64) 64 << 30)
 
 #define MAX_WINDOWS_PER_FILE 128
+#define SPARE_BYTES ((uint64) 16 << 20)
 
 typedef struct Usage
 {
@@ -205,27 +206,48 @@ evict(void)
 	return victim != NULL;
 }
 
+static void
+evict_for(uint64 length)
+{
+	while ((all.mapped.bytes + length > all.budget.bytes ||
+			all.mapped.windows >= all.budget.windows) &&
+		   evict())
+		;
+}
+
+/*
+ * Give back half, since address space or mappings have run out.  False if
+ * nothing could go.
+ */
+bool
+mq_windows_shrink(void)
+{
+	int before = all.mapped.windows;
+
+	all.budget = (Usage){all.mapped.bytes / 2, all.mapped.windows / 2};
+	all.has_budget = true;
+	evict_for(0);
+	return all.mapped.windows < before;
+}
+
+/* Whether so much could be mapped, and leave some for palloc. */
+static bool
+has_space_for(uint64 length)
+{
+	void *base = mmap(NULL, length + SPARE_BYTES, PROT_NONE,
+					  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	return base != MAP_FAILED && munmap(base, length + SPARE_BYTES) == 0;
+}
+
 /* The budget is only exceeded by lent windows, and by this one. */
 static void *
 map_within_budget(uint64 start, uint64 length, int fd, int protection)
 {
-	for (;;)
-	{
-		void *base;
-
-		while ((all.mapped.bytes + length > all.budget.bytes ||
-				all.mapped.windows >= all.budget.windows) &&
-			   evict())
-			;
-		base = mmap(NULL, length, protection, MAP_SHARED, fd, start);
-		if (base != MAP_FAILED || errno != ENOMEM)
-			return base;
-
-		/* Either may have run out, and the rest of the process needs some. */
-		all.budget = (Usage){all.mapped.bytes / 2, all.mapped.windows / 2};
-		if (!evict())
-			return MAP_FAILED;
-	}
+	evict_for(length);
+	while (!has_space_for(length) && mq_windows_shrink())
+		;
+	return mmap(NULL, length, protection, MAP_SHARED, fd, start);
 }
 
 /* Map the window that an offset is in.  False, with errno, if that fails. */

@@ -34,6 +34,7 @@ extern int mq_window_shift(uint64 capacity, const MqWindowing *windowing);
 extern bool mq_window_map(MqFile *file, uint64 offset, int fd, bool writable);
 extern void mq_window_use(MqWindow *window);
 extern void mq_windows_unmap(MqFile *file);
+extern bool mq_windows_shrink(void);
 extern void mq_windows_reset_budget(void);
 
 #endif

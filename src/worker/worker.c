@@ -34,6 +34,7 @@
 #include "log/state.h"
 #include "log/unconfirmed.h"
 #include "settings.h"
+#include "store/window.h"
 #include "worker/gate.h"
 #include "worker/open.h"
 #include "worker/pending_records.h"
@@ -168,6 +169,9 @@ recover_from_error(const JobState *state)
 	TimestampTz now = GetCurrentTimestamp();
 	ErrorData *error;
 
+	/* First, since copying the error needs memory too. */
+	if (geterrcode() == ERRCODE_OUT_OF_MEMORY)
+		(void) mq_windows_shrink();
 	MemoryContextSwitchTo(state->context);
 	error = CopyErrorData();
 	if (!state->failed || strncmp(mq_status().last_error, error->message,
