@@ -136,6 +136,26 @@ mq_duration_arg(NullableDatum arg, const char *what, bool may_be_zero)
 	return microseconds;
 }
 
+/* 0 for at once. */
+TimestampTz
+mq_due_time_arg(NullableDatum delay, NullableDatum deliver_at)
+{
+	TimestampTz now;
+	int64 ahead;
+
+	if (delay.isnull && deliver_at.isnull)
+		return 0;
+	if (!delay.isnull && !deliver_at.isnull)
+		mq_invalid_argument(errmsg("cannot give both delay and deliver_at"));
+	now = GetCurrentTimestamp();
+	if (delay.isnull)
+		ahead = Max(DatumGetTimestampTz(deliver_at.value), now) - now;
+	else
+		ahead = mq_duration_us(DatumGetIntervalP(delay.value));
+	mq_check_horizon(ahead, delay.isnull ? "deliver_at" : "delay");
+	return now + ahead;
+}
+
 bool
 mq_starts_latest(NullableDatum arg)
 {

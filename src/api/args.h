@@ -31,6 +31,8 @@ extern int64 mq_duration_us(const Interval *interval);
 extern int64 mq_duration_arg(NullableDatum arg, const char *what,
 							 bool may_be_zero);
 extern void mq_check_horizon(int64 microseconds, const char *what);
+extern TimestampTz mq_due_time_arg(NullableDatum delay,
+								   NullableDatum deliver_at);
 extern bool mq_starts_latest(NullableDatum arg);
 extern const char *mq_key_arg(NullableDatum arg, Oid type, int *length);
 extern Datum *mq_array_arg(NullableDatum arg, const char *what, int *count);
