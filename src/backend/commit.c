@@ -2,9 +2,9 @@
  * commit.c
  *	  Committing, or rolling back, what a backend has done in the store.
  *
- * Sends, moves, claims, holds and pulled messages are each kept in a list that
- * only grows, so a savepoint is just their lengths.  Committing goes in three
- * steps:
+ * Sends, moves, claims, holds, pulled messages and removals are each kept in a
+ * list that only grows, so a savepoint is just their lengths.  Committing goes
+ * in three steps:
  *
  * 1. Before the commit record, append all of it under the transaction's id.
  *	  If anything fails from here on, verdicts void what was appended.
@@ -23,9 +23,11 @@
 #include "backend/member.h"
 #include "backend/move.h"
 #include "backend/pulled.h"
+#include "backend/removal.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
 #include "fault.h"
+#include "group/open_pull.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -37,6 +39,8 @@ typedef struct Savepoint
 	int claims;
 	int holds;
 	int pulled;
+	int open_pulls;
+	MqRemovalMark removals;
 } Savepoint;
 
 /* One for each open subtransaction that began after we joined. */
@@ -66,7 +70,8 @@ before_commit(void)
 	MemoryContext caller;
 	uint64 xid;
 
-	if (!sends && mq_move_count() == 0 && mq_holder_so_far()->count == 0)
+	if (!sends && mq_move_count() == 0 && mq_holder_so_far()->count == 0 &&
+		!mq_has_removed())
 		return;
 	xid = U64FromFullTransactionId(GetTopFullTransactionId());
 	caller = MemoryContextSwitchTo(mq_xact_context);
@@ -80,6 +85,7 @@ before_commit(void)
 	}
 	mq_holds_append(xid);
 	mq_moves_append(xid);
+	mq_removals_append(xid);
 	MemoryContextSwitchTo(caller);
 
 	if (only_store && mq_flush_disk_type == MQ_ASYNC_FLUSH)
@@ -93,6 +99,13 @@ before_commit(void)
 static void
 before_prepare(void)
 {
+	if (mq_has_removed())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction that has removed, cancelled or rescheduled messages"),
+			 errhint("Only sending can be prepared.")));
 	if (mq_move_count() > 0 || mq_holder_so_far()->count > 0)
 		ereport(
 			ERROR,
@@ -122,6 +135,8 @@ finish(bool committed)
 		mq_moves_publish();
 	mq_moves_end();
 	mq_pulled_end();
+	mq_open_pulls_truncate(0);
+	mq_removals_end(committed);
 	mq_members_end(committed);
 	mq_buffer_end(committed);
 	mq_wait_end();
@@ -140,6 +155,7 @@ on_transaction(XactEvent event, void *argument)
 	{
 		case XACT_EVENT_PRE_COMMIT:
 		case XACT_EVENT_PRE_PREPARE:
+			mq_removals_finish();
 			mq_xact_begin_commit();
 			if (has_joined && event == XACT_EVENT_PRE_COMMIT)
 				before_commit();
@@ -173,7 +189,9 @@ begin_savepoint(int level)
 												mq_move_count(),
 												mq_claim_count(),
 												mq_holder_so_far()->count,
-												mq_pulled_count()};
+												mq_pulled_count(),
+												mq_open_pull_count(),
+												mq_removal_mark()};
 }
 
 static void
@@ -182,6 +200,8 @@ roll_back_to(const Savepoint *savepoint)
 	mq_buffer_roll_back(savepoint->buffer);
 	mq_holds_truncate(savepoint->holds);
 	mq_pulled_truncate(savepoint->pulled);
+	mq_open_pulls_truncate(savepoint->open_pulls);
+	mq_removals_roll_back(savepoint->removals);
 	mq_moves_truncate(savepoint->moves);
 	mq_claims_truncate(savepoint->claims);
 	mq_xact_wake_waiters();

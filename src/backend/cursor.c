@@ -11,6 +11,7 @@
 #include "utils/snapmgr.h"
 
 #include "backend/cursor.h"
+#include "backend/removed.h"
 #include "log/archive.h"
 #include "log/request.h"
 #include "settings.h"
@@ -67,8 +68,11 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 		mq_meet_damage(damage);
 	if (found == MQ_FOUND_EXPIRED)
 	{
+		int64 truncated;
+
 		next = mq_queue_min(cursor->topic, cursor->queue);
-		cursor->expired += next - cursor->offset;
+		truncated = mq_queue(cursor->topic, cursor->queue)->truncated;
+		cursor->expired += Max(next - Max(cursor->offset, truncated), 0);
 	}
 	else if (found != MQ_FOUND &&
 			 cursor->offset < mq_queue_archived(cursor->topic, cursor->queue))
@@ -96,6 +100,25 @@ mq_cursor_peek(MqCursor *cursor)
 	return false;
 }
 
+/* Comes before the entry is read: see removal_set.c. */
+static bool
+step_over_removed(MqCursor *cursor)
+{
+	MqRemover remover;
+	MqRemoved removed = mq_find_removal(cursor->topic, cursor->queue,
+										cursor->offset,
+										cursor->is_for_pull ?
+											MQ_ALL_COMMANDS :
+											cursor->judge->snapshot->curcid,
+										&remover);
+
+	if (removed == MQ_REMOVED)
+		cursor->offset = remover.next;
+	else if (removed == MQ_BEING_REMOVED)
+		cursor->remover = remover.xid;
+	return removed == MQ_REMOVED;
+}
+
 /*
  * Read the message at the cursor, which stays there; or return false, with the
  * cursor past it or blocked.  The entry is read again, because a verdict may
@@ -109,6 +132,10 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 	MqFound found;
 
 	CHECK_FOR_INTERRUPTS();
+	cursor->remover = 0;
+	if (unlikely(mq_may_have_removals(cursor->topic->id)) &&
+		step_over_removed(cursor))
+		return false;
 	mq_read_soon(cursor->topic, cursor->queue, cursor->offset, cursor->end,
 				 &cursor->entry);
 	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
@@ -123,7 +150,10 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 			return false;
 		}
 		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, message))
-			return true;
+		{
+			cursor->blocked = cursor->is_for_pull && cursor->remover != 0;
+			return !cursor->blocked;
+		}
 	}
 	step_over(cursor, found, &damage);
 	return false;

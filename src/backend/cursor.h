@@ -17,10 +17,12 @@ typedef struct MqCursor
 	int64 end;
 	const MqFilter *filter; /* or NULL */
 	MqJudge *judge;
+	bool is_for_pull; /* a message that is being removed blocks it */
 
-	MqEntry entry; /* after mq_cursor_peek(), the one at offset */
-	bool blocked;  /* by a running transaction, at offset */
-	int64 expired; /* messages that went before they were reached */
+	MqEntry entry;	/* after mq_cursor_peek(), the one at offset */
+	bool blocked;	/* by a running transaction, at offset */
+	int64 expired;	/* messages that went before they were reached */
+	uint64 remover; /* who is removing the message last read, or 0 */
 } MqCursor;
 
 extern void mq_meet_loss(MqTopic *topic, bool is_pull);

@@ -15,6 +15,7 @@
 #include "backend/group.h"
 #include "backend/hold.h"
 #include "backend/move.h"
+#include "backend/removed.h"
 #include "log/request.h"
 
 /* What the store must know of a group's settings, for retention. */
@@ -46,7 +47,7 @@ mq_group_start(MqMember *member, const MqGroup *group)
 		mq_move_by_seek(member, q,
 						group->start_latest ?
 							mq_offset_of_latest(member->topic, q) :
-							mq_queue_min(member->topic, q),
+							mq_first_offset(member->topic, q),
 						0);
 }
 
@@ -102,7 +103,7 @@ expired_until(MqTopic *topic)
 static int64
 find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
 {
-	int64 min = mq_queue_min(topic, queue);
+	int64 min = mq_first_offset(topic, queue);
 	int64 next = mq_queue_next(topic, queue);
 	int64 offset;
 
@@ -114,6 +115,7 @@ find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
 			return mq_offset_of_latest(topic, queue);
 		case MQ_SEEK_TIME:
 			offset = mq_offset_at_time(topic, queue, seek->since);
+			offset = Max(offset, min);
 			if (offset == min && min > 0 &&
 				seek->since <= expired_until(topic))
 				*expired = true;
@@ -137,16 +139,14 @@ seek_member(MqMember *member, const int64 *targets)
 {
 	for (int q = 0; q < member->topic->head.queues; q++)
 	{
+		int64 min = mq_queue_min(member->topic, q); /* first: see excuse.c */
 		MqBookmarkImage bookmark;
 
 		if (targets[q] == PG_INT64_MAX)
 			continue;
 		bookmark = mq_member_bookmark(member, q);
 		mq_move_by_seek(member, q, targets[q],
-						bookmark.missed +
-							mq_bookmark_behind(&bookmark,
-											   mq_queue_min(member->topic,
-															q)));
+						bookmark.missed + mq_bookmark_behind(&bookmark, min));
 	}
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
 }

@@ -12,6 +12,7 @@
 #include "backend/hold.h"
 #include "backend/inspect.h"
 #include "backend/move.h"
+#include "backend/removed.h"
 #include "log/pending_queue.h"
 #include "log/reader.h"
 #include "log/request.h"
@@ -23,6 +24,7 @@ struct MqPendingScan
 	MqTopic *topic;
 	uint64 group;
 	bool only_dead;
+	uint64 decided; /* when it began */
 	size_t next;
 	size_t count;
 
@@ -59,16 +61,22 @@ MqOffsetInfo *
 mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
 {
 	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
+	int64 *mins = palloc(topic->head.queues * sizeof(int64));
 
+	/* Before the bookmarks, which a truncation moves first. */
+	for (int q = 0; q < topic->head.queues; q++)
+		mins[q] = mq_queue_min(topic, q);
 	mq_subscribers_visit(&topic->subscribers, group, consumer,
 						 describe_bookmarks, infos);
 	for (int q = 0; q < topic->head.queues; q++)
 	{
-		int64 behind = Max(mq_queue_min(topic, q) - infos[q].next_offset, 0);
+		int64 first = mq_first_offset(topic, q);
 
-		infos[q].next_offset += behind;
-		infos[q].missed += infos[q].is_set ? behind : 0;
+		if (infos[q].is_set)
+			infos[q].missed += Max(mins[q] - infos[q].next_offset, 0);
+		infos[q].next_offset = Max(infos[q].next_offset, first);
 	}
+	pfree(mins);
 	return infos;
 }
 
@@ -96,11 +104,24 @@ mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 	scan->topic = topic;
 	scan->group = group;
 	scan->only_dead = only_dead;
+	scan->decided = mq_get(&mq_shared->decided);
 	scan->after = MQ_BEFORE_ALL;
 	scan->subscriber = loaded_group(topic, group, &is_empty);
 	if (!scan->subscriber && !is_empty)
 		scan->stored = mq_pending_read_all(topic, &scan->count);
 	return scan;
+}
+
+/* The files were read at the start, and a verdict may have come since. */
+static bool
+is_removed(const MqPendingScan *scan, const MqPendingInfo *info)
+{
+	const MqAddress *address = &info->delivery.address;
+
+	return mq_is_removed(scan->topic, address) ||
+		   (scan->stored && scan->decided != mq_get(&mq_shared->decided) &&
+			!mq_queue_has(scan->topic, MQ_PENDING_QUEUE, info->place.offset) &&
+			!mq_queue_has(scan->topic, address->queue, address->offset));
 }
 
 bool
@@ -120,8 +141,9 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 		*info = scan->stored ? scan->stored[scan->next].info :
 							   scan->batch[scan->next];
 		scan->next++;
-		if (scan->stored ? scan->stored[scan->next - 1].group == scan->group :
-						   info->delivery.state != MQ_NOT_PENDING)
+		if ((scan->stored ? scan->stored[scan->next - 1].group == scan->group :
+							info->delivery.state != MQ_NOT_PENDING) &&
+			!is_removed(scan, info))
 			return true;
 	}
 }

@@ -15,6 +15,7 @@
 #include "backend/hold.h"
 #include "backend/lease.h"
 #include "backend/pulled.h"
+#include "backend/removed.h"
 #include "backend/xact.h"
 
 /* Months and days as they fall from now on. */
@@ -128,7 +129,8 @@ put_back_later(MqMember *member, MqAddress failed)
 												 mq_holder(), &after)))
 		put_back(change);
 	while (mq_pulled_pop_later(member, &failed, &pulled))
-		put_back(hold_pulled(member, &pulled));
+		if (!mq_is_removed(member->topic, &pulled.address))
+			put_back(hold_pulled(member, &pulled));
 }
 
 /* A copy that lasts the transaction. */
@@ -172,7 +174,8 @@ mq_lease_nack(MqMember *member, const MqGroup *group, const pg_uuid_t *id,
 	MqChange *change = hold(member, id, MQ_LEASED, nack->attempt);
 	MqDelivery pulled;
 
-	if (!change && mq_pulled_find(member, id, nack->attempt, &pulled))
+	if (!change && mq_pulled_find(member, id, nack->attempt, &pulled) &&
+		!mq_is_removed(member->topic, &pulled.address))
 		change = hold_pulled(member, &pulled);
 	if (!change)
 		return false;

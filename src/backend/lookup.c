@@ -5,8 +5,10 @@
 #include "postgres.h"
 
 #include "backend/lookup.h"
+#include "backend/removed.h"
 #include "backend/serializable.h"
 #include "log/fate.h"
+#include "log/queue.h"
 
 struct MqLookup
 {
@@ -29,6 +31,24 @@ mq_lookup_begin(MqTopic *topic, MqSearchKind kind, const char *key,
 	return lookup;
 }
 
+/* Its entry was read after "decided": see removal_set.c. */
+static bool
+is_removed(MqLookup *lookup, const MqAddress *address, uint64 decided)
+{
+	Snapshot snapshot = lookup->judge.snapshot;
+	MqRemover remover;
+	MqRemoved removed = mq_find_removal(lookup->topic, address->queue,
+										address->offset, snapshot->curcid,
+										&remover);
+
+	if (removed == MQ_BEING_REMOVED)
+		mq_serializable_missed(lookup->topic, snapshot,
+							   &(MqMessage){.xid = remover.xid});
+	return removed == MQ_REMOVED ||
+		   (decided != mq_get(&mq_shared->decided) &&
+			!mq_queue_has(lookup->topic, address->queue, address->offset));
+}
+
 bool
 mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 {
@@ -41,7 +61,8 @@ mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 		if (!lookup->search || !mq_search_next(lookup->search, message))
 			return false;
 		fate = mq_fate(&lookup->judge, message, decided);
-		if (fate == MQ_COMMITTED)
+		if (fate == MQ_COMMITTED &&
+			!is_removed(lookup, &message->address, decided))
 			return true;
 		if (fate == MQ_RUNNING)
 			mq_serializable_missed(lookup->topic, snapshot, message);

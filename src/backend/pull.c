@@ -27,6 +27,7 @@
 #include "backend/pull.h"
 #include "backend/pulled.h"
 #include "backend/xact.h"
+#include "group/open_pull.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -179,6 +180,7 @@ deliver_new(Pull *pull, MqCursor *cursor, const MqMessage *message)
 		(pull->request->lease_us == 0 || lease_new(pull, &delivery)))
 	{
 		cursor->offset++;
+		mq_open_pull_add(&delivery.address);
 		deliver(pull, message, &delivery);
 	}
 }
@@ -222,6 +224,7 @@ pull_from_queue(Pull *pull, int queue)
 	bookmark = mq_member_bookmark(member, queue);
 	mq_cursor_open(&cursor, pull->topic, queue, Max(bookmark.offset, min),
 				   &pull->group->filter, &pull->judge);
+	cursor.is_for_pull = true;
 	cursor.expired = mq_bookmark_behind(&bookmark, min);
 	if (!pull->group->ordered || pull_due_in_order(pull, queue))
 		pull_new(pull, &cursor);
@@ -327,10 +330,12 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
 	if (group->broadcast && !join_broadcast(&pull))
 		return;
+	mq_open_pull_begin(topic->id);
 	if (group->ordered)
 		pull_from_queues(&pull);
 	else
 		pull_in_turns(&pull);
+	mq_open_pull_end();
 
 	if (pull.messages > 0)
 	{

@@ -102,6 +102,7 @@ has_new_message(MqTopic *topic, const MqGroup *group, int queue, int64 offset,
 	/* What a later statement will see. */
 	judge.snapshot = RegisterSnapshot(GetLatestSnapshot());
 	mq_cursor_open(&cursor, topic, queue, barren->to, &group->filter, &judge);
+	cursor.is_for_pull = true;
 	found = mq_cursor_find(&cursor, &message);
 	barren->to = cursor.offset;
 	UnregisterSnapshot(judge.snapshot);

@@ -331,6 +331,40 @@ mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
 		pg_atomic_write_u32(&all->has_dropped, 1);
 }
 
+typedef struct Excusing
+{
+	int queue;
+	int64 end;
+	MqExcuser excuser;
+	void *argument;
+} Excusing;
+
+static void
+excuse_one(void *item, void *argument)
+{
+	MqSubscriber *subscriber = item;
+	const Excusing *excusing = argument;
+	MqBookmarkImage *bookmark =
+		&subscriber->bookmarks[excusing->queue].durable;
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	if (bookmark->version != 0 && bookmark->offset < excusing->end)
+		bookmark->offset += excusing->excuser(bookmark->offset,
+											  excusing->argument);
+	LWLockRelease(&subscriber->lock);
+}
+
+/* Move up each bookmark before an end by what the excuser says: see excuse.c. */
+void
+mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
+					  MqExcuser excuser, void *argument)
+{
+	LWLockAcquire(&all->lock, LW_SHARED);
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, excuse_one,
+				  &(Excusing){queue, end, excuser, argument});
+	LWLockRelease(&all->lock);
+}
+
 /* The first group that exists, from an id on, or NULL. */
 MqSubscriber *
 mq_group_from(MqSubscribers *all, uint64 group)

@@ -76,6 +76,10 @@ extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
 								 const char *name, uint64 version);
 
 /* For the writer. */
+typedef int64 (*MqExcuser)(int64 offset, void *argument);
+
+extern void mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
+								  MqExcuser excuser, void *argument);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
 extern MqUnread *mq_subscribers_unread(MqSubscribers *all);
 extern uint32 mq_subscribers_capture(MqSubscribers *all, StringInfo buffer);

@@ -13,6 +13,7 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/discard.h"
+#include "log/removal_set.h"
 #include "log/times.h"
 #include "log/topic.h"
 #include "log/usage.h"
@@ -125,7 +126,12 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 	switch (mq_op_rules(op->kind)->target)
 	{
 		case MQ_ON_ENTRIES:
-			mq_punch(topic, &holes, lsn);
+			/* A verdict has holes in place of MQ_OP_REMOVE. */
+			if (op->kind == MQ_OP_HOLE)
+				mq_punch(topic, &holes, lsn);
+			else if (op->kind == MQ_OP_TRUNCATE)
+				mq_truncate(topic, op->queue,
+							&(MqAmount){op->offset, op->value, op->id});
 			break;
 		case MQ_ON_TOPIC:
 			apply_to_topic(topic, op);
@@ -190,11 +196,16 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 		apply_topic(record);
 	else if (settled)
 		apply_ops(record, lsn);
+	else if (!mq_shared->was_opened)
+		mq_removals_learn(record);
 
 	if (record->type == MQ_RECORD_VERDICT)
+	{
 		mq_publish(&mq_shared->decided,
 				   Max(((const MqVerdictHead *) mq_record_payload(record))->to,
 					   mq_get(&mq_shared->decided)));
+		mq_removals_decided(mq_get(&mq_shared->decided));
+	}
 	if (settled && mq_get(&mq_shared->decided) == record->position)
 		mq_publish(&mq_shared->decided, mq_commitlog_after(record));
 }

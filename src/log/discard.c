@@ -12,6 +12,7 @@
 
 #include "log/archive.h"
 #include "log/discard.h"
+#include "log/excuse.h"
 #include "log/usage.h"
 #include "store/commitlog.h"
 
@@ -119,12 +120,9 @@ may_have_reasons(MqTopic *topic, int queue, const MqAmount *amount)
 		   (queue == MQ_PENDING_QUEUE || mq_topic_has_settings(topic));
 }
 
-/*
- * Make amount->end the queue's first offset; the amount is what that takes
- * away.  Its cost does not follow that.  What can fail comes first.
- */
-void
-mq_raise_min(MqTopic *topic, int number, const MqAmount *amount)
+/* What can fail comes first. */
+static void
+raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 {
 	MqQueue *queue = mq_queue(topic, number);
 	int64 min = mq_queue_min(topic, number);
@@ -142,6 +140,13 @@ mq_raise_min(MqTopic *topic, int number, const MqAmount *amount)
 		mq_note_garbage(0, 0);
 	if (may_have_reasons(topic, number, amount))
 		note_garbage_from(0);
+	if (truncates)
+	{
+		mq_excuse_all(topic, number, end);
+		queue->truncated = end;
+	}
+	else
+		mq_excuse_holes(topic, number, &(MqAmount){end, amount->messages, 0});
 	uncount_archived(topic, queue, archived);
 
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
@@ -150,6 +155,23 @@ mq_raise_min(MqTopic *topic, int number, const MqAmount *amount)
 	queue->bytes -= bytes;
 	LWLockRelease(&topic->lock);
 	pg_atomic_write_u64(&topic->spare_bytes, 0);
+}
+
+/*
+ * Make amount->end the queue's first offset; the amount is what that takes
+ * away.  A group that had not read it has missed it.
+ */
+void
+mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount)
+{
+	raise_min(topic, queue, amount, false);
+}
+
+/* The same, but nobody has missed it, and the cost does not follow the amount. */
+void
+mq_truncate(MqTopic *topic, int queue, const MqAmount *amount)
+{
+	raise_min(topic, queue, amount, true);
 }
 
 /* Call before the topic is dropped. */

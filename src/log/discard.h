@@ -23,6 +23,7 @@ typedef struct MqPunch
 extern void mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn);
 extern void mq_uncount(MqTopic *topic, const MqPunch *holes);
 extern void mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount);
+extern void mq_truncate(MqTopic *topic, int queue, const MqAmount *amount);
 extern void mq_discard_topic(MqTopic *topic);
 
 #endif

@@ -11,6 +11,8 @@
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 
+#include "group/open_pull.h"
+#include "log/removal_set.h"
 #include "log/shared.h"
 #include "store/mapped_file.h"
 
@@ -35,7 +37,8 @@ request_memory(void)
 {
 	if (next_request_hook)
 		next_request_hook();
-	RequestAddinShmemSpace(shared_size());
+	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
+						   mq_open_pulls_size());
 }
 
 static void
@@ -103,6 +106,8 @@ start_memory(void)
 	if (!found)
 		init_shared(mq_shared);
 	mq_area_start(area_place, found, mq_shared->tranche);
+	mq_removals_start(mq_shared->tranche);
+	mq_open_pulls_start();
 	LWLockRelease(AddinShmemInitLock);
 
 	LWLockRegisterTranche(mq_shared->tranche, "MqstoreState");

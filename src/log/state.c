@@ -13,9 +13,10 @@
 #include "log/archive_state.h"
 #include "log/fate.h"
 #include "log/indexer.h"
+#include "log/removal_set.h"
 #include "log/state.h"
-#include "log/topic_dir.h"
 #include "log/topic.h"
+#include "log/topic_dir.h"
 #include "log/usage.h"
 #include "store/checkpoint.h"
 #include "store/directory.h"
@@ -206,6 +207,7 @@ load_checkpoint(void)
 	mq_state_restore(image);
 	mq_publish(&mq_shared->flushed, image->log_end);
 	mq_publish(&mq_shared->trusted, image->log_end);
+	mq_removals_load(image->decided, image->log_end);
 	pfree(unconstify(MqImage *, image));
 	mq_indexer_load();
 	mq_shared->needs_repair = mq_path_exists(MQ_ABORT_FILE);

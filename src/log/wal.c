@@ -23,6 +23,7 @@
 #include "log/apply.h"
 #include "log/indexer.h"
 #include "log/mark.h"
+#include "log/removal_set.h"
 #include "log/rmgr.h"
 #include "log/shared.h"
 #include "log/state.h"
@@ -116,6 +117,8 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 		mq_abort_file_create();
 	}
 	mq_state_restore(image);
+	if (first)
+		mq_removals_load(image->decided, image->log_end);
 	update_index(first);
 	mq_set_state(MQ_RECOVERING);
 	replaying = true;

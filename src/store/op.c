@@ -19,6 +19,8 @@ static const MqOpRules rules[] = {
 	[MQ_OP_RENAME_TOPIC] = {.target = MQ_ON_TOPIC, .may_be_lost = true},
 	[MQ_OP_DROP_TOPIC] = {.target = MQ_ON_TOPIC, .may_be_lost = true},
 	[MQ_OP_SETTING] = {.target = MQ_ON_SETTING, .with_topic = true},
+	[MQ_OP_REMOVE] = {.target = MQ_ON_ENTRIES},
+	[MQ_OP_TRUNCATE] = {.target = MQ_ON_ENTRIES},
 };
 
 /* NULL for a kind that this version does not know. */

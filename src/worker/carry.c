@@ -13,6 +13,7 @@
 
 #include "fault.h"
 #include "log/reader.h"
+#include "log/removal_set.h"
 #include "log/ring.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
@@ -26,7 +27,7 @@
 
 /* False if there was nothing to move. */
 static bool
-carry_delayed(MqTopic *topic, uint64 position)
+carry_delayed(MqCarry *carry, MqTopic *topic)
 {
 	int64 end;
 	uint64 last = 0;
@@ -50,8 +51,13 @@ carry_delayed(MqTopic *topic, uint64 position)
 			break;
 		if (!record)
 			continue;
-		if (record->position >= position)
+		if (record->position >= carry->to)
 			break;
+		if (!mq_may_move(topic->id, MQ_DELAYED_QUEUE, offset))
+		{
+			carry->is_blocked = true;
+			break;
+		}
 		mq_add_successor(&records, record, true);
 		last = record->position;
 		count++;
@@ -61,6 +67,7 @@ carry_delayed(MqTopic *topic, uint64 position)
 	MQ_FAULT("carry_before");
 	mq_worker_append(&records);
 	MQ_FAULT("carry_after");
+	mq_moving_is_over();
 	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
 	mq_timers_note_stale(count);
 	return true;
@@ -213,7 +220,7 @@ carry_topic(MqCarry *carry, MqTopic *topic)
 {
 	MqSubscriber *group;
 
-	if (carry->only_topic == 0 && carry_delayed(topic, carry->to))
+	if (carry->only_topic == 0 && carry_delayed(carry, topic))
 		return false;
 	while ((group = mq_group_from(&topic->subscribers, carry->group)))
 	{

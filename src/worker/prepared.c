@@ -15,6 +15,7 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/queue.h"
+#include "log/removal_set.h"
 #include "worker/append.h"
 #include "worker/judge.h"
 #include "worker/prepared.h"
@@ -114,6 +115,8 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 			mq_queue_waiting_record(topic, MQ_PREPARED_QUEUE, offset);
 		const MqRoute *route = record ? mq_record_route(record) : NULL;
 
+		if (record && !mq_may_move(topic->id, MQ_PREPARED_QUEUE, offset))
+			break;
 		budget -= record && fate == MQ_COMMITTED ?
 					  mq_release_cost(topic, record) :
 					  1;
@@ -127,6 +130,7 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 	mq_worker_append(&records);
 	mq_worker_append_ops(&holes);
 	MQ_FAULT("fire_after");
+	mq_moving_is_over();
 	run->from = offset;
 }
 
@@ -166,22 +170,28 @@ mq_finish_prepared(bool asked)
 		Run *run = lfirst(cell);
 		MqTopic *topic = mq_topic_by_id(run->topic);
 		MqFate fate = fate_of(run, &judge);
+		int64 tried = -1;
 
 		if (topic && (fate == MQ_RUNNING ||
 					  (fate == MQ_COMMITTED && !mq_may_release_messages())))
 			continue;
-		while (topic && run->from < run->to)
+
+		/* A message that is being removed holds up the rest of its run. */
+		while (topic && run->from < run->to && run->from != tried)
 		{
 			if (progressed &&
 				(mq_yield_is_due() ||
 				 (fate == MQ_COMMITTED && !mq_may_release_messages())))
 				return false;
+			tried = run->from;
 			finish_some(run, topic, fate);
-			progressed = true;
+			progressed |= run->from != tried;
 
 			/* Appending drains the ring, which may drop the topic. */
 			topic = mq_topic_by_id(run->topic);
 		}
+		if (topic && run->from < run->to)
+			continue;
 		runs = foreach_delete_current(runs, cell);
 		pfree(run);
 	}

@@ -14,6 +14,7 @@
 #include "fault.h"
 #include "log/apply.h"
 #include "log/queue.h"
+#include "log/removal_set.h"
 #include "worker/append.h"
 #include "worker/judge.h"
 #include "worker/space.h"
@@ -50,9 +51,9 @@ typedef struct Timers
 	/* Taken from the heap, and put back if the append fails. */
 	TimerList firing;
 
-	/* Due, but their senders are still committing. */
+	/* Due, but their senders are still committing, or they are being removed. */
 	TimerList parked;
-	uint64 parked_xid;
+	uint64 parked_xid; /* the first one's sender, if it waits for that */
 	TimestampTz parked_at;
 } Timers;
 
@@ -252,11 +253,13 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 		mq_record_message(record, &message);
 		fate = mq_fate(judge, &message, mq_get(&mq_shared->decided));
 	}
-	if (fate == MQ_RUNNING)
+	if (fate == MQ_RUNNING ||
+		(fate == MQ_COMMITTED &&
+		 !mq_may_move(timer.topic, MQ_DELAYED_QUEUE, timer.offset)))
 	{
 		if (timers.parked.count == 0)
 		{
-			timers.parked_xid = record->xid;
+			timers.parked_xid = fate == MQ_RUNNING ? record->xid : 0;
 			timers.parked_at = now;
 		}
 		add(&timers.parked, timer);
@@ -274,7 +277,8 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 static bool
 parked_may_go(MqJudge *judge, TimestampTz now)
 {
-	return mq_fate_of_xid(judge, timers.parked_xid) != MQ_RUNNING ||
+	return (timers.parked_xid != 0 &&
+			mq_fate_of_xid(judge, timers.parked_xid) != MQ_RUNNING) ||
 		   TimestampDifferenceExceeds(timers.parked_at, now,
 									  PARKED_MS + timers.parked.count / 100);
 }
@@ -314,6 +318,7 @@ mq_fire_timers(bool asked)
 		mq_worker_append(&records);
 		MQ_FAULT("fire_after");
 	}
+	mq_moving_is_over();
 	timers.firing.count = 0;
 	return timers.heap.count == 0 || timers.heap.items[0].due > now;
 }

@@ -4,7 +4,7 @@
  *
  * A verdict covers the records up to the first of a running transaction.  It
  * repeats the operations that committed, and has a hole for each entry that
- * aborted.  After it, nobody needs pg_xact for those records.
+ * aborted or was removed.  After it, nobody needs pg_xact for those records.
  */
 #include "postgres.h"
 
@@ -12,26 +12,102 @@
 #include "access/xlog.h"
 
 #include "fault.h"
+#include "group/offset_bits.h"
+#include "log/queue.h"
 #include "log/ring.h"
 #include "log/topic.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/judge.h"
+#include "worker/timers.h"
 #include "worker/verdict.h"
 #include "yield.h"
 
-#define RECORDS_PER_SLICE 200000
+#define WORK_PER_SLICE 200000
+#define WORK_PER_HOLE 4
 
 typedef struct Verdict
 {
 	MqVerdictHead head;
 	StringInfoData ops;
 	int last_hole;
+	int work; /* records and entries read */
 } Verdict;
+
+/* Compaction or expiry may have taken some, which must not count twice. */
+static void
+add_removal(Verdict *verdict, MqTopic *topic, const MqOp *op)
+{
+	for (int64 offset = op->offset; offset < op->offset + MQ_WORD_OFFSETS;
+		 offset++)
+	{
+		MqEntry entry;
+		MqDamage ignored;
+		MqFound found;
+
+		if (!(op->id & mq_offset_bit(offset)))
+			continue;
+		found = mq_queue_entry(topic, op->queue, offset, &entry, &ignored);
+		if (found == MQ_FOUND || found == MQ_FOUND_DAMAGE)
+			mq_op_add_hole(&verdict->ops, &verdict->last_hole, topic->id,
+						   op->queue, offset,
+						   found == MQ_FOUND ? entry.size : 0);
+		verdict->work += WORK_PER_HOLE;
+	}
+}
+
+/*
+ * What goes is counted by what stays, which has come since the TRUNCATE.  The
+ * verdict ends with this record, so that no later one counts the same again.
+ */
+static void
+add_truncation(Verdict *verdict, MqTopic *topic, MqOp op)
+{
+	const MqQueue *queue = mq_queue(topic, op.queue);
+	MqAmount stays = {0};
+
+	for (int64 offset = op.offset; offset < mq_queue_next(topic, op.queue);)
+	{
+		offset = mq_queue_measure(topic, op.queue, offset,
+								  mq_queue_next(topic, op.queue), &stays);
+
+		/* A yield makes holes in the internal queues only. */
+		if (op.queue >= 0 && offset < mq_queue_next(topic, op.queue))
+			mq_yield();
+	}
+	op.value = Max(queue->messages - stays.messages, 0);
+	op.id = Max(queue->bytes - stays.bytes, 0);
+	mq_op_add(&verdict->ops, &op, "");
+	if (op.queue == MQ_DELAYED_QUEUE)
+		mq_timers_note_stale(op.value);
+	verdict->work = WORK_PER_SLICE;
+}
+
+/* Reading entries may take the record's window away, so it is copied. */
+static void
+add_removals(Verdict *verdict, const MqRecord *stored)
+{
+	MqRecord *record = memcpy(palloc(stored->size), stored, stored->size);
+
+	mq_foreach_op(op, record)
+	{
+		MqTopic *topic = mq_topic_by_id(op->topic);
+
+		if (!topic || op->queue >= topic->head.queues)
+			continue;
+		if (op->kind == MQ_OP_REMOVE)
+			add_removal(verdict, topic, op);
+		else if (op->kind == MQ_OP_TRUNCATE)
+			add_truncation(verdict, topic, *op);
+	}
+	pfree(record);
+}
 
 static void
 add_effects(Verdict *verdict, const MqRecord *record, MqFate fate)
 {
+	bool removes = false;
+
 	if (fate == MQ_ABORTED && mq_record_is_queued(record))
 		mq_op_add_hole(&verdict->ops, &verdict->last_hole, record->topic,
 					   record->queue, record->offset, record->size);
@@ -42,8 +118,13 @@ add_effects(Verdict *verdict, const MqRecord *record, MqFate fate)
 		MqOp copy = *op;
 
 		copy.version = mq_op_version(record, op);
-		mq_op_add(&verdict->ops, &copy, mq_op_name(op));
+		if (op->kind == MQ_OP_REMOVE || op->kind == MQ_OP_TRUNCATE)
+			removes = true;
+		else
+			mq_op_add(&verdict->ops, &copy, mq_op_name(op));
 	}
+	if (removes)
+		add_removals(verdict, record);
 }
 
 /* A commit counts as blocking once it has stopped two verdicts in a row. */
@@ -86,7 +167,8 @@ collect(Verdict *verdict)
 			add_effects(verdict, scan.record, fate);
 		}
 		verdict->head.to = scan.position;
-		if (count >= RECORDS_PER_SLICE || verdict->ops.len >= MQ_BATCH_BYTES)
+		if (++verdict->work > WORK_PER_SLICE ||
+			verdict->ops.len >= MQ_BATCH_BYTES)
 			return false;
 		mq_yield_at_step(count);
 	}
