@@ -70,7 +70,7 @@ def test_no_released_signature_or_column_has_changed(db, version):
     ("mq_message", "ALTER TYPE mq_message ADD ATTRIBUTE more int")], ids=["overload", "result", "column", "attribute"])
 def test_such_a_change_would_be_noticed(db, name, change):
     released = interface_of(db, "1.0")
-    db.execute(change)
+    db.execute(f"SET allow_system_table_mods = on; {change}")
     assert broken_promises(released, interface(db)) == [name]
 
 

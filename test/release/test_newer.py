@@ -9,6 +9,7 @@ from stored_bytes import STOPPED_RECOVERY, WalRecord, sealed, wal_records
 
 HINT = r"(?s)FATAL: .*newer version of mqstore.*HINT: +Upgrade mqstore"
 FIRST_SECTION = 88
+TOPIC = 1
 RECORD_HEADER_BYTES = 48
 TYPE_AT = 8
 CONTROL = 4
@@ -19,9 +20,17 @@ def newer_version(image):
     image[:] = sealed(image, 3)
 
 
-def section_at(place):
+def topic_section(image):
+    place = FIRST_SECTION
+    while (header := struct.unpack_from("=II", image, place))[0] != TOPIC:
+        place += 8 + (header[1] + 7) // 8 * 8
+    return place
+
+
+def unknown_section(distance):
+    """Changes the kind of the section that is so far from the topic's."""
     def edit(image):
-        image[place:place + 4] = struct.pack("=I", UNKNOWN)
+        struct.pack_into("=I", image, topic_section(image) + distance, UNKNOWN)
         image[:] = sealed(image)
     return edit
 
@@ -30,11 +39,9 @@ def byte_at(place):
     return lambda data: data.__setitem__(place, UNKNOWN)
 
 
-# After the topic's head and four queues.
-FIRST_INNER_SECTION = FIRST_SECTION + 8 + 144 + 4 * 32
-
-NEWER_IMAGES = {"version": newer_version, "section": section_at(FIRST_SECTION),
-                "section of a topic": section_at(FIRST_INNER_SECTION)}
+# A topic's own sections follow its head and its four queues.
+NEWER_IMAGES = {"version": newer_version, "section": unknown_section(0),
+                "section of a topic": unknown_section(8 + 144 + 4 * 32)}
 
 
 @pytest.fixture
