@@ -123,8 +123,8 @@ mq_image_decode(const MqImage *stored, size_t size, const char **problem)
 }
 
 /*
- * The bytes to store, which may be the image itself.  The sections that format
- * 1 leaves out hold nothing: only records of format 2 can set what they hold.
+ * The bytes to store, which may be the image itself.  Format 1 leaves out the
+ * other sections, just as the MARKs do from which such a store has its state.
  */
 const MqImage *
 mq_image_encode(const MqImage *image)
