@@ -12,6 +12,7 @@
 #include "api/row.h"
 #include "backend/filter.h"
 #include "compat.h"
+#include "fault.h"
 #include "log/reader.h"
 
 static const struct
@@ -121,6 +122,7 @@ mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 {
 	uint32 present = source->columns & ~null_columns(message);
 
+	MQ_FAULT("row_before");
 	for (int i = 0; i < MQ_COLUMNS; i++)
 		nulls[i] = !(present >> i & 1);
 

@@ -29,7 +29,7 @@ mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 	if (queue >= 0)
 		newest = mq_time_at_offset(topic, queue, amount->end - 1);
 	mq_upkeep_expire(topic, queue, amount, newest == DT_NOEND ? 0 : newest);
-	MQ_FAULT("expire_after_raise");
+	MQ_FAULT("expire_step");
 }
 
 /* This and the next return false if the slice is over before they are. */

@@ -1,7 +1,8 @@
 """An archived message is read as it was in the commitlog."""
 
 import pytest
-from archiving import EVERYTHING, archive, create, segments, send_events
+from archiving import EVERYTHING, alter, archive, create, segments, send_events
+from harness import wait_until
 
 QUERIES = [
     EVERYTHING.format("t"),
@@ -44,3 +45,85 @@ def test_every_way_of_reading_gives_the_same(cluster, db):
         assert answers(server) == before
         assert server.rows("SELECT * FROM mq_verify()") == []
     assert [path.read_bytes() for path in segments(standby)] == [path.read_bytes() for path in segments(cluster)]
+
+
+def test_the_archive_is_smaller_and_the_views_account_for_it(cluster, db):
+    sizes = "SELECT bytes, disk_bytes FROM mq_topics WHERE topic = 't'"
+    before = db.row(sizes)
+    assert before.disk_bytes > before.bytes
+    archive(db)
+    after = db.row(sizes)
+    assert after.bytes == before.bytes and after.disk_bytes < before.disk_bytes / 2
+    assert db.value("SELECT sum(bytes) FROM mq_files WHERE kind = 'archive'") == after.disk_bytes
+    assert db.value("SELECT disk_bytes FROM mq_status") > after.disk_bytes
+    assert len(list(cluster.store.glob("consumequeue/t-*/*/*"))) <= 6
+
+
+def test_a_key_is_found_newest_first_across_both_tiers(db):
+    archive(db)
+    send_events(db, 200, first=5000)
+    expected = db.column("SELECT id FROM mq.t WHERE key || '' = 'k7' ORDER BY log_offset DESC")
+    assert db.column("SELECT id FROM mq_find_key('t', 'k7'::text, max_messages => NULL)") == expected
+
+
+def test_groups_filter_and_seek_by_time(db):
+    moment = db.value("SELECT stored_at FROM mq.t WHERE (headers->'n')::int = 1501")
+    archive(db)
+    db.execute("SELECT mq_subscribe('t', 'g', tags => '{tag2}', filter => '$.n <= 2000')")
+    pull = "SELECT (headers->'n')::int FROM mq_pull('t', 'g', 5000) ORDER BY 1"
+    assert db.column(pull) == list(range(2, 2001, 3))
+    db.execute("SELECT mq_seek('t', 'g', since => %s)", [moment])
+    assert db.column(pull) == list(range(1502, 2001, 3))
+    assert db.notices == []
+
+
+def test_open_cursors_follow_their_messages_into_the_archive(cluster, db):
+    queries = [EVERYTHING.format("t"), QUERIES[7]]
+    expected = [db.column(query) for query in queries]
+    with cluster.connect() as reader, reader.transaction():
+        for number, query in enumerate(queries):
+            reader.execute(f"DECLARE c{number} CURSOR FOR {query}")
+        rows = [reader.column(f"FETCH 10 FROM c{number}") for number in range(2)]
+        archive(db)
+        assert [rows[number] + reader.column(f"FETCH ALL FROM c{number}") for number in range(2)] == expected
+
+
+def test_an_archived_message_is_leased_retried_and_outlives_its_segment(cluster, db):
+    archive(db)
+    db.execute("SELECT mq_subscribe('t', 'g', keep_unread => false)")
+    leased, dead = db.rows("SELECT id, body, stored_at, log_offset FROM mq_pull('t', 'g', 2, '1 h')")
+    db.execute("SELECT mq_nack('t', 'g', %s, dead => true, reason => 'why')", [dead.id])
+    pending = "SELECT id, body, stored_at, log_offset FROM mq_pending('t', 'g')"
+    archive(db)
+    cluster.restart("kill")
+    assert cluster.rows(pending) == [leased, dead]
+
+    db = cluster.connect()
+    alter(db, "t", retention="1 ms")
+    db.execute("SELECT mq_expire()")
+    assert segments(cluster) == []
+    cluster.restart("kill")
+    assert [row[:3] for row in cluster.rows(pending)] == [leased[:3], dead[:3]]
+    assert cluster.column("SELECT reason FROM mq_dead_letters('t', 'g')") == ["why"]
+
+
+def test_delayed_and_prepared_messages_are_archived_once_they_have_arrived(cluster):
+    db = cluster.connect()
+    create(db, "late", 1, retention="forever")
+    db.execute("BEGIN; SELECT mq_send('late', 'prepared'); PREPARE TRANSACTION 'p'")
+    db.execute("COMMIT PREPARED 'p'")
+    db.execute("SELECT mq_send('late', 'delayed', delay => '10 ms')")
+    wait_until(lambda: len(db.column(EVERYTHING.format("late"))) == 2)
+    before = db.column(EVERYTHING.format("late"))
+    archive(db)
+    assert db.column(EVERYTHING.format("late")) == before
+
+
+def test_an_old_snapshot_does_not_see_what_was_archived_since(cluster, db):
+    with cluster.connect() as old, old.transaction():
+        old.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        count = old.value("SELECT count(*) FROM mq.t")
+        send_events(db, 10, first=9000)
+        archive(db)
+        assert old.value("SELECT count(*) FROM mq.t") == count
+        assert old.rows("SELECT FROM mq_find_key('t', 'extra9000'::text)") == []

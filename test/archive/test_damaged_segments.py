@@ -1,0 +1,132 @@
+"""Damage in the archive is reported, and costs no message but its own."""
+
+import random
+
+import psycopg
+import pytest
+from archiving import alter, archive, create, segments, send_events
+from harness import raises
+from segment_file import ENTRY, Segment
+
+PLACES = "SELECT queue, queue_offset FROM mq.t"
+
+
+@pytest.fixture
+def db(cluster):
+    db = cluster.connect()
+    create(db, retention="forever")
+    send_events(db, 1500)
+    return db
+
+
+def flip(path, at):
+    with open(path, "r+b") as file:
+        file.seek(at)
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ 0x10]))
+
+
+def skipping(cluster, query):
+    with cluster.connect() as db:
+        db.execute("SET mqstore.skip_damaged = on")
+        return db.rows(query), db.notices
+
+
+def faults(cluster):
+    return {row.path for row in cluster.rows("SELECT * FROM mq_verify()")}
+
+
+@pytest.mark.parametrize("part", ["records", "slots", "entry"])
+def test_a_damaged_block_costs_its_own_messages(cluster, db, part):
+    everything = db.rows(PLACES)
+    archive(db)
+    (path,) = segments(cluster)
+    segment = Segment(path)
+    block = segment.blocks[2]
+    flip(path, {"records": block.packed_at + 50, "slots": block.at + 9,
+                "entry": segment.directory_at + 2 * ENTRY.size + 30}[part])
+    others = [(queue, offset) for queue, offset in everything
+              if queue != block.queue or not block.first_offset <= offset <= block.last_offset]
+
+    for _ in ["as it is", "written again"]:
+        with raises("XX001", r"\.seg"):
+            cluster.rows(PLACES)
+        rows, warnings = skipping(cluster, PLACES)
+        assert rows == others and len(warnings) == 1
+        assert faults(cluster) == {str(segments(cluster)[0].relative_to(cluster.data))}
+        assert len(cluster.rows(f"{PLACES} WHERE queue <> {block.queue}")) > 500
+
+        alter(db, "t", max_bytes=db.value("SELECT bytes - 1 FROM mq_topics WHERE topic = 't'"))
+        db.execute("SELECT mq_expire()")
+        assert segments(cluster) != [path]
+        others = others[1:]
+
+
+def test_no_changed_byte_gives_a_wrong_answer(cluster, db):
+    queries = ["SELECT m::text FROM mq.t m",
+               "SELECT m.id FROM generate_series(1, 1500) n, mq_find_key('t', 'extra' || n) m"]
+    expected = [db.column(query) for query in queries]
+    archive(db)
+    (path,) = segments(cluster)
+    segment = Segment(path)
+    rng = random.Random(1)
+    parts = [segment.directory_at, segment.buckets_at, segment.keys_at, segment.states_at,
+             segment.states_at + segment.messages]
+    places = [rng.randrange(start, end) for start, end in zip(parts, parts[1:]) for _ in range(4)]
+    for at in [*places, segment.trailer_at + 40]:
+        flip(path, at)
+        assert faults(cluster), at
+        for query, answer in zip(queries, expected):
+            try:
+                assert cluster.column(query) == answer
+            except psycopg.errors.DataCorrupted:
+                pass
+        flip(path, at)
+
+
+def test_a_missing_segment_costs_its_own_and_can_be_put_back(cluster, db):
+    archive(db)
+    (path,) = segments(cluster)
+    send_events(db, 10, first=2000)
+    archive(db)
+    away = path.rename(cluster.dir / "away")
+    with raises("XX001", "missing"):
+        cluster.rows(PLACES)
+    assert len(skipping(cluster, PLACES)[0]) == 10 and len(faults(cluster)) == 1
+    cluster.execute("SELECT mq_rebuild(), mq_expire()")
+    away.rename(path)
+    assert len(cluster.rows(PLACES)) == 1510
+
+
+@pytest.mark.parametrize("harm", ["changed", "deleted"])
+def test_mq_rebuild_restores_the_list(cluster, db, harm):
+    archive(db)
+    send_events(db, 10, first=2000)
+    archive(db)
+    everything = db.rows(PLACES)
+    cluster.stop()
+    (path,) = cluster.store.glob("archive/*/*.list")
+    flip(path, 40) if harm == "changed" else path.unlink()
+    assert len(faults(cluster.start())) == 1
+    if harm == "changed":
+        assert cluster.rows(PLACES) == everything
+    cluster.execute("SELECT mq_rebuild()")
+    assert cluster.rows(PLACES) == everything and not faults(cluster)
+
+
+def test_a_damaged_record_is_still_reported_once_its_file_has_gone(cluster, db):
+    victim = db.row("SELECT queue, queue_offset, log_offset FROM mq.t OFFSET 700 LIMIT 1")
+    flip(cluster.store / f"commitlog/{0:020}", victim.log_offset + 120)
+    archive(db)
+    with raises("XX001", "already damaged"):
+        db.rows(PLACES)
+    rows, _ = skipping(cluster, PLACES)
+    assert len(rows) == 1499 and victim[:2] not in rows
+
+
+def test_a_damaged_entry_is_mended_before_its_file_goes(cluster, db):
+    everything = db.rows(PLACES)
+    flip(sorted(cluster.store.glob("consumequeue/t-*/0/*"))[1], 20 * 7 + 2)
+    archive(db)
+    assert db.rows(PLACES) == everything

@@ -1,0 +1,186 @@
+"""A topic's settings: how they are given and kept, and what the three limits let go."""
+
+import pytest
+from archiving import alter, archive, create, segments, send_events, wait_until_older
+from harness import raises, wait_until
+
+SHOWN = "SELECT retention, max_retention, max_bytes, compact_after FROM mq_topics WHERE topic = 't'"
+BODIES = "SELECT body FROM mq.t"
+
+
+def send(db, *bodies, topic="t"):
+    db.execute("SELECT mq_send(%s, body) FROM unnest(%s::text[]) body", [topic, list(bodies)])
+
+
+def expires_at_once(db):
+    """Whether the store, and not only the catalog, has a retention of a millisecond."""
+    send(db, "probe")
+    wait_until_older(db, "t", "2 ms")
+    db.execute("SELECT mq_expire()")
+    return db.column(BODIES) == []
+
+
+def test_they_are_the_tables_options(db):
+    create(db)
+    assert db.row(SHOWN) == (None, None, None, None)
+    db.execute("SELECT mq_alter_topic('t', 'retention', interval '7 years'), mq_alter_topic('t', 'max_bytes', 5000)")
+    db.execute("ALTER FOREIGN TABLE mq.t OPTIONS (max_retention 'forever', SET max_bytes '10GB', compact_after '0')")
+    assert db.row(SHOWN) == ("7 years", "forever", "10GB", "0")
+    db.execute("SELECT mq_alter_topic('t', 'retention', NULL), mq_alter_topic('t', 'retention', NULL)")
+    db.execute("ALTER FOREIGN TABLE mq.t OPTIONS (DROP max_bytes)")
+    assert db.value("SELECT ftoptions FROM pg_foreign_table") == ["queues=2", "max_retention=forever",
+                                                                  "compact_after=0"]
+
+
+@pytest.mark.parametrize("setting, value", [
+    ("colour", "red"), ("retention", "soon"), ("retention", "-1 day"), ("retention", "0"), ("retention", ""),
+    ("max_retention", "1e99 years"), ("max_bytes", "10 parsecs"), ("max_bytes", "0"), ("max_bytes", "forever"),
+    ("max_bytes", "1e99 TB"), ("compact_after", "forever")])
+def test_bad_ones_are_refused_with_a_hint(db, setting, value):
+    create(db)
+    for statement in [f"SELECT mq_alter_topic('t', '{setting}', '{value}')",
+                      f"ALTER FOREIGN TABLE mq.t OPTIONS ({setting} '{value}')"]:
+        with raises("22023", "HINT"):
+            db.execute(statement)
+
+
+def test_only_the_owner_changes_them_and_never_the_queues(db, dbname):
+    create(db)
+    with raises("22023"):
+        alter(db, "t", queues=3)
+    db.execute(f"CREATE ROLE {dbname}; GRANT ALL ON mq.t TO {dbname}; SET ROLE {dbname}")
+    with raises("42501"):
+        alter(db, "t", retention="1 h")
+
+
+@pytest.mark.parametrize("change", ["SELECT mq_alter_topic('t', 'retention', '1 ms')",
+                                    "ALTER FOREIGN TABLE mq.t OPTIONS (retention '1 ms')"])
+def test_a_change_commits_and_rolls_back_with_the_caller(db, change):
+    create(db)
+    db.execute(f"BEGIN; {change}; ROLLBACK")
+    db.execute(f"BEGIN; SAVEPOINT s; {change}; ROLLBACK TO s; COMMIT")
+    assert not expires_at_once(db)
+    db.execute(change)
+    assert expires_at_once(db)
+    db.execute("ALTER FOREIGN TABLE mq.t OPTIONS (DROP retention)")
+    assert not expires_at_once(db)
+
+
+def test_a_change_waits_for_no_sender_or_reader_nor_they_for_it(db, connect):
+    create(db)
+    user, owner = connect(autocommit=False), connect(autocommit=False)
+    for session in (db, owner):
+        session.execute("SET lock_timeout = '2 s'")
+    user.execute("SELECT mq_send('t', 'open'); TABLE mq.t")
+    alter(owner, "t", retention="1 h")
+    send(db, "meanwhile")
+    assert db.column(BODIES) == ["meanwhile"]
+
+
+def test_they_survive_a_crash_a_failover_a_dump_and_a_template(cluster):
+    standby = cluster.standby()
+    cluster.execute("CREATE DATABASE model")
+    with cluster.connect("model") as db:
+        db.execute("CREATE EXTENSION mqstore")
+        create(db, retention="1 ms")
+    cluster.restart("kill")
+    cluster.execute("CREATE DATABASE copied TEMPLATE model STRATEGY wal_log")
+    cluster.execute("CREATE DATABASE restored")
+    cluster.psql(cluster.run("pg_dump", dbname="model").stdout, dbname="restored")
+    standby.wait_for_replay(cluster)
+    standby.promote()
+    for server, dbname in [(cluster, "model"), (cluster, "copied"), (cluster, "restored"), (standby, "model")]:
+        assert expires_at_once(server.connect(dbname)), dbname
+
+
+def test_a_short_retention_acts_by_itself_on_a_quiet_store_and_its_standby(cluster):
+    db = cluster.connect()
+    create(db, retention="1 s")
+    create(db, "other")
+    standby = cluster.standby()
+    send(db, "brief")
+    send(db, "lasting", topic="other")
+    assert db.column(BODIES) == ["brief"]
+    standby.wait_for_replay(cluster)
+    for server in (cluster, standby):
+        wait_until(lambda: server.column(BODIES) == [], "the message to go", 11)
+        assert server.column("SELECT body FROM mq.other") == ["lasting"]
+        assert server.rows("SELECT messages, bytes FROM mq_topics WHERE topic = 't'") == [(0, 0)]
+
+
+def test_only_what_is_old_enough_goes(db):
+    create(db, queues=1)
+    send(db, "old")
+    wait_until_older(db, "t", "1 s")
+    with db.transaction():
+        send(db, "young")
+        alter(db, "t", retention="1 s")
+    db.execute("SELECT mq_expire()")
+    assert db.column(BODIES) == ["young"]
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_unread_messages_stay_until_the_larger_of_the_two(cluster, archived):
+    db = cluster.connect()
+    create(db, queues=1)
+    db.execute("SELECT mq_subscribe('t', 'g')")
+    send(db, "read", "leased", "unread", "unread")
+    if archived:
+        archive(db)
+    db.execute("SELECT mq_pull('t', 'g', 1); SELECT mq_pull('t', 'g', 1, '1 h')")
+    for settings, left in [({"retention": "1 year", "max_retention": "1 ms"}, ["read", "leased", "unread", "unread"]),
+                           ({"max_retention": "forever", "retention": "1 ms"}, ["unread", "unread"]),
+                           ({"max_retention": "1 ms"}, [])]:
+        alter(db, "t", **settings)
+        db.execute("SELECT mq_expire()")
+        assert db.column(BODIES) == left
+    assert db.value("SELECT expired_unread FROM mq_groups") == 2
+    assert db.column("SELECT body FROM mq_pending('t', 'g')") == ["leased"]
+
+
+def test_a_long_retention_outlasts_the_clusters(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "1s", "mqstore.max_retention": "1s"})
+    db = cluster.connect()
+    create(db, retention="7 years")
+    create(db, "other")
+    for topic in ("t", "other"):
+        send_events(db, 2000, topic)
+    wait_until(lambda: segments(cluster) and db.value("SELECT messages < 2000 FROM mq_topics WHERE topic = 'other'"))
+    assert db.value("SELECT count(*) FROM mq.t") == 2000
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_max_bytes_takes_the_oldest_of_all_queues(cluster, archived):
+    db = cluster.connect()
+    create(db, queues=3)
+    send_events(db, 1000)
+    if archived:
+        archive(db)
+    alter(db, "t", max_bytes="100kB")
+    send_events(db, 100, first=1001)
+    wait_until(lambda: db.value("SELECT bytes <= 102400 FROM mq_topics WHERE topic = 't'"), "the oldest to go")
+    left = db.column("SELECT (headers->'n')::int FROM mq.t")
+    assert left == list(range(left[0], 1101))
+    assert db.value("SELECT bytes FROM mq_topics WHERE topic = 't'") > 102400 - 500
+
+
+def test_max_bytes_refuses_sends_to_that_topic_until_its_group_has_read(db):
+    create(db, max_bytes="10kB")
+    create(db, "other", max_bytes="1MB")
+    db.execute("SELECT mq_subscribe('t', 'slow'), mq_subscribe('t', 'careless', keep_unread => false)")
+    with raises("53100", 'max_bytes(?s:.*)"slow"'):
+        send(db, *["x" * 1000] * 10)
+    for _ in range(9):
+        send(db, "x" * 1000)
+    with raises("53100"):
+        db.execute("INSERT INTO mq.t (body) VALUES (repeat('x', 1000))")
+    with db.transaction():
+        send(db, *["x" * 1000] * 50, topic="other")
+        send(db, "fits")
+    db.execute("SELECT mq_send('t', repeat('x', 1000), delay => '1 h')")
+
+    db.execute("SELECT mq_pull('t', 'slow', 3)")
+    send(db, "x" * 1000, "x" * 1000)
+    db.execute("SELECT mq_expire()")
+    assert len(db.rows("SELECT FROM mq_pull('t', 'slow')")) == 9
+    assert db.value("SELECT expired_unread FROM mq_groups WHERE consumer_group = 'slow'") == 0
