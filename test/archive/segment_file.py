@@ -59,16 +59,24 @@ class Segment:
         self.states_at = self.keys_at + 8 * keys
         self.blocks = [Block(*fields) for fields in ENTRY.iter_unpack(self.data[self.directory_at:self.buckets_at])]
 
-    def records(self) -> bytes:
-        return b"".join(unpack(block.packing, self.data[block.packed_at:block.packed_at + block.packed_size],
-                               block.raw_size) for block in self.blocks)
+    def records(self, block: Block) -> bytes:
+        return unpack(block.packing, self.data[block.packed_at:block.packed_at + block.packed_size], block.raw_size)
+
+    def uncompressed(self) -> bytes:
+        """The same segment with every block unpacked. Its checksums are left as they were."""
+        blocks, directory = b"", b""
+        for block in self.blocks:
+            directory += ENTRY.pack(*block._replace(at=len(blocks), packed_size=block.raw_size, packing=0))
+            blocks += self.data[block.at:block.packed_at] + self.records(block)
+        at = self.trailer_at + LIST_BYTES + 48
+        return blocks + directory + self.data[self.buckets_at:at] + struct.pack("=Q", len(blocks)) + self.data[at + 8:]
 
 
 def files_with(store: Path, text: str) -> list[str]:
     """The store's files that have the text in them, as it is or compressed."""
     def contents(path: Path) -> bytes:
         try:
-            return path.read_bytes() + (Segment(path).records() if path.suffix == ".seg" else b"")
+            return Segment(path).uncompressed() if path.suffix == ".seg" else path.read_bytes()
         except FileNotFoundError:
             return b""
 

@@ -55,7 +55,7 @@ def test_a_damaged_block_costs_its_own_messages(cluster, db, part):
         rows, warnings = skipping(cluster, PLACES)
         assert rows == others and len(warnings) == 1
         assert faults(cluster) == {str(segments(cluster)[0].relative_to(cluster.data))}
-        assert len(cluster.rows(f"{PLACES} WHERE queue <> {block.queue}")) > 500
+        assert len(cluster.rows(f"{PLACES} WHERE queue = {1 - block.queue}")) > 500
 
         alter(db, "t", max_bytes=db.value("SELECT bytes - 1 FROM mq_topics WHERE topic = 't'"))
         db.execute("SELECT mq_expire()")

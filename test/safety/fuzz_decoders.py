@@ -1,4 +1,4 @@
-"""Runs libFuzzer on the record and checkpoint decoders, starting from the files of a real store."""
+"""Runs libFuzzer on the record, checkpoint and segment decoders, starting from the files of a real store."""
 
 import argparse
 import os
@@ -8,13 +8,16 @@ import tarfile
 from pathlib import Path
 from typing import Iterator
 
+from archive.archiving import archive, create, segments, send_events
+from archive.segment_file import Segment
 from harness import CHECKOUT, QUICK, TINY, Cluster
 from mishaps import files
 from mixed_load import MixedLoad
 
 DRIVERS = Path(__file__).parent / "fuzz"
 WORK = CHECKOUT / "build/fuzz"
-SOURCES = {"record": ["record", "op"], "image": ["image", "format"]}
+SOURCES = {"record": ["record", "op"], "image": ["image", "format"],
+           "segment": ["segment", "pack", "record", "op", "layout"]}
 MAX_INPUT_BYTES = 4096
 RECORD_HEADER_BYTES = 48
 
@@ -32,13 +35,27 @@ def released_checkpoints() -> Iterator[bytes]:
             yield archive.extractfile("mqstore/checkpoint").read()
 
 
+def real_segments() -> Iterator[bytes]:
+    """Also without compression, which would hide the records from the fuzzer."""
+    with Cluster({**QUICK, **TINY}) as cluster:
+        db = cluster.start().connect()
+        db.execute("CREATE EXTENSION mqstore")
+        create(db, queues=2)
+        for count in (1, 3, 8):
+            send_events(db, count)
+            archive(db)
+        for path in segments(cluster):
+            yield from (path.read_bytes(), Segment(path).uncompressed())
+
+
 def real_inputs() -> dict[str, list[bytes]]:
     with Cluster({**QUICK, **TINY}) as cluster:
         with MixedLoad(cluster.start()).create() as load:
             load.wait_for_progress(50)
         cluster.stop()
         return {"record": list(records(files(cluster, "commitlog")[0].read_bytes())),
-                "image": [(cluster.store / "checkpoint").read_bytes(), *released_checkpoints()]}
+                "image": [(cluster.store / "checkpoint").read_bytes(), *released_checkpoints()],
+                "segment": list(real_segments())}
 
 
 def pg_config(option: str) -> str:
@@ -52,6 +69,7 @@ def build(decoder: str) -> Path:
                     DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c",
                     *(CHECKOUT / f"src/store/{name}.c" for name in SOURCES[decoder]),
                     f"-L{pg_config('--pkglibdir')}", f"-L{pg_config('--libdir')}", "-lpgport",
+                    *(flag for flag in pg_config("--libs").split() if flag in ("-lzstd", "-llz4")),
                     "-o", WORK / decoder], check=True)
     return WORK / decoder
 
@@ -59,8 +77,11 @@ def build(decoder: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=60, help="for each decoder")
+    parser.add_argument("decoders", nargs="*", default=SOURCES, help=f"some of {', '.join(SOURCES)}")
     options = parser.parse_args()
     for decoder, inputs in real_inputs().items():
+        if decoder not in options.decoders:
+            continue
         corpus = WORK / f"{decoder}-corpus"
         corpus.mkdir(parents=True, exist_ok=True)
         for number, content in enumerate(inputs):

@@ -38,3 +38,43 @@ appendBinaryStringInfo(StringInfo str,
 	memcpy(str->data + str->len, data, datalen);
 	str->len += datalen;
 }
+
+/* No input may lead a decoder to raise an error. */
+bool
+errstart(int elevel, const char *domain)
+{
+	(void) elevel;
+	(void) domain;
+	abort();
+}
+
+bool
+errstart_cold(int elevel, const char *domain)
+{
+	return errstart(elevel, domain);
+}
+
+/* So these are never reached. */
+void
+errfinish(const char *filename, int lineno, const char *funcname)
+{
+	(void) filename;
+	(void) lineno;
+	(void) funcname;
+}
+
+int
+errcode(int sqlerrcode)
+{
+	return sqlerrcode;
+}
+
+#define TEXT_STUB(name) \
+	int name(const char *fmt, ...) \
+	{ \
+		return *fmt; \
+	}
+
+TEXT_STUB(errmsg)
+TEXT_STUB(errdetail)
+TEXT_STUB(errhint)

@@ -1,0 +1,17 @@
+"""The code of docs/retention.md."""
+
+import re
+
+from archiving import alter, archive
+from harness import CHECKOUT
+
+
+def test_an_event_store_and_the_latest_value_for_each_key(cluster):
+    cluster.psql("".join(re.findall(r"(?ms)^```sql\n(.*?)^```", (CHECKOUT / "docs/retention.md").read_text())))
+    db = cluster.connect()
+    for _ in ["as sent", "compacted and archived"]:
+        assert db.rows("TABLE account_7") == [("deposited", 100), ("withdrawn", 70)]
+        assert db.rows("TABLE latest_prices") == [("tea", "12.50")]
+        alter(db, "prices", compact_after="0")
+        archive(db)
+    assert db.value("SELECT count(*) FROM mq.prices") == 1
