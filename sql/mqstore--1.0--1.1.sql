@@ -18,7 +18,10 @@ COMMENT ON FUNCTION mq_alter_topic IS
 
 -- Groups
 
+-- NULL stands for the default, so that a dump from 1.0 restores.
 ALTER TABLE mq_group_settings
+    ADD COLUMN paused boolean,
+    ADD COLUMN ordered_by_key boolean,
     ADD CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id);
 
 -- 1.0 let its trigger be disabled or dropped.
@@ -26,6 +29,12 @@ CREATE OR REPLACE TRIGGER mq_group_settings_changed
     AFTER INSERT OR UPDATE OR DELETE ON mq_group_settings
     FOR EACH ROW EXECUTE FUNCTION mq_group_settings_changed();
 ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_group_settings_changed;
+
+CREATE FUNCTION mq_alter_group(topic text, consumer_group text, setting text,
+                               value anycompatible)
+RETURNS void AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_alter_group IS
+    'change one setting of a group; NULL restores its default';
 
 -- Consuming
 
@@ -182,7 +191,8 @@ SELECT c.relname::text COLLATE "default" AS topic,
        CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
        g.role,
-       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age
+       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
+       g.paused IS TRUE AS paused, g.ordered_by_key IS TRUE AS ordered_by_key
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
      mq_stat_deliveries(c.oid, g.id, g.ordered) p,

@@ -266,3 +266,17 @@ mq_array_arg(NullableDatum arg, const char *what, int *count)
 					  &elements, NULL, count);
 	return elements;
 }
+
+/* An argument of any type as it prints, or NULL. */
+char *
+mq_text_of_arg(FunctionCallInfo fcinfo, int number)
+{
+	Oid output;
+	bool is_varlena;
+
+	if (PG_ARGISNULL(number))
+		return NULL;
+	getTypeOutputInfo(get_fn_expr_argtype(fcinfo->flinfo, number), &output,
+					  &is_varlena);
+	return OidOutputFunctionCall(output, PG_GETARG_DATUM(number));
+}

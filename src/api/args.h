@@ -37,5 +37,6 @@ extern bool mq_starts_latest(NullableDatum arg);
 extern const char *mq_key_arg(NullableDatum arg, Oid type, int *length);
 extern Datum *mq_array_arg(NullableDatum arg, const char *what, int *count);
 extern void mq_check_key_length(int length, const char *what);
+extern char *mq_text_of_arg(FunctionCallInfo fcinfo, int number);
 
 #endif

@@ -14,6 +14,7 @@
 #include "utils/inval.h"
 #include "utils/rel.h"
 
+#include "api/group_options.h"
 #include "api/group_writes.h"
 #include "api/topics.h"
 #include "backend/lock.h"
@@ -37,6 +38,7 @@ lock_group(const MqGroupRow *row, LOCKMODE mode)
 static void
 row_stored(const MqGroupRow *row, LOCKMODE mode)
 {
+	mq_check_group_options(row);
 	if (lock_group(row, mode))
 		mq_group_configure(mq_topic_for_writing(row->topic), &row->group);
 }
@@ -58,11 +60,12 @@ row_updated(const MqGroupRow *old, const MqGroupRow *row)
 				 errmsg("cannot change the topic, id or kind of group \"%s\"",
 						old->group.name),
 				 errdetail(
-					 "Its positions and pending messages depend on them."),
+					 "Its bookmarks and pending messages depend on them."),
 				 errhint("Use mq_unsubscribe() and mq_subscribe().")));
 
-	/* A group is locked by name, so its members must be done with the old. */
-	if (strcmp(row->group.name, old->group.name) != 0)
+	/* Its members must be done with the old name, which they lock, or order. */
+	if (strcmp(row->group.name, old->group.name) != 0 ||
+		row->group.ordered_by_key != old->group.ordered_by_key)
 		(void) lock_group(old, MQ_OWN_GROUP);
 	row_stored(row, MQ_CONFIGURE_GROUP);
 }

@@ -28,6 +28,7 @@
 #include "compat.h"
 
 #define TABLE_NAME "mq_group_settings"
+#define COLUMNS_OF_1_0 (COL_ROLE + 1)
 
 enum
 {
@@ -43,15 +44,22 @@ enum
 	COL_RETRY_DELAYS,
 	COL_KEEP_UNREAD,
 	COL_ROLE,
+
+	/* From version 1.1 on.  NULL is the default, as in a dump from 1.0. */
+	COL_PAUSED,
+	COL_ORDERED_BY_KEY,
 	COLUMNS
 };
 
-static const Oid column_types[COLUMNS] = {REGCLASSOID, NAMEOID,
-										  INT8OID,	   TEXTARRAYOID,
-										  JSONPATHOID, BOOLOID,
-										  BOOLOID,	   BOOLOID,
-										  INT4OID,	   INTERVALARRAYOID,
-										  BOOLOID,	   NAMEOID};
+static const Oid column_types[COLUMNS] = {
+	[COL_TOPIC] = REGCLASSOID,	  [COL_NAME] = NAMEOID,
+	[COL_ID] = INT8OID,			  [COL_TAGS] = TEXTARRAYOID,
+	[COL_FILTER] = JSONPATHOID,	  [COL_START_LATEST] = BOOLOID,
+	[COL_BROADCAST] = BOOLOID,	  [COL_ORDERED] = BOOLOID,
+	[COL_MAX_ATTEMPTS] = INT4OID, [COL_RETRY_DELAYS] = INTERVALARRAYOID,
+	[COL_KEEP_UNREAD] = BOOLOID,  [COL_ROLE] = NAMEOID,
+	[COL_PAUSED] = BOOLOID,		  [COL_ORDERED_BY_KEY] = BOOLOID,
+};
 
 static Oid
 extension_schema(void)
@@ -77,8 +85,9 @@ extension_schema(void)
 static void
 check_columns(TupleDesc descriptor)
 {
-	for (int i = 0; i < COLUMNS; i++)
-		if (descriptor->natts != COLUMNS ||
+	for (int i = 0; i < descriptor->natts; i++)
+		if ((descriptor->natts != COLUMNS &&
+			 descriptor->natts != COLUMNS_OF_1_0) ||
 			TupleDescAttr(descriptor, i)->atttypid != column_types[i])
 			ereport(ERROR,
 					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -160,6 +169,7 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	bool nulls[COLUMNS];
 
 	check_columns(descriptor);
+	memset(nulls, true, sizeof(nulls));
 	heap_deform_tuple(tuple, descriptor, values, nulls);
 	for (int i = 0; i < COL_ROLE; i++)
 		(void) mq_required((NullableDatum){values[i], nulls[i]},
@@ -179,6 +189,9 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	row->group.keep_unread = DatumGetBool(values[COL_KEEP_UNREAD]);
 	if (!nulls[COL_ROLE])
 		row->role = *DatumGetName(values[COL_ROLE]);
+	row->group.paused = !nulls[COL_PAUSED] && DatumGetBool(values[COL_PAUSED]);
+	row->group.ordered_by_key = !nulls[COL_ORDERED_BY_KEY] &&
+								DatumGetBool(values[COL_ORDERED_BY_KEY]);
 	derive_settings(row);
 	return row;
 }
@@ -218,7 +231,9 @@ tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 		 [COL_MAX_ATTEMPTS] = Int32GetDatum(row->group.max_attempts),
 		 [COL_RETRY_DELAYS] = PointerGetDatum(row->retry_delays),
 		 [COL_KEEP_UNREAD] = BoolGetDatum(row->group.keep_unread),
-		 [COL_ROLE] = PointerGetDatum(&row->role)};
+		 [COL_ROLE] = PointerGetDatum(&row->role),
+		 [COL_PAUSED] = BoolGetDatum(row->group.paused),
+		 [COL_ORDERED_BY_KEY] = BoolGetDatum(row->group.ordered_by_key)};
 
 	namestrcpy(&name, row->group.name);
 	return heap_form_tuple(descriptor, values, nulls);

@@ -37,19 +37,6 @@ enum
 	ARG_VALUE
 };
 
-static char *
-value_arg(FunctionCallInfo fcinfo)
-{
-	Oid output;
-	bool is_varlena;
-
-	if (PG_ARGISNULL(ARG_VALUE))
-		return NULL;
-	getTypeOutputInfo(get_fn_expr_argtype(fcinfo->flinfo, ARG_VALUE), &output,
-					  &is_varlena);
-	return OidOutputFunctionCall(output, PG_GETARG_DATUM(ARG_VALUE));
-}
-
 /* The table's options, with one of them replaced, added or left out. */
 static Datum
 options_with(Oid relation, char *name, char *value)
@@ -91,7 +78,7 @@ mq_alter_topic(PG_FUNCTION_ARGS)
 {
 	char *name = TextDatumGetCString(
 		mq_required(MQ_ARG(ARG_SETTING), "setting"));
-	char *value = value_arg(fcinfo);
+	char *value = mq_text_of_arg(fcinfo, ARG_VALUE);
 	MqTopicRef topic;
 	MqOp op;
 

@@ -5,182 +5,39 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "catalog/pg_type.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_class.h"
+#include "miscadmin.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
-#include "utils/fmgroids.h"
 #include "utils/inval.h"
-#include "utils/jsonpath.h"
+#include "utils/lsyscache.h"
 
 #include "api/args.h"
+#include "api/group_options.h"
 #include "api/topics.h"
 #include "backend/lease.h"
 #include "backend/lock.h"
 #include "backend/move.h"
+#include "compat.h"
 #include "log/request.h"
 
 PG_FUNCTION_INFO_V1(mq_subscribe);
+PG_FUNCTION_INFO_V1(mq_alter_group);
 PG_FUNCTION_INFO_V1(mq_unsubscribe);
 PG_FUNCTION_INFO_V1(mq_drop_consumer);
 PG_FUNCTION_INFO_V1(mq_seek);
 PG_FUNCTION_INFO_V1(mq_redrive);
 PG_FUNCTION_INFO_V1(mq_discard);
 
-#define DEFAULT_ATTEMPTS 17
-#define DEFAULT_RETRY_DELAYS \
-	"{10s,30s,1min,2min,3min,4min,5min,6min,7min,8min,9min,10min,20min,30min,1h,2h}"
-
 enum
 {
 	ARG_TOPIC,
 	ARG_GROUP,
-	ARG_TAGS,
-	ARG_FILTER,
-	ARG_START,
-	ARG_BROADCAST,
-	ARG_ORDERED,
-	ARG_MAX_ATTEMPTS,
-	ARG_RETRY_DELAYS,
-	ARG_KEEP_UNREAD,
-	ARG_ROLE
+	ARG_SETTING,
+	ARG_VALUE
 };
-
-static MqGroupRow
-new_group(Oid topic, const char *name)
-{
-	MqGroupRow row =
-		{.group = {.max_attempts = DEFAULT_ATTEMPTS, .keep_unread = true},
-		 .topic = topic,
-		 .tags = construct_empty_array(TEXTOID),
-		 .filter = DirectFunctionCall1(jsonpath_in, CStringGetDatum("true")),
-		 .retry_delays = DatumGetArrayTypeP(
-			 OidInputFunctionCall(F_ARRAY_IN, DEFAULT_RETRY_DELAYS,
-								  INTERVALOID, -1))};
-
-	/* Random, so that it is new also beside the groups of a restored dump. */
-	if (!pg_strong_random(&row.group.id, sizeof(row.group.id)))
-		ereport(ERROR, (errcode(ERRCODE_INTERNAL_ERROR),
-						errmsg("could not generate random values")));
-	row.group.id >>= 1;
-	strlcpy(row.group.name, name, NAMEDATALEN);
-	return row;
-}
-
-static ArrayType *
-tags_arg(NullableDatum arg)
-{
-	int count;
-	Datum *tags = mq_array_arg(arg, "tags", &count);
-
-	for (int i = 0; i < count; i++)
-	{
-		const char *tag = TextDatumGetCString(tags[i]);
-
-		mq_check_key_length(strlen(tag), "tag");
-		if (strcmp(tag, "*") == 0 || strstr(tag, "||"))
-			mq_invalid_argument(
-				errmsg("tag \"%s\" looks like an expression", tag),
-				errhint(
-					"List the tags, as in tags => '{a,b}', or pass '{}' for all."));
-	}
-	return DatumGetArrayTypeP(arg.value);
-}
-
-static bool
-is_predicate(JsonPathItemType type)
-{
-	switch (type)
-	{
-		case jpiBool:
-		case jpiAnd:
-		case jpiOr:
-		case jpiNot:
-		case jpiIsUnknown:
-		case jpiEqual:
-		case jpiNotEqual:
-		case jpiLess:
-		case jpiGreater:
-		case jpiLessOrEqual:
-		case jpiGreaterOrEqual:
-		case jpiExists:
-		case jpiStartsWith:
-		case jpiLikeRegex:
-			return true;
-		default:
-			return false;
-	}
-}
-
-static Datum
-filter_arg(NullableDatum arg)
-{
-	JsonPath *filter = DatumGetJsonPathP(arg.value);
-	JsonPathItem item;
-
-	jspInit(&item, filter);
-	if (!is_predicate(item.type) || jspHasNext(&item))
-		mq_invalid_argument(
-			errmsg("filter '%s' is not a predicate",
-				   DatumGetCString(
-					   DirectFunctionCall1(jsonpath_out, arg.value))),
-			errhint(
-				"Write a condition, such as '$.region == \"eu\"' or 'exists($.trace)'."));
-	return PointerGetDatum(filter);
-}
-
-static ArrayType *
-retry_delays_arg(NullableDatum arg)
-{
-	int count;
-	Datum *delays = mq_array_arg(arg, "retry_delays", &count);
-
-	if (count == 0)
-		mq_invalid_argument(errmsg("retry_delays must not be empty"));
-	for (int i = 0; i < count; i++)
-		(void) mq_duration_arg((NullableDatum){delays[i], false},
-							   "retry delay", true);
-	return DatumGetArrayTypeP(arg.value);
-}
-
-static void
-role_arg(NullableDatum arg, NameData *role)
-{
-	const char *name = NameStr(*DatumGetName(arg.value));
-
-	if (name[0] == '\0')
-		mq_invalid_argument(
-			errmsg("role must not be empty"),
-			errhint("To open the group to all again, pass 'public'."));
-	namestrcpy(role,
-			   get_role_oid_or_public(name) == ACL_ID_PUBLIC ? "" : name);
-}
-
-static void
-take_settings(FunctionCallInfo fcinfo, MqGroupRow *row)
-{
-	MqGroup *group = &row->group;
-
-	if (!PG_ARGISNULL(ARG_TAGS))
-		row->tags = tags_arg(MQ_ARG(ARG_TAGS));
-	if (!PG_ARGISNULL(ARG_FILTER))
-		row->filter = filter_arg(MQ_ARG(ARG_FILTER));
-	if (!PG_ARGISNULL(ARG_START))
-		group->start_latest = mq_starts_latest(MQ_ARG(ARG_START));
-	if (!PG_ARGISNULL(ARG_RETRY_DELAYS))
-		row->retry_delays = retry_delays_arg(MQ_ARG(ARG_RETRY_DELAYS));
-	if (!PG_ARGISNULL(ARG_ROLE))
-		role_arg(MQ_ARG(ARG_ROLE), &row->role);
-	group->broadcast = mq_optional_bool_arg(MQ_ARG(ARG_BROADCAST),
-											group->broadcast);
-	group->ordered = mq_optional_bool_arg(MQ_ARG(ARG_ORDERED), group->ordered);
-	group->keep_unread = mq_optional_bool_arg(MQ_ARG(ARG_KEEP_UNREAD),
-											  group->keep_unread);
-	group->max_attempts = mq_optional_integer_arg(MQ_ARG(ARG_MAX_ATTEMPTS),
-												  "max_attempts", 1,
-												  PG_INT32_MAX,
-												  group->max_attempts);
-}
 
 static bool
 same_bytes(const void *a, const void *b)
@@ -211,8 +68,8 @@ plan_subscription(FunctionCallInfo fcinfo, Oid topic, const char *name,
 	const MqGroupRow *old = rows ? linitial(rows) : NULL;
 
 	*is_new = old == NULL;
-	*row = old ? *old : new_group(topic, name);
-	take_settings(fcinfo, row);
+	*row = old ? *old : mq_new_group_row(topic, name);
+	mq_take_subscription(fcinfo, row);
 	if (old && old->group.broadcast != row->group.broadcast)
 		ereport(
 			ERROR,
@@ -220,7 +77,34 @@ plan_subscription(FunctionCallInfo fcinfo, Oid topic, const char *name,
 			 errmsg("cannot change whether group \"%s\" is a broadcast group",
 					name),
 			 errhint("Drop it with mq_unsubscribe(), or use another name.")));
+	mq_check_group_options(row);
 	return !old || !same_settings(old, row);
+}
+
+/* A role that does not own the topic may still say what is so already. */
+static bool
+is_members_subscription(FunctionCallInfo fcinfo)
+{
+	MqTopicRef topic;
+	MqGroupRow row;
+	NameData name;
+	Oid relation;
+	bool is_new;
+
+	mq_name_arg(MQ_ARG(ARG_TOPIC), "topic", &name);
+	relation = get_relname_relid(NameStr(name),
+								 get_namespace_oid(MQ_SCHEMA, true));
+	if (!mq_is_topic(relation) || mq_owns_relation(relation, GetUserId()) ||
+		pg_class_aclmask(relation, GetUserId(), ACL_SELECT | ACL_UPDATE,
+						 ACLMASK_ALL) != (ACL_SELECT | ACL_UPDATE))
+		return false;
+	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_CONSUME, &topic);
+	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
+	if (plan_subscription(fcinfo, topic.relation, NameStr(name), &row,
+						  &is_new))
+		return false;
+	(void) mq_open_group(&topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_CONSUME, NoLock);
+	return true;
 }
 
 /* Applications call it at every start, so with nothing to change it locks nothing. */
@@ -232,6 +116,9 @@ mq_subscribe(PG_FUNCTION_ARGS)
 	NameData name;
 	bool is_new;
 
+	mq_require_library();
+	if (is_members_subscription(fcinfo))
+		PG_RETURN_BOOL(false);
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
 	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
 	if (!plan_subscription(fcinfo, topic.relation, NameStr(name), &row,
@@ -277,6 +164,28 @@ open_own_group(FunctionCallInfo fcinfo, MqTopicRef *topic, LOCKMODE mode)
 {
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, topic);
 	return mq_open_group(topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_OWN, mode);
+}
+
+Datum
+mq_alter_group(PG_FUNCTION_ARGS)
+{
+	const char *setting = TextDatumGetCString(
+		mq_required(MQ_ARG(ARG_SETTING), "setting"));
+	const char *value = mq_text_of_arg(fcinfo, ARG_VALUE);
+	MqTopicRef topic;
+	const MqGroup *group = open_own_group(fcinfo, &topic, MQ_CONFIGURE_GROUP);
+	MqGroupRow *row = linitial(mq_group_rows(topic.relation, group->name));
+	bool was_by_key = row->group.ordered_by_key;
+
+	mq_take_group_option(setting, value, row);
+	mq_check_group_options(row);
+
+	/* An open pull has not kept its keys, or does not expect others to. */
+	if (row->group.ordered_by_key != was_by_key)
+		mq_lock_group(topic.relation, row->group.name, MQ_OWN_GROUP);
+	mq_group_row_store(row);
+	mq_group_configure(topic.store, &row->group);
+	PG_RETURN_VOID();
 }
 
 Datum

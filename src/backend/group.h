@@ -19,6 +19,8 @@ typedef struct MqGroup
 	bool start_latest;
 	bool broadcast;
 	bool ordered;
+	bool ordered_by_key;
+	bool paused;
 	bool keep_unread;
 	int32 max_attempts;
 	int retry_delay_count;

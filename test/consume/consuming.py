@@ -55,6 +55,9 @@ class Group:
     def subscribe(self, **settings):
         return self.call("mq_subscribe", **settings)
 
+    def alter(self, setting, value):
+        self.call("mq_alter_group", setting, value)
+
     def send(self, *texts, **options):
         """Sends in one transaction, and returns the ids."""
         named = "".join(f", {name} => %s" for name in options)
@@ -107,6 +110,9 @@ class Group:
 
     def nack(self, message_id, **named):
         return self.call("mq_nack", message_id, **named)
+
+    def release(self, message_id, **named):
+        return self.call("mq_release", message_id, **named)
 
     def redrive(self, message_id):
         return self.call("mq_redrive", message_id)
