@@ -277,6 +277,7 @@ mq_expire(PG_FUNCTION_ARGS)
 	if (begin_job("mq_expire()"))
 	{
 		mq_sweep_orphans();
+		(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
 		(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
 	}
 	PG_RETURN_VOID();

@@ -21,7 +21,7 @@ def test_nothing_moves_with_default_settings_and_groups_that_keep_up(make_cluste
     for first in range(1, 6000, 1000):
         send_events(db, 1000, first=first)
         db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pull('t', 'g', 1000, '1 h')")
-    wait_until(lambda: status(db, "log_start") >= 2 * MB, "old files to go")
+    wait_until(lambda: status(db, "log_start") == status(db, "log_end") // MB * MB > 0, "old files to go")
     assert not (cluster.store / "archive").exists()
 
 

@@ -118,7 +118,8 @@ def test_random_updates_against_a_dictionary(fault_cluster, db, memory):
 def test_the_disk_follows_the_live_keys(fault_cluster, db):
     alter(db, "t", compact_after="0")
     for _ in range(4):
-        db.execute("SELECT mq_send('t', repeat(md5(random()::text), 30), key => n % 50) FROM generate_series(1, 2000) n")
+        db.execute("SELECT mq_send('t', repeat(md5(random()::text), 30), key => n % 50) "
+                   "FROM generate_series(1, 2000) n")
     wait_until(lambda: status(db, "log_end - log_start") < 2 << 20, "the files to go")
     archive(db)
     assert len(db.rows(LEFT)) == 50
