@@ -98,6 +98,7 @@ def cut_link(pair: Pair) -> None:
     wait_until(lambda: not pair.primary.column("SELECT pid FROM pg_stat_replication"), "the link to end")
 
 
+@fault(3)
 def synchronous_fail_over(pair: Pair) -> None:
     """Every confirmed commit survives, and every offset that was read, up to the primary's last moment."""
     old, new = pair.primary, pair.standby
