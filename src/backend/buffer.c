@@ -341,8 +341,6 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 	mq_append(data, length, MQ_FOR_SENDING);
 	if (delayed)
 		mq_wake_worker();
-	if (IsolationIsSerializable())
-		check_conflicts(data, length);
 }
 
 void
@@ -359,8 +357,27 @@ mq_buffer_append(uint64 xid, bool prepared)
 	}
 	if (part.data)
 		pfree(part.data);
-	append(memory.data, drop_withdrawn(memory.data, memory.len, spilled), xid,
-		   prepared);
+	memory.len = drop_withdrawn(memory.data, memory.len, spilled);
+	append(memory.data, memory.len, xid, prepared);
+}
+
+/* After the append, so that a reader whose lock this misses meets the sends. */
+void
+mq_buffer_check_conflicts(void)
+{
+	StringInfoData part = {0};
+
+	if (!IsolationIsSerializable())
+		return;
+	for (uint64 done = 0; done < spilled; done += part.len)
+	{
+		read_back(&part, done, READ_BYTES);
+		check_conflicts(part.data, drop_withdrawn(part.data, part.len, done));
+		CHECK_FOR_INTERRUPTS();
+	}
+	if (part.data)
+		pfree(part.data);
+	check_conflicts(memory.data, memory.len);
 }
 
 /* Closing can fail, so it is not left until after the commit. */

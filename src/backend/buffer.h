@@ -42,6 +42,7 @@ extern void mq_buffer_withdraw(uint64 place);
 extern MqBufferMark mq_buffer_mark(void);
 extern void mq_buffer_roll_back(MqBufferMark mark);
 extern void mq_buffer_append(uint64 xid, bool prepared);
+extern void mq_buffer_check_conflicts(void);
 extern void mq_buffer_close(void);
 extern void mq_buffer_end(bool committed);
 

@@ -161,6 +161,8 @@ on_transaction(XactEvent event, void *argument)
 				before_commit();
 			else if (has_joined)
 				before_prepare();
+			if (mq_buffer_length() > 0)
+				mq_buffer_check_conflicts();
 			mq_buffer_close();
 			break;
 		case XACT_EVENT_PARALLEL_PRE_COMMIT:

@@ -81,6 +81,15 @@ def test_also_if_the_first_is_prepared(db, dbname, pair, way, reads_first):
         db.execute(f"COMMIT PREPARED '{dbname}'")
 
 
+def test_also_if_the_send_has_gone_to_a_temporary_file(pair):
+    for session in pair:
+        find_none_and_send(session, "key")
+        session.execute("SELECT mq_send('t', repeat('x', 1000000)) FROM generate_series(1, 8)")
+    pair[0].execute("COMMIT")
+    with raises("40001"):
+        pair[1].execute("COMMIT")
+
+
 def test_skew_between_a_topic_and_a_table(db, pair):
     db.execute("CREATE TABLE flags (n int)")
     pair[0].execute("SELECT * FROM mq_find_key('t', 'k'); INSERT INTO flags VALUES (1)")
