@@ -17,9 +17,10 @@ SEND = """SELECT count(mq_send('t', rpad(n::text, 20000), key => n %% 50, tag =>
           FROM generate_series(%s::int, %s::int) n"""
 
 # Nothing here changes when a lease or a delay runs out.
+# Not mq_messages(): 1.0's plans for it fail an assertion of an --enable-cassert server.
 CONTENTS = {
-    "messages": """SELECT md5(m::text) FROM mq_messages('t') m WHERE tag IS DISTINCT FROM 'delayed'""",
-    "delayed": """SELECT id || body FROM mq_messages('t') WHERE tag = 'delayed' UNION
+    "messages": """SELECT md5(m::text) FROM mq.t m WHERE tag IS DISTINCT FROM 'delayed'""",
+    "delayed": """SELECT id || body FROM mq.t WHERE tag = 'delayed' UNION
                   SELECT id || body FROM mq_pending('t') WHERE tag = 'delayed'""",
     "found": """SELECT n || ' ' || id FROM generate_series(1, 200) n, mq_find_key('t', 'é' || n) ORDER BY n""",
     "pending": """SELECT concat_ws(' ', id, queue, queue_offset, md5(body)) FROM mq_pending('t', 'g') ORDER BY id""",
