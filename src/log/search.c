@@ -6,12 +6,18 @@
  * each index file, then the archive.  All that must be kept is the last
  * position tried: when the set of files changes, the search simply starts
  * again below it.
+ *
+ * Delayed and prepared messages have hashes, and a search, of their own.  One
+ * may be appended again meanwhile, above where the search began, so it then
+ * makes another pass over what is new.  Those that format 1 left have no index
+ * entries: their queues are read, until the worker has appended them again.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "fault.h"
 #include "log/archive_search.h"
 #include "log/reader.h"
 #include "log/request.h"
@@ -19,6 +25,19 @@
 #include "store/commitlog.h"
 #include "store/hash.h"
 #include "store/index.h"
+
+/* The rest of a search among waiting messages. */
+typedef struct Waiting
+{
+	uint64 from; /* the positions of this pass */
+	uint64 to;
+	uint64 log_start; /* when it began */
+	int64 delayed_end;
+	bool may_have_moved;
+
+	int old_queue; /* being read for what has no index entry; 0 at the end */
+	int64 old_offset;
+} Waiting;
 
 struct MqSearch
 {
@@ -31,8 +50,9 @@ struct MqSearch
 	uint32 hash;
 	TimestampTz since;
 	TimestampTz until;
-	uint64 before; /* everything from here on has been tried */
-	MqRecordCopy *copy;
+	uint64 before;		/* everything from here on has been tried */
+	MqRecordCopy *copy; /* NULL until it is needed */
+	Waiting *waiting;	/* NULL for a search of the numbered queues */
 
 	bool started;
 	uint64 version; /* of the set of files that the rest refers to */
@@ -104,7 +124,6 @@ mq_search_begin(MqTopic *topic, MqSearchKind kind, const char *key,
 						 .length = length,
 						 .since = since,
 						 .until = until,
-						 .copy = palloc(sizeof(MqRecordCopy)),
 						 .before = mq_get(&mq_shared->applied)};
 	search->hash = mq_index_hash(topic->id, key, length);
 	search->by_id = kind == MQ_BY_ID ||
@@ -128,7 +147,8 @@ is_wanted(const MqSearch *search, const MqRecord *record)
 	MqMessage message;
 
 	if (record->topic != search->topic->id || (record->flags & MQ_ERASED) ||
-		record->type != MQ_RECORD_MESSAGE || record->queue < 0 ||
+		record->type != MQ_RECORD_MESSAGE ||
+		(record->queue < 0) != (search->waiting != NULL) ||
 		record->queue >= search->topic->head.queues)
 		return false;
 	mq_record_message(record, &message);
@@ -274,10 +294,14 @@ static bool
 examine(MqSearch *search, uint64 position, MqMessage *message)
 {
 	MqDamage damage;
-	const MqRecord *record = mq_commitlog_fetch(position, search->copy,
-												&damage);
+	const MqRecord *record;
 	MqEntry entry;
 	MqFound found;
+
+	if (!search->copy)
+		search->copy = MemoryContextAlloc(GetMemoryChunkContext(search),
+										  sizeof(MqRecordCopy));
+	record = mq_commitlog_fetch(position, search->copy, &damage);
 
 	/* If its file has just gone, the archive may have it. */
 	if (!record && position < mq_get(&mq_shared->log_start))
@@ -294,6 +318,10 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 						   &entry, &damage);
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(&damage);
+
+	/* Whoever reschedules a message sends it again under its id. */
+	if (search->waiting && (found != MQ_FOUND || search->kind == MQ_BY_ID))
+		search->waiting->may_have_moved = true;
 	return found == MQ_FOUND;
 }
 
@@ -318,6 +346,140 @@ next_archived(MqSearch *search, MqMessage *message)
 	return false;
 }
 
+static void
+begin_pass(MqSearch *search, uint64 from)
+{
+	Waiting *waiting = search->waiting;
+
+	waiting->log_start = mq_get(&mq_shared->log_start);
+	waiting->delayed_end = mq_queue_next(search->topic, MQ_DELAYED_QUEUE);
+	waiting->may_have_moved = false;
+	mq_wait_for_topic(search->topic);
+	waiting->from = from;
+	waiting->to = search->before = mq_get(&mq_shared->applied);
+	search->started = false;
+}
+
+static bool
+is_empty(MqTopic *topic, int queue)
+{
+	int64 min = mq_queue_min(topic, queue);
+
+	return min == mq_queue_end(topic, queue);
+}
+
+/*
+ * A search among the delayed and prepared messages; NULL if there are none.
+ * One that leaves them meanwhile is found by a search of the queues that begins
+ * after this one has ended.  One that stays is found once, or twice if it is
+ * appended again.
+ */
+MqSearch *
+mq_search_waiting(MqTopic *topic, MqSearchKind kind, const char *key,
+				  size_t length)
+{
+	uint64 converted_at = mq_shared->converted_at;
+	MqSearch *search;
+
+	/* In the order in which a message passes through them. */
+	if (is_empty(topic, MQ_PREPARED_QUEUE) &&
+		is_empty(topic, MQ_DELAYED_QUEUE))
+		return NULL;
+	search = mq_search_begin(topic, kind, key, length, DT_NOBEGIN, DT_NOEND);
+	search->hash = mq_waiting_hash(search->hash);
+	search->waiting = palloc0(sizeof(Waiting));
+	if (converted_at > mq_get(&mq_shared->log_start))
+		search->waiting->old_queue = MQ_PREPARED_QUEUE;
+	begin_pass(search, converted_at);
+	MQ_FAULT("search_waiting");
+	return search;
+}
+
+/* One step along the old part of a queue; false at its end. */
+static bool
+read_old(MqSearch *search, const MqRecord **record)
+{
+	Waiting *waiting = search->waiting;
+	int queue = waiting->old_queue;
+	int64 offset = Max(waiting->old_offset,
+					   mq_queue_min(search->topic, queue));
+	MqEntry entry;
+	MqDamage damage;
+	MqFound found;
+
+	if (offset >= mq_queue_next(search->topic, queue))
+		return false;
+	found = mq_queue_entry(search->topic, queue, offset, &entry, &damage);
+	if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+		entry.position >= waiting->from)
+		return false;
+	waiting->old_offset = offset + 1;
+	if (mq_queue_read(search->topic, queue, offset, record, &damage) ==
+		MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+	return true;
+}
+
+static bool
+next_old(MqSearch *search, MqMessage *message)
+{
+	Waiting *waiting = search->waiting;
+
+	while (waiting->old_queue != 0)
+	{
+		const MqRecord *record = NULL;
+
+		CHECK_FOR_INTERRUPTS();
+		waiting->may_have_moved = true;
+		if (!read_old(search, &record))
+		{
+			waiting->old_queue = waiting->old_queue == MQ_PREPARED_QUEUE ?
+									 MQ_DELAYED_QUEUE :
+									 0;
+			waiting->old_offset = 0;
+		}
+		if (record && record->queue == MQ_DELAYED_QUEUE)
+			mq_shared->wants_delays_indexed = true;
+		if (record && is_wanted(search, record))
+		{
+			mq_record_message(record, message);
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool
+needs_another_pass(const MqSearch *search)
+{
+	const Waiting *waiting = search->waiting;
+
+	return (waiting->may_have_moved ||
+			waiting->log_start != mq_get(&mq_shared->log_start)) &&
+		   waiting->delayed_end <
+			   mq_queue_end(search->topic, MQ_DELAYED_QUEUE);
+}
+
+static bool
+next_waiting(MqSearch *search, MqMessage *message)
+{
+	Waiting *waiting = search->waiting;
+
+	for (;;)
+	{
+		uint64 position;
+
+		while (next_candidate(search, &position) && position >= waiting->from)
+			if (examine(search, position, message))
+				return true;
+		if (next_old(search, message))
+			return true;
+		if (!needs_another_pass(search))
+			return false;
+		begin_pass(search, Max(waiting->from, waiting->to));
+	}
+}
+
 /*
  * Read the next older message that has the key and is in its queue.  Its
  * sender may still be running, or have aborted since the last verdict.
@@ -327,6 +489,10 @@ mq_search_next(MqSearch *search, MqMessage *message)
 {
 	uint64 position;
 
+	if (!search)
+		return false;
+	if (search->waiting)
+		return next_waiting(search, message);
 	while (!search->archive.topic && next_candidate(search, &position) &&
 		   position >= mq_get(&mq_shared->log_start))
 		if (examine(search, position, message))

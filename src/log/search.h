@@ -19,6 +19,8 @@ typedef struct MqSearch MqSearch;
 extern MqSearch *mq_search_begin(MqTopic *topic, MqSearchKind kind,
 								 const char *key, size_t length,
 								 TimestampTz since, TimestampTz until);
+extern MqSearch *mq_search_waiting(MqTopic *topic, MqSearchKind kind,
+								   const char *key, size_t length);
 extern bool mq_search_next(MqSearch *search, MqMessage *message);
 
 #endif

@@ -48,6 +48,33 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 	mq_section_end(buffer, start);
 }
 
+/* The first image of a converted store fixes the position. */
+static void
+capture_conversion(StringInfo buffer)
+{
+	uint64 position = mq_shared->converted_at;
+
+	if (mq_shared->format == MQ_FORMAT_1)
+		return;
+	position = Min(position, mq_get(&mq_shared->applied));
+	mq_shared->converted_at = position;
+	if (position > mq_get(&mq_shared->log_start))
+		mq_section_add(buffer, MQ_SECTION_CONVERSION, &position,
+					   sizeof(position));
+}
+
+static void
+restore_conversion(const MqImage *image)
+{
+	const uint64 *position = mq_section_find(mq_image_sections(image),
+											 MQ_SECTION_CONVERSION);
+
+	if (image->format == MQ_FORMAT_1)
+		mq_shared->converted_at = PG_UINT64_MAX;
+	else
+		mq_shared->converted_at = position ? *position : 0;
+}
+
 /* The state at "applied".  For the writer only. */
 MqImage *
 mq_state_capture(void)
@@ -65,6 +92,7 @@ mq_state_capture(void)
 	initStringInfo(&buffer);
 	append_struct(&buffer, image);
 	mq_usage_capture(&buffer);
+	capture_conversion(&buffer);
 	mq_foreach_topic(topic)
 	{
 		capture_topic(&buffer, topic);
@@ -142,6 +170,7 @@ mq_state_restore(const MqImage *image)
 	}
 
 	mq_usage_restore(image);
+	restore_conversion(image);
 	mq_shared->next_topic_id = image->next_topic_id;
 	mq_shared->last_stored_at = image->last_stored_at;
 	mq_publish(&mq_shared->log_start, image->log_start);

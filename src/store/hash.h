@@ -20,6 +20,13 @@ mq_crc(const void *start, size_t from, size_t to)
 	return crc;
 }
 
+/* Keeps delayed and prepared messages out of the way of other lookups. */
+static inline uint32
+mq_waiting_hash(uint32 index_hash)
+{
+	return ~index_hash;
+}
+
 extern uint32 mq_key_hash(const char *key, size_t length);
 extern bool mq_key_is_uuid(const char *key, size_t length, pg_uuid_t *uuid);
 extern uint32 mq_index_hash(uint32 topic, const char *key, size_t length);

@@ -216,12 +216,21 @@ archive_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	return true;
 }
 
+static bool
+conversion_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) topic;
+	return size == sizeof(int64) &&
+		   in_range(*(const int64 *) data, 0, MAX_COUNTER);
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
 	[MQ_SECTION_UPKEEP] = {MQ_SECTION_IMAGE, upkeep_is_sound},
 	[MQ_SECTION_SETTINGS] = {MQ_SECTION_TOPIC, settings_are_sound},
 	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
+	[MQ_SECTION_CONVERSION] = {MQ_SECTION_IMAGE, conversion_is_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

@@ -42,6 +42,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_UPKEEP,
 	MQ_SECTION_SETTINGS, /* an MqSetting for each MqTopicSetting */
 	MQ_SECTION_ARCHIVE,
+	MQ_SECTION_CONVERSION, /* the position at which format 1 ends */
 	MQ_SECTION_KINDS
 } MqSectionKind;
 

@@ -184,8 +184,7 @@ mq_index_hashes(const MqRecord *record, uint32 *hashes)
 	MqMessage message;
 	int count = 0;
 
-	if (record->type != MQ_RECORD_MESSAGE || (record->flags & MQ_ERASED) ||
-		record->queue < 0)
+	if (record->type != MQ_RECORD_MESSAGE || (record->flags & MQ_ERASED))
 		return 0;
 	mq_record_message(record, &message);
 	hashes[count++] = mq_index_hash(record->topic,
@@ -195,6 +194,8 @@ mq_index_hashes(const MqRecord *record, uint32 *hashes)
 										message.head.key_length);
 	mq_foreach_extra_key(key, &message)
 		hashes[count++] = mq_index_hash(record->topic, key, strlen(key));
+	for (int i = 0; record->queue < 0 && i < count; i++)
+		hashes[i] = mq_waiting_hash(hashes[i]);
 	return count;
 }
 

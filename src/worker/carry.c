@@ -20,6 +20,7 @@
 #include "worker/carry.h"
 #include "worker/expiry.h"
 #include "worker/pending_records.h"
+#include "worker/space.h"
 #include "worker/timers.h"
 #include "yield.h"
 
@@ -70,6 +71,25 @@ carry_delayed(MqCarry *carry, MqTopic *topic)
 	mq_moving_is_over();
 	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
 	mq_timers_note_stale(count);
+	return true;
+}
+
+/*
+ * A job.  The delayed messages of format 1 have no index entries, and get them
+ * by being appended again, once a search has had to do without.
+ */
+bool
+mq_index_old_delays(bool asked)
+{
+	MqCarry carry = {.to = mq_shared->converted_at};
+
+	(void) asked;
+	if (!mq_shared->wants_delays_indexed || !mq_may_release_messages())
+		return true;
+	mq_foreach_topic(topic)
+		if (carry_delayed(&carry, topic))
+			return false;
+	mq_shared->wants_delays_indexed = carry.is_blocked;
 	return true;
 }
 

@@ -33,5 +33,6 @@ typedef struct MqCarry
 extern MqCarry mq_carry_logged(uint64 position);
 extern MqCarry mq_carry_archived(const MqTopic *topic, uint64 from, uint64 to);
 extern MqCarried mq_carry_some(MqCarry *carry);
+extern bool mq_index_old_delays(bool asked);
 
 #endif

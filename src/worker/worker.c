@@ -35,6 +35,7 @@
 #include "log/unconfirmed.h"
 #include "settings.h"
 #include "store/window.h"
+#include "worker/carry.h"
 #include "worker/gate.h"
 #include "worker/open.h"
 #include "worker/pending_records.h"
@@ -104,6 +105,7 @@ static const Job jobs[] = {
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_index_old_delays, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_retain, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_expire_now, "expiring messages", OPEN, WHEN_ASKED, MQ_REQUEST_EXPIRE,
