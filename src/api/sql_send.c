@@ -1,17 +1,18 @@
 /*
  * sql_send.c
- *	  mq_send.
+ *	  mq_send and mq_send_once, which share a C function for each body type.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/jsonb.h"
-#include "utils/timestamp.h"
 
 #include "api/args.h"
+#include "api/dedup_id.h"
 #include "api/row.h"
 #include "api/topics.h"
+#include "backend/once.h"
 #include "backend/xact.h"
 #include "compat.h"
 
@@ -19,9 +20,9 @@ PG_FUNCTION_INFO_V1(mq_send_text);
 PG_FUNCTION_INFO_V1(mq_send_jsonb);
 PG_FUNCTION_INFO_V1(mq_send_bytea);
 
-enum
+/* After the topic, and after the dedup key if there is one. */
+typedef enum Argument
 {
-	ARG_TOPIC,
 	ARG_BODY,
 	ARG_KEY,
 	ARG_TAG,
@@ -29,8 +30,12 @@ enum
 	ARG_EXTRA_KEYS,
 	ARG_QUEUE,
 	ARG_DELAY,
-	ARG_DELIVER_AT
-};
+	ARG_DELIVER_AT,
+	SHARED_ARGS
+} Argument;
+
+#define NUMBER_OF(argument) (PG_NARGS() - SHARED_ARGS + (argument))
+#define ARG(argument) MQ_ARG(NUMBER_OF(argument))
 
 /* A batch opens its topic once: while we hold the lock, nothing has changed. */
 static const MqTopicRef *
@@ -59,34 +64,16 @@ open_topic(NullableDatum name)
 	return &last;
 }
 
-/* 0 for at once. */
-static TimestampTz
-due_time(NullableDatum delay, NullableDatum deliver_at)
-{
-	TimestampTz now;
-	int64 ahead;
-
-	if (delay.isnull && deliver_at.isnull)
-		return 0;
-	if (!delay.isnull && !deliver_at.isnull)
-		mq_invalid_argument(errmsg("cannot give both delay and deliver_at"));
-	now = GetCurrentTimestamp();
-	if (delay.isnull)
-		ahead = Max(DatumGetTimestampTz(deliver_at.value), now) - now;
-	else
-		ahead = mq_duration_us(DatumGetIntervalP(delay.value));
-	mq_check_horizon(ahead, delay.isnull ? "deliver_at" : "delay");
-	return now + ahead;
-}
-
 static Oid
-key_type(FmgrInfo *call)
+key_type(FunctionCallInfo fcinfo)
 {
+	FmgrInfo *call = fcinfo->flinfo;
+
 	if (!call->fn_extra)
 	{
 		Oid *type = MemoryContextAlloc(call->fn_mcxt, sizeof(Oid));
 
-		*type = get_fn_expr_argtype(call, ARG_KEY);
+		*type = get_fn_expr_argtype(call, NUMBER_OF(ARG_KEY));
 		call->fn_extra = type;
 	}
 	return *(Oid *) call->fn_extra;
@@ -96,21 +83,26 @@ static Datum
 send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 		  bool binary)
 {
-	const MqTopicRef *topic = open_topic(MQ_ARG(ARG_TOPIC));
+	const MqTopicRef *topic = open_topic(MQ_ARG(0));
 	pg_uuid_t *id = palloc(sizeof(pg_uuid_t));
-	MqSend send = {0};
+	MqSend send = {.has_id = NUMBER_OF(ARG_BODY) > 1};
 
+	if (send.has_id)
+		mq_dedup_id(MQ_ARG(1), &send.message.head.id);
 	mq_set_body(&send, body, length, binary);
-	if (!PG_ARGISNULL(ARG_KEY))
-		mq_set_key(&send, MQ_ARG(ARG_KEY), key_type(fcinfo->flinfo));
-	mq_set_tag(&send, MQ_ARG(ARG_TAG));
-	mq_set_headers(&send, MQ_ARG(ARG_HEADERS));
-	mq_set_extra_keys(&send, MQ_ARG(ARG_EXTRA_KEYS));
-	send.queue = mq_optional_integer_arg(MQ_ARG(ARG_QUEUE), "queue", 0,
+	if (!ARG(ARG_KEY).isnull)
+		mq_set_key(&send, ARG(ARG_KEY), key_type(fcinfo));
+	mq_set_tag(&send, ARG(ARG_TAG));
+	mq_set_headers(&send, ARG(ARG_HEADERS));
+	mq_set_extra_keys(&send, ARG(ARG_EXTRA_KEYS));
+	send.queue = mq_optional_integer_arg(ARG(ARG_QUEUE), "queue", 0,
 										 topic->queues - 1, MQ_ANY_QUEUE);
-	send.due_at = due_time(MQ_ARG(ARG_DELAY), MQ_ARG(ARG_DELIVER_AT));
+	send.due_at = mq_due_time_arg(ARG(ARG_DELAY), ARG(ARG_DELIVER_AT));
 
-	mq_send_message(topic->store, &send);
+	if (!send.has_id)
+		mq_send_message(topic->store, &send);
+	else if (!mq_send_unless_present(topic->store, &send))
+		PG_RETURN_NULL();
 	*id = send.message.head.id;
 	PG_RETURN_UUID_P(id);
 }
@@ -119,7 +111,7 @@ static Datum
 send_varlena(FunctionCallInfo fcinfo, bool binary)
 {
 	struct varlena *body = PG_DETOAST_DATUM_PACKED(
-		mq_required(MQ_ARG(ARG_BODY), "body"));
+		mq_required(ARG(ARG_BODY), "body"));
 
 	return send_body(fcinfo, VARDATA_ANY(body), VARSIZE_ANY_EXHDR(body),
 					 binary);
@@ -141,7 +133,7 @@ mq_send_bytea(PG_FUNCTION_ARGS)
 Datum
 mq_send_jsonb(PG_FUNCTION_ARGS)
 {
-	Jsonb *body = DatumGetJsonbP(mq_required(MQ_ARG(ARG_BODY), "body"));
+	Jsonb *body = DatumGetJsonbP(mq_required(ARG(ARG_BODY), "body"));
 	StringInfoData json;
 
 	initStringInfo(&json);

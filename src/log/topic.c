@@ -286,6 +286,7 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 	else
 		name_directory(topic);
 	LWLockInitialize(&topic->lock, mq_shared->topic_tranche);
+	LWLockInitialize(&topic->ids.lock, mq_shared->topic_tranche);
 	mq_subscribers_init(&topic->subscribers, id, head->queues,
 						mq_shared->group_tranche);
 	init_counters(topic);

@@ -10,6 +10,7 @@
 
 #include "group/subscriber.h"
 #include "log/shared.h"
+#include "shmem/id_set.h"
 #include "store/consumequeue.h"
 #include "store/image.h"
 
@@ -107,6 +108,7 @@ typedef struct MqTopic
 	MqLoss loss;
 	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;
+	MqIdSet ids;
 	MqArchive archive;
 	pg_atomic_uint64 spare_bytes; /* see quota.c */
 
