@@ -27,6 +27,12 @@ PROVOCATION = {point: statement for statement, points in POINTS.items() for poin
 EXPIRY_POINTS = POINTS["SELECT mq_expire()"]
 REDO_POINTS = ["redo_append", "redo_mark"]
 
+# These are reached by history.ROUND.
+ARCHIVE_POINTS = ["archive_write", "archive_after_write", "archive_written", "archive_before_publish",
+                  "archive_after_publish", "compact_before", "compact_after", "erase_before", "erase_record",
+                  "erase_after"]
+ARCHIVE_REDO_POINT = "redo_upkeep"
+
 # An error at any other point is meant to restart the server, like a failed write of a checkpoint.
 SURVIVABLE_POINTS = [point for point in PROVOCATION
                      if PROVOCATION[point] != "CHECKPOINT" and point not in ("append_after_wal", "commit_after")]
@@ -53,13 +59,13 @@ def status(cluster: Cluster, column: str) -> Any:
     return cluster.value(f"SELECT {column} FROM mq_status")
 
 
-def fire(cluster: Cluster, point: str, action: str) -> None:
+def fire(cluster: Cluster, point: str, action: str, statement: str = "") -> None:
     """Arms a point, and returns once it has acted."""
     def acted() -> bool:
-        if PROVOCATION[point]:
+        if provocation := statement or PROVOCATION[point]:
             # The statement may be the one that the fault hits.
             with contextlib.suppress(psycopg.OperationalError, psycopg.InternalError):
-                cluster.execute(PROVOCATION[point])
+                cluster.execute(provocation)
         return not cluster.is_armed(point)
 
     since = cluster.log_position()

@@ -7,14 +7,17 @@ import re
 import pytest
 
 from harness import CHECKOUT, wait_until
-from mishaps import (EXPIRY_POINTS, PROVOCATION, REDO_POINTS, SURVIVABLE_POINTS, crash_in_recovery, files, fire,
-                     send_many, status, terminate_worker, wait_for_new_worker)
+from mishaps import (ARCHIVE_POINTS, ARCHIVE_REDO_POINT, EXPIRY_POINTS, PROVOCATION, REDO_POINTS, SURVIVABLE_POINTS,
+                     crash_in_recovery, files, fire, send_many, status, terminate_worker, wait_for_new_worker)
 from mixed_load import MixedLoad
 
 
 def test_every_point_in_the_source_is_tested():
     source = "".join(path.read_text() for path in CHECKOUT.glob("src/**/*.c"))
-    assert set(re.findall(r'MQ_FAULT\("(\w+)"\)', source)) == {*PROVOCATION, *REDO_POINTS}
+    tests = "".join(path.read_text() for path in CHECKOUT.glob("test/**/*.py"))
+    points = set(re.findall(r'MQ_FAULT\("(\w+)"\)', source))
+    assert points >= {*PROVOCATION, *REDO_POINTS, *ARCHIVE_POINTS, ARCHIVE_REDO_POINT}
+    assert [point for point in points if f'"{point}"' not in tests] == []
 
 
 def provoke(load, point, action):

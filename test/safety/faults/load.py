@@ -6,6 +6,7 @@ import random
 import threading
 from typing import Any, ContextManager, Iterator
 
+import history
 from harness import Connection
 from mixed_load import MixedLoad
 
@@ -21,7 +22,8 @@ class TortureLoad(MixedLoad):
     def __init__(self, cluster: Server, seed: int):
         # XX000 is what a fault point's error raises.
         super().__init__(cluster, seed=seed, tolerate=["XX000"])
-        self.steps += [self.work_in_order, self.stumble]
+        self.steps += [self.work_in_order, self.stumble, self.write_history]
+        self.is_archiving = False
         self._old_leases: list[Any] = []
         self._brisk_until = 0.0
         self._knocking = threading.Lock()
@@ -29,10 +31,12 @@ class TortureLoad(MixedLoad):
     def create(self) -> "TortureLoad":
         super().create()
         self.cluster.execute(ordered.SCHEMA)
+        self.cluster.execute(history.SCHEMA)
         return self
 
     def drop(self) -> None:
         self.cluster.execute(ordered.REMOVAL)
+        self.cluster.execute(history.REMOVAL)
         super().drop()
 
     @contextlib.contextmanager
@@ -78,9 +82,18 @@ class TortureLoad(MixedLoad):
             self.counts[stumble.__name__] += 1
         self._stopping.wait(0.02)
 
+    def write_history(self, db: Connection, rng: random.Random) -> None:
+        if self.is_archiving:
+            with db.transaction(force_rollback=rng.random() < 0.1):
+                db.execute("SELECT history_write(4)")
+            db.execute("SELECT mq_expire()")
+            self.counts["archiving"] += 1
+        self._stopping.wait(0.1)
+
     def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
         entries = super()._check_all(db, in_recovery)
         ordered.check(db)
+        history.check(db)
         claims = db.rows("SELECT * FROM mq_offsets WHERE claimed_by_pid IS NOT NULL")
         assert not claims, f"no transaction is open, but queues are claimed: {claims}"
         return entries

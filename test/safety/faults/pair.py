@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Callable, Optional
 
+import history
 from harness import QUICK, TINY, wait_until
 from mishaps import DURABLE, assert_same_store
 from mounted_disk import LoopDisk
@@ -76,12 +77,30 @@ class Pair:
                 # Returns only when a pass that began under the old setting has ended too.
                 self.primary.execute("SELECT mq_expire()")
 
+    def begin_archiving(self) -> None:
+        """Until this fault is over."""
+        self.primary.execute(history.START)
+        self.load.is_archiving = True
+
+    def end_archiving(self) -> None:
+        """Compaction is stopped, for it would go on while the two servers are compared."""
+        if not self.load.is_archiving:
+            return
+        self.load.is_archiving = False
+        # A failover may have lost it.
+        self.primary.execute(history.START)
+        self.primary.execute(history.STOP)
+        self.primary.execute("SELECT mq_expire()")
+        history.assert_erased(self.primary)
+
     def inflict(self, fault: Callable[["Pair"], Optional[str]]) -> Optional[str]:
         checkpoints = self.random.choice([[], [], [self.primary], [self.primary, self.standby]])
         tolerated = self.load.tolerate
         with self.load:
             if self.random.random() < 0.3:
                 self.shorten_retention()
+            if self.random.random() < 0.25:
+                self.begin_archiving()
             self.load.wait_for_progress(self.random.randint(1, 8))
             for server in checkpoints:
                 server.execute("CHECKPOINT")
@@ -91,6 +110,7 @@ class Pair:
         self.load.tolerate = tolerated
         wait_until(lambda: not self.primary.column(BUSY), "the sessions without a client to end")
         self.restore_retention()
+        self.end_archiving()
         return detail
 
     def check(self, last_of_load: bool) -> int:
