@@ -14,6 +14,7 @@
 
 #include "api/args.h"
 #include "api/fdw_plan.h"
+#include "api/fdw_remove.h"
 #include "api/fdw_scan.h"
 #include "api/row.h"
 #include "api/topic_options.h"
@@ -126,6 +127,7 @@ mq_fdw_handler(PG_FUNCTION_ARGS)
 	(void) fcinfo;
 	mq_fdw_add_planning(routine);
 	mq_fdw_add_scanning(routine);
+	mq_fdw_add_removing(routine);
 	routine->ExecForeignInsert = insert_row;
 	PG_RETURN_POINTER(routine);
 }

@@ -10,7 +10,6 @@
 
 #include "access/sysattr.h"
 #include "catalog/pg_class.h"
-#include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -21,6 +20,7 @@
 #include "optimizer/planmain.h"
 #include "optimizer/restrictinfo.h"
 #include "utils/selfuncs.h"
+#include "utils/typcache.h"
 
 #include "api/fdw_condition.h"
 #include "api/fdw_plan.h"
@@ -39,6 +39,7 @@ typedef struct Estimate
 	Cost startup;
 	Cost total;
 	List *order; /* pathkeys */
+	bool is_backward;
 } Estimate;
 
 /* What is known of some conditions at planning time. */
@@ -95,17 +96,27 @@ narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
 			Min((double) count * topic->head.queues / Max(entries, 1), 1);
 }
 
-/* NIL unless the query has a use for ascending order by this column. */
-static List *
-order_by(PlannerInfo *root, RelOptInfo *relation, MqColumn column)
+/* Take the order of a column, either way, if the query has a use for it. */
+static void
+try_order(PlannerInfo *root, RelOptInfo *relation, MqColumn column,
+		  Estimate *result)
 {
-	Var *var = makeVar(relation->relid, column + 1, INT8OID, -1, InvalidOid,
-					   0);
+	Oid type = mq_column_type(column);
+	Var *var = makeVar(relation->relid, column + 1, type, -1, InvalidOid, 0);
+	const TypeCacheEntry *operators =
+		lookup_type_cache(type, TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
 
-	return truncate_useless_pathkeys(root, relation,
-									 mq_column_order(root, (Expr *) var,
-													 Int8LessOperator,
-													 relation->relids));
+	for (int backward = 0; backward <= 1 && result->order == NIL; backward++)
+	{
+		result->order =
+			truncate_useless_pathkeys(root, relation,
+									  mq_column_order(root, (Expr *) var,
+													  backward ?
+														  operators->gt_opr :
+														  operators->lt_opr,
+													  relation->relids));
+		result->is_backward = backward && result->order != NIL;
+	}
 }
 
 static void
@@ -123,9 +134,9 @@ estimate_scan(PlannerInfo *root, RelOptInfo *relation,
 	result->startup = seq_page_cost + topic->head.queues * cpu_tuple_cost;
 	result->total = (entries - result->read) * cpu_operator_cost;
 	if (narrowing->one_queue)
-		result->order = order_by(root, relation, MQ_COL_QUEUE_OFFSET);
-	if (result->order == NIL)
-		result->order = order_by(root, relation, MQ_COL_LOG_OFFSET);
+		try_order(root, relation, MQ_COL_QUEUE_OFFSET, result);
+	try_order(root, relation, MQ_COL_LOG_OFFSET, result);
+	try_order(root, relation, MQ_COL_STORED_AT, result);
 }
 
 static Estimate
@@ -196,7 +207,9 @@ add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
 		parameters->ppi_rows = cost.rows = Min(cost.rows, relation->rows);
 	add_path(relation,
 			 (Path *) mq_foreign_path(root, relation, cost.rows, cost.startup,
-									  cost.total, cost.order, outer, NIL));
+									  cost.total, cost.order, outer,
+									  list_make1(
+										  makeBoolean(cost.is_backward))));
 }
 
 static bool
@@ -254,7 +267,10 @@ needed_columns(const RelOptInfo *relation, List *expressions)
 			   columns;
 }
 
-/* fdw_private is the needed columns, then one condition for each of fdw_exprs. */
+/*
+ * fdw_private is the needed columns, whether to read backward, and then one
+ * condition for each of fdw_exprs.
+ */
 static ForeignScan *
 get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 		 List *targets, List *clauses, Plan *outer)
@@ -268,6 +284,7 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 
 	(void) root;
 	(void) table;
+	packed = list_concat(packed, path->fdw_private);
 	foreach(cell, quals)
 	{
 		MqCondition condition;

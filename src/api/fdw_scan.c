@@ -31,6 +31,7 @@ typedef struct TopicScan
 	MqCondition *conditions;
 	List *values; /* an ExprState for each */
 	int lookup_condition;
+	bool is_backward;
 	MqRowSource source;
 	MemoryContext context;		  /* reset for each rescan */
 	MemoryContext lookup_context; /* and this for each key */
@@ -58,9 +59,10 @@ begin_scan(ForeignScanState *node, int flags)
 	scan->conditions = palloc(count * sizeof(MqCondition));
 	for (int i = 0; i < count; i++)
 		scan->conditions[i] = mq_condition_unpack(
-			list_nth(plan->fdw_private, i + 1));
+			list_nth(plan->fdw_private, i + 2));
 	scan->values = ExecInitExprList(plan->fdw_exprs, &node->ss.ps);
 	scan->lookup_condition = mq_lookup_condition(scan->conditions, count);
+	scan->is_backward = boolVal(lsecond(plan->fdw_private));
 	scan->source = (MqRowSource){CStringGetTextDatum(
 									 RelationGetRelationName(table)),
 								 1, intVal(linitial(plan->fdw_private))};
@@ -107,6 +109,22 @@ set_keys(TopicScan *scan, const MqCondition *condition, NullableDatum value)
 	scan->keys_left = qunique(scan->keys, count, sizeof(Key), compare_keys);
 }
 
+static MqScan *
+open_queues(ForeignScanState *node, TopicScan *scan)
+{
+	EState *estate = node->ss.ps.state;
+
+	mq_serializable_will_scan(scan->relation, scan->topic,
+							  estate->es_snapshot);
+	if (scan->is_backward)
+		return mq_scan_begin_backward(scan->topic, &scan->bounds,
+									  estate->es_snapshot);
+	scan->bounds.passes_running =
+		ExecRelationIsTargetRelation(estate,
+									 ((Scan *) node->ss.ps.plan)->scanrelid);
+	return mq_scan_begin(scan->topic, &scan->bounds);
+}
+
 static void
 start_scan(ForeignScanState *node, TopicScan *scan)
 {
@@ -131,12 +149,7 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 		else
 			mq_narrow_bounds(&scan->bounds, condition, value);
 	}
-	if (scan->lookup_condition < 0)
-		mq_serializable_will_scan(scan->relation, scan->topic,
-								  node->ss.ps.state->es_snapshot);
-	scan->scan = scan->lookup_condition < 0 ?
-					 mq_scan_begin(scan->topic, &scan->bounds) :
-					 NULL;
+	scan->scan = scan->lookup_condition < 0 ? open_queues(node, scan) : NULL;
 	scan->lookup = NULL;
 	scan->started = true;
 	MemoryContextSwitchTo(caller);
@@ -216,6 +229,8 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 	else if (columns != NIL)
 		access = "consumequeue";
 	ExplainPropertyText("Access Path", access, explain);
+	if (scan->is_backward)
+		ExplainPropertyText("Scan Direction", "Backward", explain);
 	if (columns != NIL)
 		ExplainPropertyList("Access Columns", columns, explain);
 }

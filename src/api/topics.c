@@ -60,6 +60,8 @@ static const struct
 	[MQ_ACCESS_CONSUME] = {"a call that consumes messages",
 						   "SELECT and UPDATE", ACL_SELECT | ACL_UPDATE,
 						   RowShareLock},
+	[MQ_ACCESS_REMOVE] = {"a call that removes messages", "DELETE", ACL_DELETE,
+						  RowExclusiveLock},
 	[MQ_ACCESS_OWN] = {"a call that changes a group", NULL, 0, RowShareLock},
 };
 

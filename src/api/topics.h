@@ -17,6 +17,7 @@ typedef enum MqAccess
 	MQ_ACCESS_SEND,
 	MQ_ACCESS_WAIT,
 	MQ_ACCESS_CONSUME,
+	MQ_ACCESS_REMOVE,
 	MQ_ACCESS_OWN
 } MqAccess;
 

@@ -59,6 +59,26 @@ mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
 						 .judge = judge};
 }
 
+/* Go on from the message at the cursor, even one that has blocked it. */
+void
+mq_cursor_step(MqCursor *cursor)
+{
+	cursor->offset += cursor->is_backward ? -1 : 1;
+	cursor->blocked = false;
+}
+
+static void
+step_back_over(MqCursor *cursor, MqFound found)
+{
+	if (found == MQ_FOUND_EXPIRED)
+		cursor->offset = cursor->end;
+	else if (found == MQ_FOUND)
+		cursor->offset--;
+	else
+		cursor->offset = mq_queue_skip(cursor->topic, cursor->queue,
+									   cursor->offset, -1);
+}
+
 static void
 step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 {
@@ -66,6 +86,11 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(damage);
+	if (cursor->is_backward)
+	{
+		step_back_over(cursor, found);
+		return;
+	}
 	if (found == MQ_FOUND_EXPIRED)
 	{
 		int64 truncated;
@@ -85,7 +110,9 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 bool
 mq_cursor_peek(MqCursor *cursor)
 {
-	while (cursor->offset < cursor->end && !cursor->blocked)
+	while ((cursor->is_backward ? cursor->offset > cursor->end :
+								  cursor->offset < cursor->end) &&
+		   !cursor->blocked)
 	{
 		MqDamage damage;
 		MqFound found = mq_queue_entry(cursor->topic, cursor->queue,
@@ -113,7 +140,8 @@ step_over_removed(MqCursor *cursor)
 										&remover);
 
 	if (removed == MQ_REMOVED)
-		cursor->offset = remover.next;
+		cursor->offset = cursor->is_backward ? cursor->offset - 1 :
+											   remover.next;
 	else if (removed == MQ_BEING_REMOVED)
 		cursor->remover = remover.xid;
 	return removed == MQ_REMOVED;
@@ -136,8 +164,9 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 	if (unlikely(mq_may_have_removals(cursor->topic->id)) &&
 		step_over_removed(cursor))
 		return false;
-	mq_read_soon(cursor->topic, cursor->queue, cursor->offset, cursor->end,
-				 &cursor->entry);
+	if (!cursor->is_backward)
+		mq_read_soon(cursor->topic, cursor->queue, cursor->offset, cursor->end,
+					 &cursor->entry);
 	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
 						   message, &damage);
 	if (found == MQ_FOUND)
@@ -169,30 +198,38 @@ mq_cursor_find(MqCursor *cursor, MqMessage *message)
 	return false;
 }
 
-/* The end of a queue, short of any message that has yet to commit. */
+/* The end of a queue, short of any undecided message that a judge sees running. */
 int64
-mq_offset_of_latest(MqTopic *topic, int queue)
+mq_readable_end(MqTopic *topic, int queue, MqJudge *judge)
 {
-	MqJudge judge = {.snapshot = GetLatestSnapshot()};
 	uint64 decided = mq_get(&mq_shared->decided);
-	int64 latest = mq_queue_next(topic, queue);
+	int64 end = mq_queue_next(topic, queue);
 
-	for (int64 offset = latest - 1; offset >= mq_queue_logged(topic, queue);
+	for (int64 offset = end - 1; offset >= mq_queue_logged(topic, queue);
 		 offset--)
 	{
 		MqMessage message;
 		MqEntry entry;
 		MqDamage ignored;
+		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 
 		CHECK_FOR_INTERRUPTS();
-		if (mq_queue_entry(topic, queue, offset, &entry, &ignored) != MQ_FOUND)
-			continue;
-		if (entry.position < decided)
+		if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+			entry.position < decided)
 			break;
-		if (mq_read_queued(topic, queue, offset, &message, &ignored) ==
+		if (found == MQ_FOUND &&
+			mq_read_queued(topic, queue, offset, &message, &ignored) ==
 				MQ_FOUND &&
-			mq_fate(&judge, &message, decided) == MQ_RUNNING)
-			latest = offset;
+			mq_fate(judge, &message, decided) == MQ_RUNNING)
+			end = offset;
 	}
-	return latest;
+	return end;
+}
+
+/* The same as of now. */
+int64
+mq_offset_of_latest(MqTopic *topic, int queue)
+{
+	return mq_readable_end(topic, queue,
+						   &(MqJudge){.snapshot = GetLatestSnapshot()});
 }

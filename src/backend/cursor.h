@@ -14,7 +14,8 @@ typedef struct MqCursor
 	MqTopic *topic;
 	int queue;
 	int64 offset;
-	int64 end;
+	int64 end; /* the first offset, in its direction, that it does not read */
+	bool is_backward;
 	const MqFilter *filter; /* or NULL */
 	MqJudge *judge;
 	bool is_for_pull; /* a message that is being removed blocks it */
@@ -30,10 +31,12 @@ extern void mq_meet_loss(MqTopic *topic, bool is_pull);
 extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
 						   int64 offset, const MqFilter *filter,
 						   MqJudge *judge);
+extern void mq_cursor_step(MqCursor *cursor);
 extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
+extern int64 mq_readable_end(MqTopic *topic, int queue, MqJudge *judge);
 extern int64 mq_offset_of_latest(MqTopic *topic, int queue);
 
 #endif

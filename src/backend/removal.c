@@ -26,6 +26,7 @@
 #include "backend/member.h"
 #include "backend/move.h"
 #include "backend/removal.h"
+#include "backend/serializable.h"
 #include "backend/xact.h"
 #include "fault.h"
 #include "group/open_pull.h"
@@ -151,6 +152,18 @@ wait_for_worker(void)
 		(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
 }
 
+static void
+check_conflicts(MqTopic *topic, const MqAddress *address)
+{
+	MqMessage message;
+	MqDamage ignored;
+
+	if (IsolationIsSerializable() && address->queue >= 0 &&
+		mq_read_queued(topic, address->queue, address->offset, &message,
+					   &ignored) == MQ_FOUND)
+		mq_serializable_wrote(topic, &message);
+}
+
 /*
  * False if it has left its queue, which a delayed or prepared one may have done
  * for another.  Waits, and reads files.  The caller ends its statement with
@@ -173,6 +186,7 @@ mq_remove_message(MqTopic *topic, const MqAddress *address, CommandId command)
 	MQ_FAULT("remove_after_take");
 	if (address->queue < 0)
 		wait_for_worker();
+	check_conflicts(topic, address);
 
 	found = mq_queue_entry(topic, address->queue, address->offset, &entry,
 						   &ignored);
@@ -194,9 +208,9 @@ note_if_pending(const MqSubscriber *group, void *argument)
 								 &group->durable, sizeof(MqSubscriberImage)));
 }
 
-/* Those with pending messages, pinned, and locked against a seek or a drop. */
-static List *
-open_groups(MqTopic *topic)
+/* MqSubscriber pointers: pinned, and locked against a seek or a drop. */
+List *
+mq_groups_with_pending(MqTopic *topic)
 {
 	List *found = NIL;
 	List *groups = NIL;
@@ -243,7 +257,7 @@ mq_remove_pending(MqTopic *topic, const MqAddress *address, CommandId command)
 
 	if (!removal)
 		return false;
-	groups = open_groups(topic);
+	groups = mq_groups_with_pending(topic);
 	count = end_pending(groups, address->queue, removal->first,
 						mq_offset_bit(address->offset));
 	list_free(groups);
@@ -271,7 +285,7 @@ finish_run(const Own *from, const Own *to)
 								   own->removal->first, own->removal->bits);
 
 	/* Only now: those pulls may have leased or nacked. */
-	groups = open_groups(from->topic);
+	groups = mq_groups_with_pending(from->topic);
 	for (const Own *own = from; own < to && groups != NIL; own++)
 		if (may_be_in_use(own->removal))
 			(void) end_pending(groups, own->removal->queue,
@@ -335,7 +349,7 @@ mq_remove_all(MqTopic *topic)
 
 	mq_move_note_ddl(); /* no PREPARE, even if the topic is empty */
 	withdraw_sends(topic);
-	foreach(cell, open_groups(topic))
+	foreach(cell, mq_groups_with_pending(topic))
 		mq_pending_forget(lfirst(cell), mq_holder(), NULL);
 	truncate_queue(topic, MQ_PENDING_QUEUE, command);
 

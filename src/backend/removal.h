@@ -5,6 +5,8 @@
 #ifndef MQ_REMOVAL_H
 #define MQ_REMOVAL_H
 
+#include "nodes/pg_list.h"
+
 #include "backend/removed.h"
 
 /* What a savepoint goes back to. */
@@ -20,6 +22,7 @@ extern bool mq_remove_pending(MqTopic *topic, const MqAddress *address,
 							  CommandId command);
 extern void mq_remove_all(MqTopic *topic);
 extern void mq_removals_finish(void);
+extern List *mq_groups_with_pending(MqTopic *topic);
 
 /* For commit.c. */
 extern MqRemovalMark mq_removal_mark(void);

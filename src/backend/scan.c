@@ -1,12 +1,13 @@
 /*
  * scan.c
- *	  Reading a topic in log order, by merging its queues.
+ *	  Reading a topic in log order or its reverse, by merging its queues.
  */
 #include "postgres.h"
 
 #include "common/pg_prng.h"
 #include "lib/binaryheap.h"
 
+#include "backend/removed.h"
 #include "backend/scan.h"
 #include "backend/serializable.h"
 #include "log/request.h"
@@ -18,6 +19,7 @@ struct MqScan
 	MqScanBounds bounds;
 	MqJudge judge;
 	binaryheap *heap; /* of cursors that stand at an entry */
+	bool is_backward;
 	bool first_is_used;
 	MqCursor cursors[FLEXIBLE_ARRAY_MEMBER];
 };
@@ -29,8 +31,8 @@ compare_cursors(Datum a, Datum b, void *argument)
 	uint64 left = ((MqCursor *) DatumGetPointer(a))->entry.position;
 	uint64 right = ((MqCursor *) DatumGetPointer(b))->entry.position;
 
-	(void) argument;
-	return (left < right) - (left > right);
+	return ((MqScan *) argument)->is_backward ? MQ_COMPARE(left, right) :
+												MQ_COMPARE(right, left);
 }
 
 /* The offsets that the bounds leave of a queue. */
@@ -38,7 +40,8 @@ static void
 find_range(MqTopic *topic, int queue, const MqScanBounds *bounds, int64 *from,
 		   int64 *to)
 {
-	*from = Max(bounds->from_offset, mq_queue_min(topic, queue));
+	*from = mq_first_offset(topic, queue);
+	*from = Max(*from, bounds->from_offset);
 	*to = Min(bounds->to_offset, mq_queue_next(topic, queue));
 	if (bounds->since != DT_NOBEGIN && *from < *to)
 	{
@@ -117,6 +120,26 @@ mq_scan_tag_share(MqTopic *topic, const MqScanBounds *bounds)
 	return Max(hits, 0.5) / Max(sampled, 1);
 }
 
+/* Begin where a forward cursor would end, so that both give the same rows. */
+static void
+turn_round(MqCursor *cursor)
+{
+	int64 from = cursor->offset;
+	int64 end = mq_readable_end(cursor->topic, cursor->queue, cursor->judge);
+
+	if (end >= from && end < cursor->end)
+	{
+		cursor->offset = end;
+		cursor->blocked = true;
+		mq_serializable_stopped(cursor);
+		cursor->end = end;
+	}
+	cursor->offset = cursor->end - 1;
+	cursor->end = from - 1;
+	cursor->is_backward = true;
+	cursor->blocked = false;
+}
+
 static void
 open_queue(MqScan *scan, MqTopic *topic, int queue)
 {
@@ -127,20 +150,23 @@ open_queue(MqScan *scan, MqTopic *topic, int queue)
 		mq_wait_for_topic(topic);
 	mq_cursor_open(cursor, topic, queue, 0, &bounds->filter, &scan->judge);
 	find_range(topic, queue, bounds, &cursor->offset, &cursor->end);
+	if (scan->is_backward && cursor->offset < cursor->end)
+		turn_round(cursor);
 	if (mq_cursor_peek(cursor))
 		binaryheap_add_unordered(scan->heap, PointerGetDatum(cursor));
 }
 
-/* The topic is NULL if the store has never heard of it. */
-MqScan *
-mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds)
+static MqScan *
+begin(MqTopic *topic, const MqScanBounds *bounds, Snapshot backward_snapshot)
 {
 	int queues = topic ? topic->head.queues : 0;
 	MqScan *scan = palloc0(offsetof(MqScan, cursors) +
 						   queues * sizeof(MqCursor));
 
 	scan->bounds = *bounds;
-	scan->heap = binaryheap_allocate(queues, compare_cursors, NULL);
+	scan->is_backward = backward_snapshot != NULL;
+	scan->judge.snapshot = backward_snapshot;
+	scan->heap = binaryheap_allocate(queues, compare_cursors, scan);
 	for (int q = 0; q < queues; q++)
 		if (includes(bounds, q))
 			open_queue(scan, topic, q);
@@ -148,10 +174,31 @@ mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds)
 	return scan;
 }
 
-static void
-move_first(MqScan *scan, MqCursor *cursor)
+/* The topic is NULL if the store has never heard of it. */
+MqScan *
+mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds)
 {
-	if (cursor->blocked)
+	return begin(topic, bounds, NULL);
+}
+
+/* The same from the newest message on, for this snapshot only. */
+MqScan *
+mq_scan_begin_backward(MqTopic *topic, const MqScanBounds *bounds,
+					   Snapshot snapshot)
+{
+	return begin(topic, bounds, snapshot);
+}
+
+/* The message is the one that has blocked the cursor, if any has. */
+static void
+move_first(MqScan *scan, MqCursor *cursor, const MqMessage *message)
+{
+	if (cursor->blocked && (scan->is_backward || scan->bounds.passes_running))
+	{
+		mq_serializable_missed(cursor->topic, scan->judge.snapshot, message);
+		mq_cursor_step(cursor);
+	}
+	else if (cursor->blocked)
 		mq_serializable_stopped(cursor);
 	if (mq_cursor_peek(cursor))
 		binaryheap_replace_first(scan->heap, PointerGetDatum(cursor));
@@ -170,11 +217,14 @@ mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 			binaryheap_first(scan->heap));
 
 		if (scan->first_is_used)
-			cursor->offset++;
+			mq_cursor_step(cursor);
 		scan->first_is_used = !scan->first_is_used &&
 							  mq_cursor_read(cursor, message);
+		if (scan->first_is_used && cursor->remover != 0)
+			mq_serializable_missed(cursor->topic, snapshot,
+								   &(MqMessage){.xid = cursor->remover});
 		if (!scan->first_is_used)
-			move_first(scan, cursor);
+			move_first(scan, cursor, message);
 		else if (message->stored_at >= scan->bounds.since &&
 				 message->stored_at < scan->bounds.until)
 			return true;

@@ -19,6 +19,9 @@ typedef struct MqScanBounds
 	TimestampTz since;
 	TimestampTz until;
 	MqFilter filter;
+
+	/* To remove: a commit in progress hides only its own messages. */
+	bool passes_running;
 } MqScanBounds;
 
 #define MQ_WHOLE_TOPIC \
@@ -30,6 +33,9 @@ typedef struct MqScanBounds
 typedef struct MqScan MqScan;
 
 extern MqScan *mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds);
+extern MqScan *mq_scan_begin_backward(MqTopic *topic,
+									  const MqScanBounds *bounds,
+									  Snapshot snapshot);
 extern int64 mq_scan_size(MqTopic *topic, const MqScanBounds *bounds);
 extern double mq_scan_tag_share(MqTopic *topic, const MqScanBounds *bounds);
 extern bool mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message);

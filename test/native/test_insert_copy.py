@@ -127,11 +127,10 @@ def test_copy_out_and_in_again(db, format):
     assert db.rows(f"SELECT {GIVEN} FROM mq.t") == db.rows(f"SELECT {GIVEN} FROM mq.source")
 
 
-@pytest.mark.parametrize("statement", ["UPDATE mq.t SET body = 'b'", "DELETE FROM mq.t", "TRUNCATE mq.t"])
-def test_messages_cannot_be_changed(db, statement):
+def test_messages_cannot_be_changed(db):
     db.execute("INSERT INTO mq.t (body) VALUES ('a')")
     with raises("0A000"):
-        db.execute(statement)
+        db.execute("UPDATE mq.t SET body = 'b'")
     assert db.column("SELECT body FROM mq.t") == ["a"]
 
 

@@ -233,13 +233,32 @@ def test_estimate_of_a_join_by_id(db):
     ("WHERE queue = 1 AND queue_offset >= 70 ORDER BY queue, queue_offset", False),
     ("WHERE queue = (SELECT 1) ORDER BY queue_offset", False),
     ("WHERE queue IN (0, 1) ORDER BY queue_offset, queue", True),
-    ("WHERE queue = 1 ORDER BY queue_offset DESC", True),
+    ("WHERE queue = 1 ORDER BY queue_offset DESC", False),
+    ("ORDER BY log_offset DESC", False),
+    ("WHERE tag = 'Aa' AND queue_offset BETWEEN 3 AND 700 ORDER BY log_offset DESC", False),
+    ("WHERE queue IN (0, 1) ORDER BY queue_offset DESC, queue", True),
+    ("WHERE key = 'k7' ORDER BY log_offset DESC", True),
     ("WHERE key = 'k7' ORDER BY log_offset", True),
 ])
 def test_order_by_with_a_limit(db, clauses, sorts):
     query = f"SELECT id FROM {{t}} {clauses} LIMIT 5"
     assert db.column(query.format(t="mq.t")) == db.column(query.format(t="plain"))
     assert (rows_read(store_scan(db, query.format(t="mq.t"))) > 5) == sorts
+
+
+@pytest.mark.parametrize("query", [
+    "SELECT max(log_offset) FROM {t}", "SELECT stored_at FROM {t} ORDER BY stored_at DESC LIMIT 1"])
+def test_the_newest_message_is_read_alone(db, query):
+    assert same_as_plain(db, query) == 1
+    scan = store_scan(db, query.format(t="mq.t"))
+    assert (rows_read(scan), scan["Scan Direction"]) == (1, "Backward")
+
+
+@pytest.mark.parametrize("condition", ["true", "queue_offset < 0", "stored_at < (SELECT stored_at FROM middle)",
+                                       "stored_at >= (SELECT stored_at FROM middle) AND tag = 'BB'"])
+def test_a_backward_scan_gives_the_rows_of_a_forward_one(db, condition):
+    query = f"SELECT id FROM mq.t WHERE {condition}"
+    assert db.column(f"{query} ORDER BY log_offset DESC") == db.column(query)[::-1]
 
 
 def test_merge_join_in_log_order(db):
