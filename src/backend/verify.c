@@ -4,8 +4,8 @@
  *
  * Checked are every record, every queue entry against its record, every hole
  * against the record that makes it, that undecided records can be judged,
- * every index entry and slot, and the checkpoint files; not what is written or
- * expires meanwhile.
+ * every index entry and slot, the archive (verify_archive.c), and the
+ * checkpoint files; not what is written or expires meanwhile.
  */
 #include "postgres.h"
 

@@ -269,7 +269,9 @@ next_candidate(MqSearch *search, uint64 *position)
 	for (;;)
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (!search->started || search->version != chain_version)
+		if (!search->started || search->version != chain_version ||
+			(search->file >= 0 &&
+			 search->generation != mq_get(&mq_shared->file_generation)))
 			start(search);
 		if (search->tail_count > 0)
 		{

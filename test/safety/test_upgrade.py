@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+import history
 from harness import CHECKOUT, raises, run_as_server, stage
 from mixed_load import MixedLoad
 
@@ -16,6 +17,8 @@ def upgrade(make_cluster, old_installation, new_installation):
     with MixedLoad(old).create() as load:
         load.wait_for_progress()
     load.check()
+    for statement in (history.SCHEMA, history.START, history.ROUND):
+        old.execute(statement)
     # Leave unread messages, delays and leases behind; pg_upgrade refuses prepared transactions.
     with load:
         load.wait_for_progress()
@@ -40,6 +43,9 @@ def finish_and_check(load, offsets, old, new):
         new.restart("kill")
         load.wait_for_progress()
     load.check()
+    new.execute(history.ROUND)
+    history.check(new)
+    history.assert_erased(new)
 
 
 def test_upgrade_with_the_step_forgotten_at_first(make_cluster):

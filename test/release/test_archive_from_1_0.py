@@ -1,0 +1,29 @@
+"""What the real 1.0 stored is archived, compacted and erased like anything else."""
+
+from archive.segment_file import files_with
+from harness import stage
+from sample_store import contents, fill
+
+
+def test_its_messages_are_archived_compacted_and_erased(old_cluster):
+    cluster = old_cluster
+    cluster.execute("SELECT mq_create_topic(name, 3) FROM unnest('{t, state, secrets}'::text[]) name")
+    fill(cluster)
+    cluster.execute("SELECT mq_send('state', n::text, key => n % 10) FROM generate_series(1, 100) n")
+    cluster.execute("SELECT mq_send('secrets', repeat('s3cr3t ', 14000)) FROM generate_series(1, 80)")
+    expected = contents(cluster)
+    end = cluster.value("SELECT log_end FROM mq_status")
+    cluster.stop()
+    cluster.installation = stage()
+    cluster.start().execute("ALTER EXTENSION mqstore UPDATE")
+
+    cluster.execute("SELECT mq_alter_topic('state', 'compact_after', '0'), "
+                    "mq_alter_topic('secrets', 'retention', '1 ms')")
+    cluster.execute("SELECT mq_expire()")
+    for _ in ["as it is", "after a crash"]:
+        assert cluster.value("SELECT log_start FROM mq_status") > end - (1 << 20)
+        assert contents(cluster) == expected
+        assert sorted(cluster.column("SELECT body::int FROM mq.state")) == list(range(91, 101))
+        assert files_with(cluster.store, "s3cr3t") == []
+        assert cluster.rows("SELECT * FROM mq_verify()") == []
+        cluster.restart("kill")
