@@ -38,6 +38,18 @@ COMMENT ON FUNCTION mq_alter_group IS
 
 -- Consuming
 
+CREATE FUNCTION mq_wait_any(topics text[], consumer_group text,
+                            timeout interval, consumer text DEFAULT NULL)
+RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_wait_any IS
+    'wait for the first topic from which a pull may find something';
+
+CREATE FUNCTION mq_release(topic text, consumer_group text, id uuid,
+                           delay interval DEFAULT NULL,
+                           attempt bigint DEFAULT NULL)
+RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_release IS 'hand a message back, with no failure counted';
+
 CREATE FUNCTION mq_in_hand(topic text, consumer_group text, id uuid,
                            queue bigint, queue_offset bigint)
 RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;

@@ -280,3 +280,17 @@ mq_text_of_arg(FunctionCallInfo fcinfo, int number)
 					  &is_varlena);
 	return OidOutputFunctionCall(output, PG_GETARG_DATUM(number));
 }
+
+void
+mq_consumer_arg(NullableDatum arg, const MqGroup *group, NameData *consumer)
+{
+	if (group->broadcast && arg.isnull)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+			 errmsg("broadcast group \"%s\" needs a consumer name",
+					group->name),
+			 errhint(
+				 "Pass consumer => 'name'; each name has its own position.")));
+	mq_optional_name_arg(arg, "consumer", consumer);
+}

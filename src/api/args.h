@@ -11,6 +11,8 @@
 #include "fmgr.h"
 #include "utils/array.h"
 
+#include "backend/group.h"
+
 #define MQ_ARG(number) (fcinfo->args[number])
 
 #define mq_invalid_argument(...) \
@@ -38,5 +40,7 @@ extern const char *mq_key_arg(NullableDatum arg, Oid type, int *length);
 extern Datum *mq_array_arg(NullableDatum arg, const char *what, int *count);
 extern void mq_check_key_length(int length, const char *what);
 extern char *mq_text_of_arg(FunctionCallInfo fcinfo, int number);
+extern void mq_consumer_arg(NullableDatum arg, const MqGroup *group,
+							NameData *consumer);
 
 #endif

@@ -1,10 +1,9 @@
 /*
  * sql_consume.c
- *	  mq_pull, mq_wait, mq_ack, mq_extend and mq_nack.
+ *	  mq_pull, and the calls on what it has delivered.
  */
 #include "postgres.h"
 
-#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -17,16 +16,14 @@
 #include "backend/lock.h"
 #include "backend/pull.h"
 #include "backend/pulled.h"
-#include "backend/wait.h"
 
 PG_FUNCTION_INFO_V1(mq_pull);
-PG_FUNCTION_INFO_V1(mq_wait);
 PG_FUNCTION_INFO_V1(mq_ack);
 PG_FUNCTION_INFO_V1(mq_extend);
 PG_FUNCTION_INFO_V1(mq_nack);
+PG_FUNCTION_INFO_V1(mq_release);
 PG_FUNCTION_INFO_V1(mq_in_hand);
 
-#define LOCK_RETRY_MS 20
 #define KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
 
 typedef struct PullResult
@@ -45,20 +42,6 @@ refuse_broadcast(const MqGroup *group)
 						group->name),
 				 errhint(
 					 "Roll the transaction back to get a message again.")));
-}
-
-static void
-consumer_arg(NullableDatum arg, const MqGroup *group, NameData *consumer)
-{
-	if (group->broadcast && arg.isnull)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
-			 errmsg("broadcast group \"%s\" needs a consumer name",
-					group->name),
-			 errhint(
-				 "Pass consumer => 'name'; each name has its own position.")));
-	mq_optional_name_arg(arg, "consumer", consumer);
 }
 
 static void
@@ -108,98 +91,13 @@ mq_pull(PG_FUNCTION_ARGS)
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	if (request.lease_us != 0)
 		refuse_broadcast(group);
-	consumer_arg(MQ_ARG(4), group, &consumer);
+	mq_consumer_arg(MQ_ARG(4), group, &consumer);
 	request.consumer = NameStr(consumer);
 	result.topic = CStringGetTextDatum(NameStr(topic.name));
 
 	mq_pull_messages(topic.store, group, &request);
 	mq_client_check_if_late();
 	return (Datum) 0;
-}
-
-typedef struct Wait
-{
-	MemoryContext context; /* outlasts each look */
-	MqBarren *barren;
-	uint64 catalog_changes; /* when that was made */
-	TimestampTz wake_at;
-} Wait;
-
-/*
- * Whoever is changing the group wakes us before the change can be seen, and
- * may take longer than our timeout: so do not queue for the lock, but retry.
- */
-static LOCKMODE
-try_lock_group(Oid topic, const char *name, Wait *wait)
-{
-	TimestampTz soon;
-
-	if (mq_try_lock_group(topic, name, MQ_KEEP_GROUP))
-		return MQ_KEEP_GROUP;
-	soon = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), LOCK_RETRY_MS);
-	wait->wake_at = Min(wait->wake_at, soon);
-	mq_wait_end();
-	return mq_try_lock_group(topic, name, MQ_USE_GROUP) ? MQ_USE_GROUP :
-														  NoLock;
-}
-
-/* Leaves no lock behind, so that a waiter keeps no DROP or seek waiting. */
-static bool
-look(FunctionCallInfo fcinfo, Wait *wait)
-{
-	const MqGroup *group;
-	MqTopicRef topic;
-	NameData name;
-	NameData consumer;
-	LOCKMODE mode;
-	bool ready = false;
-
-	mq_open_topic(MQ_ARG(0), MQ_ACCESS_WAIT, &topic);
-	mq_name_arg(MQ_ARG(1), "consumer_group", &name);
-	mode = try_lock_group(topic.relation, NameStr(name), wait);
-	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_WAIT, NoLock);
-	consumer_arg(MQ_ARG(3), group, &consumer);
-	if (!wait->barren || wait->catalog_changes != mq_catalog_changes)
-	{
-		if (wait->barren)
-			pfree(wait->barren);
-		wait->barren = MemoryContextAllocZero(wait->context,
-											  topic.queues * sizeof(MqBarren));
-		wait->catalog_changes = mq_catalog_changes;
-	}
-	if (mode != NoLock)
-	{
-		ready = mq_wait_look(topic.store, group, NameStr(consumer),
-							 wait->barren, &wait->wake_at);
-		mq_unlock_group(topic.relation, NameStr(name), mode);
-	}
-	mq_unlock_topic(&topic, MQ_ACCESS_WAIT);
-	return ready;
-}
-
-Datum
-mq_wait(PG_FUNCTION_ARGS)
-{
-	int64 timeout = mq_duration_us(
-		DatumGetIntervalP(mq_required(MQ_ARG(2), "timeout")));
-	TimestampTz deadline = GetCurrentTimestamp() + timeout;
-	Wait wait = {.context = CurrentMemoryContext, .wake_at = deadline};
-	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
-												  ALLOCSET_DEFAULT_SIZES);
-	bool ready;
-
-	if (timeout < 0)
-		(void) mq_duration_arg(MQ_ARG(2), "timeout", true);
-	MemoryContextSwitchTo(scratch);
-	while (!(ready = look(fcinfo, &wait)) && GetCurrentTimestamp() < deadline)
-	{
-		MemoryContextReset(scratch);
-		mq_wait_sleep(wait.wake_at);
-		wait.wake_at = deadline;
-	}
-	mq_wait_end();
-	MemoryContextSwitchTo(wait.context);
-	PG_RETURN_BOOL(ready);
 }
 
 /* For a call that begins with topic, group and id. */
@@ -245,22 +143,19 @@ mq_extend(PG_FUNCTION_ARGS)
 		mq_lease_extend(member, id, attempt_arg(MQ_ARG(4)), lease_us));
 }
 
-Datum
-mq_nack(PG_FUNCTION_ARGS)
+/* The fourth argument is the delay. */
+static bool
+hand_back(FunctionCallInfo fcinfo, MqNack nack)
 {
 	const MqGroup *group;
 	const pg_uuid_t *id;
 	MqMember *member = open_member(fcinfo, &group, &id);
-	MqNack nack = {.attempt = attempt_arg(MQ_ARG(6)),
-				   .has_delay = !PG_ARGISNULL(3),
-				   .dead = DatumGetBool(mq_required(MQ_ARG(5), "dead"))};
 
+	nack.has_delay = !PG_ARGISNULL(3);
 	if (nack.has_delay)
 		nack.delay_us = mq_duration_arg(MQ_ARG(3), "delay", true);
-	if (!PG_ARGISNULL(4))
-		nack.reason = TextDatumGetCString(PG_GETARG_DATUM(4));
 	if (mq_lease_nack(member, group, id, &nack))
-		PG_RETURN_BOOL(true);
+		return true;
 	if (nack.attempt == MQ_ANY_ATTEMPT)
 		ereport(
 			ERROR,
@@ -271,8 +166,27 @@ mq_nack(PG_FUNCTION_ARGS)
 					 DirectFunctionCall1(uuid_out, PG_GETARG_DATUM(2))),
 				 group->name),
 			 errhint(
-				 "Pull it with a lease, or nack it before the transaction ends. With attempt, a lease that has ended gives false instead.")));
-	PG_RETURN_BOOL(false);
+				 "Pull it with a lease, or hand it back before the transaction ends. With attempt, a lease that has ended gives false instead.")));
+	return false;
+}
+
+Datum
+mq_nack(PG_FUNCTION_ARGS)
+{
+	MqNack nack = {.attempt = attempt_arg(MQ_ARG(6)),
+				   .dead = DatumGetBool(mq_required(MQ_ARG(5), "dead"))};
+
+	if (!PG_ARGISNULL(4))
+		nack.reason = TextDatumGetCString(PG_GETARG_DATUM(4));
+	PG_RETURN_BOOL(hand_back(fcinfo, nack));
+}
+
+Datum
+mq_release(PG_FUNCTION_ARGS)
+{
+	MqNack nack = {.attempt = attempt_arg(MQ_ARG(4)), .is_release = true};
+
+	PG_RETURN_BOOL(hand_back(fcinfo, nack));
 }
 
 /* For mq_consume, whose handler may have nacked or sought past its batch. */

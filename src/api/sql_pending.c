@@ -104,7 +104,7 @@ list_group(Listing *listing, const MqGroup *group)
 				state == MQ_DEAD ? 0 : shown.due_at,
 				mq_lease_has_expired(&info.delivery, listing->now) ?
 					"lease expired" :
-					info.reason,
+					info.note.reason,
 				&message, shown.attempt);
 	}
 	mq_pending_scan_end(scan);

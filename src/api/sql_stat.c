@@ -140,7 +140,8 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 		mq_result_text(result, consumer[0] ? consumer : NULL);
 		mq_result_int(result, q, false);
 		mq_result_bigint(result, info->next_offset);
-		mq_result_bigint(result, Max(next - info->next_offset, 0));
+		mq_result_bigint(result,
+						 Max(next - info->next_offset - info->passed, 0));
 		mq_result_time(result, info->last_pull_at);
 		mq_result_text(result, claimant[0] ? claimant : NULL);
 		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);

@@ -38,6 +38,7 @@ typedef struct Savepoint
 	int moves;
 	int claims;
 	int holds;
+	int ranges;
 	int pulled;
 	int open_pulls;
 	MqRemovalMark removals;
@@ -130,16 +131,19 @@ finish(bool committed)
 
 	if (committed)
 		MQ_FAULT("commit_after");
-	mq_holds_end(committed);
 	if (committed)
+	{
+		mq_holds_publish();
 		mq_moves_publish();
+	}
+	mq_holds_end();
 	mq_moves_end();
 	mq_pulled_end();
 	mq_open_pulls_truncate(0);
 	mq_removals_end(committed);
 	mq_members_end(committed);
 	mq_buffer_end(committed);
-	mq_wait_end();
+	mq_wait_end(false);
 	mq_xact_wake_waiters();
 	savepoints = NULL;
 	savepoint_count = 0;
@@ -186,21 +190,23 @@ begin_savepoint(int level)
 		return;
 	}
 	savepoints = mq_xact_grow(savepoints, savepoint_count, sizeof(Savepoint));
-	savepoints[savepoint_count++] = (Savepoint){level,
-												mq_buffer_mark(),
-												mq_move_count(),
-												mq_claim_count(),
-												mq_holder_so_far()->count,
-												mq_pulled_count(),
-												mq_open_pull_count(),
-												mq_removal_mark()};
+	savepoints[savepoint_count++] =
+		(Savepoint){level,
+					mq_buffer_mark(),
+					mq_move_count(),
+					mq_claim_count(),
+					mq_holder_so_far()->count,
+					mq_holder_so_far()->range_count,
+					mq_pulled_count(),
+					mq_open_pull_count(),
+					mq_removal_mark()};
 }
 
 static void
 roll_back_to(const Savepoint *savepoint)
 {
 	mq_buffer_roll_back(savepoint->buffer);
-	mq_holds_truncate(savepoint->holds);
+	mq_holds_truncate(savepoint->holds, savepoint->ranges);
 	mq_pulled_truncate(savepoint->pulled);
 	mq_open_pulls_truncate(savepoint->open_pulls);
 	mq_removals_roll_back(savepoint->removals);
@@ -224,7 +230,7 @@ end_savepoint(int level, bool committed)
 	if (committed)
 		return;
 	mq_xact_epoch++;
-	mq_wait_end();
+	mq_wait_end(false);
 	if (savepoint && mq_xact_has_joined())
 		roll_back_to(savepoint);
 }

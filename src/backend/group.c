@@ -16,6 +16,7 @@
 #include "backend/hold.h"
 #include "backend/move.h"
 #include "backend/removed.h"
+#include "group/take.h"
 #include "log/request.h"
 
 /* What the store must know of a group's settings, for retention. */
@@ -68,6 +69,8 @@ mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
 								 group->broadcast ? consumer : "");
 
 	mq_pending_require(member->subscriber);
+	if (!group->ordered_by_key)
+		mq_forget_keys(member->subscriber);
 	return member;
 }
 
@@ -146,7 +149,7 @@ seek_member(MqMember *member, const int64 *targets)
 			continue;
 		bookmark = mq_member_bookmark(member, q);
 		mq_move_by_seek(member, q, targets[q],
-						bookmark.missed + mq_bookmark_behind(&bookmark, min));
+						bookmark.missed + mq_member_missing(member, q, min));
 	}
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
 }

@@ -36,9 +36,10 @@ mq_holder_so_far(void)
 }
 
 void
-mq_holds_truncate(int count)
+mq_holds_truncate(int holds, int ranges)
 {
-	mq_pending_roll_back(&holder, count);
+	mq_ranges_give_back(&holder, ranges);
+	mq_pending_roll_back(&holder, holds);
 }
 
 static bool
@@ -58,10 +59,11 @@ add_record(StringInfo buffer, MqHold *hold, uint64 xid, TimestampTz now)
 
 	if (change->from_commit_us != 0)
 		change->delivery.due_at = now + change->from_commit_us;
-	change->delivery.has_reason = change->reason != NULL;
+	change->delivery.has_reason = change->note.reason != NULL;
+	change->delivery.has_consumer = change->note.consumer != NULL;
 	mq_pending_announce(hold, (TransactionId) xid);
 	mq_record_add_delivery(buffer, &header, NULL, hold->group->durable.group,
-						   &change->delivery, change->reason);
+						   &change->delivery, change->note);
 }
 
 /* Append records for holds from an index on; returns the next index. */
@@ -129,11 +131,16 @@ mq_holds_append(uint64 xid)
 	append_holes(xid, &buffer);
 }
 
+/* After a commit, and before its moves: a lease is there once it is passed. */
 void
-mq_holds_end(bool committed)
+mq_holds_publish(void)
 {
-	if (committed)
-		mq_pending_publish(&holder);
-	mq_pending_roll_back(&holder, 0);
+	mq_pending_publish(&holder);
+}
+
+void
+mq_holds_end(void)
+{
+	mq_holds_truncate(0, 0);
 	holder = (MqHolder){0};
 }

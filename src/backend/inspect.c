@@ -34,26 +34,84 @@ struct MqPendingScan
 	MqPendingInfo batch[BATCH];
 };
 
+typedef struct Offsets
+{
+	int64
+		*mins; /* read before the bookmarks, which a truncation moves first */
+	MqOffsetInfo *infos;
+} Offsets;
+
+/* NULL where our own move makes it void. */
+static const MqAhead *
+ahead_of(const MqSubscriber *subscriber, int queue)
+{
+	const MqMember *member = mq_member_of(subscriber);
+	const MqAhead *ahead = &subscriber->bookmarks[queue].ahead;
+
+	return mq_ahead_is_empty(ahead) ||
+				   (member && mq_member_is_alone(member, queue)) ?
+			   NULL :
+			   ahead;
+}
+
+static void
+describe_bookmark(const MqSubscriber *subscriber, int queue, int64 min,
+				  MqOffsetInfo *info)
+{
+	const MqBookmark *shared = &subscriber->bookmarks[queue];
+	const MqAhead *ahead = ahead_of(subscriber, queue);
+	MqBookmarkImage bookmark = mq_view_bookmark(subscriber, queue);
+	int64 behind = mq_bookmark_behind(&bookmark, min);
+
+	info->next_offset = Max(bookmark.offset, info->next_offset);
+	info->missed = bookmark.missed + behind;
+	info->last_pull_at = bookmark.last_pull_at;
+	if (ahead && behind > 0)
+		info->missed -= mq_ahead_count(ahead, bookmark.offset, min);
+	if (ahead)
+	{
+		info->next_offset = mq_ahead_next_unread(ahead, info->next_offset);
+		info->passed = mq_ahead_count(ahead, info->next_offset, PG_INT64_MAX);
+	}
+	if (shared->claimed_at == 0)
+		return;
+	info->claimant_pid = GetPGProcByNumber(shared->claimed_by - 1)->pid;
+	info->claimant = mq_consumer_labels[shared->claimed_by - 1];
+	NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
+	info->claimed_at = shared->claimed_at;
+}
+
+/* To us, what we have taken is passed. */
+static void
+count_own_range(const MqRange *range, MqOffsetInfo *info)
+{
+	const MqAhead *ahead = ahead_of(range->group, range->queue);
+	int64 next;
+
+	if (!ahead || range->to <= info->next_offset)
+		return;
+	if (range->from > info->next_offset)
+	{
+		info->passed += range->to - range->from;
+		return;
+	}
+	next = mq_ahead_next_unread(ahead, range->to);
+	info->passed -= next - range->to;
+	info->next_offset = next;
+}
+
 static void
 describe_bookmarks(const MqSubscriber *subscriber, void *argument)
 {
-	for (int q = 0; q < subscriber->queues; q++)
-	{
-		const MqBookmark *shared = &subscriber->bookmarks[q];
-		MqBookmarkImage bookmark = mq_view_bookmark(subscriber, q);
-		MqOffsetInfo *info = (MqOffsetInfo *) argument + q;
+	const Offsets *offsets = argument;
+	const MqHolder *holder = mq_holder_so_far();
 
-		info->next_offset = bookmark.offset;
-		info->missed = bookmark.missed;
-		info->is_set = bookmark.version != 0;
-		info->last_pull_at = bookmark.last_pull_at;
-		if (shared->claimed_at == 0)
-			continue;
-		info->claimant_pid = GetPGProcByNumber(shared->claimed_by - 1)->pid;
-		info->claimant = mq_consumer_labels[shared->claimed_by - 1];
-		NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
-		info->claimed_at = shared->claimed_at;
-	}
+	for (int q = 0; q < subscriber->queues; q++)
+		describe_bookmark(subscriber, q, offsets->mins[q], &offsets->infos[q]);
+	for (int i = 0; i < holder->range_count; i++)
+		if (holder->ranges[i].group == subscriber)
+			count_own_range(&holder->ranges[i],
+							&offsets->infos[holder->ranges[i].queue]);
 }
 
 /* One for each queue. */
@@ -63,21 +121,55 @@ mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
 	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
 	int64 *mins = palloc(topic->head.queues * sizeof(int64));
 
-	/* Before the bookmarks, which a truncation moves first. */
-	for (int q = 0; q < topic->head.queues; q++)
-		mins[q] = mq_queue_min(topic, q);
-	mq_subscribers_visit(&topic->subscribers, group, consumer,
-						 describe_bookmarks, infos);
 	for (int q = 0; q < topic->head.queues; q++)
 	{
-		int64 first = mq_first_offset(topic, q);
-
-		if (infos[q].is_set)
-			infos[q].missed += Max(mins[q] - infos[q].next_offset, 0);
-		infos[q].next_offset = Max(infos[q].next_offset, first);
+		mins[q] = mq_queue_min(topic, q);
+		infos[q].next_offset = mq_first_offset(topic, q);
 	}
+	mq_subscribers_visit(&topic->subscribers, group, consumer,
+						 describe_bookmarks, &(Offsets){mins, infos});
 	pfree(mins);
 	return infos;
+}
+
+typedef struct Question
+{
+	const MqAddress *address;
+	bool is_unread;
+} Question;
+
+static void
+answer_unread(const MqSubscriber *subscriber, void *argument)
+{
+	Question *question = argument;
+	int queue = question->address->queue;
+	int64 offset = question->address->offset;
+	const MqAhead *ahead = ahead_of(subscriber, queue);
+	const MqHolder *holder = mq_holder_so_far();
+
+	question->is_unread =
+		offset >= mq_view_bookmark(subscriber, queue).offset &&
+		(!ahead || mq_ahead_next_unread(ahead, offset) == offset);
+	for (int i = 0; ahead && i < holder->range_count; i++)
+	{
+		const MqRange *range = &holder->ranges[i];
+
+		if (range->group == subscriber && range->queue == queue &&
+			range->from <= offset && offset < range->to)
+			question->is_unread = false;
+	}
+}
+
+/* Whether a subscriber has yet to pass a queued message. */
+bool
+mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
+			 const MqAddress *address)
+{
+	Question question = {address, true};
+
+	mq_subscribers_visit(&topic->subscribers, group, consumer, answer_unread,
+						 &question);
+	return question.is_unread;
 }
 
 /* NULL if the files have to be read.  Sets *is_empty if they need not. */
@@ -149,13 +241,14 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 }
 
 static MqFound
-read_with_reason(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
-				 MqDamage *damage)
+read_with_note(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
+			   MqDamage *damage)
 {
-	if (!info->is_own && info->delivery.has_reason)
+	if (!info->is_own &&
+		(info->delivery.has_reason || info->delivery.has_consumer))
 	{
 		mq_wait_for_position(info->place.position + 1);
-		if (!mq_pending_read_reason(info, &info->reason, damage))
+		if (!mq_pending_read_note(info, &info->note, damage))
 			return info->place.position < mq_get(&mq_shared->log_start) ?
 					   MQ_FOUND_EXPIRED :
 					   MQ_FOUND_DAMAGE;
@@ -163,7 +256,7 @@ read_with_reason(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
 	return mq_read_pending(topic, &info->delivery.address, message, damage);
 }
 
-/* Read a listed message, which may be on the move, and fill in its reason. */
+/* Read a listed message, which may be on the move, and fill in its note. */
 bool
 mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 					 MqMessage *message)
@@ -172,7 +265,7 @@ mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 	{
 		MqPendingInfo tried = *info;
 		MqDamage damage;
-		MqFound found = read_with_reason(scan->topic, info, message, &damage);
+		MqFound found = read_with_note(scan->topic, info, message, &damage);
 
 		if (found == MQ_FOUND_DAMAGE)
 			mq_meet_damage(&damage);

@@ -12,7 +12,7 @@ typedef struct MqOffsetInfo
 {
 	int64 next_offset;
 	int64 missed;
-	bool is_set;			  /* else it reads from the oldest message */
+	int64 passed;			  /* offsets beyond next_offset */
 	TimestampTz last_pull_at; /* 0 for never */
 	int claimant_pid;		  /* 0 if it is not claimed */
 	NameData claimant;
@@ -23,6 +23,8 @@ typedef struct MqPendingScan MqPendingScan;
 
 extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
 										const char *consumer);
+extern bool mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
+						 const MqAddress *address);
 extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
 										 bool ordered, TimestampTz now);
 

@@ -17,6 +17,8 @@
 #include "backend/pulled.h"
 #include "backend/removed.h"
 #include "backend/xact.h"
+#include "log/pending_queue.h"
+#include "log/request.h"
 
 /* Months and days as they fall from now on. */
 int64
@@ -46,14 +48,34 @@ hold(MqMember *member, const pg_uuid_t *id, MqPendingState state,
 	return change;
 }
 
+/* For the last hold: a new record says who has the message, like the old. */
+static void
+keep_consumer(MqChange *change)
+{
+	const MqHolder *holder = mq_holder_so_far();
+	MqPendingInfo old = {.delivery = change->delivery,
+						 .place = holder->holds[holder->count - 1].old_place};
+	MqDeliveryNote note;
+	MqDamage ignored;
+
+	if (change->note.consumer || !old.delivery.has_consumer)
+		return;
+	mq_wait_for_position(old.place.position + 1);
+	if (mq_pending_read_note(&old, &note, &ignored) && note.consumer)
+		change->note.consumer = MemoryContextStrdup(mq_xact_context,
+													note.consumer);
+}
+
 bool
 mq_lease_end(MqMember *member, const pg_uuid_t *id, int64 attempt)
 {
 	MqChange *change = hold(member, id, MQ_LEASED, attempt);
 
-	if (change)
-		change->delivery.state = MQ_NOT_PENDING;
-	return change != NULL;
+	if (!change)
+		return false;
+	change->delivery.state = MQ_NOT_PENDING;
+	change->was_pulled = false;
+	return true;
 }
 
 bool
@@ -66,6 +88,7 @@ mq_lease_extend(MqMember *member, const pg_uuid_t *id, int64 attempt,
 		return false;
 	change->delivery.due_at = GetCurrentTimestamp() + lease_us;
 	change->from_commit_us = 0;
+	keep_consumer(change);
 	return true;
 }
 
@@ -79,6 +102,7 @@ mq_dead_letter_end(MqMember *member, const pg_uuid_t *id, bool redrive)
 	*change = (MqChange){
 		.delivery = {.id = *id,
 					 .address = change->delivery.address,
+					 .key_hash = change->delivery.key_hash,
 					 .due_at = GetCurrentTimestamp(),
 					 .attempt = 1,
 					 .state = redrive ? MQ_RETRYING : MQ_NOT_PENDING}};
@@ -104,6 +128,7 @@ hold_pulled(MqMember *member, const MqDelivery *delivery)
 			 errhint(
 				 "Retention waits for a group with keep_unread, up to mqstore.max_retention.")));
 	mq_xact_will_change(member->topic);
+	change->note.consumer = member->label;
 	return change;
 }
 
@@ -111,24 +136,28 @@ hold_pulled(MqMember *member, const MqDelivery *delivery)
 static void
 put_back(MqChange *change)
 {
-	*change = (MqChange){.delivery = change->delivery};
+	keep_consumer(change);
+	*change = (MqChange){.delivery = change->delivery,
+						 .note.consumer = change->note.consumer};
 	change->delivery.state = MQ_RETRYING;
 	change->delivery.attempt = mq_one_more(change->delivery.attempt);
-	change->delivery.due_at = GetCurrentTimestamp();
+	change->delivery.due_at = change->delivery.changed_at =
+		GetCurrentTimestamp();
 }
 
-/* In an ordered group, whatever is out behind a failed message. */
+/* Whatever is out behind the message that was just handed back. */
 static void
-put_back_later(MqMember *member, MqAddress failed)
+put_back_later(MqMember *member, MqAddress failed, bool by_key)
 {
-	MqAddress after = failed;
 	MqDelivery pulled;
 	MqChange *change;
 
-	while ((change = mq_pending_hold_later_lease(member->subscriber,
-												 mq_holder(), &after)))
+	while ((change = mq_pending_hold_follower(member->subscriber, mq_holder(),
+											  by_key)))
 		put_back(change);
-	while (mq_pulled_pop_later(member, &failed, &pulled))
+
+	/* With order by key, those that were pulled are held too. */
+	while (!by_key && mq_pulled_pop_later(member, &failed, &pulled))
 		if (!mq_is_removed(member->topic, &pulled.address))
 			put_back(hold_pulled(member, &pulled));
 }
@@ -144,22 +173,24 @@ keep_reason(const char *reason)
 }
 
 static void
-fail(MqChange *change, const MqGroup *group, const MqNack *nack)
+hand_back(MqChange *change, const MqGroup *group, const MqNack *nack)
 {
 	MqDelivery *delivery = &change->delivery;
 
 	put_back(change);
 	change->was_nacked = true;
-	change->reason = nack->reason ? keep_reason(nack->reason) : NULL;
+	change->from_commit_us = nack->delay_us;
+	if (nack->is_release)
+		return;
+	change->note.reason = nack->reason ? keep_reason(nack->reason) : NULL;
 	delivery->failures = mq_one_more(delivery->failures);
 	if (nack->dead || delivery->failures >= group->max_attempts)
 	{
 		delivery->state = MQ_DEAD;
 		delivery->attempt--;
+		change->from_commit_us = 0;
 	}
-	else if (nack->has_delay)
-		change->from_commit_us = nack->delay_us;
-	else
+	else if (!nack->has_delay)
 		change->from_commit_us = mq_interval_us(
 			&group->retry_delays[Min(Max(delivery->failures, 1),
 									 group->retry_delay_count) -
@@ -179,8 +210,10 @@ mq_lease_nack(MqMember *member, const MqGroup *group, const pg_uuid_t *id,
 		change = hold_pulled(member, &pulled);
 	if (!change)
 		return false;
-	fail(change, group, nack);
-	if (group->ordered)
-		put_back_later(member, change->delivery.address);
+	hand_back(change, group, nack);
+	if (group->ordered ||
+		(group->ordered_by_key && change->delivery.key_hash != 0))
+		put_back_later(member, change->delivery.address,
+					   group->ordered_by_key);
 	return true;
 }

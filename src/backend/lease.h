@@ -14,6 +14,7 @@ typedef struct MqNack
 	int64 delay_us;
 	const char *reason;
 	bool dead;
+	bool is_release; /* no failure is counted */
 } MqNack;
 
 extern int64 mq_interval_us(const Interval *interval);

@@ -110,6 +110,38 @@ mq_member_glance(const MqMember *member, int queue)
 		.offset;
 }
 
+/*
+ * Whether we have set the bookmark, under a claim.  What the shared one has
+ * ahead of it is then void for us, and nobody else takes from the queue.
+ */
+bool
+mq_member_is_alone(const MqMember *member, int queue)
+{
+	const Move *move = own_move(member, queue);
+
+	return move && move->op.kind == MQ_OP_BOOKMARK;
+}
+
+/* How many expired before they were read, and are not yet counted as missed. */
+int64
+mq_member_missing(const MqMember *member, int queue, int64 min_offset)
+{
+	MqSubscriber *subscriber = member->subscriber;
+	MqBookmarkImage own;
+	int64 missing;
+
+	if (mq_member_glance(member, queue) >= min_offset)
+		return 0;
+	LWLockAcquire(&subscriber->lock, LW_SHARED);
+	own = mq_view_bookmark(subscriber, queue);
+	missing = mq_bookmark_behind(&own, min_offset);
+	if (missing > 0 && !mq_member_is_alone(member, queue))
+		missing -= mq_ahead_count(&subscriber->bookmarks[queue].ahead,
+								  own.offset, min_offset);
+	LWLockRelease(&subscriber->lock);
+	return missing;
+}
+
 /* The last seek among a bookmark's moves up to this one, or 0. */
 static int
 seek_up_to(int number)
@@ -212,6 +244,32 @@ mq_move_past(MqMember *member, int queue, int64 offset)
 	add_member_move(member, (MqOp){.kind = MQ_OP_ADVANCE,
 								   .queue = queue,
 								   .offset = offset});
+}
+
+/* These two add up, and replace no other move. */
+void
+mq_move_over(MqMember *member, const MqRange *range)
+{
+	(void) add_move(member->topic,
+					&(MqOp){.kind = MQ_OP_PASS,
+							.queue = range->queue,
+							.id = member->subscriber->durable.group,
+							.offset = range->from,
+							.value = range->to - range->from},
+					member->subscriber->durable.consumer);
+}
+
+/* The count is made when it is applied; our own view only goes past them. */
+void
+mq_move_miss(MqMember *member, int queue, int64 min_offset)
+{
+	(void) add_move(member->topic,
+					&(MqOp){.kind = MQ_OP_MISS,
+							.queue = queue,
+							.id = member->subscriber->durable.group,
+							.offset = min_offset},
+					member->subscriber->durable.consumer);
+	mq_move_past(member, queue, min_offset);
 }
 
 void

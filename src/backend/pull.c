@@ -2,14 +2,15 @@
  * pull.c
  *	  Handing a group's next messages to one of its members.
  *
- * A message that is due again is taken by holding its pending entry.  New ones
- * are taken from a queue:
+ * A message that is due again is taken by holding its pending entry.  A leased
+ * pull takes new ones from a queue beside other pulls (group/take.c), and adds
+ * a move for each range that it got.  Any other pull, and an ordered group's:
  *
- * 1. Claim it, or go on to the next.  Nobody waits.
- * 2. Read the bookmark, which the last claimant has published, and deliver
- *	  from there for as long as the queue lasts.  A lease makes each pending.
- * 3. Add a move of the bookmark to the transaction, which keeps the claim; or,
- *	  with nothing delivered, give the claim back.
+ * 1. Claims the queue, or goes on to the next.  Nobody waits.
+ * 2. Reads the bookmark, which the last claimant has published, and delivers
+ *	  from there for as long as the queue lasts.  If nothing is ahead of the
+ *	  bookmark it is alone, and need only move that; else it takes ranges too.
+ * 3. Keeps the claim or, with nothing delivered, gives it back.
  *
  * Nothing is logged before the commit, so a rollback or a crash leaves the
  * messages where they were.  Each pull begins at the queue after the last one
@@ -28,6 +29,7 @@
 #include "backend/pulled.h"
 #include "backend/xact.h"
 #include "group/open_pull.h"
+#include "group/take.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -37,6 +39,7 @@ typedef struct Pull
 	const MqGroup *group;
 	const MqPullRequest *request;
 	MqMember *member;
+	MqHolder *holder;
 	MqJudge judge;
 	TimestampTz now;
 	int64 messages;
@@ -44,6 +47,7 @@ typedef struct Pull
 	uint64 body_bytes;
 	int64 missed;
 	bool full;
+	bool has_waited; /* for the ring */
 } Pull;
 
 static bool
@@ -78,7 +82,11 @@ take(const Pull *pull, MqChange *change)
 		delivery.state = MQ_LEASED_LAST;
 	else
 		delivery.state = MQ_LEASED;
+	delivery.changed_at = pull->now;
+	delivery.has_consumer = false;
 	*change = (MqChange){.delivery = delivery,
+						 .note.consumer = pull->member->label,
+						 .was_pulled = true,
 						 .from_commit_us = pull->request->lease_us};
 	mq_xact_will_change(pull->topic);
 }
@@ -106,7 +114,7 @@ deliver_again(Pull *pull, MqChange *change)
 	if (mq_fate(&pull->judge, &message, PG_UINT64_MAX) == MQ_RUNNING ||
 		!has_room_for(pull, &message))
 	{
-		mq_holds_truncate(mq_holder()->count - 1);
+		mq_holds_truncate(pull->holder->count - 1, pull->holder->range_count);
 		return false;
 	}
 	deliver(pull, &message, &change->delivery);
@@ -120,7 +128,9 @@ pull_due(Pull *pull)
 	MqChange *change;
 
 	while (!pull->full && mq_pending_total(group) > 0 &&
-		   (change = mq_pending_hold_due(group, mq_holder(), pull->now)) &&
+		   (change = mq_pending_hold_due(group, pull->holder,
+										 pull->group->ordered_by_key,
+										 pull->now)) &&
 		   deliver_again(pull, change))
 		;
 }
@@ -136,7 +146,7 @@ pull_due_in_order(Pull *pull, int queue)
 	{
 		bool is_blocked;
 		MqChange *change =
-			mq_pending_hold_in_order(member->subscriber, mq_holder(), &after,
+			mq_pending_hold_in_order(member->subscriber, pull->holder, &after,
 									 &member->queues[queue].resume, pull->now,
 									 &is_blocked);
 
@@ -148,107 +158,206 @@ pull_due_in_order(Pull *pull, int queue)
 	return false;
 }
 
-/* False if it has just expired, or the group can take no more. */
-static bool
-lease_new(Pull *pull, const MqDelivery *delivery)
-{
-	MqSubscriber *group = pull->member->subscriber;
-	MqChange *change;
-
-	/* At the limit, an error would also undo the deliveries that relieve it. */
-	if (pull->messages > 0 && mq_pending_is_full(group))
-	{
-		pull->full = true;
-		return false;
-	}
-	change = mq_pending_hold_message(
-		group, mq_holder(), delivery,
-		&mq_queue(pull->topic, delivery->address.queue)->min_offset);
-	if (change)
-		take(pull, change);
-	return change != NULL;
-}
-
-static void
-deliver_new(Pull *pull, MqCursor *cursor, const MqMessage *message)
+/* A message that the cursor has found, and stands at. */
+static MqTaken
+deliver_new(Pull *pull, const MqTaker *taker, const MqMessage *message)
 {
 	MqDelivery delivery = {.id = message->head.id,
 						   .address = message->address,
+						   .key_hash = mq_order_hash(message),
 						   .attempt = 1};
+	MqChange *change;
+	MqTaken taken;
 
-	if (has_room_for(pull, message) &&
-		(pull->request->lease_us == 0 || lease_new(pull, &delivery)))
+	/* At the limit, an error would also undo the deliveries that relieve it. */
+	if (taker->is_leased && pull->messages > 0 &&
+		mq_pending_is_full(taker->group))
+		pull->full = true;
+	if (!has_room_for(pull, message))
+		return MQ_QUEUE_STOPS;
+	taken = mq_take_message(taker, &delivery, &change);
+	if (change)
+		take(pull, change);
+	if (taken != MQ_TAKEN)
+		return taken;
+	mq_open_pull_add(&message->address);
+	deliver(pull, message, &delivery);
+	return taken;
+}
+
+/* Let a cursor reach its offset, if the queue goes so far. */
+static bool
+extend_cursor(Pull *pull, MqCursor *cursor)
+{
+	if (cursor->offset >= mq_queue_next(pull->topic, cursor->queue) &&
+		cursor->offset < mq_queue_end(pull->topic, cursor->queue) &&
+		!pull->has_waited)
 	{
-		cursor->offset++;
-		mq_open_pull_add(&delivery.address);
-		deliver(pull, message, &delivery);
+		mq_wait_for_topic(pull->topic);
+		pull->has_waited = true;
 	}
+	cursor->end = mq_queue_next(pull->topic, cursor->queue);
+	return cursor->offset < cursor->end;
+}
+
+/* Under a claim, with nothing ahead.  True if the bookmark needs it still. */
+static bool
+pull_alone(Pull *pull, const MqTaker *taker, MqCursor *cursor, bool is_open,
+		   bool has_pulled)
+{
+	MqMember *member = pull->member;
+	MqBookmarkImage bookmark = mq_member_bookmark(member, cursor->queue);
+	int64 start = Max(bookmark.offset, cursor->offset);
+	MqTaken taken = is_open ? MQ_TAKEN : MQ_QUEUE_STOPS;
+	MqMessage message;
+
+	cursor->expired = mq_bookmark_behind(&bookmark, cursor->offset);
+	cursor->offset = start;
+	while (!pull->full && taken != MQ_QUEUE_STOPS && !cursor->blocked &&
+		   (cursor->offset < cursor->end || extend_cursor(pull, cursor)))
+	{
+		if (!mq_cursor_find(cursor, &message))
+			continue;
+		taken = deliver_new(pull, taker, &message);
+		cursor->offset += taken == MQ_TAKEN;
+		has_pulled |= taken == MQ_TAKEN;
+	}
+	pull->missed += cursor->expired;
+
+	if (has_pulled || cursor->expired > 0 ||
+		(cursor->offset > bookmark.offset &&
+		 mq_member_is_alone(member, cursor->queue)))
+	{
+		mq_move_to(member, cursor->queue, cursor->offset,
+				   bookmark.missed + cursor->expired);
+		return true;
+	}
+	if (cursor->offset > start)
+		mq_move_past(member, cursor->queue, cursor->offset);
+	return false;
 }
 
 static void
-pull_new(Pull *pull, MqCursor *cursor)
+note_missed(Pull *pull, int queue)
 {
-	bool waited = false;
+	int64 min = mq_queue_min(pull->topic, queue);
+	int64 missing = mq_member_missing(pull->member, queue, min);
 
-	while (!pull->full)
+	if (missing > 0)
+		mq_move_miss(pull->member, queue, min);
+	pull->missed += missing;
+}
+
+/* Deal with the next free stretch of a queue; false if there is no going on. */
+static bool
+pull_stretch(Pull *pull, const MqTaker *taker, MqCursor *cursor)
+{
+	int64 end;
+	int64 from = mq_take_next_free(taker, 0, &end);
+	MqMessage message;
+	bool found;
+
+	cursor->offset = from;
+	cursor->expired = 0;
+	if (from == MQ_QUEUE_IS_CLAIMED || !extend_cursor(pull, cursor))
+		return false;
+	cursor->end = Min(cursor->end, end);
+	found = mq_cursor_find(cursor, &message);
+	if (cursor->expired > 0)
 	{
-		MqMessage message;
-
-		if (mq_cursor_find(cursor, &message))
-			deliver_new(pull, cursor, &message);
-		else if (waited || cursor->blocked ||
-				 cursor->offset >= mq_queue_end(pull->topic, cursor->queue))
-			return;
-		else
-		{
-			mq_wait_for_topic(pull->topic);
-			cursor->end = mq_queue_next(pull->topic, cursor->queue);
-			waited = true;
-		}
+		note_missed(pull, cursor->queue);
+		return !cursor->blocked;
 	}
+	if (cursor->offset > from &&
+		!mq_take_unwanted(taker, from, Min(cursor->offset, cursor->end)))
+		return !cursor->blocked;
+	return found ? deliver_new(pull, taker, &message) != MQ_QUEUE_STOPS :
+				   !cursor->blocked;
+}
+
+static void
+pull_ranges(Pull *pull, const MqTaker *taker, MqCursor *cursor)
+{
+	note_missed(pull, cursor->queue);
+	while (!pull->full && pull_stretch(pull, taker, cursor))
+		;
+	for (int i = taker->first_range; i < pull->holder->range_count; i++)
+		mq_move_over(pull->member, &pull->holder->ranges[i]);
+}
+
+static bool
+is_alone(const Pull *pull, int queue)
+{
+	MqBookmark shared;
+
+	if (mq_member_is_alone(pull->member, queue))
+		return true;
+	if (pull->group->ordered_by_key || !mq_has_claimed(pull->member, queue))
+		return false;
+	shared = mq_bookmark_of(pull->member->subscriber, queue);
+	return mq_ahead_is_empty(&shared.ahead);
 }
 
 static void
 pull_from_queue(Pull *pull, int queue)
 {
 	MqMember *member = pull->member;
-	bool had_claim = mq_has_claimed(member, queue);
 	int claims_before = mq_claim_count();
 	int64 messages_before = pull->messages;
-	int64 min = mq_queue_min(pull->topic, queue);
-	MqBookmarkImage bookmark;
+	MqTaker taker = {.group = member->subscriber,
+					 .holder = pull->holder,
+					 .queue = queue,
+					 .min_offset = &mq_queue(pull->topic, queue)->min_offset,
+					 .now = pull->now,
+					 .is_leased = pull->request->lease_us != 0,
+					 .by_key = pull->group->ordered_by_key,
+					 .first_range = pull->holder->range_count};
+	bool keeps_claim = false;
+	bool is_open;
 	MqCursor cursor;
 
-	if (!mq_claim(member, queue))
+	if ((!taker.is_leased || pull->group->ordered) && !mq_claim(member, queue))
 		return;
-	bookmark = mq_member_bookmark(member, queue);
-	mq_cursor_open(&cursor, pull->topic, queue, Max(bookmark.offset, min),
-				   &pull->group->filter, &pull->judge);
+	taker.is_alone = is_alone(pull, queue);
+	pull->has_waited = false;
+	mq_cursor_open(&cursor, pull->topic, queue,
+				   mq_queue_min(pull->topic, queue), &pull->group->filter,
+				   &pull->judge);
 	cursor.is_for_pull = true;
-	cursor.expired = mq_bookmark_behind(&bookmark, min);
-	if (!pull->group->ordered || pull_due_in_order(pull, queue))
-		pull_new(pull, &cursor);
-	pull->missed += cursor.expired;
+	is_open = !pull->group->ordered || pull_due_in_order(pull, queue);
+	if (taker.is_alone)
+		keeps_claim = pull_alone(pull, &taker, &cursor, is_open,
+								 pull->messages > messages_before);
+	else if (is_open)
+		pull_ranges(pull, &taker, &cursor);
 
-	if (pull->messages > messages_before || cursor.expired > 0 ||
-		(cursor.offset > bookmark.offset && had_claim))
-	{
-		mq_move_to(member, queue, cursor.offset,
-				   bookmark.missed + cursor.expired);
+	if (!keeps_claim && pull->messages == messages_before)
+		mq_claims_truncate(claims_before);
+	else if (mq_has_claimed(member, queue))
 		mq_claim_keep(member->subscriber, queue, pull->now,
 					  pull->messages > messages_before);
-		return;
-	}
-	if (cursor.offset > Max(bookmark.offset, min))
-		mq_move_past(member, queue, cursor.offset);
-	mq_claims_truncate(claims_before);
 }
 
+/* Without the lock, so only a hint. */
 static bool
 has_unread(const Pull *pull, int queue)
 {
-	return mq_member_glance(pull->member, queue) <
-		   mq_queue_end(pull->topic, queue);
+	const MqSubscriber *group = pull->member->subscriber;
+	int64 offset = mq_member_glance(pull->member, queue);
+
+	if (!mq_member_is_alone(pull->member, queue) &&
+		mq_parked_is_empty(&group->pending.parked))
+		offset = Max(offset, group->bookmarks[queue].ahead.scan_from);
+	return offset < mq_queue_end(pull->topic, queue);
+}
+
+static bool
+has_any_unread(const Pull *pull)
+{
+	for (int q = 0; q < pull->topic->head.queues; q++)
+		if (has_unread(pull, q))
+			return true;
+	return false;
 }
 
 static bool
@@ -261,7 +370,7 @@ is_worth_claiming(const Pull *pull, int queue)
 		return false;
 	return has_unread(pull, queue) ||
 		   (pull->group->ordered &&
-			mq_pending_next_due_in(member->subscriber, mq_holder(), queue,
+			mq_pending_next_due_in(member->subscriber, pull->holder, queue,
 								   &member->queues[queue].resume,
 								   pull->now) != DT_NOBEGIN);
 }
@@ -291,9 +400,7 @@ pull_in_turns(Pull *pull)
 		return;
 	}
 	pull_due(pull);
-	member->new_goes_first = false;
-	for (int q = 0; pull->full && q < pull->topic->head.queues; q++)
-		member->new_goes_first |= has_unread(pull, q);
+	member->new_goes_first = pull->full && has_any_unread(pull);
 	pull_from_queues(pull);
 }
 
@@ -322,11 +429,18 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 				 .group = group,
 				 .request = request,
 				 .member = mq_group_member(topic, group, request->consumer),
+				 .holder = mq_holder(),
 				 .judge = {.snapshot = request->snapshot},
 				 .now = GetCurrentTimestamp()};
 
+	if (group->paused)
+		return;
 	mq_meet_loss(topic, true);
-	mq_xact_will_change(NULL);
+	pull.holder->pull_start = pull.holder->count;
+	pull.member->label = request->consumer[0] ?
+							 MemoryContextStrdup(mq_xact_context,
+												 request->consumer) :
+							 NULL;
 	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
 	if (group->broadcast && !join_broadcast(&pull))
 		return;
@@ -337,6 +451,11 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 		pull_in_turns(&pull);
 	mq_open_pull_end();
 
+	/* Only one waiter was woken for all there is, and this may not commit soon. */
+	if (pull.full && mq_has_waiters(&topic->waiters) &&
+		(has_any_unread(&pull) ||
+		 mq_pending_next_due(pull.member->subscriber, pull.now) <= pull.now))
+		mq_topic_wake(topic);
 	if (pull.messages > 0)
 	{
 		pull.member->has_pulled = true;

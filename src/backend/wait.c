@@ -2,12 +2,15 @@
  * wait.c
  *	  Waiting until a group has something to pull.
  *
- * A waiter registers for one topic before it looks.  Whoever ends a
- * transaction that changed that topic sets its latch, as does the worker for a
- * delayed message.  For leases and retries it sets its own timeout.
+ * A waiter gets in line at each topic (group/waiters.c) before it looks, and
+ * sleeps until it is signalled.  Whoever ends a transaction that changed a
+ * topic does that, as does the worker for a delayed message.  For leases and
+ * retries the line's lookout sets its own timeout.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
+#include "common/hashfn.h"
 #include "miscadmin.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -18,138 +21,221 @@
 #include "backend/move.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
+#include "group/take.h"
 #include "log/request.h"
 
 /* Sleep no longer at a time, so that a jump of the clock is noticed. */
 #define MAX_SLEEP_MS 60000
 
-static MqTopic *watched;
-static uint32 seen_wakeups;
+/* How long one who has left to pull is given, before the next one looks. */
+#define GRACE_MS 5
+
+typedef struct Watch
+{
+	MqTopic *topic;
+	uint64 line;
+	MqWaiter *waiter;
+} Watch;
+
+static Watch *watches;
+static int watch_count;
 
 void
-mq_wait_end(void)
+mq_wait_begin(int topics)
 {
-	if (!watched)
-		return;
-	pg_atomic_write_u32(&mq_waiting_for[mq_me() - 1], 0);
-	pg_atomic_fetch_sub_u32(&watched->waiters, 1);
-	watched = NULL;
+	Assert(watch_count == 0);
+	mq_xact_join();
+	watches = MemoryContextAllocZero(mq_xact_context, topics * sizeof(Watch));
+	watch_count = topics;
 }
 
 static void
-watch(MqTopic *topic)
+leave_line(Watch *watch, MqSignal to_next)
 {
-	if (watched == topic)
+	if (watch->waiter)
+		mq_waiter_remove(&watch->topic->waiters, watch->waiter, to_next);
+	watch->waiter = NULL;
+}
+
+/* Cannot fail. */
+void
+mq_wait_end(bool will_pull)
+{
+	for (int i = 0; i < watch_count; i++)
+		leave_line(&watches[i], will_pull ? MQ_LOOK_SOON : MQ_LOOK_NOW);
+	if (watches)
+		pfree(watches);
+	watches = NULL;
+	watch_count = 0;
+}
+
+/* A transaction that has changed anything may see what no other does. */
+static uint64
+line_of(const MqLook *look)
+{
+	const char *name = look->group->broadcast ? look->consumer : "";
+	bool is_apart = mq_move_count() > 0 || mq_holder_so_far()->count > 0 ||
+					TransactionIdIsValid(GetTopTransactionIdIfAny());
+
+	return hash_bytes_extended((const unsigned char *) name, strlen(name),
+							   look->group->id + (is_apart ? mq_me() : 0));
+}
+
+/* Be in line for one of the topics, whose name may have come to mean another. */
+void
+mq_wait_watch(int index, const MqLook *look)
+{
+	Watch *watch = &watches[index];
+	uint64 line = line_of(look);
+
+	Assert(index < watch_count);
+	if (watch->waiter && watch->topic == look->topic && watch->line == line)
 		return;
-	mq_wait_end();
-	mq_xact_join();
-	watched = topic;
-	pg_atomic_write_u32(&mq_waiting_for[mq_me() - 1], topic->id);
-	pg_atomic_fetch_add_u32(&topic->waiters, 1);
+	leave_line(watch, MQ_LOOK_NOW);
+	*watch = (Watch){look->topic, line,
+					 mq_waiter_add(&look->topic->waiters, line)};
+}
+
+bool
+mq_wait_is_lookout(int index)
+{
+	return mq_waiter_is_lookout(&watches[index].topic->waiters,
+								watches[index].waiter);
 }
 
 static bool
-has_due_message(MqMember *member, TimestampTz now, TimestampTz *wake_at)
+is_due(MqLook *look, TimestampTz due_at, TimestampTz now)
 {
-	TimestampTz due = mq_pending_next_due(member->subscriber, now);
-
-	*wake_at = Min(*wake_at, due);
-	return due <= now;
+	look->due_at = Min(look->due_at, due_at);
+	return due_at <= now;
 }
 
-/* In place of the offset at which a pull would begin. */
-#define QUEUE_IS_BLOCKED (-1)
-#define QUEUE_HAS_DUE (-2)
-
-static int64
-look_at_queue(MqMember *member, bool ordered, int queue, TimestampTz now,
-			  TimestampTz *wake_at)
-{
-	MqBookmark shared = mq_bookmark_of(member->subscriber, queue);
-	TimestampTz due = DT_NOBEGIN;
-
-	/* A claimant who is only looking will wake nobody. */
-	if (shared.claimed_at != 0 && shared.claimed_by != mq_me())
-		return QUEUE_IS_BLOCKED;
-	if (ordered)
-		due = mq_pending_next_due_in(member->subscriber, mq_holder_so_far(),
-									 queue, &member->queues[queue].resume,
-									 now);
-	if (due == DT_NOBEGIN)
-		return mq_member_glance(member, queue);
-	if (due <= now)
-		return QUEUE_HAS_DUE;
-	*wake_at = Min(*wake_at, due);
-	return QUEUE_IS_BLOCKED;
-}
-
+/* Moves *from past what holds nothing for the group. */
 static bool
-has_new_message(MqTopic *topic, const MqGroup *group, int queue, int64 offset,
-				MqBarren *barren)
+finds_message(const MqLook *look, int queue, int64 *from, int64 to)
 {
 	MqJudge judge = {0};
 	MqCursor cursor;
 	MqMessage message;
 	bool found;
 
-	if (offset < barren->from || offset > barren->to)
-		*barren = (MqBarren){offset, offset};
-	if (barren->to >= mq_queue_end(topic, queue))
+	if (*from >= Min(to, mq_queue_end(look->topic, queue)))
 		return false;
-	if (mq_queue_end(topic, queue) > mq_queue_next(topic, queue))
-		mq_wait_for_topic(topic);
+	if (mq_queue_end(look->topic, queue) > mq_queue_next(look->topic, queue))
+		mq_wait_for_topic(look->topic);
 
 	/* What a later statement will see. */
 	judge.snapshot = RegisterSnapshot(GetLatestSnapshot());
-	mq_cursor_open(&cursor, topic, queue, barren->to, &group->filter, &judge);
+	mq_cursor_open(&cursor, look->topic, queue, *from, &look->group->filter,
+				   &judge);
+	cursor.end = Min(cursor.end, to);
 	cursor.is_for_pull = true;
 	found = mq_cursor_find(&cursor, &message);
-	barren->to = cursor.offset;
+	*from = cursor.offset;
 	UnregisterSnapshot(judge.snapshot);
 	return found;
 }
 
-/*
- * Whether a pull may find something now.  If not, the latch will be set when
- * that may have changed, unless by time: *wake_at is lowered for that.
- */
-bool
-mq_wait_look(MqTopic *topic, const MqGroup *group, const char *consumer,
-			 MqBarren *barren, TimestampTz *wake_at)
+/* Only the first free stretch is remembered: what is taken may come back. */
+static bool
+has_new_message(const MqLook *look, MqMember *member, int queue)
 {
-	MqMember *member = mq_group_member(topic, group, consumer);
-	TimestampTz now = GetCurrentTimestamp();
+	MqBarren *barren = &look->barren[queue];
+	int64 from = mq_member_glance(member, queue);
+	int64 end = PG_INT64_MAX;
 
-	watch(topic);
-	seen_wakeups = pg_atomic_read_u32(&topic->wakeups);
-	pg_memory_barrier();
-
-	/* Until its first pull it has no bookmark, and would miss what comes. */
-	if (group->broadcast && group->start_latest && !mq_member_exists(member))
+	if (from >= mq_queue_end(look->topic, queue))
+		return false;
+	if (!mq_member_is_alone(member, queue))
+		from = mq_first_free(member->subscriber, queue, from, &end);
+	if (from < barren->from || from > barren->to)
+		*barren = (MqBarren){from, from};
+	if (finds_message(look, queue, &barren->to, end))
 		return true;
-	if (!group->ordered && has_due_message(member, now, wake_at))
-		return true;
-	for (int q = 0; q < topic->head.queues; q++)
+	for (from = barren->to; from >= end;)
 	{
-		int64 offset = look_at_queue(member, group->ordered, q, now, wake_at);
-
-		if (offset == QUEUE_HAS_DUE ||
-			(offset >= 0 &&
-			 has_new_message(topic, group, q, offset, &barren[q])))
+		from = mq_first_free(member->subscriber, queue, end, &end);
+		if (finds_message(look, queue, &from, end))
 			return true;
 	}
 	return false;
 }
 
-/* Waiting for the ring may have used up the latch, hence the counter. */
+static bool
+look_at_queue(MqLook *look, MqMember *member, int queue, TimestampTz now)
+{
+	MqSubscriber *subscriber = member->subscriber;
+	MqBookmark shared = mq_bookmark_of(subscriber, queue);
+	TimestampTz first_due = DT_NOBEGIN;
+
+	/* A claimant who is only looking will wake nobody. */
+	if (shared.claimed_at != 0 && shared.claimed_by != mq_me())
+		return false;
+	if (look->group->ordered)
+		first_due = mq_pending_next_due_in(subscriber, mq_holder_so_far(),
+										   queue,
+										   &member->queues[queue].resume, now);
+	if (first_due != DT_NOBEGIN)
+		return is_due(look, first_due, now);
+	return mq_has_ready_key(subscriber, mq_holder_so_far(), queue, now) ||
+		   has_new_message(look, member, queue);
+}
+
+/* Whether a pull may find something now. */
+bool
+mq_wait_look(MqLook *look)
+{
+	const MqGroup *group = look->group;
+	MqMember *member = mq_group_member(look->topic, group, look->consumer);
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (group->paused)
+		return false;
+
+	/* Until its first pull it has no bookmark, and would miss what comes. */
+	if (group->broadcast && group->start_latest && !mq_member_exists(member))
+		return true;
+	if (!group->ordered &&
+		is_due(look, mq_pending_next_due(member->subscriber, now), now))
+		return true;
+	for (int q = 0; q < look->topic->head.queues; q++)
+		if (look_at_queue(look, member, q, now))
+			return true;
+	return false;
+}
+
+static MqSignal
+take_signals(void)
+{
+	MqSignal most = MQ_NO_SIGNAL;
+
+	for (int i = 0; i < watch_count; i++)
+	{
+		MqSignal signal = watches[i].waiter ?
+							  mq_waiter_take_signal(watches[i].waiter) :
+							  MQ_NO_SIGNAL;
+
+		most = Max(most, signal);
+	}
+	return most;
+}
+
+/* Until it is time to look again.  The latch is set for much else besides. */
 void
 mq_wait_sleep(TimestampTz until)
 {
 	TimestampTz now = GetCurrentTimestamp();
+	MqSignal signal;
 
 	until = Min(until, TimestampTzPlusMilliseconds(now, MAX_SLEEP_MS));
-	if (!watched || pg_atomic_read_u32(&watched->wakeups) == seen_wakeups)
+	while ((signal = take_signals()) != MQ_LOOK_NOW && now < until)
+	{
+		if (signal == MQ_LOOK_SOON)
+			until = Min(until, TimestampTzPlusMilliseconds(now, GRACE_MS));
 		mq_client_sleep(TimestampDifferenceMilliseconds(now, until),
 						mq_wait_event(MQ_WAIT_MESSAGE));
+		CHECK_FOR_INTERRUPTS();
+		now = GetCurrentTimestamp();
+	}
 	CHECK_FOR_INTERRUPTS();
 }

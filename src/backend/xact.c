@@ -110,7 +110,7 @@ bool
 mq_xact_has_waiters(void)
 {
 	for (int i = 0; i < state.changed.count; i++)
-		if (pg_atomic_read_u32(&state.changed.topics[i]->waiters) > 0)
+		if (mq_has_waiters(&state.changed.topics[i]->waiters))
 			return true;
 	return false;
 }

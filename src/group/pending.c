@@ -5,24 +5,11 @@
  * The set is an index of the topic's pending queue, loaded when the store
  * opens and kept current by those who commit.  It exists on a primary only.
  * The group is pinned, and each function takes its lock for itself.
- *
- * To change a message, a transaction holds its entry as it would a row:
- *
- * 1. It takes a hold, and keeps the change to itself.  Others see the entry as
- *	  committed, and leave it alone.
- * 2. Whoever wants the same message by its id waits for the holder's xid, and
- *	  looks again.  A pull has no xid to wait for until it announces its
- *	  commit: that lease is nobody else's so far.
- * 3. After the commit it publishes the change; after a rollback it lets go.
- *	  Neither can fail, and both come before the xid's lock is released.
- *
- * A crash leaves nothing of this: the pending queue is the truth.
+ * holder.c says how a transaction changes a message.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "miscadmin.h"
-#include "storage/lmgr.h"
 #include "utils/timestamp.h"
 
 #include "group/offset_bits.h"
@@ -30,120 +17,14 @@
 #include "group/pending.h"
 #include "settings.h"
 
-/* A long job lets others have the lock after so many entries. */
-#define STEPS_PER_LOCK 256
-
 static const MqPendingState lanes[] = {MQ_LEASED, MQ_RETRYING, MQ_DEAD};
-
-/* Take the lock, with every lease that has run out in its new lane. */
-static MqPendingSet *
-lock_at(MqSubscriber *group, TimestampTz now)
-{
-	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	for (int step = 1; mq_set_end_lease(&group->pending, now); step++)
-	{
-		if (step % STEPS_PER_LOCK != 0)
-			continue;
-		LWLockRelease(&group->lock);
-		CHECK_FOR_INTERRUPTS();
-		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	}
-	return &group->pending;
-}
-
-static bool
-is_own(const MqPending *entry, const MqHolder *holder)
-{
-	return holder && entry->holder != 0 && entry->holder == holder->process;
-}
-
-static bool
-is_anothers(const MqPending *entry, const MqHolder *holder)
-{
-	return entry->holder != 0 && !is_own(entry, holder);
-}
-
-/* An entry as a holder sees it. */
-static MqChange
-view_of(const MqPending *entry, const MqHolder *holder)
-{
-	MqChange view;
-
-	if (!is_own(entry, holder))
-		return (MqChange){.delivery = entry->delivery};
-	view = holder->holds[entry->hold - 1].change;
-	if (view.from_commit_us != 0)
-		view.delivery.due_at = GetCurrentTimestamp() + view.from_commit_us;
-	return view;
-}
-
-/* Comes before the lock: after this, one hold cannot fail. */
-static void
-make_room(MqHolder *holder)
-{
-	size_t capacity = Max(2 * (size_t) holder->capacity, 16);
-
-	CHECK_FOR_INTERRUPTS();
-	if (holder->count < holder->capacity)
-		return;
-	holder->holds =
-		holder->holds ?
-			repalloc_huge(holder->holds, capacity * sizeof(MqHold)) :
-			MemoryContextAlloc(holder->context, capacity * sizeof(MqHold));
-	holder->capacity = capacity;
-}
-
-/* What others can wait for.  Comes before the lock. */
-static TransactionId
-xid_of(MqHolder *holder)
-{
-	holder->took_xid |= !TransactionIdIsValid(GetTopTransactionIdIfAny());
-	return GetCurrentTransactionId();
-}
-
-static MqChange *
-take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
-		  TransactionId xid)
-{
-	MqHold *hold = &holder->holds[holder->count];
-
-	Assert(LWLockHeldByMeInMode(&group->lock, LW_EXCLUSIVE));
-	Assert(holder->count < holder->capacity && !is_anothers(entry, holder));
-	*hold = (MqHold){.group = group,
-					 .entry = entry,
-					 .replaces = entry->holder != 0 ? entry->hold : 0,
-					 .old_xid = entry->holder_xid,
-					 .change = view_of(entry, holder),
-					 .old_place = entry->place};
-	if (hold->replaces == 0)
-		mq_set_hold(&group->pending, entry, holder->process);
-	else
-	{
-		holder->holds[hold->replaces - 1].replaced = true;
-		group->pending.arrivals++;
-	}
-	entry->hold = ++holder->count;
-	if (!TransactionIdIsValid(entry->holder_xid))
-		entry->holder_xid = xid;
-	return &hold->change;
-}
-
-/* Release the lock, and wait for a rival if there is one. */
-static bool
-unlock_and_wait(MqSubscriber *group, TransactionId rival)
-{
-	LWLockRelease(&group->lock);
-	if (TransactionIdIsValid(rival))
-		XactLockTableWait(rival, NULL, NULL, XLTW_None);
-	return TransactionIdIsValid(rival);
-}
 
 /* A message that is in some state.  May wait, like an UPDATE. */
 MqChange *
 mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 				   MqPendingState state, int64 attempt)
 {
-	TransactionId xid = xid_of(holder);
+	TransactionId xid = mq_holder_xid(holder);
 	TransactionId rival;
 	MqChange *change = NULL;
 
@@ -151,24 +32,24 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 	{
 		MqPending *entry;
 
-		make_room(holder);
+		mq_holder_prepare(holder);
 		rival = InvalidTransactionId;
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 		for (entry = mq_set_first_with_id(&group->pending, id, NULL); entry;
 			 entry = mq_set_next_with_id(&group->pending, entry))
 		{
-			MqDelivery view = view_of(entry, holder).delivery;
+			MqDelivery view = mq_view_of(entry, holder).delivery;
 
-			if (is_anothers(entry, holder))
+			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
 			else if (mq_delivery_state(&view, GetCurrentTimestamp()) ==
 						 state &&
 					 (attempt == MQ_ANY_ATTEMPT || attempt == view.attempt))
-				change = take_hold(group, holder, entry, xid);
+				change = mq_take_hold(group, holder, entry, xid);
 			if (change || TransactionIdIsValid(rival))
 				break;
 		}
-	} while (unlock_and_wait(group, rival));
+	} while (mq_unlock_and_wait(group, rival));
 	return change;
 }
 
@@ -176,7 +57,8 @@ static MqChange *
 hold_for_pull(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 			  TimestampTz now)
 {
-	MqChange *change = take_hold(group, holder, entry, InvalidTransactionId);
+	MqChange *change = mq_take_hold(group, holder, entry,
+									InvalidTransactionId);
 
 	mq_set_note_pull(&group->pending, entry);
 	change->delivery = mq_delivery_at(change->delivery, now);
@@ -185,16 +67,29 @@ hold_for_pull(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 
 /* The retry, or expired lease, that has been due for longest. */
 MqChange *
-mq_pending_hold_due(MqSubscriber *group, MqHolder *holder, TimestampTz now)
+mq_pending_hold_due(MqSubscriber *group, MqHolder *holder, bool by_key,
+					TimestampTz now)
 {
 	MqChange *change = NULL;
-	MqPending *entry;
+	bool is_due;
 
-	make_room(holder);
-	entry = mq_set_first_due(lock_at(group, now), MQ_RETRYING);
-	if (entry && entry->delivery.due_at <= now)
-		change = hold_for_pull(group, holder, entry, now);
-	LWLockRelease(&group->lock);
+	do
+	{
+		MqPendingSet *set;
+		MqPending *entry;
+
+		mq_holder_prepare(holder);
+		set = mq_group_lock_at(group, now);
+		entry = mq_set_first_due(set, MQ_RETRYING);
+		is_due = entry && entry->delivery.due_at <= now;
+		if (is_due && by_key &&
+			mq_key_is_out(set, holder, mq_key_of(&entry->delivery),
+						  entry->delivery.address.offset, now))
+			mq_set_put_behind(set, entry, true);
+		else if (is_due)
+			change = hold_for_pull(group, holder, entry, now);
+		LWLockRelease(&group->lock);
+	} while (is_due && !change);
 	return change;
 }
 
@@ -254,10 +149,10 @@ first_in_order(const MqPendingSet *set, const MqHolder *holder,
 	while ((entry = merge_next(set, &merge)) &&
 		   entry->delivery.address.queue == after.queue)
 	{
-		MqDelivery view = view_of(entry, holder).delivery;
+		MqDelivery view = mq_view_of(entry, holder).delivery;
 		MqPendingState state = mq_delivery_state(&view, now);
 
-		if (!is_own(entry, holder) || state == MQ_LEASED ||
+		if (!mq_is_own(entry, holder) || state == MQ_LEASED ||
 			state == MQ_RETRYING)
 			return entry;
 		if (is_from_start)
@@ -278,8 +173,9 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 	MqChange *change = NULL;
 	MqPending *entry;
 
-	make_room(holder);
-	entry = first_in_order(lock_at(group, now), holder, *after, resume, now);
+	mq_holder_prepare(holder);
+	entry = first_in_order(mq_group_lock_at(group, now), holder, *after,
+						   resume, now);
 	*is_blocked = entry &&
 				  (entry->holder != 0 || entry->delivery.due_at > now);
 	if (entry && !*is_blocked)
@@ -291,100 +187,71 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 	return change;
 }
 
+/* The next entry that a nack looks at, behind one that the holder has. */
+static MqPending *
+next_behind(const MqPendingSet *set, const MqPending *entry, bool by_key)
+{
+	const MqAddress *address = &entry->delivery.address;
+	MqPending *next = by_key ?
+						  mq_set_next_in_key(set, entry) :
+						  mq_set_first_in_lane(set, MQ_LEASED, address->queue,
+											   address->offset + 1);
+
+	return next && next->delivery.address.queue == address->queue ? next :
+																	NULL;
+}
+
 /*
- * The next running lease in the same queue, which *after then names.  May
- * wait.  It stops at one that the holder has handed back, since all behind
- * that went back with it.
+ * The next message that is out behind the one held last, in its queue or with
+ * its key.  May wait.  It stops at one that has been handed back, since all
+ * behind that went back with it.
  */
 MqChange *
-mq_pending_hold_later_lease(MqSubscriber *group, MqHolder *holder,
-							MqAddress *after)
+mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 {
-	TransactionId xid = xid_of(holder);
+	const MqPending *last = holder->holds[holder->count - 1].entry;
+	TransactionId xid = mq_holder_xid(holder);
 	TransactionId rival;
 	MqChange *change = NULL;
 
 	do
 	{
 		TimestampTz now = GetCurrentTimestamp();
-		MqPending *entry;
+		const MqPendingSet *set;
 
-		make_room(holder);
+		mq_holder_prepare(holder);
 		rival = InvalidTransactionId;
-		for (entry = mq_set_first_in_lane(lock_at(group, now), MQ_LEASED,
-										  after->queue, after->offset + 1);
-			 entry && entry->delivery.address.queue == after->queue;
-			 entry = mq_set_next_in_lane(&group->pending, entry))
+		set = mq_group_lock_at(group, now);
+		for (MqPending *entry = next_behind(set, last, by_key); entry;
+			 entry = next_behind(set, entry, by_key))
 		{
-			MqChange view = view_of(entry, holder);
+			MqChange view = mq_view_of(entry, holder);
 
-			if (is_anothers(entry, holder))
+			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
 			else if (view.was_nacked || view.delivery.state == MQ_RETRYING)
 				break;
-			else if (mq_delivery_state(&view.delivery, now) == MQ_LEASED)
-				change = take_hold(group, holder, entry, xid);
+			else if (mq_delivery_state(&view.delivery, now) == MQ_LEASED ||
+					 (by_key && view.was_pulled))
+				change = mq_take_hold(group, holder, entry, xid);
 			if (change || TransactionIdIsValid(rival))
 				break;
 		}
-	} while (unlock_and_wait(group, rival));
-	if (change)
-		*after = change->delivery.address;
+	} while (mq_unlock_and_wait(group, rival));
 	return change;
 }
 
-/* The holder's own entry for a message, or NULL.  Needs the lock. */
-static MqPending *
-find_own(const MqPendingSet *set, const MqHolder *holder,
-		 const MqDelivery *delivery)
-{
-	MqPending *entry = mq_set_first_with_id(set, &delivery->id,
-											&delivery->address);
-
-	for (; entry && mq_address_compare(&entry->delivery.address,
-									   &delivery->address) == 0;
-		 entry = mq_set_next_with_id(set, entry))
-		if (is_own(entry, holder))
-			return entry;
-	return NULL;
-}
-
-/*
- * A message that the holder has pulled, whether or not it was pending.  NULL
- * if it was not, and has expired: the worker raises min_offset before it looks
- * for pending messages to keep, so under the lock one sees the other.
- */
+/* A message that the holder has pulled: see mq_hold_pulled(). */
 MqChange *
 mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 						const MqDelivery *delivery,
 						pg_atomic_uint64 *min_offset)
 {
-	MqPendingSet *set = &group->pending;
-	MqChange *change = NULL;
-	MqPending *entry;
+	MqChange *change;
 
-	make_room(holder);
+	mq_holder_prepare(holder);
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = find_own(set, holder, delivery);
-	if (!entry && set->total >= mq_max_pending)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "a group cannot have more than %d leased, retrying and dead messages",
-				 mq_max_pending),
-			 errhint(
-				 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard(), or raise mqstore.max_pending.")));
-	if (!entry &&
-		delivery->address.offset >= (int64) pg_atomic_read_u64(min_offset))
-		entry = mq_set_add(set, delivery, MQ_MAY_REFUSE);
-	if (entry)
-	{
-		change = take_hold(group, holder, entry, InvalidTransactionId);
-		mq_set_note_pull(set, entry);
-		*change = (MqChange){.delivery = *delivery};
-		change->delivery.address = entry->delivery.address;
-	}
+	change = mq_hold_pulled(group, holder, delivery, min_offset, false);
 	LWLockRelease(&group->lock);
 	return change;
 }
@@ -397,19 +264,19 @@ forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
 
 	do
 	{
-		make_room(holder);
+		mq_holder_prepare(holder);
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 		entry = entry ?
 					mq_set_next_in_lane(&group->pending, entry) :
 					mq_set_first_in_lane(&group->pending, lane, queue, offset);
-		while (entry && is_anothers(entry, holder))
+		while (entry && mq_is_anothers(entry, holder))
 			entry = mq_set_next_in_lane(&group->pending, entry);
 		if (entry && entry->delivery.address.queue != queue)
 			entry = NULL;
 		if (entry)
 		{
-			MqChange *change = take_hold(group, holder, entry,
-										 InvalidTransactionId);
+			MqChange *change = mq_take_hold(group, holder, entry,
+											InvalidTransactionId);
 
 			*change = (MqChange){.delivery = change->delivery};
 			change->delivery.state = MQ_NOT_PENDING;
@@ -444,8 +311,8 @@ next_to_remove(const MqPendingSet *set, const MqHolder *holder,
 		   entry->delivery.address.queue == after->queue &&
 		   entry->delivery.address.offset < first + MQ_WORD_OFFSETS)
 		if ((bits & mq_offset_bit(entry->delivery.address.offset)) &&
-			(!is_own(entry, holder) ||
-			 view_of(entry, holder).delivery.state != MQ_NOT_PENDING))
+			(!mq_is_own(entry, holder) ||
+			 mq_view_of(entry, holder).delivery.state != MQ_NOT_PENDING))
 			return entry;
 	return NULL;
 }
@@ -467,15 +334,15 @@ mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 		VirtualTransactionId puller;
 		MqPending *entry;
 
-		make_room(holder);
+		mq_holder_prepare(holder);
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 		entry = next_to_remove(&group->pending, holder, &after, first, bits);
 		if (!entry)
 			break;
 		after.offset = entry->delivery.address.offset - 1;
-		if (!is_anothers(entry, holder))
+		if (!mq_is_anothers(entry, holder))
 		{
-			MqChange *change = take_hold(group, holder, entry, xid);
+			MqChange *change = mq_take_hold(group, holder, entry, xid);
 
 			*change = (MqChange){.delivery = change->delivery};
 			change->delivery.state = MQ_NOT_PENDING;
@@ -483,62 +350,11 @@ mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 			continue;
 		}
 		puller = mq_transaction_of(entry->holder);
-		if (!unlock_and_wait(group, entry->holder_xid))
+		if (!mq_unlock_and_wait(group, entry->holder_xid))
 			mq_wait_for_transaction(puller);
 	}
 	LWLockRelease(&group->lock);
 	return holder->count - before;
-}
-
-/* Others can learn of a lease from the commit, before it is published. */
-void
-mq_pending_announce(const MqHold *hold, TransactionId xid)
-{
-	LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-	hold->entry->holder_xid = xid;
-	LWLockRelease(&hold->group->lock);
-}
-
-/* After the commit. */
-void
-mq_pending_publish(MqHolder *holder)
-{
-	for (int i = 0; i < holder->count; i++)
-	{
-		const MqHold *hold = &holder->holds[i];
-
-		if (hold->replaced)
-			continue;
-		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-		Assert(is_own(hold->entry, holder) && hold->entry->hold == i + 1);
-		hold->entry->place = hold->new_place;
-		mq_set_release(&hold->group->pending, hold->entry,
-					   &hold->change.delivery);
-		LWLockRelease(&hold->group->lock);
-	}
-	holder->count = 0;
-}
-
-/* Undo all holds but the first so many. */
-void
-mq_pending_roll_back(MqHolder *holder, int count)
-{
-	for (; holder->count > count; holder->count--)
-	{
-		const MqHold *hold = &holder->holds[holder->count - 1];
-		MqPending *entry = hold->entry;
-
-		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-		Assert(is_own(entry, holder) && entry->hold == holder->count);
-		hold->group->pending.arrivals++;
-		entry->hold = hold->replaces;
-		entry->holder_xid = hold->old_xid;
-		if (hold->replaces != 0)
-			holder->holds[hold->replaces - 1].replaced = false;
-		else
-			mq_set_release(&hold->group->pending, entry, &entry->delivery);
-		LWLockRelease(&hold->group->lock);
-	}
 }
 
 /* Call before anything that depends on the group's pending messages. */
@@ -568,7 +384,8 @@ mq_pending_total(const MqSubscriber *group)
 bool
 mq_pending_is_full(const MqSubscriber *group)
 {
-	return mq_pending_total(group) >= mq_max_pending ||
+	return mq_pending_total(group) - group->pending.transient >=
+			   mq_max_pending ||
 		   !mq_area_has_room(MQ_SHARE_PENDING,
 							 mq_area_cost(sizeof(MqPending)));
 }
@@ -583,7 +400,7 @@ mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
 	if (holder->count == 0)
 		return NULL;
 	LWLockAcquire(&group->lock, LW_SHARED);
-	entry = find_own(&group->pending, holder, delivery);
+	entry = mq_find_own(&group->pending, holder, delivery);
 	LWLockRelease(&group->lock);
 	return entry ? &holder->holds[entry->hold - 1].change : NULL;
 }
@@ -592,7 +409,7 @@ mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
 TimestampTz
 mq_pending_next_due(MqSubscriber *group, TimestampTz now)
 {
-	const MqPendingSet *set = lock_at(group, now);
+	const MqPendingSet *set = mq_group_lock_at(group, now);
 	const MqPending *lease = mq_set_first_due(set, MQ_LEASED);
 	const MqPending *retry = mq_set_first_due(set, MQ_RETRYING);
 	TimestampTz due = Min(lease ? lease->delivery.due_at : DT_NOEND,
@@ -615,7 +432,7 @@ mq_pending_next_due_in(MqSubscriber *group, const MqHolder *holder, int queue,
 
 	if (mq_pending_total(group) == 0)
 		return due;
-	entry = first_in_order(lock_at(group, now), holder,
+	entry = first_in_order(mq_group_lock_at(group, now), holder,
 						   (MqAddress){.queue = queue, .offset = -1}, resume,
 						   now);
 	if (entry)
@@ -648,7 +465,8 @@ mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
 {
 	MqPendingCounts result;
 
-	memcpy(result.counts, lock_at(group, now)->counts, sizeof(result.counts));
+	memcpy(result.counts, mq_group_lock_at(group, now)->counts,
+		   sizeof(result.counts));
 	LWLockRelease(&group->lock);
 
 	/* Nobody else changes an entry that we hold. */
@@ -659,7 +477,7 @@ mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
 
 		if (hold->group != group || hold->replaced)
 			continue;
-		view = view_of(hold->entry, holder).delivery;
+		view = mq_view_of(hold->entry, holder).delivery;
 		result.counts[hold->entry->counted_as]--;
 		result.counts[mq_delivery_state(&view, now)]++;
 	}
@@ -670,10 +488,10 @@ mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
 static MqPendingInfo
 describe(const MqPending *entry, const MqHolder *holder)
 {
-	MqChange view = view_of(entry, holder);
+	MqChange view = mq_view_of(entry, holder);
 
 	return (MqPendingInfo){view.delivery, entry->place, entry->holder,
-						   is_own(entry, holder), view.reason};
+						   mq_is_own(entry, holder), view.note};
 }
 
 /*
@@ -685,7 +503,7 @@ int
 mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 				MqAddress *after, MqPendingInfo *infos, int max)
 {
-	const MqPendingSet *set = lock_at(group, GetCurrentTimestamp());
+	const MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
 	Merge merge = merge_lanes(set, after,
 							  !only_dead || (holder && holder->count > 0),
 							  true);
@@ -724,7 +542,7 @@ match_id(const MqSubscriber *group, void *argument)
 
 		match->group = group->durable.group;
 		match->info = describe(entry, search->holder);
-		if (is_anothers(entry, search->holder))
+		if (mq_is_anothers(entry, search->holder))
 			match->rival = entry->holder_xid;
 		search->matches = lappend(search->matches, match);
 	}

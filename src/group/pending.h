@@ -7,42 +7,9 @@
 
 #include "nodes/pg_list.h"
 
-#include "group/subscriber.h"
+#include "group/holder.h"
 
 #define MQ_ANY_ATTEMPT 0
-
-/* What a pending message is to become. */
-typedef struct MqChange
-{
-	MqDelivery delivery;
-	int64 from_commit_us; /* if not 0, due no sooner after the commit */
-	const char *reason;	  /* lasts the transaction; NULL for none */
-	bool was_nacked;	  /* by this transaction */
-} MqChange;
-
-/* Holds are numbered from 1, and each links to the one it replaces. */
-typedef struct MqHold
-{
-	MqSubscriber *group;
-	MqPending *entry;
-	int replaces;
-	bool replaced;
-	TransactionId old_xid;
-	MqChange change;
-	MqPendingPlace old_place;
-	MqPendingPlace new_place; /* filled in by whoever logs the change */
-} MqHold;
-
-/* One transaction's holds. */
-typedef struct MqHolder
-{
-	int32 process; /* its number + 1 */
-	MemoryContext context;
-	MqHold *holds;
-	int count;
-	int capacity;
-	bool took_xid; /* the transaction had none until a hold needed one */
-} MqHolder;
 
 /* Lets a transaction's later pulls skip what its earlier ones finished. */
 typedef struct MqResume
@@ -58,7 +25,7 @@ typedef struct MqPendingInfo
 	MqPendingPlace place;
 	int32 holder;
 	bool is_own;
-	const char *reason; /* if it is, in place of the record's */
+	MqDeliveryNote note; /* if it is, in place of the record's */
 } MqPendingInfo;
 
 typedef struct MqPendingMatch
@@ -82,14 +49,13 @@ extern MqChange *mq_pending_hold_id(MqSubscriber *group, MqHolder *holder,
 									const pg_uuid_t *id, MqPendingState state,
 									int64 attempt);
 extern MqChange *mq_pending_hold_due(MqSubscriber *group, MqHolder *holder,
-									 TimestampTz now);
+									 bool by_key, TimestampTz now);
 extern MqChange *mq_pending_hold_in_order(MqSubscriber *group,
 										  MqHolder *holder, MqAddress *after,
 										  MqResume *resume, TimestampTz now,
 										  bool *is_blocked);
-extern MqChange *mq_pending_hold_later_lease(MqSubscriber *group,
-											 MqHolder *holder,
-											 MqAddress *after);
+extern MqChange *mq_pending_hold_follower(MqSubscriber *group,
+										  MqHolder *holder, bool by_key);
 extern MqChange *mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 										 const MqDelivery *delivery,
 										 pg_atomic_uint64 *min_offset);
@@ -97,10 +63,6 @@ extern void mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 							  const int64 *from_offsets);
 extern int mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 							 int64 first, uint64 bits);
-
-extern void mq_pending_announce(const MqHold *hold, TransactionId xid);
-extern void mq_pending_publish(MqHolder *holder);
-extern void mq_pending_roll_back(MqHolder *holder, int count);
 
 /* These only look.  The holder may be NULL. */
 extern void mq_pending_require(const MqSubscriber *group);

@@ -8,7 +8,7 @@
 #ifndef MQ_PENDING_SET_H
 #define MQ_PENDING_SET_H
 
-#include "shmem/tree.h"
+#include "group/parked.h"
 #include "store/delivery.h"
 
 typedef struct MqPending
@@ -22,12 +22,15 @@ typedef struct MqPending
 	TransactionId holder_xid; /* set once the holder is worth waiting for */
 
 	/* MqPendingStates, but never MQ_LEASED_LAST. */
-	uint8 counted_as; /* its state when that was last looked at */
-	uint8 lane;		  /* the same, but MQ_LEASED while in an open pull */
+	uint8 counted_as;  /* its state when that was last looked at */
+	uint8 lane;		   /* the same, but MQ_LEASED while in an open pull */
+	bool is_behind;	   /* a retry that was found to wait for its key */
+	bool is_transient; /* only keeps its key while a pull is open */
 
 	MqTreeLinks by_id;
 	MqTreeLinks by_address;
 	MqTreeLinks by_due;
+	MqTreeLinks by_key;
 } MqPending;
 
 typedef struct MqPendingSet
@@ -35,7 +38,11 @@ typedef struct MqPendingSet
 	MqTree by_id;
 	MqTree by_address; /* within each lane */
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
+	MqTree by_key;	   /* those with one, but for the dead */
+	MqParked parked;
 	int64 total;
+	int64 transient;
+	int64 behind;
 	int64 counts[MQ_PENDING_STATES];
 
 	/* Grows whenever a message may have come to be first in its queue. */
@@ -52,6 +59,9 @@ extern void mq_set_note_pull(MqPendingSet *set, MqPending *entry);
 extern void mq_set_release(MqPendingSet *set, MqPending *entry,
 						   const MqDelivery *delivery);
 extern bool mq_set_end_lease(MqPendingSet *set, TimestampTz now);
+extern void mq_set_put_behind(MqPendingSet *set, MqPending *entry,
+							  bool is_behind);
+extern void mq_set_wake_key(MqPendingSet *set, const MqPending *entry);
 extern bool mq_set_free(MqPendingSet *set, int *budget);
 
 extern MqPending *mq_set_first_with_id(const MqPendingSet *set,
@@ -66,5 +76,16 @@ extern MqPending *mq_set_next_in_lane(const MqPendingSet *set,
 									  const MqPending *entry);
 extern MqPending *mq_set_first_due(const MqPendingSet *set,
 								   MqPendingState lane);
+extern MqPending *mq_set_first_behind(const MqPendingSet *set);
+extern MqPending *mq_set_before_in_key(const MqPendingSet *set, MqOrderKey key,
+									   int64 offset);
+extern MqPending *mq_set_next_in_key(const MqPendingSet *set,
+									 const MqPending *entry);
+
+static inline MqOrderKey
+mq_key_of(const MqDelivery *delivery)
+{
+	return (MqOrderKey){delivery->key_hash, delivery->address.queue};
+}
 
 #endif

@@ -98,10 +98,23 @@ add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
 	return subscriber;
 }
 
+/* Free up to *budget blocks of it; true once all are gone. */
+static bool
+free_contents(MqSubscriber *subscriber, int *budget)
+{
+	for (int q = 0; q < subscriber->queues; q++)
+		if (!mq_ahead_free(&subscriber->bookmarks[q].ahead, budget))
+			return false;
+	return mq_set_free(&subscriber->pending, budget);
+}
+
 static void
 release_memory(MqSubscriber *subscriber)
 {
+	int budget = PG_INT32_MAX;
+
 	Assert(subscriber->pending.total == 0);
+	(void) free_contents(subscriber, &budget);
 	mq_area_free(share_of(subscriber->durable.consumer), subscriber,
 				 mq_subscriber_size(subscriber->queues));
 }
@@ -269,21 +282,31 @@ drop_with_group(void *item, void *version)
 static void
 move(MqSubscriber *subscriber, const MqOp *op, uint64 version)
 {
-	MqBookmarkImage *bookmark = &subscriber->bookmarks[op->queue].durable;
+	MqBookmark *bookmark = &subscriber->bookmarks[op->queue];
+	MqBookmarkImage *durable = &bookmark->durable;
 
 	set_existence(subscriber, true, version);
-	if (version <= bookmark->version)
+	if (version <= durable->version)
 		return;
-
-	/* Made without a claim, so it must not outrank the claimant's progress. */
-	if (op->kind == MQ_OP_ADVANCE)
+	if (op->kind == MQ_OP_BOOKMARK)
 	{
-		bookmark->offset = Max(bookmark->offset, op->offset);
+		*durable = (MqBookmarkImage){op->offset, version, op->value,
+									 durable->last_pull_at};
+		mq_ahead_reset(&bookmark->ahead);
 		return;
 	}
-	bookmark->offset = op->offset;
-	bookmark->missed = op->value;
-	bookmark->version = version;
+
+	/* The others need no claim, so they only add, and outrank nothing. */
+	if (op->kind == MQ_OP_MISS)
+		durable->missed += mq_bookmark_missing(bookmark, op->offset);
+	if (op->kind != MQ_OP_PASS)
+	{
+		mq_ahead_pass(&bookmark->ahead, &durable->offset, 0, op->offset);
+		return;
+	}
+	mq_ahead_pass(&bookmark->ahead, &durable->offset, op->offset,
+				  op->offset + op->value);
+	durable->version = Max(durable->version, 1);
 }
 
 static void
@@ -344,13 +367,16 @@ excuse_one(void *item, void *argument)
 {
 	MqSubscriber *subscriber = item;
 	const Excusing *excusing = argument;
+	MqAhead *ahead = &subscriber->bookmarks[excusing->queue].ahead;
 	MqBookmarkImage *bookmark =
 		&subscriber->bookmarks[excusing->queue].durable;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
 	if (bookmark->version != 0 && bookmark->offset < excusing->end)
-		bookmark->offset += excusing->excuser(bookmark->offset,
-											  excusing->argument);
+		mq_ahead_pass(ahead, &bookmark->offset, 0,
+					  bookmark->offset +
+						  excusing->excuser(bookmark->offset,
+											excusing->argument));
 	LWLockRelease(&subscriber->lock);
 }
 
@@ -429,6 +455,23 @@ typedef struct Capture
 } Capture;
 
 static void
+capture_passed(const MqSubscriber *subscriber, StringInfo buffer)
+{
+	int start = -1;
+
+	for (int q = 0; q < subscriber->queues; q++)
+	{
+		if (mq_ahead_is_empty(&subscriber->bookmarks[q].ahead))
+			continue;
+		if (start < 0)
+			start = mq_section_begin(buffer, MQ_SECTION_PASSED);
+		mq_ahead_capture(&subscriber->bookmarks[q].ahead, q, buffer);
+	}
+	if (start >= 0)
+		mq_section_end(buffer, start);
+}
+
+static void
 capture_one(const MqSubscriber *subscriber, void *argument)
 {
 	Capture *capture = argument;
@@ -445,6 +488,7 @@ capture_one(const MqSubscriber *subscriber, void *argument)
 							   (const char *) &subscriber->bookmarks[q]
 								   .durable,
 							   sizeof(MqBookmarkImage));
+	capture_passed(subscriber, buffer);
 	mq_section_end(buffer, start);
 	capture->count++;
 }
@@ -467,7 +511,7 @@ mq_subscribers_free(MqSubscribers *all, int *budget)
 	{
 		MqSubscriber *subscriber = mq_tree_dismantle(&all->tree, &by_name);
 
-		if (mq_set_free(&subscriber->pending, budget))
+		if (free_contents(subscriber, budget))
 			release_memory(subscriber);
 		else
 		{
@@ -492,11 +536,17 @@ mq_subscribers_restore(MqSubscribers *all, const MqTopicImage *image)
 	{
 		MqSubscriber *subscriber = add(all, from->group, from->consumer,
 									   MQ_IS_LOGGED);
+		const MqPassedImage *passed =
+			mq_section_find(mq_subscriber_sections(image, from),
+							MQ_SECTION_PASSED);
 
 		subscriber->durable = *from;
 		subscriber->exists = true;
 		for (int q = 0; q < all->queues; q++)
 			subscriber->bookmarks[q].durable = mq_image_bookmarks(from)[q];
+		for (size_t i = 0; i < mq_section_size(passed) / sizeof(*passed); i++)
+			mq_ahead_restore(&subscriber->bookmarks[passed[i].queue].ahead,
+							 &passed[i]);
 	}
 	LWLockRelease(&all->lock);
 }

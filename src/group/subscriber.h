@@ -7,6 +7,7 @@
 
 #include "storage/lwlock.h"
 
+#include "group/ahead.h"
 #include "group/pending_set.h"
 #include "store/image.h"
 
@@ -16,6 +17,7 @@ typedef struct MqBookmark
 	MqBookmarkImage durable;
 	int32 claimed_by;		/* process number + 1, or 0 */
 	TimestampTz claimed_at; /* 0 while the claimant is only looking */
+	MqAhead ahead;
 } MqBookmark;
 
 typedef struct MqSubscriber
@@ -93,6 +95,18 @@ static inline int64
 mq_bookmark_behind(const MqBookmarkImage *bookmark, int64 min_offset)
 {
 	return bookmark->version != 0 ? Max(min_offset - bookmark->offset, 0) : 0;
+}
+
+/* The same as committed, less what was passed out of turn.  Needs the lock. */
+static inline int64
+mq_bookmark_missing(const MqBookmark *bookmark, int64 min_offset)
+{
+	int64 behind = mq_bookmark_behind(&bookmark->durable, min_offset);
+
+	return behind > 0 ?
+			   behind - mq_ahead_count(&bookmark->ahead,
+									   bookmark->durable.offset, min_offset) :
+			   0;
 }
 
 #endif

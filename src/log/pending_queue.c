@@ -72,19 +72,30 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 	return all;
 }
 
+static const char *
+copy_of(const char *text, size_t length)
+{
+	return text ? pnstrdup(text, length) : NULL;
+}
+
 /* From its record, which has been applied.  False with damage. */
 bool
-mq_pending_read_reason(const MqPendingInfo *info, const char **reason,
-					   MqDamage *damage)
+mq_pending_read_note(const MqPendingInfo *info, MqDeliveryNote *note,
+					 MqDamage *damage)
 {
 	const MqRecord *record;
+	const char *text;
 	size_t length;
 
-	*reason = NULL;
-	if (!info->delivery.has_reason)
+	*note = (MqDeliveryNote){0};
+	if (!info->delivery.has_reason && !info->delivery.has_consumer)
 		return true;
 	record = mq_commitlog_read(info->place.position, damage);
-	if (record && (*reason = mq_record_reason(record, &length)))
-		*reason = pnstrdup(*reason, length);
-	return record != NULL;
+	if (!record)
+		return false;
+	text = mq_record_reason(record, &length);
+	note->reason = copy_of(text, length);
+	text = mq_record_consumer(record, &length);
+	note->consumer = copy_of(text, length);
+	return true;
 }

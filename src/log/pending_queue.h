@@ -15,7 +15,7 @@ typedef struct MqStoredPending
 } MqStoredPending;
 
 extern MqStoredPending *mq_pending_read_all(MqTopic *topic, size_t *count);
-extern bool mq_pending_read_reason(const MqPendingInfo *info,
-								   const char **reason, MqDamage *damage);
+extern bool mq_pending_read_note(const MqPendingInfo *info,
+								 MqDeliveryNote *note, MqDamage *damage);
 
 #endif

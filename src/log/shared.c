@@ -18,7 +18,6 @@
 
 MqShared *mq_shared;
 char *mq_ring;
-pg_atomic_uint32 *mq_waiting_for;
 NameData *mq_consumer_labels;
 
 static uint64 known_file_generation;
@@ -29,7 +28,7 @@ static Size
 shared_size(void)
 {
 	return CACHELINEALIGN(sizeof(MqShared)) + MQ_RING_BYTES + mq_area_size() +
-		   MaxBackends * (sizeof(NameData) + sizeof(pg_atomic_uint32));
+		   MaxBackends * sizeof(NameData);
 }
 
 static void
@@ -73,8 +72,6 @@ init_shared(MqShared *s)
 		pg_atomic_init_u64(&s->requests[i].asked, 0);
 		pg_atomic_init_u64(&s->requests[i].served, 0);
 	}
-	for (int i = 0; i < MaxBackends; i++)
-		pg_atomic_init_u32(&mq_waiting_for[i], 0);
 	init_progress(&s->verify);
 	init_progress(&s->rebuild);
 
@@ -101,7 +98,6 @@ start_memory(void)
 	mq_ring = (char *) mq_shared + CACHELINEALIGN(sizeof(MqShared));
 	area_place = mq_ring + MQ_RING_BYTES;
 	mq_consumer_labels = (NameData *) (area_place + mq_area_size());
-	mq_waiting_for = (pg_atomic_uint32 *) (mq_consumer_labels + MaxBackends);
 	mq_geometry = &mq_shared->geometry;
 	if (!found)
 		init_shared(mq_shared);

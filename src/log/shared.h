@@ -175,8 +175,7 @@ typedef struct MqShared
 extern MqShared *mq_shared;
 extern char *mq_ring;
 
-/* By process number: the topic it waits for, and its consumer's name. */
-extern pg_atomic_uint32 *mq_waiting_for;
+/* By process number: the consumer that its last pull named. */
 extern NameData *mq_consumer_labels;
 
 extern void mq_shared_install(void);

@@ -8,7 +8,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "storage/proc.h"
 #include "utils/memutils.h"
 
 #include "log/topic.h"
@@ -244,8 +243,7 @@ init_counters(MqTopic *topic)
 	pg_atomic_init_u64(&topic->archive.list, 0);
 	pg_atomic_init_u64(&topic->spare_bytes, 0);
 	pg_atomic_init_u32(&topic->pins, 0);
-	pg_atomic_init_u32(&topic->waiters, 0);
-	pg_atomic_init_u32(&topic->wakeups, 0);
+	mq_waiters_init(&topic->waiters, mq_shared->topic_tranche);
 	pg_atomic_init_u64(&topic->sent_messages, 0);
 	pg_atomic_init_u64(&topic->sent_bytes, 0);
 	pg_atomic_init_u64(&topic->pulled_messages, 0);
@@ -465,11 +463,5 @@ mq_topic_disk_bytes(MqTopic *topic)
 void
 mq_topic_wake(MqTopic *topic)
 {
-	pg_memory_barrier();
-	if (pg_atomic_read_u32(&topic->waiters) == 0)
-		return;
-	pg_atomic_fetch_add_u32(&topic->wakeups, 1);
-	for (int i = 0; i < MaxBackends; i++)
-		if (pg_atomic_read_u32(&mq_waiting_for[i]) == topic->id)
-			SetLatch(&GetPGProcByNumber(i)->procLatch);
+	mq_waiters_wake(&topic->waiters);
 }

@@ -9,6 +9,7 @@
 #define MQ_TOPIC_H
 
 #include "group/subscriber.h"
+#include "group/waiters.h"
 #include "log/shared.h"
 #include "shmem/id_set.h"
 #include "store/consumequeue.h"
@@ -102,9 +103,8 @@ typedef struct MqTopic
 
 	pg_atomic_uint64 appended; /* no entry of it points here or beyond */
 	pg_atomic_uint32 pins;
-	pg_atomic_uint32 waiters;
-	pg_atomic_uint32 wakeups; /* how often they were woken */
-	LWLock lock;			  /* covers the name and the next two */
+	MqWaiters waiters;
+	LWLock lock; /* covers the name and the next two */
 	MqLoss loss;
 	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;

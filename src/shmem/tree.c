@@ -158,6 +158,25 @@ mq_tree_next(MqTree tree, const MqTreeOrder *order, const void *item)
 	return found;
 }
 
+/* The last item before one that is in the tree, or before a probe; or NULL. */
+void *
+mq_tree_previous(MqTree tree, const MqTreeOrder *order, const void *item)
+{
+	void *found = NULL;
+
+	while (DsaPointerIsValid(tree))
+	{
+		void *node = mq_area_address(tree);
+		bool is_earlier = is_before(order, node, item);
+
+		if (is_earlier)
+			found = node;
+		tree = is_earlier ? links_of(order, node)->right :
+							links_of(order, node)->left;
+	}
+	return found;
+}
+
 /*
  * The first item that is not less than a probe, or NULL.  A probe is an item
  * outside the area, whose MqBlock is zero.

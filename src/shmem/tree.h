@@ -33,6 +33,8 @@ extern void *mq_tree_first_from(MqTree tree, const MqTreeOrder *order,
 								const void *probe);
 extern void *mq_tree_next(MqTree tree, const MqTreeOrder *order,
 						  const void *item);
+extern void *mq_tree_previous(MqTree tree, const MqTreeOrder *order,
+							  const void *item);
 extern void mq_tree_visit(MqTree tree, const MqTreeOrder *order,
 						  const void *from, const void *to,
 						  MqTreeVisitor visitor, void *argument);

@@ -5,9 +5,14 @@
 #ifndef MQ_DELIVERY_H
 #define MQ_DELIVERY_H
 
+#include "common/hashfn.h"
+
 #include "store/message.h"
 
 #define MQ_MAX_REASON_BYTES 8192
+
+/* From a record of format 1.  A real hash is odd. */
+#define MQ_KEY_UNKNOWN 2
 
 /* The numbers are part of the format. */
 typedef enum MqPendingState
@@ -24,12 +29,22 @@ typedef struct MqDelivery
 {
 	pg_uuid_t id;
 	MqAddress address;
+	uint64 key_hash; /* 0 for no key */
 	TimestampTz due_at;
+	TimestampTz changed_at; /* when it was leased or failed; 0 if not known */
 	int32 attempt;	/* the one that is running, comes next, or was the last */
 	int32 failures; /* nacks and expired leases so far */
 	uint8 state;
-	bool has_reason; /* in its record */
+	bool has_reason; /* these two are in its record */
+	bool has_consumer;
 } MqDelivery;
+
+/* What is only kept in the record.  Each is a C string, or NULL. */
+typedef struct MqDeliveryNote
+{
+	const char *consumer; /* who leased or failed it */
+	const char *reason;
+} MqDeliveryNote;
 
 /* Where the record of a delivery is. */
 typedef struct MqPendingPlace
@@ -38,6 +53,17 @@ typedef struct MqPendingPlace
 	int64 offset; /* in the pending queue */
 	uint32 size;  /* 0 if there is no record yet */
 } MqPendingPlace;
+
+/* Part of the format, like the server's hash partitions. */
+static inline uint64
+mq_order_hash(const MqMessage *message)
+{
+	return message->key ?
+			   hash_bytes_extended((const unsigned char *) message->key,
+								   message->head.key_length, 0) |
+				   1 :
+			   0;
+}
 
 /* A counter that a long life of releases could otherwise overflow. */
 static inline int32
@@ -75,6 +101,7 @@ mq_delivery_at(MqDelivery delivery, TimestampTz now)
 	{
 		delivery.state = mq_delivery_state(&delivery, now);
 		delivery.failures = mq_one_more(delivery.failures);
+		delivery.changed_at = delivery.due_at;
 		if (delivery.state == MQ_RETRYING)
 			delivery.attempt = mq_one_more(delivery.attempt);
 	}

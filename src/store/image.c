@@ -224,6 +224,27 @@ conversion_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 		   in_range(*(const int64 *) data, 0, MAX_COUNTER);
 }
 
+static bool
+passed_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqPassedImage *all = data;
+
+	for (uint32 i = 0; i < size / sizeof(MqPassedImage); i++)
+	{
+		const MqPassedImage *passed = &all[i];
+		bool follows = i > 0 && passed[-1].queue == passed->queue;
+
+		if (!in_range(passed->queue, i > 0 ? passed[-1].queue : 0,
+					  topic->head.queues - 1) ||
+			!in_range(passed->from, follows ? passed[-1].to : 0,
+					  MAX_COUNTER) ||
+			!in_range(passed->to, passed->from + 1, MAX_COUNTER) ||
+			(passed->from | passed->to) % MQ_PASSED_OFFSETS != 0)
+			return false;
+	}
+	return size % sizeof(MqPassedImage) == 0;
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -231,6 +252,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_SETTINGS] = {MQ_SECTION_TOPIC, settings_are_sound},
 	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
 	[MQ_SECTION_CONVERSION] = {MQ_SECTION_IMAGE, conversion_is_sound},
+	[MQ_SECTION_PASSED] = {MQ_SECTION_SUBSCRIBER, passed_is_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

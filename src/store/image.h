@@ -43,6 +43,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_SETTINGS, /* an MqSetting for each MqTopicSetting */
 	MQ_SECTION_ARCHIVE,
 	MQ_SECTION_CONVERSION, /* the position at which format 1 ends */
+	MQ_SECTION_PASSED,
 	MQ_SECTION_KINDS
 } MqSectionKind;
 
@@ -137,6 +138,21 @@ typedef struct MqArchivedImage
 	int64 bytes;
 	int64 compacted;
 } MqArchivedImage;
+
+#define MQ_PASSED_WORDS 4
+#define MQ_PASSED_OFFSETS ((int64) MQ_PASSED_WORDS * 64)
+
+/*
+ * Offsets beyond a bookmark that are done with.  Both ends are multiples of
+ * MQ_PASSED_OFFSETS; further apart than that, all bits are set.
+ */
+typedef struct MqPassedImage
+{
+	int64 queue;
+	int64 from;
+	int64 to;
+	uint64 bits[MQ_PASSED_WORDS];
+} MqPassedImage;
 
 /* A problem that is not damage.  Recognized by its address. */
 extern const char mq_newer_format[];

@@ -21,6 +21,8 @@ static const MqOpRules rules[] = {
 	[MQ_OP_SETTING] = {.target = MQ_ON_SETTING, .with_topic = true},
 	[MQ_OP_REMOVE] = {.target = MQ_ON_ENTRIES},
 	[MQ_OP_TRUNCATE] = {.target = MQ_ON_ENTRIES},
+	[MQ_OP_PASS] = {.target = MQ_ON_SUBSCRIBER},
+	[MQ_OP_MISS] = {.target = MQ_ON_SUBSCRIBER},
 };
 
 /* NULL for a kind that this version does not know. */
@@ -38,6 +40,8 @@ mq_op_is_sound(const MqOp *op, size_t available)
 		   op->name_size % 8 == 0 && op->name_size <= NAMEDATALEN &&
 		   mq_op_size(op) <= available && op->queue >= MQ_FIRST_QUEUE &&
 		   op->queue < MQ_MAX_QUEUES && op->offset >= 0 && op->value >= 0 &&
+		   (op->kind != MQ_OP_PASS ||
+			op->value <= PG_INT64_MAX / 2 - op->offset) &&
 		   (op->kind != MQ_OP_SETTING ||
 			(op->id < MQ_TOPIC_SETTINGS &&
 			 mq_setting_is_sound(op->offset, op->value))) &&

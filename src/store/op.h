@@ -22,9 +22,11 @@ typedef enum MqOpKind
 	MQ_OP_DROP_CONSUMER,
 	MQ_OP_RENAME_TOPIC,
 	MQ_OP_DROP_TOPIC,
-	MQ_OP_SETTING, /* "id" is which; offset and value are an MqSetting's */
-	MQ_OP_REMOVE,  /* bit n of "id" is for offset + n; value bytes in all */
-	MQ_OP_TRUNCATE /* all before offset goes: value messages, of "id" bytes */
+	MQ_OP_SETTING,	/* "id" is which; offset and value are an MqSetting's */
+	MQ_OP_REMOVE,	/* bit n of "id" is for offset + n; value bytes in all */
+	MQ_OP_TRUNCATE, /* all before offset goes: value messages, of "id" bytes */
+	MQ_OP_PASS,		/* value offsets from offset on are done with */
+	MQ_OP_MISS		/* those before offset have expired */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01

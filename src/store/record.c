@@ -14,7 +14,7 @@ StaticAssertDecl(sizeof(MqRecord) == 48, "MqRecord is part of the format");
 StaticAssertDecl(sizeof(MqRoute) == 32, "MqRoute is part of the format");
 StaticAssertDecl(sizeof(MqMessageHead) == 48, "so is MqMessageHead");
 StaticAssertDecl(sizeof(MqPendingHead) == 56, "so is MqPendingHead");
-StaticAssertDecl(sizeof(MqPendingDetail) == 8, "so is MqPendingDetail");
+StaticAssertDecl(sizeof(MqPendingDetail) == 24, "so is MqPendingDetail");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
 
 static pg_crc32c
@@ -123,26 +123,41 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 MqRecord *
 mq_record_add_delivery(StringInfo buffer, const MqRecord *header,
 					   const MqRoute *route, uint64 group,
-					   const MqDelivery *delivery, const char *reason)
+					   const MqDelivery *delivery, MqDeliveryNote note)
 {
-	struct
-	{
-		MqPendingHead head;
-		MqPendingDetail detail;
-	} fixed = {{.id = delivery->id,
-				.group = group,
-				.message_position = delivery->address.position,
-				.queue_offset = delivery->address.offset,
-				.due_at = delivery->due_at,
-				.attempt = delivery->attempt,
-				.queue = delivery->address.queue,
-				.state = delivery->state,
-				.flags = MQ_HAS_DETAIL | (reason ? MQ_HAS_REASON : 0)},
-			   {.failures = delivery->failures}};
+	MqPendingHead head = {.id = delivery->id,
+						  .group = group,
+						  .message_position = delivery->address.position,
+						  .queue_offset = delivery->address.offset,
+						  .due_at = delivery->due_at,
+						  .attempt = delivery->attempt,
+						  .queue = delivery->address.queue,
+						  .state = delivery->state,
+						  .flags = MQ_HAS_DETAIL |
+								   (note.reason ? MQ_HAS_REASON : 0)};
+	MqPendingDetail detail = {delivery->key_hash, delivery->changed_at,
+							  delivery->failures,
+							  note.consumer ? strlen(note.consumer) : 0};
+	size_t reason_length = note.reason ? strlen(note.reason) : 0;
+	MqRecord *record = begin_record(buffer, header, route,
+									sizeof(head) + sizeof(detail) +
+										detail.consumer_length +
+										reason_length);
+	char *p = (char *) record + mq_record_payload_start(record);
 
 	Assert(header->type == MQ_RECORD_PENDING);
-	return mq_record_add(buffer, header, route, &fixed, sizeof(fixed), reason,
-						 reason ? strlen(reason) : 0);
+	p = put(p, &head, sizeof(head));
+	p = put(p, &detail, sizeof(detail));
+	p = put(p, note.consumer, detail.consumer_length);
+	put(p, note.reason, reason_length);
+	return record;
+}
+
+static const MqPendingDetail *
+detail_of(const MqPendingHead *head)
+{
+	return head->flags & MQ_HAS_DETAIL ? (const MqPendingDetail *) (head + 1) :
+										 NULL;
 }
 
 /* Of a PENDING record.  Returns the id of its group. */
@@ -150,6 +165,7 @@ uint64
 mq_record_delivery(const MqRecord *record, MqDelivery *delivery)
 {
 	const MqPendingHead *head = mq_record_payload(record);
+	const MqPendingDetail *detail = detail_of(head);
 
 	Assert(record->type == MQ_RECORD_PENDING);
 	*delivery = (MqDelivery){.id = head->id,
@@ -161,18 +177,39 @@ mq_record_delivery(const MqRecord *record, MqDelivery *delivery)
 							 .has_reason = (head->flags & MQ_HAS_REASON) != 0};
 
 	/* In format 1, every earlier attempt had failed. */
-	delivery->failures = head->flags & MQ_HAS_DETAIL ?
-							 ((const MqPendingDetail *) (head + 1))->failures :
-							 head->attempt - (head->state != MQ_DEAD);
+	delivery->failures = detail ? detail->failures :
+								  head->attempt - (head->state != MQ_DEAD);
+	delivery->key_hash = detail ? detail->key_hash : MQ_KEY_UNKNOWN;
+	delivery->changed_at = detail ? detail->changed_at : 0;
+	delivery->has_consumer = detail && detail->consumer_length > 0;
 	return head->group;
 }
 
-/* The bytes of a PENDING record's payload before the reason. */
-static uint32
-reason_start(const MqPendingHead *head)
+/* Where these begin in a PENDING record's payload. */
+static uint64
+consumer_start(const MqPendingHead *head)
 {
 	return sizeof(MqPendingHead) +
-		   (head->flags & MQ_HAS_DETAIL ? sizeof(MqPendingDetail) : 0);
+		   (detail_of(head) ? sizeof(MqPendingDetail) : 0);
+}
+
+static uint64
+reason_start(const MqPendingHead *head)
+{
+	return consumer_start(head) +
+		   (detail_of(head) ? detail_of(head)->consumer_length : 0);
+}
+
+/* Of a PENDING record; NULL if it has none. */
+const char *
+mq_record_consumer(const MqRecord *record, size_t *length)
+{
+	const MqPendingHead *head = mq_record_payload(record);
+
+	*length = record->type == MQ_RECORD_PENDING ?
+				  reason_start(head) - consumer_start(head) :
+				  0;
+	return *length > 0 ? (const char *) head + consumer_start(head) : NULL;
 }
 
 /* Of a PENDING record; NULL if it has none. */
@@ -305,6 +342,7 @@ payload_is_sound(const MqRecord *record)
 			return message_is_sound(record, length);
 		case MQ_RECORD_PENDING:
 			return length >= sizeof(MqPendingHead) &&
+				   length >= consumer_start(pending) &&
 				   length >= reason_start(pending) && pending->queue >= 0 &&
 				   pending->queue_offset >= 0 && pending->attempt > 0 &&
 				   pending->state >= MQ_LEASED && pending->state <= MQ_DEAD;

@@ -59,7 +59,7 @@ typedef struct MqRoute
 #define MQ_HAS_REASON 0x01
 #define MQ_HAS_DETAIL 0x02
 
-/* An MqDelivery as it is stored; followed by the detail, then the reason. */
+/* An MqDelivery as it is stored; followed by detail, consumer and reason. */
 typedef struct MqPendingHead
 {
 	pg_uuid_t id;
@@ -76,8 +76,10 @@ typedef struct MqPendingHead
 /* Format 1 has none. */
 typedef struct MqPendingDetail
 {
+	uint64 key_hash;
+	TimestampTz changed_at;
 	int32 failures;
-	uint32 unused;
+	uint32 consumer_length;
 } MqPendingDetail;
 
 /* Every transaction with records in [from, to) has ended. */
@@ -148,7 +150,7 @@ extern MqRecord *mq_record_add_delivery(StringInfo buffer,
 										const MqRecord *header,
 										const MqRoute *route, uint64 group,
 										const MqDelivery *delivery,
-										const char *reason);
+										MqDeliveryNote note);
 extern void mq_record_seal(MqRecord *record);
 
 extern bool mq_record_is_unknown(const MqRecord *record);
@@ -156,6 +158,7 @@ extern const char *mq_record_shape_problem(const MqRecord *record);
 extern const char *mq_record_problem(const MqRecord *record);
 extern void mq_record_message(const MqRecord *record, MqMessage *message);
 extern uint64 mq_record_delivery(const MqRecord *record, MqDelivery *delivery);
+extern const char *mq_record_consumer(const MqRecord *record, size_t *length);
 extern const char *mq_record_reason(const MqRecord *record, size_t *length);
 extern const MqOp *mq_record_next_op(const MqRecord *record, const MqOp *op);
 extern uint64 mq_op_version(const MqRecord *record, const MqOp *op);

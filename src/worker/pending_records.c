@@ -11,6 +11,7 @@
 
 #include "log/pending_queue.h"
 #include "log/queue.h"
+#include "log/reader.h"
 #include "log/ring.h"
 #include "log/sweep.h"
 #include "worker/pending_records.h"
@@ -54,6 +55,19 @@ load_group(MqSubscriber *group, const MqStoredPending *stored, size_t count)
 	PG_END_TRY();
 }
 
+/* A record of format 1 does not say. */
+static void
+learn_key(MqTopic *topic, MqDelivery *delivery)
+{
+	MqMessage message;
+	MqDamage ignored;
+
+	delivery->key_hash = mq_read_pending(topic, &delivery->address, &message,
+										 &ignored) == MQ_FOUND ?
+							 mq_order_hash(&message) :
+							 0;
+}
+
 /* Before the store opens for the first time. */
 void
 mq_load_pending(MqTopic *topic)
@@ -61,6 +75,9 @@ mq_load_pending(MqTopic *topic)
 	size_t count;
 	MqStoredPending *all = mq_pending_read_all(topic, &count);
 
+	for (size_t i = 0; i < count; i++)
+		if (all[i].info.delivery.key_hash == MQ_KEY_UNKNOWN)
+			learn_key(topic, &all[i].info.delivery);
 	for (size_t first = 0, end = 0; first < count; first = end)
 	{
 		MqSubscriber *group = group_with_id(topic, all[first].group);
@@ -114,14 +131,14 @@ mq_rewrite_pending(MqSubscriber *group, const MqPendingInfo *seen,
 					 .source_size = seen->place.size};
 	Rewrite rewrite = {.message_position = message_position};
 	MqDelivery delivery = seen->delivery;
-	const char *reason;
+	MqDeliveryNote note;
 	MqDamage ignored;
 
 	delivery.address.position = message_position;
-	(void) mq_pending_read_reason(seen, &reason, &ignored);
+	(void) mq_pending_read_note(seen, &note, &ignored);
 	initStringInfo(&rewrite.records);
 	mq_record_add_delivery(&rewrite.records, &header, &route,
-						   group->durable.group, &delivery, reason);
+						   group->durable.group, &delivery, note);
 	while (mq_pending_move(group, seen, append_record, &rewrite) &&
 		   !rewrite.is_appended)
 	{

@@ -41,8 +41,11 @@ read_delivery(const MqRecord *record)
 	MqDelivery delivery;
 	size_t length;
 	const char *reason = mq_record_reason(record, &length);
+	const char *consumer;
 
 	touch(reason, length);
+	consumer = mq_record_consumer(record, &length);
+	touch(consumer, length);
 	(void) mq_record_delivery(record, &delivery);
 	REQUIRE(delivery.has_reason == (reason != NULL));
 	REQUIRE(delivery.state > MQ_NOT_PENDING && delivery.state <= MQ_DEAD);

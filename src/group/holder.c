@@ -1,0 +1,296 @@
+/*
+ * holder.c
+ *	  How a transaction takes hold of pending messages, and lets go.
+ *
+ * To change a message, a transaction holds its entry as it would a row:
+ *
+ * 1. It takes a hold, and keeps the change to itself.  Others see the entry as
+ *	  committed, and leave it alone.
+ * 2. Whoever wants the same message by its id waits for the holder's xid, and
+ *	  looks again.  A pull has no xid to wait for until it announces its
+ *	  commit: that lease is nobody else's so far.
+ * 3. After the commit it publishes the change; after a rollback it lets go.
+ *	  Neither can fail, and both come before the xid's lock is released.
+ *
+ * A crash leaves nothing of this: the pending queue is the truth.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/timestamp.h"
+
+#include "group/holder.h"
+#include "settings.h"
+
+/* Take the lock, with every lease that has run out in its new lane. */
+MqPendingSet *
+mq_group_lock_at(MqSubscriber *group, TimestampTz now)
+{
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	for (int step = 1; mq_set_end_lease(&group->pending, now); step++)
+	{
+		if (step % MQ_STEPS_PER_LOCK != 0)
+			continue;
+		LWLockRelease(&group->lock);
+		CHECK_FOR_INTERRUPTS();
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	}
+	return &group->pending;
+}
+
+bool
+mq_is_own(const MqPending *entry, const MqHolder *holder)
+{
+	return holder && entry->holder != 0 && entry->holder == holder->process;
+}
+
+bool
+mq_is_anothers(const MqPending *entry, const MqHolder *holder)
+{
+	return entry->holder != 0 && !mq_is_own(entry, holder);
+}
+
+/* An entry as a holder sees it. */
+MqChange
+mq_view_of(const MqPending *entry, const MqHolder *holder)
+{
+	MqChange view;
+
+	if (!mq_is_own(entry, holder))
+		return (MqChange){.delivery = entry->delivery};
+	view = holder->holds[entry->hold - 1].change;
+	if (view.from_commit_us != 0)
+		view.delivery.due_at = GetCurrentTimestamp() + view.from_commit_us;
+	return view;
+}
+
+static void *
+with_room(MemoryContext context, void *array, int count, int *capacity,
+		  size_t item_size)
+{
+	size_t wanted = Max(2 * (size_t) *capacity, 16);
+
+	if (count < *capacity)
+		return array;
+	array = array ? repalloc_huge(array, wanted * item_size) :
+					MemoryContextAlloc(context, wanted * item_size);
+	*capacity = wanted;
+	return array;
+}
+
+/* Comes before the lock: after this, there is room for a hold and a range. */
+void
+mq_holder_prepare(MqHolder *holder)
+{
+	CHECK_FOR_INTERRUPTS();
+	holder->holds = with_room(holder->context, holder->holds, holder->count,
+							  &holder->capacity, sizeof(MqHold));
+	holder->ranges = with_room(holder->context, holder->ranges,
+							   holder->range_count, &holder->range_capacity,
+							   sizeof(MqRange));
+}
+
+/* What others can wait for.  Comes before the lock. */
+TransactionId
+mq_holder_xid(MqHolder *holder)
+{
+	holder->took_xid |= !TransactionIdIsValid(GetTopTransactionIdIfAny());
+	return GetCurrentTransactionId();
+}
+
+MqChange *
+mq_take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
+			 TransactionId xid)
+{
+	MqHold *hold = &holder->holds[holder->count];
+
+	Assert(LWLockHeldByMeInMode(&group->lock, LW_EXCLUSIVE));
+	Assert(holder->count < holder->capacity && !mq_is_anothers(entry, holder));
+	*hold = (MqHold){.group = group,
+					 .entry = entry,
+					 .replaces = entry->holder != 0 ? entry->hold : 0,
+					 .old_xid = entry->holder_xid,
+					 .change = mq_view_of(entry, holder),
+					 .old_place = entry->place};
+	if (hold->replaces == 0)
+		mq_set_hold(&group->pending, entry, holder->process);
+	else
+	{
+		holder->holds[hold->replaces - 1].replaced = true;
+		group->pending.arrivals++;
+	}
+	entry->hold = ++holder->count;
+	mq_set_wake_key(&group->pending, entry);
+	if (!TransactionIdIsValid(entry->holder_xid))
+		entry->holder_xid = xid;
+	return &hold->change;
+}
+
+/* Release the lock, and wait for a rival if there is one. */
+bool
+mq_unlock_and_wait(MqSubscriber *group, TransactionId rival)
+{
+	LWLockRelease(&group->lock);
+	if (TransactionIdIsValid(rival))
+		XactLockTableWait(rival, NULL, NULL, XLTW_None);
+	return TransactionIdIsValid(rival);
+}
+
+/* The holder's own entry for a message, or NULL.  Needs the lock. */
+MqPending *
+mq_find_own(const MqPendingSet *set, const MqHolder *holder,
+			const MqDelivery *delivery)
+{
+	MqPending *entry = mq_set_first_with_id(set, &delivery->id,
+											&delivery->address);
+
+	for (; entry && mq_address_compare(&entry->delivery.address,
+									   &delivery->address) == 0;
+		 entry = mq_set_next_with_id(set, entry))
+		if (mq_is_own(entry, holder))
+			return entry;
+	return NULL;
+}
+
+/*
+ * Hold a message that the holder has pulled, whether or not it was pending.
+ * NULL if it was not, and has expired: the worker raises min_offset before it
+ * looks for pending messages to keep, so under the lock one sees the other.
+ */
+MqChange *
+mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
+			   const MqDelivery *delivery, pg_atomic_uint64 *min_offset,
+			   bool is_transient)
+{
+	MqPendingSet *set = &group->pending;
+	MqPending *entry = mq_find_own(set, holder, delivery);
+	bool is_new = !entry || entry->is_transient;
+	MqChange *change;
+
+	if (is_new && !is_transient &&
+		set->total - set->transient >= mq_max_pending)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "a group cannot have more than %d leased, retrying and dead messages",
+				 mq_max_pending),
+			 errhint(
+				 "Acknowledge leases with mq_ack(), remove dead letters with mq_discard(), or raise mqstore.max_pending.")));
+	if (!entry &&
+		delivery->address.offset < (int64) pg_atomic_read_u64(min_offset))
+		return NULL;
+	if (!entry)
+		entry = mq_set_add(set, delivery, MQ_MAY_REFUSE);
+	if (is_new)
+	{
+		set->transient += is_transient - entry->is_transient;
+		entry->is_transient = is_transient;
+	}
+	change = mq_take_hold(group, holder, entry, InvalidTransactionId);
+	mq_set_note_pull(set, entry);
+	*change = (MqChange){.delivery = *delivery};
+	change->delivery.address = entry->delivery.address;
+	change->delivery.key_hash = entry->delivery.key_hash;
+	return change;
+}
+
+/*
+ * Whether an earlier message of a key is leased, retrying or in another's open
+ * pull.  One that the holder has rightly pulled vouches for all before it.
+ */
+bool
+mq_key_is_out(const MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
+			  int64 offset, TimestampTz now)
+{
+	const MqPending *entry;
+
+	for (; key.hash != 0 && (entry = mq_set_before_in_key(set, key, offset));
+		 offset = entry->delivery.address.offset)
+	{
+		MqChange view = mq_view_of(entry, holder);
+		MqPendingState state = mq_delivery_state(&view.delivery, now);
+
+		if (!mq_is_own(entry, holder))
+			return true;
+		if (view.was_pulled &&
+			(state == MQ_NOT_PENDING || entry->hold > holder->pull_start))
+			return false;
+		if (state == MQ_LEASED || state == MQ_RETRYING)
+			return true;
+	}
+	return false;
+}
+
+/* Others can learn of a lease from the commit, before it is published. */
+void
+mq_pending_announce(const MqHold *hold, TransactionId xid)
+{
+	LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+	hold->entry->holder_xid = xid;
+	LWLockRelease(&hold->group->lock);
+}
+
+/* After the commit. */
+void
+mq_pending_publish(MqHolder *holder)
+{
+	for (int i = 0; i < holder->count; i++)
+	{
+		const MqHold *hold = &holder->holds[i];
+
+		if (hold->replaced)
+			continue;
+		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+		Assert(mq_is_own(hold->entry, holder) && hold->entry->hold == i + 1);
+		hold->entry->place = hold->new_place;
+		mq_set_release(&hold->group->pending, hold->entry,
+					   &hold->change.delivery);
+		LWLockRelease(&hold->group->lock);
+	}
+	holder->count = 0;
+}
+
+/* Undo all holds but the first so many. */
+void
+mq_pending_roll_back(MqHolder *holder, int count)
+{
+	for (; holder->count > count; holder->count--)
+	{
+		const MqHold *hold = &holder->holds[holder->count - 1];
+		MqPending *entry = hold->entry;
+
+		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+		Assert(mq_is_own(entry, holder) && entry->hold == holder->count);
+		hold->group->pending.arrivals++;
+		entry->hold = hold->replaces;
+		entry->holder_xid = hold->old_xid;
+		if (hold->replaces != 0)
+			holder->holds[hold->replaces - 1].replaced = false;
+		else
+			mq_set_release(&hold->group->pending, entry, &entry->delivery);
+		LWLockRelease(&hold->group->lock);
+	}
+}
+
+/*
+ * Give up all ranges but the first so many.  After a commit they have been
+ * passed.  In a rollback this comes before the holds go, or a key would be
+ * free while its message still looked taken.
+ */
+void
+mq_ranges_give_back(MqHolder *holder, int count)
+{
+	while (holder->range_count > count)
+	{
+		const MqRange *range = &holder->ranges[--holder->range_count];
+		MqBookmark *bookmark = &range->group->bookmarks[range->queue];
+
+		LWLockAcquire(&range->group->lock, LW_EXCLUSIVE);
+		mq_ahead_give_back(&bookmark->ahead, bookmark->durable.offset,
+						   range->from, range->to);
+		LWLockRelease(&range->group->lock);
+	}
+}

@@ -1,0 +1,87 @@
+/*
+ * holder.h
+ *	  How a transaction takes hold of pending messages, and lets go.
+ */
+#ifndef MQ_HOLDER_H
+#define MQ_HOLDER_H
+
+#include "group/subscriber.h"
+
+/* A long job lets others have the lock after so many entries. */
+#define MQ_STEPS_PER_LOCK 256
+
+/* What a pending message is to become. */
+typedef struct MqChange
+{
+	MqDelivery delivery;
+	int64 from_commit_us; /* if not 0, due no sooner after the commit */
+	MqDeliveryNote note;  /* lasts the transaction */
+	bool was_pulled;	  /* and not changed since */
+	bool was_nacked;	  /* by this transaction */
+} MqChange;
+
+/* Holds are numbered from 1, and each links to the one it replaces. */
+typedef struct MqHold
+{
+	MqSubscriber *group;
+	MqPending *entry;
+	int replaces;
+	bool replaced;
+	TransactionId old_xid;
+	MqChange change;
+	MqPendingPlace old_place;
+	MqPendingPlace new_place; /* filled in by whoever logs the change */
+} MqHold;
+
+/* Offsets that a pull has taken without a claim: see ahead.c. */
+typedef struct MqRange
+{
+	MqSubscriber *group;
+	int queue;
+	int64 from;
+	int64 to;
+} MqRange;
+
+/* One transaction's holds and ranges. */
+typedef struct MqHolder
+{
+	int32 process; /* its number + 1 */
+	MemoryContext context;
+	MqHold *holds;
+	int count;
+	int capacity;
+	int pull_start; /* so many holds are older than the present pull */
+	MqRange *ranges;
+	int range_count;
+	int range_capacity;
+	bool took_xid; /* the transaction had none until a hold needed one */
+} MqHolder;
+
+/* These take the group's lock for themselves, and cannot fail. */
+extern void mq_pending_announce(const MqHold *hold, TransactionId xid);
+extern void mq_pending_publish(MqHolder *holder);
+extern void mq_pending_roll_back(MqHolder *holder, int count);
+extern void mq_ranges_give_back(MqHolder *holder, int count);
+
+/* The rest is for this folder.  Before the group's lock: */
+extern void mq_holder_prepare(MqHolder *holder);
+extern TransactionId mq_holder_xid(MqHolder *holder);
+extern MqPendingSet *mq_group_lock_at(MqSubscriber *group, TimestampTz now);
+
+/* With it.  The holder may be NULL where it is const. */
+extern bool mq_is_own(const MqPending *entry, const MqHolder *holder);
+extern bool mq_is_anothers(const MqPending *entry, const MqHolder *holder);
+extern MqChange mq_view_of(const MqPending *entry, const MqHolder *holder);
+extern MqPending *mq_find_own(const MqPendingSet *set, const MqHolder *holder,
+							  const MqDelivery *delivery);
+extern bool mq_key_is_out(const MqPendingSet *set, const MqHolder *holder,
+						  MqOrderKey key, int64 offset, TimestampTz now);
+extern MqChange *mq_take_hold(MqSubscriber *group, MqHolder *holder,
+							  MqPending *entry, TransactionId xid);
+extern MqChange *mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
+								const MqDelivery *delivery,
+								pg_atomic_uint64 *min_offset,
+								bool is_transient);
+extern bool mq_unlock_and_wait(MqSubscriber *group, TransactionId rival);
+
+#endif

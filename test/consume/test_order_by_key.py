@@ -1,0 +1,145 @@
+"""With ordered_by_key, a message waits for earlier ones with its key, and for no other."""
+
+import pytest
+
+from consuming import BRIEF, LONG, PATIENCE, Group, attempts, bodies, in_background
+from harness import raises, wait_until
+
+
+def send(group, *texts):
+    """A body's first letter is its key, and "-" stands for none."""
+    ids = group.db.column("SELECT mq_send('t', b, key => nullif(left(b, 1), '-')) FROM unnest(%s::text[]) b",
+                          [list(texts)])
+    return dict(zip(texts, ids))
+
+
+@pytest.fixture
+def group(group):
+    group.alter("ordered_by_key", True)
+    return group
+
+
+def test_other_keys_go_on_behind_a_lease(group):
+    ids = send(group, "a1", "a2", "b1", "-1", "-2", "a3", "b2")
+    assert [group.take(1, LONG) for _ in range(5)] == [["a1"], ["b1"], ["-1"], ["-2"], []]
+    summary = group.summary()
+    assert (summary.lag, summary.leased, group.offsets()[0].next_offset) == (3, 4, 1)
+    group.ack(ids["a1"])
+    assert group.take(10, LONG) == ["a2", "a3"]
+    group.ack(ids["b1"])
+    assert group.take() == ["b2"] and group.summary().lag == 0
+
+
+@pytest.mark.parametrize("lease", [LONG, None])
+def test_a_nack_puts_back_the_later_ones_of_its_key(group, lease):
+    ids = send(group, "a1", "b1", "a2", "a3", "b2")
+    with group.db.transaction():
+        assert len(group.pull(10, lease)) == 5
+        group.nack(ids["a2"], delay="0")
+    assert sorted(row.body for row in group.pending() if row.state == "retrying") == ["a2", "a3"]
+    if lease:
+        assert group.take() == [] and group.ack(ids["a1"])
+    assert attempts(group.pull()) == [("a2", 2), ("a3", 2)]
+
+
+def test_a_retry_blocks_its_key_until_it_is_dead(group):
+    ids = send(group, "a1", "a2")
+    group.pull(2, LONG)
+    group.nack(ids["a1"], delay=LONG)
+    send(group, "a3", "b1")
+    assert group.take() == ["b1"] and not group.wait(BRIEF) and group.summary().oldest_due_age is None
+    group.seek(start="earliest")
+    group.pull(1, LONG)
+    assert group.take() == ["b1"]
+    group.nack(ids["a1"], dead=True)
+    assert group.take() == ["a2", "a3"]
+
+
+def test_a_last_lease_that_runs_out_frees_its_key(group):
+    group.subscribe(max_attempts=1)
+    send(group, "a1", "a2")
+    group.pull(1, "300 ms")
+    group.pull()
+    assert group.wait() and group.take() in (["a2"], [])
+    assert bodies(group.dead_letters()) == ["a1"] and group.summary().lag == 0
+
+
+def test_a_key_in_an_open_pull_is_out(group, peer, how):
+    send(group, "a1", "a2", "b1")
+    with group.undone(how):
+        group.pull(1, LONG)
+        assert peer.take(10, LONG) == ["b1"]
+        waiting = in_background(peer.wait)
+    assert waiting.result(PATIENCE) and peer.take(10, LONG) == ["a1", "a2"]
+
+
+def test_so_is_a_retry_that_is_pulled_without_a_lease(group, peer):
+    ids = send(group, "a1", "a2")
+    group.pull(1, LONG)
+    group.release(ids["a1"])
+    with group.db.transaction():
+        assert group.take(1) == ["a1"] and peer.take() == []
+    assert peer.take() == ["a2"]
+
+
+def test_expired_leases_come_again_in_order(group):
+    texts = [f"a{number}" for number in range(20)]
+    send(group, *texts)
+    group.pull(19, BRIEF)
+    assert [group.collect(1)[0].body for _ in texts] == texts
+
+
+def test_messages_that_are_out_count_when_it_is_turned_on(group, peer):
+    group.alter("ordered_by_key", False)
+    ids = send(group, "a1", "a2", "a3")
+    with peer.db.transaction():
+        peer.pull(1, LONG)
+        group.db.execute("SET lock_timeout = '50ms'")
+        with raises("55P03"):
+            group.alter("ordered_by_key", True)
+    group.pull(1, LONG)
+    group.alter("ordered_by_key", True)
+    group.ack(ids["a2"])
+    assert group.take() == []
+    group.ack(ids["a1"])
+    assert group.take() == ["a3"]
+
+
+def test_turning_it_off_frees_everything_that_waited(group):
+    ids = send(group, "a1", "a2", "a3")
+    group.pull(2, LONG)
+    group.nack(ids["a1"], delay=LONG)
+    assert group.take() == []
+    with group.undone():
+        group.alter("ordered_by_key", False)
+        assert group.take() == ["a2", "a3"]
+    assert group.take() == []
+    group.alter("ordered_by_key", False)
+    assert group.take() == ["a2", "a3"]
+
+
+def test_a_group_made_in_the_same_transaction_keeps_the_order(subscribe):
+    send(subscribe("other"), "a1", "a2", "a3")
+    group = Group(subscribe("third").db)
+    with group.db.transaction():
+        group.subscribe()
+        group.alter("ordered_by_key", True)
+        assert group.take(2, LONG) == ["a1", "a2"] and group.take(2, LONG) == []
+
+
+def test_a_long_backlog_behind_one_key_is_small_and_stays_unread(make_cluster):
+    cluster = make_cluster({"mqstore.max_pending": 10}, tiny=False)
+    group = Group(cluster.connect()).create()
+    group.alter("ordered_by_key", True)
+    first = send(group, "a")["a"]
+    group.pull(1, LONG)
+    cluster.execute("SELECT count(mq_send('t', n::text, key => CASE n % 2 WHEN 0 THEN 'a' ELSE n::text END)) "
+                    "FROM generate_series(1, 40000) n")
+    assert len(group.drain()) == 20000
+    assert cluster.value("SELECT memory_topics + memory_pending FROM mq_status") < 100_000
+    cluster.restart("kill")
+    group = Group(cluster.connect())
+    assert group.take() == [] and group.summary().lag == 20000
+    group.ack(first)
+    assert bodies(group.drain()) == [str(number) for number in range(2, 40001, 2)]
+    wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0)
