@@ -16,6 +16,11 @@ RETURNS void AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION mq_alter_topic IS
     'change one of a topic''s settings; NULL restores the default';
 
+CREATE FUNCTION mq_erase(topic text, key anycompatible) RETURNS bigint
+AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_erase IS
+    'remove whatever has a key, extra key or id, in any state';
+
 -- Groups
 
 -- NULL stands for the default, so that a dump from 1.0 restores.

@@ -15,8 +15,12 @@
 #include "api/result.h"
 #include "api/topics.h"
 #include "backend/inspect.h"
+#include "backend/removed.h"
 #include "log/request.h"
 #include "log/times.h"
+
+/* So many may be read for one group, to leave holes out of its lag. */
+#define LAG_ENTRIES 65536
 
 PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_disk);
@@ -72,12 +76,16 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 		return (Datum) 0;
 	for (int q = 0; topic && q < queues; q++)
 	{
-		TimestampTz first = mq_queue_time(topic, q, mq_queue_min(topic, q));
-		TimestampTz last = mq_queue_time(topic, q,
-										 mq_queue_next(topic, q) - 1);
+		MqAmount amount = mq_queue_amount(topic, q);
+		TimestampTz first;
+		TimestampTz last;
 
-		messages += mq_queue(topic, q)->messages;
-		bytes += mq_queue(topic, q)->bytes;
+		if (amount.messages == 0)
+			continue;
+		first = mq_queue_time(topic, q, mq_first_offset(topic, q));
+		last = mq_queue_time(topic, q, amount.end - 1);
+		messages += amount.messages;
+		bytes += amount.bytes;
 		oldest = Min(oldest, first);
 		if (last != DT_NOEND)
 			newest = Max(newest, last);
@@ -86,7 +94,9 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 	mq_result_bigint(&result, messages);
 	mq_result_bigint(&result, bytes);
 	mq_result_bigint(&result,
-					 topic ? mq_queue(topic, MQ_DELAYED_QUEUE)->messages : 0);
+					 topic ?
+						 mq_queue_amount(topic, MQ_DELAYED_QUEUE).messages :
+						 0);
 	mq_result_time(&result, oldest);
 	mq_result_time(&result, newest);
 	add_counter(&result, topic ? &topic->sent_messages : NULL);
@@ -117,16 +127,27 @@ mq_stat_queues(PG_FUNCTION_ARGS)
 	for (int q = 0; q < queues; q++)
 	{
 		mq_result_int(&result, q, false);
-		mq_result_bigint(&result, topic ? mq_queue_min(topic, q) : 0);
+		mq_result_bigint(&result, topic ? mq_first_offset(topic, q) : 0);
 		mq_result_bigint(&result, topic ? mq_queue_next(topic, q) : 0);
 		mq_result_end_row(&result);
 	}
 	return (Datum) 0;
 }
 
+/* What was passed out of turn may be holes too, so each count is a bound. */
+static int64
+lag_of(MqTopic *topic, int queue, const MqOffsetInfo *info, int64 *budget)
+{
+	int64 offsets = mq_queue_next(topic, queue) - info->next_offset -
+					info->passed;
+	int64 messages = mq_messages_from(topic, queue, info->next_offset, budget);
+
+	return Max(Min(offsets, messages), 0);
+}
+
 static void
 add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
-			const char *consumer)
+			const char *consumer, int64 *budget)
 {
 	MqOffsetInfo *infos = topic ? mq_inspect_offsets(topic, group, consumer) :
 								  palloc0(queues * sizeof(MqOffsetInfo));
@@ -135,18 +156,17 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 	{
 		const MqOffsetInfo *info = &infos[q];
 		const char *claimant = NameStr(info->claimant);
-		int64 next = topic ? mq_queue_next(topic, q) : 0;
+		int64 lag = topic ? lag_of(topic, q, info, budget) : 0;
 
 		mq_result_text(result, consumer[0] ? consumer : NULL);
 		mq_result_int(result, q, false);
 		mq_result_bigint(result, info->next_offset);
-		mq_result_bigint(result,
-						 Max(next - info->next_offset - info->passed, 0));
+		mq_result_bigint(result, lag);
 		mq_result_time(result, info->last_pull_at);
 		mq_result_text(result, claimant[0] ? claimant : NULL);
 		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);
 		mq_result_time(result, info->claimed_at);
-		mq_result_time(result, topic ?
+		mq_result_time(result, lag > 0 ?
 								   mq_queue_time(topic, q, info->next_offset) :
 								   DT_NOEND);
 		mq_result_bigint(result, info->missed);
@@ -162,15 +182,16 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	MqTopic *topic;
 	int queues = begin_topic(&result, fcinfo, &topic);
 	uint64 group = PG_GETARG_INT64(1);
+	int64 budget = LAG_ENTRIES;
 	ListCell *cell;
 
 	if (queues == 0)
 		return (Datum) 0;
 	if (!PG_GETARG_BOOL(2))
-		add_offsets(&result, topic, queues, group, "");
+		add_offsets(&result, topic, queues, group, "", &budget);
 	else if (topic)
 		foreach(cell, mq_consumer_names(topic, group))
-			add_offsets(&result, topic, queues, group, lfirst(cell));
+			add_offsets(&result, topic, queues, group, lfirst(cell), &budget);
 	return (Datum) 0;
 }
 

@@ -128,16 +128,24 @@ find_truncation(const MqRemoval *removal, void *argument)
 		*first = removal->end;
 }
 
+/* 0 unless a truncation is waiting for its verdict. */
+static int64
+truncated_to(MqTopic *topic, int queue)
+{
+	int64 end = 0;
+
+	mq_removals_visit(topic->id, queue, 0, 0, find_truncation, &end);
+	return end;
+}
+
 /* A queue's first offset, with the truncations that have yet to raise it. */
 int64
 mq_first_offset(MqTopic *topic, int queue)
 {
-	int64 first = 0;
-	int64 min;
+	int64 truncated = truncated_to(topic, queue);
+	int64 min = mq_queue_min(topic, queue);
 
-	mq_removals_visit(topic->id, queue, 0, 0, find_truncation, &first);
-	min = mq_queue_min(topic, queue);
-	return Max(first, min);
+	return Max(truncated, min);
 }
 
 typedef struct Counting
@@ -174,32 +182,66 @@ removed_between(MqTopic *topic, int queue, int64 from, int64 to)
 	return counting.removed;
 }
 
-/* How many entries are removed, and not holes yet; from the first offset on. */
-int64
-mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to)
+/* By reading the entries, from the first offset on. */
+static MqAmount
+measure(MqTopic *topic, int queue, int64 from, int64 to)
 {
-	return removed_between(topic, queue, from, to).messages;
+	MqAmount amount = {0};
+
+	while (from < to)
+	{
+		CHECK_FOR_INTERRUPTS();
+		from = mq_queue_measure(topic, queue, from, to, &amount);
+	}
+	return amount;
 }
 
-/* What a queue holds.  While a verdict is being applied, it may be too low. */
+/* What a queue holds.  While a verdict is being applied, it may be off. */
 MqAmount
 mq_queue_amount(MqTopic *topic, int queue)
 {
+	int64 truncated = truncated_to(topic, queue);
 	int64 first = mq_first_offset(topic, queue);
 	int64 next = mq_queue_next(topic, queue);
+	MqAmount amount = {.messages = mq_queue(topic, queue)->messages,
+					   .bytes = mq_queue(topic, queue)->bytes};
 	MqAmount removed = removed_between(topic, queue, first, next);
-	MqAmount amount = {0};
 
-	if (first <= mq_queue_min(topic, queue))
-		amount = (MqAmount){.messages = mq_queue(topic, queue)->messages,
-							.bytes = mq_queue(topic, queue)->bytes};
-	else
-		while (first < next)
-		{
-			CHECK_FOR_INTERRUPTS();
-			first = mq_queue_measure(topic, queue, first, next, &amount);
-		}
+	if (truncated > 0)
+		amount = measure(topic, queue, first, next);
 	return (MqAmount){.end = next,
 					  .messages = Max(amount.messages - removed.messages, 0),
 					  .bytes = Max(amount.bytes - removed.bytes, 0)};
+}
+
+static int64
+count_messages(MqTopic *topic, int queue, int64 from, int64 to, int64 *budget)
+{
+	*budget -= to - from;
+	return measure(topic, queue, from, to).messages -
+		   removed_between(topic, queue, from, to).messages;
+}
+
+/*
+ * How many messages a queue has from an offset on.  Where it has holes, that
+ * takes reading entries; past a budget of those, the result is an upper bound.
+ */
+int64
+mq_messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
+{
+	int64 first = mq_first_offset(topic, queue);
+	MqAmount all;
+
+	if (from >= mq_queue_next(topic, queue))
+		return 0;
+	all = mq_queue_amount(topic, queue);
+	if (from <= first)
+		return all.messages;
+	if (all.messages >= all.end - first ||
+		Min(from - first, all.end - from) > *budget)
+		return Min(all.end - from, all.messages);
+	if (from - first < all.end - from)
+		return all.messages -
+			   count_messages(topic, queue, first, from, budget);
+	return count_messages(topic, queue, from, all.end, budget);
 }

@@ -34,7 +34,7 @@ extern bool mq_is_removed(MqTopic *topic, const MqAddress *address);
 
 extern int64 mq_first_offset(MqTopic *topic, int queue);
 extern MqAmount mq_queue_amount(MqTopic *topic, int queue);
-extern int64 mq_removed_between(MqTopic *topic, int queue, int64 from,
-								int64 to);
+extern int64 mq_messages_from(MqTopic *topic, int queue, int64 from,
+							  int64 *budget);
 
 #endif
