@@ -4,7 +4,7 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import footprint, growth, latency, reading, scale, sustained, tenancy, throughput
+from . import footprint, growth, latency, once, reading, scale, sustained, tenancy, throughput
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -25,6 +25,8 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "bystander": tenancy.bystander,
     "huge-transaction": footprint.huge_transaction,
     "delayed": scale.delayed,
+    "send-once": once.send_once,
+    "cancel": once.cancel,
     "bytes": footprint.bytes_per_message,
     "tail": latency.tail,
     "cold": reading.cold,
