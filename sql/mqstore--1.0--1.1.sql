@@ -21,6 +21,81 @@ AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION mq_erase IS
     'remove whatever has a key, extra key or id, in any state';
 
+-- Sending once, and taking back
+
+CREATE FUNCTION mq_id(dedup_key text)
+RETURNS uuid AS 'MODULE_PATHNAME' LANGUAGE c IMMUTABLE PARALLEL SAFE;
+COMMENT ON FUNCTION mq_id IS 'the id that mq_send_once gives to a dedup key';
+
+CREATE FUNCTION mq_send_once(topic text, dedup_key text, body text,
+                             key anycompatible DEFAULT NULL::text,
+                             tag text DEFAULT NULL, headers jsonb DEFAULT NULL,
+                             extra_keys text[] DEFAULT NULL,
+                             queue bigint DEFAULT NULL,
+                             delay interval DEFAULT NULL,
+                             deliver_at timestamptz DEFAULT NULL)
+RETURNS uuid AS 'MODULE_PATHNAME', 'mq_send_text' LANGUAGE c;
+COMMENT ON FUNCTION mq_send_once(text, text, text, anycompatible, text, jsonb,
+                                 text[], bigint, interval, timestamptz) IS
+    'send a text body unless the topic has that id; NULL if it has';
+
+CREATE FUNCTION mq_send_once(topic text, dedup_key text, body json,
+                             key anycompatible DEFAULT NULL::text,
+                             tag text DEFAULT NULL, headers jsonb DEFAULT NULL,
+                             extra_keys text[] DEFAULT NULL,
+                             queue bigint DEFAULT NULL,
+                             delay interval DEFAULT NULL,
+                             deliver_at timestamptz DEFAULT NULL)
+RETURNS uuid AS 'MODULE_PATHNAME', 'mq_send_text' LANGUAGE c;
+COMMENT ON FUNCTION mq_send_once(text, text, json, anycompatible, text, jsonb,
+                                 text[], bigint, interval, timestamptz) IS
+    'send a json body unless the topic has that id; NULL if it has';
+
+CREATE FUNCTION mq_send_once(topic text, dedup_key text, body jsonb,
+                             key anycompatible DEFAULT NULL::text,
+                             tag text DEFAULT NULL, headers jsonb DEFAULT NULL,
+                             extra_keys text[] DEFAULT NULL,
+                             queue bigint DEFAULT NULL,
+                             delay interval DEFAULT NULL,
+                             deliver_at timestamptz DEFAULT NULL)
+RETURNS uuid AS 'MODULE_PATHNAME', 'mq_send_jsonb' LANGUAGE c;
+COMMENT ON FUNCTION mq_send_once(text, text, jsonb, anycompatible, text, jsonb,
+                                 text[], bigint, interval, timestamptz) IS
+    'send a jsonb body unless the topic has that id; NULL if it has';
+
+CREATE FUNCTION mq_send_once(topic text, dedup_key text, body bytea,
+                             key anycompatible DEFAULT NULL::text,
+                             tag text DEFAULT NULL, headers jsonb DEFAULT NULL,
+                             extra_keys text[] DEFAULT NULL,
+                             queue bigint DEFAULT NULL,
+                             delay interval DEFAULT NULL,
+                             deliver_at timestamptz DEFAULT NULL)
+RETURNS uuid AS 'MODULE_PATHNAME', 'mq_send_bytea' LANGUAGE c;
+COMMENT ON FUNCTION mq_send_once(text, text, bytea, anycompatible, text, jsonb,
+                                 text[], bigint, interval, timestamptz) IS
+    'send a bytea body unless the topic has that id; NULL if it has';
+
+CREATE FUNCTION mq_uncommitted(topic text DEFAULT NULL)
+RETURNS TABLE (due_at timestamptz,
+               id uuid, topic text, queue integer, queue_offset bigint,
+               key text, extra_keys text[], tag text, headers jsonb, body text,
+               body_bytes bytea, sent_at timestamptz, stored_at timestamptz,
+               attempt integer, log_offset bigint)
+AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_uncommitted IS
+    'list what this transaction has sent so far';
+
+CREATE FUNCTION mq_cancel(topic text, id uuid)
+RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_cancel IS
+    'remove a delayed message; false if it is not delayed';
+
+CREATE FUNCTION mq_reschedule(topic text, id uuid, delay interval DEFAULT NULL,
+                              deliver_at timestamptz DEFAULT NULL)
+RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_reschedule IS
+    'give a delayed message another time; false if it is not delayed';
+
 -- Groups
 
 -- NULL stands for the default, so that a dump from 1.0 restores.
@@ -146,6 +221,14 @@ $$;
 
 -- Looking
 
+CREATE FUNCTION mq_trace(topic text, key anycompatible)
+RETURNS TABLE (id uuid, queue integer, queue_offset bigint, consumer_group text,
+               consumer text, state text, attempt integer,
+               changed_at timestamptz, due_at timestamptz, reason text)
+AS 'MODULE_PATHNAME' LANGUAGE c ROWS 4;
+COMMENT ON FUNCTION mq_trace IS
+    'show what has become of a key, extra key or id in each group';
+
 CREATE FUNCTION mq_stat_disk(topic oid) RETURNS bigint
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
 COMMENT ON FUNCTION mq_stat_disk IS 'for the view mq_topics';
@@ -175,7 +258,8 @@ COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
 
 CREATE FUNCTION mq_stat_memory()
 RETURNS TABLE (memory_limit bigint, memory_topics bigint,
-               memory_consumers bigint, memory_pending bigint)
+               memory_consumers bigint, memory_pending bigint,
+               memory_ids bigint)
 AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
 COMMENT ON FUNCTION mq_stat_memory IS 'for the view mq_status';
 

@@ -4,11 +4,15 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/reloptions.h"
+#include "access/table.h"
+#include "catalog/pg_extension.h"
 #include "catalog/pg_foreign_table.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/rel.h"
 #include "utils/timestamp.h"
 
@@ -19,10 +23,17 @@
 #include "api/row.h"
 #include "api/topic_options.h"
 #include "api/topics.h"
+#include "backend/once.h"
 #include "compat.h"
 
 PG_FUNCTION_INFO_V1(mq_fdw_handler);
 PG_FUNCTION_INFO_V1(mq_fdw_validator);
+
+typedef struct Inserting
+{
+	MqTopic *topic; /* NULL until the first row */
+	bool sends_once;
+} Inserting;
 
 static NullableDatum
 column(const TupleTableSlot *slot, MqColumn number)
@@ -93,27 +104,80 @@ sent_row(EState *estate, ResultRelInfo *target, const TupleTableSlot *given,
 	return slot;
 }
 
+static bool
+extension_is_at_1_0(void)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	ScanKeyData name;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	Datum version = 0;
+	bool is_null = true;
+	bool is_old;
+
+	ScanKeyInit(&name, Anum_pg_extension_extname, BTEqualStrategyNumber,
+				F_NAMEEQ, CStringGetDatum(MQ_SERVER));
+	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1,
+							  &name);
+	if ((tuple = systable_getnext(scan)))
+		version = heap_getattr(tuple, Anum_pg_extension_extversion,
+							   RelationGetDescr(catalog), &is_null);
+	is_old = !is_null && strcmp(TextDatumGetCString(version), "1.0") == 0;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return is_old;
+}
+
+/* COPY has no plan.  1.0 accepted ON CONFLICT DO NOTHING, and ignored it. */
+static void
+begin_insert(ModifyTableState *modify, ResultRelInfo *target)
+{
+	const ModifyTable *plan = (const ModifyTable *) modify->ps.plan;
+	Inserting *state = palloc0(sizeof(Inserting));
+
+	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING &&
+						!extension_is_at_1_0();
+	target->ri_FdwState = state;
+}
+
+static void
+begin_modify(ModifyTableState *modify, ResultRelInfo *target,
+			 List *fdw_private, int number, int flags)
+{
+	(void) fdw_private;
+	(void) number;
+	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
+		return;
+	if (modify->operation == CMD_INSERT)
+		begin_insert(modify, target);
+	else if (modify->operation == CMD_DELETE)
+		mq_fdw_begin_delete(modify, target);
+}
+
 static TupleTableSlot *
 insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 		   TupleTableSlot *planned)
 {
 	MemoryContext caller = MemoryContextSwitchTo(
 		GetPerTupleMemoryContext(estate));
-	MqTopic *topic = target->ri_FdwState;
+	Inserting *state = target->ri_FdwState;
 	MqSend send = {0};
 
 	(void) planned;
-	if (!topic)
+	if (!state->topic)
 	{
 		mq_check_message_columns(RelationGetDescr(target->ri_RelationDesc), 0);
-		topic = target->ri_FdwState = mq_topic_for_writing(
+		state->topic = mq_topic_for_writing(
 			RelationGetRelid(target->ri_RelationDesc));
 	}
 	slot_getallattrs(slot);
-	take_row(&send, slot, topic->head.queues);
-	mq_send_message(topic, &send);
-	if (target->ri_projectReturning || target->ri_TrigDesc ||
-		target->ri_WithCheckOptions)
+	take_row(&send, slot, state->topic->head.queues);
+	if (!state->sends_once || !send.has_id)
+		mq_send_message(state->topic, &send);
+	else if (!mq_send_unless_present(state->topic, &send))
+		slot = NULL;
+	if (slot && (target->ri_projectReturning || target->ri_TrigDesc ||
+				 target->ri_WithCheckOptions))
 		slot = sent_row(estate, target, slot, &send.message.head);
 	MemoryContextSwitchTo(caller);
 	return slot;
@@ -128,6 +192,8 @@ mq_fdw_handler(PG_FUNCTION_ARGS)
 	mq_fdw_add_planning(routine);
 	mq_fdw_add_scanning(routine);
 	mq_fdw_add_removing(routine);
+	routine->BeginForeignModify = begin_modify;
+	routine->BeginForeignInsert = begin_insert;
 	routine->ExecForeignInsert = insert_row;
 	PG_RETURN_POINTER(routine);
 }

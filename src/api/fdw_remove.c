@@ -57,17 +57,12 @@ add_targets(PlannerInfo *root, Index number, RangeTblEntry *entry,
 							 number, ROW_JUNK);
 }
 
-static void
-begin_modify(ModifyTableState *node, ResultRelInfo *target, List *planned,
-			 int index, int flags)
+void
+mq_fdw_begin_delete(ModifyTableState *node, ResultRelInfo *target)
 {
 	List *columns = outerPlanState(node)->plan->targetlist;
 	Deletion *deletion;
 
-	(void) planned;
-	(void) index;
-	if (node->operation != CMD_DELETE || (flags & EXEC_FLAG_EXPLAIN_ONLY))
-		return;
 	deletion = target->ri_FdwState = palloc(sizeof(Deletion));
 	*deletion =
 		(Deletion){.topic = mq_topic_for_writing(
@@ -139,7 +134,6 @@ void
 mq_fdw_add_removing(FdwRoutine *routine)
 {
 	routine->AddForeignUpdateTargets = add_targets;
-	routine->BeginForeignModify = begin_modify;
 	routine->ExecForeignDelete = delete_row;
 	routine->EndForeignModify = end_modify;
 	routine->ExecForeignTruncate = truncate_topics;

@@ -8,5 +8,6 @@
 #include "foreign/fdwapi.h"
 
 extern void mq_fdw_add_removing(FdwRoutine *routine);
+extern void mq_fdw_begin_delete(ModifyTableState *node, ResultRelInfo *target);
 
 #endif

@@ -81,9 +81,6 @@ list_delayed(Listing *listing)
 static void
 list_group(Listing *listing, const MqGroup *group)
 {
-	static const char *const names[] = {[MQ_LEASED] = "leased",
-										[MQ_RETRYING] = "retrying",
-										[MQ_DEAD] = "dead"};
 	MqPendingScan *scan = mq_pending_scan_begin(listing->topic.store,
 												group->id, listing->only_dead);
 	MqPendingInfo info;
@@ -100,12 +97,10 @@ list_group(Listing *listing, const MqGroup *group)
 			!mq_pending_scan_read(scan, &info, &message) ||
 			mq_fate(&listing->judge, &message, PG_UINT64_MAX) == MQ_RUNNING)
 			continue;
-		add_row(listing, names[state], group->name,
+		add_row(listing, mq_pending_state_name(state), group->name,
 				state == MQ_DEAD ? 0 : shown.due_at,
-				mq_lease_has_expired(&info.delivery, listing->now) ?
-					"lease expired" :
-					info.note.reason,
-				&message, shown.attempt);
+				mq_pending_reason(&info, listing->now), &message,
+				shown.attempt);
 	}
 	mq_pending_scan_end(scan);
 }

@@ -24,6 +24,7 @@
 #include "backend/move.h"
 #include "backend/pulled.h"
 #include "backend/removal.h"
+#include "backend/reserve.h"
 #include "backend/wait.h"
 #include "backend/xact.h"
 #include "fault.h"
@@ -35,6 +36,7 @@ typedef struct Savepoint
 {
 	int level;
 	MqBufferMark buffer;
+	int reservations;
 	int moves;
 	int claims;
 	int holds;
@@ -100,7 +102,7 @@ before_commit(void)
 static void
 before_prepare(void)
 {
-	if (mq_has_removed())
+	if (mq_has_removed() || mq_buffer_mark().withdrawn > 0)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -143,6 +145,7 @@ finish(bool committed)
 	mq_removals_end(committed);
 	mq_members_end(committed);
 	mq_buffer_end(committed);
+	mq_reservations_end();
 	mq_wait_end(false);
 	mq_xact_wake_waiters();
 	savepoints = NULL;
@@ -193,6 +196,7 @@ begin_savepoint(int level)
 	savepoints[savepoint_count++] =
 		(Savepoint){level,
 					mq_buffer_mark(),
+					mq_reservation_count(),
 					mq_move_count(),
 					mq_claim_count(),
 					mq_holder_so_far()->count,
@@ -206,6 +210,7 @@ static void
 roll_back_to(const Savepoint *savepoint)
 {
 	mq_buffer_roll_back(savepoint->buffer);
+	mq_reservations_truncate(savepoint->reservations);
 	mq_holds_truncate(savepoint->holds, savepoint->ranges);
 	mq_pulled_truncate(savepoint->pulled);
 	mq_open_pulls_truncate(savepoint->open_pulls);

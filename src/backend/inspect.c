@@ -240,6 +240,26 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 	}
 }
 
+/* The entry at an address, if any.  The scan stays where it is. */
+bool
+mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
+					 MqPendingInfo *info)
+{
+	MqAddress before = {.queue = address->queue,
+						.offset = address->offset - 1};
+	const MqStoredPending *stored;
+
+	if (scan->subscriber)
+		return mq_pending_list(scan->subscriber, mq_holder_so_far(), false,
+							   &before, info, 1) == 1 &&
+			   mq_address_compare(&info->delivery.address, address) == 0 &&
+			   info->delivery.state != MQ_NOT_PENDING;
+	stored = mq_pending_among(scan->stored, scan->count, scan->group, address);
+	if (stored)
+		*info = stored->info;
+	return stored != NULL;
+}
+
 static MqFound
 read_with_note(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
 			   MqDamage *damage)
@@ -283,6 +303,24 @@ mq_pending_scan_end(MqPendingScan *scan)
 	if (scan->stored)
 		pfree(scan->stored);
 	pfree(scan);
+}
+
+/* Of a state that mq_delivery_state() gives. */
+const char *
+mq_pending_state_name(MqPendingState state)
+{
+	Assert(state == MQ_LEASED || state == MQ_RETRYING || state == MQ_DEAD);
+	return state == MQ_LEASED ? "leased" :
+		   state == MQ_DEAD	  ? "dead" :
+								"retrying";
+}
+
+/* Of a message that has been read. */
+const char *
+mq_pending_reason(const MqPendingInfo *info, TimestampTz now)
+{
+	return mq_lease_has_expired(&info->delivery, now) ? "lease expired" :
+														info->note.reason;
 }
 
 static MqPendingCounts

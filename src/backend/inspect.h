@@ -31,8 +31,15 @@ extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
 extern MqPendingScan *mq_pending_scan_begin(MqTopic *topic, uint64 group,
 											bool only_dead);
 extern bool mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info);
+extern bool mq_pending_scan_find(const MqPendingScan *scan,
+								 const MqAddress *address,
+								 MqPendingInfo *info);
 extern bool mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 								 MqMessage *message);
 extern void mq_pending_scan_end(MqPendingScan *scan);
+
+extern const char *mq_pending_state_name(MqPendingState state);
+extern const char *mq_pending_reason(const MqPendingInfo *info,
+									 TimestampTz now);
 
 #endif

@@ -72,6 +72,19 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 	return all;
 }
 
+/* One of those, or NULL. */
+const MqStoredPending *
+mq_pending_among(const MqStoredPending *all, size_t count, uint64 group,
+				 const MqAddress *address)
+{
+	MqStoredPending probe = {.group = group,
+							 .info.delivery.address = *address};
+
+	return count == 0 ?
+			   NULL :
+			   bsearch(&probe, all, count, sizeof(probe), compare_messages);
+}
+
 static const char *
 copy_of(const char *text, size_t length)
 {

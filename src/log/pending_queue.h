@@ -15,6 +15,9 @@ typedef struct MqStoredPending
 } MqStoredPending;
 
 extern MqStoredPending *mq_pending_read_all(MqTopic *topic, size_t *count);
+extern const MqStoredPending *mq_pending_among(const MqStoredPending *all,
+											   size_t count, uint64 group,
+											   const MqAddress *address);
 extern bool mq_pending_read_note(const MqPendingInfo *info,
 								 MqDeliveryNote *note, MqDamage *damage);
 

@@ -141,6 +141,22 @@ is_key(const MqSearch *search, const char *key, size_t length)
 		   memcmp(key, search->key, length) == 0;
 }
 
+/* Whether a message, from wherever, has the id or key. */
+bool
+mq_search_matches(const MqSearch *search, const MqMessage *message)
+{
+	if (search->by_id && memcmp(&message->head.id, &search->id, UUID_LEN) == 0)
+		return true;
+	if (search->kind != MQ_BY_ID &&
+		is_key(search, message->key, message->head.key_length))
+		return true;
+	if (search->kind == MQ_BY_ANY_KEY)
+		mq_foreach_extra_key(key, message)
+			if (is_key(search, key, strlen(key)))
+				return true;
+	return false;
+}
+
 static bool
 is_wanted(const MqSearch *search, const MqRecord *record)
 {
@@ -152,16 +168,7 @@ is_wanted(const MqSearch *search, const MqRecord *record)
 		record->queue >= search->topic->head.queues)
 		return false;
 	mq_record_message(record, &message);
-	if (search->by_id && memcmp(&message.head.id, &search->id, UUID_LEN) == 0)
-		return true;
-	if (search->kind != MQ_BY_ID &&
-		is_key(search, message.key, message.head.key_length))
-		return true;
-	if (search->kind == MQ_BY_ANY_KEY)
-		mq_foreach_extra_key(key, &message)
-			if (is_key(search, key, strlen(key)))
-				return true;
-	return false;
+	return mq_search_matches(search, &message);
 }
 
 static void

@@ -22,5 +22,7 @@ extern MqSearch *mq_search_begin(MqTopic *topic, MqSearchKind kind,
 extern MqSearch *mq_search_waiting(MqTopic *topic, MqSearchKind kind,
 								   const char *key, size_t length);
 extern bool mq_search_next(MqSearch *search, MqMessage *message);
+extern bool mq_search_matches(const MqSearch *search,
+							  const MqMessage *message);
 
 #endif

@@ -1,0 +1,15 @@
+/*
+ * delay.h
+ *	  Cancelling and moving a message that is still delayed.
+ */
+#ifndef MQ_DELAY_H
+#define MQ_DELAY_H
+
+#include "log/topic.h"
+
+/* False if no message with the id is delayed.  May wait, like a DELETE. */
+extern bool mq_delay_cancel(MqTopic *topic, const pg_uuid_t *id);
+extern bool mq_delay_move(MqTopic *topic, const pg_uuid_t *id,
+						  TimestampTz due_at);
+
+#endif
