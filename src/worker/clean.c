@@ -188,7 +188,9 @@ choose(void)
 					  cleaning.limit -
 						  cleaning.limit % mq_geometry->log_file_size);
 
-	keep_spare();
+	/* Only what a step has just freed is taken from a disk that is full. */
+	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
+		keep_spare();
 	cleaning.goal = short_of_prepared(end_of_dead_files(goal, cleaning.limit));
 	if (cleaning.goal <= log_start)
 		return MQ_TASK_DONE;

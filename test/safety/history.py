@@ -1,4 +1,4 @@
-"""A load for the archive: an event store, a compacted topic, and secrets that expire at once.
+"""A load for the archive: an event store with deletions, a compacted topic, and secrets that expire at once.
 
 The secrets are most of each commitlog file, so the files are cleaned, and whatever else is in them is archived.
 """
@@ -24,6 +24,8 @@ CREATE FUNCTION history_write(secrets int) RETURNS void LANGUAGE sql AS $$
     INSERT INTO history_events
     SELECT mq_send('events', body, key => key), key, body
     FROM (SELECT (n % 7)::text AS key, repeat(md5(random()::text), n) AS body FROM generate_series(1, 20) n) event;
+    WITH gone AS (DELETE FROM mq.events WHERE key = (SELECT (random() * 6)::int::text) AND random() < 0.1 RETURNING id)
+    DELETE FROM history_events WHERE id IN (TABLE gone);
     WITH changed AS (UPDATE history_state SET version = version + 1 WHERE random() < 0.5 RETURNING *)
     SELECT mq_send('state', version::text, key => key) FROM changed;
     SELECT mq_send('secrets', repeat('{SECRET} ', 14000)) FROM generate_series(1, secrets);

@@ -6,6 +6,7 @@ from concurrent import futures
 import pytest
 
 import history
+from archive.archiving import archive, create, roll
 from harness import raises, wait_until
 from mishaps import ARCHIVE_POINTS, ARCHIVE_REDO_POINT, crash_in_recovery, files, fire, status
 from mounted_disk import fill
@@ -56,6 +57,40 @@ def test_power_fails_at(on_loop_disk, point, checkpoint):
         cluster.wait_reached(point)
         disk.cut_power(cluster)
     history.check_at_rest(cluster.start())
+
+
+@pytest.mark.parametrize("removal", ["DELETE FROM mq.t WHERE body::int % 2 = 0", "TRUNCATE mq.t"])
+@pytest.mark.parametrize("source", ["commitlog", "segment"])
+def test_a_message_removed_while_it_is_copied_stays_removed(fault_cluster, source, removal):
+    cluster = fault_cluster
+    db = cluster.connect()
+    create(db)
+    db.execute("SELECT mq_send('t', n::text) FROM generate_series(1, 100) n")
+    if source == "segment":
+        archive(db)
+    standby = cluster.standby()
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused("archive_written"):
+            if source == "segment":
+                db.execute("DELETE FROM mq.t WHERE body = '1'")
+            else:
+                roll(db)
+            expiry = pool.submit(cluster.execute, "SELECT mq_expire()")
+            cluster.wait_reached("archive_written")
+            removing = pool.submit(cluster.execute, removal)
+            futures.wait([removing], timeout=0.3)
+        expiry.result()
+        removing.result()
+
+    kept = [] if "TRUNCATE" in removal else list(range(3 if source == "segment" else 1, 100, 2))
+    for _ in ["as it is", "after a crash and a purge"]:
+        standby.wait_for_replay(cluster)
+        for server in (cluster, standby):
+            assert sorted(server.column("SELECT body::int FROM mq.t")) == kept
+            assert server.rows("SELECT * FROM mq_verify()") == []
+        cluster.restart("kill")
+        wait_until(lambda: cluster.value("SELECT messages FROM mq_topics") == len(kept))
+        cluster.execute("SELECT mq_expire()")
 
 
 def test_backups_while_segments_are_written_merged_and_deleted(cluster):
