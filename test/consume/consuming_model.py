@@ -4,6 +4,7 @@ Its state is one flat mapping, so that a transaction or a savepoint is a ChainMa
 
     ("next", group, consumer, queue)    the bookmark
     ("pending", group, message)         an Entry, or None
+    ("removed", body)                   True
 
 The store may choose among the deliverable messages, so the model judges a pull rather than predicting it.
 """
@@ -54,7 +55,8 @@ class ModelGroup:
     def unread(self, consumer, queue):
         position = self.state.get(("next", self.settings.name, consumer, queue), 0)
         return [message for message in self.queues[queue]
-                if message.offset >= position and (not self.settings.tags or message.tag in self.settings.tags)]
+                if message.offset >= position and (not self.settings.tags or message.tag in self.settings.tags)
+                and ("removed", message.body) not in self.state]
 
     def deliverable(self, consumer, ready, ignoring=()):
         """The messages that may come next, with their attempts."""

@@ -127,9 +127,10 @@ class Run:
         if self.random.random() < 0.3:
             group.seek(start="latest", consumer=consumer)
             targets = {queue: messages[-1].offset + 1 for queue, messages in enumerate(self.queues) if messages}
-        elif self.queues[queue]:
+        elif self.queues[queue][state.get(("truncated", queue), 0):]:
             waiting = [message for message in model.entries() if message.queue == queue][:1]
-            targets = {queue: self.random.choice(self.queues[queue][-6:] + waiting * 4).offset}
+            recent = self.queues[queue][state.get(("truncated", queue), 0):][-6:]
+            targets = {queue: self.random.choice(recent + waiting * 4).offset}
             group.seek(queue=queue, to_offset=targets[queue], consumer=consumer)
         else:
             return
@@ -137,6 +138,42 @@ class Run:
         self.note("seek", group.name, consumer, targets)
         for queue, offset in targets.items():
             model.seek(consumer, queue, offset)
+
+    def remove(self, db, state):
+        """Mostly of messages that are pending or recent. Some have been removed before."""
+        pending = sorted({key[2] for key, entry in state.items() if key[0] == "pending" and entry})
+        queued = pending + [message for messages in self.queues for message in messages[-3:]]
+        own = [message for message, _ in state.get("sent", ())]
+        if not queued:
+            return
+        if self.random.random() < 0.5:
+            call, chosen = "delete", set(self.random.choices(queued, k=2))
+            column = self.random.choice(["id", "body"])
+            count = db.execute(f"DELETE FROM mq.t WHERE {column} = ANY (%s)",
+                               [[getattr(message, column) for message in chosen]]).rowcount
+        else:
+            call, chosen = "erase", [self.random.choice(queued + own + self.delayed[-3:])]
+            count = db.value("SELECT mq_erase('t', %s)", [chosen[0].id])
+        self.note(call, bodies(chosen), count)
+        assert count == len(self.remaining(chosen, state))
+        self.forget(chosen, state)
+
+    def truncate(self, db, state):
+        self.note("truncate")
+        db.execute("TRUNCATE mq.t")
+        self.forget([*self.by_id.values(), *self.delayed, *(message for message, _ in state.get("sent", ()))], state)
+        state.update({("truncated", queue): len(messages) for queue, messages in enumerate(self.queues)})
+        state["locked"] = None
+
+    def remaining(self, messages, state):
+        return [message for message in messages if ("removed", message.body) not in state]
+
+    def forget(self, messages, state):
+        for message in self.remaining(messages, state):
+            state["removed", message.body] = True
+            for settings in GROUPS:
+                ModelGroup(settings, self.queues, state).put(message)
+        state["sent"] = tuple(sent for sent in state.get("sent", ()) if sent[0] not in messages)
 
     # Calls that fail halfway
 
@@ -189,6 +226,8 @@ class Run:
 
     def meanwhile(self):
         """Another session sends or pulls, and must keep off everything that the open transaction has changed."""
+        if "locked" in self.state:
+            return
         self.note("another session")
         state = collections.ChainMap({}, self.committed)
         self.random.choice([self.send, self.pull, self.pull])(self.peer, state)
@@ -200,7 +239,7 @@ class Run:
         for _ in range(self.random.randint(1, 6)):
             step = self.choose({self.send: 2, self.pull: 8, self.answer: 10, self.seek: 0.5,
                                 self.pull_by_cursor: 1.5, self.failed_block: 1, self.cancel: 0.5,
-                                self.hostile_ddl: 0.3,
+                                self.hostile_ddl: 0.3, self.remove: 1, self.truncate: 0.15,
                                 self.savepoint: 2 * (depth < 3), self.meanwhile: 2 * (not alone)})
             if step == self.savepoint:
                 step(depth + 1, alone)
@@ -264,7 +303,7 @@ class Run:
         self.committed.update(changes)
         for key in [key for key in changes if changes[key] is None]:
             del self.committed[key]
-        self.delayed += [message.body for message, delay in sent if delay == LONG]
+        self.delayed += [message for message, delay in sent if delay == LONG]
         for queue in {message.queue for message, _ in sent}:
             self.learn_offsets(db, queue, {message: delay for message, delay in sent
                                            if message.queue == queue and delay != LONG})
@@ -298,17 +337,19 @@ class Run:
             self.db.execute(event)
 
     def compare(self):
-        expected = [(None, body, "delayed", 1) for body in self.delayed]
+        expected = [(None, message.body, "delayed", 1) for message in self.remaining(self.delayed, self.committed)]
         for settings in GROUPS:
             expected += ModelGroup(settings, self.queues, self.committed).shown()
         shown = self.peer.rows("SELECT consumer_group, body, state, attempt FROM mq_pending('t')")
         assert sorted(map(tuple, shown), key=repr) == sorted(expected, key=repr)
+        kept = self.remaining(self.by_id.values(), self.committed)
+        assert sorted(self.peer.column("SELECT body FROM mq.t")) == sorted(bodies(kept))
+        assert self.peer.value("SELECT sum(expired_unread) FROM mq_groups") == 0
 
     def finish(self):
         """After a last crash, every group gets all that it is still owed, and nothing else."""
         self.restart("kill")
         self.compare()
-        assert sorted(self.db.column("SELECT id FROM mq.t")) == sorted(self.by_id)
         for settings in GROUPS:
             model = ModelGroup(settings, self.queues, self.committed)
             for consumer in "xy" if settings.broadcast else [None]:
@@ -330,4 +371,5 @@ def test_against_the_model(cluster, seed):
     finally:
         print(f"seed {seed}: {dict(run.counts)}", *run.history, sep="\n")
     assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit",
-                                             "failed cursor", "failed block", "cancel", "hostile DDL", "hang up"))
+                                             "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
+                                             "delete", "erase", "truncate"))

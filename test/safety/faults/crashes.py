@@ -6,6 +6,7 @@ from harness import wait_until
 from mishaps import (EXPIRY_POINTS, PROVOCATION, REDO_POINTS, SURVIVABLE_POINTS, crash_in_recovery, fire, kill_process,
                      send_many, terminate_worker, wait_for_new_worker)
 
+from . import removals
 from .catalog import fault
 from .pair import Pair
 from .server import Server
@@ -39,6 +40,14 @@ def crash_at_point(pair: Pair) -> str:
 @fault(5)
 def error_at_point(pair: Pair) -> str:
     return fire_one(pair, SURVIVABLE_POINTS, "error")
+
+
+@fault(6)
+def crash_in_removal(pair: Pair) -> str:
+    point = pair.random.choice(removals.POINTS)
+    with pair.load.brisk():
+        fire(pair.primary, point, "crash", removals.ROUND)
+    return point
 
 
 @fault(16, mounts=True)

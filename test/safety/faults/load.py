@@ -1,4 +1,4 @@
-"""MixedLoad, with an ordered group and with clients whose statements fail halfway."""
+"""MixedLoad, with an ordered group, removals, and clients whose statements fail halfway."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ import history
 from harness import Connection
 from mixed_load import MixedLoad
 
-from . import ordered, stumbles
+from . import ordered, removals, stumbles
 from .server import Server
 
 SLACK_S = 0.1
@@ -22,7 +22,7 @@ class TortureLoad(MixedLoad):
     def __init__(self, cluster: Server, seed: int):
         # XX000 is what a fault point's error raises.
         super().__init__(cluster, seed=seed, tolerate=["XX000"])
-        self.steps += [self.work_in_order, self.stumble, self.write_history]
+        self.steps += [self.work_in_order, self.stumble, self.write_history, self.remove, self.mail]
         self.is_archiving = False
         self._old_leases: list[Any] = []
         self._brisk_until = 0.0
@@ -32,11 +32,13 @@ class TortureLoad(MixedLoad):
         super().create()
         self.cluster.execute(ordered.SCHEMA)
         self.cluster.execute(history.SCHEMA)
+        self.cluster.execute(removals.SCHEMA)
         return self
 
     def drop(self) -> None:
         self.cluster.execute(ordered.REMOVAL)
         self.cluster.execute(history.REMOVAL)
+        self.cluster.execute(removals.REMOVAL)
         super().drop()
 
     @contextlib.contextmanager
@@ -90,10 +92,19 @@ class TortureLoad(MixedLoad):
             self.counts["archiving"] += 1
         self._stopping.wait(0.1)
 
+    def remove(self, db: Connection, rng: random.Random) -> None:
+        removals.change(db, rng, self.counts)
+        self._stopping.wait(0.02)
+
+    def mail(self, db: Connection, rng: random.Random) -> None:
+        removals.mail(db, rng)
+        self._stopping.wait(0.02)
+
     def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
         entries = super()._check_all(db, in_recovery)
         ordered.check(db)
         history.check(db)
+        removals.check(db)
         claims = db.rows("SELECT * FROM mq_offsets WHERE claimed_by_pid IS NOT NULL")
         assert not claims, f"no transaction is open, but queues are claimed: {claims}"
         return entries
