@@ -4,11 +4,14 @@ import re
 
 from archiving import alter, archive
 from harness import CHECKOUT
+from segment_file import files_with
 
 
-def test_an_event_store_and_the_latest_value_for_each_key(cluster):
+def test_erasure_an_event_store_and_the_latest_value_for_each_key(cluster):
     cluster.psql("".join(re.findall(r"(?ms)^```sql\n(.*?)^```", (CHECKOUT / "docs/retention.md").read_text())))
     db = cluster.connect()
+    assert db.column("SELECT body FROM mq.mail UNION SELECT body FROM mq_pending('mail')") == ["Welcome, Bo"]
+    assert files_with(cluster.store, "customer-7") == []
     for _ in ["as sent", "compacted and archived"]:
         assert db.rows("TABLE account_7") == [("deposited", 100), ("withdrawn", 70)]
         assert db.rows("TABLE latest_prices") == [("tea", "12.50")]

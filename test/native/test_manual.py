@@ -62,6 +62,16 @@ def test_other_examples(cluster, name):
     assert cluster.column("SELECT body FROM mq.orders") == (["sent"] if "clients" in name else [])
 
 
+def test_purging_a_queue_leaves_nothing_to_come(db):
+    purge = re.search(r"`pgmq.purge_queue\('q'\)` \| `(.*?)`", page("docs/migrating.md"))[1]
+    db.execute("SELECT mq_create_topic('q'), mq_subscribe('q', 'g'), mq_send('q', 'a'), mq_send('q', 'b')")
+    db.execute("SELECT mq_send('q', 'delayed', delay => '200 ms')")
+    db.execute("SELECT mq_nack('q', 'g', id, '200 ms') FROM mq_pull('q', 'g', 1)")
+    db.execute(purge)
+    assert not db.value("SELECT mq_wait('q', 'g', '400 ms')")
+    assert db.rows("SELECT FROM mq_pending('q')") == []
+
+
 def test_moving_a_backlog(cluster):
     cluster.execute("""
         CREATE SCHEMA pgmq;
