@@ -12,14 +12,18 @@ from harness import CHECKOUT
 
 Event = collections.namedtuple("Event", "event id attempt queue_offset xact queue", defaults=(None, None, 0))
 
-# Adds a fault that sends a message of which the ledger has no row.
-WITH_A_STRAY = """
+# Adds a fault that sends a message of which the ledger has no row, and one that never ends.
+WITH_BAD_FAULTS = """
 import torture
 from faults.catalog import fault
 
 @fault(0.001)
 def stray(pair):
     pair.primary.execute("SELECT mq_send('ledger', '1 stray', key => 'stray')")
+
+@fault(0.001)
+def hang(pair):
+    pair.primary.execute("SELECT pg_sleep(3600)")
 
 torture.main()
 """
@@ -40,13 +44,19 @@ def test_each_fault_once():
 
 
 def test_a_failure_stops_every_job_and_leaves_its_evidence(tmp_path):
-    result = run("-c", WITH_A_STRAY, "--seed", 1, "--jobs", 2, "--faults", 1000, "--only", "stray", "rebuild",
+    result = run("-c", WITH_BAD_FAULTS, "--seed", 1, "--jobs", 2, "--faults", 1000, "--only", "stray", "rebuild",
                  "--evidence", tmp_path)
     assert result.returncode == 1
     assert int(re.search(r"FAILED after (\d+) faults", result.stdout)[1]) < 100
     [folder] = tmp_path.iterdir()
     assert "1 too many" in (folder / "failure.txt").read_text()
     assert (folder / "primary/mqstore/checkpoint").exists() and (folder / "standby.log").exists()
+
+
+def test_a_hang_is_a_failure_that_says_who_waits(tmp_path):
+    result = run("-c", WITH_BAD_FAULTS, "--faults", 1, "--only", "hang", "--patience", 3, "--evidence", tmp_path)
+    assert result.returncode == 1
+    assert "not done after 3.0 s" in result.stdout and "mqstore worker" in result.stdout
 
 
 @pytest.mark.parametrize("complaint, events", [

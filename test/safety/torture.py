@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Optional
 
 from faults import FAULTS, Pair
+from faults.deadline import deadline
 from faults.pair import FAULTS_PER_LOAD
 from harness import stage
 from mounted_disk import CannotMount, LoopDisk, own_dev_shm
@@ -55,19 +56,20 @@ def plan(seed: int, count: int, names: list[str]) -> list[str]:
     return chosen[:count]
 
 
-def run_job(job: int, names: list[str], seed: int, mounts: bool, evidence: Path) -> Outcome:
+def run_job(job: int, names: list[str], mounts: bool, options: argparse.Namespace) -> Outcome:
     outcome, step, pair = Outcome(), f"job {job}, start", None
     with contextlib.ExitStack() as cleanup:
         try:
-            pair = Pair(f"{seed}/{job}", cleanup, own_dev_shm(DEV_SHM_MB) if mounts else None)
+            pair = Pair(f"{options.seed}/{job}", cleanup, own_dev_shm(DEV_SHM_MB) if mounts else None)
             outcome.work = pair.counts
             for number, name in enumerate(names, 1):
                 if stopping.is_set():
                     break
                 step, started = f"job {job}, {number}/{len(names)} {name.replace('_', ' ')}", time.monotonic()
-                if detail := pair.inflict(FAULTS[name].inflict):
-                    step += f" ({detail})"
-                entries = pair.check(last_of_load=number % FAULTS_PER_LOAD == 0 or number == len(names))
+                with deadline(pair, options.patience):
+                    if detail := pair.inflict(FAULTS[name].inflict):
+                        step += f" ({detail})"
+                    entries = pair.check(last_of_load=number % FAULTS_PER_LOAD == 0 or number == len(names))
                 print(f"{step}: {entries} entries check out\n", end="", flush=True)
                 outcome.faults[name] += 1
                 outcome.seconds[name] += time.monotonic() - started
@@ -75,7 +77,7 @@ def run_job(job: int, names: list[str], seed: int, mounts: bool, evidence: Path)
             stopping.set()
             outcome.failure = f"{step} failed:\n{traceback.format_exc()}"
             if pair:
-                folder = evidence / f"torture-{seed}-{job}-{os.getpid()}"
+                folder = options.evidence / f"torture-{options.seed}-{job}-{os.getpid()}"
                 pair.save_evidence(folder)
                 (folder / "failure.txt").write_text(outcome.failure)
                 outcome.failure += f"The clusters and their logs are in {folder}"
@@ -104,6 +106,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     parser.add_argument("--jobs", type=int, default=1, help="pairs of clusters that run at once")
     parser.add_argument("--only", nargs="+", choices=sorted(FAULTS), default=sorted(FAULTS), metavar="FAULT")
+    parser.add_argument("--patience", type=float, default=55, help="seconds for one fault and its check")
     parser.add_argument("--evidence", type=Path, default=Path("build"), help="where a failed run leaves its clusters")
     options = parser.parse_args()
     jobs = max(1, min(options.jobs, options.faults))
@@ -124,8 +127,7 @@ def main() -> None:
 
     started = time.monotonic()
     with ProcessPoolExecutor(jobs, processes) as pool:
-        running = [pool.submit(run_job, job + 1, chosen[job::jobs], options.seed, not reason, options.evidence)
-                   for job in range(jobs)]
+        running = [pool.submit(run_job, job + 1, chosen[job::jobs], not reason, options) for job in range(jobs)]
         outcomes = [job.result() for job in running]
     sys.exit(0 if summarize(outcomes, title, time.monotonic() - started) else 1)
 
