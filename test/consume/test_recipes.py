@@ -12,6 +12,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from psycopg.errors import SerializationFailure
 from consuming import BRIEF, PATIENCE, Group, in_background
 from harness import CHECKOUT, raises, wait_until
 
@@ -194,6 +195,38 @@ def test_a_projection_is_not_rebuilt_from_a_topic_that_has_lost_its_start(cluste
         db.execute(rebuild)
     db.execute("COMMIT")
     assert db.value("SELECT sum(payments) FROM balances") == applied
+
+
+def test_debouncing(db):
+    set_up, = code_blocks("recipes.md", "Debouncing")
+    db.execute(set_up)
+    due_times = "SELECT due_at FROM mq_pending('reindex') WHERE key = '1'"
+    db.execute("INSERT INTO documents VALUES (1, 'draft'), (2, 'other')")
+    first = db.value(due_times)
+    for number in range(5):
+        db.execute("UPDATE documents SET content = %s WHERE id = 1", [str(number)])
+    assert db.value(due_times) > first and db.column("SELECT key FROM mq.reindex") == []
+
+    assert db.value("SELECT mq_reschedule('reindex', reindex_job) FROM documents WHERE id = 1")
+    db.execute("UPDATE documents SET content = 'later' WHERE id = 1")
+    assert db.column("SELECT key FROM mq.reindex") == ["1"] and db.value(due_times)
+
+
+def test_optimistic_concurrency(db, connect):
+    set_up, append = code_blocks("recipes.md", "Optimistic concurrency")
+    db.execute(set_up)
+
+    def append_twenty():
+        writer, appended = connect(), 0
+        while appended < 20:
+            with contextlib.suppress(SerializationFailure):
+                writer.execute(append)
+                appended += 1
+    for future in [in_background(append_twenty) for _ in range(4)]:
+        future.result(PATIENCE)
+    assert db.column("SELECT headers -> 'version' FROM mq.streams ORDER BY log_offset") == list(range(1, 81))
+    with raises("40001", "past version 7"):
+        db.execute("SELECT append_event('order-42', 7, '{}')")
 
 
 def test_tenants(cluster):

@@ -110,9 +110,9 @@ def test_where_is_the_event(db):
     _, retried, dead = db.column("SELECT id FROM mq_pull('orders', 'billing', 3, '1 h')")
     db.execute("SELECT mq_nack('orders', 'billing', %s, '1 h'), mq_nack('orders', 'billing', %s, NULL, 'why', true)",
                [retried, dead])
-    assert sorted((row.tag, row.billing, row.reason) for row in ask(db, "Where is order 42")) == [
-        ("step 1", "passed", None), ("step 2", "leased", None), ("step 3", "retrying", None),
-        ("step 4", "dead", "why"), ("step 5", "unread", None)]
+    assert sorted((row.queue_offset, row.state, row.reason) for row in ask(db, "Where is order 42")
+                  if row.consumer_group == "billing") == [
+        (0, "passed", None), (1, "leased", None), (2, "retrying", None), (3, "dead", "why"), (4, "unread", None)]
 
 
 def test_why_is_the_group_behind(db, connect):
@@ -154,7 +154,7 @@ def test_signatures(db):
         SELECT CASE prokind WHEN 'p' THEN 'CALL ' ELSE '' END || proname || '(' || pg_get_function_arguments(oid) || ')'
                || coalesce(' → ' || split_part(pg_get_function_result(oid), '(', 1), '')
         FROM pg_proc WHERE proname ~ '^mq_(?!stat_|fdw_|handler_|in_hand|group_settings_)'
-          AND (proname <> 'mq_send' OR proargtypes[1] = 'text'::regtype)""")
+          AND pg_get_function_arguments(oid) !~ 'body (json|bytea)'""")
     for pattern, short in [("timestamp with time zone", "timestamptz"), (r"::[\w\[\]]+|IN ", ""), ("DEFAULT", "=")]:
         declared = [re.sub(pattern, short, signature) for signature in declared]
     assert sorted(re.findall(r"(?:CALL )?mq_\w+\(.*?\)(?: → (?:SETOF )?\w+)?", text)) == sorted(declared)
