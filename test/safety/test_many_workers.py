@@ -1,0 +1,80 @@
+"""32 workers nack, release, abandon and roll back at random, and the server crashes under them.
+
+MQSTORE_WORKER_CRASHES is the number of crashes, and so sets how long it runs.
+"""
+
+import collections
+import os
+
+import pytest
+
+from faults import keyed
+from harness import Ledger, wait_until
+
+CRASHES = int(os.environ.get("MQSTORE_WORKER_CRASHES", 2))
+WORKERS = 32
+KEYS = 40
+PULLED_BETWEEN_CRASHES = 1500
+
+Event = collections.namedtuple("Event", "event id attempt key queue_offset pull at leased_until",
+                               defaults=("k", None, 2, 20, 30))
+
+
+class Workers(Ledger):
+    """Only the ledger's threads, which reconnect for ever."""
+
+    def __init__(self, cluster, name):
+        super().__init__(cluster, pause=0)
+        self.name = name
+        self.steps = [self.work] * WORKERS
+
+    def work(self, db, rng):
+        pulled = keyed.work(db, rng, [self.name], KEYS)
+        self.counts["pulled"] += pulled
+        if not pulled:
+            db.execute("SELECT mq_wait('keyed', %s, '50 ms')", [self.name])
+
+    def wait_for_pulls(self):
+        target = self.counts["pulled"] + PULLED_BETWEEN_CRASHES
+        wait_until(lambda: self._errors or self.counts["pulled"] >= target, "the workers to advance", 120)
+
+
+@pytest.mark.parametrize("name", keyed.GROUPS)
+def test_leases_and_order_hold(make_cluster, name):
+    cluster = make_cluster({"max_connections": WORKERS + 10, "plan_cache_mode": "force_generic_plan"})
+    cluster.execute(keyed.SCHEMA)
+    with Workers(cluster, name) as workers:
+        for crash in range(CRASHES):
+            if crash % 2:
+                cluster.execute("CHECKPOINT")
+            workers.wait_for_pulls()
+            cluster.restart("kill")
+        workers.wait_for_pulls()
+    with cluster.connect() as db:
+        counts = keyed.check(db)
+        keyed.drain(db)
+        keyed.check(db)
+        assert db.rows("SELECT * FROM mq_verify()") == []
+    print(dict(counts))
+    assert all(counts[f"{name}_{event}"] for event in ["ack", "keep", "nack", "release", "bury", "expiry"])
+    assert bool(counts[f"{name}_put_back"]) == (name == "by_key")
+
+
+@pytest.mark.parametrize("complaint, events", [
+    ("overtook", [("delivery", "c", 1, "k", 3)]),
+    ("overtook", [("release", "a", 1), ("delivery", "b", 2, "k", 2)]),
+    ("was overtaken", [("ack", "a", 1), ("ack", "b", 1), ("delivery", "c", 1, "k", 0)]),
+    ("was in hand", [("delivery", "a", 2, "k", 1, 2, 9)]),
+    ("wrong attempt", [("release", "a", 1), ("delivery", "a", 1, "k", 1)]),
+    ("after it was finished", [("bury", "a", 1), ("delivery", "a", 2, "k", 1)]),
+    ("ended no lease", [("nack", "a", 1), ("ack", "b", 1)]),
+    ("ended no lease", [("delivery", "a", 2, "k", 1), ("ack", "a", 1)]),
+])
+def test_the_check_notices(complaint, events):
+    replay = keyed.Replay(by_key=True)
+    first_pull = [("delivery", "a", 1, "k", 1, 1, 0, 10), ("delivery", "b", 1, "k", 2, 1, 0, 10)]
+    *sound, wrong = [Event(*event) for event in first_pull + events]
+    for event in sound:
+        replay.add(event)
+    with pytest.raises(AssertionError, match=complaint):
+        replay.add(wrong)
