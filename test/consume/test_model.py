@@ -24,7 +24,8 @@ STEPS = int(os.environ.get("MQSTORE_MODEL_STEPS", 300))
 
 QUEUES = 3
 GROUPS = [Settings("plain"), Settings("tagged", tags=["Aa"], max_attempts=2), Settings("ordered", ordered=True),
-          Settings("broadcast", broadcast=True, tags=["Aa", "c"])]
+          Settings("broadcast", broadcast=True, tags=["Aa", "c"]), Settings("keyed", tags=["Aa", "BB", "c"])]
+KEYED = GROUPS[-1]
 
 # Each would destroy the topic or its groups, if it were kept.
 HOSTILE = ["DROP FOREIGN TABLE mq.t", "TRUNCATE mq_group_settings", "SELECT mq_unsubscribe('t', 'ordered')",
@@ -51,6 +52,7 @@ class Run:
             options = settings._asdict()
             Group(self.db, options.pop("name")).create(QUEUES, retry_delays=[LONG], **options)
         Group(self.db, topic="quiet").create()
+        self.order_by_key(True)
 
     def connect(self):
         self.db, self.peer = self.session(), self.session()
@@ -68,7 +70,8 @@ class Run:
     def choose_group(self, db, state, among=GROUPS):
         settings = self.random.choice(among)
         consumer = self.random.choice("xy") if settings.broadcast else None
-        return Group(db, settings.name), ModelGroup(settings, self.queues, state), consumer
+        rival = collections.ChainMap(*self.state.maps[:-1]) if db is self.peer else ()
+        return Group(db, settings.name), ModelGroup(settings, self.queues, state, rival), consumer
 
     # Calls
 
@@ -76,10 +79,11 @@ class Run:
         queue, tag = self.random.randrange(QUEUES), self.random.choice(["Aa", "BB", "c", None])
         delay = self.choose({None: 12, BRIEF: 2, LONG: 1})
         texts = [str(next(self.numbers)) for _ in range(self.random.randint(1, 3))]
-        ids = Group(db).send(*texts, queue=queue, tag=tag, delay=delay)
-        self.note("send", texts, queue, tag, delay)
+        key = self.random.choice(["k", "k", "l", "m", None])
+        ids = Group(db).send(*texts, queue=queue, tag=tag, delay=delay, key=key)
+        self.note("send", texts, queue, tag, delay, key)
         state["sent"] = state.get("sent", ()) + tuple(
-            (Message(queue, None, message_id, text, tag), delay) for message_id, text in zip(ids, texts))
+            (Message(queue, None, message_id, text, tag, key), delay) for message_id, text in zip(ids, texts))
 
     def pull(self, db, state, through=Group.pull):
         group, model, consumer = self.choose_group(db, state)
@@ -92,13 +96,14 @@ class Run:
                   [(row.body, row.queue, row.attempt) for row in rows])
         assert len(rows) <= limit and bodies(rows) == [self.by_id[row.id].body for row in rows]
         model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows],
-                   {None: PULLED, LONG: LEASED, BRIEF: EXPIRING}[lease], alone=db is self.db)
+                   {None: PULLED, LONG: LEASED, BRIEF: EXPIRING}[lease], had_room=len(rows) < limit)
 
     def answer(self, db, state):
-        """An ack, extend, nack, redrive or discard: mostly of a message that it applies to."""
+        """An ack, extend, nack, release, redrive or discard: mostly of a message that it applies to."""
         group, model, _ = self.choose_group(db, state, [settings for settings in GROUPS if not settings.broadcast])
-        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "redrive": 1, "discard": 1})
-        states = {"nack": [LEASED, EXPIRING, PULLED], "redrive": [DEAD], "discard": [DEAD]}.get(call, [LEASED])
+        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1, "discard": 1})
+        in_hand = [LEASED, EXPIRING, PULLED]
+        states = {"nack": in_hand, "release": in_hand, "redrive": [DEAD], "discard": [DEAD]}.get(call, [LEASED])
         entries = model.entries()
         fitting = [message for message in entries if entries[message].state in states]
         candidates = (self.random.random() < 0.9 and fitting) or list(entries) or list(self.by_id.values())
@@ -115,6 +120,11 @@ class Run:
             outcome = self.choose({NEARLY_DUE: 12, DEAD: 3, WAITING: 1})
             results = (group.nack(message.id, attempt=attempt, dead=outcome == DEAD,
                                   delay="0" if outcome == NEARLY_DUE else None), model.nack(message, attempt, outcome))
+            attempt = attempt, outcome
+        elif call == "release":
+            outcome = self.choose({NEARLY_DUE: 20, WAITING: 1})
+            results = (group.release(message.id, attempt=attempt, delay=LONG if outcome == WAITING else None),
+                       model.nack(message, attempt, outcome, is_release=True))
             attempt = attempt, outcome
         else:
             results = getattr(group, call)(message.id), getattr(model, call)(message)
@@ -138,6 +148,22 @@ class Run:
         self.note("seek", group.name, consumer, targets)
         for queue, offset in targets.items():
             model.seek(consumer, queue, offset)
+
+    def pause(self, db, state):
+        """Or, more often, let every group go on."""
+        paused = self.random.choice(GROUPS) if self.random.random() < 0.3 else None
+        for settings in GROUPS:
+            model = ModelGroup(settings, self.queues, state)
+            if bool(model.setting("paused")) != (settings == paused):
+                self.note("pause" if settings == paused else "resume", settings.name)
+                Group(db, settings.name).alter("paused", settings == paused)
+                model.alter("paused", settings == paused)
+
+    def order_by_key(self, value):
+        """Between transactions. Whatever is out at the time stays out."""
+        self.note("order by key", value)
+        Group(self.db, KEYED.name).alter("ordered_by_key", value)
+        ModelGroup(KEYED, self.queues, self.committed).alter("ordered_by_key", value)
 
     def remove(self, db, state):
         """Mostly of messages that are pending or recent. Some have been removed before."""
@@ -239,7 +265,7 @@ class Run:
         for _ in range(self.random.randint(1, 6)):
             step = self.choose({self.send: 2, self.pull: 8, self.answer: 10, self.seek: 0.5,
                                 self.pull_by_cursor: 1.5, self.failed_block: 1, self.cancel: 0.5,
-                                self.hostile_ddl: 0.3, self.remove: 1, self.truncate: 0.15,
+                                self.hostile_ddl: 0.3, self.remove: 1, self.truncate: 0.15, self.pause: 0.7,
                                 self.savepoint: 2 * (depth < 3), self.meanwhile: 2 * (not alone)})
             if step == self.savepoint:
                 step(depth + 1, alone)
@@ -257,7 +283,7 @@ class Run:
         layer, self.state = self.state.maps[0], self.state.parents
         if keep:
             self.state.update(layer)
-        self.note("release" if keep else "rollback to savepoint")
+        self.note("release savepoint" if keep else "rollback to savepoint")
 
     def transaction(self):
         ending = self.choose({"commit": 40, "rollback": 6, "failed commit": 4, "hang up": 2, "crash": 0.3})
@@ -313,7 +339,7 @@ class Run:
         known = self.queues[queue]
 
         def arrivals():
-            rows = db.rows("SELECT queue, queue_offset, id, body, tag FROM mq_messages('t', %s, %s)",
+            rows = db.rows("SELECT queue, queue_offset, id, body, tag, key FROM mq_messages('t', %s, %s)",
                            [queue, known[-1].offset + 1 if known else 0])
             return len(rows) >= len(sent) and [rows]
         arrived = [Message(*row) for row in wait_until(arrivals, "the messages")[0]]
@@ -331,6 +357,9 @@ class Run:
         event = self.choose({None: 300, "CHECKPOINT": 6, "SELECT mq_rebuild()": 1, "kill": 2, "fast": 1})
         if event:
             self.note(event)
+        by_key = ModelGroup(KEYED, self.queues, self.committed).setting("ordered_by_key")
+        if self.random.random() < (0.02 if by_key else 0.2):
+            self.order_by_key(not by_key)
         if event in ("kill", "fast"):
             self.restart(event)
         elif event:
@@ -351,11 +380,13 @@ class Run:
         self.restart("kill")
         self.compare()
         for settings in GROUPS:
-            model = ModelGroup(settings, self.queues, self.committed)
+            group = Group(self.db, settings.name)
+            model = ModelGroup(settings, self.queues, collections.ChainMap(self.committed))
+            group.alter("paused", False)
+            model.alter("paused", False)
             for consumer in "xy" if settings.broadcast else [None]:
-                rows = Group(self.db, settings.name).drain(consumer=consumer)
-                model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows], PULLED, alone=True)
-                model.pull(consumer, [], PULLED, alone=True)
+                rows = group.drain(consumer=consumer)
+                model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows], PULLED, had_room=True)
         assert self.db.rows("SELECT * FROM mq_verify()") == []
 
 
@@ -372,4 +403,4 @@ def test_against_the_model(cluster, seed):
         print(f"seed {seed}: {dict(run.counts)}", *run.history, sep="\n")
     assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit",
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
-                                             "delete", "erase", "truncate"))
+                                             "delete", "erase", "truncate", "release", "pause", "resume"))
