@@ -22,7 +22,7 @@
 #include "log/request.h"
 
 /* Looking further than is needed makes the next look unnecessary. */
-#define LOOK_AHEAD_BYTES (1024 * 1024)
+#define LOOK_AHEAD_BYTES ((int64) 1024 * 1024)
 
 /* What this transaction has sent to a topic that has a limit. */
 typedef struct Tally

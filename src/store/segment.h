@@ -17,7 +17,7 @@
 #define MQ_LIST_MAGIC 0x4C41514D /* "MQAL" on a little-endian machine */
 
 /* A block is closed by the record that takes it to this size. */
-#define MQ_BLOCK_BYTES (16 * 1024)
+#define MQ_BLOCK_BYTES 16384
 #define MQ_MAX_BLOCK_BYTES (MQ_BLOCK_BYTES + MQ_MAX_RECORD_BYTES)
 #define MQ_SLOT_BITS 10
 #define MQ_MAX_BLOCK_SLOTS (1 << MQ_SLOT_BITS)

@@ -10,7 +10,7 @@
 /* These bound the cost of a rewrite, a mapping, and the builder's memory. */
 #define MQ_SEGMENT_BYTES ((uint64) 1024 * 1024 * 1024)
 #define MQ_SEGMENT_FILE_BYTES ((uint64) 256 * 1024 * 1024)
-#define MQ_SEGMENT_KEYS (2 * 1024 * 1024)
+#define MQ_SEGMENT_KEYS ((uint64) 2 * 1024 * 1024)
 
 typedef struct MqBuilder MqBuilder;
 
