@@ -39,7 +39,8 @@ def test_each_fault_once():
     assert result.returncode == 0, result.stdout
     assert all(name in result.stdout for name in FAULTS)
     for kind in ["entries", "jobs", "prepared", "ack", "nack", "abandon", "ordered_ack", "ordered_nack",
-                 "late_acks_refused", "failed_cursor", "failed_block", "cancelled_statement"]:
+                 "late_acks_refused", "failed_cursor", "failed_block", "cancelled_statement", "plain_release",
+                 "plain_expiry", "by_key_ack", "by_key_release", "by_key_put_back"]:
         assert re.search(rf"\b{kind} [1-9]", result.stdout), kind
 
 

@@ -1,4 +1,4 @@
-"""MixedLoad, with an ordered group, removals, and clients whose statements fail halfway."""
+"""MixedLoad, with an ordered group, shared queues, removals, and clients whose statements fail halfway."""
 
 import contextlib
 import math
@@ -10,10 +10,12 @@ import history
 from harness import Connection
 from mixed_load import MixedLoad
 
-from . import ordered, removals, stumbles
+from . import keyed, ordered, removals, stumbles
 from .server import Server
 
 SLACK_S = 0.1
+SHARING_WORKERS = 3
+KEYS = 8
 
 
 class TortureLoad(MixedLoad):
@@ -23,6 +25,7 @@ class TortureLoad(MixedLoad):
         # XX000 is what a fault point's error raises.
         super().__init__(cluster, seed=seed, tolerate=["XX000"])
         self.steps += [self.work_in_order, self.stumble, self.write_history, self.remove, self.mail]
+        self.steps += [self.work_beside_others] * SHARING_WORKERS
         self.is_archiving = False
         self._old_leases: list[Any] = []
         self._brisk_until = 0.0
@@ -31,12 +34,14 @@ class TortureLoad(MixedLoad):
     def create(self) -> "TortureLoad":
         super().create()
         self.cluster.execute(ordered.SCHEMA)
+        self.cluster.execute(keyed.SCHEMA)
         self.cluster.execute(history.SCHEMA)
         self.cluster.execute(removals.SCHEMA)
         return self
 
     def drop(self) -> None:
         self.cluster.execute(ordered.REMOVAL)
+        self.cluster.execute(keyed.REMOVAL)
         self.cluster.execute(history.REMOVAL)
         self.cluster.execute(removals.REMOVAL)
         super().drop()
@@ -74,6 +79,10 @@ class TortureLoad(MixedLoad):
         if not ordered.work(db, rng, self._old_leases, self.counts):
             self._stopping.wait(0.02)
 
+    def work_beside_others(self, db: Connection, rng: random.Random) -> None:
+        if not keyed.work(db, rng, keyed.GROUPS, KEYS):
+            self._stopping.wait(0.02)
+
     def stumble(self, db: Connection, rng: random.Random) -> None:
         """Also the ordered group's second member."""
         if rng.random() < 0.3:
@@ -103,6 +112,7 @@ class TortureLoad(MixedLoad):
     def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
         entries = super()._check_all(db, in_recovery)
         ordered.check(db)
+        self.counts |= keyed.check(db)
         history.check(db)
         removals.check(db)
         claims = db.rows("SELECT * FROM mq_offsets WHERE claimed_by_pid IS NOT NULL")
@@ -112,3 +122,4 @@ class TortureLoad(MixedLoad):
     def _drain(self, db: Connection) -> None:
         super()._drain(db)
         ordered.drain(db)
+        keyed.drain(db)
