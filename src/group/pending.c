@@ -204,7 +204,7 @@ next_behind(const MqPendingSet *set, const MqPending *entry, bool by_key)
 /*
  * The next message that is out behind the one held last, in its queue or with
  * its key.  May wait.  It stops at one that has been handed back, since all
- * behind that went back with it.
+ * behind that went back with it; but a later pull may have passed a dead one.
  */
 MqChange *
 mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
@@ -229,7 +229,8 @@ mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 
 			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
-			else if (view.was_nacked || view.delivery.state == MQ_RETRYING)
+			else if (view.delivery.state == MQ_RETRYING ||
+					 (view.was_nacked && entry->hold > holder->pull_start))
 				break;
 			else if (mq_delivery_state(&view.delivery, now) == MQ_LEASED ||
 					 (by_key && view.was_pulled))

@@ -42,6 +42,16 @@ def test_a_nack_puts_back_the_later_ones_of_its_key(group, lease):
     assert attempts(group.pull()) == [("a2", 2), ("a3", 2)]
 
 
+def test_a_nack_puts_back_what_was_pulled_behind_a_new_dead_letter(group):
+    ids = send(group, "a1", "a2", "a3")
+    with group.db.transaction():
+        group.pull(2)
+        group.nack(ids["a2"], dead=True)
+        assert group.take() == ["a3"]
+        group.nack(ids["a1"], delay="0")
+    assert attempts(group.pull()) == [("a1", 2), ("a3", 2)]
+
+
 def test_a_retry_blocks_its_key_until_it_is_dead(group):
     ids = send(group, "a1", "a2")
     group.pull(2, LONG)
