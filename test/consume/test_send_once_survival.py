@@ -107,8 +107,7 @@ def test_a_message_that_fires_just_before_it_is_looked_at_is_found_in_its_queue(
     with cluster.paused("search_waiting"):
         with cluster.paused("fire_before"):
             sender.once("k", "first", delay=SOON)
-            group.send("keeps the worker's queue of delays in use", delay=LONG)
-            wait_until(lambda: len(group.delayed()) == 2)
+            cluster.wait_reached("fire_before")
             waiting = in_background(sender.once, "k", "second")
             cluster.wait_reached("search_waiting")
         wait_until(group.stored, "the message to fire")
