@@ -80,7 +80,7 @@ def curves(result: Result, top: float) -> list[str]:
 
 def chart(results: list[Result]) -> str:
     races = [figure for result in results for figure in result.figures
-             if figure.unit == "msg/s" and "mqstore" in figure.samples]
+             if figure.unit == "msg/s" and "mqstore" in figure.samples and set(figure.samples) <= set(COLOURS)]
     parts = [text(MARGIN, 24, "Messages a second. A bar is the median round; its line spans the slowest and the "
                               "fastest. Each panel has its own scale.")]
     height = 56

@@ -29,8 +29,10 @@ def production_build() -> Installation:
 
 
 @contextlib.contextmanager
-def server(settings: Optional[dict[str, Any]] = None, wrapper: tuple[str, ...] = ()) -> Iterator[Cluster]:
-    with Cluster({**SETTINGS, **(settings or {})}, installation=production_build(), wrapper=wrapper) as cluster:
+def server(settings: Optional[dict[str, Any]] = None, wrapper: tuple[str, ...] = (),
+           installation: Optional[Installation] = None) -> Iterator[Cluster]:
+    with Cluster({**SETTINGS, **(settings or {})}, installation=installation or production_build(),
+                 wrapper=wrapper) as cluster:
         yield cluster.start()
         if crashes := cluster.unexpected_crashes():
             raise RuntimeError(f"the server crashed: {crashes}")

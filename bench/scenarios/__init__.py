@@ -4,7 +4,7 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import footprint, growth, latency, once, reading, scale, sustained, tenancy, throughput
+from . import archive, footprint, growth, latency, lifetimes, once, reading, scale, sustained, tenancy, throughput
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -35,4 +35,12 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "scan": reading.scan,
     "views": reading.views,
     "growth": growth.growth,
+    "defaults": lifetimes.defaults,
+    "archive-read": archive.archive_read,
+    "archive-find": archive.archive_find,
+    "archive-restart": archive.archive_restart,
+    "short-topic": lifetimes.short_topic,
+    "busy-worker": lifetimes.busy_worker,
+    "compaction": lifetimes.compaction,
+    "trickle": lifetimes.trickle,
 }
