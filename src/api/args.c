@@ -291,6 +291,6 @@ mq_consumer_arg(NullableDatum arg, const MqGroup *group, NameData *consumer)
 			 errmsg("broadcast group \"%s\" needs a consumer name",
 					group->name),
 			 errhint(
-				 "Pass consumer => 'name'; each name has its own position.")));
+				 "Pass consumer => 'name'; each name has its own bookmarks.")));
 	mq_optional_name_arg(arg, "consumer", consumer);
 }

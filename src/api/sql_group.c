@@ -237,7 +237,7 @@ mq_seek(PG_FUNCTION_ARGS)
 		mq_invalid_argument(
 			errmsg("cannot move one consumer of group \"%s\"", group->name),
 			errdetail(
-				"Only in a broadcast group has each consumer a position of its own."));
+				"Only in a broadcast group has each consumer bookmarks of its own."));
 	mq_group_seek(topic.store, group, NameStr(consumer), &seek);
 	PG_RETURN_VOID();
 }

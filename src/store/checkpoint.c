@@ -3,7 +3,7 @@
  *	  The checkpoint file and the abort file.
  *
  * After a clean stop the checkpoint file is the only record of the groups'
- * positions, so it has a twin.  A twin that cannot be brought up to date is
+ * bookmarks, so it has a twin.  A twin that cannot be brought up to date is
  * removed: an old one would pass for the truth.
  */
 #include "postgres.h"

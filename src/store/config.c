@@ -105,7 +105,7 @@ compare_subscribers(const ListCell *a, const ListCell *b)
 }
 
 static void
-write_positions(Output *output, const MqTopicImage *topic,
+write_bookmarks(Output *output, const MqTopicImage *topic,
 				const char *group_name, const MqSubscriberImage *subscriber)
 {
 	StringInfo json = begin_row(output, topic);
@@ -146,7 +146,7 @@ write_offsets(Output *output, const MqTopicImage *topic)
 		if (subscriber->consumer[0] == '\0')
 			group = subscriber;
 		if (!(subscriber->flags & MQ_GROUP_BROADCAST))
-			write_positions(output, topic,
+			write_bookmarks(output, topic,
 							group && group->group == subscriber->group ?
 								group->group_name :
 								"",
