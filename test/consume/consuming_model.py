@@ -8,6 +8,7 @@ Its state is one flat mapping, so that a transaction or a savepoint is a ChainMa
     ("pending", group, message)         an Entry, or None
     ("setting", group, name)            True or None, for those that a run changes
     ("removed", body)                   True
+    ("delayed", body)                   the Message, or None
 
 The store may choose among the deliverable messages, so the model judges a pull rather than predicting it.
 """

@@ -15,8 +15,9 @@ from uuid import UUID
 
 import pytest
 from consuming import BRIEF, LONG, Group, bodies, invocation
-from consuming_model import DEAD, EXPIRING, LEASED, NEARLY_DUE, PULLED, WAITING, Message, ModelGroup, Settings
+from consuming_model import DEAD, EXPIRING, LEASED, NEARLY_DUE, PULLED, SHOWN_AS, WAITING, Message, ModelGroup, Settings
 from harness import raises, wait_until
+from sending_once import Sender, id_of
 
 FIRST_SEED = int(os.environ.get("MQSTORE_MODEL_SEED", 1))
 SEEDS = int(os.environ.get("MQSTORE_MODEL_SEEDS", 2))
@@ -42,7 +43,6 @@ class Run:
         self.numbers = itertools.count()
         self.queues = [[] for _ in range(QUEUES)]
         self.by_id = {}
-        self.delayed = []
         self.committed = {}
         self.state = collections.ChainMap(self.committed)
         self.history = collections.deque(maxlen=80)
@@ -85,6 +85,47 @@ class Run:
         state["sent"] = state.get("sent", ()) + tuple(
             (Message(queue, None, message_id, text, tag, key), delay) for message_id, text in zip(ids, texts))
 
+    def unqueued(self, state):
+        """The messages that are delayed, or that the transaction has sent."""
+        return self.delayed(state) + [message for message, _ in state.get("sent", ())]
+
+    def delayed(self, state):
+        return self.remaining([message for key, message in state.items() if key[0] == "delayed" and message], state)
+
+    def send_once(self, db, state):
+        """Under one of the last few keys, so that many are duplicates."""
+        number = next(self.numbers)
+        key = str(number // 16 - self.random.randrange(3))
+        message = Message(self.random.randrange(QUEUES), None, id_of(key), str(number), "c", None)
+        delay = self.choose({None: 2, BRIEF: 1, LONG: 4})
+        present = self.remaining(self.by_id.values(), state) + self.unqueued(state)
+        is_free = all(other.id != message.id for other in present)
+        self.note("send once" if is_free else "duplicate", key, message.body, delay)
+        sent = Sender(db).once(key, message.body, queue=message.queue, tag=message.tag, delay=delay)
+        assert sent == (message.id if is_free else None)
+        if is_free:
+            state["sent"] = state.get("sent", ()) + ((message, delay),)
+
+    def take_back(self, db, state):
+        """A cancel or reschedule. An own send with a brief delay is left out: it may have been late from the start."""
+        sent = state.get("sent", ())
+        delayed = [message for message, delay in sent if delay == LONG] + self.delayed(state)[-4:]
+        others = [message for message, delay in sent if not delay] + self.remaining(self.by_id.values(), state)[-2:]
+        if not delayed + others:
+            return
+        message = self.random.choice(delayed + others)
+        call, delay = self.random.choice([("cancel", None), ("reschedule", None), ("reschedule", LONG)])
+        took = Sender(db).cancel(message.id) if call == "cancel" else Sender(db).reschedule(message.id, delay=delay)
+        self.note(f"mq_{call}" if took else f"vain mq_{call}", message.body, delay)
+        assert took == (message in delayed)
+        if took:
+            state["delayed", message.body] = None
+            state["sent"] = tuple(own for own in sent if own[0] != message) + (
+                ((message, delay),) if call == "reschedule" else ())
+
+    def list_own(self, db, state):
+        assert db.column("SELECT body FROM mq_uncommitted('t')") == [own.body for own, _ in state.get("sent", ())]
+
     def pull(self, db, state, through=Group.pull):
         group, model, consumer = self.choose_group(db, state)
         if db is self.peer and ("sought", group.name) in self.state:
@@ -101,7 +142,7 @@ class Run:
     def answer(self, db, state):
         """An ack, extend, nack, release, redrive or discard: mostly of a message that it applies to."""
         group, model, _ = self.choose_group(db, state, [settings for settings in GROUPS if not settings.broadcast])
-        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1, "discard": 1})
+        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1.5, "discard": 1.5})
         in_hand = [LEASED, EXPIRING, PULLED]
         states = {"nack": in_hand, "release": in_hand, "redrive": [DEAD], "discard": [DEAD]}.get(call, [LEASED])
         entries = model.entries()
@@ -117,7 +158,7 @@ class Run:
         elif call == "extend":
             results = group.extend(message.id, LONG, attempt=attempt), model.extend(message, attempt, LEASED)
         elif call == "nack":
-            outcome = self.choose({NEARLY_DUE: 12, DEAD: 3, WAITING: 1})
+            outcome = self.choose({NEARLY_DUE: 12, DEAD: 7, WAITING: 1})
             results = (group.nack(message.id, attempt=attempt, dead=outcome == DEAD,
                                   delay="0" if outcome == NEARLY_DUE else None), model.nack(message, attempt, outcome))
             attempt = attempt, outcome
@@ -178,8 +219,13 @@ class Run:
             count = db.execute(f"DELETE FROM mq.t WHERE {column} = ANY (%s)",
                                [[getattr(message, column) for message in chosen]]).rowcount
         else:
-            call, chosen = "erase", [self.random.choice(queued + own + self.delayed[-3:])]
+            call, chosen = "erase", [self.random.choice(queued + own + self.delayed(state)[-3:])]
             count = db.value("SELECT mq_erase('t', %s)", [chosen[0].id])
+        if call == "erase" or column == "id":
+            # The id of one that was removed before may have been sent again.
+            ids = {message.id for message in chosen}
+            reachable = [*self.by_id.values(), *(self.unqueued(state) if call == "erase" else [])]
+            chosen = [message for message in reachable if message.id in ids]
         self.note(call, bodies(chosen), count)
         assert count == len(self.remaining(chosen, state))
         self.forget(chosen, state)
@@ -187,7 +233,7 @@ class Run:
     def truncate(self, db, state):
         self.note("truncate")
         db.execute("TRUNCATE mq.t")
-        self.forget([*self.by_id.values(), *self.delayed, *(message for message, _ in state.get("sent", ()))], state)
+        self.forget([*self.by_id.values(), *self.unqueued(state)], state)
         state.update({("truncated", queue): len(messages) for queue, messages in enumerate(self.queues)})
         state["locked"] = None
 
@@ -265,6 +311,7 @@ class Run:
         for _ in range(self.random.randint(1, 6)):
             step = self.choose({self.send: 2, self.pull: 8, self.answer: 10, self.seek: 0.5,
                                 self.pull_by_cursor: 1.5, self.failed_block: 1, self.cancel: 0.5,
+                                self.send_once: 2, self.take_back: 1.5, self.list_own: 0.5,
                                 self.hostile_ddl: 0.3, self.remove: 1, self.truncate: 0.15, self.pause: 0.7,
                                 self.savepoint: 2 * (depth < 3), self.meanwhile: 2 * (not alone)})
             if step == self.savepoint:
@@ -329,7 +376,7 @@ class Run:
         self.committed.update(changes)
         for key in [key for key in changes if changes[key] is None]:
             del self.committed[key]
-        self.delayed += [message for message, delay in sent if delay == LONG]
+        self.committed |= {("delayed", message.body): message for message, delay in sent if delay == LONG}
         for queue in {message.queue for message, _ in sent}:
             self.learn_offsets(db, queue, {message: delay for message, delay in sent
                                            if message.queue == queue and delay != LONG})
@@ -344,7 +391,7 @@ class Run:
             return len(rows) >= len(sent) and [rows]
         arrived = [Message(*row) for row in wait_until(arrivals, "the messages")[0]]
         unplaced = [message._replace(offset=None) for message in arrived]
-        assert sorted(unplaced, key=lambda message: int(message.body)) == list(sent)
+        assert sorted(unplaced, key=repr) == sorted(sent, key=repr)
         assert [message for message in unplaced if not sent[message]] == [m for m in sent if not sent[m]]
         known += arrived
         self.by_id |= {message.id: message for message in arrived}
@@ -366,7 +413,7 @@ class Run:
             self.db.execute(event)
 
     def compare(self):
-        expected = [(None, message.body, "delayed", 1) for message in self.remaining(self.delayed, self.committed)]
+        expected = [(None, message.body, "delayed", 1) for message in self.delayed(self.committed)]
         for settings in GROUPS:
             expected += ModelGroup(settings, self.queues, self.committed).shown()
         shown = self.peer.rows("SELECT consumer_group, body, state, attempt FROM mq_pending('t')")
@@ -374,6 +421,21 @@ class Run:
         kept = self.remaining(self.by_id.values(), self.committed)
         assert sorted(self.peer.column("SELECT body FROM mq.t")) == sorted(bodies(kept))
         assert self.peer.value("SELECT sum(expired_unread) FROM mq_groups") == 0
+        for message in kept[-1:] + self.random.sample(kept, min(len(kept), 1)):
+            self.compare_trace(message)
+
+    def compare_trace(self, message):
+        """A group may pass what its filter rejects at any time, and a broadcast group's consumers come and go."""
+        traced = {row.consumer_group: (row.state, row.attempt) for row in Sender(self.peer).trace(message.id)}
+        assert len(traced) == len(GROUPS)
+        for settings in GROUPS:
+            if settings.broadcast or (settings.tags and message.tag not in settings.tags):
+                continue
+            model = ModelGroup(settings, self.queues, self.committed)
+            entry = model.entry(message)
+            is_unread = message in model.from_bookmark(None, message.queue) and model.is_unread(None, message)
+            assert traced[settings.name] == ((SHOWN_AS[entry.state], entry.attempt) if entry else
+                                             ("unread" if is_unread else "passed", None))
 
     def finish(self):
         """After a last crash, every group gets all that it is still owed, and nothing else."""
@@ -403,4 +465,5 @@ def test_against_the_model(cluster, seed):
         print(f"seed {seed}: {dict(run.counts)}", *run.history, sep="\n")
     assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit",
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
-                                             "delete", "erase", "truncate", "release", "pause", "resume"))
+                                             "delete", "erase", "truncate", "release", "pause", "resume",
+                                             "send once", "duplicate", "mq_cancel", "mq_reschedule"))

@@ -10,7 +10,7 @@ import history
 from harness import Connection
 from mixed_load import MixedLoad
 
-from . import keyed, ordered, removals, stumbles
+from . import keyed, ordered, reminders, removals, stumbles
 from .server import Server
 
 SLACK_S = 0.1
@@ -27,6 +27,7 @@ class TortureLoad(MixedLoad):
         self.steps += [self.work_in_order, self.stumble, self.write_history, self.remove, self.mail]
         self.steps += [self.work_beside_others] * SHARING_WORKERS
         self.is_archiving = False
+        self.steps += [self.remind] * 2
         self._old_leases: list[Any] = []
         self._brisk_until = 0.0
         self._knocking = threading.Lock()
@@ -34,6 +35,7 @@ class TortureLoad(MixedLoad):
     def create(self) -> "TortureLoad":
         super().create()
         self.cluster.execute(ordered.SCHEMA)
+        self.cluster.execute(reminders.SCHEMA)
         self.cluster.execute(keyed.SCHEMA)
         self.cluster.execute(history.SCHEMA)
         self.cluster.execute(removals.SCHEMA)
@@ -41,6 +43,7 @@ class TortureLoad(MixedLoad):
 
     def drop(self) -> None:
         self.cluster.execute(ordered.REMOVAL)
+        self.cluster.execute(reminders.REMOVAL)
         self.cluster.execute(keyed.REMOVAL)
         self.cluster.execute(history.REMOVAL)
         self.cluster.execute(removals.REMOVAL)
@@ -83,6 +86,10 @@ class TortureLoad(MixedLoad):
         if not keyed.work(db, rng, keyed.GROUPS, KEYS):
             self._stopping.wait(0.02)
 
+    def remind(self, db: Connection, rng: random.Random) -> None:
+        reminders.work(db, rng, self.counts)
+        self._stopping.wait(0.02)
+
     def stumble(self, db: Connection, rng: random.Random) -> None:
         """Also the ordered group's second member."""
         if rng.random() < 0.3:
@@ -112,6 +119,7 @@ class TortureLoad(MixedLoad):
     def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
         entries = super()._check_all(db, in_recovery)
         ordered.check(db)
+        reminders.check(db)
         self.counts |= keyed.check(db)
         history.check(db)
         removals.check(db)
