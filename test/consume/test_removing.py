@@ -287,6 +287,33 @@ def test_deleting_the_head_of_an_ordered_queue_lets_the_rest_go_on(db, subscribe
     assert t.take() == ["next"]
 
 
+def test_deleting_what_is_out_or_waiting_of_a_key_lets_the_rest_go_on(t):
+    t.alter("ordered_by_key", True)
+    t.lease("stuck", key="k")
+    t.send("second", "third", key="k")
+    t.send("another", key="j")
+    assert t.take(10, LONG) == ["another"]
+    assert t.delete("body = 'second'") == 1
+    assert t.take(10, LONG) == []
+    assert t.delete("body = 'stuck'") == 1
+    assert t.take(10, LONG) == ["third"]
+    assert t.summary().lag == 0
+
+
+def test_truncate_forgets_what_was_passed_out_of_turn(t):
+    t.alter("ordered_by_key", True)
+    t.lease("stuck", key="k")
+    t.send("waiting", key="k")
+    t.lease("another", key="j")
+    t.truncate()
+    for body in ("before the verdict", "after it"):
+        assert (t.summary().lag, t.summary().expired_unread) == (0, 0)
+        t.send(body, key="k")
+        assert t.take() == [body]
+        wait_for_verdict(t.db)
+    assert t.db.notices == []
+
+
 @pytest.mark.parametrize("commits", [True, False])
 def test_a_pull_stops_at_a_message_that_is_being_removed(t, other, connect, commits):
     t.send("a", "b", "c")
