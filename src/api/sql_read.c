@@ -1,23 +1,41 @@
 /*
  * sql_read.c
  *	  mq_messages and mq_find_key.
- *
- * In FROM, stream_node.c usually runs them without calling them.
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "funcapi.h"
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
 #include "api/args.h"
 #include "api/sql_read.h"
 #include "api/topics.h"
+#include "backend/lookup.h"
+#include "backend/scan.h"
 #include "backend/serializable.h"
 
 PG_FUNCTION_INFO_V1(mq_messages);
 PG_FUNCTION_INFO_V1(mq_find_key);
+
+typedef struct Reading
+{
+	MqStream stream;
+	MqScan *scan; /* or else */
+	MqLookup *lookup;
+	int64 remaining;
+} Reading;
+
+static Reading *
+begin_reading(FunctionCallInfo fcinfo, MqTopicRef *topic)
+{
+	Reading *reading = palloc0(sizeof(Reading));
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, topic);
+	reading->stream.source = (MqRowSource){CStringGetTextDatum(
+											   NameStr(topic->name)),
+										   1, MQ_ALL_COLUMNS};
+	return reading;
+}
 
 static int64
 limit_arg(NullableDatum arg)
@@ -26,10 +44,11 @@ limit_arg(NullableDatum arg)
 								   PG_INT64_MAX);
 }
 
-static void
-begin_messages(MqStream *stream, FunctionCallInfo fcinfo,
-			   const MqTopicRef *topic)
+static MqStream *
+begin_messages(FunctionCallInfo fcinfo)
 {
+	MqTopicRef topic;
+	Reading *reading = begin_reading(fcinfo, &topic);
 	MqScanBounds bounds = MQ_WHOLE_TOPIC;
 
 	if (PG_ARGISNULL(1) && !PG_ARGISNULL(2))
@@ -41,7 +60,7 @@ begin_messages(MqStream *stream, FunctionCallInfo fcinfo,
 	{
 		bounds.all_queues = false;
 		bounds.queues = bms_make_singleton(
-			mq_integer_arg(MQ_ARG(1), "queue", 0, topic->queues - 1));
+			mq_integer_arg(MQ_ARG(1), "queue", 0, topic.queues - 1));
 	}
 	bounds.from_offset = mq_optional_integer_arg(MQ_ARG(2), "from_offset", 0,
 												 PG_INT64_MAX, 0);
@@ -54,97 +73,63 @@ begin_messages(MqStream *stream, FunctionCallInfo fcinfo,
 		if (ARR_NDIM(tags) > 0)
 			mq_filter_set_tags(&bounds.filter, tags);
 	}
-	stream->remaining = limit_arg(MQ_ARG(6));
-	mq_serializable_will_scan(topic->relation, topic->store,
+	reading->remaining = limit_arg(MQ_ARG(6));
+	mq_serializable_will_scan(topic.relation, topic.store,
 							  GetActiveSnapshot());
-	stream->scan = mq_scan_begin(topic->store, &bounds);
+	reading->scan = mq_scan_begin(topic.store, &bounds);
+	return &reading->stream;
 }
 
-static void
-begin_find_key(MqStream *stream, FunctionCallInfo fcinfo,
-			   const MqTopicRef *topic)
+static MqStream *
+begin_find_key(FunctionCallInfo fcinfo)
 {
+	MqTopicRef topic;
+	Reading *reading = begin_reading(fcinfo, &topic);
 	int length;
 	const char *key =
 		mq_key_arg(MQ_ARG(1), get_fn_expr_argtype(fcinfo->flinfo, 1), &length);
 
 	mq_check_key_length(length, "key");
-	stream->remaining = limit_arg(MQ_ARG(4));
-	mq_serializable_will_look_up(topic->relation, topic->store,
+	reading->remaining = limit_arg(MQ_ARG(4));
+	mq_serializable_will_look_up(topic.relation, topic.store,
 								 GetActiveSnapshot(), MQ_BY_ANY_KEY, key,
 								 length);
-	stream->lookup =
-		mq_lookup_begin(topic->store, MQ_BY_ANY_KEY, pnstrdup(key, length),
+	reading->lookup =
+		mq_lookup_begin(topic.store, MQ_BY_ANY_KEY, pnstrdup(key, length),
 						length, mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN),
 						mq_optional_time_arg(MQ_ARG(3), DT_NOEND));
+	return &reading->stream;
 }
 
-/* For a call of either function.  Copies what it needs of the arguments. */
-MqStream *
-mq_stream_begin(FunctionCallInfo fcinfo, bool by_key)
+static bool
+next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 {
-	MqStream *stream = palloc0(sizeof(MqStream));
-	MqTopicRef topic;
-
-	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &topic);
-	stream->source = (MqRowSource){CStringGetTextDatum(NameStr(topic.name)), 1,
-								   MQ_ALL_COLUMNS};
-	if (by_key)
-		begin_find_key(stream, fcinfo, &topic);
-	else
-		begin_messages(stream, fcinfo, &topic);
-	return stream;
-}
-
-bool
-mq_stream_next(MqStream *stream, Snapshot snapshot, MqMessage *message)
-{
-	if (stream->remaining == 0)
-		return false;
-	stream->remaining--;
-	return stream->scan ? mq_scan_next(stream->scan, snapshot, message) :
-						  mq_lookup_next(stream->lookup, snapshot, message);
-}
-
-static Datum
-next_row(FunctionCallInfo fcinfo, bool by_key)
-{
-	Datum values[MQ_COLUMNS];
-	bool nulls[MQ_COLUMNS];
-	FuncCallContext *call;
+	Reading *reading = (Reading *) stream;
 	MqMessage message;
-	MqStream *stream;
 
-	if (SRF_IS_FIRSTCALL())
-	{
-		MemoryContext caller;
-
-		call = SRF_FIRSTCALL_INIT();
-		caller = MemoryContextSwitchTo(call->multi_call_memory_ctx);
-		if (get_call_result_type(fcinfo, NULL, &call->tuple_desc) !=
-			TYPEFUNC_COMPOSITE)
-			elog(ERROR, "return type must be a row type");
-		mq_check_message_columns(call->tuple_desc, 0);
-		call->user_fctx = mq_stream_begin(fcinfo, by_key);
-		MemoryContextSwitchTo(caller);
-	}
-	call = SRF_PERCALL_SETUP();
-	stream = call->user_fctx;
-	if (!mq_stream_next(stream, GetActiveSnapshot(), &message))
-		SRF_RETURN_DONE(call);
+	if (reading->remaining == 0)
+		return false;
+	reading->remaining--;
+	if (reading->scan ? !mq_scan_next(reading->scan, snapshot, &message) :
+						!mq_lookup_next(reading->lookup, snapshot, &message))
+		return false;
 	mq_row_of(&message, &stream->source, values, nulls);
-	SRF_RETURN_NEXT(call, HeapTupleGetDatum(heap_form_tuple(call->tuple_desc,
-															values, nulls)));
+	return true;
 }
+
+const MqStreamKind mq_messages_stream = {mq_messages, 0, begin_messages,
+										 next_row};
+const MqStreamKind mq_find_key_stream = {mq_find_key, 0, begin_find_key,
+										 next_row};
 
 Datum
 mq_messages(PG_FUNCTION_ARGS)
 {
-	return next_row(fcinfo, false);
+	return mq_stream_call(&mq_messages_stream, fcinfo);
 }
 
 Datum
 mq_find_key(PG_FUNCTION_ARGS)
 {
-	return next_row(fcinfo, true);
+	return mq_stream_call(&mq_find_key_stream, fcinfo);
 }

@@ -1,6 +1,6 @@
 /*
  * stream_node.c
- *	  A plan node that streams mq_messages() and mq_find_key() in FROM.
+ *	  A plan node that runs the functions of stream.h in FROM.
  *
  * A Function Scan runs its function to the end before it returns a row.  This
  * node takes its place, and builds only the columns that the query uses.  It
@@ -28,18 +28,25 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
+#include "api/sql_pending.h"
 #include "api/sql_read.h"
 #include "api/stream_node.h"
 
 #define WHOLE_ROW 0
-#define ORDINALITY (MQ_COLUMNS + 1)
+
+typedef struct Streamed
+{
+	CustomScanMethods methods; /* first, for a plan points at these */
+	const MqStreamKind *kind;
+} Streamed;
 
 typedef struct StreamState
 {
 	CustomScanState node;
+	const MqStreamKind *kind;
 	SetExprState *call;
 	TupleDesc row_type;
-	uint32 columns;
+	uint32 columns;		   /* of mq_message */
 	MemoryContext context; /* of the stream */
 	MqStream *stream;	   /* NULL until the first row is asked for */
 	int64 ordinality;
@@ -47,10 +54,11 @@ typedef struct StreamState
 
 static Node *create_state(CustomScan *plan);
 
-static const CustomScanMethods messages_methods = {"mq_messages",
-												   create_state};
-static const CustomScanMethods find_key_methods = {"mq_find_key",
-												   create_state};
+static const Streamed streamed[] =
+	{{{"mq_messages", create_state}, &mq_messages_stream},
+	 {{"mq_find_key", create_state}, &mq_find_key_stream},
+	 {{"mq_pending", create_state}, &mq_pending_stream},
+	 {{"mq_dead_letters", create_state}, &mq_dead_letters_stream}};
 static set_rel_pathlist_hook_type next_pathlist_hook;
 
 static CustomScan *
@@ -64,6 +72,7 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 {
 	StreamState *state = (StreamState *) node;
 	FuncExpr *call = linitial_node(FuncExpr, plan_of(state)->custom_exprs);
+	int leading = state->kind->leading_columns;
 	ListCell *cell;
 
 	(void) flags;
@@ -72,8 +81,8 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 	state->call = ExecInitFunctionResultSet((Expr *) call,
 											node->ss.ps.ps_ExprContext,
 											&node->ss.ps);
-	state->row_type = state->call->funcResultDesc;
-	mq_check_message_columns(state->row_type, 0);
+	state->row_type = BlessTupleDesc(state->call->funcResultDesc);
+	mq_check_message_columns(state->row_type, leading);
 	state->context = AllocSetContextCreate(estate->es_query_cxt,
 										   "mqstore stream",
 										   ALLOCSET_DEFAULT_SIZES);
@@ -83,7 +92,7 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 			castNode(Var, lfirst_node(TargetEntry, cell)->expr)->varattno;
 
 		state->columns |= column == WHOLE_ROW ? MQ_ALL_COLUMNS :
-												1U << (column - 1);
+												1U << (column - 1) >> leading;
 	}
 }
 
@@ -103,21 +112,23 @@ start_stream(StreamState *state)
 											   &arg->isnull);
 	}
 	caller = MemoryContextSwitchTo(state->context);
-	state->stream = mq_stream_begin(fcinfo, plan_of(state)->methods ==
-												&find_key_methods);
+	state->stream = state->kind->begin(fcinfo);
 	state->stream->source.columns = state->columns;
 	MemoryContextSwitchTo(caller);
 }
 
-static void
-fill_slot(StreamState *state, const MqMessage *message, TupleTableSlot *slot)
+/* False at the end.  Column 0 is the whole row, and the last the ordinality. */
+static bool
+fill_slot(StreamState *state, TupleTableSlot *slot)
 {
-	Datum values[ORDINALITY + 1];
-	bool nulls[ORDINALITY + 1] = {0};
+	Datum values[MQ_MAX_STREAM_COLUMNS + 2];
+	bool nulls[MQ_MAX_STREAM_COLUMNS + 2] = {0};
 	ListCell *cell;
 
-	mq_row_of(message, &state->stream->source, &values[1], &nulls[1]);
-	values[ORDINALITY] = Int64GetDatum(++state->ordinality);
+	if (!state->kind->next(state->stream, state->node.ss.ps.state->es_snapshot,
+						   &values[1], &nulls[1]))
+		return false;
+	values[state->row_type->natts + 1] = Int64GetDatum(++state->ordinality);
 	foreach(cell, plan_of(state)->custom_scan_tlist)
 	{
 		int column = ((Var *) ((TargetEntry *) lfirst(cell))->expr)->varattno;
@@ -129,6 +140,7 @@ fill_slot(StreamState *state, const MqMessage *message, TupleTableSlot *slot)
 		slot->tts_isnull[foreach_current_index(cell)] = nulls[column];
 	}
 	ExecStoreVirtualTuple(slot);
+	return true;
 }
 
 /* Not ExecScan(), which in a recheck takes a node like this for a join. */
@@ -144,17 +156,13 @@ next_tuple(CustomScanState *node)
 	for (;;)
 	{
 		MemoryContext caller;
-		MqMessage message;
 		bool found;
 
 		ResetExprContext(plan->ps_ExprContext);
 		ExecClearTuple(slot);
 		caller = MemoryContextSwitchTo(
 			plan->ps_ExprContext->ecxt_per_tuple_memory);
-		found = mq_stream_next(state->stream, plan->state->es_snapshot,
-							   &message);
-		if (found)
-			fill_slot(state, &message, slot);
+		found = fill_slot(state, slot);
 		MemoryContextSwitchTo(caller);
 		if (!found)
 			return NULL;
@@ -187,12 +195,12 @@ create_state(CustomScan *plan)
 	StreamState *state = (StreamState *) newNode(sizeof(StreamState),
 												 T_CustomScanState);
 
-	(void) plan;
+	state->kind = ((const Streamed *) plan->methods)->kind;
 	state->node.methods = &methods;
 	return (Node *) state;
 }
 
-/* NULL unless the entry is a plain call of one of our two functions. */
+/* NULL unless the entry is a plain call of one of those functions. */
 static const CustomScanMethods *
 methods_for(const RangeTblEntry *entry, FuncExpr **call)
 {
@@ -216,9 +224,9 @@ methods_for(const RangeTblEntry *entry, FuncExpr **call)
 		strncmp(NameStr(function->proname), "mq_", 3) == 0)
 	{
 		fmgr_info((*call)->funcid, &info);
-		methods = info.fn_addr == mq_messages ? &messages_methods :
-				  info.fn_addr == mq_find_key ? &find_key_methods :
-												NULL;
+		for (size_t i = 0; i < lengthof(streamed); i++)
+			if (info.fn_addr == streamed[i].kind->function)
+				methods = &streamed[i].methods;
 	}
 	ReleaseSysCache(tuple);
 	return methods;
@@ -300,8 +308,8 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 void
 mq_stream_install(void)
 {
-	RegisterCustomScanMethods(&messages_methods);
-	RegisterCustomScanMethods(&find_key_methods);
+	for (size_t i = 0; i < lengthof(streamed); i++)
+		RegisterCustomScanMethods(&streamed[i].methods);
 	next_pathlist_hook = set_rel_pathlist_hook;
 	set_rel_pathlist_hook = replace_path;
 }

@@ -1,6 +1,6 @@
 /*
  * stream_node.h
- *	  A plan node that streams mq_messages() and mq_find_key() in FROM.
+ *	  A plan node that runs the functions of stream.h in FROM.
  */
 #ifndef MQ_STREAM_NODE_H
 #define MQ_STREAM_NODE_H

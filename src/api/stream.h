@@ -1,0 +1,37 @@
+/*
+ * stream.h
+ *	  Functions that return messages one row at a time.
+ */
+#ifndef MQ_STREAM_H
+#define MQ_STREAM_H
+
+#include "fmgr.h"
+#include "utils/snapshot.h"
+
+#include "api/row.h"
+
+#define MQ_MAX_LEADING_COLUMNS 4
+#define MQ_MAX_STREAM_COLUMNS (MQ_MAX_LEADING_COLUMNS + MQ_COLUMNS)
+
+/* The start of a function's own state. */
+typedef struct MqStream
+{
+	MqRowSource source;
+} MqStream;
+
+typedef struct MqStreamKind
+{
+	PGFunction function;
+	int leading_columns; /* before those of mq_message */
+
+	/* Copies what it needs of the arguments, to the current context. */
+	MqStream *(*begin)(FunctionCallInfo fcinfo);
+
+	/* Called in a context that lasts one row. */
+	bool (*next)(MqStream *stream, Snapshot snapshot, Datum *values,
+				 bool *nulls);
+} MqStreamKind;
+
+extern Datum mq_stream_call(const MqStreamKind *kind, FunctionCallInfo fcinfo);
+
+#endif

@@ -1,0 +1,95 @@
+"""mq_pending and mq_dead_letters return their rows one at a time."""
+
+import pytest
+
+from consuming import LONG, bodies
+
+MANY = 3000
+CALLS = ["mq_pending('t')", "mq_pending('t', 'g')", "mq_dead_letters('t', 'g')"]
+
+
+def bury(group, count, size=0):
+    """Their bodies are their numbers, from 1."""
+    group.db.execute("SELECT count(mq_send('t', n || repeat(' ', %s))) FROM generate_series(1, %s::int) n",
+                     [size, count])
+    assert group.db.value("SELECT count(*) FROM mq_pull('t', 'g', %s) "
+                          "WHERE mq_nack('t', 'g', id, dead => true, reason => 'why')", [count]) == count
+
+
+@pytest.fixture
+def mixed(subscribe):
+    """Each state, and a second group."""
+    group, other = subscribe(), subscribe("other")
+    group.bury("dead")
+    group.nack(*group.lease("retrying", key="k"), delay=LONG, reason="later")
+    group.lease("leased")
+    group.send("delayed", delay=LONG)
+    other.pull(1, LONG)
+    return group
+
+
+def test_no_temporary_file_is_written(group):
+    bury(group, MANY, 200)
+    group.send(*["delayed"] * MANY, delay=LONG)
+    group.db.execute("SET work_mem = '64kB'; SET temp_file_limit = 0")
+    for call, rows in zip(CALLS, [2 * MANY, MANY, MANY]):
+        assert group.db.value(f"SELECT count(body) FROM {call}") == rows
+        assert len(group.db.rows(f"SELECT {call} LIMIT 2")) == 2
+        [explained] = group.db.value(f"EXPLAIN (ANALYZE, VERBOSE, FORMAT JSON) SELECT * FROM {call} LIMIT 1")
+        [scan] = explained["Plan"]["Plans"]
+        assert (scan["Node Type"], scan["Actual Rows"]) == ("Custom Scan", 1)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_every_way_of_calling_gives_the_same_rows(mixed, call):
+    db = mixed.db
+    expected = [row[:-1] for row in db.rows(f"SELECT * FROM ROWS FROM ({call}, generate_series(1, 0))")]
+    assert len(expected) == dict(zip(CALLS, [5, 3, 1]))[call]
+    assert db.rows(f"SELECT * FROM {call}") == expected
+    assert db.rows(f"SELECT (m).* FROM (SELECT {call} AS m OFFSET 0) listed") == expected
+    assert db.rows(f"SELECT * FROM {call} WITH ORDINALITY") == [(*row, n) for n, row in enumerate(expected, 1)]
+    whole_rows = db.column(f"SELECT to_json(m) FROM {call} m")
+    assert len(whole_rows[0]) == len(expected[0])
+    for column in whole_rows[0]:
+        assert db.column(f"SELECT to_json({column}) FROM {call}") == [row[column] for row in whole_rows]
+
+
+def test_a_lateral_call_starts_again_for_each_row(mixed):
+    assert mixed.db.rows("SELECT name, count(*) FROM unnest('{g, other}'::text[]) name, mq_pending('t', name) "
+                         "GROUP BY 1 ORDER BY 1") == [("g", 3), ("other", 1)]
+
+
+def test_a_query_may_change_what_it_lists(group):
+    bury(group, 300)
+    assert group.db.value("SELECT count(*) FROM mq_pending('t', 'g') WHERE mq_redrive('t', 'g', id)") == 300
+    group.pull(300, LONG)
+    group.db.execute("""DO $$ DECLARE m record; BEGIN
+        FOR m IN SELECT * FROM mq_pending('t', 'g') LOOP
+            ASSERT mq_nack('t', 'g', m.id, dead => true);
+            IF m.queue_offset % 100 = 0 THEN COMMIT; END IF;
+        END LOOP; END $$""")
+    assert len(group.dead_letters()) == 300
+
+
+def test_a_cursor_leaves_out_what_has_gone_meanwhile(group, peer):
+    bury(group, 5)
+    with group.db.transaction():
+        group.db.execute("DECLARE dead CURSOR FOR SELECT * FROM mq_dead_letters('t', 'g')")
+        with group.db.transaction(force_rollback=True):
+            assert bodies(group.db.rows("FETCH dead")) == ["1"]
+        letters = peer.dead_letters()
+        assert peer.discard(letters[1].id) and peer.redrive(letters[2].id)
+        peer.db.execute("SELECT mq_erase('t', %s)", [letters[3].id])
+        peer.db.execute("SELECT mq_expire()")
+        assert [(row.body, row.reason) for row in group.db.rows("FETCH ALL dead")] == [("5", "why")]
+
+
+@pytest.mark.parametrize("statement", ["SELECT mq_unsubscribe('t', 'g')", "TRUNCATE mq.t", "SELECT mq_drop_topic('t')"])
+def test_a_cursor_outlives_what_it_lists(group, statement):
+    bury(group, 300)
+    with group.db.transaction():
+        group.db.execute("DECLARE dead CURSOR FOR SELECT * FROM mq_pending('t')")
+        group.db.execute("FETCH dead")
+        group.db.execute(statement)
+        rest = bodies(group.db.rows("FETCH ALL dead"))
+    assert rest == [str(number) for number in range(2, 301)][:len(rest)]
