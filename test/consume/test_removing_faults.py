@@ -155,8 +155,12 @@ def test_a_removal_past_the_budget_is_refused_and_gives_its_memory_back(make_clu
     one_by_one = "DO $$ BEGIN FOR n IN 0..{} LOOP DELETE FROM mq.t WHERE queue_offset = n; END LOOP; END $$"
     with raises("54000", "shared_memory"):
         t.db.execute(one_by_one.format(5999))
-    t.db.execute(one_by_one.format(2999))
+    assert t.db.value("SELECT memory_removals FROM mq_status") == 0
+    with t.db.transaction():
+        t.db.execute(one_by_one.format(2999))
+        assert t.db.value("SELECT memory_removals FROM mq_status") == 3000 * 112
     assert t.delete() == 3000
+    wait_until(lambda: t.db.value("SELECT memory_removals FROM mq_status") == 0)
 
 
 def test_a_large_scattered_delete_fits_the_smallest_files(cluster):
