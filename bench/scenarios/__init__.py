@@ -4,7 +4,8 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import archive, footprint, growth, latency, lifetimes, once, reading, scale, sustained, tenancy, throughput
+from . import (archive, footprint, growth, jobs, latency, lifetimes, once, reading, scale, sustained, tenancy,
+               throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -14,6 +15,10 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "single": throughput.single,
     "single-async": throughput.single_async,
     "pull": throughput.pull,
+    "jobs": jobs.jobs,
+    "jobs-batch": jobs.jobs_batch,
+    "jobs-by-key": jobs.jobs_by_key,
+    "waiters": jobs.waiters,
     "long-transaction": sustained.long_transaction,
     "wake": latency.wake,
     # Not after a scenario that deletes gigabytes: a disk that is discarding them stalls every flush.
