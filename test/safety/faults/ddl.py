@@ -62,16 +62,6 @@ def begin_with(pair: Pair, db: Connection, statement: str) -> None:
     pair.load.resume()
 
 
-def free_standby_locks(pair: Pair) -> None:
-    """A standby keeps a crashed transaction's locks until a checkpoint shows that no older one is running."""
-    pair.load.wait_for_progress(2)
-    pair.load.stop()
-    with pair.primary.session() as db:
-        pair.load.finish_prepared(db, pair.random, share=1)
-        db.execute("CHECKPOINT")
-    pair.load.start()
-
-
 @fault(2)
 def refused_ddl(pair: Pair) -> str:
     statement = pair.random.choice(REFUSED)
@@ -97,7 +87,6 @@ def undone_ddl(pair: Pair) -> str:
         if ending == "crash":
             pair.primary.execute("CHECKPOINT")
             pair.primary.restart("kill")
-            free_standby_locks(pair)
         else:
             db.execute(ending)
     pair.primary.execute("SELECT mq_expire()")

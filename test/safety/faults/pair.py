@@ -26,6 +26,7 @@ FAULTS_PER_LOAD = 12
 
 BUSY = """SELECT pid FROM pg_stat_activity
           WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()"""
+LOCKED = "SELECT EXISTS (SELECT FROM pg_locks WHERE mode = 'AccessExclusiveLock')"
 
 
 class Pair:
@@ -113,9 +114,18 @@ class Pair:
         self.end_archiving()
         return detail
 
+    def _free_standby_locks(self) -> None:
+        """A standby keeps a crashed transaction's locks until a checkpoint shows that no older one is running."""
+        self.standby.wait_for_replay(self.primary)
+        if self.standby.value(LOCKED):
+            with self.primary.session() as db:
+                self.load.finish_prepared(db, self.random, share=1)
+                db.execute("CHECKPOINT")
+
     def check(self, last_of_load: bool) -> int:
         """Returns the number of the ledger's entries."""
         entries = self.load.check(drain=last_of_load)
+        self._free_standby_locks()
         assert_same_store(self.primary, self.standby)
         if last_of_load:
             self.load.check(self.standby)
