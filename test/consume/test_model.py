@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from uuid import UUID
 
 import pytest
+from archive.archiving import alter, archive
 from consuming import BRIEF, LONG, Group, bodies, invocation
 from consuming_model import DEAD, EXPIRING, LEASED, NEARLY_DUE, PULLED, SHOWN_AS, WAITING, Message, ModelGroup, Settings
 from harness import raises, wait_until
@@ -227,8 +228,10 @@ class Run:
             reachable = [*self.by_id.values(), *(self.unqueued(state) if call == "erase" else [])]
             chosen = [message for message in reachable if message.id in ids]
         self.note(call, bodies(chosen), count)
-        assert count == len(self.remaining(chosen, state))
-        self.forget(chosen, state)
+        # One that was compacted is not in the table, but may still be pending.
+        found = {*self.remaining(chosen, state), *(set(chosen) & set(pending) if call == "erase" else [])}
+        assert count == len(found)
+        self.forget(found, state)
 
     def truncate(self, db, state):
         self.note("truncate")
@@ -241,7 +244,8 @@ class Run:
         return [message for message in messages if ("removed", message.body) not in state]
 
     def forget(self, messages, state):
-        for message in self.remaining(messages, state):
+        pending = {key[2] for key, entry in state.items() if key[0] == "pending" and entry}
+        for message in {*self.remaining(messages, state), *pending.intersection(messages)}:
             state["removed", message.body] = True
             for settings in GROUPS:
                 ModelGroup(settings, self.queues, state).put(message)
@@ -400,7 +404,28 @@ class Run:
         self.cluster.restart(mode)
         self.connect()
 
+    def archive(self):
+        archive(self.db)
+
+    def compact(self):
+        """It is up to the store which superseded messages go. Those that are pending stay so."""
+        alter(self.db, "t", compact_after="0")
+        self.db.execute("SELECT mq_expire()")
+        alter(self.db, "t", compact_after=None)
+        self.db.execute("SELECT mq_expire()")
+        left = set(self.db.column("SELECT body FROM mq.t"))
+        for messages in self.queues:
+            messages = self.remaining(messages, self.committed)
+            latest = {message.key: message for message in messages}
+            for message in [message for message in messages if message.body not in left]:
+                assert message.key and message != latest[message.key]
+                self.note("compacted", message.body)
+                self.committed["removed", message.body] = True
+
     def upkeep(self):
+        if step := self.choose({None: 20, self.archive: 1, self.compact: 1}):
+            self.note(step.__name__)
+            step()
         event = self.choose({None: 300, "CHECKPOINT": 6, "SELECT mq_rebuild()": 1, "kill": 2, "fast": 1})
         if event:
             self.note(event)
@@ -466,4 +491,5 @@ def test_against_the_model(cluster, seed):
     assert all(run.counts[call] for call in ("pull", "ack", "nack", "seek", "redrive", "discard", "failed commit",
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
                                              "delete", "erase", "truncate", "release", "pause", "resume",
-                                             "send once", "duplicate", "mq_cancel", "mq_reschedule"))
+                                             "send once", "duplicate", "mq_cancel", "mq_reschedule",
+                                             "archive", "compact"))
