@@ -128,9 +128,13 @@ skip(const MqAhead *ahead, int64 offset, Kind last)
 {
 	const Window *window;
 
-	while ((window = window_from(ahead, offset)) && window->from <= offset &&
-		   (offset = find_in(window, offset, last, false)) == window->to)
-		;
+	do
+	{
+		if (last == PARKED && offset >= ahead->busy_from)
+			offset = Max(offset, ahead->busy_to);
+		window = window_from(ahead, offset);
+	} while (window && window->from <= offset &&
+			 (offset = find_in(window, offset, last, false)) == window->to);
 	return offset;
 }
 
@@ -252,7 +256,7 @@ clear_everywhere(MqAhead *ahead, Kind kind)
 		set_bits(window, kind, window->from, window->to, false);
 		tidy(ahead, 0, window);
 	}
-	ahead->scan_from = 0;
+	ahead->scan_from = ahead->busy_from = ahead->busy_to = 0;
 }
 
 /* The bookmark has been set, and everything from there on is unread. */
@@ -316,12 +320,26 @@ mq_ahead_take(MqAhead *ahead, int64 from, int64 to)
 	return to;
 }
 
+/* Some of a range is free again.  What is known of the offsets after it stays. */
+static void
+note_free(MqAhead *ahead, int64 from, int64 to)
+{
+	if (to < ahead->scan_from && ahead->busy_to <= ahead->scan_from)
+	{
+		ahead->busy_from = to;
+		ahead->busy_to = ahead->scan_from;
+	}
+	else if (from < ahead->busy_to)
+		ahead->busy_from = Max(ahead->busy_from, to);
+	ahead->scan_from = Min(ahead->scan_from, from);
+}
+
 /* After a commit has passed the range, or after a rollback.  Cannot fail. */
 void
 mq_ahead_give_back(MqAhead *ahead, int64 bookmark, int64 from, int64 to)
 {
 	if (skip(ahead, Max(from, bookmark), PASSED) < to)
-		ahead->scan_from = Min(ahead->scan_from, from);
+		note_free(ahead, from, to);
 	while (from < to)
 	{
 		Window *window = window_from(ahead, from);
@@ -351,7 +369,7 @@ mq_ahead_unpark(MqAhead *ahead, int64 bookmark, int64 offset)
 		return;
 	set_bits(window, PARKED, offset, offset + 1, false);
 	tidy(ahead, bookmark, window);
-	ahead->scan_from = Min(ahead->scan_from, offset);
+	note_free(ahead, offset, offset + 1);
 }
 
 void

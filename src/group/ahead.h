@@ -15,6 +15,10 @@ typedef struct MqAhead
 {
 	MqTree windows;
 	int64 scan_from; /* no offset before it is free */
+
+	/* Nor is any in this range, so a backlog that drains is not walked again. */
+	int64 busy_from;
+	int64 busy_to;
 } MqAhead;
 
 static inline bool
