@@ -44,6 +44,15 @@ typedef struct Wait
 	TimestampTz wake_at;
 } Wait;
 
+static void
+retry_soon(Wait *wait)
+{
+	TimestampTz soon = TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
+												   LOCK_RETRY_MS);
+
+	wait->wake_at = Min(wait->wake_at, soon);
+}
+
 /*
  * Whoever is changing the group wakes us before the change can be seen, and
  * may take longer than our timeout: so do not queue for the lock, but retry.
@@ -51,12 +60,9 @@ typedef struct Wait
 static LOCKMODE
 try_lock_group(Oid topic, const char *name, Wait *wait)
 {
-	TimestampTz soon;
-
 	if (mq_try_lock_group(topic, name, MQ_KEEP_GROUP))
 		return MQ_KEEP_GROUP;
-	soon = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), LOCK_RETRY_MS);
-	wait->wake_at = Min(wait->wake_at, soon);
+	retry_soon(wait);
 	return mq_try_lock_group(topic, name, MQ_USE_GROUP) ? MQ_USE_GROUP :
 														  NoLock;
 }
@@ -88,7 +94,12 @@ look_at(Wait *wait, int index, bool is_needed)
 	LOCKMODE mode;
 	bool ready;
 
-	mq_open_topic(wait->topics[index].name, MQ_ACCESS_WAIT, &topic);
+	/* Queueing here would keep the lines of our other topics asleep. */
+	if (!mq_try_open_topic(wait->topics[index].name, MQ_ACCESS_WAIT, &topic))
+	{
+		retry_soon(wait);
+		return false;
+	}
 	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
 	mode = try_lock_group(topic.relation, NameStr(name), wait);
 	look.topic = topic.store;

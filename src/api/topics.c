@@ -354,6 +354,24 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 					   mq_topic_for_writing(topic->relation);
 }
 
+/* The same, or false where that would have to wait for the table's lock. */
+bool
+mq_try_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+{
+	Oid relation;
+
+	mq_name_arg(name, "topic", &topic->name);
+	relation = get_relname_relid(NameStr(topic->name),
+								 get_namespace_oid(MQ_SCHEMA, true));
+	if (OidIsValid(relation) &&
+		!ConditionalLockRelationOid(relation, rules[access].lock))
+		return false;
+	mq_open_topic(name, access, topic);
+	if (OidIsValid(relation))
+		UnlockRelationOid(relation, rules[access].lock);
+	return true;
+}
+
 void
 mq_unlock_topic(const MqTopicRef *topic, MqAccess access)
 {

@@ -37,6 +37,8 @@ extern MqTopic *mq_topic_for_writing(Oid relation);
 extern MqTopic *mq_topic_for_reading(Oid relation);
 extern void mq_open_topic(NullableDatum name, MqAccess access,
 						  MqTopicRef *topic);
+extern bool mq_try_open_topic(NullableDatum name, MqAccess access,
+							  MqTopicRef *topic);
 extern void mq_unlock_topic(const MqTopicRef *topic, MqAccess access);
 extern const MqGroupRow *mq_cached_group(Oid relation, const char *name);
 extern const MqGroup *mq_open_group(const MqTopicRef *topic,

@@ -90,3 +90,16 @@ def test_a_due_time_is_not_lost_with_the_waiter_who_knew_of_it(group, connect):
         group.db.execute("SELECT pg_cancel_backend(%s)", [members[1].db.info.backend_pid])
         group.send("x", delay="100 ms")
     assert wait(waits, PATIENCE, FIRST_COMPLETED).done and waits[0].result(PATIENCE)
+
+
+def test_a_locked_topic_holds_up_no_wait(db, topics, connect):
+    alone = in_background(Group(connect(), topic="low").wait, LONG)
+    all_asleep(db, 1)
+    both = in_background(connect().value, WAIT, [list(topics), LONG])
+    all_asleep(db, 2)
+    owner = connect()
+    with owner.transaction():
+        owner.execute("TRUNCATE mq.high")
+        topics["low"].send("x")
+        assert alone.result(5) and both.result(PATIENCE) == "low"
+        assert not topics["high"].wait("1 ms")
