@@ -16,6 +16,7 @@
 #include "backend/lock.h"
 #include "backend/pull.h"
 #include "backend/pulled.h"
+#include "backend/removed.h"
 
 PG_FUNCTION_INFO_V1(mq_pull);
 PG_FUNCTION_INFO_V1(mq_ack);
@@ -189,7 +190,7 @@ mq_release(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(hand_back(fcinfo, nack));
 }
 
-/* For mq_consume, whose handler may have nacked or sought past its batch. */
+/* For mq_consume, whose handler may have nacked, removed or sought back. */
 Datum
 mq_in_hand(PG_FUNCTION_ARGS)
 {
@@ -203,6 +204,8 @@ mq_in_hand(PG_FUNCTION_ARGS)
 											 PG_INT64_MAX);
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
+	if (mq_is_removed(topic.store, &delivery.address))
+		PG_RETURN_BOOL(false);
 	PG_RETURN_BOOL(
 		group->broadcast ||
 		mq_pulled_is_in_hand(mq_group_member(topic.store, group, ""),

@@ -164,3 +164,22 @@ def test_it_needs_autocommit(group):
     with raises("2D000"), group.db.transaction():
         group.consume("handle")
     assert (handled(group.db), group.take()) == ([], ["m"])
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_message_that_a_handler_has_deleted_is_not_handled(subscribe, broadcast):
+    group = subscribe(broadcast=broadcast)
+    group.db.execute("CREATE FUNCTION purge(m mq_message) RETURNS void LANGUAGE sql "
+                     "AS $$DELETE FROM mq.t WHERE body = 'poison'; SELECT handle(m)$$")
+    group.send("a", "poison", "b")
+    group.consume("purge", consumer="c")
+    assert handled(group.db) == ["a", "b"]
+
+
+def test_a_handler_that_deletes_its_own_message_and_fails_is_retried(subscribe):
+    group = subscribe(retry_delays=[LONG])
+    group.db.execute("CREATE FUNCTION purge(m mq_message) RETURNS void LANGUAGE sql "
+                     "AS $$DELETE FROM mq.t WHERE id = m.id; SELECT handle(m)$$")
+    group.send("poison", "a")
+    group.consume("purge")
+    assert handled(group.db) == ["a"] and group.states() == [("poison", "retrying")]
