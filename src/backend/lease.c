@@ -154,7 +154,8 @@ put_back_later(MqMember *member, MqAddress failed, bool by_key)
 
 	while ((change = mq_pending_hold_follower(member->subscriber, mq_holder(),
 											  by_key)))
-		put_back(change);
+		if (!mq_is_removed(member->topic, &change->delivery.address))
+			put_back(change);
 
 	/* With order by key, those that were pulled are held too. */
 	while (!by_key && mq_pulled_pop_later(member, &failed, &pulled))

@@ -170,8 +170,9 @@ deliver_new(Pull *pull, const MqTaker *taker, const MqMessage *message)
 	MqTaken taken;
 
 	/* At the limit, an error would also undo the deliveries that relieve it. */
-	if (taker->is_leased && pull->messages > 0 &&
-		mq_pending_is_full(taker->group))
+	if (pull->messages > 0 &&
+		(taker->is_leased ? mq_pending_is_full(taker->group) :
+							taker->by_key && !mq_pending_has_room()))
 		pull->full = true;
 	if (!has_room_for(pull, message))
 		return MQ_QUEUE_STOPS;
@@ -180,6 +181,10 @@ deliver_new(Pull *pull, const MqTaker *taker, const MqMessage *message)
 		take(pull, change);
 	if (taken != MQ_TAKEN)
 		return taken;
+
+	/* A waiter passes over it from now on, so a failure of this pull must wake. */
+	if (!change && !taker->is_alone)
+		mq_xact_will_change(pull->topic);
 	mq_open_pull_add(&message->address);
 	deliver(pull, message, &delivery);
 	return taken;

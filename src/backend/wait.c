@@ -112,7 +112,8 @@ is_due(MqLook *look, TimestampTz due_at, TimestampTz now)
 
 /* Moves *from past what holds nothing for the group. */
 static bool
-finds_message(const MqLook *look, int queue, int64 *from, int64 to)
+finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
+			  int64 to)
 {
 	MqJudge judge = {0};
 	MqCursor cursor;
@@ -133,29 +134,40 @@ finds_message(const MqLook *look, int queue, int64 *from, int64 to)
 	found = mq_cursor_find(&cursor, &message);
 	*from = cursor.offset;
 	UnregisterSnapshot(judge.snapshot);
-	return found;
+	return found &&
+		   !(look->group->ordered_by_key &&
+			 mq_stops_queue(member->subscriber, mq_holder_so_far(), &message,
+							mq_member_is_alone(member, queue),
+							GetCurrentTimestamp()));
 }
 
 /* Only the first free stretch is remembered: what is taken may come back. */
 static bool
-has_new_message(const MqLook *look, MqMember *member, int queue)
+has_new_message(const MqLook *look, MqMember *member, int queue,
+				TimestampTz now)
 {
 	MqBarren *barren = &look->barren[queue];
 	int64 from = mq_member_glance(member, queue);
 	int64 end = PG_INT64_MAX;
 
+	/* What a seek or removal has skipped is parked until a pull comes by. */
 	if (from >= mq_queue_end(look->topic, queue))
 		return false;
 	if (!mq_member_is_alone(member, queue))
+	{
+		if (mq_has_ready_key(member->subscriber, mq_holder_so_far(), queue,
+							 now))
+			return true;
 		from = mq_first_free(member->subscriber, queue, from, &end);
+	}
 	if (from < barren->from || from > barren->to)
 		*barren = (MqBarren){from, from};
-	if (finds_message(look, queue, &barren->to, end))
+	if (finds_message(look, member, queue, &barren->to, end))
 		return true;
 	for (from = barren->to; from >= end;)
 	{
 		from = mq_first_free(member->subscriber, queue, end, &end);
-		if (finds_message(look, queue, &from, end))
+		if (finds_message(look, member, queue, &from, end))
 			return true;
 	}
 	return false;
@@ -177,8 +189,7 @@ look_at_queue(MqLook *look, MqMember *member, int queue, TimestampTz now)
 										   &member->queues[queue].resume, now);
 	if (first_due != DT_NOBEGIN)
 		return is_due(look, first_due, now);
-	return mq_has_ready_key(subscriber, mq_holder_so_far(), queue, now) ||
-		   has_new_message(look, member, queue);
+	return has_new_message(look, member, queue, now);
 }
 
 /* Whether a pull may find something now. */

@@ -159,7 +159,7 @@ mq_parked_first_ready(const MqParked *parked, MqOrderKey *key)
 	return first_offset(strip);
 }
 
-/* Free up to *budget strips; true once all are gone. */
+/* Free up to *budget strips; true once all are gone.  The rest stay usable. */
 bool
 mq_parked_free(MqParked *parked, int *budget)
 {
@@ -169,6 +169,7 @@ mq_parked_free(MqParked *parked, int *budget)
 
 		set_ready(parked, strip, false);
 		mq_tree_remove(&parked->by_key, &by_key, strip);
+		mq_parked_set_ready(parked, strip->key, true);
 		mq_area_free(MQ_SHARE_PENDING, strip, sizeof(Strip));
 	}
 	return mq_parked_is_empty(parked);

@@ -381,14 +381,20 @@ mq_pending_total(const MqSubscriber *group)
 	return *(const volatile int64 *) &group->pending.total;
 }
 
+/* For one more entry, in any group. */
+bool
+mq_pending_has_room(void)
+{
+	return mq_area_has_room(MQ_SHARE_PENDING, mq_area_cost(sizeof(MqPending)));
+}
+
 /* Whether one more message would be refused. */
 bool
 mq_pending_is_full(const MqSubscriber *group)
 {
 	return mq_pending_total(group) - group->pending.transient >=
 			   mq_max_pending ||
-		   !mq_area_has_room(MQ_SHARE_PENDING,
-							 mq_area_cost(sizeof(MqPending)));
+		   !mq_pending_has_room();
 }
 
 /* What the holder has made of a message so far, or NULL. */

@@ -123,10 +123,16 @@ mq_take_unwanted(const MqTaker *taker, int64 from, int64 to)
 	return end >= to;
 }
 
+static bool
+may_park(bool is_alone)
+{
+	return !is_alone && mq_parked_has_room();
+}
+
 static MqTaken
 park(const MqTaker *taker, MqOrderKey key, int64 offset)
 {
-	if (taker->is_alone || !mq_parked_has_room())
+	if (!may_park(taker->is_alone))
 		return MQ_QUEUE_STOPS;
 
 	/* In this order, an error leaves at worst a message that is parked in vain. */
@@ -210,12 +216,39 @@ mq_has_ready_key(MqSubscriber *group, const MqHolder *holder, int queue,
 	return offset != PG_INT64_MAX;
 }
 
-/* The group is not, or no longer, ordered by key: nothing waits for one. */
+/* Likewise: whether a free message has to wait for its key, yet cannot be parked. */
+bool
+mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
+			   const MqMessage *message, bool is_alone, TimestampTz now)
+{
+	MqOrderKey key = {mq_order_hash(message), message->address.queue};
+	bool is_out;
+
+	if (may_park(is_alone))
+		return false;
+	is_out = mq_key_is_out(mq_group_lock_at(group, now), holder, key,
+						   message->address.offset, now);
+	LWLockRelease(&group->lock);
+	return is_out;
+}
+
+/*
+ * The group is not, or no longer, ordered by key: nothing waits for one.  This
+ * can be cancelled, and the order come back.  So the offsets are set free
+ * first: the keys that are left only have messages parked in vain.
+ */
 void
 mq_forget_keys(MqSubscriber *group)
 {
 	MqPendingSet *set = &group->pending;
 
+	for (int q = 0; q < group->queues && !mq_parked_is_empty(&set->parked);
+		 q++)
+	{
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		mq_ahead_unpark_all(&group->bookmarks[q].ahead);
+		LWLockRelease(&group->lock);
+	}
 	while (set->behind > 0 || !mq_parked_is_empty(&set->parked))
 	{
 		int budget = MQ_STEPS_PER_LOCK;
@@ -224,9 +257,7 @@ mq_forget_keys(MqSubscriber *group)
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 		for (; budget > 0 && set->behind > 0; budget--)
 			mq_set_put_behind(set, mq_set_first_behind(set), false);
-		if (mq_parked_free(&set->parked, &budget))
-			for (int q = 0; q < group->queues; q++)
-				mq_ahead_unpark_all(&group->bookmarks[q].ahead);
+		(void) mq_parked_free(&set->parked, &budget);
 		LWLockRelease(&group->lock);
 	}
 }

@@ -39,6 +39,9 @@ extern int64 mq_first_free(MqSubscriber *group, int queue, int64 from,
 						   int64 *end);
 extern bool mq_has_ready_key(MqSubscriber *group, const MqHolder *holder,
 							 int queue, TimestampTz now);
+extern bool mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
+						   const MqMessage *message, bool is_alone,
+						   TimestampTz now);
 extern void mq_forget_keys(MqSubscriber *group);
 
 #endif

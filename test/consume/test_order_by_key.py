@@ -1,8 +1,11 @@
 """With ordered_by_key, a message waits for earlier ones with its key, and for no other."""
 
-import pytest
+import contextlib
 
-from consuming import BRIEF, LONG, PATIENCE, Group, attempts, bodies, in_background
+import pytest
+from psycopg.errors import QueryCanceled
+
+from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies, in_background
 from harness import raises, wait_until
 
 
@@ -153,3 +156,58 @@ def test_a_long_backlog_behind_one_key_is_small_and_stays_unread(make_cluster):
     group.ack(first)
     assert bodies(group.drain()) == [str(number) for number in range(2, 40001, 2)]
     wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0)
+
+
+def test_a_nack_does_not_bring_back_a_message_that_was_deleted(group):
+    ids = send(group, "a1", "a2", "a3")
+    with group.db.transaction():
+        group.pull()
+        group.db.execute("DELETE FROM mq.t WHERE id = %s", [ids["a2"]])
+        group.nack(ids["a1"], delay="0")
+    assert group.summary().retrying == 2 and group.take() == ["a1", "a3"]
+
+
+@pytest.mark.parametrize("skip", ["SELECT mq_seek('t', 'g', start => 'latest')", "TRUNCATE mq.t"])
+def test_a_wait_sleeps_once_what_waited_for_its_key_is_skipped(group, skip):
+    ids = send(group, "a1", "a2")
+    assert group.take(1, LONG) == ["a1"] and group.take() == []
+    group.db.execute(skip)
+    group.ack(ids["a1"])
+    group.db.execute("SELECT mq_expire()")
+    assert group.take() == [] and not group.wait(BRIEF)
+    send(group, "a3")
+    assert group.wait() and group.take() == ["a3"]
+
+
+def test_a_cancelled_pull_loses_nothing_while_the_order_is_briefly_off(make_cluster):
+    group = Group(make_cluster(tiny=False).connect()).create()
+    group.alter("ordered_by_key", True)
+    send(group, *(f"{chr(0x4e00 + key)}{turn}" for turn in range(2) for key in range(20000)))
+    leases = group.pull(20000, LONG)
+    assert group.take() == []
+    for milliseconds in (1, 2, 4):
+        assert group.take() == []
+        with group.undone(), contextlib.suppress(QueryCanceled):
+            group.alter("ordered_by_key", False)
+            group.db.execute(f"SET LOCAL statement_timeout = {milliseconds}; SELECT mq_pull('t', 'g', 1)")
+    group.db.execute("SELECT count(mq_ack('t', 'g', id)) FROM unnest(%s::uuid[]) id", [[row.id for row in leases]])
+    assert len(group.drain()) == 20000
+
+
+def test_with_little_memory_pulls_are_shorter_and_a_wait_sleeps(make_cluster):
+    cluster = make_cluster({"mqstore.shared_memory": "1MB"}, tiny=False)
+    group = Group(cluster.connect()).create()
+    group.alter("ordered_by_key", True)
+    cluster.execute("SELECT count(mq_send('t', 'x', key => n)) FROM generate_series(1, 6000) n")
+    count = "SELECT count(*) FROM mq_pull('t', 'g', 6000)"
+    assert 0 < cluster.value(count) < 6000
+    cluster.execute(count)
+
+    ids = send(group, "a1", "a2")
+    assert group.take(1, LONG) == ["a1"]
+    other = Group(cluster.connect(), "other").create()
+    other.pull(6000, LONG)
+    assert group.take() == [] and not group.wait(BRIEF)
+    waiting = blocked(other.db, group, "wait")
+    group.on(other.db).ack(ids["a1"])
+    assert waiting.result(PATIENCE) and group.take() == ["a2"]
