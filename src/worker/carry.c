@@ -21,7 +21,6 @@
 #include "worker/expiry.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
-#include "worker/timers.h"
 #include "yield.h"
 
 #define BATCH 256
@@ -70,7 +69,6 @@ carry_delayed(MqCarry *carry, MqTopic *topic)
 	MQ_FAULT("carry_after");
 	mq_moving_is_over();
 	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
-	mq_timers_note_stale(count);
 	return true;
 }
 

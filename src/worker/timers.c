@@ -3,8 +3,9 @@
  *	  Putting delayed messages into their queues when they are due.
  *
  * The truth is each topic's delayed queue, which the worker follows to fill a
- * heap of its own.  A timer whose entry has become a hole is dropped when its
- * time comes.  The heap is a plain array because binaryheap holds only Datums.
+ * heap of its own.  A timer whose message has gone is stale: it is dropped when
+ * its time comes, or by a purge once there are many.  The heap is a plain array
+ * because binaryheap holds only Datums.
  */
 #include "postgres.h"
 
@@ -22,7 +23,7 @@
 #include "yield.h"
 
 #define MIN_CAPACITY 1024
-#define PURGES_PER_SLICE 20000
+#define COUNT_STALE_MS 250
 #define PARKED_MS 10
 
 typedef struct Timer
@@ -44,9 +45,10 @@ typedef struct Timers
 {
 	TimerList heap;
 	uint64 loaded_at; /* "applied" when entries were last loaded */
-	int64 stale;	  /* about so many in the heap name no entry */
-	size_t
-		unpurged; /* the heap before this index has yet to be searched for them */
+
+	TimestampTz counted_at;
+	int64 left_stale; /* by the last purge */
+	size_t unpurged;  /* the heap before this index has yet to be searched */
 
 	/* Taken from the heap, and put back if the append fails. */
 	TimerList firing;
@@ -135,47 +137,78 @@ void
 mq_timers_reset(void)
 {
 	timers.heap.count = timers.firing.count = timers.parked.count = 0;
-	timers.stale = timers.unpurged = 0;
+	timers.left_stale = timers.unpurged = 0;
 	mq_foreach_topic(topic)
 		mq_queue(topic, MQ_DELAYED_QUEUE)->timer_offset = 0;
 	mq_timers_wanted = true;
 }
 
-/* So many timers now name entries that were moved, or a dropped topic. */
-void
-mq_timers_note_stale(int64 count)
+/* Counted, not noted, since a message can go in many ways. */
+static int64
+count_stale(void)
 {
-	timers.stale += count;
+	int64 stale = timers.heap.count + timers.parked.count;
+
+	mq_foreach_topic(topic)
+		stale -= mq_queue(topic, MQ_DELAYED_QUEUE)->messages;
+	return stale;
+}
+
+/* What one purge could not find, or a wrong count, does not start the next. */
+static void
+consider_purge(void)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	int64 stale;
+
+	if (now >= timers.counted_at &&
+		!TimestampDifferenceExceeds(timers.counted_at, now, COUNT_STALE_MS))
+		return;
+	timers.counted_at = now;
+	stale = count_stale();
+	timers.left_stale = Min(timers.left_stale, Max(stale, 0));
+	if (stale - timers.left_stale <=
+		(int64) timers.heap.count / 8 + MIN_CAPACITY)
+		return;
+	timers.left_stale = stale;
+	timers.unpurged = timers.heap.count;
+}
+
+static bool
+is_stale(const Timer *timer)
+{
+	MqTopic *topic = mq_topic_by_id(timer->topic);
+
+	return !topic || !mq_queue_has(topic, MQ_DELAYED_QUEUE, timer->offset);
 }
 
 /*
  * Drop some stale timers, from the end of the heap towards its root.  Those
- * that move past the search between two slices just stay until they are due.
+ * that move past the search between two slices stay for the next purge.
  */
 static void
 purge(void)
 {
-	if (timers.unpurged == 0 &&
-		timers.stale > (int64) timers.heap.count / 8 + MIN_CAPACITY)
-	{
-		timers.unpurged = timers.heap.count;
-		timers.stale = 0;
-	}
-	for (int i = 0; i < PURGES_PER_SLICE; i++)
-	{
-		const Timer *timer;
-		MqTopic *topic;
+	size_t unpurged;
 
-		timers.unpurged = Min(timers.unpurged, timers.heap.count);
-		if (timers.unpurged == 0)
-			return;
-		timer = &timers.heap.items[timers.unpurged - 1];
-		topic = mq_topic_by_id(timer->topic);
-		if (topic && timer->offset >= mq_queue_min(topic, MQ_DELAYED_QUEUE))
-			timers.unpurged--;
+	if (timers.heap.count <= MIN_CAPACITY)
+		timers.left_stale = 0;
+	else if (timers.unpurged == 0)
+		consider_purge();
+
+	/* An ERROR ends the purge, or it would keep every timer from firing. */
+	unpurged = Min(timers.unpurged, timers.heap.count);
+	timers.unpurged = 0;
+	mq_begin_slice();
+	for (int i = 1; unpurged > 0 && (i % 16 != 0 || !mq_yield_is_due()); i++)
+	{
+		if (is_stale(&timers.heap.items[unpurged - 1]))
+			remove_at(unpurged - 1);
 		else
-			remove_at(timers.unpurged - 1);
+			unpurged--;
+		unpurged = Min(unpurged, timers.heap.count);
 	}
+	timers.unpurged = unpurged;
 }
 
 static void

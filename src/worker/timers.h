@@ -10,6 +10,5 @@
 extern bool mq_fire_timers(bool asked);
 extern TimestampTz mq_next_timer(void);
 extern void mq_timers_reset(void);
-extern void mq_timers_note_stale(int64 count);
 
 #endif

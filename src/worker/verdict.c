@@ -19,7 +19,6 @@
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/judge.h"
-#include "worker/timers.h"
 #include "worker/verdict.h"
 #include "yield.h"
 
@@ -78,8 +77,6 @@ add_truncation(Verdict *verdict, MqTopic *topic, MqOp op)
 	op.value = Max(queue->messages - stays.messages, 0);
 	op.id = Max(queue->bytes - stays.bytes, 0);
 	mq_op_add(&verdict->ops, &op, "");
-	if (op.queue == MQ_DELAYED_QUEUE)
-		mq_timers_note_stale(op.value);
 	verdict->work = WORK_PER_SLICE;
 }
 

@@ -141,3 +141,37 @@ def test_one_old_dead_letter_does_not_keep_the_holes_of_all_later_acks(make_clus
     primary.restart("kill")
     for cluster in (primary, standby):
         assert cluster.rows("SELECT body, reason FROM mq_dead_letters('t', 'g')") == [("0", "why")]
+
+
+def workers_own_bytes(cluster):
+    since = cluster.log_position()
+    cluster.execute("SELECT pg_log_backend_memory_contexts(worker_pid) FROM mq_status")
+    return int(cluster.wait_for_log(r"TopMemoryContext: (\d+) total", since)[1])
+
+
+@pytest.mark.parametrize("take_away", [
+    "SELECT mq_cancel('t', id) FROM sent",
+    "SELECT mq_erase('t', 'k')",
+    "TRUNCATE mq.t",
+    "SELECT mq_drop_topic('t')",
+], ids=["cancel", "erase", "truncate", "drop"])
+def test_delayed_messages_that_have_gone_take_none_of_the_workers_memory(make_cluster, take_away):
+    cluster = make_cluster(tiny=False)
+    cluster.execute("SELECT mq_create_topic('t'), mq_send('t', 'first', delay => '1 year');"
+                    "SELECT mq_create_topic('other'), mq_send('other', 'stays', delay => '1 year')")
+    before = workers_own_bytes(cluster)
+    cluster.execute("CREATE TABLE sent AS SELECT mq_send('t', 'x', key => 'k', delay => '1 year') AS id"
+                    " FROM generate_series(1, 20000)")
+    wait_until(lambda: workers_own_bytes(cluster) > before + 500_000, "the timers")
+    cluster.execute(take_away)
+    wait_until(lambda: workers_own_bytes(cluster) < before + 200_000, "the timers to go")
+
+
+def test_timers_that_stay_among_many_that_go_still_fire(make_cluster):
+    cluster = make_cluster(tiny=False)
+    cluster.execute("SELECT mq_create_topic('t', 1);"
+                    "CREATE TABLE sent AS SELECT n, mq_send('t', n::text, delay => '3 s') AS id"
+                    " FROM generate_series(1, 5000) n")
+    cancelled = cluster.column("SELECT n FROM sent WHERE CASE WHEN mod(n, 7) > 0 THEN mq_cancel('t', id) END")
+    expected = sorted(set(range(1, 5001)) - set(cancelled))
+    wait_until(lambda: cluster.column("SELECT body::int FROM mq.t") == expected, "the rest to fire")
