@@ -35,7 +35,7 @@ typedef struct Gate
 	bool is_closed;
 	XLogRecPtr marked_redo; /* the redo pointer before the last mark */
 	TimestampTz marked_at;
-	int failed_marks; /* in a row */
+	int failed_marks; /* in a row, since that pointer moved */
 } Gate;
 
 static Gate gate;
@@ -79,7 +79,9 @@ mq_gate_mark(void)
 	XLogRecPtr redo = GetRedoRecPtr();
 
 	Assert(gate.is_closed);
-	if (++gate.failed_marks > MAX_FAILED_MARKS)
+
+	/* Only a checkpoint cannot do without it. */
+	if (redo != gate.marked_redo && ++gate.failed_marks > MAX_FAILED_MARKS)
 		ereport(PANIC, (errmsg("could not make a mark for the message store"),
 						errdetail("The last error was: %s.",
 								  mq_status().last_error)));

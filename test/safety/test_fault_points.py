@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from harness import CHECKOUT, wait_until
+from harness import CHECKOUT, raises, wait_until
 from mishaps import (ARCHIVE_POINTS, ARCHIVE_REDO_POINT, EXPIRY_POINTS, PROVOCATION, REDO_POINTS, SURVIVABLE_POINTS,
                      crash_in_recovery, files, fire, send_many, status, terminate_worker, wait_for_new_worker)
 from mixed_load import MixedLoad
@@ -121,3 +121,13 @@ def test_mq_expire_spares_a_topic_that_is_being_committed(cluster):
             sweep.result(60)
         create.result(60)
     assert cluster.column("SELECT body FROM mq.new") == ["x"]
+
+
+def test_failed_marks_that_no_checkpoint_waits_for_leave_the_server_up(fault_cluster):
+    fault_cluster.execute("SELECT mq_create_topic('t'), mq_send('t', 'kept')")
+    for _ in range(15):
+        fault_cluster.arm("mark_before", "error")
+        with raises("XX000", "mark_before"):
+            fault_cluster.execute("SELECT mq_flush()")
+    fault_cluster.execute("CHECKPOINT")
+    assert fault_cluster.column("SELECT body FROM mq.t") == ["kept"]
