@@ -438,7 +438,10 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 				 .judge = {.snapshot = request->snapshot},
 				 .now = GetCurrentTimestamp()};
 
-	if (group->paused)
+	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
+
+	/* A new consumer joins even during a pause, or that would skip messages. */
+	if ((group->broadcast && !join_broadcast(&pull)) || group->paused)
 		return;
 	mq_meet_loss(topic, true);
 	pull.holder->pull_start = pull.holder->count;
@@ -446,9 +449,6 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 							 MemoryContextStrdup(mq_xact_context,
 												 request->consumer) :
 							 NULL;
-	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
-	if (group->broadcast && !join_broadcast(&pull))
-		return;
 	mq_open_pull_begin(topic->id);
 	if (group->ordered)
 		pull_from_queues(&pull);

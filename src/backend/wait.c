@@ -200,12 +200,11 @@ mq_wait_look(MqLook *look)
 	MqMember *member = mq_group_member(look->topic, group, look->consumer);
 	TimestampTz now = GetCurrentTimestamp();
 
-	if (group->paused)
-		return false;
-
 	/* Until its first pull it has no bookmark, and would miss what comes. */
 	if (group->broadcast && group->start_latest && !mq_member_exists(member))
 		return true;
+	if (group->paused)
+		return false;
 	if (!group->ordered &&
 		is_due(look, mq_pending_next_due(member->subscriber, now), now))
 		return true;

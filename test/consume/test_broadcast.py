@@ -112,3 +112,13 @@ def test_seek_moves_one_consumer_or_all(group):
     assert (group.take(consumer="a"), group.take(consumer="b")) == (["m"], [])
     group.seek(start="earliest")
     assert group.take(consumer="a") == group.take(consumer="b") == ["m"]
+
+
+def test_a_consumer_that_joins_during_a_pause_misses_nothing(subscribe):
+    group = subscribe(broadcast=True, start="latest")
+    group.alter("paused", True)
+    assert group.wait("0", consumer="a") and group.take(consumer="a") == []
+    group.send("m")
+    assert not group.wait("0", consumer="a") and group.take(consumer="a") == []
+    group.alter("paused", False)
+    assert group.take(consumer="a") == ["m"]
