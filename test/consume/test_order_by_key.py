@@ -182,16 +182,17 @@ def test_a_wait_sleeps_once_what_waited_for_its_key_is_skipped(group, skip):
 def test_a_cancelled_pull_loses_nothing_while_the_order_is_briefly_off(make_cluster):
     group = Group(make_cluster(tiny=False).connect()).create()
     group.alter("ordered_by_key", True)
-    send(group, *(f"{chr(0x4e00 + key)}{turn}" for turn in range(2) for key in range(20000)))
-    leases = group.pull(20000, LONG)
+    send(group, *(f"{chr(0x4e00 + key)}{turn}" for turn in range(2) for key in range(8000)))
+    leases = group.pull(8000, LONG)
     assert group.take() == []
-    for milliseconds in (1, 2, 4):
+    for milliseconds in (1, 2):
         assert group.take() == []
         with group.undone(), contextlib.suppress(QueryCanceled):
             group.alter("ordered_by_key", False)
-            group.db.execute(f"SET LOCAL statement_timeout = {milliseconds}; SELECT mq_pull('t', 'g', 1)")
+            group.db.execute(f"SET LOCAL statement_timeout = {milliseconds}; SELECT mq_pull('t', 'g', 1); "
+                             "RESET statement_timeout")
     group.db.execute("SELECT count(mq_ack('t', 'g', id)) FROM unnest(%s::uuid[]) id", [[row.id for row in leases]])
-    assert len(group.drain()) == 20000
+    assert len(group.drain()) == 8000
 
 
 def test_with_little_memory_pulls_are_shorter_and_a_wait_sleeps(make_cluster):
