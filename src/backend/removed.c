@@ -16,7 +16,10 @@
 #include "backend/xact.h"
 #include "log/fate.h"
 #include "log/queue.h"
+#include "log/request.h"
 #include "settings.h"
+
+#define TALLY_TRIES 3
 
 /* As of now, and not as of a snapshot. */
 static MqFate
@@ -161,7 +164,9 @@ count_removed(const MqRemoval *removal, void *argument)
 	Counting *counting = argument;
 	int count;
 
-	if (removal->first == MQ_TRUNCATION || removal->is_decided)
+	if (removal->first == MQ_TRUNCATION ||
+		(removal->position != 0 &&
+		 removal->position < mq_get(&mq_shared->decided)))
 		return;
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,
@@ -196,9 +201,35 @@ measure(MqTopic *topic, int queue, int64 from, int64 to)
 	return amount;
 }
 
-/* What a queue holds.  While a verdict is being applied, it may be off. */
-MqAmount
-mq_queue_amount(MqTopic *topic, int queue)
+/* The counts and the set are read apart, so a verdict can come in between. */
+typedef struct Tally
+{
+	uint64 decided;
+	int tries_left;
+} Tally;
+
+static Tally
+begin_tally(const MqTopic *topic)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+
+	return (Tally){decided, mq_may_have_removals(topic->id) ? TALLY_TRIES : 0};
+}
+
+static bool
+is_spoilt(Tally *tally)
+{
+	uint64 before = tally->decided;
+
+	if (tally->tries_left-- == 0)
+		return false;
+	mq_wait_for_ring();
+	tally->decided = mq_get(&mq_shared->decided);
+	return tally->decided != before;
+}
+
+static MqAmount
+amount_of(MqTopic *topic, int queue)
 {
 	int64 truncated = truncated_to(topic, queue);
 	int64 first = mq_first_offset(topic, queue);
@@ -214,6 +245,19 @@ mq_queue_amount(MqTopic *topic, int queue)
 					  .bytes = Max(amount.bytes - removed.bytes, 0)};
 }
 
+/* What a queue holds. */
+MqAmount
+mq_queue_amount(MqTopic *topic, int queue)
+{
+	Tally tally = begin_tally(topic);
+	MqAmount amount;
+
+	do
+		amount = amount_of(topic, queue);
+	while (is_spoilt(&tally));
+	return amount;
+}
+
 static int64
 count_messages(MqTopic *topic, int queue, int64 from, int64 to, int64 *budget)
 {
@@ -222,19 +266,15 @@ count_messages(MqTopic *topic, int queue, int64 from, int64 to, int64 *budget)
 		   removed_between(topic, queue, from, to).messages;
 }
 
-/*
- * How many messages a queue has from an offset on.  Where it has holes, that
- * takes reading entries; past a budget of those, the result is an upper bound.
- */
-int64
-mq_messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
+static int64
+messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
 {
 	int64 first = mq_first_offset(topic, queue);
 	MqAmount all;
 
 	if (from >= mq_queue_next(topic, queue))
 		return 0;
-	all = mq_queue_amount(topic, queue);
+	all = amount_of(topic, queue);
 	if (from <= first)
 		return all.messages;
 	if (all.messages >= all.end - first ||
@@ -244,4 +284,20 @@ mq_messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
 		return all.messages -
 			   count_messages(topic, queue, first, from, budget);
 	return count_messages(topic, queue, from, all.end, budget);
+}
+
+/*
+ * How many messages a queue has from an offset on.  Where it has holes, that
+ * takes reading entries; past a budget of those, the result is an upper bound.
+ */
+int64
+mq_messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
+{
+	Tally tally = begin_tally(topic);
+	int64 count;
+
+	do
+		count = messages_from(topic, queue, from, budget);
+	while (is_spoilt(&tally));
+	return count;
 }
