@@ -259,7 +259,7 @@ COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
 CREATE FUNCTION mq_stat_memory()
 RETURNS TABLE (memory_limit bigint, memory_topics bigint,
                memory_consumers bigint, memory_pending bigint,
-               memory_ids bigint, memory_removals bigint)
+               memory_ids bigint, memory_filters bigint, memory_removals bigint)
 AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
 COMMENT ON FUNCTION mq_stat_memory IS 'for the view mq_status';
 

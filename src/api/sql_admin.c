@@ -148,6 +148,7 @@ mq_stat_memory(PG_FUNCTION_ARGS)
 	mq_result_bigint(&result, mq_area_used(MQ_SHARE_CONSUMERS));
 	mq_result_bigint(&result, mq_area_used(MQ_SHARE_PENDING));
 	mq_result_bigint(&result, mq_area_used(MQ_SHARE_IDS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_FILTERS));
 	mq_result_bigint(&result, mq_area_used(MQ_SHARE_REMOVALS));
 	mq_result_end_row(&result);
 	return (Datum) 0;

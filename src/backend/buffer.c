@@ -320,15 +320,34 @@ check_conflicts(char *data, size_t length)
 	}
 }
 
+/* Comes after the append, and before reservations go: see id_filter.c. */
+static void
+add_to_filters(char *data, size_t length)
+{
+	mq_foreach_record(record, data, length)
+	{
+		const MqMessageHead *head = mq_record_payload(record);
+		MqTopic *topic = mq_id_is_filtered(&head->id) ?
+							 mq_topic_pinned(record->topic) :
+							 NULL;
+
+		if (topic)
+			mq_id_filter_add(&topic->id_filter, &head->id);
+	}
+}
+
 static void
 append(char *data, size_t length, uint64 xid, bool prepared)
 {
 	bool delayed = false;
+	bool filtered = false;
 
 	mq_foreach_record(record, data, length)
 	{
 		record->xid = xid;
 		delayed |= record->queue == MQ_DELAYED_QUEUE;
+		filtered |= mq_id_is_filtered(
+			&((const MqMessageHead *) mq_record_payload(record))->id);
 		count(record);
 
 		/* No verdict must wait for it: the worker watches its fate itself. */
@@ -341,6 +360,8 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 	mq_append(data, length, MQ_FOR_SENDING);
 	if (delayed)
 		mq_wake_worker();
+	if (filtered)
+		add_to_filters(data, length);
 }
 
 void

@@ -6,7 +6,8 @@
  *	  to be: a reservation is given up only after its message was appended.
  * 2. Look among the waiting messages, then in the queues, then among the
  *	  pending ones.  A message only ever moves on in that order, so none slips
- *	  through between two of the searches.
+ *	  through between two of the searches.  A busy topic's id filter spares
+ *	  most new ids the first two.
  * 3. If the answer depends on an open transaction, let go of the id, wait for
  *	  that transaction, and begin again.
  *
@@ -135,7 +136,7 @@ look_among_pending(Inquiry *inquiry)
 }
 
 static void
-look(Inquiry *inquiry)
+search_store(Inquiry *inquiry)
 {
 	const char *id = (const char *) inquiry->id;
 
@@ -144,6 +145,13 @@ look(Inquiry *inquiry)
 	if (!inquiry->is_present)
 		look_through(inquiry, mq_search_begin(inquiry->topic, MQ_BY_ID, id,
 											  UUID_LEN, DT_NOBEGIN, DT_NOEND));
+}
+
+static void
+look(Inquiry *inquiry)
+{
+	if (!mq_id_filter_lacks(&inquiry->topic->id_filter, inquiry->id))
+		search_store(inquiry);
 	if (!inquiry->is_present)
 		look_among_pending(inquiry);
 }

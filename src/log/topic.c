@@ -285,6 +285,7 @@ mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 		name_directory(topic);
 	LWLockInitialize(&topic->lock, mq_shared->topic_tranche);
 	LWLockInitialize(&topic->ids.lock, mq_shared->topic_tranche);
+	mq_id_filter_init(&topic->id_filter, mq_shared->topic_tranche);
 	mq_subscribers_init(&topic->subscribers, id, head->queues,
 						mq_shared->group_tranche);
 	init_counters(topic);
@@ -337,6 +338,7 @@ free_topic(MqTopic *topic)
 		budget = FREED_PER_YIELD;
 		mq_yield();
 	} while (!mq_subscribers_free(&topic->subscribers, &budget));
+	mq_id_filter_drop(&topic->id_filter);
 	mq_area_free(MQ_SHARE_TOPICS, topic, mq_topic_size(topic->head.queues));
 }
 

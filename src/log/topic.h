@@ -11,6 +11,7 @@
 #include "group/subscriber.h"
 #include "group/waiters.h"
 #include "log/shared.h"
+#include "shmem/id_filter.h"
 #include "shmem/id_set.h"
 #include "store/consumequeue.h"
 #include "store/image.h"
@@ -109,6 +110,7 @@ typedef struct MqTopic
 	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;
 	MqIdSet ids;
+	MqIdFilter id_filter;
 	MqArchive archive;
 	pg_atomic_uint64 spare_bytes; /* see quota.c */
 

@@ -127,7 +127,8 @@ broken_limit(MqShare share, uint64 bytes)
 	uint64 consumers = budget->used[MQ_SHARE_CONSUMERS];
 	uint64 ids = budget->used[MQ_SHARE_IDS];
 	uint64 removals = budget->used[MQ_SHARE_REMOVALS];
-	uint64 all = topics + consumers + ids + removals +
+	uint64 filters = budget->used[MQ_SHARE_FILTERS];
+	uint64 all = topics + consumers + ids + removals + filters +
 				 budget->used[MQ_SHARE_PENDING];
 
 	if (all + bytes > total)
@@ -136,6 +137,8 @@ broken_limit(MqShare share, uint64 bytes)
 		return "Broadcast consumers may take a quarter of it.";
 	if (share == MQ_SHARE_IDS && ids + bytes > total / 8)
 		return "Reserved ids may take an eighth of it.";
+	if (share == MQ_SHARE_FILTERS && filters + bytes > total / 8)
+		return "Id filters may take an eighth of it.";
 	if (share == MQ_SHARE_REMOVALS && removals + bytes > total / 2)
 		return "Removals that have yet to commit may take half of it.";
 
@@ -166,7 +169,7 @@ refuse(MqShare share, const char *limit)
 		{"removal", "Remove fewer messages in one transaction"},
 	};
 
-	Assert(share != MQ_SHARE_IDS);
+	Assert(words[share].what != NULL);
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),

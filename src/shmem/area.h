@@ -15,6 +15,7 @@ typedef enum MqShare
 	MQ_SHARE_PENDING,
 	MQ_SHARE_REMOVALS, /* until their verdicts */
 	MQ_SHARE_IDS,	   /* that transactions have reserved */
+	MQ_SHARE_FILTERS,  /* of ids */
 	MQ_SHARES
 } MqShare;
 

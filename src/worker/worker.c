@@ -37,6 +37,7 @@
 #include "store/window.h"
 #include "worker/carry.h"
 #include "worker/gate.h"
+#include "worker/id_filters.h"
 #include "worker/open.h"
 #include "worker/pending_records.h"
 #include "worker/prepared.h"
@@ -106,6 +107,7 @@ static const Job jobs[] = {
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_index_old_delays, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
 	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_retain, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_expire_now, "expiring messages", OPEN, WHEN_ASKED, MQ_REQUEST_EXPIRE,
