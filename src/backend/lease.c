@@ -18,6 +18,7 @@
 #include "backend/removed.h"
 #include "backend/xact.h"
 #include "log/pending_queue.h"
+#include "log/queue.h"
 #include "log/request.h"
 
 /* Months and days as they fall from now on. */
@@ -109,6 +110,20 @@ mq_dead_letter_end(MqMember *member, const pg_uuid_t *id, bool redrive)
 	return true;
 }
 
+/*
+ * Whether the last hold is the first on a message that compaction has taken.
+ * The worker looks for holds after it has made a hole, so one sees the other.
+ */
+static bool
+came_too_late(MqMember *member, const MqAddress *address)
+{
+	const MqHolder *holder = mq_holder_so_far();
+	const MqHold *last = &holder->holds[holder->count - 1];
+
+	return last->replaces == 0 && last->old_place.size == 0 &&
+		   !mq_queue_has(member->topic, address->queue, address->offset);
+}
+
 /* For a message that was pulled without a lease. */
 static MqChange *
 hold_pulled(MqMember *member, const MqDelivery *delivery)
@@ -118,7 +133,7 @@ hold_pulled(MqMember *member, const MqDelivery *delivery)
 		member->subscriber, mq_holder(), delivery,
 		&mq_queue(member->topic, address->queue)->min_offset);
 
-	if (!change)
+	if (!change || came_too_late(member, address))
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

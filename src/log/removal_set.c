@@ -304,18 +304,38 @@ mq_removals_load(uint64 decided, uint64 applied)
 			mq_removals_learn(scan.record);
 }
 
-typedef struct Moving
+typedef struct Probe
 {
 	int64 offset;
 	bool is_taken;
-} Moving;
+	bool is_logged;
+} Probe;
 
 static void
-check_move(const MqRemoval *removal, void *argument)
+probe_removal(const MqRemoval *removal, void *argument)
 {
-	Moving *moving = argument;
+	Probe *probe = argument;
 
-	moving->is_taken |= mq_removal_has(removal, moving->offset);
+	if (!mq_removal_has(removal, probe->offset))
+		return;
+	probe->is_taken = true;
+	probe->is_logged |= removal->position != 0;
+}
+
+static Probe
+probe_offset(uint32 topic, int queue, int64 offset)
+{
+	Probe probe = {.offset = offset};
+
+	mq_removals_visit(topic, queue, offset, offset + 1, probe_removal, &probe);
+	return probe;
+}
+
+/* Whether a removal of the message has committed, or is about to. */
+bool
+mq_removal_is_logged(uint32 topic, int queue, int64 offset)
+{
+	return probe_offset(topic, queue, offset).is_logged;
 }
 
 /*
@@ -326,12 +346,9 @@ check_move(const MqRemoval *removal, void *argument)
 bool
 mq_may_move(uint32 topic, int queue, int64 offset)
 {
-	Moving moving = {offset, false};
-
 	if (pg_atomic_read_u32(&set->is_moving) == 0)
 		(void) pg_atomic_exchange_u32(&set->is_moving, 1);
-	mq_removals_visit(topic, queue, offset, offset + 1, check_move, &moving);
-	return !moving.is_taken;
+	return !probe_offset(topic, queue, offset).is_taken;
 }
 
 /* All that it chose is applied.  To stay raised only costs removers a wait. */

@@ -23,6 +23,7 @@
 #include "log/archive.h"
 #include "log/fate.h"
 #include "log/reader.h"
+#include "log/removal_set.h"
 #include "worker/append.h"
 #include "worker/compact.h"
 #include "worker/key_map.h"
@@ -60,6 +61,8 @@ typedef struct Compaction
 	MqKeyMap *map;
 	bool has_keys;
 	bool has_endings;
+	uint64 punches;	   /* the topic's, as long as no other has made a hole */
+	bool has_lost_key; /* a latest message was removed: learn them again */
 } Compaction;
 
 static Compaction compaction;
@@ -92,7 +95,7 @@ begin_phase(Phase phase, int64 offset, int64 end)
 }
 
 static void
-begin_pass(int64 offset)
+begin_pass(MqTopic *topic, int64 offset)
 {
 	if (!context)
 		context = AllocSetContextCreate(TopMemoryContext, "mqstore compaction",
@@ -100,6 +103,7 @@ begin_pass(int64 offset)
 	MemoryContextReset(context);
 	compaction.map = mq_key_map_create(context);
 	compaction.has_keys = compaction.has_endings = false;
+	compaction.punches = topic->archive.punches;
 	begin_phase(LEARN, offset, compaction.old_end);
 }
 
@@ -146,7 +150,8 @@ choose_queue(MqTopic *topic, bool asked)
 			continue;
 		compaction.passed = unread[q].offset;
 		compaction.began_at = GetCurrentTimestamp();
-		begin_pass(mq_queue(topic, q)->compacted);
+		compaction.has_lost_key = false;
+		begin_pass(topic, mq_queue(topic, q)->compacted);
 		return true;
 	}
 	return false;
@@ -263,14 +268,29 @@ revive_some(MqTopic *topic)
 					compaction.has_keys ? compaction.learned : 0);
 }
 
+/* Whether a message that was learned has been removed, or is about to be. */
 static bool
-is_superseded(const MqMessage *message)
+has_gone(MqTopic *topic, int64 offset)
 {
-	const MqLatest *latest = latest_of(message);
+	return mq_removal_is_logged(topic->id, compaction.queue, offset) ||
+		   (compaction.punches != topic->archive.punches &&
+			!mq_queue_has(topic, compaction.queue, offset));
+}
 
-	return latest &&
-		   (latest->offset > message->address.offset ||
-			(latest->offset == message->address.offset && latest->ends_key));
+static bool
+is_superseded(MqTopic *topic, const MqMessage *message)
+{
+	MqLatest *latest = latest_of(message);
+
+	if (!latest || latest->offset < message->address.offset)
+		return false;
+	if (latest->offset == message->address.offset)
+		return latest->ends_key;
+	if (!has_gone(topic, latest->offset))
+		return true;
+	latest->offset = -1;
+	compaction.has_lost_key = true;
+	return false;
 }
 
 static void
@@ -279,11 +299,12 @@ end_pass(MqTopic *topic)
 	MqQueue *queue = mq_queue(topic, compaction.queue);
 	TimestampTz now = GetCurrentTimestamp();
 
-	queue->compacted = Max(queue->compacted,
-						   Min(compaction.learned, compaction.passed));
+	if (!compaction.has_lost_key)
+		queue->compacted = Max(queue->compacted,
+							   Min(compaction.learned, compaction.passed));
 	if (compaction.learned < compaction.old_end)
 	{
-		begin_pass(compaction.learned);
+		begin_pass(topic, compaction.learned);
 		return;
 	}
 	queue->compared = compaction.learned;
@@ -297,6 +318,7 @@ end_pass(MqTopic *topic)
 static void
 punch_some(MqTopic *topic)
 {
+	uint64 punches = topic->archive.punches;
 	StringInfoData holes;
 	int last_hole = -1;
 	MqMessage message;
@@ -311,7 +333,7 @@ punch_some(MqTopic *topic)
 
 		if (!record)
 			continue;
-		if (is_superseded(&message))
+		if (is_superseded(topic, &message))
 			mq_op_add_hole(&holes, &last_hole, topic->id, compaction.queue,
 						   compaction.offset, record->size);
 		compaction.offset++;
@@ -319,6 +341,7 @@ punch_some(MqTopic *topic)
 	MQ_FAULT("compact_before");
 	mq_worker_append_ops(&holes);
 	MQ_FAULT("compact_after");
+	compaction.punches += topic->archive.punches - punches;
 	pfree(holes.data);
 	if (compaction.offset >= compaction.end)
 		end_pass(topic);

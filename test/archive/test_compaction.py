@@ -1,10 +1,11 @@
 """compact_after keeps the latest message of each key."""
 
 import random
+import time
 
 import pytest
 from archiving import alter, archive, create, segments, status, wait_until_older
-from harness import wait_until
+from harness import raises, wait_until
 
 LEFT = "SELECT key, body FROM mq.t"
 
@@ -124,3 +125,28 @@ def test_the_disk_follows_the_live_keys(fault_cluster, db):
     archive(db)
     assert len(db.rows(LEFT)) == 50
     assert sum(path.stat().st_size for path in segments(fault_cluster)) < 20_000
+
+
+@pytest.mark.parametrize("mistake", ["wrong", ""])
+def test_a_message_that_is_deleted_during_a_pass_supersedes_nothing(fault_cluster, db, mistake):
+    send(db, *[("often", "x"), (None, "x")] * 8000, ("a", "right"), ("a", mistake))
+    with fault_cluster.paused("compact_before"):
+        alter(db, "t", compact_after="0")
+        fault_cluster.wait_reached("compact_before")
+        assert db.execute("DELETE FROM mq.t WHERE queue_offset = 16001").rowcount == 1
+        time.sleep(0.1)  # The next verdict is then due before the next slice.
+    wait_until(lambda: db.value("SELECT count(*) FROM mq.t WHERE key = 'often'") == 1)
+    assert [row for row in compacted(db) if row[0]] == [("often", "x"), ("a", "right")]
+
+
+def test_a_message_that_is_compacted_after_its_pull_cannot_become_a_dead_letter(fault_cluster, db):
+    db.execute("SELECT mq_subscribe('t', 'g', keep_unread => false)")
+    send(db, ("a", "1"), ("a", "2"))
+    consumer = fault_cluster.connect()
+    with raises("55000", "since it was pulled"), consumer.transaction():
+        pulled = consumer.value("SELECT id FROM mq_pull('t', 'g', 1)")
+        alter(db, "t", compact_after="0")
+        assert compacted(db) == [("a", "2")]
+        consumer.execute("SELECT mq_nack('t', 'g', %s, dead => true)", [pulled])
+    archive(db)
+    assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["2"]
