@@ -16,6 +16,7 @@
 #include "utils/builtins.h"
 
 #include "backend/quota.h"
+#include "backend/removed.h"
 #include "backend/xact.h"
 #include "compat.h"
 #include "log/queue.h"
@@ -74,7 +75,7 @@ measure_read(MqTopic *topic, const MqUnread *unread, int64 goal)
 	for (int q = 0; q < topic->head.queues; q++)
 	{
 		int64 end = Min(unread[q].offset, mq_queue_next(topic, q));
-		int64 offset = mq_queue_min(topic, q);
+		int64 offset = mq_first_offset(topic, q);
 
 		while (offset < end && amount.bytes < goal)
 		{
@@ -83,6 +84,17 @@ measure_read(MqTopic *topic, const MqUnread *unread, int64 goal)
 		}
 	}
 	return amount.bytes;
+}
+
+/* The bytes of removals that await their verdicts, and of our own. */
+static int64
+measure_removed(MqTopic *topic)
+{
+	int64 bytes = mq_topic_bytes(topic);
+
+	for (int q = 0; q < topic->head.queues; q++)
+		bytes -= mq_queue_amount(topic, q).bytes;
+	return Max(bytes, 0);
 }
 
 /* The group that has the most left to read. */
@@ -138,10 +150,11 @@ find_room(MqTopic *topic, int64 sent)
 	while (unread[0].offset != PG_INT64_MAX)
 	{
 		int64 before = excess;
+		int64 removed = measure_removed(topic);
 
 		spare = measure_read(topic, unread, 2 * excess + LOOK_AHEAD_BYTES);
 		excess = excess_of(topic, sent);
-		if (spare >= excess)
+		if (spare + removed >= excess)
 			break;
 		if (excess >= before)
 			refuse(topic, unread, sent);

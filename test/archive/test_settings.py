@@ -164,6 +164,23 @@ def test_max_bytes_takes_the_oldest_of_all_queues(cluster, archived):
     assert db.value("SELECT bytes FROM mq_topics WHERE topic = 't'") > 102400 - 500
 
 
+@pytest.mark.parametrize("removal", ["TRUNCATE mq.t", "DELETE FROM mq.t"])
+def test_a_removal_makes_room_under_max_bytes_at_once(db, removal):
+    create(db, max_bytes="10kB")
+    db.execute("SELECT mq_subscribe('t', 'slow')")
+    send(db, *["x" * 1000] * 9)
+    with db.transaction(force_rollback=True):
+        db.execute(removal)
+        send(db, *["y" * 1000] * 9)
+        with raises("53100"):
+            send(db, "y" * 1000)
+    with raises("53100"):
+        send(db, "y" * 1000)
+    db.execute(removal)
+    send(db, *["y" * 1000] * 9)
+    assert db.column(BODIES) == ["y" * 1000] * 9
+
+
 def test_max_bytes_refuses_sends_to_that_topic_until_its_group_has_read(db):
     create(db, max_bytes="10kB")
     create(db, "other", max_bytes="1MB")
