@@ -120,6 +120,21 @@ may_have_reasons(MqTopic *topic, int queue, const MqAmount *amount)
 		   (queue == MQ_PENDING_QUEUE || mq_topic_has_settings(topic));
 }
 
+/* Cleaning may have archived messages, and been unable to delete their file. */
+static void
+note_archived_garbage(MqTopic *topic)
+{
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+
+	if (!list || (list->segments > 0 &&
+				  mq_list_segment(list, list->segments - 1)->last_position >=
+					  mq_get(&mq_shared->log_start)))
+		note_garbage_from(0);
+	else
+		mq_note_garbage(0, 0);
+}
+
 /* What can fail comes first. */
 static void
 raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
@@ -136,8 +151,12 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 		return;
 	if (number != MQ_PENDING_QUEUE)
 		mq_usage_discard(topic, number, logged, end, bytes - archived);
+
+	/* Not by the bytes, which are shared out between the tiers by a guess. */
+	if (number != MQ_PENDING_QUEUE && (truncates || amount->messages > 0))
+		mq_note_garbage_entries(topic, number, logged, end);
 	if (min < logged)
-		mq_note_garbage(0, 0);
+		note_archived_garbage(topic);
 	if (may_have_reasons(topic, number, amount))
 		note_garbage_from(0);
 	if (truncates)

@@ -73,7 +73,13 @@ mq_usage_discard(MqTopic *topic, int queue, int64 from, int64 to, int64 bytes)
 												 (2 * samples),
 									  0),
 						  bytes / samples, true);
-	if (from < to && bytes > 0)
+}
+
+/* The records of a range of a queue's entries are due to be erased. */
+void
+mq_note_garbage_entries(MqTopic *topic, int queue, int64 from, int64 to)
+{
+	if (from < to)
 		mq_note_garbage(position_at(topic, queue, from, 0),
 						position_at(topic, queue, to - 1,
 									mq_get(&mq_shared->applied)) +

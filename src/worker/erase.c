@@ -75,10 +75,18 @@ is_pending(MqTopic *topic, const MqRecord *record)
 }
 
 static bool
-has_anything_to_erase(const MqRecord *record)
+is_erased(const MqRecord *record)
 {
-	return (record->flags & (MQ_ERASED | MQ_ERASING)) != MQ_ERASED &&
-		   mq_record_can_be_erased(record);
+	return (record->flags & (MQ_ERASED | MQ_ERASING)) == MQ_ERASED;
+}
+
+/* Where its message stood first. */
+static uint64
+origin_of(const MqRecord *record)
+{
+	const MqRoute *route = mq_record_route(record);
+
+	return route && route->origin != 0 ? route->origin : record->position;
 }
 
 static bool
@@ -99,22 +107,28 @@ is_garbage(const MqRecord *record)
 	return false;
 }
 
-/* Only what is to be overwritten has its checksum computed. */
+/* Only what is acted on has its checksum computed. */
 static bool
 look_at_next(uint64 *position, uint64 *bytes)
 {
 	const MqRecord *record;
-	const MqRoute *route;
 
 	if (!mq_log_scan_next(&erasure.scan) || erasure.scan.damaged)
 		return false;
 	record = erasure.scan.record;
-	if (!has_anything_to_erase(record) || !is_garbage(record) ||
+
+	/* The run that erased it may have been cut short before its step 2. */
+	if (is_erased(record))
+	{
+		if (origin_of(record) < erasure.origin &&
+			!mq_stored_record_problem(record))
+			erasure.origin = origin_of(record);
+		return false;
+	}
+	if (!mq_record_can_be_erased(record) || !is_garbage(record) ||
 		mq_stored_record_problem(record))
 		return false;
-	route = mq_record_route(record);
-	if (route && route->origin != 0)
-		erasure.origin = Min(erasure.origin, route->origin);
+	erasure.origin = Min(erasure.origin, origin_of(record));
 	*position = record->position;
 	*bytes += record->size;
 	return true;

@@ -36,6 +36,9 @@
 /* For a reader who has just opened a segment that has been replaced. */
 #define GRACE_MS 100
 
+/* How long mq_expire() waits for commits that hold up the verdicts. */
+#define VERDICT_WAIT_MS 2000
+
 /* With more bytes than these appended in a millisecond, senders come first. */
 #define BUSY_BYTES 4096
 #define BUSY_SAMPLE_MS 100
@@ -69,6 +72,8 @@ typedef struct Retention
 
 	/* For mq_expire(). */
 	bool is_asked;
+	TimestampTz asked_at;
+	uint64 awaited; /* the tasks begin once this is decided; then 0 */
 	size_t next_task;
 
 	TimestampTz sampled_at;
@@ -142,11 +147,13 @@ mq_retain(bool asked)
 
 	(void) asked;
 	begin_once();
-	if (retention.is_asked)
-		return true;
+
+	/* Under mq_expire() too, or a purge would need room for a second archive. */
 	if (mq_transfer_has_left_files(
 			TimestampTzPlusMilliseconds(now, -GRACE_MS)))
 		mq_mark_wanted = true;
+	if (retention.is_asked)
+		return true;
 	for (size_t i = 0; i < lengthof(tasks); i++)
 	{
 		if (!is_due(&retention.states[i], now))
@@ -159,22 +166,32 @@ mq_retain(bool asked)
 						 !mq_clean_is_behind());
 }
 
-/* So that mq_expire() covers all that had ended when it was called. */
-static void
+/*
+ * So that mq_expire() covers all that had ended when it was called.  False
+ * while a commit that began earlier keeps that from its verdict.
+ */
+static bool
 catch_up_on_outcomes(void)
 {
-	uint64 applied = mq_get(&mq_shared->applied);
+	TimestampTz now = GetCurrentTimestamp();
 
-	while (mq_get(&mq_shared->decided) < applied && !mq_decide(true))
+	while (mq_get(&mq_shared->decided) < retention.awaited && !mq_decide(true))
 		mq_yield();
+	if (mq_get(&mq_shared->decided) < retention.awaited &&
+		now >= retention.asked_at &&
+		!TimestampDifferenceExceeds(retention.asked_at, now, VERDICT_WAIT_MS))
+		return false;
 	(void) mq_settle_new_topics(true);
+	retention.awaited = 0;
+	return true;
 }
 
 static void
 begin_asked_run(void)
 {
 	begin_once();
-	catch_up_on_outcomes();
+	retention.asked_at = GetCurrentTimestamp();
+	retention.awaited = mq_get(&mq_shared->applied);
 	for (size_t i = 0; i < lengthof(tasks); i++)
 		tasks[i].reset();
 	retention.next_task = 0;
@@ -190,6 +207,11 @@ mq_expire_now(bool asked)
 	retention.is_asked = false;
 	if (!resumed)
 		begin_asked_run();
+	if (retention.awaited != 0 && !catch_up_on_outcomes())
+	{
+		retention.is_asked = true;
+		return false;
+	}
 	while (retention.next_task < lengthof(tasks) &&
 		   tasks[retention.next_task].run(true) == MQ_TASK_DONE)
 	{

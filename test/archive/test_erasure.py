@@ -2,8 +2,9 @@
 
 from concurrent import futures
 
+import psycopg
 import pytest
-from archiving import alter, archive, create, send_events, wait_until_older
+from archiving import alter, archive, create, roll, segments, send_events, wait_until_older
 from harness import raises, wait_until
 from segment_file import files_with
 
@@ -104,6 +105,7 @@ def test_mq_expire_leaves_no_byte_on_primary_or_standby(cluster, db, story):
     steps = story(db)
     next(steps)
     kept = db.column("SELECT m::text FROM mq.kept m")
+    db.execute("SELECT mq_flush()")
     assert files_with(cluster.store, SECRET)
     next(steps, None)
     db.execute("SELECT mq_expire()")
@@ -141,3 +143,92 @@ def test_a_reader_gets_an_error_and_not_a_message_that_is_half_erased(fault_clus
             db.execute("SELECT mq_expire()")
         with raises("55000", "erased"):
             reading.result()
+
+
+@pytest.mark.parametrize("action", ["error", "crash"])
+def test_an_erasure_that_was_interrupted_still_goes_back_for_the_delayed_original(fault_cluster, action):
+    db = fault_cluster.connect()
+    create(db, queues=1)
+    send_secret(db, "20 ms")
+    wait_until(lambda: db.rows("SELECT FROM mq.t"))
+    db.execute("DELETE FROM mq.t")
+    since = fault_cluster.log_position()
+    fault_cluster.arm("erase_after", action)
+    with pytest.raises(psycopg.Error):
+        db.execute("SELECT mq_expire()")
+    if action == "crash":
+        fault_cluster.wait_recovered(since)
+    fault_cluster.execute("SELECT mq_expire()")
+    assert files_with(fault_cluster.store, SECRET) == []
+
+
+def test_what_is_archived_is_erased_from_a_commitlog_file_that_has_to_stay(cluster, db):
+    send_secret(db)
+    db.execute("SELECT mq_subscribe('kept', 'g')")
+    leased = db.value("SELECT id FROM mq_pull('kept', 'g', 1, lease => '1 h')")
+    holder = cluster.connect()
+    with holder.transaction():
+        holder.execute("SELECT mq_ack('kept', 'g', %s)", [leased])
+        roll(db)
+        db.execute("SELECT mq_expire()")
+        assert {path.split("/")[0] for path in files_with(cluster.store, SECRET)} == {"archive", "commitlog"}
+        db.execute("TRUNCATE mq.t")
+        db.execute("SELECT mq_expire()")
+        assert files_with(cluster.store, SECRET) == []
+
+
+def test_erasure_does_not_go_by_estimated_bytes(cluster, db):
+    db.execute("SELECT mq_send('t', repeat('x', 10000))")
+    archive(db)
+    db.execute("SELECT mq_send('t', 'small')")
+    send_secret(db)
+
+    # One run of holes in both tiers: its bytes are shared out evenly.
+    db.execute("DELETE FROM mq.t WHERE queue_offset < 2")
+    db.execute("SELECT mq_expire()")
+    db.execute("TRUNCATE mq.t")
+    db.execute("SELECT mq_expire()")
+    assert files_with(cluster.store, SECRET) == []
+
+
+def test_mq_expire_waits_for_a_commit_that_is_ahead_of_the_removal(fault_cluster):
+    db, other = fault_cluster.connect(), fault_cluster.connect()
+    create(db, queues=1)
+    send_secret(db)
+    with futures.ThreadPoolExecutor() as pool:
+        with fault_cluster.paused("commit_before"):
+            pool.submit(other.execute, "SELECT mq_send('t', 'slow')")
+            fault_cluster.wait_reached("commit_before")
+            with fault_cluster.frozen(other.info.backend_pid):
+                fault_cluster.disarm("commit_before")
+                db.execute("DELETE FROM mq.t")
+                expiring = pool.submit(db.execute, "SELECT mq_expire()")
+                futures.wait([expiring], 0.3)
+        expiring.result()
+    assert files_with(fault_cluster.store, SECRET) == []
+
+
+def test_mq_expire_deletes_replaced_segments_as_it_goes(fault_cluster):
+    db = fault_cluster.connect()
+    topics = ["a", "b", "c", "d", "e", "f"]
+    for topic in topics:
+        create(db, topic)
+        send_events(db, 10, topic)
+    archive(db)
+    old = segments(fault_cluster)
+    db.execute("SELECT mq_erase(topic, 'k1'::text) FROM mq_topics")
+    points = ["archive_written", "archive_after_publish"]
+    with futures.ThreadPoolExecutor() as pool:
+        fault_cluster.arm(points[0], "pause")
+        expiring = pool.submit(db.execute, "SELECT mq_expire()")
+
+        # Hold up each rewrite but the last, for longer than marks are apart.
+        for step in range(2 * len(topics) - 1):
+            fault_cluster.wait_reached(points[step % 2])
+            futures.wait([expiring], 0.12)
+            left = [path for path in old if path.exists()]
+            fault_cluster.arm(points[1 - step % 2], "pause")
+            fault_cluster.disarm(points[step % 2])
+        fault_cluster.disarm(points[1])
+        expiring.result()
+    assert len(left) < len(old) == len(topics)
