@@ -19,17 +19,19 @@ SELECT mq_create_topic(name, 2) FROM unnest('{{events, state, secrets}}'::text[]
 SELECT mq_alter_topic(name, 'retention', '1 year') FROM unnest('{{events, state}}'::text[]) name;
 SELECT mq_send('state', '0', key => key) FROM history_state;
 
-CREATE FUNCTION history_write(secrets int) RETURNS void LANGUAGE sql AS $$
+-- Not in SQL, which would take the later statements' locks before the first.
+CREATE FUNCTION history_write(secrets int) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
     LOCK history_state IN EXCLUSIVE MODE;
     INSERT INTO history_events
     SELECT mq_send('events', body, key => key), key, body
     FROM (SELECT (n % 7)::text AS key, repeat(md5(random()::text), n) AS body FROM generate_series(1, 20) n) event;
     WITH gone AS (DELETE FROM mq.events WHERE key = (SELECT (random() * 6)::int::text) AND random() < 0.1 RETURNING id)
     DELETE FROM history_events WHERE id IN (TABLE gone);
-    WITH changed AS (UPDATE history_state SET version = version + 1 WHERE random() < 0.5 RETURNING *)
-    SELECT mq_send('state', version::text, key => key) FROM changed;
-    SELECT mq_send('secrets', repeat('{SECRET} ', 14000)) FROM generate_series(1, secrets);
-$$;
+    UPDATE history_state SET version = version + 1
+    WHERE CASE WHEN random() < 0.5 THEN mq_send('state', (version + 1)::text, key => key) IS NOT NULL END;
+    PERFORM mq_send('secrets', repeat('{SECRET} ', 14000)) FROM generate_series(1, secrets);
+END $$;
 """
 REMOVAL = """
 SELECT mq_drop_topic(name) FROM unnest('{events, state, secrets}'::text[]) name;

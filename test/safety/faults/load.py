@@ -1,6 +1,7 @@
 """MixedLoad, with an ordered group, shared queues, removals, and clients whose statements fail halfway."""
 
 import contextlib
+import itertools
 import math
 import random
 import threading
@@ -13,7 +14,7 @@ from mixed_load import MixedLoad
 from . import keyed, ordered, reminders, removals, stumbles
 from .server import Server
 
-SLACK_S = 0.1
+SLACK_S = 0.25
 SHARING_WORKERS = 3
 KEYS = 8
 
@@ -24,10 +25,11 @@ class TortureLoad(MixedLoad):
     def __init__(self, cluster: Server, seed: int):
         # XX000 is what a fault point's error raises.
         super().__init__(cluster, seed=seed, tolerate=["XX000"])
-        self.steps += [self.work_in_order, self.stumble, self.write_history, self.remove, self.mail]
-        self.steps += [self.work_beside_others] * SHARING_WORKERS
+        self._regulars = [*self.steps, self.write_history]
+        crews = [[self.work_in_order, self.stumble], [self.work_beside_others] * SHARING_WORKERS,
+                 [self.remove, self.mail], [self.remind] * 2]
+        self._shifts = itertools.cycle([*crews, *crews, sum(crews, []), *crews])
         self.is_archiving = False
-        self.steps += [self.remind] * 2
         self._old_leases: list[Any] = []
         self._brisk_until = 0.0
         self._knocking = threading.Lock()
@@ -49,6 +51,10 @@ class TortureLoad(MixedLoad):
         self.cluster.execute(removals.REMOVAL)
         super().drop()
 
+    def change_shift(self) -> None:
+        """The crews take turns, and are seldom all at work, since that slows every restart."""
+        self.steps = self._regulars + next(self._shifts)
+
     @contextlib.contextmanager
     def brisk(self) -> Iterator[None]:
         """And for a few commits more, so that what follows the block meets busy clients."""
@@ -61,10 +67,10 @@ class TortureLoad(MixedLoad):
             super().wait_for_progress(commits, timeout)
 
     def _rest(self) -> bool:
-        for _ in range(5):
+        for _ in range(10):
             if self.counts["commits"] < self._brisk_until:
                 break
-            self._stopping.wait(SLACK_S / 5)
+            self._stopping.wait(SLACK_S / 10)
         return super()._rest()
 
     def resume(self) -> None:

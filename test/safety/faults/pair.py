@@ -97,6 +97,7 @@ class Pair:
     def inflict(self, fault: Callable[["Pair"], Optional[str]]) -> Optional[str]:
         checkpoints = self.random.choice([[], [], [self.primary], [self.primary, self.standby]])
         tolerated = self.load.tolerate
+        self.load.change_shift()
         with self.load:
             if self.random.random() < 0.3:
                 self.shorten_retention()
