@@ -1,6 +1,7 @@
 """With ordered_by_key, a message waits for earlier ones with its key, and for no other."""
 
 import contextlib
+import random
 
 import pytest
 from psycopg.errors import QueryCanceled
@@ -212,3 +213,35 @@ def test_with_little_memory_pulls_are_shorter_and_a_wait_sleeps(make_cluster):
     waiting = blocked(other.db, group, "wait")
     group.on(other.db).ack(ids["a1"])
     assert waiting.result(PATIENCE) and group.take() == ["a2"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_backlogs_of_a_few_keys_drain_in_order_among_open_pulls(group, connect, seed):
+    """Each key's backlog spans many windows of offsets. A pull is empty only if every key is out or done."""
+    chance = random.Random(seed)
+    texts = [f"{chance.choice('aaabbcd')}{number}" for number in range(3000)]
+    send(group, *texts)
+    left = {key: [text for text in texts if text[0] == key] for key in "abcd"}
+    members = {Group(connect()): [] for _ in range(3)}
+    while any(left.values()):
+        member, rows = chance.choice(list(members.items()))
+        if not rows:
+            out = {row.body[0] for held in members.values() for row in held}
+            member.db.execute("BEGIN")
+            rows += member.pull(chance.choice([1, 3, 40]), LONG)
+            assert bool(rows) == any(left[key] for key in set(left) - out)
+            for key in left:
+                got = [text for text in bodies(rows) if text[0] == key]
+                assert got == ([] if key in out else left[key][:len(got)])
+            if not rows:
+                member.db.execute("COMMIT")
+            continue
+        if chance.random() < 0.3:
+            member.db.execute("ROLLBACK")
+        else:
+            member.db.execute("SELECT mq_ack('t', 'g', id) FROM unnest(%s::uuid[]) id", [[row.id for row in rows]])
+            member.db.execute("COMMIT")
+            for row in rows:
+                left[row.body[0]].remove(row.body)
+        rows.clear()
+    assert group.summary().lag == 0 and not group.wait(BRIEF)
