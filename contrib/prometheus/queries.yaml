@@ -39,7 +39,8 @@ mq_store:
            messages_sent AS messages_sent_total, bytes_sent AS sent_bytes_total,
            messages_pulled AS messages_pulled_total, bytes_pulled AS pulled_bytes_total,
            ring_waits AS ring_waits_total, memory_limit AS memory_limit_bytes,
-           memory_topics + memory_consumers + memory_pending + memory_ids + memory_removals AS memory_bytes
+           memory_topics + memory_consumers + memory_pending + memory_ids
+               + memory_filters + memory_removals AS memory_bytes
     FROM mq_status
   metrics:
     - healthy: {usage: GAUGE, description: 0 if the store is full or damaged or without its worker}

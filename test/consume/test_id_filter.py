@@ -83,18 +83,19 @@ def test_no_id_is_sent_twice_while_delays_fire_and_the_filter_is_filled_and_outg
     cluster.execute("SELECT mq_create_topic('t')")
     batch = ("SELECT count(mq_send_once('t', n::text, '', delay => n %% 3 * interval '150 ms')) "
              "FROM generate_series(%s::int, %s::int) n")
-    sizes = set()
+    sender = Sender(cluster.connect())
+    smallest = wait_until(lambda: send_and_undo(sender, 3) or memory(cluster), "the filter of the empty topic")
 
     def send_until_outgrown():
         db, sent = cluster.connect(), 0
         for first in itertools.count(0, 1000):
             sent += db.value(batch, [first, first + 999]) + db.value(batch, [first // 2, first // 2 + 199])
-            sizes.add(db.value("SELECT memory_filters FROM mq_status"))
-            if len(sizes - {0}) > 1:
+            if db.value("SELECT memory_filters FROM mq_status") > smallest:
                 return sent, first + 1000
     sent, ends = zip(*[future.result(4 * PATIENCE) for future in [in_background(send_until_outgrown) for _ in "ab"]])
     assert sum(sent) == max(ends)
-    assert cluster.value(batch, [0, max(ends) - 1]) == 0
+    for first in range(0, max(ends), 10_000):
+        assert cluster.value(batch, [first, first + 999]) == 0
 
 
 def test_its_memory_goes_with_its_topic(cluster):
