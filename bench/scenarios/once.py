@@ -43,11 +43,12 @@ def send_once(plan: Plan) -> Result:
         store = contestants["mqstore"]
         runs = {"mq_send_once": partial(send_turn, store, SEND_ONCE), "mq_send": partial(send_turn, store, store.SEND)}
         progress("  filling")
-        runs["mq_send"](messages // SMALL.messages)
         if plan.rivals("table"):
             table = UniqueTable(store)
             runs["table"] = partial(send_turn, table, table.SEND)
             runs["table"](messages // SMALL.messages)
+        # Last, and with the call that is measured, so that the topic has the id filter of one in steady use.
+        runs["mq_send_once"](messages // SMALL.messages)
         # Short turns, since each makes the topic larger.
         samples = race(runs, SMALL.messages, plan.rounds(7), plan.seconds(0.25))
         if plan.rivals("table"):
