@@ -248,8 +248,11 @@ note_missed(Pull *pull, int queue)
 	int64 min = mq_queue_min(pull->topic, queue);
 	int64 missing = mq_member_missing(pull->member, queue, min);
 
+	/* A bookmark that was never set has missed nothing, yet has to catch up. */
 	if (missing > 0)
 		mq_move_miss(pull->member, queue, min);
+	else if (mq_member_glance(pull->member, queue) < min)
+		mq_move_past(pull->member, queue, min);
 	pull->missed += missing;
 }
 

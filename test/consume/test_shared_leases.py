@@ -214,3 +214,15 @@ def test_a_paused_group_delivers_nothing_and_skips_nothing(group, peer):
     waiting = in_background(peer.wait)
     group.alter("paused", False)
     assert waiting.result(PATIENCE) and peer.take() == ["2", "3"]
+
+
+def test_a_restored_group_has_not_missed_what_expired_before_it_read(group):
+    group.db.execute("CREATE TABLE saved AS TABLE mq_group_settings; DELETE FROM mq_group_settings")
+    group.send(*numbers(3))
+    group.db.execute("SELECT mq_alter_topic(topic, 'retention', '1 ms'), pg_sleep(0.01) FROM mq_topics")
+    group.db.execute("SELECT mq_expire()")
+    group.db.execute("SELECT mq_alter_topic(topic, 'retention', NULL) FROM mq_topics")
+    group.db.execute("INSERT INTO mq_group_settings TABLE saved")
+    group.send("3", "4")
+    assert group.take(1, LONG) == ["3"]
+    assert (place(group), group.summary().expired_unread) == ((4, 1), 0)
