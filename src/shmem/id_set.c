@@ -91,7 +91,7 @@ static bool
 add(MqIdSet *set, Table *table, Entry *entry, Entry wanted)
 {
 	uint32 capacity = table ? table->capacity : 0;
-	bool is_full = 2 * set->count >= capacity;
+	bool is_full = !entry || 2 * set->count >= capacity;
 	bool is_sparse = capacity > MIN_CAPACITY &&
 					 2 * FACTOR * FACTOR * set->count < capacity;
 
