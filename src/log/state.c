@@ -157,6 +157,7 @@ mq_state_restore(const MqImage *image)
 	mq_shared->geometry = image->geometry;
 	drop_other_topics(image);
 	(void) mq_topic_after(0); /* so that mq_topic_pinned() forgets them */
+	mq_topics_free_dropped(); /* the area need not hold both states */
 
 	/* Adding only after all lookups keeps them from sorting each time. */
 	mq_foreach_topic_image(from, image)

@@ -14,9 +14,13 @@
 #include "log/indexer.h"
 #include "log/sweep.h"
 #include "log/topic.h"
+#include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
 #include "yield.h"
+
+/* Well within what the area has beyond its budget. */
+#define GROWTH_BYTES MQ_MEGABYTE
 
 static bool
 delete_expired_entries(MqTopic *topic)
@@ -141,6 +145,29 @@ mq_sweep_memory(void)
 		mq_subscribers_sweep(&topic->subscribers, mq_get(&mq_shared->decided));
 		mq_yield();
 	}
+}
+
+static uint64
+marked_bytes(void)
+{
+	return mq_area_used(MQ_SHARE_TOPICS) + mq_area_used(MQ_SHARE_CONSUMERS);
+}
+
+/*
+ * For redo.  The primary has reused the memory of what was dropped, so waiting
+ * for the next mark could take many times the budget.
+ */
+void
+mq_sweep_memory_if_grown(void)
+{
+	static uint64 least; /* since the last time */
+	uint64 bytes = marked_bytes();
+
+	least = Min(least, bytes);
+	if (bytes - least < GROWTH_BYTES)
+		return;
+	mq_sweep_memory();
+	least = marked_bytes();
 }
 
 void

@@ -27,6 +27,7 @@
 #include "log/rmgr.h"
 #include "log/shared.h"
 #include "log/state.h"
+#include "log/sweep.h"
 #include "log/undecided.h"
 #include "log/upkeep.h"
 #include "log/wal.h"
@@ -169,6 +170,7 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	mq_apply(data, length, lsn);
 	mq_shared->last_stored_at = ((MqRecord *) data)->stored_at;
 	update_index(false);
+	mq_sweep_memory_if_grown();
 	unsynced = lsn;
 }
 

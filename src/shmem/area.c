@@ -30,8 +30,8 @@
 /* Topics and consumers are in every MARK, which is one WAL record. */
 #define MAX_MARKED_BYTES (512 * MQ_MEGABYTE)
 
-/* How many times the size of its image the small state takes, at most. */
-#define IMAGE_FACTOR 4
+/* The most by which memory outweighs its image: a topic just over two pages. */
+#define IMAGE_FACTOR 8
 
 #define PAGE_BYTES 4096
 #define LARGEST_SMALL_BYTES 8192

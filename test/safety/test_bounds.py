@@ -110,6 +110,46 @@ def test_a_store_that_is_past_the_limit_opens_whole(make_cluster):
     assert cluster.value("SELECT count(*) FROM mq_pull('t', 'other', 5)") == 5
 
 
+def assert_starts_within_the_area(cluster):
+    """Beyond it lies /dev/shm, which may have no room."""
+    cluster.arm("area_overflow", "error")
+    cluster.start()
+    assert cluster.value("SELECT mq_send('t0', 'x')") and cluster.is_armed("area_overflow")
+
+
+@pytest.mark.parametrize("topics, queues", [(150, 1024), (1000, 40)])
+def test_topics_past_the_limit_fit_in_the_area(make_cluster, topics, queues):
+    cluster = make_cluster(faults=True)
+    cluster.execute("SELECT mq_create_topic('t' || n, %s) FROM generate_series(0, %s) n", [queues, topics])
+    cluster.stop()
+    cluster.configure({"mqstore.shared_memory": "1MB"})
+    assert_starts_within_the_area(cluster)
+
+
+def test_recovery_does_not_keep_the_consumers_that_came_and_went(make_cluster):
+    cluster = make_cluster({"mqstore.shared_memory": "12MB"}, tiny=False, faults=True)
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t0', 1024), mq_subscribe('t0', 'b', broadcast => true); CHECKPOINT")
+    for _ in range(10):
+        db.execute("SELECT mq_pull('t0', 'b', consumer => 'c' || random()) FROM generate_series(1, 30)")
+        db.execute("SELECT mq_drop_consumer('t0', 'b', consumer) FROM mq_offsets WHERE queue = 0")
+        wait_until(lambda: db.value("SELECT memory_consumers = 0 FROM mq_status"), "their memory")
+    cluster.kill()
+    assert_starts_within_the_area(cluster)
+
+
+def test_recovery_does_not_keep_the_topics_of_two_marks_at_once(make_cluster):
+    cluster = make_cluster({"mqstore.shared_memory": "16MB"}, tiny=False, faults=True)
+    cluster.execute("SELECT mq_create_topic('old' || n, 1024) FROM generate_series(0, 79) n")
+    cluster.execute("CHECKPOINT")
+    cluster.execute("SELECT mq_drop_topic(topic) FROM mq_topics")
+    wait_until(lambda: cluster.value("SELECT memory_topics = 0 FROM mq_status"), "their memory")
+    cluster.execute("SELECT mq_create_topic('t' || n, 1024) FROM generate_series(0, 79) n")
+    cluster.execute("SELECT mq_flush()")
+    cluster.kill()
+    assert_starts_within_the_area(cluster)
+
+
 def test_a_store_that_fits_nowhere_opens_far_enough_to_drop_a_group(make_cluster):
     cluster = make_large_backlog(make_cluster, faults=True)
     cluster.arm("area_overflow", "error")
