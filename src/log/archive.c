@@ -603,20 +603,19 @@ set_state(const MqSegment *segment, uint64 at)
 	*(volatile uint8 *) mq_segment_writable(segment, at) = MQ_STATE_HOLE;
 }
 
-/*
- * Make holes of a range of offsets.  For the writer.  A segment that cannot be
- * read is passed over: in recovery, the WAL that follows replaces it.
- */
-void
-mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
+static void
+punch_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
+			  int64 end)
 {
-	MqPlace place;
-	MqDamage ignored;
-
-	for (; offset < end; offset = place.to)
+	while (offset < end)
 	{
-		if (mq_archive_locate(topic, queue, offset, &place, &ignored) !=
-			MQ_FOUND)
+		MqPlace place = {.to = end};
+		MqDamage ignored;
+		MqFound found = locate_in_list(topic, list, queue, offset, &place,
+									   &ignored);
+
+		offset = Max(place.to, offset + 1);
+		if (found != MQ_FOUND)
 			continue;
 		set_state(&place.segment, mq_segment_summary_at(place.segment.head));
 		for (; place.slot < place.block->count &&
@@ -624,4 +623,50 @@ mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
 			 place.slot++)
 			set_state(&place.segment, state_at(&place));
 	}
+}
+
+/* Every segment that the topic's list can have named, as a list of its own. */
+static List *
+segments_on_disk(MqTopic *topic)
+{
+	static MemoryContext context;
+	static List *trailers;
+	static uint64 read_for;
+	uint64 number = mq_get(&topic->archive.list);
+	MemoryContext caller;
+
+	if (number == read_for)
+		return trailers;
+	if (!context)
+		context = AllocSetContextCreate(TopMemoryContext, "mqstore trailers",
+										ALLOCSET_SMALL_SIZES);
+	read_for = 0;
+	MemoryContextReset(context);
+	caller = MemoryContextSwitchTo(context);
+	trailers = mq_trailers_read(topic->dir, topic->head.queues, number);
+	MemoryContextSwitchTo(caller);
+	read_for = number;
+	return trailers;
+}
+
+/*
+ * Make holes of a range of offsets.  For the writer.
+ *
+ * A backup can lack a file that was deleted while it ran.  Such a segment is
+ * passed over, since the WAL that follows has its successor, holes and all.  A
+ * list's successor names the same segments, so those are found without it.
+ */
+void
+mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
+{
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+	ListCell *cell;
+
+	Assert(queue >= 0 && end <= mq_queue_archived(topic, queue));
+	if (list)
+		punch_in_list(topic, list, queue, offset, end);
+	else
+		foreach(cell, segments_on_disk(topic))
+			punch_in_list(topic, lfirst(cell), queue, offset, end);
 }

@@ -176,6 +176,32 @@ mq_trailer_read(const char *path, int queues, MqDamage *damage)
 						  damage);
 }
 
+/* The trailers that can be read, of a topic's segments below a number. */
+List *
+mq_trailers_read(const char *topic_dir, int queues, uint64 below)
+{
+	List *trailers = NIL;
+	ListCell *cell;
+
+	foreach(cell, mq_list_directory(psprintf(MQ_ARCHIVE_DIR "/%s", topic_dir)))
+	{
+		MqArchiveKind kind;
+		uint64 number = mq_archive_number_of(lfirst(cell), &kind);
+		char path[MQ_PATH_SIZE];
+		MqDamage ignored;
+		MqList *trailer;
+
+		if (number == 0 || number >= below || kind != MQ_SEGMENT_FILE)
+			continue;
+		mq_archive_path(path, topic_dir, kind, number);
+		trailer = mq_trailer_read(path, queues, &ignored);
+		if (trailer && trailer->queues == queues && trailer->segments == 1 &&
+			mq_list_segment(trailer, 0)->number == number)
+			trailers = lappend(trailers, trailer);
+	}
+	return trailers;
+}
+
 static MqFileKey
 key_of(uint64 number)
 {

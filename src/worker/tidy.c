@@ -132,6 +132,7 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 	MqDamage ignored;
 	MqAmount garbage;
 	double gone;
+	bool fits;
 
 	if (has_expired_whole(topic, list, index))
 		return true;
@@ -139,12 +140,23 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 		!may_have_garbage(topic, list, index, &segment))
 		return false;
 	garbage = measure_garbage(topic, &segment);
-	if (garbage.messages == 0 || tidy.is_purge)
-		return garbage.messages > 0;
+	if (garbage.messages == 0)
+		return false;
 	gone = (double) garbage.bytes / Max(head->bytes, 1);
-	return gone >= (mq_space_is_short() ? 0.125 : 0.5) &&
-		   (1 - gone) * mq_segment_size(head, list->queues) <
-			   mq_get(&mq_shared->free_bytes) + mq_spare_bytes();
+	fits = (1 - gone) * mq_segment_size(head, list->queues) <
+		   mq_get(&mq_shared->free_bytes) + mq_spare_bytes();
+
+	/* To try would take the disk's last space, which the WAL may need. */
+	if (tidy.is_purge && !fits)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DISK_FULL),
+			 errmsg(
+				 "not enough free disk space to erase messages from file \"%s\"",
+				 segment.path),
+			 errdetail("It has to be written again without them.")));
+	return fits &&
+		   (tidy.is_purge || gone >= (mq_space_is_short() ? 0.125 : 0.5));
 }
 
 /* How many segments from one on are best merged; 0 for none. */

@@ -6,7 +6,7 @@ from concurrent import futures
 import pytest
 
 import history
-from archive.archiving import archive, create, roll
+from archive.archiving import EVERYTHING, MB, alter, archive, create, roll, segments, send_events
 from harness import raises, wait_until
 from mishaps import ARCHIVE_POINTS, ARCHIVE_REDO_POINT, crash_in_recovery, files, fire, status
 from mounted_disk import fill
@@ -111,6 +111,55 @@ def test_backups_while_segments_are_written_merged_and_deleted(cluster):
     standbys[0].promote()
     standbys[0].execute(history.ROUND)
     history.check_at_rest(standbys[0])
+
+
+def test_a_backup_that_misses_a_replaced_list_brings_no_removed_message_back(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=2)
+    for first in (1, 101):
+        send_events(db, 100, first=first)
+        archive(db)
+
+    # The segments are copied first.  When the list's turn comes, it has been replaced.
+    copy = fault_cluster.copy()
+    (old_list,) = copy.store.glob("archive/*/*.list")
+    old_list.unlink()
+    assert db.execute("DELETE FROM mq.t WHERE key = 'k1' OR queue_offset < 3").rowcount > 6
+    send_events(db, 10, first=201)
+    end = roll(db)
+    wait_until(lambda: status(fault_cluster, "log_start") >= end, "cleaning")
+    assert len(segments(fault_cluster)) == 3
+
+    copy.follow(fault_cluster)
+    copy.start().wait_for_replay(fault_cluster)
+    assert copy.column(EVERYTHING.format("t")) == db.column(EVERYTHING.format("t"))
+    assert copy.rows("SELECT * FROM mq_verify()") == []
+
+
+def test_erasure_does_not_begin_a_segment_that_would_fill_the_disk(on_small_disk):
+    cluster, disk = on_small_disk
+    db = cluster.connect()
+    create(db, queues=1)
+    db.execute("""SELECT mq_send('t', (SELECT string_agg(sha512((n * 10000 + i)::text::bytea), '')
+                                       FROM generate_series(1, 1500) i))
+                  FROM generate_series(1, 40) n""")
+    alter(db, "t", retention="forever")
+    end = roll(db)
+    cluster.configure({"mqstore.retention": "1s"})
+    wait_until(lambda: db.execute("SELECT mq_expire()") and status(cluster, "log_start") >= end)
+    assert max(path.stat().st_size for path in segments(cluster)) > 2 * MB
+    db.execute("DELETE FROM mq.t WHERE queue_offset = 10")
+    filler = fill(disk.path, MB // 2)
+    wait_until(lambda: status(cluster, "free_bytes") < MB)
+    spare = (disk.path / "spare").stat().st_size
+    with raises("53100", "erase"):
+        db.execute("SELECT mq_expire()")
+    assert (disk.path / "spare").stat().st_size == spare
+    filler.unlink()
+    wait_until(lambda: status(cluster, "free_bytes") > 4 * MB)
+    before = segments(cluster)
+    db.execute("SELECT mq_expire()")
+    assert segments(cluster) != before
 
 
 def test_a_full_disk_cleans_itself_free(on_small_disk):
