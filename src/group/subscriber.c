@@ -407,6 +407,31 @@ mq_group_from(MqSubscribers *all, uint64 group)
 	return found;
 }
 
+/*
+ * Whether a transaction that is creating a group holds messages for it.  Its
+ * backend may free such a group, so mq_group_from() never gives one; ask this
+ * first, or the commit may come in between.
+ */
+bool
+mq_new_group_has_pending(MqSubscribers *all)
+{
+	MqSubscriber probe;
+	MqSubscriber *found;
+	bool any = false;
+
+	make_probe(&probe, 0, "");
+	LWLockAcquire(&all->lock, LW_SHARED);
+	while (!any && (found = mq_tree_first_from(all->tree, &by_name, &probe)))
+	{
+		make_probe(&probe, found->durable.group, NULL);
+		LWLockAcquire(&found->lock, LW_SHARED);
+		any = found->durable.version == 0 && found->pending.total > 0;
+		LWLockRelease(&found->lock);
+	}
+	LWLockRelease(&all->lock);
+	return any;
+}
+
 typedef struct UnreadSearch
 {
 	MqUnread *queues;

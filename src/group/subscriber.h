@@ -83,6 +83,7 @@ typedef int64 (*MqExcuser)(int64 offset, void *argument);
 extern void mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
 								  MqExcuser excuser, void *argument);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
+extern bool mq_new_group_has_pending(MqSubscribers *all);
 extern MqUnread *mq_subscribers_unread(MqSubscribers *all);
 extern uint32 mq_subscribers_capture(MqSubscribers *all, StringInfo buffer);
 extern void mq_subscribers_restore(MqSubscribers *all,

@@ -240,6 +240,7 @@ carry_topic(MqCarry *carry, MqTopic *topic)
 
 	if (carry->only_topic == 0 && carry_delayed(carry, topic))
 		return false;
+	carry->is_blocked |= mq_new_group_has_pending(&topic->subscribers);
 	while ((group = mq_group_from(&topic->subscribers, carry->group)))
 	{
 		if (group->durable.group != carry->group)

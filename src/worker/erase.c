@@ -52,12 +52,14 @@ mq_erase_reset(void)
 	erasure.is_running = false;
 }
 
-/* A group whose messages are not in memory may have any of them. */
+/* A group that is being created, or is not in memory, may have any of them. */
 static bool
 is_pending(MqTopic *topic, const MqRecord *record)
 {
 	const MqMessageHead *head = mq_record_payload(record);
 
+	if (mq_new_group_has_pending(&topic->subscribers))
+		return true;
 	for (MqSubscriber *group = mq_group_from(&topic->subscribers, 0); group;
 		 group = mq_group_from(&topic->subscribers, group->durable.group + 1))
 	{

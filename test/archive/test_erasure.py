@@ -232,3 +232,16 @@ def test_mq_expire_deletes_replaced_segments_as_it_goes(fault_cluster):
         fault_cluster.disarm(points[1])
         expiring.result()
     assert len(left) < len(old) == len(topics)
+
+
+def test_a_lease_of_a_group_that_is_being_created_keeps_its_message(cluster, db):
+    db.execute("SELECT mq_send('t', 'wanted')")
+    consumer = cluster.connect()
+    with consumer.transaction():
+        consumer.execute("SELECT mq_subscribe('t', 'g')")
+        assert consumer.column("SELECT body FROM mq_pull('t', 'g', lease => '1 ms')") == ["wanted"]
+        expire(db)
+        roll(db)
+        db.execute("SELECT mq_expire()")
+    archive(db)
+    assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["wanted"]
