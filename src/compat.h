@@ -26,13 +26,11 @@
 #endif
 
 #if PG_VERSION_NUM >= 170000
-#define mq_lock_is_mine(tag, mode) LockHeldByMe(tag, mode, false)
 #define MQ_MY_PROC_NUMBER MyProcNumber
 #define MQ_MY_LXID (MyProc->vxid.lxid)
 #define MQ_OLDEST_CLOG_XID (TransamVariables->oldestClogXid)
 #define mq_wait_event_new(name) WaitEventExtensionNew(name)
 #else
-#define mq_lock_is_mine(tag, mode) LockHeldByMe(tag, mode)
 #define MQ_MY_PROC_NUMBER (MyProc->pgprocno)
 #define MQ_MY_LXID (MyProc->lxid)
 #define MQ_OLDEST_CLOG_XID (ShmemVariableCache->oldestClogXid)

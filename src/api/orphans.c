@@ -9,9 +9,14 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
 #include "access/xact.h"
+#include "catalog/pg_foreign_table.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/fmgroids.h"
 #include "utils/inval.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
@@ -21,15 +26,27 @@
 #include "backend/group.h"
 #include "backend/lock.h"
 #include "backend/registry.h"
-#include "compat.h"
 
+/* Its lock would not tell: a cursor that fails gives up what it has taken. */
 static bool
-have_locked(Oid relation, LOCKMODE mode)
+have_dropped(Oid relation)
 {
-	LOCKTAG tag;
+	Relation catalog = table_open(ForeignTableRelationId, AccessShareLock);
+	bool found = false;
+	SysScanDesc scan;
+	ScanKeyData key;
+	HeapTuple tuple;
 
-	SET_LOCKTAG_RELATION(tag, MyDatabaseId, relation);
-	return mq_lock_is_mine(&tag, mode);
+	ScanKeyInit(&key, Anum_pg_foreign_table_ftrelid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(relation));
+	scan = systable_beginscan(catalog, ForeignTableRelidIndexId, true,
+							  SnapshotAny, 1, &key);
+	while (!found && (tuple = systable_getnext(scan)) != NULL)
+		found = TransactionIdIsCurrentTransactionId(
+			HeapTupleHeaderGetUpdateXid(tuple->t_data));
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return found;
 }
 
 static bool
@@ -43,11 +60,9 @@ is_orphan(const MqTopic *topic)
 	if (topic->head.database != MyDatabaseId)
 		return !SearchSysCacheExists1(DATABASEOID,
 									  ObjectIdGetDatum(topic->head.database));
-
-	/* Had this transaction dropped it, it would still have the lock. */
 	return !SearchSysCacheExists1(FOREIGNTABLEREL,
 								  ObjectIdGetDatum(topic->head.relation)) &&
-		   !have_locked(topic->head.relation, AccessExclusiveLock);
+		   !have_dropped(topic->head.relation);
 }
 
 static void

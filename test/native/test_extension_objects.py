@@ -19,6 +19,7 @@ def db(db, version):
         db.execute(f"DROP EXTENSION mqstore; CREATE EXTENSION mqstore VERSION '{version}'")
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'leased'), mq_send('t', 'unread')")
     db.execute("SELECT mq_pull('t', 'g', 1, lease => '1 h')")
+    db.execute("SELECT mq_expire()")  # Or the topic is new enough to be spared whatever happens.
     return db
 
 
@@ -122,6 +123,17 @@ def test_a_forced_change_destroys_nothing(db, connect, change, undo):
     other.execute(change)
     connect().execute("SELECT mq_expire()")
     other.execute(undo)
+    assert_intact(db)
+
+
+def test_a_drop_whose_cursor_fails_later_can_still_be_rolled_back(db):
+    """The failed cursor gives up the table's lock, though its drop stands."""
+    db.execute("""BEGIN; DECLARE c CURSOR FOR SELECT CASE n WHEN 1 THEN mq_drop_topic('t') ELSE 1 / (n - 2) = 0 END
+                                              FROM generate_series(1, 2) n;
+                  FETCH c; SAVEPOINT s""")
+    with raises("22012"):
+        db.execute("FETCH c")
+    db.execute("ROLLBACK TO s; SELECT mq_expire(); ROLLBACK")
     assert_intact(db)
 
 
