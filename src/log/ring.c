@@ -245,7 +245,8 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	Assert(priority != MQ_FOR_WORKER || !mq_ring_is_paused());
 	Assert(length > 0 && length % 8 == 0);
 	Assert(!RecoveryInProgress());
-	Assert((priority == MQ_FOR_WORKER) == mq_file_is_writer());
+	Assert((priority == MQ_FOR_WORKER) == mq_file_is_writer() ||
+		   !IsUnderPostmaster);
 	MQ_FAULT("append_before");
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	chunk.position = pg_atomic_read_u64(&mq_shared->reserved);

@@ -177,6 +177,7 @@ recover_from_error(const JobState *state)
 	if (geterrcode() == ERRCODE_OUT_OF_MEMORY)
 		(void) mq_windows_shrink();
 	MemoryContextSwitchTo(state->context);
+	MemoryContextReset(state->context);
 	error = CopyErrorData();
 	if (!state->failed || strncmp(mq_status().last_error, error->message,
 								  MQ_ERROR_SIZE - 1) != 0)
@@ -213,6 +214,8 @@ try_job(const Job *job, JobState *state, bool asked)
 	}
 	PG_CATCH();
 	{
+		/* Even if this fails too, into a job that has yielded. */
+		state->running = false;
 		error = recover_from_error(state);
 		state->unfinished = false;
 	}
