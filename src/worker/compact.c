@@ -52,6 +52,7 @@ typedef struct Compaction
 	int queue;
 	Phase phase;
 	TimestampTz began_at;
+	uint64 setting; /* the version of compact_after that it goes by */
 
 	int64 old_end; /* the messages before it are old enough to count */
 	int64 learned; /* the map has the keys up to it */
@@ -352,11 +353,13 @@ static bool
 step(bool asked)
 {
 	MqTopic *topic = mq_topic_after(Max(compaction.topic, 1) - 1);
+	uint64 setting;
 
 	if (!topic)
 		return false;
-	if (topic->id != compaction.topic)
-		compaction = (Compaction){.topic = topic->id};
+	setting = topic->settings[MQ_SET_COMPACT_AFTER].version;
+	if (topic->id != compaction.topic || setting != compaction.setting)
+		compaction = (Compaction){.topic = topic->id, .setting = setting};
 	if (topic->settings[MQ_SET_COMPACT_AFTER].value == MQ_UNSET ||
 		(compaction.phase == CHOOSE && !choose_queue(topic, asked)))
 		compaction = (Compaction){.topic = topic->id + 1};

@@ -14,6 +14,7 @@
 
 #include "log/archive.h"
 #include "log/reader.h"
+#include "log/removal_set.h"
 #include "log/times.h"
 #include "log/upkeep.h"
 #include "settings.h"
@@ -233,6 +234,25 @@ expire_excess(MqTopic *topic, int64 excess)
 	return is_done;
 }
 
+static void
+add_bytes(const MqRemoval *removal, void *sum)
+{
+	if (!removal->is_decided)
+		*(int64 *) sum += removal->bytes;
+}
+
+/* What a transaction sends in place of these is counted before they go. */
+static int64
+bytes_being_deleted(MqTopic *topic)
+{
+	int64 bytes = 0;
+
+	for (int q = 0; q < topic->head.queues; q++)
+		mq_removals_visit(topic->id, q, mq_queue_min(topic, q),
+						  mq_queue_next(topic, q), add_bytes, &bytes);
+	return bytes;
+}
+
 static bool
 expire_topic(MqTopic *topic)
 {
@@ -243,6 +263,8 @@ expire_topic(MqTopic *topic)
 	if (!expire_queues(topic, &policy))
 		return false;
 	excess = max_bytes > 0 ? mq_topic_bytes(topic) - max_bytes : 0;
+	if (excess > 0)
+		excess -= bytes_being_deleted(topic);
 	if (excess > 0 && !expire_excess(topic, excess))
 		return false;
 

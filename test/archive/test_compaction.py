@@ -139,6 +139,16 @@ def test_a_message_that_is_deleted_during_a_pass_supersedes_nothing(fault_cluste
     assert [row for row in compacted(db) if row[0]] == [("often", "x"), ("a", "right")]
 
 
+def test_a_longer_compact_after_stops_the_pass_that_is_running(fault_cluster, db):
+    send(db, *[("often", "x"), (None, "x")] * 8000, ("a", "1"), ("a", "2"))
+    with fault_cluster.paused("compact_before"):
+        alter(db, "t", compact_after="0")
+        fault_cluster.wait_reached("compact_before")
+        alter(db, "t", compact_after="1 h")
+    time.sleep(0.5)
+    assert db.column("SELECT body FROM mq.t WHERE key = 'a' ORDER BY log_offset") == ["1", "2"]
+
+
 def test_a_message_that_is_compacted_after_its_pull_cannot_become_a_dead_letter(fault_cluster, db):
     db.execute("SELECT mq_subscribe('t', 'g', keep_unread => false)")
     send(db, ("a", "1"), ("a", "2"))

@@ -1,5 +1,7 @@
 """A topic's settings: how they are given and kept, and what the three limits let go."""
 
+from concurrent import futures
+
 import pytest
 from archiving import alter, archive, create, segments, send_events, wait_until_older
 from harness import raises, wait_until
@@ -179,6 +181,21 @@ def test_a_removal_makes_room_under_max_bytes_at_once(db, removal):
     db.execute(removal)
     send(db, *["y" * 1000] * 9)
     assert db.column(BODIES) == ["y" * 1000] * 9
+
+
+def test_max_bytes_takes_nothing_for_what_is_being_deleted(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=1, max_bytes="10kB")
+    send(db, "oldest", *["x" * 1000] * 8)
+    db.execute("SELECT mq_expire()")
+    with futures.ThreadPoolExecutor() as pool, fault_cluster.paused("commit_before"):
+        replacing = pool.submit(db.execute, """
+            DELETE FROM mq.t WHERE body LIKE 'x%';
+            INSERT INTO mq.t (body) SELECT repeat('y', 1000) FROM generate_series(1, 8)""")
+        fault_cluster.wait_reached("commit_before")
+        fault_cluster.execute("SELECT mq_expire()")
+    replacing.result()
+    assert db.column(BODIES) == ["oldest"] + ["y" * 1000] * 8
 
 
 def test_max_bytes_refuses_sends_to_that_topic_until_its_group_has_read(db):
