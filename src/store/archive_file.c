@@ -119,7 +119,7 @@ static int
 open_to_read(const char *path, uint64 *size, MqDamage *damage)
 {
 	int fd = OpenTransientFile(path, O_RDONLY);
-	struct stat st;
+	struct stat st = {0};
 
 	if (fd < 0 && (errno == ENOENT || errno == ENOTDIR))
 	{
