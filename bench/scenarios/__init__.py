@@ -15,6 +15,7 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "single": throughput.single,
     "single-async": throughput.single_async,
     "pull": throughput.pull,
+    "release": throughput.release,
     "jobs": jobs.jobs,
     "jobs-batch": jobs.jobs_batch,
     "jobs-by-key": jobs.jobs_by_key,

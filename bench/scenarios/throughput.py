@@ -4,10 +4,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable
 
-from ..contestants import Contestant, InPostgres
+from harness import released
+
+from ..contestants import Contestant, InPostgres, MqStore
 from ..lineup import RIVALS, lineup
 from ..results import Figure, Result, Target
 from ..rounds import MIN_ROUNDS, Plan, race, timed
+from ..server import server
 from ..workload import LARGE, PULL_BATCH, SINGLE, SMALL, Load
 
 
@@ -77,3 +80,21 @@ def pull(plan: Plan) -> Result:
         samples = race(runs, PULL_BATCH, plan.rounds(9), plan.seconds(0.5))
     return Result([Figure(f"Pull and commit {PULL_BATCH} × 1 KiB (id, key, body), 1 client", "msg/s", samples,
                           [Target("table", at_least=2)])])
+
+
+def release(plan: Plan) -> Result:
+    """The loads of batch, batch-small, single and pull, against the released 1.0."""
+    settings = {"shared_buffers": "128MB", "max_wal_size": "2GB", "min_wal_size": "2GB"}
+    with server(settings) as new, server(settings, installation=released("1.0")) as old:
+        stores = {"mqstore": MqStore(new), "1.0": MqStore(old)}
+
+        def compare(work: str, messages: int, run: Callable[[MqStore, int], float]) -> Figure:
+            runs = {name: then_reset(store, partial(run, store)) for name, store in stores.items()}
+            samples = race(runs, messages, plan.rounds(9), plan.seconds(0.5), same_work=True)
+            return Figure(work, "msg/s", samples, [Target("1.0", at_least=0.95)])
+
+        def sender(load: Load) -> Callable[[MqStore, int], float]:
+            return lambda store, transactions: store.send(load, transactions)
+
+        sends = [compare(f"Send {load}", load.messages, sender(load)) for load in (LARGE, SMALL, SINGLE)]
+        return Result([*sends, compare(f"Pull and commit {PULL_BATCH} × 1 KiB, 1 client", PULL_BATCH, MqStore.pull)])
