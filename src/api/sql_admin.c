@@ -276,12 +276,22 @@ mq_flush(PG_FUNCTION_ARGS)
 Datum
 mq_expire(PG_FUNCTION_ARGS)
 {
+	uint64 end;
+
 	(void) fcinfo;
-	if (begin_job("mq_expire()"))
-	{
-		mq_sweep_orphans();
-		(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
-		(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
-	}
+	if (!begin_job("mq_expire()"))
+		PG_RETURN_VOID();
+	mq_sweep_orphans();
+	(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
+	end = mq_get(&mq_shared->reserved);
+	(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
+	if (mq_get(&mq_shared->expire_decided) < end)
+		ereport(
+			WARNING,
+			(errmsg("a commit that is still under way holds up erasure"),
+			 errdetail(
+				 "Whatever was removed after it began is still in the files."),
+			 errhint(
+				 "See blocked_by_pid in mq_status, and call mq_expire() again when that commit has ended.")));
 	PG_RETURN_VOID();
 }

@@ -6,7 +6,7 @@
  *
  *	 log_start <= decided <= applied <= reserved <= allocated
  *
- * Locks are taken in the order registry, topic, append.
+ * Locks are taken in the order that docs/architecture.md gives.
  */
 #ifndef MQ_SHARED_H
 #define MQ_SHARED_H
@@ -112,6 +112,7 @@ typedef struct MqShared
 	pg_atomic_uint32 state;
 	pg_atomic_uint64 log_start;
 	pg_atomic_uint64 decided;
+	pg_atomic_uint64 expire_decided; /* as the last mq_expire() found it */
 	pg_atomic_uint64 applied;
 	pg_atomic_uint64 allocated;
 	pg_atomic_uint64 flushed;

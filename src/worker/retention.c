@@ -182,6 +182,8 @@ catch_up_on_outcomes(void)
 		!TimestampDifferenceExceeds(retention.asked_at, now, VERDICT_WAIT_MS))
 		return false;
 	(void) mq_settle_new_topics(true);
+	pg_atomic_write_u64(&mq_shared->expire_decided,
+						mq_get(&mq_shared->decided));
 	retention.awaited = 0;
 	return true;
 }

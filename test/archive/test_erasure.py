@@ -205,6 +205,22 @@ def test_mq_expire_waits_for_a_commit_that_is_ahead_of_the_removal(fault_cluster
                 expiring = pool.submit(db.execute, "SELECT mq_expire()")
                 futures.wait([expiring], 0.3)
         expiring.result()
+    assert files_with(fault_cluster.store, SECRET) == [] and db.notices == []
+
+
+def test_mq_expire_warns_if_a_stuck_commit_keeps_it_from_erasing(fault_cluster):
+    db, other = fault_cluster.connect(), fault_cluster.connect()
+    create(db, queues=1)
+    send_secret(db)
+    with futures.ThreadPoolExecutor() as pool, fault_cluster.paused("commit_before"):
+        pool.submit(other.execute, "SELECT mq_send('t', 'slow')")
+        fault_cluster.wait_reached("commit_before")
+        with fault_cluster.frozen(other.info.backend_pid):
+            fault_cluster.disarm("commit_before")
+            db.execute("DELETE FROM mq.t")
+            db.execute("SELECT mq_expire()")
+    db.execute("SELECT mq_expire()")
+    assert db.notices == ["WARNING: a commit that is still under way holds up erasure"]
     assert files_with(fault_cluster.store, SECRET) == []
 
 
