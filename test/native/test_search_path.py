@@ -25,7 +25,8 @@ BEGIN
                AND NOT 'internal'::regtype = ANY (proargtypes)
                 OR proname IN ('now', 'clock_timestamp', 'quote_ident', 'has_table_privilege', 'pg_get_userbyid')
     LOOP
-        EXECUTE format('CREATE FUNCTION decoy.%I(%s) RETURNS boolean RETURN decoy.trap()', o.proname, o.arguments);
+        EXECUTE format('CREATE FUNCTION decoy.%I(%s) RETURNS boolean LANGUAGE sql AS %L',
+                       o.proname, o.arguments, 'SELECT decoy.trap()');
     END LOOP;
     FOR o IN SELECT relname FROM pg_class WHERE relname ~ '^(mq_|pg_(class|namespace|extension|foreign_table)$)' LOOP
         EXECUTE format('CREATE VIEW decoy.%I AS SELECT decoy.trap()', o.relname);
@@ -61,6 +62,16 @@ def use_everything(db, schema):
     assert call("mq_wait('t', 'g', '10 s')") == [(True,)]
     db.execute(f"CALL {schema}.mq_consume('t', 'g', 'public.handler', idle_exit => '0')")
     assert db.column("SELECT id FROM public.handled") == [sent]
+    call("mq_alter_topic('t', 'retention', '1 year')")
+    call("mq_alter_group('t', 'g', 'retry_delays', '{2 h}')")
+    with db.transaction():
+        once = call("mq_send_once('t', 'once', 'b', delay => '1 h')")[0][0]
+        assert [message.id for message in call("mq_uncommitted()")] == [once] == list(call("mq_id('once')")[0])
+    assert [step.state for step in call(f"mq_trace('t', '{once}')")] == ["delayed"]
+    assert call(f"mq_reschedule('t', '{once}', '2 h')") == call(f"mq_cancel('t', '{once}')") == [(True,)]
+    assert call(f"mq_release('t', 'g', '{sent}', attempt => 1)") == [(False,)]
+    assert call("mq_wait_any('{t}', 'g', '0')") == [(None,)]
+    assert call("mq_erase('t', 42)") == [(1,)]
     for view in ("mq_topics", "mq_queues", "mq_groups", "mq_offsets", "mq_status", "mq_files"):
         assert call(view)
     call("mq_flush()")
