@@ -90,11 +90,13 @@ def release(plan: Plan) -> Result:
 
         def compare(work: str, messages: int, run: Callable[[MqStore, int], float]) -> Figure:
             runs = {name: then_reset(store, partial(run, store)) for name, store in stores.items()}
-            samples = race(runs, messages, plan.rounds(9), plan.seconds(0.5), same_work=True)
+            samples = race(runs, messages, plan.rounds(15), plan.seconds(0.3), same_work=True)
             return Figure(work, "msg/s", samples, [Target("1.0", at_least=0.95)])
 
         def sender(load: Load) -> Callable[[MqStore, int], float]:
             return lambda store, transactions: store.send(load, transactions)
 
+        # First, or they would read the oldest of many gigabytes, which may have left the cache.
+        pulls = compare(f"Pull and commit {PULL_BATCH} × 1 KiB, 1 client", PULL_BATCH, MqStore.pull)
         sends = [compare(f"Send {load}", load.messages, sender(load)) for load in (LARGE, SMALL, SINGLE)]
-        return Result([*sends, compare(f"Pull and commit {PULL_BATCH} × 1 KiB, 1 client", PULL_BATCH, MqStore.pull)])
+        return Result([*sends, pulls])
