@@ -275,11 +275,13 @@ mq_indexer_catch_up(uint64 max_bytes)
 	{
 		caught_up = catch_up(max_bytes);
 	}
-	PG_FINALLY();
+	PG_CATCH();
 	{
 		indexer.is_busy = false;
+		PG_RE_THROW();
 	}
 	PG_END_TRY();
+	indexer.is_busy = false;
 	return caught_up;
 }
 

@@ -536,11 +536,13 @@ mq_transfer_step(void)
 	{
 		result = run_slice();
 	}
-	PG_FINALLY();
+	PG_CATCH();
 	{
-		if (result == MQ_TRANSFER_GIVEN_UP)
-			mq_transfer_cancel();
+		mq_transfer_cancel();
+		PG_RE_THROW();
 	}
 	PG_END_TRY();
+	if (result == MQ_TRANSFER_GIVEN_UP)
+		mq_transfer_cancel();
 	return result;
 }
