@@ -10,11 +10,12 @@ from .results import Figure, Result
 WIDTH = 900
 MARGIN = 20
 PANEL_WIDTH = (WIDTH - 2 * MARGIN) // 3
-PANEL_HEIGHT = 170
+PANEL_HEIGHT = 190
 CURVES_HEIGHT = 320
 INK = "#222222"
 # Distinct under the common kinds of colour blindness.
-COLOURS = {"mqstore": "#0072b2", "table": "#d55e00", "PgQ": "#009e73", "WAL": "#999999", "Redis": "#cc79a7"}
+COLOURS = {"mqstore": "#0072b2", "table": "#d55e00", "PgQ": "#009e73", "WAL": "#999999", "Redis": "#cc79a7",
+           "jsonb table": "#e69f00", "1.0": "#56b4e9"}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", bold: bool = False) -> str:
@@ -37,8 +38,8 @@ def short(value: float) -> str:
 
 def bars(figure: Figure, left: float, top: float) -> list[str]:
     parts = [text(left, top + 14 * row, words, bold=True) for row, words in enumerate(textwrap.wrap(figure.work, 38))]
-    start = left + 58
-    scale = (PANEL_WIDTH - 120) / max(max(values) for values in figure.samples.values())
+    start = left + 74
+    scale = (PANEL_WIDTH - 136) / max(max(values) for values in figure.samples.values())
     for row, (name, values) in enumerate(figure.samples.items()):
         y = top + 44 + 21 * row
         parts += [text(start - 6, y + 4, name, "end"),
@@ -80,7 +81,8 @@ def curves(result: Result, top: float) -> list[str]:
 
 def chart(results: list[Result]) -> str:
     races = [figure for result in results for figure in result.figures
-             if figure.unit == "msg/s" and "mqstore" in figure.samples and set(figure.samples) <= set(COLOURS)]
+             if figure.unit == "msg/s" and "mqstore" in figure.samples and set(figure.samples) <= set(COLOURS)
+             and set(figure.samples) != {"mqstore", "1.0"}]
     parts = [text(MARGIN, 24, "Messages a second. A bar is the median round; its line spans the slowest and the "
                               "fastest. Each panel has its own scale.")]
     height = 56

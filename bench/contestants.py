@@ -11,7 +11,7 @@ from .machine import GB, touch_free_memory, written_bytes
 from .pgbench import Script
 from .rounds import expect, timed
 from .server import settle
-from .workload import FIRST_KEY, LARGE, PULL_BATCH, Load, body
+from .workload import FIRST_KEY, LARGE, PULL_BATCH, Load
 
 
 class Contestant(ABC):
@@ -71,11 +71,11 @@ class InPostgres(Contestant):
 
     def bodies(self, load: Load) -> str:
         """A table of one batch's bodies, which is the cheapest way to give each message its own."""
-        name = f"bodies_{load.batch}x{load.size}"
+        name = f"{load.bodies.name}_{load.batch}"
         if not self.db.value("SELECT to_regclass(%s)", [name]):
-            self.db.execute(f"CREATE TABLE {name} AS SELECT n - 1 AS n, body "
+            self.db.execute(f"CREATE TABLE {name} AS SELECT n - 1 AS n, body::{load.bodies.sql_type} "
                             "FROM unnest(%s::text[]) WITH ORDINALITY AS given(body, n)",
-                            [[body(load.size, number) for number in range(load.batch)]])
+                            [load.bodies.texts[:load.batch]])
             self.db.execute(f"VACUUM (FREEZE, ANALYZE) {name}")
         return name
 
@@ -84,12 +84,12 @@ class InPostgres(Contestant):
         if load.batch == 1:
             # The aggregate is there only to keep a batch's results from the client.
             template = re.sub(r"count\((.*)\)", r"\1", template)
-            values = {"body": ":body::text", "key": ":key::text", "source": ""}
+            values = {"body": f":body::{load.bodies.sql_type}", "key": ":key::text", "source": ""}
         else:
             values = {"body": "body", "key": "(:key::bigint + n)::text", "source": f"FROM {self.bodies(load)}"}
         text = (f"\\set key {self.next_key} + (:turn * {load.clients} + :client_id) * {load.batch}\n"
                 f"\\set turn :turn + 1\n{template.format(**values)};\n")
-        return Script(self.cluster, text, load.clients, {"turn": 0, "body": body(load.size)})
+        return Script(self.cluster, text, load.clients, {"turn": 0, "body": load.bodies.typical})
 
     def send(self, load: Load, transactions: int, template: str = "") -> float:
         script = self.send_script(load, template)
@@ -137,6 +137,7 @@ class SqlQueue(InPostgres, Queue):
 
 
 class Table(SqlQueue):
+    BODY_TYPE = "text"
     SEND = "INSERT INTO events (key, body) SELECT {key}, {body} {source}"
     PULL = ("DELETE FROM events WHERE id = ANY (ARRAY("
             "SELECT id FROM events ORDER BY id LIMIT {limit} FOR UPDATE SKIP LOCKED)) RETURNING id, key, body")
@@ -144,7 +145,7 @@ class Table(SqlQueue):
 
     def __init__(self, cluster: Cluster):
         super().__init__(cluster)
-        self.db.execute("CREATE TABLE events (id bigserial PRIMARY KEY, key text, body text)")
+        self.db.execute(f"CREATE TABLE events (id bigserial PRIMARY KEY, key text, body {self.BODY_TYPE})")
         self.db.execute("CREATE INDEX ON events (key)")
         # A plan made while the table was nearly empty must not be what slows it down.
         self.db.execute("ALTER DATABASE postgres SET enable_seqscan = off")
@@ -161,6 +162,12 @@ class Table(SqlQueue):
 
     def disk_bytes(self) -> int:
         return self.db.value("SELECT pg_total_relation_size('events')")
+
+
+class JsonbTable(Table):
+    """Takes the place of the other table."""
+
+    BODY_TYPE = "jsonb"
 
 
 class PgQ(SqlQueue):
@@ -186,7 +193,7 @@ class PgQ(SqlQueue):
 
     def stock(self, messages: int) -> None:
         """A consumer gets what lies between two ticks, so there is one after each pull's worth."""
-        script = self.send_script(Load(PULL_BATCH, LARGE.size))
+        script = self.send_script(Load(PULL_BATCH, LARGE.bodies))
         script.text += self.TICK
         script.run(messages // PULL_BATCH)
         self.next_key += messages

@@ -1,4 +1,4 @@
-"""mqstore with realistic events for bodies, and the means to have them archived."""
+"""mqstore with the means to have its events archived."""
 
 import contextlib
 import time
@@ -7,7 +7,6 @@ from typing import Any, Iterator, Optional
 from harness import Installation
 
 from .contestants import MqStore
-from .events import event
 from .machine import files_under
 from .rounds import Plan, expect
 from .server import server, settle
@@ -29,7 +28,7 @@ class EventStore(MqStore):
         if not self.db.value("SELECT to_regclass('event_bodies')"):
             self.db.execute("CREATE TABLE event_bodies AS SELECT n - 1 AS n, body "
                             "FROM unnest(%s::text[]) WITH ORDINALITY AS given(body, n)",
-                            [[event(number) for number in range(LARGE.batch)]])
+                            [LARGE.bodies.texts])
             self.db.execute("CREATE INDEX ON event_bodies (n)")
             self.db.execute("VACUUM (FREEZE, ANALYZE) event_bodies")
         if load.batch == LARGE.batch:

@@ -1,4 +1,4 @@
-"""Order events as a shop would send them: JSON of about 1 KiB, with random ids and varied values."""
+"""JSON events as a shop would send them, with random ids and varied values: orders of about 1 KiB, and clicks."""
 
 import json
 import random
@@ -61,4 +61,16 @@ def event(number: int, seed: int = 0) -> str:
                     "captured": rng.random() < 0.8},
         "context": {"trace_id": f"{rng.getrandbits(128):032x}", "ip": f"198.51.100.{rng.randrange(256)}",
                     "user_agent": rng.choice(AGENTS).format(*(rng.randrange(10) for _ in range(3)))},
+    }, separators=(",", ":"))
+
+
+def click(number: int) -> str:
+    """About 100 bytes."""
+    rng = random.Random(f"click/{number}")
+    return json.dumps({
+        "type": rng.choice(["view", "view", "click", "add"]),
+        "session": f"{rng.getrandbits(64):016x}",
+        "page": f"/buy/{rng.choice(GOODS)}/{rng.randrange(50_000)}",
+        "at": int(START.timestamp() * 1000) + number * 50 + rng.randrange(1000),
+        "slot": rng.randrange(24),
     }, separators=(",", ":"))

@@ -3,30 +3,46 @@
 import contextlib
 from typing import Any, Iterator, Optional
 
-from .contestants import MqStore, PgQ, Table, Wal
+from harness import NoHistory, released
+
+from .contestants import JsonbTable, MqStore, PgQ, Table, Wal
 from .redis import redis_program, redis_server
 from .rounds import progress
 from .server import server
 
-RIVALS = ("table", "PgQ", "WAL", "Redis")
+RELEASE = "1.0"
+OTHER_QUEUES = ("table", "PgQ", "WAL", "Redis")
+RIVALS = (*OTHER_QUEUES, "jsonb table", RELEASE)
+IN_POSTGRES = {"table": Table, "jsonb table": JsonbTable, "PgQ": PgQ, "WAL": Wal}
+
+
+def has_release() -> bool:
+    try:
+        released(RELEASE)
+    except NoHistory:
+        return False
+    return True
 
 
 @contextlib.contextmanager
 def lineup(rivals: list[str], durable: bool = True,
            settings: Optional[dict[str, Any]] = None) -> Iterator[dict[str, Any]]:
-    """Contestants by name, mqstore first. Those in PostgreSQL share one server."""
+    """Contestants by name, mqstore first. Those in PostgreSQL share one server; the release has one like it."""
+    settings = {"synchronous_commit": "on" if durable else "off", **(settings or {})}
     with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(server({"synchronous_commit": "on" if durable else "off", **(settings or {})}))
+        cluster = stack.enter_context(server(settings))
         installed = {"PgQ": cluster.column("SELECT 1 FROM pg_available_extensions WHERE name = 'pgq'"),
-                     "Redis": redis_program()}
+                     "Redis": redis_program(), RELEASE: RELEASE in rivals and has_release()}
         contestants: dict[str, Any] = {"mqstore": MqStore(cluster)}
         for name in rivals:
             if not installed.get(name, True):
                 progress(f"  {name} is not installed and is left out")
             elif name == "Redis":
                 contestants[name] = stack.enter_context(redis_server(durable))
+            elif name == RELEASE:
+                contestants[name] = MqStore(stack.enter_context(server(settings, installation=released(RELEASE))))
             else:
-                contestants[name] = {"table": Table, "PgQ": PgQ, "WAL": Wal}[name](cluster)
+                contestants[name] = IN_POSTGRES[name](cluster)
         yield contestants
 
 

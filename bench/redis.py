@@ -14,7 +14,7 @@ from harness import wait_until
 from .contestants import Queue
 from .machine import files_under
 from .rounds import expect
-from .workload import LARGE, PULL_BATCH, Load, body
+from .workload import LARGE, PULL_BATCH, Load
 
 # A script is atomic and is flushed once, like a transaction. A pipeline would be flushed for every read.
 SEND_BATCH = "for n = 1, ARGV[1] do redis.call('XADD', 'events', '*', 'key', ARGV[2] .. n, 'body', ARGV[3]) end"
@@ -42,9 +42,9 @@ class Redis(Queue):
         return max(times / float(list(csv.reader(output.splitlines()))[-1][1]), 0.001)
 
     def send(self, load: Load, transactions: int) -> float:
-        command: list[Any] = ["XADD", "events", "*", "key", "__rand_int__", "body", body(load.size)]
+        command: list[Any] = ["XADD", "events", "*", "key", "__rand_int__", "body", load.bodies.typical]
         if load.batch > 1:
-            command = ["EVAL", SEND_BATCH, 0, load.batch, "__rand_int__", body(load.size)]
+            command = ["EVAL", SEND_BATCH, 0, load.batch, "__rand_int__", load.bodies.typical]
         before = int(self.call("XLEN", "events"))
         seconds = self.repeat(transactions * load.clients, load.clients, *command)
         expect("messages stored", int(self.call("XLEN", "events")) - before, transactions * load.messages)

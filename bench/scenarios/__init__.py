@@ -4,12 +4,16 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, footprint, growth, jobs, latency, lifetimes, once, reading, scale, sustained, tenancy,
-               throughput)
+from . import (archive, costs, footprint, growth, jobs, latency, lifetimes, once, reading, scale, sustained,
+               tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
+    "batch-jsonb": throughput.batch_jsonb,
+    "batch-random": throughput.batch_random,
     "batch-clients": throughput.batch_clients,
+    "worker-cpu": costs.worker_cpu,
+    "wal-compression": costs.wal_compression,
     "batch-written": throughput.batch_written,
     "batch-small": throughput.batch_small,
     "single": throughput.single,

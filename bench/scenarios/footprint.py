@@ -3,7 +3,7 @@
 from functools import partial
 
 from ..contestants import Queue
-from ..lineup import RIVALS, lineup, stores
+from ..lineup import OTHER_QUEUES, lineup, stores
 from ..machine import GB, MB, peak_during, private_bytes
 from ..pgbench import Script
 from ..results import Figure, Result, Samples, Target
@@ -18,7 +18,7 @@ def bytes_per_message(plan: Plan) -> Result:
     for load, messages in ((LARGE, plan.size(300_000)), (SMALL, plan.size(500_000))):
         logged: Samples = {}
         stored: Samples = {}
-        with lineup(plan.rivals(*RIVALS)) as contestants:
+        with lineup(plan.rivals(*OTHER_QUEUES)) as contestants:
             for name, contestant in contestants.items():
                 progress(f"  {load.size_text}: {name}")
                 disk_bytes = contestant.disk_bytes if isinstance(contestant, Queue) else None
@@ -51,7 +51,7 @@ def groups(plan: Plan) -> Result:
             settle(store.cluster)
             samples[name] = [store.disk_bytes() / MB]
     # Each pull adds a small record of progress, so "the same" has to allow a little.
-    return Result([Figure(f"Disk after 10 groups have read {messages:,} × 1 KiB", "MB", samples,
+    return Result([Figure(f"Disk after 10 groups have read {messages:,} × {LARGE.size_text}", "MB", samples,
                           [Target("1 group", at_most=1.02)])])
 
 

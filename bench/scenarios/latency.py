@@ -14,7 +14,7 @@ from ..lineup import lineup, stores
 from ..pgbench import Script
 from ..results import Figure, Result, Samples, Target
 from ..rounds import Plan, expect, interleave, percentile
-from ..workload import PULL_BATCH, SINGLE, body
+from ..workload import PULL_BATCH, SINGLE
 
 WAKE_RATE = 500
 TAIL_RATE = 5000
@@ -66,7 +66,7 @@ def wake_turn(queue: SqlQueue, messages: int) -> list[float]:
             next_rows = next_from_table
         # The first messages meet two new backends with empty caches.
         unmeasured = 20
-        producer = Script(queue.cluster, send, variables={"body": body(SINGLE.size)})
+        producer = Script(queue.cluster, send, variables={"body": SINGLE.bodies.typical})
         with producer.start(f"--rate={WAKE_RATE}", f"--transactions={unmeasured + messages}") as run:
             latencies = consume(db, next_rows, unmeasured + messages)
             run.finish()
@@ -104,8 +104,8 @@ def tail(plan: Plan) -> Result:
         turns = {name: partial(tail_turn, each, plan.seconds(2.5)) for name, each in contestants.items()}
         turns["mqstore"]()
         latencies = interleave(turns, plan.rounds())
-    return Result([Figure(f"Send latency across file rolls and checkpoints, {TAIL_RATE:,} × 1 KiB a second, "
-                          f"{SINGLE.clients_text}, {label}", "ms", percentiles(latencies, percent))
+    return Result([Figure(f"Send latency across file rolls and checkpoints, {TAIL_RATE:,} × {SINGLE.size_text} "
+                          f"a second, {SINGLE.clients_text}, {label}", "ms", percentiles(latencies, percent))
                    for label, percent in (("median", 50), ("99.9th percentile", 99.9))])
 
 

@@ -16,7 +16,7 @@ from ..workload import LARGE, PULL_BATCH, Load
 
 UPDATE = "SELECT count(mq_send('events', {{body}}, key => {{key}}::bigint % {keys})) {{source}}"
 BESIDE = "SELECT count(mq_send(%s, body)) FROM event_bodies WHERE n < %s"
-SENDS = Load(100, 1024)
+SENDS = Load(100, LARGE.bodies)
 LIFETIMES_A_RUN = 4
 
 

@@ -71,7 +71,8 @@ def cold(plan: Plan) -> Result:
         samples = interleave({"cold": partial(catch_up, store, messages, from_disk=True), "warm cache": warm,
                               "reading the files": partial(read_commitlog, store, messages, store.log_bytes())},
                              plan.rounds())
-    return Result([Figure(f"Catch up on {messages:,} × 1 KiB from a cold cache, 1 client", "msg/s", samples)])
+    return Result([Figure(f"Catch up on {messages:,} × {LARGE.size_text} from a cold cache, 1 client", "msg/s",
+                          samples)])
 
 
 def query_ms(store: MqStore, query: str) -> float:

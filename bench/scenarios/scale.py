@@ -93,7 +93,7 @@ def store_size(plan: Plan) -> Result:
 
         # Sends come last, because they change the sizes.
         measured = [(f"Find a key, {LOOKUP_CLIENTS} clients", "lookups/s", lookup_rates(dict(cached()), plan)),
-                    (f"Pull {PULL_BATCH} × 1 KiB, 1 client", "msg/s", pull_rates(cached(), plan)),
+                    (f"Pull {PULL_BATCH} × {LARGE.size_text}, 1 client", "msg/s", pull_rates(cached(), plan)),
                     (f"Send {LARGE}", "msg/s", send_rates(named, LARGE, plan))]
     return Result([Figure(f"In a {large} store: {work[0].lower()}{work[1:]}", unit, samples,
                           [Target(small, at_least=0.9)]) for work, unit, samples in measured])

@@ -5,9 +5,9 @@ from ..pgbench import Script, alternate
 from ..results import Figure, Result, Samples, Target
 from ..rounds import Plan, progress
 from ..server import server
-from ..workload import Load
+from ..workload import ORDERS, Load
 
-LOAD = Load(10, 1024, clients=4)
+LOAD = Load(10, ORDERS, clients=4)
 BACKLOG = 4000
 HELD, FREE = "beside it", "without it"
 

@@ -79,7 +79,7 @@ def checkpoint(plan: Plan) -> Result:
         busy = interleave({name: partial(checkpoint_after_sends_ms, queue, messages) for name, queue in queues.items()},
                           plan.rounds())
     return Result([Figure("`CHECKPOINT` on an idle server", "ms", at_rest),
-                   Figure(f"`CHECKPOINT` after sending {messages:,} × 1 KiB", "ms", busy)])
+                   Figure(f"`CHECKPOINT` after sending {messages:,} × {LARGE.size_text}", "ms", busy)])
 
 
 def idle(plan: Plan) -> Result:

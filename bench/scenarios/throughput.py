@@ -7,11 +7,11 @@ from typing import Callable
 from harness import released
 
 from ..contestants import Contestant, InPostgres, MqStore
-from ..lineup import RIVALS, lineup
+from ..lineup import OTHER_QUEUES, RELEASE, lineup
 from ..results import Figure, Result, Target
 from ..rounds import MIN_ROUNDS, Plan, race, timed
 from ..server import server
-from ..workload import LARGE, PULL_BATCH, SINGLE, SMALL, Load
+from ..workload import JSONB_ORDERS, LARGE, PULL_BATCH, RANDOM, SINGLE, SMALL, Load
 
 
 def then_reset(contestant: Contestant, run: Callable[[int], float]) -> Callable[[int], float]:
@@ -22,7 +22,7 @@ def then_reset(contestant: Contestant, run: Callable[[int], float]) -> Callable[
     return turn
 
 
-def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, ...] = RIVALS,
+def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, ...] = OTHER_QUEUES,
          durable: bool = True) -> Result:
     with lineup(plan.rivals(*rivals), durable) as contestants:
         for each in contestants.values():
@@ -36,13 +36,23 @@ def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, .
 
 
 def batch(plan: Plan) -> Result:
-    """Send 1,000 × 1 KiB a transaction."""
-    return send(plan, LARGE, {"table": 4, "PgQ": 5, "WAL": 1})
+    """Send 1,000 order events a transaction."""
+    return send(plan, LARGE, {"table": 4, "PgQ": 5, "WAL": 1}, rivals=(*OTHER_QUEUES, RELEASE))
+
+
+def batch_jsonb(plan: Plan) -> Result:
+    """The same events as jsonb, against a table that stores them as they are."""
+    return send(plan, replace(LARGE, bodies=JSONB_ORDERS), {"jsonb table": 3}, rivals=("jsonb table", RELEASE))
+
+
+def batch_random(plan: Plan) -> Result:
+    """Send 1,000 × 1 KiB of random text a transaction."""
+    return send(plan, replace(LARGE, bodies=RANDOM), {"table": 4}, rivals=("table", "WAL"))
 
 
 def batch_clients(plan: Plan) -> Result:
-    """The same from 4 clients, so that the table too can use more than one core."""
-    return send(plan, replace(LARGE, clients=4), {}, rivals=("table", "WAL"))
+    """Send 1,000 order events a transaction from 4 clients, so that the table too can use more cores."""
+    return send(plan, replace(LARGE, clients=4), {"WAL": 0.6, RELEASE: 1.4}, rivals=("table", "WAL", RELEASE))
 
 
 def batch_written(plan: Plan) -> Result:
@@ -59,12 +69,12 @@ def batch_written(plan: Plan) -> Result:
 
 
 def batch_small(plan: Plan) -> Result:
-    """Send 1,000 × 100 B a transaction."""
+    """Send 1,000 clicks of 100 B a transaction."""
     return send(plan, SMALL, {"table": 7})
 
 
 def single(plan: Plan) -> Result:
-    """Send one 1 KiB message a transaction, from 16 clients."""
+    """Send one order event a transaction, from 16 clients."""
     return send(plan, SINGLE, {"table": 1.1, "WAL": 0.9})
 
 
@@ -74,12 +84,12 @@ def single_async(plan: Plan) -> Result:
 
 
 def pull(plan: Plan) -> Result:
-    """Pull and commit 100 × 1 KiB."""
+    """Pull and commit 100 order events."""
     with lineup(plan.rivals("table", "PgQ", "Redis")) as queues:
         runs = {name: then_reset(queue, queue.pull) for name, queue in queues.items()}
         samples = race(runs, PULL_BATCH, plan.rounds(9), plan.seconds(0.5))
-    return Result([Figure(f"Pull and commit {PULL_BATCH} × 1 KiB (id, key, body), 1 client", "msg/s", samples,
-                          [Target("table", at_least=2)])])
+    return Result([Figure(f"Pull and commit {PULL_BATCH} × {LARGE.size_text} (id, key, body), 1 client", "msg/s",
+                          samples, [Target("table", at_least=2.5)])])
 
 
 def release(plan: Plan) -> Result:
@@ -97,6 +107,6 @@ def release(plan: Plan) -> Result:
             return lambda store, transactions: store.send(load, transactions)
 
         # First, or they would read the oldest of many gigabytes, which may have left the cache.
-        pulls = compare(f"Pull and commit {PULL_BATCH} × 1 KiB, 1 client", PULL_BATCH, MqStore.pull)
+        pulls = compare(f"Pull and commit {PULL_BATCH} × {LARGE.size_text}, 1 client", PULL_BATCH, MqStore.pull)
         sends = [compare(f"Send {load}", load.messages, sender(load)) for load in (LARGE, SMALL, SINGLE)]
         return Result([*sends, pulls])

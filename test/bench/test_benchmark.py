@@ -19,7 +19,8 @@ def bench(output, *arguments):
 
 @pytest.mark.extended
 def test_quick_mode_measures_and_reports(tmp_path):
-    scenarios = {"batch", "pull", "long-transaction", "groups", "bytes"}
+    scenarios = {"batch", "batch-jsonb", "worker-cpu", "wal-compression", "pull", "long-transaction", "groups",
+                 "bytes"}
     page = bench(tmp_path, "--quick", "--rounds", "1", *scenarios)
 
     results = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
@@ -28,7 +29,18 @@ def test_quick_mode_measures_and_reports(tmp_path):
     rates = results["batch"]["figures"][0]["samples"]
     assert {"mqstore", "table", "WAL", "Redis"} <= set(rates)
     assert all(len(rounds) == 1 and rounds[0] > 0 for rounds in rates.values())
+    assert {"mqstore", "jsonb table"} <= set(results["batch-jsonb"]["figures"][0]["samples"])
     assert "table, beside it" in ElementTree.parse(tmp_path / "benchmark.svg").getroot().itertext()
+
+
+def test_bodies_have_the_size_that_the_report_states(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT)
+    from bench.workload import CLICKS, ORDERS, RANDOM
+
+    for bodies in (ORDERS, CLICKS, RANDOM):
+        assert len(set(bodies.texts)) == 1000
+        assert sum(map(len, bodies.texts)) / 1000 == pytest.approx(bodies.size, rel=0.02)
+        assert len(bodies.typical) == bodies.size
 
 
 def test_report_judges_by_the_median_ratio_and_keeps_the_prose(tmp_path):
