@@ -6,10 +6,10 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
-#include "utils/jsonb.h"
 
 #include "api/args.h"
 #include "api/dedup_id.h"
+#include "api/jsonb_text.h"
 #include "api/row.h"
 #include "api/topics.h"
 #include "backend/once.h"
@@ -134,9 +134,8 @@ Datum
 mq_send_jsonb(PG_FUNCTION_ARGS)
 {
 	Jsonb *body = DatumGetJsonbP(mq_required(ARG(ARG_BODY), "body"));
-	StringInfoData json;
+	size_t length;
+	const char *json = mq_jsonb_text(body, &length);
 
-	initStringInfo(&json);
-	(void) JsonbToCString(&json, &body->root, VARSIZE(body));
-	return send_body(fcinfo, json.data, json.len, false);
+	return send_body(fcinfo, json, length, false);
 }
