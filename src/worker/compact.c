@@ -372,11 +372,12 @@ step(bool asked)
 	return true;
 }
 
+/* After an ERROR it goes on with the next topic. */
 MqOutcome
 mq_compact(bool asked)
 {
 	if (!compaction.is_running)
-		mq_compact_reset();
+		compaction = (Compaction){.topic = compaction.topic + 1};
 	compaction.is_running = false;
 	while (step(asked))
 	{

@@ -31,6 +31,7 @@
 typedef struct Run
 {
 	bool is_running;
+	bool is_in_topic;	/* still so after an ERROR there */
 	uint64 aged;		/* the files before it are past mqstore.retention */
 	uint64 aged_unread; /* and past mqstore.max_retention */
 	bool trims;			/* the internal queues too */
@@ -284,7 +285,8 @@ begin_run(void)
 	uint64 applied = mq_get(&mq_shared->applied);
 
 	/* Only applying a record makes a hole, so an idle store has none to trim. */
-	run = (Run){.topic = 1, .trims = applied != trimmed_at};
+	run =
+		(Run){.is_running = true, .topic = 1, .trims = applied != trimmed_at};
 	trimmed_at = applied;
 	run.aged = end_of_older_files(mq_retention_s, mq_get(&mq_shared->decided));
 	run.aged_unread = end_of_older_files(mq_max_retention_s, run.aged);
@@ -299,6 +301,7 @@ go_to_topic(uint32 id)
 	run.most_held_in_queue = 0;
 }
 
+/* After an ERROR it goes on with the next topic. */
 MqOutcome
 mq_apply_lifetimes(bool asked)
 {
@@ -307,20 +310,23 @@ mq_apply_lifetimes(bool asked)
 	(void) asked;
 	if (!run.is_running)
 		begin_run();
-	run.is_running = false;
-	while (!run.is_running && (topic = mq_topic_after(run.topic - 1)) != NULL)
+	else if (run.is_in_topic)
+		go_to_topic(run.topic + 1);
+	while ((topic = mq_topic_after(run.topic - 1)) != NULL)
 	{
 		bool is_done;
 
 		if (topic->id != run.topic)
 			go_to_topic(topic->id);
+		run.is_in_topic = true;
 		is_done = expire_topic(topic);
+		run.is_in_topic = false;
 		if (is_done)
 			go_to_topic(topic->id + 1);
-		run.is_running = !is_done || mq_yield_is_due();
+		if (!is_done || mq_yield_is_due())
+			return MQ_TASK_MORE;
 	}
-	if (run.is_running)
-		return MQ_TASK_MORE;
+	run.is_running = false;
 	aged = run.aged;
 	mq_report_group(&run.most_held);
 	return MQ_TASK_DONE;

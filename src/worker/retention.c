@@ -8,12 +8,14 @@
  *
  * By itself the worker runs these tasks side by side, each once a second, so
  * that a long one holds up no other.  For mq_expire() it begins each afresh,
- * and runs them one after the other.
+ * and runs them one after the other; only lifetimes, which have a deadline,
+ * then go on beside the later ones.
  */
 #include "postgres.h"
 
 #include "utils/timestamp.h"
 
+#include "fault.h"
 #include "log/apply.h"
 #include "worker/clean.h"
 #include "worker/compact.h"
@@ -33,6 +35,9 @@
 /* A task that has failed may have filled the disk, and the WAL, in vain. */
 #define MAX_RETRY_MS 30000
 
+/* The topics after one that keeps failing must still expire within 10 s. */
+#define MAX_LIFETIMES_RETRY_MS 2000
+
 /* For a reader who has just opened a segment that has been replaced. */
 #define GRACE_MS 100
 
@@ -47,21 +52,23 @@ typedef struct Task
 {
 	MqOutcome (*run)(bool asked);
 	void (*reset)(void);
+	int max_retry_ms;
 } Task;
 
 static const Task tasks[] = {
-	{mq_apply_lifetimes, mq_lifetimes_reset},
-	{mq_compact, mq_compact_reset},
-	{mq_clean, mq_clean_reset},
-	{mq_erase_garbage, mq_erase_reset},
-	{mq_tidy, mq_tidy_reset},
+	{mq_apply_lifetimes, mq_lifetimes_reset, MAX_LIFETIMES_RETRY_MS},
+	{mq_compact, mq_compact_reset, MAX_RETRY_MS},
+	{mq_clean, mq_clean_reset, MAX_RETRY_MS},
+	{mq_erase_garbage, mq_erase_reset, MAX_RETRY_MS},
+	{mq_tidy, mq_tidy_reset, MAX_RETRY_MS},
 };
 
 typedef struct TaskState
 {
 	TimestampTz ran_at;
 	int wait_ms;
-	int retry_ms;	   /* 0 unless it has failed since it was last done */
+	bool has_failed;   /* since it was last done */
+	int retry_ms;	   /* 0 once a whole run has passed without an ERROR */
 	uint64 free_bytes; /* when it was last called */
 } TaskState;
 
@@ -123,15 +130,18 @@ static MqOutcome
 run_task(const Task *task, TaskState *state, TimestampTz now)
 {
 	int retry_ms = state->retry_ms;
+	bool had_failed = state->has_failed;
 	MqOutcome outcome;
 
 	state->ran_at = now;
 	state->free_bytes = mq_get(&mq_shared->free_bytes);
 	state->wait_ms = state->retry_ms = Min(Max(2 * retry_ms, INTERVAL_MS),
-										   MAX_RETRY_MS);
+										   task->max_retry_ms);
+	state->has_failed = true;
 	outcome = task->run(false);
 	state->wait_ms = outcome == MQ_TASK_DONE ? INTERVAL_MS : 0;
-	state->retry_ms = outcome == MQ_TASK_DONE ? 0 : retry_ms;
+	state->retry_ms = outcome == MQ_TASK_DONE && !had_failed ? 0 : retry_ms;
+	state->has_failed = had_failed && outcome != MQ_TASK_DONE;
 	return outcome;
 }
 
@@ -143,6 +153,8 @@ bool
 mq_retain(bool asked)
 {
 	TimestampTz now = GetCurrentTimestamp();
+	size_t count = !retention.is_asked ? lengthof(tasks) :
+										 Min(retention.next_task, 1);
 	bool has_more = false;
 
 	(void) asked;
@@ -152,9 +164,7 @@ mq_retain(bool asked)
 	if (mq_transfer_has_left_files(
 			TimestampTzPlusMilliseconds(now, -GRACE_MS)))
 		mq_mark_wanted = true;
-	if (retention.is_asked)
-		return true;
-	for (size_t i = 0; i < lengthof(tasks); i++)
+	for (size_t i = 0; i < count; i++)
 	{
 		if (!is_due(&retention.states[i], now))
 			continue;
@@ -221,6 +231,7 @@ mq_expire_now(bool asked)
 		mq_yield();
 	}
 	retention.is_asked = retention.next_task < lengthof(tasks) ||
+						 MQ_FAULT_SKIPS("expire_end") ||
 						 !mq_write_back_for_mark();
 	if (retention.is_asked)
 		return false;

@@ -110,6 +110,41 @@ def test_a_short_retention_acts_by_itself_on_a_quiet_store_and_its_standby(clust
         assert server.rows("SELECT messages, bytes FROM mq_topics WHERE topic = 't'") == [(0, 0)]
 
 
+@pytest.mark.parametrize("setting, left", [("retention", []), ("compact_after", ["new"])])
+def test_a_topic_that_keeps_failing_holds_up_no_other(cluster, setting, left):
+    db = cluster.connect()
+    for topic in ("failing", "t"):
+        create(db, topic, queues=1)
+        db.execute("SELECT mq_send(%s, body, key => 'k') FROM unnest('{old,new}'::text[]) body", [topic])
+    archive(db)
+    cluster.stop()
+    next(cluster.store.glob("archive/failing-*/*.seg")).chmod(0)
+    db = cluster.start().connect()
+    alter(db, "failing", **{setting: "1 ms"})
+    with raises("42501", r"\.seg"):
+        db.execute("SELECT mq_expire()")
+    alter(db, "t", **{setting: "1 ms"})
+    wait_until(lambda: db.column(BODIES) == left)
+
+
+def test_retention_goes_on_during_a_long_mq_expire(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, retention="1 ms")
+    send(db, "before")
+    wait_until_older(db, "t", "2 ms")
+    fault_cluster.arm("expire_end", "skip")
+    with futures.ThreadPoolExecutor() as pool:
+        expiring = pool.submit(fault_cluster.execute, "SELECT mq_expire()")
+        try:
+            wait_until(lambda: db.value("SELECT count(*) FROM pg_stat_activity WHERE query = 'expiring messages'"))
+            wait_until(lambda: db.column(BODIES) == [])
+            send(db, "during")
+            wait_until(lambda: db.column(BODIES) == [])
+            assert not expiring.done()
+        finally:
+            fault_cluster.disarm("expire_end")
+
+
 def test_only_what_is_old_enough_goes(db):
     create(db, queues=1)
     send(db, "old")
