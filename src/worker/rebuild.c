@@ -22,7 +22,9 @@
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/relist.h"
+#include "worker/tidy.h"
 #include "worker/timers.h"
+#include "worker/transfer.h"
 #include "worker/write_back.h"
 #include "yield.h"
 
@@ -260,6 +262,15 @@ look_at_waiting_messages_again(void)
 	mq_prepared_reset();
 }
 
+/* One slice; true if that was all. */
+static bool
+repair_segments(void)
+{
+	if (mq_tidy_is_repairing())
+		(void) mq_tidy(true);
+	return !mq_tidy_is_repairing();
+}
+
 bool
 mq_rebuild_store(bool asked)
 {
@@ -273,11 +284,16 @@ mq_rebuild_store(bool asked)
 		look_at_waiting_messages_again();
 		mq_restore_lists();
 		mq_indexer_reset();
+
+		/* Cleaning waits for us, and would never finish its own. */
+		mq_transfer_cancel();
+		mq_tidy_begin_repair();
 	}
 
 	indexing = false;
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
-	if (mq_indexer_catch_up(STEP_BYTES) && mq_write_back_for_mark())
+	if (mq_indexer_catch_up(STEP_BYTES) && repair_segments() &&
+		mq_write_back_for_mark())
 	{
 		mq_gate_mark();
 		return true;

@@ -6,7 +6,7 @@
  * merged when the largest is at most half of the result.  So a message is
  * copied about once for each doubling of its segment, and the archive stays
  * within twice what is wanted.  A purge rewrites every segment that has
- * anything to erase.
+ * anything to erase, and a repair every one whose table of keys is damaged.
  */
 #include "postgres.h"
 
@@ -28,12 +28,13 @@
 /* A topic is looked at when this part of its archive has gone. */
 #define LOOK_FRACTION 64
 
+#define PURGE 0x01
+#define REPAIR 0x02
+
 typedef struct Tidy
 {
 	bool is_running;
-	bool
-		purge_wanted; /* until a run that began after it was asked has ended */
-	bool is_purge;
+	int duties;		/* those of this run */
 	uint32 topic;	/* those up to it are done */
 	bool in_topic;	/* and the next has been begun */
 	uint64 segment; /* the next of that topic to look at */
@@ -42,25 +43,41 @@ typedef struct Tidy
 
 static Tidy tidy;
 
+/* Duties, each until a run that began after it was asked for has ended. */
+static int wanted;
+
 void
 mq_tidy_reset(void)
 {
 	if (mq_transfer_is_for(&tidy))
 		mq_transfer_cancel();
-	tidy = (Tidy){.purge_wanted = tidy.purge_wanted};
+	tidy = (Tidy){0};
 }
 
 void
 mq_tidy_begin_purge(void)
 {
-	tidy.purge_wanted = true;
+	wanted |= PURGE;
 	mq_tidy_reset();
 }
 
 bool
 mq_tidy_is_purging(void)
 {
-	return tidy.purge_wanted;
+	return (wanted & PURGE) != 0;
+}
+
+void
+mq_tidy_begin_repair(void)
+{
+	wanted |= REPAIR;
+	mq_tidy_reset();
+}
+
+bool
+mq_tidy_is_repairing(void)
+{
+	return (wanted & REPAIR) != 0;
 }
 
 /* Where a segment's range of a queue begins. */
@@ -147,7 +164,7 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 		   mq_get(&mq_shared->free_bytes) + mq_spare_bytes();
 
 	/* To try would take the disk's last space, which the WAL may need. */
-	if (tidy.is_purge && !fits)
+	if ((tidy.duties & PURGE) && !fits)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_DISK_FULL),
@@ -155,8 +172,27 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 				 "not enough free disk space to erase messages from file \"%s\"",
 				 segment.path),
 			 errdetail("It has to be written again without them.")));
-	return fits &&
-		   (tidy.is_purge || gone >= (mq_space_is_short() ? 0.125 : 0.5));
+	return fits && ((tidy.duties & PURGE) ||
+					gone >= (mq_space_is_short() ? 0.125 : 0.5));
+}
+
+/* The keys of the new one are taken from its messages. */
+static bool
+can_be_repaired(MqTopic *topic, const MqList *list, uint64 index)
+{
+	const MqSegmentHead *head = mq_list_segment(list, index);
+	MqSegment segment;
+	MqDamage ignored;
+	uint32 count;
+
+	if (mq_segment_size(head, list->queues) >
+			mq_get(&mq_shared->free_bytes) / 2 ||
+		!mq_segment_open(topic->dir, list, head, &segment, &ignored))
+		return false;
+	for (uint32 i = 0; i < 1U << head->bucket_bits; i++)
+		if (!mq_segment_bucket(&segment, i, true, &count, &ignored))
+			return true;
+	return false;
 }
 
 /* How many segments from one on are best merged; 0 for none. */
@@ -208,7 +244,9 @@ choose(MqTopic *topic, const MqList *list, uint64 first)
 		count++;
 	if (count == 0 && !mq_space_is_short())
 		count = count_mergeable(topic, list, first);
-	if (count == 0 && is_worth_rewriting(topic, list, first))
+	if (count == 0 &&
+		(is_worth_rewriting(topic, list, first) ||
+		 ((tidy.duties & REPAIR) && can_be_repaired(topic, list, first))))
 		count = 1;
 	return count;
 }
@@ -220,7 +258,7 @@ needs_a_look(MqTopic *topic, bool asked)
 
 	if (mq_get(&topic->archive.list) == 0)
 		return false;
-	if (tidy.is_purge || !topic->archive.is_tidy)
+	if (tidy.duties != 0 || !topic->archive.is_tidy)
 		return true;
 	if (topic->archive.dead_bytes == 0)
 		return false;
@@ -278,7 +316,7 @@ put_off(void)
 
 	if (topic)
 		topic->archive.is_tidy = false;
-	if (tidy.is_purge)
+	if (tidy.duties & PURGE)
 		mq_note_garbage(0, 0);
 	tidy.segment++;
 }
@@ -329,15 +367,14 @@ mq_tidy(bool asked)
 	if (!tidy.is_running && tidy.in_topic)
 		put_off();
 	else if (!tidy.is_running)
-		tidy = (Tidy){.purge_wanted = tidy.purge_wanted,
-					  .is_purge = tidy.purge_wanted};
+		tidy = (Tidy){.duties = wanted};
 	tidy.is_running = false;
 	outcome = run_slice(asked);
 	tidy.is_running = outcome != MQ_TASK_DONE;
 	if (!tidy.is_running)
 	{
 		tidy.in_topic = false;
-		tidy.purge_wanted &= !tidy.is_purge;
+		wanted &= ~tidy.duties;
 	}
 	return outcome;
 }

@@ -115,6 +115,21 @@ def test_mq_rebuild_restores_the_list(cluster, db, harm):
     assert cluster.rows(PLACES) == everything and not faults(cluster)
 
 
+@pytest.mark.parametrize("part", ["buckets_at", "keys_at"])
+def test_mq_rebuild_restores_a_segments_keys(cluster, db, part):
+    lookups = "SELECT m::text FROM generate_series(1, 1500) n, mq_find_key('t', 'extra' || n) m"
+    expected = db.column(lookups)
+    archive(db)
+    send_events(db, 10, first=2000)
+    archive(db)
+    damaged, sound = segments(cluster)
+    flip(damaged, getattr(Segment(damaged), part) + 20)
+    assert faults(cluster)
+    cluster.execute("SELECT mq_rebuild()")
+    assert cluster.column(lookups) == expected and not faults(cluster)
+    assert sound.exists() and not damaged.exists()
+
+
 def test_a_damaged_record_is_still_reported_once_its_file_has_gone(cluster, db):
     victim = db.row("SELECT queue, queue_offset, log_offset FROM mq.t OFFSET 700 LIMIT 1")
     flip(cluster.store / f"commitlog/{0:020}", victim.log_offset + 120)
