@@ -119,6 +119,7 @@ mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at)
 
 	if (!take(topic, id, &send.message))
 		return false;
+	send.message.head.flags |= MQ_RESCHEDULED;
 	send.queue = send.message.head.queue;
 	mq_send_message(topic, &send);
 	return true;

@@ -14,6 +14,7 @@
 
 #include "backend/buffer.h"
 #include "backend/move.h"
+#include "backend/once.h"
 #include "backend/removal.h"
 #include "backend/remove_key.h"
 #include "backend/serializable.h"
@@ -69,15 +70,23 @@ remove_own_sends(Sought *sought)
 	}
 }
 
-/* Where each statement has its own snapshot, a later one will do. */
+/*
+ * Where each statement has its own snapshot, a later one will do.  Elsewhere a
+ * message that has been rescheduled since is like a row that has been updated.
+ */
 static bool
 is_committed(Sought *sought, const MqMessage *message, uint64 decided)
 {
 	MqFate fate = mq_fate_of_send(&sought->judge, message, decided);
 
-	if (fate == MQ_RUNNING && !IsolationUsesXactSnapshot())
+	if (fate == MQ_RUNNING && (!IsolationUsesXactSnapshot() ||
+							   (message->head.flags & MQ_RESCHEDULED)))
+	{
 		fate = mq_fate_of_send(&(MqJudge){.snapshot = GetLatestSnapshot()},
 							   message, decided);
+		if (fate == MQ_COMMITTED)
+			mq_require_visible(sought->topic, message);
+	}
 	if (fate == MQ_RUNNING && message->address.queue >= 0)
 		mq_serializable_missed(sought->topic, sought->judge.snapshot, message);
 	return fate == MQ_COMMITTED;

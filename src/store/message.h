@@ -17,6 +17,7 @@
 #define MQ_HAS_TAG 0x02
 #define MQ_HAS_EXTRA_KEYS 0x04
 #define MQ_BINARY_BODY 0x08
+#define MQ_RESCHEDULED 0x10
 
 /* Followed by key, tag, extra keys (each ends in NUL), headers and body. */
 typedef struct MqMessageHead

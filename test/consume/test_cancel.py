@@ -234,12 +234,13 @@ def test_a_message_that_is_rescheduled_during_the_search_is_found(fault_cluster,
     assert waiting.result(PATIENCE) == result
 
 
-def test_a_message_rescheduled_since_the_snapshot_is_a_serialization_failure(group, sender, rival):
+@pytest.mark.parametrize("call", ["mq_cancel", "mq_erase"])
+def test_a_message_rescheduled_since_the_snapshot_is_a_serialization_failure(group, sender, rival, call):
     sender.once("k", delay=LONG)
     rival.db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     assert sender.reschedule(ID, delay=2 * LONG)
     with raises("40001"):
-        rival.cancel(ID)
+        rival.db.execute(f"SELECT {call}('t', %s::uuid)", [ID])
     rival.db.execute("ROLLBACK")
     assert len(group.delayed()) == 1
 
