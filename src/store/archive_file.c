@@ -49,19 +49,6 @@ mq_archive_number_of(const char *name, MqArchiveKind *kind)
 	return 0;
 }
 
-static void
-fail(const char *verb, const char *path, int fd)
-{
-	int saved_errno = errno;
-
-	if (fd >= 0)
-		close(fd);
-	errno = saved_errno;
-	ereport(ERROR, (saved_errno == EDQUOT ? errcode(ERRCODE_DISK_FULL) :
-											errcode_for_file_access(),
-					errmsg("could not %s file \"%s\": %m", verb, path)));
-}
-
 /* What the spare file keeps back, for making room on a full disk. */
 uint64
 mq_spare_bytes(void)
@@ -81,7 +68,7 @@ draw_on_spare(size_t length)
 		(uint64) fs.f_bavail * fs.f_frsize < (uint64) needed &&
 		stat(MQ_SPARE_FILE, &st) == 0 &&
 		truncate(MQ_SPARE_FILE, Max(st.st_size - needed, 0)) != 0)
-		fail("truncate", MQ_SPARE_FILE, -1);
+		mq_file_error("truncate", MQ_SPARE_FILE, -1);
 }
 
 /*
@@ -100,18 +87,18 @@ mq_archive_file_write(const char *path, uint64 at, const char *data,
 	mq_sync_later(path);
 	fd = BasicOpenFile(path, O_WRONLY | O_CREAT | (at == 0 ? O_TRUNC : 0));
 	if (fd < 0)
-		fail("create", path, fd);
+		mq_file_error("create", path, fd);
 	for (size_t done = 0; done < length;)
 	{
 		ssize_t count = pwrite(fd, data + done, length - done, at + done);
 
 		if (count <= 0 && errno != EINTR)
-			fail("write to", path, fd);
+			mq_file_error("write to", path, fd);
 		done += Max(count, 0);
 	}
 	pg_flush_data(fd, at, length);
 	if (close(fd) != 0)
-		fail("close", path, -1);
+		mq_file_error("close", path, -1);
 }
 
 /* -1 with damage if it is missing. */
@@ -127,7 +114,7 @@ open_to_read(const char *path, uint64 *size, MqDamage *damage)
 		return -1;
 	}
 	if (fd < 0 || fstat(fd, &st) != 0)
-		fail("open", path, -1);
+		mq_file_error("open", path, -1);
 	*size = st.st_size;
 	return fd;
 }

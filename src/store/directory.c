@@ -28,6 +28,20 @@ typedef struct DuePath
 static HTAB *due_paths;
 static uint64 sync_cycle;
 
+/* Raise errno as an ERROR, after closing fd unless it is -1. */
+void
+mq_file_error(const char *verb, const char *path, int fd)
+{
+	int saved_errno = errno;
+
+	if (fd >= 0)
+		close(fd);
+	errno = saved_errno;
+	ereport(ERROR, (saved_errno == EDQUOT ? errcode(ERRCODE_DISK_FULL) :
+											errcode_for_file_access(),
+					errmsg("could not %s file \"%s\": %m", verb, path)));
+}
+
 bool
 mq_path_exists(const char *path)
 {

@@ -7,6 +7,7 @@
 
 #include "nodes/pg_list.h"
 
+extern void mq_file_error(const char *verb, const char *path, int fd);
 extern bool mq_path_exists(const char *path);
 extern List *mq_list_directory(const char *path);
 extern uint64 *mq_list_numbered(const char *path, size_t digits, int *count);

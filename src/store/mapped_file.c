@@ -29,19 +29,6 @@ open_flags(void)
 	return mq_file_is_writer() ? O_RDWR : O_RDONLY;
 }
 
-static void
-fail_and_close(const MqFile *file, int fd, const char *verb)
-{
-	int saved_errno = errno;
-
-	if (fd >= 0)
-		close(fd);
-	errno = saved_errno;
-	ereport(ERROR, (saved_errno == EDQUOT ? errcode(ERRCODE_DISK_FULL) :
-											errcode_for_file_access(),
-					errmsg("could not %s file \"%s\": %m", verb, file->path)));
-}
-
 /* Learn the size of the file behind fd, which may have replaced another. */
 static bool
 examine(MqFile *file, int fd)
@@ -49,7 +36,7 @@ examine(MqFile *file, int fd)
 	struct stat st;
 
 	if (fstat(fd, &st) != 0)
-		fail_and_close(file, fd, "stat");
+		mq_file_error("stat", file->path, fd);
 	if (file->inode != st.st_ino || !S_ISREG(st.st_mode))
 		mq_file_release(file);
 	if (!S_ISREG(st.st_mode))
@@ -66,7 +53,7 @@ open_existing(MqFile *file)
 	int fd = BasicOpenFile(file->path, open_flags());
 
 	if (fd < 0 && errno != ENOENT && errno != ENOTDIR && errno != EISDIR)
-		fail_and_close(file, fd, "open");
+		mq_file_error("open", file->path, fd);
 	if (fd >= 0 && examine(file, fd))
 		return fd;
 	if (fd >= 0)
@@ -89,7 +76,7 @@ map_window(MqFile *file, uint64 offset, int fd)
 {
 	if (!file->windows[offset >> file->shift] &&
 		!mq_window_map(file, offset, fd, mq_file_is_writer()))
-		fail_and_close(file, fd, "map");
+		mq_file_error("map", file->path, fd);
 }
 
 /* The slow half of mq_file_bytes(). */
@@ -171,7 +158,7 @@ open_or_create(MqFile *file)
 		fd = BasicOpenFile(file->path, O_RDWR | O_CREAT);
 	}
 	if (fd < 0)
-		fail_and_close(file, fd, "create");
+		mq_file_error("create", file->path, fd);
 	return fd;
 }
 
@@ -194,7 +181,7 @@ mq_file_allocate(MqFile *file, uint64 size)
 			errno = posix_fallocate(fd, file->size, size - file->size);
 		while (errno == EINTR);
 		if (errno != 0)
-			fail_and_close(file, fd, "extend");
+			mq_file_error("extend", file->path, fd);
 		file->size = size;
 	}
 	close(fd);
@@ -228,7 +215,7 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 	if (unlikely(!bytes))
 	{
 		errno = ENOENT;
-		fail_and_close(file, -1, "write to");
+		mq_file_error("write to", file->path, -1);
 	}
 	return unconstify(char *, bytes);
 }
@@ -252,7 +239,7 @@ mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 		{
 			/* The next try looks again at what the path names. */
 			file->size = 0;
-			fail_and_close(file, -1, "write to");
+			mq_file_error("write to", file->path, -1);
 		}
 		done += count;
 	}
@@ -301,7 +288,7 @@ mq_file_truncate(MqFile *file, uint64 size)
 		return;
 	mark_dirty(file);
 	if (truncate(file->path, size) != 0)
-		fail_and_close(file, -1, "truncate");
+		mq_file_error("truncate", file->path, -1);
 	file->size = size;
 }
 

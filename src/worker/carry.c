@@ -21,6 +21,7 @@
 #include "worker/expiry.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
+#include "worker/walk.h"
 #include "yield.h"
 
 #define BATCH 256
@@ -210,25 +211,14 @@ is_in_force(MqTopic *topic, const MqRecord *record)
 static bool
 needs_old_records(MqTopic *topic, uint64 position)
 {
-	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE);
-		 offset < mq_queue_next(topic, MQ_PENDING_QUEUE); offset++)
-	{
-		const MqRecord *record;
-		MqEntry entry;
-		MqDamage ignored;
-		MqFound found;
+	int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE);
+	const MqRecord *record;
+	MqFound found;
 
-		mq_yield_at_step(offset);
-		found = mq_queue_entry(topic, MQ_PENDING_QUEUE, offset, &entry,
-							   &ignored);
-		if (found != MQ_FOUND_DAMAGE && entry.position >= position)
-			break;
-		if (found == MQ_FOUND &&
-			mq_queue_record(topic, MQ_PENDING_QUEUE, offset, &entry, &record,
-							&ignored) == MQ_FOUND &&
-			is_in_force(topic, record))
+	while ((found = mq_walk_internal(topic, MQ_PENDING_QUEUE, &offset,
+									 position, &record)) != MQ_FOUND_EXPIRED)
+		if (found == MQ_FOUND && is_in_force(topic, record))
 			return true;
-	}
 	return false;
 }
 

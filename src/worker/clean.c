@@ -17,7 +17,6 @@
 
 #include "fault.h"
 #include "log/apply.h"
-#include "log/queue.h"
 #include "log/usage.h"
 #include "store/archive_file.h"
 #include "store/directory.h"
@@ -30,6 +29,7 @@
 #include "worker/policy.h"
 #include "worker/rebuild.h"
 #include "worker/transfer.h"
+#include "worker/walk.h"
 #include "worker/write_back.h"
 #include "yield.h"
 
@@ -103,29 +103,18 @@ end_of_dead_files(uint64 from, uint64 limit)
 	return best;
 }
 
-/* A damaged one is never retired, and would stay for ever. */
+/* A damaged record is never retired, and would stay for ever. */
 static uint64
 first_prepared(MqTopic *topic)
 {
-	for (int64 offset = mq_queue_min(topic, MQ_PREPARED_QUEUE);
-		 offset < mq_queue_next(topic, MQ_PREPARED_QUEUE); offset++)
-	{
-		const MqRecord *record;
-		MqEntry entry;
-		MqDamage ignored;
-		MqFound found;
+	int64 offset = mq_queue_min(topic, MQ_PREPARED_QUEUE);
+	const MqRecord *record;
+	MqFound found = mq_walk_internal(topic, MQ_PREPARED_QUEUE, &offset,
+									 PG_UINT64_MAX, &record);
 
-		mq_yield_at_step(offset);
-		found = mq_queue_entry(topic, MQ_PREPARED_QUEUE, offset, &entry,
-							   &ignored);
-		if (found == MQ_FOUND_DAMAGE)
-			return 0;
-		if (found == MQ_FOUND &&
-			mq_queue_record(topic, MQ_PREPARED_QUEUE, offset, &entry, &record,
-							&ignored) == MQ_FOUND)
-			return entry.position;
-	}
-	return PG_UINT64_MAX;
+	if (found == MQ_FOUND_DAMAGE)
+		return 0;
+	return found == MQ_FOUND ? record->position : PG_UINT64_MAX;
 }
 
 /* Nothing overrules a prepared transaction. */

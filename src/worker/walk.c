@@ -11,6 +11,7 @@
 #include "lib/binaryheap.h"
 
 #include "worker/walk.h"
+#include "yield.h"
 
 typedef struct Place
 {
@@ -126,4 +127,34 @@ mq_walk_step(MqWalk *walk, MqTopic *topic, MqStep *step)
 	if (place->offset >= place->end)
 		(void) binaryheap_remove_first(walk->heap);
 	return true;
+}
+
+/*
+ * The next sound record of an internal queue, from an offset on and short of a
+ * position, or a damaged entry.  The offset is left past it.  MQ_FOUND_EXPIRED
+ * is the end.  Yields.
+ */
+MqFound
+mq_walk_internal(MqTopic *topic, int queue, int64 *offset, uint64 position,
+				 const MqRecord **record)
+{
+	Assert(queue < 0);
+	while (*offset < mq_queue_next(topic, queue))
+	{
+		int64 at = (*offset)++;
+		MqEntry entry = {0};
+		MqDamage ignored;
+		MqFound found;
+
+		mq_yield_at_step(at);
+		found = mq_queue_entry(topic, queue, at, &entry, &ignored);
+		if (found == MQ_FOUND_DAMAGE)
+			return found;
+		if (entry.position >= position)
+			break;
+		if (found == MQ_FOUND && mq_queue_record(topic, queue, at, &entry,
+												 record, &ignored) == MQ_FOUND)
+			return found;
+	}
+	return MQ_FOUND_EXPIRED;
 }

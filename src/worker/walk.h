@@ -23,4 +23,7 @@ extern MqWalk *mq_walk_begin(MqTopic *topic, const int64 *from,
 extern bool mq_walk_step(MqWalk *walk, MqTopic *topic, MqStep *step);
 extern int64 mq_walk_offset(const MqWalk *walk, int queue);
 
+extern MqFound mq_walk_internal(MqTopic *topic, int queue, int64 *offset,
+								uint64 position, const MqRecord **record);
+
 #endif
