@@ -19,6 +19,7 @@
 #include "backend/lookup.h"
 #include "backend/serializable.h"
 #include "compat.h"
+#include "store/readers.h"
 
 typedef struct Key
 {
@@ -192,11 +193,15 @@ next_tuple(ForeignScanState *node)
 
 	if (!scan->started)
 		start_scan(node, scan);
-	if (scan->scan ? !mq_scan_next(scan->scan, snapshot, &message) :
-					 !next_looked_up(scan, snapshot, &message))
-		return slot;
-	mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
-	return ExecStoreVirtualTuple(slot);
+	mq_begin_reading();
+	if (scan->scan ? mq_scan_next(scan->scan, snapshot, &message) :
+					 next_looked_up(scan, snapshot, &message))
+	{
+		mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
+		ExecStoreVirtualTuple(slot);
+	}
+	mq_end_reading();
+	return slot;
 }
 
 static void

@@ -18,6 +18,7 @@
 #include "backend/cursor.h"
 #include "backend/inspect.h"
 #include "log/request.h"
+#include "store/readers.h"
 
 PG_FUNCTION_INFO_V1(mq_pending);
 PG_FUNCTION_INFO_V1(mq_dead_letters);
@@ -190,7 +191,7 @@ set_text(Datum *value, bool *is_null, const char *text)
 }
 
 static bool
-next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
+fill_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 {
 	Listing *listing = (Listing *) stream;
 	Row row;
@@ -209,6 +210,17 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	stream->source.attempt = row.attempt;
 	mq_row_of(&row.message, &stream->source, values, nulls);
 	return true;
+}
+
+static bool
+next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
+{
+	bool found;
+
+	mq_begin_reading();
+	found = fill_row(stream, snapshot, values, nulls);
+	mq_end_reading();
+	return found;
 }
 
 const MqStreamKind mq_pending_stream = {mq_pending, 4, begin_pending,

@@ -13,6 +13,7 @@
 #include "backend/lookup.h"
 #include "backend/scan.h"
 #include "backend/serializable.h"
+#include "store/readers.h"
 
 PG_FUNCTION_INFO_V1(mq_messages);
 PG_FUNCTION_INFO_V1(mq_find_key);
@@ -106,15 +107,19 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 {
 	Reading *reading = (Reading *) stream;
 	MqMessage message;
+	bool found;
 
 	if (reading->remaining == 0)
 		return false;
 	reading->remaining--;
-	if (reading->scan ? !mq_scan_next(reading->scan, snapshot, &message) :
-						!mq_lookup_next(reading->lookup, snapshot, &message))
-		return false;
-	mq_row_of(&message, &stream->source, values, nulls);
-	return true;
+	mq_begin_reading();
+	found = reading->scan ?
+				mq_scan_next(reading->scan, snapshot, &message) :
+				mq_lookup_next(reading->lookup, snapshot, &message);
+	if (found)
+		mq_row_of(&message, &stream->source, values, nulls);
+	mq_end_reading();
+	return found;
 }
 
 const MqStreamKind mq_messages_stream = {mq_messages, 0, begin_messages,

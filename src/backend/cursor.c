@@ -15,6 +15,7 @@
 #include "log/archive.h"
 #include "log/request.h"
 #include "settings.h"
+#include "store/readers.h"
 
 /* Any group may have been owed a waiting message that could not be read. */
 void
@@ -110,21 +111,25 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 bool
 mq_cursor_peek(MqCursor *cursor)
 {
-	while ((cursor->is_backward ? cursor->offset > cursor->end :
-								  cursor->offset < cursor->end) &&
-		   !cursor->blocked)
+	bool is_found = false;
+
+	while (!is_found && !cursor->blocked &&
+		   (cursor->is_backward ? cursor->offset > cursor->end :
+								  cursor->offset < cursor->end))
 	{
 		MqDamage damage;
-		MqFound found = mq_queue_entry(cursor->topic, cursor->queue,
-									   cursor->offset, &cursor->entry,
-									   &damage);
+		MqFound found;
 
-		if (found == MQ_FOUND && !is_ruled_out(cursor))
-			return true;
-		step_over(cursor, found, &damage);
 		CHECK_FOR_INTERRUPTS();
+		mq_begin_reading();
+		found = mq_queue_entry(cursor->topic, cursor->queue, cursor->offset,
+							   &cursor->entry, &damage);
+		is_found = found == MQ_FOUND && !is_ruled_out(cursor);
+		if (!is_found)
+			step_over(cursor, found, &damage);
+		mq_end_reading();
 	}
-	return false;
+	return is_found;
 }
 
 /* Comes before the entry is read: see removal_set.c. */
@@ -147,13 +152,8 @@ step_over_removed(MqCursor *cursor)
 	return removed == MQ_REMOVED;
 }
 
-/*
- * Read the message at the cursor, which stays there; or return false, with the
- * cursor past it or blocked.  The entry is read again, because a verdict may
- * have made a hole of it: "decided" must be read first.
- */
-bool
-mq_cursor_read(MqCursor *cursor, MqMessage *message)
+static bool
+read_message(MqCursor *cursor, MqMessage *message)
 {
 	uint64 decided = mq_get(&mq_shared->decided);
 	MqDamage damage;
@@ -186,6 +186,22 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 	}
 	step_over(cursor, found, &damage);
 	return false;
+}
+
+/*
+ * Read the message at the cursor, which stays there; or return false, with the
+ * cursor past it or blocked.  The entry is read again, because a verdict may
+ * have made a hole of it: "decided" must be read first.
+ */
+bool
+mq_cursor_read(MqCursor *cursor, MqMessage *message)
+{
+	bool result;
+
+	mq_begin_reading();
+	result = read_message(cursor, message);
+	mq_end_reading();
+	return result;
 }
 
 /* Read the next matching message, if any, and leave the cursor at it. */

@@ -23,6 +23,7 @@
 #include "backend/xact.h"
 #include "group/take.h"
 #include "log/request.h"
+#include "store/readers.h"
 
 /* Sleep no longer at a time, so that a jump of the clock is noticed. */
 #define MAX_SLEEP_MS 60000
@@ -131,14 +132,17 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 				   &judge);
 	cursor.end = Min(cursor.end, to);
 	cursor.is_for_pull = true;
+	mq_begin_reading();
 	found = mq_cursor_find(&cursor, &message);
 	*from = cursor.offset;
 	UnregisterSnapshot(judge.snapshot);
-	return found &&
-		   !(look->group->ordered_by_key &&
-			 mq_stops_queue(member->subscriber, mq_holder_so_far(), &message,
-							mq_member_is_alone(member, queue),
-							GetCurrentTimestamp()));
+	found = found &&
+			!(look->group->ordered_by_key &&
+			  mq_stops_queue(member->subscriber, mq_holder_so_far(), &message,
+							 mq_member_is_alone(member, queue),
+							 GetCurrentTimestamp()));
+	mq_end_reading();
+	return found;
 }
 
 /* Only the first free stretch is remembered: what is taken may come back. */

@@ -21,6 +21,7 @@
 #include "compat.h"
 #include "group/offset_bits.h"
 #include "group/open_pull.h"
+#include "store/readers.h"
 
 /* With more, ranges are widened, and a remover may wait without need. */
 #define MAX_RANGES 32
@@ -119,6 +120,7 @@ mq_open_pull_begin(uint32 topic)
 	current = (MqOpenPull){.topic = topic};
 	GET_VXID_FROM_PGPROC(current.transaction, *MyProc);
 	publish(topic);
+	mq_begin_reading();
 	pg_memory_barrier();
 }
 
@@ -140,6 +142,7 @@ mq_open_pull_add(const MqAddress *address)
 void
 mq_open_pull_end(void)
 {
+	mq_end_reading();
 	publish(0);
 }
 

@@ -4,13 +4,15 @@
  *
  * Readers take no lock.  What looks damaged may be a hole half written or a
  * file that has just expired or been archived, so those are ruled out before
- * it is called that.
+ * it is called that.  A backend that gets a record from here keeps it inside a
+ * bracket of its own: see store/readers.h.
  */
 #include "postgres.h"
 
 #include "log/archive.h"
 #include "log/queue.h"
 #include "store/commitlog.h"
+#include "store/readers.h"
 
 #define ENTRIES_PER_MEASURE 1024
 
@@ -66,13 +68,16 @@ MqFound
 mq_queue_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 			   MqDamage *damage)
 {
-	MqFound found = read_entry(topic, queue, offset, entry, damage);
+	MqFound found;
 
-	if (found != MQ_FOUND_EXPIRED || !is_archived(topic, queue, offset))
-		return found;
-	return unless_expired(topic, queue, offset,
-						  mq_archive_entry(topic, queue, offset, entry,
-										   damage));
+	mq_begin_reading();
+	found = read_entry(topic, queue, offset, entry, damage);
+	if (found == MQ_FOUND_EXPIRED && is_archived(topic, queue, offset))
+		found = unless_expired(topic, queue, offset,
+							   mq_archive_entry(topic, queue, offset, entry,
+												damage));
+	mq_end_reading();
+	return found;
 }
 
 /* The record of an entry that mq_queue_entry() found. */
@@ -128,12 +133,15 @@ mq_queue_has(MqTopic *topic, int queue, int64 offset)
 {
 	MqEntry entry;
 	MqDamage ignored;
-	MqFound found = read_entry(topic, queue, offset, &entry, &ignored);
+	MqFound found;
 
-	if (found != MQ_FOUND_EXPIRED)
-		return found != MQ_FOUND_HOLE;
-	return is_archived(topic, queue, offset) &&
-		   mq_archive_has(topic, queue, offset);
+	mq_begin_reading();
+	found = read_entry(topic, queue, offset, &entry, &ignored);
+	if (found == MQ_FOUND_EXPIRED && is_archived(topic, queue, offset) &&
+		mq_archive_has(topic, queue, offset))
+		found = MQ_FOUND;
+	mq_end_reading();
+	return found == MQ_FOUND || found == MQ_FOUND_DAMAGE;
 }
 
 /*
@@ -149,13 +157,8 @@ mq_queue_skip(MqTopic *topic, int queue, int64 offset, int direction)
 						   offset - 1;
 }
 
-/*
- * Add some of the messages from an offset up to an end to an amount, and
- * return where to go on.  Reads no record, and does not count the damaged.
- */
-int64
-mq_queue_measure(MqTopic *topic, int queue, int64 offset, int64 end,
-				 MqAmount *amount)
+static int64
+measure(MqTopic *topic, int queue, int64 offset, int64 end, MqAmount *amount)
 {
 	if (offset < mq_queue_min(topic, queue))
 		return Min(mq_queue_min(topic, queue), end);
@@ -176,6 +179,22 @@ mq_queue_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 		amount->bytes += entry.size;
 	}
 	return offset;
+}
+
+/*
+ * Add some of the messages from an offset up to an end to an amount, and
+ * return where to go on.  Reads no record, and does not count the damaged.
+ */
+int64
+mq_queue_measure(MqTopic *topic, int queue, int64 offset, int64 end,
+				 MqAmount *amount)
+{
+	int64 result;
+
+	mq_begin_reading();
+	result = measure(topic, queue, offset, end, amount);
+	mq_end_reading();
+	return result;
 }
 
 /* The worker has nobody to raise an error to, so it leaves word for consumers. */
@@ -205,11 +224,14 @@ mq_queue_waiting_record(MqTopic *topic, int queue, int64 offset)
 TimestampTz
 mq_log_time_at(uint64 position)
 {
+	TimestampTz time = DT_NOEND;
 	MqLogScan scan;
 
+	mq_begin_reading();
 	mq_log_scan_begin(&scan, position, mq_get(&mq_shared->applied));
-	while (mq_log_scan_next(&scan))
+	while (time == DT_NOEND && mq_log_scan_next(&scan))
 		if (!scan.damaged)
-			return scan.record->stored_at;
-	return DT_NOEND;
+			time = scan.record->stored_at;
+	mq_end_reading();
+	return time;
 }

@@ -3,7 +3,8 @@
  *	  Reading messages by their address, wherever they are kept.
  *
  * With search.c, this is all that the layers above know of stored messages:
- * they get an MqMessage, and never a record.
+ * they get an MqMessage, and never a record.  Whoever uses more of it than its
+ * head and address does so inside a bracket: see store/readers.h.
  */
 #include "postgres.h"
 
@@ -13,6 +14,7 @@
 #include "log/reader.h"
 #include "settings.h"
 #include "store/commitlog.h"
+#include "store/readers.h"
 
 /* Returns only if the caller is to step over it. */
 void
@@ -27,11 +29,14 @@ mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
 			   MqDamage *damage)
 {
 	const MqRecord *record;
-	MqFound found = mq_queue_read(topic, queue, offset, &record, damage);
+	MqFound found;
 
 	Assert(queue != MQ_PENDING_QUEUE);
+	mq_begin_reading();
+	found = mq_queue_read(topic, queue, offset, &record, damage);
 	if (found == MQ_FOUND)
 		mq_record_message(record, message);
+	mq_end_reading();
 	return found;
 }
 
@@ -82,10 +87,13 @@ mq_read_pending(MqTopic *topic, const MqAddress *address, MqMessage *message,
 				MqDamage *damage)
 {
 	const MqRecord *record;
-	MqFound found = mq_read_pending_record(topic, address, &record, damage);
+	MqFound found;
 
+	mq_begin_reading();
+	found = mq_read_pending_record(topic, address, &record, damage);
 	if (found == MQ_FOUND)
 		mq_record_message(record, message);
+	mq_end_reading();
 	return found;
 }
 
@@ -141,12 +149,8 @@ mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,
 	return mq_entry_is_confirmed(&files, offset, entry);
 }
 
-/*
- * When the entry at an offset was stored, hole or not; DT_NOEND if unknown.
- * For one that the archive has dropped, it is the time of the next.
- */
-TimestampTz
-mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
+static TimestampTz
+time_at_offset(MqTopic *topic, int queue, int64 offset)
 {
 	MqEntry entry;
 	MqDamage ignored;
@@ -175,6 +179,21 @@ mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
 	return record ? record->stored_at : DT_NOEND;
 }
 
+/*
+ * When the entry at an offset was stored, hole or not; DT_NOEND if unknown.
+ * For one that the archive has dropped, it is the time of the next.
+ */
+TimestampTz
+mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
+{
+	TimestampTz result;
+
+	mq_begin_reading();
+	result = time_at_offset(topic, queue, offset);
+	mq_end_reading();
+	return result;
+}
+
 /* Among a range of consumequeue entries. */
 static int64
 search_by_time(MqTopic *topic, int queue, int64 low, int64 high,
@@ -197,9 +216,8 @@ search_by_time(MqTopic *topic, int queue, int64 low, int64 high,
 	return low;
 }
 
-/* The first offset stored at or after a time, or a damaged one that may be. */
-int64
-mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
+static int64
+offset_at_time(MqTopic *topic, int queue, TimestampTz time)
 {
 	int64 min = mq_queue_min(topic, queue);
 	int64 logged = mq_queue_logged(topic, queue);
@@ -213,4 +231,16 @@ mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
 	}
 	return search_by_time(topic, queue, logged, mq_queue_next(topic, queue),
 						  time);
+}
+
+/* The first offset stored at or after a time, or a damaged one that may be. */
+int64
+mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
+{
+	int64 result;
+
+	mq_begin_reading();
+	result = offset_at_time(topic, queue, time);
+	mq_end_reading();
+	return result;
 }

@@ -25,6 +25,7 @@
 #include "store/commitlog.h"
 #include "store/hash.h"
 #include "store/index.h"
+#include "store/readers.h"
 
 /* The rest of a search among waiting messages. */
 typedef struct Waiting
@@ -489,12 +490,8 @@ next_waiting(MqSearch *search, MqMessage *message)
 	}
 }
 
-/*
- * Read the next older message that has the key and is in its queue.  Its
- * sender may still be running, or have aborted since the last verdict.
- */
-bool
-mq_search_next(MqSearch *search, MqMessage *message)
+static bool
+next_message(MqSearch *search, MqMessage *message)
 {
 	uint64 position;
 
@@ -513,4 +510,19 @@ mq_search_next(MqSearch *search, MqMessage *message)
 											.until = search->until,
 											.before = search->before};
 	return next_archived(search, message);
+}
+
+/*
+ * Read the next older message that has the key and is in its queue.  Its
+ * sender may still be running, or have aborted since the last verdict.
+ */
+bool
+mq_search_next(MqSearch *search, MqMessage *message)
+{
+	bool result;
+
+	mq_begin_reading();
+	result = next_message(search, message);
+	mq_end_reading();
+	return result;
 }

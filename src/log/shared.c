@@ -15,6 +15,7 @@
 #include "log/removal_set.h"
 #include "log/shared.h"
 #include "store/mapped_file.h"
+#include "store/readers.h"
 
 MqShared *mq_shared;
 char *mq_ring;
@@ -37,7 +38,7 @@ request_memory(void)
 	if (next_request_hook)
 		next_request_hook();
 	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_open_pulls_size());
+						   mq_open_pulls_size() + mq_readers_size());
 }
 
 static void
@@ -104,6 +105,7 @@ start_memory(void)
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
 	mq_open_pulls_start();
+	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);
 
 	LWLockRegisterTranche(mq_shared->tranche, "MqstoreState");
@@ -119,6 +121,7 @@ mq_shared_install(void)
 	shmem_request_hook = request_memory;
 	next_startup_hook = shmem_startup_hook;
 	shmem_startup_hook = start_memory;
+	mq_readers_install();
 }
 
 /* Drop stale mappings.  The caller holds no pointer into any file. */

@@ -17,10 +17,34 @@
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/directory.h"
+#include "store/readers.h"
 #include "yield.h"
 
 /* Well within what the area has beyond its budget. */
 #define GROWTH_BYTES MQ_MEGABYTE
+
+static bool
+has_expired_entries(MqTopic *topic, int queue)
+{
+	return mq_queue_logged(topic, queue) / mq_geometry->queue_file_entries !=
+		   mq_queue(topic, queue)->swept_files;
+}
+
+/* Whether any file of a topic that still exists may be due to go. */
+static bool
+has_topic_files_to_delete(void)
+{
+	mq_foreach_topic(topic)
+	{
+		if (!topic->archive.is_swept)
+			return true;
+		mq_foreach_queue(q, topic)
+			if (has_expired_entries(topic, q))
+				return true;
+		mq_yield();
+	}
+	return false;
+}
 
 static bool
 delete_expired_entries(MqTopic *topic)
@@ -31,12 +55,12 @@ delete_expired_entries(MqTopic *topic)
 	{
 		MqFileQueue files = mq_queue_files(topic, q);
 		int64 min = mq_queue_logged(topic, q);
-		int64 expired_files = min / mq_geometry->queue_file_entries;
 
-		if (expired_files == mq_queue(topic, q)->swept_files)
+		if (!has_expired_entries(topic, q))
 			continue;
 		mq_file_queue_delete_before(&files, min * MQ_ENTRY_BYTES);
-		mq_queue(topic, q)->swept_files = expired_files;
+		mq_queue(topic, q)->swept_files = min /
+										  mq_geometry->queue_file_entries;
 		any = true;
 		mq_yield();
 	}
@@ -116,6 +140,9 @@ mq_sweep_files(void)
 
 	/* A topic that was dropped during the syncs waits for the next mark. */
 	bool any = !mq_mark_wanted && delete_dropped_topics();
+
+	if (log_start != swept_start || has_topic_files_to_delete())
+		mq_await_readers();
 
 	/* The commitlog goes first: see oldest_position() in indexer.c. */
 	if (log_start != swept_start)

@@ -1,8 +1,11 @@
 """An archived message is read as it was in the commitlog."""
 
+import time
+from concurrent import futures
+
 import pytest
-from archiving import EVERYTHING, alter, archive, create, segments, send_events
-from harness import wait_until
+from archiving import EVERYTHING, alter, archive, create, roll, segments, send_events, status
+from harness import raises, wait_until
 
 QUERIES = [
     EVERYTHING.format("t"),
@@ -127,3 +130,36 @@ def test_an_old_snapshot_does_not_see_what_was_archived_since(cluster, db):
         archive(db)
         assert old.value("SELECT count(*) FROM mq.t") == count
         assert old.rows("SELECT FROM mq_find_key('t', 'extra9000'::text)") == []
+
+
+@pytest.mark.parametrize("retention, query", [("forever", "SELECT body FROM mq.t"),
+                                              ("forever", "SELECT body FROM mq_pull('t', 'g')"),
+                                              ("1 ms", "SELECT body FROM mq_messages('t')")])
+def test_a_file_stays_until_its_reader_has_finished(fault_cluster, retention, query):
+    db = fault_cluster.connect()
+    create(db, queues=1, retention="forever")
+    db.execute("SELECT mq_subscribe('t', 'g', keep_unread => false), mq_send('t', 'last words')")
+    first_file = min(fault_cluster.store.glob("commitlog/*"))
+    with futures.ThreadPoolExecutor() as pool:
+        with fault_cluster.paused("row_before"):
+            reading = pool.submit(fault_cluster.column, query)
+            fault_cluster.wait_reached("row_before")
+            alter(db, "t", retention=retention)
+            end = roll(db)
+            wait_until(lambda: status(db, "log_start") >= end)
+            time.sleep(0.2)
+        assert reading.result() == ["last words"]
+    wait_until(lambda: not first_file.exists())
+
+
+def test_a_reader_that_stands_still_keeps_no_file_for_good(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=1, retention="forever")
+    send_events(db, 1)
+    with futures.ThreadPoolExecutor() as pool:
+        with fault_cluster.paused("row_before"):
+            reading = pool.submit(fault_cluster.rows, "TABLE mq.t")
+            fault_cluster.wait_reached("row_before")
+            archive(db)
+        with raises("55000", "removed while"):
+            reading.result()
