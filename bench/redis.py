@@ -1,7 +1,6 @@
 """Redis Streams, on a private server that listens on a Unix socket only."""
 
 import contextlib
-import csv
 import os
 import shutil
 import subprocess
@@ -39,7 +38,10 @@ class Redis(Queue):
     def repeat(self, times: int, clients: int, *command: Any) -> float:
         """The seconds that redis-benchmark takes; its clock counts milliseconds."""
         output = self.client("redis-benchmark", "--csv", "-n", times, "-c", clients, "-r", 2 ** 31 - 1, *command)
-        return max(times / float(list(csv.reader(output.splitlines()))[-1][1]), 0.001)
+        header, *_, row = output.splitlines()
+        # The first field is the command, whose quotes and commas it does not escape.
+        rate = row.rsplit(",", header.count(","))[1]
+        return max(times / float(rate.strip('"')), 0.001)
 
     def send(self, load: Load, transactions: int) -> float:
         command: list[Any] = ["XADD", "events", "*", "key", "__rand_int__", "body", load.bodies.typical]
