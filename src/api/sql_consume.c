@@ -9,6 +9,7 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
+#include "api/open_member.h"
 #include "api/result.h"
 #include "api/topics.h"
 #include "backend/client.h"
@@ -106,13 +107,12 @@ static MqMember *
 open_member(FunctionCallInfo fcinfo, const MqGroup **group,
 			const pg_uuid_t **id)
 {
-	MqTopicRef topic;
+	MqMember *member = mq_open_member(MQ_ARG(0), MQ_ARG(1), MQ_ACCESS_CONSUME,
+									  group);
 
-	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
-	*group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	*id = DatumGetUUIDP(mq_required(MQ_ARG(2), "id"));
 	refuse_broadcast(*group);
-	return mq_group_member(topic.store, *group, "");
+	return member;
 }
 
 static int64

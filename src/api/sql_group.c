@@ -16,6 +16,7 @@
 
 #include "api/args.h"
 #include "api/group_options.h"
+#include "api/open_member.h"
 #include "api/topics.h"
 #include "backend/lease.h"
 #include "backend/lock.h"
@@ -245,12 +246,12 @@ mq_seek(PG_FUNCTION_ARGS)
 static Datum
 end_dead_letter(FunctionCallInfo fcinfo, bool redrive)
 {
-	MqTopicRef topic;
-	const MqGroup *group = open_own_group(fcinfo, &topic, MQ_USE_GROUP);
+	const MqGroup *group;
+	MqMember *member = mq_open_member(MQ_ARG(0), MQ_ARG(1), MQ_ACCESS_OWN,
+									  &group);
 	const pg_uuid_t *id = DatumGetUUIDP(mq_required(MQ_ARG(2), "id"));
 
-	PG_RETURN_BOOL(mq_dead_letter_end(mq_group_member(topic.store, group, ""),
-									  id, redrive));
+	PG_RETURN_BOOL(mq_dead_letter_end(member, id, redrive));
 }
 
 Datum

@@ -42,12 +42,6 @@ mq_holds_truncate(int holds, int ranges)
 	mq_pending_roll_back(&holder, holds);
 }
 
-static bool
-needs_record(const MqHold *hold)
-{
-	return !hold->replaced && hold->change.delivery.state != MQ_NOT_PENDING;
-}
-
 static void
 add_record(StringInfo buffer, MqHold *hold, uint64 xid, TimestampTz now)
 {
@@ -61,7 +55,6 @@ add_record(StringInfo buffer, MqHold *hold, uint64 xid, TimestampTz now)
 		change->delivery.due_at = now + change->from_commit_us;
 	change->delivery.has_reason = change->note.reason != NULL;
 	change->delivery.has_consumer = change->note.consumer != NULL;
-	mq_pending_announce(hold, (TransactionId) xid);
 	mq_record_add_delivery(buffer, &header, NULL, hold->group->durable.group,
 						   &change->delivery, change->note);
 }
@@ -77,13 +70,13 @@ append_records(uint64 xid, int first, StringInfo buffer)
 	CHECK_FOR_INTERRUPTS();
 	resetStringInfo(buffer);
 	for (; end < holder.count && buffer->len < BATCH_BYTES; end++)
-		if (needs_record(&holds[end]))
+		if (mq_hold_needs_record(&holds[end]))
 			add_record(buffer, &holds[end], xid, now);
 	mq_append(buffer->data, buffer->len, MQ_FOR_CONSUMING);
 
 	mq_foreach_record(record, buffer->data, buffer->len)
 	{
-		while (!needs_record(&holds[first]))
+		while (!mq_hold_needs_record(&holds[first]))
 			first++;
 		holds[first++].new_place =
 			(MqPendingPlace){record->position, record->offset, record->size};
@@ -125,6 +118,7 @@ mq_holds_append(uint64 xid)
 
 	if (holder.count == 0)
 		return;
+	mq_pending_announce(&holder, (TransactionId) xid);
 	initStringInfo(&buffer);
 	for (int i = 0; i < holder.count;)
 		i = append_records(xid, i, &buffer);

@@ -256,31 +256,43 @@ note_missed(Pull *pull, int queue)
 	pull->missed += missing;
 }
 
+/* The next message within a stretch that was free. */
+static MqTaken
+pull_next(Pull *pull, const MqTaker *taker, MqCursor *cursor)
+{
+	int64 from = cursor->offset;
+	MqMessage message;
+	bool found = mq_cursor_find(cursor, &message);
+
+	if (cursor->expired > 0)
+		note_missed(pull, cursor->queue);
+	else if ((cursor->offset == from ||
+			  mq_take_unwanted(taker, from,
+							   Min(cursor->offset, cursor->end))) &&
+			 found)
+		return deliver_new(pull, taker, &message);
+	return cursor->blocked ? MQ_QUEUE_STOPS : MQ_LOOK_AGAIN;
+}
+
 /* Deal with the next free stretch of a queue; false if there is no going on. */
 static bool
 pull_stretch(Pull *pull, const MqTaker *taker, MqCursor *cursor)
 {
 	int64 end;
-	int64 from = mq_take_next_free(taker, 0, &end);
-	MqMessage message;
-	bool found;
+	MqTaken taken;
 
-	cursor->offset = from;
+	cursor->offset = mq_take_next_free(taker, 0, &end);
 	cursor->expired = 0;
-	if (from == MQ_QUEUE_IS_CLAIMED || !extend_cursor(pull, cursor))
+	if (cursor->offset == MQ_QUEUE_IS_CLAIMED || !extend_cursor(pull, cursor))
 		return false;
 	cursor->end = Min(cursor->end, end);
-	found = mq_cursor_find(cursor, &message);
-	if (cursor->expired > 0)
-	{
-		note_missed(pull, cursor->queue);
-		return !cursor->blocked;
-	}
-	if (cursor->offset > from &&
-		!mq_take_unwanted(taker, from, Min(cursor->offset, cursor->end)))
-		return !cursor->blocked;
-	return found ? deliver_new(pull, taker, &message) != MQ_QUEUE_STOPS :
-				   !cursor->blocked;
+
+	/* With order by key, a parked message may come first at any moment. */
+	do
+		taken = pull_next(pull, taker, cursor);
+	while (taken == MQ_TAKEN && !taker->by_key && !pull->full &&
+		   ++cursor->offset < cursor->end);
+	return taken != MQ_QUEUE_STOPS;
 }
 
 static void

@@ -21,6 +21,7 @@
 #include "port/pg_bitutils.h"
 
 #include "group/ahead.h"
+#include "group/offset_bits.h"
 
 #define WORDS MQ_PASSED_WORDS
 #define WIDTH MQ_PASSED_OFFSETS
@@ -88,14 +89,23 @@ mask_of(const Window *window, int word, int64 from, int64 to)
 	return low < high ? ALL >> (64 - (high - low)) << low : 0;
 }
 
+/* The first word that can have offsets from one on.  A run is all alike. */
+static int
+first_word(const Window *window, int64 from)
+{
+	return is_run(window) ? 0 : Min(Max(from - window->from, 0) / 64, WORDS);
+}
+
 /* A run is set or cleared as a whole. */
 static void
 set_bits(Window *window, Kind kind, int64 from, int64 to, bool on)
 {
-	for (int i = 0; i < WORDS; i++)
+	for (int i = first_word(window, from); i < WORDS; i++)
 	{
 		uint64 mask = is_run(window) ? ALL : mask_of(window, i, from, to);
 
+		if (mask == 0)
+			break;
 		window->bits[kind][i] = on ? window->bits[kind][i] | mask :
 									 window->bits[kind][i] & ~mask;
 	}
@@ -105,7 +115,7 @@ set_bits(Window *window, Kind kind, int64 from, int64 to, bool on)
 static int64
 find_in(const Window *window, int64 from, Kind last, bool is_set)
 {
-	for (int i = 0; i < WORDS; i++)
+	for (int i = first_word(window, from); i < WORDS; i++)
 	{
 		uint64 word = 0;
 
@@ -306,6 +316,20 @@ mq_ahead_next_free(const MqAhead *ahead, int64 from, int64 *end)
 	else
 		*end = find_in(window, from, PARKED, true);
 	return from;
+}
+
+/* Of an offset that is not before the bookmark. */
+bool
+mq_ahead_is_free(const MqAhead *ahead, int64 offset)
+{
+	const Window *window = window_from(ahead, offset);
+	uint64 used = 0;
+
+	if (!window || window->from > offset)
+		return true;
+	for (Kind kind = PASSED; kind < KINDS; kind++)
+		used |= window->bits[kind][first_word(window, offset)];
+	return (used & mq_offset_bit(offset)) == 0;
 }
 
 /* Take the first part of a free range, and return its end; or fail as a whole. */

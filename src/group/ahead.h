@@ -36,6 +36,7 @@ extern int64 mq_ahead_next_unread(const MqAhead *ahead, int64 from);
 
 /* What open pulls have taken, and what waits behind its key. */
 extern int64 mq_ahead_next_free(const MqAhead *ahead, int64 from, int64 *end);
+extern bool mq_ahead_is_free(const MqAhead *ahead, int64 offset);
 extern int64 mq_ahead_take(MqAhead *ahead, int64 from, int64 to);
 extern void mq_ahead_give_back(MqAhead *ahead, int64 bookmark, int64 from,
 							   int64 to);

@@ -202,7 +202,7 @@ mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
  * pull.  One that the holder has rightly pulled vouches for all before it.
  */
 bool
-mq_key_is_out(const MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
+mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 			  int64 offset, TimestampTz now)
 {
 	const MqPending *entry;
@@ -224,31 +224,61 @@ mq_key_is_out(const MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 	return false;
 }
 
+/* Lock the group of a hold, and return the end of those to deal with under it. */
+static int
+lock_run(const MqHolder *holder, int first)
+{
+	MqSubscriber *group = holder->holds[first].group;
+	int end = first + 1;
+
+	while (end < holder->count && end - first < MQ_STEPS_PER_LOCK &&
+		   holder->holds[end].group == group)
+		end++;
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	return end;
+}
+
 /* Others can learn of a lease from the commit, before it is published. */
 void
-mq_pending_announce(const MqHold *hold, TransactionId xid)
+mq_pending_announce(const MqHolder *holder, TransactionId xid)
 {
-	LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-	hold->entry->holder_xid = xid;
-	LWLockRelease(&hold->group->lock);
+	for (int i = 0; i < holder->count;)
+	{
+		MqSubscriber *group = holder->holds[i].group;
+
+		if (!mq_hold_needs_record(&holder->holds[i]))
+		{
+			i++;
+			continue;
+		}
+		for (int end = lock_run(holder, i); i < end; i++)
+			if (mq_hold_needs_record(&holder->holds[i]))
+				holder->holds[i].entry->holder_xid = xid;
+		LWLockRelease(&group->lock);
+	}
 }
 
 /* After the commit. */
 void
 mq_pending_publish(MqHolder *holder)
 {
-	for (int i = 0; i < holder->count; i++)
+	for (int i = 0; i < holder->count;)
 	{
-		const MqHold *hold = &holder->holds[i];
+		MqSubscriber *group = holder->holds[i].group;
 
-		if (hold->replaced)
-			continue;
-		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-		Assert(mq_is_own(hold->entry, holder) && hold->entry->hold == i + 1);
-		hold->entry->place = hold->new_place;
-		mq_set_release(&hold->group->pending, hold->entry,
-					   &hold->change.delivery);
-		LWLockRelease(&hold->group->lock);
+		for (int end = lock_run(holder, i); i < end; i++)
+		{
+			const MqHold *hold = &holder->holds[i];
+
+			if (hold->replaced)
+				continue;
+			Assert(mq_is_own(hold->entry, holder) &&
+				   hold->entry->hold == i + 1);
+			hold->entry->place = hold->new_place;
+			mq_set_release(&group->pending, hold->entry,
+						   &hold->change.delivery);
+		}
+		LWLockRelease(&group->lock);
 	}
 	holder->count = 0;
 }

@@ -57,8 +57,15 @@ typedef struct MqHolder
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;
 
+/* Whether its commit leaves the message pending. */
+static inline bool
+mq_hold_needs_record(const MqHold *hold)
+{
+	return !hold->replaced && hold->change.delivery.state != MQ_NOT_PENDING;
+}
+
 /* These take the group's lock for themselves, and cannot fail. */
-extern void mq_pending_announce(const MqHold *hold, TransactionId xid);
+extern void mq_pending_announce(const MqHolder *holder, TransactionId xid);
 extern void mq_pending_publish(MqHolder *holder);
 extern void mq_pending_roll_back(MqHolder *holder, int count);
 extern void mq_ranges_give_back(MqHolder *holder, int count);
@@ -74,7 +81,7 @@ extern bool mq_is_anothers(const MqPending *entry, const MqHolder *holder);
 extern MqChange mq_view_of(const MqPending *entry, const MqHolder *holder);
 extern MqPending *mq_find_own(const MqPendingSet *set, const MqHolder *holder,
 							  const MqDelivery *delivery);
-extern bool mq_key_is_out(const MqPendingSet *set, const MqHolder *holder,
+extern bool mq_key_is_out(MqPendingSet *set, const MqHolder *holder,
 						  MqOrderKey key, int64 offset, TimestampTz now);
 extern MqChange *mq_take_hold(MqSubscriber *group, MqHolder *holder,
 							  MqPending *entry, TransactionId xid);

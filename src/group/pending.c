@@ -100,7 +100,7 @@ typedef struct Merge
 } Merge;
 
 static Merge
-merge_lanes(const MqPendingSet *set, const MqAddress *after, bool with_live,
+merge_lanes(MqPendingSet *set, const MqAddress *after, bool with_live,
 			bool with_dead)
 {
 	Merge merge = {0};
@@ -113,7 +113,7 @@ merge_lanes(const MqPendingSet *set, const MqAddress *after, bool with_live,
 }
 
 static MqPending *
-merge_next(const MqPendingSet *set, Merge *merge)
+merge_next(MqPendingSet *set, Merge *merge)
 {
 	MqPending **first = NULL;
 	MqPending *entry;
@@ -135,8 +135,8 @@ merge_next(const MqPendingSet *set, Merge *merge)
  * in another's hands.  Needs the lock.
  */
 static MqPending *
-first_in_order(const MqPendingSet *set, const MqHolder *holder,
-			   MqAddress after, MqResume *resume, TimestampTz now)
+first_in_order(MqPendingSet *set, const MqHolder *holder, MqAddress after,
+			   MqResume *resume, TimestampTz now)
 {
 	bool is_from_start = after.offset < 0;
 	MqPending *entry;
@@ -189,7 +189,7 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 
 /* The next entry that a nack looks at, behind one that the holder has. */
 static MqPending *
-next_behind(const MqPendingSet *set, const MqPending *entry, bool by_key)
+next_behind(MqPendingSet *set, const MqPending *entry, bool by_key)
 {
 	const MqAddress *address = &entry->delivery.address;
 	MqPending *next = by_key ?
@@ -217,7 +217,7 @@ mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 	do
 	{
 		TimestampTz now = GetCurrentTimestamp();
-		const MqPendingSet *set;
+		MqPendingSet *set;
 
 		mq_holder_prepare(holder);
 		rival = InvalidTransactionId;
@@ -302,7 +302,7 @@ mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 
 /* The next of some offsets that the holder has not ended.  Needs the lock. */
 static MqPending *
-next_to_remove(const MqPendingSet *set, const MqHolder *holder,
+next_to_remove(MqPendingSet *set, const MqHolder *holder,
 			   const MqAddress *after, int64 first, uint64 bits)
 {
 	Merge merge = merge_lanes(set, after, true, true);
@@ -416,7 +416,7 @@ mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
 TimestampTz
 mq_pending_next_due(MqSubscriber *group, TimestampTz now)
 {
-	const MqPendingSet *set = mq_group_lock_at(group, now);
+	MqPendingSet *set = mq_group_lock_at(group, now);
 	const MqPending *lease = mq_set_first_due(set, MQ_LEASED);
 	const MqPending *retry = mq_set_first_due(set, MQ_RETRYING);
 	TimestampTz due = Min(lease ? lease->delivery.due_at : DT_NOEND,
@@ -510,7 +510,7 @@ int
 mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 				MqAddress *after, MqPendingInfo *infos, int max)
 {
-	const MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
+	MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
 	Merge merge = merge_lanes(set, after,
 							  !only_dead || (holder && holder->count > 0),
 							  true);

@@ -3,7 +3,7 @@
  *	  The indexes over a group's pending messages.
  *
  * For pending.c, which has the rules.  Every function needs the group's lock,
- * exclusive to change anything.
+ * exclusive unless its MqPendingSet is const.
  */
 #ifndef MQ_PENDING_SET_H
 #define MQ_PENDING_SET_H
@@ -22,13 +22,14 @@ typedef struct MqPending
 	TransactionId holder_xid; /* set once the holder is worth waiting for */
 
 	/* MqPendingStates, but never MQ_LEASED_LAST. */
-	uint8 counted_as;  /* its state when that was last looked at */
-	uint8 lane;		   /* the same, but MQ_LEASED while in an open pull */
-	bool is_behind;	   /* a retry that was found to wait for its key */
-	bool is_transient; /* only keeps its key while a pull is open */
+	uint8 counted_as;	   /* its state when that was last looked at */
+	uint8 lane;			   /* the same, but MQ_LEASED while in an open pull */
+	bool is_behind;		   /* a retry that was found to wait for its key */
+	bool is_transient : 1; /* only keeps its key while a pull is open */
+	bool is_young : 1;	   /* in by_id alone */
 
 	MqTreeLinks by_id;
-	MqTreeLinks by_address;
+	MqTreeLinks by_address; /* while it is young: the older, and the newer */
 	MqTreeLinks by_due;
 	MqTreeLinks by_key;
 } MqPending;
@@ -40,6 +41,13 @@ typedef struct MqPendingSet
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
 	MqParked parked;
+
+	/* A list of the entries that the last three trees still lack. */
+	dsa_pointer oldest_young;
+	dsa_pointer newest_young;
+	int young;
+	TimestampTz young_due_at; /* no lease among them ends before */
+
 	int64 total;
 	int64 transient;
 	int64 behind;
@@ -69,17 +77,15 @@ extern MqPending *mq_set_first_with_id(const MqPendingSet *set,
 									   const MqAddress *address);
 extern MqPending *mq_set_next_with_id(const MqPendingSet *set,
 									  const MqPending *entry);
-extern MqPending *mq_set_first_in_lane(const MqPendingSet *set,
-									   MqPendingState lane, int queue,
-									   int64 offset);
-extern MqPending *mq_set_next_in_lane(const MqPendingSet *set,
+extern MqPending *mq_set_first_in_lane(MqPendingSet *set, MqPendingState lane,
+									   int queue, int64 offset);
+extern MqPending *mq_set_next_in_lane(MqPendingSet *set,
 									  const MqPending *entry);
-extern MqPending *mq_set_first_due(const MqPendingSet *set,
-								   MqPendingState lane);
+extern MqPending *mq_set_first_due(MqPendingSet *set, MqPendingState lane);
 extern MqPending *mq_set_first_behind(const MqPendingSet *set);
-extern MqPending *mq_set_before_in_key(const MqPendingSet *set, MqOrderKey key,
+extern MqPending *mq_set_before_in_key(MqPendingSet *set, MqOrderKey key,
 									   int64 offset);
-extern MqPending *mq_set_next_in_key(const MqPendingSet *set,
+extern MqPending *mq_set_next_in_key(MqPendingSet *set,
 									 const MqPending *entry);
 
 static inline MqOrderKey

@@ -5,6 +5,7 @@
  * 1. Under the group's lock, find the queue's first free offset.
  * 2. Without the lock, read the message there.
  * 3. Under it again, take the offset if it is still free, and hold the message.
+ *	  Then go on with the second step, for as long as the offsets were free.
  *
  * With order by key, the third step also wants it to be still the first, and
  * parks it if its key is out.  So each message is judged after all before it,
@@ -33,6 +34,16 @@ first_ready(MqPendingSet *set, const MqHolder *holder, MqOrderKey *key,
 	return offset;
 }
 
+/* Only keys depend on which leases have run out. */
+static void
+lock_group(const MqTaker *taker)
+{
+	if (taker->by_key)
+		(void) mq_group_lock_at(taker->group, taker->now);
+	else
+		LWLockAcquire(&taker->group->lock, LW_EXCLUSIVE);
+}
+
 static bool
 is_claimed_by_another(const MqTaker *taker)
 {
@@ -42,11 +53,17 @@ is_claimed_by_another(const MqTaker *taker)
 }
 
 static int64
+first_unread(const MqTaker *taker)
+{
+	return Max(taker->group->bookmarks[taker->queue].durable.offset,
+			   (int64) pg_atomic_read_u64(taker->min_offset));
+}
+
+static int64
 first_free(const MqTaker *taker, int64 from, int64 *end)
 {
 	MqBookmark *bookmark = &taker->group->bookmarks[taker->queue];
-	int64 start = Max(bookmark->durable.offset,
-					  (int64) pg_atomic_read_u64(taker->min_offset));
+	int64 start = first_unread(taker);
 
 	Assert(LWLockHeldByMeInMode(&taker->group->lock, LW_EXCLUSIVE));
 	start = bookmark->ahead.scan_from = mq_ahead_next_free(&bookmark->ahead,
@@ -66,12 +83,11 @@ mq_take_next_free(const MqTaker *taker, int64 from, int64 *end)
 	do
 	{
 		MqOrderKey key = {.queue = taker->queue};
-		MqPendingSet *set;
+		MqPendingSet *set = &taker->group->pending;
 		int64 ready = PG_INT64_MAX;
 
 		CHECK_FOR_INTERRUPTS();
-		set = mq_group_lock_at(taker->group,
-							   taker->by_key ? taker->now : DT_NOBEGIN);
+		lock_group(taker);
 		offset = is_claimed_by_another(taker) ? MQ_QUEUE_IS_CLAIMED :
 												first_free(taker, from, end);
 		if (taker->by_key)
@@ -141,6 +157,18 @@ park(const MqTaker *taker, MqOrderKey key, int64 offset)
 	return MQ_LOOK_AGAIN;
 }
 
+static bool
+is_next(const MqTaker *taker, int64 offset, bool has_turn)
+{
+	int64 end;
+
+	if (has_turn)
+		return first_free(taker, 0, &end) == offset;
+	return offset >= first_unread(taker) &&
+		   mq_ahead_is_free(&taker->group->bookmarks[taker->queue].ahead,
+							offset);
+}
+
 static MqTaken
 take_locked(const MqTaker *taker, const MqDelivery *delivery,
 			MqChange **change)
@@ -149,12 +177,10 @@ take_locked(const MqTaker *taker, const MqDelivery *delivery,
 	int64 offset = delivery->address.offset;
 	MqOrderKey key = mq_key_of(delivery);
 	bool has_turn = taker->by_key && key.hash != 0;
-	int64 end;
 
 	if (is_claimed_by_another(taker))
 		return MQ_QUEUE_STOPS;
-	if (!taker->is_alone &&
-		first_free(taker, has_turn ? 0 : offset, &end) != offset)
+	if (!taker->is_alone && !is_next(taker, offset, has_turn))
 		return MQ_LOOK_AGAIN;
 	if (has_turn && (mq_key_is_out(&group->pending, taker->holder, key, offset,
 								   taker->now) ||
@@ -184,8 +210,7 @@ mq_take_message(const MqTaker *taker, const MqDelivery *delivery,
 	if (taker->is_alone && !taker->is_leased && !taker->by_key)
 		return MQ_TAKEN;
 	mq_holder_prepare(taker->holder);
-	(void) mq_group_lock_at(taker->group,
-							taker->by_key ? taker->now : DT_NOBEGIN);
+	lock_group(taker);
 	taken = take_locked(taker, delivery, change);
 	LWLockRelease(&taker->group->lock);
 	return taken;

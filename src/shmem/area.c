@@ -43,9 +43,10 @@ typedef struct Budget
 } Budget;
 
 dsa_area *mq_area;
+char *mq_area_base;
+Size mq_area_bytes;
 
 static Budget *budget;
-static Size area_bytes;
 
 uint64
 mq_area_budget(void)
@@ -57,7 +58,7 @@ mq_area_budget(void)
 Size
 mq_area_size(void)
 {
-	if (area_bytes == 0)
+	if (mq_area_bytes == 0)
 	{
 		uint64 bytes = mq_area_budget();
 		struct stat st;
@@ -65,15 +66,10 @@ mq_area_size(void)
 		if (stat(MQ_CHECKPOINT_FILE, &st) == 0)
 			bytes = Max(bytes,
 						IMAGE_FACTOR * Min((uint64) st.st_size, MaxAllocSize));
-		area_bytes = TYPEALIGN(PAGE_BYTES, bytes + bytes / 16 + SLACK_BYTES);
+		mq_area_bytes = TYPEALIGN(PAGE_BYTES,
+								  bytes + bytes / 16 + SLACK_BYTES);
 	}
-	return CACHELINEALIGN(sizeof(Budget)) + area_bytes;
-}
-
-static void *
-area_place(void)
-{
-	return (char *) budget + CACHELINEALIGN(sizeof(Budget));
+	return CACHELINEALIGN(sizeof(Budget)) + mq_area_bytes;
 }
 
 void
@@ -82,12 +78,13 @@ mq_area_start(void *place, bool exists, int tranche)
 	dsa_area *area;
 
 	budget = place;
+	mq_area_base = (char *) place + CACHELINEALIGN(sizeof(Budget));
 	if (exists)
 		return;
 	memset(budget, 0, sizeof(Budget));
 	SpinLockInit(&budget->mutex);
-	area = dsa_create_in_place(area_place(), area_bytes, tranche, NULL);
-	dsa_set_size_limit(area, area_bytes);
+	area = dsa_create_in_place(mq_area_base, mq_area_bytes, tranche, NULL);
+	dsa_set_size_limit(area, mq_area_bytes);
 	dsa_pin(area);
 	dsa_detach(area);
 }
@@ -101,11 +98,11 @@ mq_area_attach(void)
 	if (mq_area)
 		return;
 	caller = MemoryContextSwitchTo(TopMemoryContext);
-	area = dsa_attach_in_place(area_place(), NULL);
+	area = dsa_attach_in_place(mq_area_base, NULL);
 	dsa_pin_mapping(area);
 	MemoryContextSwitchTo(caller);
 	on_shmem_exit(dsa_on_shmem_exit_release_in_place,
-				  PointerGetDatum(area_place()));
+				  PointerGetDatum(mq_area_base));
 	mq_area = area;
 }
 
@@ -266,7 +263,7 @@ allocate_beyond(size_t size)
 	MQ_FAULT("area_overflow");
 	dsa_set_size_limit(mq_area, SIZE_MAX);
 	pointer = dsa_allocate0(mq_area, size);
-	dsa_set_size_limit(mq_area, area_bytes);
+	dsa_set_size_limit(mq_area, mq_area_bytes);
 	error_context_stack = context.previous;
 	return pointer;
 }

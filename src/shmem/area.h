@@ -34,6 +34,10 @@ typedef struct MqBlock
 
 extern dsa_area *mq_area;
 
+/* The part of it that lies in the server's main segment. */
+extern char *mq_area_base;
+extern Size mq_area_bytes;
+
 extern Size mq_area_size(void);
 extern void mq_area_start(void *place, bool exists, int tranche);
 extern void mq_area_attach(void);
@@ -49,11 +53,17 @@ extern void mq_area_unreserve(MqShare share, uint64 bytes);
 extern uint64 mq_area_used(MqShare share);
 extern uint64 mq_area_budget(void);
 
-/* NULL for InvalidDsaPointer. */
+/*
+ * NULL for InvalidDsaPointer.  A pointer into the first segment is an offset,
+ * which spares every step down a tree a call.
+ */
 static inline void *
 mq_area_address(dsa_pointer pointer)
 {
-	return dsa_get_address(mq_area, pointer);
+	if (unlikely(!DsaPointerIsValid(pointer) || pointer >= mq_area_bytes))
+		return dsa_get_address(mq_area, pointer);
+	Assert(mq_area_base + pointer == dsa_get_address(mq_area, pointer));
+	return mq_area_base + pointer;
 }
 
 #endif
