@@ -4,9 +4,10 @@ import contextlib
 import time
 from functools import partial
 
-from harness import wait_until
+from harness import Cluster, wait_until
 
 from ..contestants import MqStore
+from ..job_ceiling import JobWal
 from ..job_queues import JOB_BYTES, KEYS, JobQueue, JobTable, JobTopic, crew
 from ..machine import cpu_seconds
 from ..pgbench import Script
@@ -38,30 +39,41 @@ def only(samples: Samples, *names: str) -> Samples:
     return {name: samples[name] for name in names if name in samples}
 
 
+def rivals(plan: Plan, cluster: Cluster, workers: int) -> dict[str, tuple[JobQueue, int]]:
+    kinds = {"table": partial(JobTable, cluster, "jobs"), "WAL": partial(JobWal, cluster, "ceiling")}
+    return {name: (kinds[name](), workers) for name in plan.rivals(*kinds)}
+
+
+def ceiling(work: str, rates: Samples) -> list[Figure]:
+    if "WAL" not in rates:
+        return []
+    return [Figure(f"The ceiling, a bare WAL write in each commit: {work}", "jobs/s", only(rates, "WAL", "table"))]
+
+
 def jobs(plan: Plan) -> Result:
     """Lease and acknowledge one job at a time, with 64 workers."""
     with server(CONNECTIONS) as cluster:
         entrants: dict[str, tuple[JobQueue, int]] = {"8 queues": (JobTopic(cluster, "eight"), 64),
                                                      "1 queue": (JobTopic(cluster, "one", queues=1), 64),
                                                      "16 workers": (JobTopic(cluster, "fewer"), 16)}
-        entrants |= {name: (JobTable(cluster, "jobs"), 64) for name in plan.rivals("table")}
-        rates, empty = contest(plan, entrants)
+        rates, empty = contest(plan, entrants | rivals(plan, cluster, 64))
     work = f"Lease and ack one job of {JOB_BYTES} B at a time, 64 workers"
     return Result([
-        Figure(f"{work}, 8 queues", "jobs/s", only(rates, "8 queues", "table", "16 workers"),
+        Figure(f"{work}, 8 queues", "jobs/s", only(rates, "8 queues", "table", "16 workers", "WAL"),
                [Target("table", at_least=4), Target("16 workers", at_least=1)]),
         Figure("Empty pulls among those", "%", only(empty, "8 queues"), [Target(at_most=1)]),
-        Figure(f"{work}, 1 queue", "jobs/s", only(rates, "1 queue", "8 queues"), [Target("8 queues", at_least=0.9)])])
+        Figure(f"{work}, 1 queue", "jobs/s", only(rates, "1 queue", "8 queues"), [Target("8 queues", at_least=0.9)]),
+        *ceiling("one job at a time, 64 workers", rates)])
 
 
 def jobs_batch(plan: Plan) -> Result:
     """Lease and acknowledge 100 jobs at a time, with 4 workers."""
     with server() as cluster:
         entrants: dict[str, tuple[JobQueue, int]] = {"mqstore": (JobTopic(cluster, "batches"), 4)}
-        entrants |= {name: (JobTable(cluster, "jobs"), 4) for name in plan.rivals("table")}
-        rates, _ = contest(plan, entrants, batch=100, seconds=0.5)
+        rates, _ = contest(plan, entrants | rivals(plan, cluster, 4), batch=100, seconds=0.5)
     return Result([Figure(f"Lease and ack 100 jobs of {JOB_BYTES} B at a time, 4 workers", "jobs/s", rates,
-                          [Target("table", at_least=6)])])
+                          [Target("table", at_least=6)]),
+                   *ceiling("100 jobs at a time, 4 workers", rates)])
 
 
 def stick_a_key(topic: JobTopic, behind: int) -> float:
