@@ -250,7 +250,8 @@ JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
                            option_value COLLATE "default" AS value
                     FROM pg_catalog.pg_options_to_table(f.ftoptions)) option) o;
 
-CREATE FUNCTION mq_stat_deliveries(topic oid, group_id bigint, ordered boolean)
+CREATE FUNCTION mq_stat_deliveries(topic oid, group_id bigint, ordered boolean,
+                                   ordered_by_key boolean)
 RETURNS TABLE (leased bigint, retrying bigint, dead bigint,
                oldest_due_at timestamptz)
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
@@ -296,7 +297,7 @@ SELECT c.relname::text COLLATE "default" AS topic,
        g.paused IS TRUE AS paused, g.ordered_by_key IS TRUE AS ordered_by_key
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     mq_stat_deliveries(c.oid, g.id, g.ordered) p,
+     mq_stat_deliveries(c.oid, g.id, g.ordered, g.ordered_by_key IS TRUE) p,
      LATERAL (SELECT max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
                      sum(expired_unread)::bigint AS expired_unread
               FROM (SELECT sum(lag)::bigint AS lag,

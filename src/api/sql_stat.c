@@ -206,6 +206,7 @@ stat_pending(FunctionCallInfo fcinfo, bool with_due)
 		return (Datum) 0;
 	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1),
 								with_due && PG_GETARG_BOOL(2),
+								with_due && PG_GETARG_BOOL(3),
 								GetCurrentTimestamp());
 	mq_result_bigint(&result, pending.counts[MQ_LEASED]);
 	mq_result_bigint(&result, pending.counts[MQ_RETRYING]);

@@ -152,6 +152,7 @@ seek_member(MqMember *member, const int64 *targets)
 						bookmark.missed + mq_member_missing(member, q, min));
 	}
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
+	mq_forget_keys(member->subscriber);
 }
 
 /* Without a consumer, all of a broadcast group's are moved. */

@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "storage/proc.h"
+#include "utils/hsearch.h"
 
 #include "backend/hold.h"
 #include "backend/inspect.h"
@@ -323,9 +324,27 @@ mq_pending_reason(const MqPendingInfo *info, TimestampTz now)
 														info->note.reason;
 }
 
-static MqPendingCounts
-count_in_files(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
+/* Whether an earlier delivery of its queue has had its key.  Notes this one. */
+static bool
+is_behind_key(HTAB *keys, const MqDelivery *delivery)
 {
+	uint64 key[] = {delivery->key_hash, delivery->address.queue};
+	bool found = false;
+
+	if (delivery->key_hash != 0 && delivery->key_hash != MQ_KEY_UNKNOWN)
+		(void) hash_search(keys, key, HASH_ENTER, &found);
+	return found;
+}
+
+static MqPendingCounts
+count_in_files(MqTopic *topic, uint64 group, bool ordered, bool by_key,
+			   TimestampTz now)
+{
+	HASHCTL control = {.keysize = 2 * sizeof(uint64),
+					   .entrysize = 2 * sizeof(uint64),
+					   .hcxt = CurrentMemoryContext};
+	HTAB *keys = hash_create("mqstore keys", 64, &control,
+							 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	MqPendingScan *scan = mq_pending_scan_begin(topic, group, false);
 	MqPendingCounts result = {.oldest_due_at = DT_NOEND};
 	MqPendingInfo info;
@@ -337,7 +356,8 @@ count_in_files(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
 
 		result.counts[state]++;
 		if (state == MQ_DEAD ||
-			(ordered && info.delivery.address.queue == last_queue))
+			(ordered && info.delivery.address.queue == last_queue) ||
+			(by_key && is_behind_key(keys, &info.delivery)))
 			continue;
 		last_queue = info.delivery.address.queue;
 		if (info.delivery.due_at <= now)
@@ -345,11 +365,13 @@ count_in_files(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
 									   info.delivery.due_at);
 	}
 	mq_pending_scan_end(scan);
+	hash_destroy(keys);
 	return result;
 }
 
 MqPendingCounts
-mq_inspect_counts(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
+mq_inspect_counts(MqTopic *topic, uint64 group, bool ordered, bool by_key,
+				  TimestampTz now)
 {
 	MqSubscriber *subscriber = NULL;
 	bool is_empty = true;
@@ -360,5 +382,5 @@ mq_inspect_counts(MqTopic *topic, uint64 group, bool ordered, TimestampTz now)
 		return mq_pending_count(subscriber, mq_holder_so_far(), ordered, now);
 	if (is_empty || mq_queue(topic, MQ_PENDING_QUEUE)->messages == 0)
 		return (MqPendingCounts){.oldest_due_at = DT_NOEND};
-	return count_in_files(topic, group, ordered, now);
+	return count_in_files(topic, group, ordered, by_key, now);
 }

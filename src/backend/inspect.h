@@ -26,7 +26,8 @@ extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
 extern bool mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
 						 const MqAddress *address);
 extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
-										 bool ordered, TimestampTz now);
+										 bool ordered, bool by_key,
+										 TimestampTz now);
 
 extern MqPendingScan *mq_pending_scan_begin(MqTopic *topic, uint64 group,
 											bool only_dead);

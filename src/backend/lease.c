@@ -162,8 +162,9 @@ put_back(MqChange *change)
 
 /* Whatever is out behind the message that was just handed back. */
 static void
-put_back_later(MqMember *member, MqAddress failed, bool by_key)
+put_back_later(MqMember *member, MqDelivery failed, bool by_key)
 {
+	int cursor = 0;
 	MqDelivery pulled;
 	MqChange *change;
 
@@ -172,8 +173,8 @@ put_back_later(MqMember *member, MqAddress failed, bool by_key)
 		if (!mq_is_removed(member->topic, &change->delivery.address))
 			put_back(change);
 
-	/* With order by key, those that were pulled are held too. */
-	while (!by_key && mq_pulled_pop_later(member, &failed, &pulled))
+	while (by_key ? mq_pulled_next_unheld(member, &failed, &cursor, &pulled) :
+					mq_pulled_pop_later(member, &failed.address, &pulled))
 		if (!mq_is_removed(member->topic, &pulled.address))
 			put_back(hold_pulled(member, &pulled));
 }
@@ -229,7 +230,6 @@ mq_lease_nack(MqMember *member, const MqGroup *group, const pg_uuid_t *id,
 	hand_back(change, group, nack);
 	if (group->ordered ||
 		(group->ordered_by_key && change->delivery.key_hash != 0))
-		put_back_later(member, change->delivery.address,
-					   group->ordered_by_key);
+		put_back_later(member, change->delivery, group->ordered_by_key);
 	return true;
 }

@@ -25,6 +25,7 @@ typedef struct MqMember
 	int last_drop;			  /* among the moves */
 	bool new_goes_first;	  /* the subscriber's, once we commit */
 	bool has_pulled;
+	bool has_unheld; /* it has pulled with neither a lease nor order by key */
 	const char *label; /* the consumer that its last pull named, or NULL */
 	MqMemberQueue queues[FLEXIBLE_ARRAY_MEMBER];
 } MqMember;

@@ -63,7 +63,10 @@ static void
 deliver(Pull *pull, const MqMessage *message, const MqDelivery *delivery)
 {
 	if (pull->request->lease_us == 0 && !pull->group->broadcast)
+	{
 		mq_pulled_add(pull->member, delivery);
+		pull->member->has_unheld |= !pull->group->ordered_by_key;
+	}
 	pull->bytes += mq_content_bytes(&message->head);
 	pull->body_bytes += message->head.body_length;
 	pull->full = ++pull->messages >= pull->request->max_messages;

@@ -204,6 +204,33 @@ mq_pulled_pop_later(MqMember *member, const MqAddress *address,
 	return false;
 }
 
+/*
+ * The next message behind a failed one with its key that has no hold: order by
+ * key has been turned on since it was pulled.  *cursor begins at 0.
+ */
+bool
+mq_pulled_next_unheld(MqMember *member, const MqDelivery *failed, int *cursor,
+					  MqDelivery *delivery)
+{
+	*cursor = *cursor != 0 ? event_at(*cursor)->old_top :
+							 member->queues[failed->address.queue].last_pulled;
+	for (; member->has_unheld && *cursor != 0;
+		 *cursor = event_at(*cursor)->old_top)
+	{
+		const Event *event = event_at(*cursor);
+
+		CHECK_FOR_INTERRUPTS();
+		if (event->delivery.key_hash == failed->key_hash &&
+			event->delivery.address.offset > failed->address.offset &&
+			is_still_pulled(event, member) && !change_of(event))
+		{
+			*delivery = event->delivery;
+			return true;
+		}
+	}
+	return false;
+}
+
 int
 mq_pulled_count(void)
 {

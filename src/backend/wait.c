@@ -145,7 +145,10 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 	return found;
 }
 
-/* Only the first free stretch is remembered: what is taken may come back. */
+/*
+ * Only the first free stretch is remembered: what is taken may come back.  A
+ * pull reaches a parked message only if no free one before it stops the queue.
+ */
 static bool
 has_new_message(const MqLook *look, MqMember *member, int queue,
 				TimestampTz now)
@@ -153,15 +156,15 @@ has_new_message(const MqLook *look, MqMember *member, int queue,
 	MqBarren *barren = &look->barren[queue];
 	int64 from = mq_member_glance(member, queue);
 	int64 end = PG_INT64_MAX;
+	int64 ready = PG_INT64_MAX;
 
-	/* What a seek or removal has skipped is parked until a pull comes by. */
+	/* What a removal has skipped can still be parked. */
 	if (from >= mq_queue_end(look->topic, queue))
 		return false;
 	if (!mq_member_is_alone(member, queue))
 	{
-		if (mq_has_ready_key(member->subscriber, mq_holder_so_far(), queue,
-							 now))
-			return true;
+		ready = mq_first_ready(member->subscriber, mq_holder_so_far(), queue,
+							   now);
 		from = mq_first_free(member->subscriber, queue, from, &end);
 	}
 	if (from < barren->from || from > barren->to)
@@ -174,7 +177,7 @@ has_new_message(const MqLook *look, MqMember *member, int queue,
 		if (finds_message(look, member, queue, &from, end))
 			return true;
 	}
-	return false;
+	return ready <= from;
 }
 
 static bool

@@ -40,7 +40,7 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->tree = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
-	pg_atomic_init_u32(&all->has_dropped, 0);
+	pg_atomic_init_u32(&all->wants_sweep, 0);
 }
 
 size_t
@@ -321,6 +321,18 @@ configure(MqSubscriber *group, const MqOp *op, const char *name,
 	strlcpy(group->durable.group_name, name, NAMEDATALEN);
 }
 
+/* Whether a truncation, say, has taken all that it had parked.  Needs the lock. */
+static bool
+has_parked_in_vain(const MqSubscriber *subscriber)
+{
+	if (mq_parked_is_empty(&subscriber->pending.parked))
+		return false;
+	for (int q = 0; q < subscriber->queues; q++)
+		if (!mq_ahead_is_empty(&subscriber->bookmarks[q].ahead))
+			return false;
+	return true;
+}
+
 static void
 apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
 			 uint64 version)
@@ -336,6 +348,8 @@ apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
 		drop(subscriber, version);
 	else if (op->queue >= 0 && op->queue < all->queues)
 		move(subscriber, op, version);
+	if (op->kind != MQ_OP_PASS && has_parked_in_vain(subscriber))
+		pg_atomic_write_u32(&all->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);
 	LWLockRelease(&all->lock);
 }
@@ -351,11 +365,12 @@ mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
 	else
 		apply_to_one(all, op, name, version);
 	if (op->kind == MQ_OP_DROP_GROUP || op->kind == MQ_OP_DROP_CONSUMER)
-		pg_atomic_write_u32(&all->has_dropped, 1);
+		pg_atomic_write_u32(&all->wants_sweep, 1);
 }
 
 typedef struct Excusing
 {
+	MqSubscribers *all;
 	int queue;
 	int64 end;
 	MqExcuser excuser;
@@ -377,6 +392,8 @@ excuse_one(void *item, void *argument)
 					  bookmark->offset +
 						  excusing->excuser(bookmark->offset,
 											excusing->argument));
+	if (has_parked_in_vain(subscriber))
+		pg_atomic_write_u32(&excusing->all->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);
 }
 
@@ -387,7 +404,7 @@ mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
 {
 	LWLockAcquire(&all->lock, LW_SHARED);
 	mq_tree_visit(all->tree, &by_name, NULL, NULL, excuse_one,
-				  &(Excusing){queue, end, excuser, argument});
+				  &(Excusing){all, queue, end, excuser, argument});
 	LWLockRelease(&all->lock);
 }
 
@@ -585,7 +602,20 @@ collect_dropped(void *item, void *list)
 		*(List **) list = lappend(*(List **) list, subscriber);
 }
 
-/* Free some of the dropped ones that nothing can name any more. */
+static void
+free_parked_in_vain(void *item, void *all)
+{
+	MqSubscriber *subscriber = item;
+	int budget = FREED_PER_SWEEP;
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	if (has_parked_in_vain(subscriber) &&
+		!mq_parked_free(&subscriber->pending.parked, &budget))
+		pg_atomic_write_u32(&((MqSubscribers *) all)->wants_sweep, 1);
+	LWLockRelease(&subscriber->lock);
+}
+
+/* Free some of the dropped ones that nothing can name, and of what is parked in vain. */
 void
 mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 {
@@ -593,11 +623,12 @@ mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 	List *dropped = NIL;
 	ListCell *cell;
 
-	if (pg_atomic_read_u32(&all->has_dropped) == 0)
+	if (pg_atomic_read_u32(&all->wants_sweep) == 0)
 		return;
 	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
 	mq_tree_visit(all->tree, &by_name, NULL, NULL, collect_dropped, &dropped);
-	pg_atomic_write_u32(&all->has_dropped, 0);
+	pg_atomic_write_u32(&all->wants_sweep, 0);
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, free_parked_in_vain, all);
 	foreach(cell, dropped)
 	{
 		MqSubscriber *subscriber = lfirst(cell);
@@ -605,7 +636,7 @@ mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 		if (pg_atomic_read_u32(&subscriber->pins) > 0 ||
 			subscriber->durable.version >= decided ||
 			subscriber->pending.total > 0 || budget-- <= 0)
-			pg_atomic_write_u32(&all->has_dropped, 1);
+			pg_atomic_write_u32(&all->wants_sweep, 1);
 		else
 		{
 			mq_tree_remove(&all->tree, &by_name, subscriber);

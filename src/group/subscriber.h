@@ -45,7 +45,7 @@ typedef struct MqSubscribers
 	MqTree tree; /* by group, then consumer */
 	uint32 topic;
 	int32 queues;
-	pg_atomic_uint32 has_dropped;
+	pg_atomic_uint32 wants_sweep;
 } MqSubscribers;
 
 /* The first offset of a queue that a keep_unread group has yet to read. */

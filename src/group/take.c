@@ -226,19 +226,19 @@ mq_first_free(MqSubscriber *group, int queue, int64 from, int64 *end)
 	return from;
 }
 
-/* Likewise: whether a parked message of a queue could be taken. */
-bool
-mq_has_ready_key(MqSubscriber *group, const MqHolder *holder, int queue,
-				 TimestampTz now)
+/* Likewise: a queue's first parked offset whose key is free, or PG_INT64_MAX. */
+int64
+mq_first_ready(MqSubscriber *group, const MqHolder *holder, int queue,
+			   TimestampTz now)
 {
 	MqOrderKey key = {.queue = queue};
 	int64 offset;
 
 	if (mq_parked_is_empty(&group->pending.parked))
-		return false;
+		return PG_INT64_MAX;
 	offset = first_ready(mq_group_lock_at(group, now), holder, &key, now);
 	LWLockRelease(&group->lock);
-	return offset != PG_INT64_MAX;
+	return offset;
 }
 
 /* Likewise: whether a free message has to wait for its key, yet cannot be parked. */
@@ -258,8 +258,8 @@ mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
 }
 
 /*
- * The group is not, or no longer, ordered by key: nothing waits for one.  This
- * can be cancelled, and the order come back.  So the offsets are set free
+ * Forget what waits for a key, after a seek or without order by key.  This can
+ * be cancelled or rolled back.  So the offsets are set free
  * first: the keys that are left only have messages parked in vain.
  */
 void

@@ -37,8 +37,8 @@ extern MqTaken mq_take_message(const MqTaker *taker,
 
 extern int64 mq_first_free(MqSubscriber *group, int queue, int64 from,
 						   int64 *end);
-extern bool mq_has_ready_key(MqSubscriber *group, const MqHolder *holder,
-							 int queue, TimestampTz now);
+extern int64 mq_first_ready(MqSubscriber *group, const MqHolder *holder,
+							int queue, TimestampTz now);
 extern bool mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
 						   const MqMessage *message, bool is_alone,
 						   TimestampTz now);

@@ -56,6 +56,32 @@ def test_a_nack_puts_back_what_was_pulled_behind_a_new_dead_letter(group):
     assert attempts(group.pull()) == [("a1", 2), ("a3", 2)]
 
 
+def test_a_nack_puts_back_what_was_pulled_before_the_order_was_turned_on(group):
+    group.alter("ordered_by_key", False)
+    ids = send(group, "a1", "a2", "b1", "a3", "a4", "a5")
+    with group.db.transaction():
+        assert len(group.pull(5)) == 5
+        group.alter("ordered_by_key", True)
+        assert group.take() == ["a5"]
+        with group.db.transaction(force_rollback=True):
+            group.nack(ids["a1"], delay="0")
+        group.nack(ids["a2"], delay="0")
+    assert attempts(group.pull()) == [("a2", 2), ("a3", 2), ("a4", 2), ("a5", 2)]
+
+
+def test_a_retry_behind_its_key_is_not_due_on_a_standby(cluster):
+    group = Group(cluster.connect()).create()
+    group.alter("ordered_by_key", True)
+    replica = Group(cluster.standby().connect())
+    ids = send(group, "a1", "a2", "b1")
+    group.pull(3, LONG)
+    group.nack(ids["a1"], delay=LONG)
+    wait_until(lambda: replica.summary().retrying == 2, "the standby to learn of the retries")
+    assert replica.summary().oldest_due_age is None
+    group.nack(ids["b1"], delay="0")
+    wait_until(lambda: replica.summary().oldest_due_age, "the standby to show the retry that is due")
+
+
 def test_a_retry_blocks_its_key_until_it_is_dead(group):
     ids = send(group, "a1", "a2")
     group.pull(2, LONG)
@@ -178,6 +204,40 @@ def test_a_wait_sleeps_once_what_waited_for_its_key_is_skipped(group, skip):
     assert group.take() == [] and not group.wait(BRIEF)
     send(group, "a3")
     assert group.wait() and group.take() == ["a3"]
+
+
+@pytest.mark.parametrize("skip", ["SELECT mq_seek('t', 'g', start => 'latest')", "TRUNCATE mq.t"])
+def test_skipping_what_waited_for_its_key_frees_its_memory(cluster, skip):
+    group = Group(cluster.connect()).create(queues=2)
+    group.alter("ordered_by_key", True)
+    send(group, *(f"{key}{turn}" for turn in range(2) for key in "abcdefgh"))
+    leases = [group.pull(1, LONG)[0] for _ in range(8)]
+    assert group.take() == []
+    group.db.execute(skip)
+    for lease in leases:
+        group.ack(lease.id)
+    wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0, "the memory to be freed")
+
+
+def test_a_wait_sleeps_while_a_free_key_is_behind_a_message_that_cannot_be_parked(make_cluster):
+    cluster = make_cluster({"mqstore.shared_memory": "1MB"}, tiny=False)
+    group = Group(cluster.connect()).create()
+    group.alter("ordered_by_key", True)
+    ids = send(group, "a1", "a2", "b1", "b2")
+    group.nack(group.pull(1, LONG)[0].id, dead=True)
+    peer = Group(cluster.connect())
+    with peer.undone():
+        assert peer.take(1, LONG) == ["a2"]
+        assert group.take(1, LONG) == ["b1"] and group.take() == []
+    group.redrive(ids["a1"])
+    assert group.take(1, LONG) == ["a1"]
+    filler = Group(cluster.connect(), topic="filler").create()
+    filler.send(*["x"] * 6000)
+    filler.pull(6000, LONG)
+    group.ack(ids["b1"])
+    assert group.take() == [] and not group.wait(BRIEF)
+    group.ack(ids["a1"])
+    assert group.wait() and group.take() == ["a2", "b2"]
 
 
 def test_a_cancelled_pull_loses_nothing_while_the_order_is_briefly_off(make_cluster):
