@@ -6,6 +6,10 @@
  * empty it starts again at its first byte, so that the same few pages stay in
  * every process's page table and cache.  Positions, queue offsets, store times
  * and WAL order are all given under one lock, so they always agree.
+ *
+ * Under wal_compression a chunk is compressed before that lock is taken.  The
+ * result is logged if all of the chunk then finds a place; if only a part does,
+ * that part is logged plain.  The ring always gets plain records.
  */
 #include "postgres.h"
 
@@ -20,10 +24,12 @@
 #include "log/rmgr.h"
 #include "log/topic.h"
 #include "store/commitlog.h"
+#include "store/format.h"
+#include "store/packed_append.h"
 #include "yield.h"
 
-/* A chunk ends with the record that reaches this size. */
-#define CHUNK_BYTES ((size_t) 256 * 1024)
+/* A smaller chunk has too little that repeats. */
+#define MIN_PACKED_BYTES 2048
 
 /* With less in the ring, the worker is left to its next round. */
 #define WAKE_BYTES ((uint64) 1024 * 1024)
@@ -54,7 +60,8 @@ typedef struct Chunk
 	bool space_is_ample;
 	bool is_the_workers;
 	TimestampTz now;
-	MqTopic *topic; /* of the last queued record */
+	MqTopic *topic;			/* of the last queued record */
+	MqPackedAppend *packed; /* or NULL */
 	MqStall stall;
 } Chunk;
 
@@ -152,6 +159,24 @@ place(Chunk *chunk, MqRecord *record)
 	return true;
 }
 
+static void
+insert_wal(MqPackedAppend *packed, char *data, size_t length)
+{
+	XLogBeginInsert();
+	if (packed && packed->raw_size == length)
+	{
+		Assert(mq_shared->format == MQ_FORMAT_VERSION);
+		mq_packed_append_complete(packed, data);
+		XLogRegisterData((char *) packed, mq_packed_append_size(packed));
+		(void) XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_PACKED);
+	}
+	else
+	{
+		XLogRegisterData(data, length);
+		(void) XLogInsert(MQ_RMGR_ID, MQ_WAL_APPEND);
+	}
+}
+
 /*
  * Needs the append lock and a critical section: the WAL and the ring must both
  * get the records that have been given a place.
@@ -167,9 +192,7 @@ log_chunk(Chunk *chunk, char *data, size_t length)
 	Assert(((MqRecord *) data)->position == mq_get(&mq_shared->reserved));
 	Assert(chunk->position <= mq_get(&mq_shared->allocated));
 	Assert(chunk->position <= mq_get(&mq_shared->applied) + MQ_RING_BYTES);
-	XLogBeginInsert();
-	XLogRegisterData(data, length);
-	(void) XLogInsert(MQ_RMGR_ID, MQ_WAL_APPEND);
+	insert_wal(chunk->packed, data, length);
 	MQ_FAULT("append_after_wal");
 
 	memcpy(mq_ring + index, data, first_part);
@@ -185,7 +208,7 @@ fill_chunk(Chunk *chunk, char *data, size_t length)
 	uint64 file_end = mq_commitlog_file_end(chunk->position);
 	size_t taken = 0;
 
-	while (taken < Min(length, CHUNK_BYTES))
+	while (taken < Min(length, MQ_CHUNK_BYTES))
 	{
 		MqRecord *record = (MqRecord *) (data + taken);
 
@@ -226,6 +249,33 @@ want_entries(char *data, size_t length)
 	}
 }
 
+/* Not pglz, which would take many times as long as all the rest of a send. */
+static MqPacking
+wal_packing(void)
+{
+	return wal_compression == WAL_COMPRESSION_LZ4  ? MQ_PACKED_LZ4 :
+		   wal_compression == WAL_COMPRESSION_ZSTD ? MQ_PACKED_ZSTD :
+													 MQ_PACKED_NOT;
+}
+
+/* The first chunk of the records, compressed; or NULL.  Cannot fail. */
+static MqPackedAppend *
+pack_chunk(char *data, size_t length)
+{
+	MqPackedAppend *packed;
+	size_t size = 0;
+
+	if (length < MIN_PACKED_BYTES || wal_packing() == MQ_PACKED_NOT)
+		return NULL;
+	while (size < Min(length, MQ_CHUNK_BYTES))
+		size += MQ_ALIGN(((MqRecord *) (data + size))->size);
+	packed = palloc_extended(size, MCXT_ALLOC_NO_OOM);
+	if (!packed || mq_packed_append_begin(packed, wal_packing(), data, size))
+		return packed;
+	pfree(packed);
+	return NULL;
+}
+
 /*
  * Append one chunk of the records, completing their headers in place, and
  * return its length.  Never waits: the caller deals with a stall, and goes on
@@ -234,7 +284,9 @@ want_entries(char *data, size_t length)
 size_t
 mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 {
+	MqPackedAppend *packed = pack_chunk(data, length);
 	Chunk chunk = {.now = GetCurrentTimestamp(),
+				   .packed = packed,
 				   .is_the_workers = priority == MQ_FOR_WORKER,
 				   .wanted = priority == MQ_FOR_WORKER ?
 								 &mq_shared->wanted_by_worker :
@@ -271,6 +323,8 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	}
 	LWLockRelease(&mq_shared->append_lock);
 
+	if (packed)
+		pfree(packed);
 	if (chunk.stall == MQ_STALL_ROOM)
 		want_entries(data + taken, length - taken);
 	if (chunk.position >= applied + WAKE_BYTES)
@@ -310,11 +364,16 @@ drain_wrapped(uint64 position)
 
 	memcpy(copy, mq_ring + index, first_part);
 	memcpy(copy + first_part, mq_ring, length - first_part);
+	mq_record_seal((MqRecord *) copy);
 	mq_apply(copy, length, XactLastRecEnd);
 	pfree(copy);
 }
 
-/* Apply the longest run of records that lie together in ring and file. */
+/*
+ * Apply the longest run of records that lie together in ring and file.  Sealing
+ * each as it is found reads the run straight through, and leaves it in the
+ * processor's cache for all that follows.
+ */
 static void
 drain_run(uint64 position, uint64 end)
 {
@@ -323,12 +382,13 @@ drain_run(uint64 position, uint64 end)
 	size_t length = 0;
 
 	end = Min(end, mq_commitlog_file_end(position));
-	while (position + length < end && length < Min(available, CHUNK_BYTES))
+	while (position + length < end && length < Min(available, MQ_CHUNK_BYTES))
 	{
-		const MqRecord *record = (const MqRecord *) (run + length);
+		MqRecord *record = (MqRecord *) (run + length);
 
 		if (length + record->size > available)
 			break;
+		mq_record_seal(record);
 		length += MQ_ALIGN(record->size);
 		if (mq_commitlog_after(record) != position + length)
 			break;

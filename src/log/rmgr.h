@@ -22,4 +22,7 @@
 #define MQ_WAL_EXPIRE 0x40	/* a queue's new first offset */
 #define MQ_WAL_ERASE 0x50	/* positions of records to overwrite */
 
+/* So has this: an APPEND as an MqPackedAppend. */
+#define MQ_WAL_PACKED 0x80
+
 #endif

@@ -33,6 +33,7 @@
 #include "log/wal.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
+#include "store/packed_append.h"
 
 static MemoryContext redo_context;
 static bool replaying;		/* a MARK has given us the state */
@@ -174,6 +175,25 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	unsynced = lsn;
 }
 
+/* Without the library this stops recovery, before anything is changed. */
+static void
+redo_packed(const MqPackedAppend *append, size_t size, XLogRecPtr lsn)
+{
+	char *data = NULL;
+
+	if (!replaying)
+		return;
+	if (mq_packed_append_is_sound(append, size))
+		data = palloc(append->raw_size);
+	if (data && append->packing >= MQ_PACKINGS)
+		stop_for_upgrade(
+			"an APPEND is compressed in a way that it does not know");
+	if (data && mq_packed_append_unpack(append, data))
+		redo_append(data, append->raw_size, lsn);
+	else
+		give_up("an APPEND record in the WAL cannot be unpacked");
+}
+
 static void
 redo_upkeep(uint8 info, const char *data, size_t length, XLogRecPtr lsn)
 {
@@ -212,6 +232,10 @@ redo(XLogReaderState *record)
 	{
 		case MQ_WAL_APPEND:
 			redo_append(data, length, record->EndRecPtr);
+			break;
+		case MQ_WAL_PACKED:
+			redo_packed((const MqPackedAppend *) data, length,
+						record->EndRecPtr);
 			break;
 		case MQ_WAL_MARK:
 			redo_mark((const MqImage *) data, length, record->EndRecPtr);
@@ -284,6 +308,14 @@ redo_with_checkpoints(XLogReaderState *record)
 }
 
 static void
+describe_packed(StringInfo out, const MqPackedAppend *append)
+{
+	appendStringInfo(out, "position %llu, %u bytes, packing %u",
+					 (unsigned long long) append->position, append->raw_size,
+					 append->packing);
+}
+
+static void
 describe(StringInfo out, XLogReaderState *record)
 {
 	uint8 info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
@@ -295,6 +327,8 @@ describe(StringInfo out, XLogReaderState *record)
 						 (unsigned long long) ((const MqRecord *) data)
 							 ->position,
 						 length);
+	else if (info == MQ_WAL_PACKED && length >= sizeof(MqPackedAppend))
+		describe_packed(out, (const MqPackedAppend *) data);
 	else if (info == MQ_WAL_MARK && length >= sizeof(MqImage))
 		appendStringInfo(out, "position %llu, %u topics",
 						 (unsigned long long) ((const MqImage *) data)
@@ -309,6 +343,8 @@ identify(uint8 info)
 	{
 		case MQ_WAL_APPEND:
 			return "APPEND";
+		case MQ_WAL_PACKED:
+			return "PACKED";
 		case MQ_WAL_MARK:
 			return "MARK";
 		case MQ_WAL_FILE:

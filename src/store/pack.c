@@ -1,6 +1,6 @@
 /*
  * pack.c
- *	  Compressing the archive's blocks, with what the server was built with.
+ *	  Compressing blocks and WAL records, with what the server was built with.
  */
 #include "postgres.h"
 
@@ -13,32 +13,29 @@
 
 #include "store/pack.h"
 
+#if defined(USE_ZSTD)
+#define BEST_PACKING MQ_PACKED_ZSTD
+#elif defined(USE_LZ4)
+#define BEST_PACKING MQ_PACKED_LZ4
+#else
+#define BEST_PACKING MQ_PACKED_NOT
+#endif
+
 #ifdef USE_ZSTD
 
-#define BEST_PACKING MQ_PACKED_ZSTD
 #define ZSTD_LEVEL 1
 
-static void *
-require_context(void *context)
-{
-	if (!context)
-		ereport(ERROR,
-				(errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"),
-				 errdetail("Could not create a zstd context.")));
-	return context;
-}
-
-/* The size of the result, or 0 if it would be no smaller. */
 static uint32
-compress(const char *raw, uint32 raw_size, char *packed)
+pack_zstd(const char *raw, uint32 raw_size, char *packed, uint32 room)
 {
 	static ZSTD_CCtx *context;
 	size_t size;
 
 	if (!context)
-		context = require_context(ZSTD_createCCtx());
-	size = ZSTD_compressCCtx(context, packed, raw_size - 1, raw, raw_size,
-							 ZSTD_LEVEL);
+		context = ZSTD_createCCtx();
+	if (!context)
+		return 0;
+	size = ZSTD_compressCCtx(context, packed, room, raw, raw_size, ZSTD_LEVEL);
 	return ZSTD_isError(size) ? 0 : size;
 }
 
@@ -48,29 +45,43 @@ unpack_zstd(const char *packed, uint32 packed_size, char *raw, uint32 raw_size)
 	static ZSTD_DCtx *context;
 
 	if (!context)
-		context = require_context(ZSTD_createDCtx());
+		context = ZSTD_createDCtx();
+	if (!context)
+		ereport(ERROR,
+				(errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"),
+				 errdetail("Could not create a zstd context.")));
 	return ZSTD_decompressDCtx(context, raw, raw_size, packed, packed_size) ==
 		   raw_size;
 }
 
-#elif defined(USE_LZ4)
-
-#define BEST_PACKING MQ_PACKED_LZ4
-#define compress(raw, raw_size, packed) \
-	LZ4_compress_default(raw, packed, raw_size, (raw_size) -1)
-
-#else
-
-#define BEST_PACKING MQ_PACKED_NOT
-#define compress(raw, raw_size, packed) 0
-
 #endif
+
+/* The size of the result; 0 for want of room, of memory or of the library. */
+uint32
+mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
+			   char *packed, uint32 room)
+{
+	switch (packing)
+	{
+#ifdef USE_LZ4
+		case MQ_PACKED_LZ4:
+			return LZ4_compress_default(raw, packed, raw_size, room);
+#endif
+#ifdef USE_ZSTD
+		case MQ_PACKED_ZSTD:
+			return pack_zstd(raw, raw_size, packed, room);
+#endif
+		default:
+			return 0;
+	}
+}
 
 /* "packed" has room for raw_size bytes. */
 MqPacking
 mq_pack(const char *raw, uint32 raw_size, char *packed, uint32 *packed_size)
 {
-	*packed_size = compress(raw, raw_size, packed);
+	*packed_size = mq_pack_within(BEST_PACKING, raw, raw_size, packed,
+								  raw_size - 1);
 	if (*packed_size > 0)
 		return BEST_PACKING;
 	memcpy(packed, raw, raw_size);

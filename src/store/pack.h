@@ -1,6 +1,6 @@
 /*
  * pack.h
- *	  Compressing the archive's blocks, with what the server was built with.
+ *	  Compressing blocks and WAL records, with what the server was built with.
  */
 #ifndef MQ_PACK_H
 #define MQ_PACK_H
@@ -10,9 +10,12 @@ typedef enum MqPacking
 {
 	MQ_PACKED_NOT,
 	MQ_PACKED_LZ4,
-	MQ_PACKED_ZSTD
+	MQ_PACKED_ZSTD,
+	MQ_PACKINGS
 } MqPacking;
 
+extern uint32 mq_pack_within(MqPacking packing, const char *raw,
+							 uint32 raw_size, char *packed, uint32 room);
 extern MqPacking mq_pack(const char *raw, uint32 raw_size, char *packed,
 						 uint32 *packed_size);
 extern bool mq_unpack(MqPacking packing, const char *packed,

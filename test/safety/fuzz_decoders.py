@@ -1,4 +1,4 @@
-"""Runs libFuzzer on the record, checkpoint and segment decoders, starting from the files of a real store."""
+"""Runs libFuzzer on the record, checkpoint, segment and WAL decoders, starting from the files of a real store."""
 
 import argparse
 import os
@@ -17,7 +17,8 @@ from mixed_load import MixedLoad
 DRIVERS = Path(__file__).parent / "fuzz"
 WORK = CHECKOUT / "build/fuzz"
 SOURCES = {"record": ["record", "op"], "image": ["image", "format"],
-           "segment": ["segment", "pack", "record", "op", "layout"]}
+           "segment": ["segment", "pack", "record", "op", "layout"],
+           "append": ["packed_append", "pack", "record", "op"]}
 MAX_INPUT_BYTES = 4096
 RECORD_HEADER_BYTES = 48
 
@@ -53,7 +54,10 @@ def real_inputs() -> dict[str, list[bytes]]:
         with MixedLoad(cluster.start()).create() as load:
             load.wait_for_progress(50)
         cluster.stop()
-        return {"record": list(records(files(cluster, "commitlog")[0].read_bytes())),
+        log = list(records(files(cluster, "commitlog")[0].read_bytes()))
+        padded = [record + bytes(-len(record) % 8) for record in log]
+        return {"record": log,
+                "append": [b"".join(padded[at:at + 4]) for at in range(0, len(log), 4)],
                 "image": [(cluster.store / "checkpoint").read_bytes(), *released_checkpoints()],
                 "segment": list(real_segments())}
 

@@ -26,6 +26,7 @@ FAULTS_PER_LOAD = 12
 
 BUSY = """SELECT pid FROM pg_stat_activity
           WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()"""
+COMPRESSIONS = "SELECT unnest(array_remove(enumvals, 'on')) FROM pg_settings WHERE name = 'wal_compression'"
 LOCKED = "SELECT EXISTS (SELECT FROM pg_locks WHERE mode = 'AccessExclusiveLock')"
 
 
@@ -49,6 +50,7 @@ class Pair:
         for template in TEMPLATES:
             self.primary.execute(f"ALTER DATABASE {template} IS_TEMPLATE false")
             self.primary.execute(f"DROP DATABASE {template}")
+        self.compressions = self.primary.column(COMPRESSIONS)
         self.sync_disk(self.primary)
         self.make_standby()
         self.load = self._new_load()
@@ -98,6 +100,7 @@ class Pair:
         checkpoints = self.random.choice([[], [], [self.primary], [self.primary, self.standby]])
         tolerated = self.load.tolerate
         self.load.change_shift()
+        self.primary.configure({"wal_compression": self.random.choice(self.compressions)})
         with self.load:
             if self.random.random() < 0.3:
                 self.shorten_retention()
