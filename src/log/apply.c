@@ -12,6 +12,7 @@
 
 #include "fault.h"
 #include "log/apply.h"
+#include "log/digest.h"
 #include "log/discard.h"
 #include "log/removal_set.h"
 #include "log/times.h"
@@ -32,6 +33,7 @@ void
 mq_apply_restart(void)
 {
 	done = 0;
+	mq_digest_forget();
 }
 
 /* By how many entries a queue of some length grows at a time. */
@@ -211,8 +213,8 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 }
 
 /*
- * Apply records that begin at "applied" and lie within one file.  Once the
- * WAL is flushed to lsn, all among them that make holes are durable.
+ * Apply sealed records that begin at "applied" and lie within one file.  Once
+ * the WAL is flushed to lsn, all among them that make holes are durable.
  *
  * For the writer, which holds no topic's lock.  A crash may leave any part of
  * them in the files: redo writes them again, or the tail is cut off.
@@ -239,6 +241,7 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 			mq_usage_add(&usage->live, record->size);
 		done = mq_commitlog_after(record);
 	}
+	mq_digest_add(data, length);
 
 	/* Senders may overwrite the ring as soon as they see this. */
 	pg_memory_barrier();

@@ -5,12 +5,15 @@
  * The index follows the commitlog at its own pace, and readers search what it
  * has not reached.  So nothing about it is logged, a full disk only makes it
  * lag, and repairing it means cutting it back and letting it catch up.
+ *
+ * While it keeps up, its keys come from the digest and it reads no record.
  */
 #include "postgres.h"
 
 #include "access/xlog.h"
 
 #include "fault.h"
+#include "log/digest.h"
 #include "log/indexer.h"
 #include "log/shared.h"
 #include "store/commitlog.h"
@@ -208,6 +211,39 @@ add_keys(const MqIndexKey *keys, int count, uint64 position)
 	mq_publish(&mq_shared->indexed, position);
 }
 
+static uint64
+first_unindexed(void)
+{
+	return Max(mq_get(&mq_shared->indexed), mq_get(&mq_shared->log_start));
+}
+
+/* Add the digest's keys if they come next, and need no new file. */
+static void
+add_digest(void)
+{
+	MqKeyDigest digest = mq_digest_take_keys();
+	const MqIndexKey *keys = digest.keys;
+	uint32 at = 0;
+
+	if (!indexer.is_open || !indexer.current.name ||
+		digest.from == digest.to || digest.from != first_unindexed() ||
+		indexer.current.header.count + digest.count >
+			mq_geometry->index_entries)
+		return;
+	Assert(digest.to <= mq_get(&mq_shared->applied));
+	do
+	{
+		uint32 end = Min(at + BATCH_KEYS, digest.count);
+
+		while (end < digest.count &&
+			   keys[end].position == keys[end - 1].position)
+			end++;
+		add_keys(keys + at, end - at,
+				 end < digest.count ? keys[end].position : digest.to);
+		at = end;
+	} while (at < digest.count);
+}
+
 /*
  * Index about so many bytes of the commitlog; true if that was all.  What can
  * be made out of a damaged record is indexed, so that a lookup reports it.
@@ -215,8 +251,7 @@ add_keys(const MqIndexKey *keys, int count, uint64 position)
 static bool
 catch_up(uint64 max_bytes)
 {
-	uint64 from = Max(mq_get(&mq_shared->indexed),
-					  mq_get(&mq_shared->log_start));
+	uint64 from = first_unindexed();
 	MqIndexKey keys[BATCH_KEYS + MQ_MAX_INDEX_KEYS];
 	int count = 0;
 	MqLogScan scan;
@@ -273,6 +308,7 @@ mq_indexer_catch_up(uint64 max_bytes)
 	indexer.is_busy = true;
 	PG_TRY();
 	{
+		add_digest();
 		caught_up = catch_up(max_bytes);
 	}
 	PG_CATCH();

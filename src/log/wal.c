@@ -168,6 +168,8 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 		give_up("an APPEND record in the WAL does not continue it");
 		return;
 	}
+	mq_foreach_record(record, data, length)
+		mq_record_seal(record);
 	mq_apply(data, length, lsn);
 	mq_shared->last_stored_at = ((MqRecord *) data)->stored_at;
 	update_index(false);

@@ -124,7 +124,7 @@ mq_commitlog_read_ahead(uint64 position, uint64 end)
 	mq_file_queue_each(&files, from, asked_to, mq_file_read_ahead);
 }
 
-/* Checksum and write whole records, all within one file. */
+/* Write whole, sealed records, all within one file. */
 void
 mq_commitlog_write(char *data, size_t length)
 {
@@ -135,7 +135,7 @@ mq_commitlog_write(char *data, size_t length)
 
 	Assert(offset + length <= files.file_size);
 	mq_foreach_record(record, data, length)
-		mq_record_seal(record);
+		Assert(!mq_record_problem(record));
 	mq_file_write(file, offset, data, length);
 }
 

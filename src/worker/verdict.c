@@ -13,6 +13,7 @@
 
 #include "fault.h"
 #include "group/offset_bits.h"
+#include "log/digest.h"
 #include "log/queue.h"
 #include "log/ring.h"
 #include "log/topic.h"
@@ -136,6 +137,37 @@ report_running(uint64 xid)
 	previous = xid;
 }
 
+/* Step over a run that needs nothing said of it, without reading it. */
+static bool
+skip_run(MqLogScan *scan, MqJudge *judge)
+{
+	MqRun run;
+
+	if (!mq_digest_run_at(scan->position, &run) ||
+		(run.xid != 0 && mq_fate_of_xid(judge, run.xid) != MQ_COMMITTED))
+		return false;
+	scan->position = Min(run.to, scan->end);
+	return true;
+}
+
+/* Step over one record, or over damage.  False if its transaction is running. */
+static bool
+judge_record(Verdict *verdict, MqLogScan *scan, MqJudge *judge)
+{
+	(void) mq_log_scan_next(scan);
+	if (scan->damaged)
+		mq_damage_report(WARNING, &scan->damage);
+	else if (!(scan->record->flags & MQ_SETTLED))
+	{
+		MqFate fate = mq_fate_of_xid(judge, scan->record->xid);
+
+		if (fate == MQ_RUNNING)
+			return false;
+		add_effects(verdict, scan->record, fate);
+	}
+	return true;
+}
+
 /*
  * True if it stopped at the end or at a running transaction.  A yield may
  * renew the judge's snapshot, which only lets more transactions end.
@@ -148,20 +180,12 @@ collect(Verdict *verdict)
 
 	mq_log_scan_begin(&scan, verdict->head.from, mq_get(&mq_shared->applied));
 	scan.trusted = mq_get(&mq_shared->trusted);
-	for (int count = 0; mq_log_scan_next(&scan); count++)
+	for (int count = 0; scan.position < scan.end; count++)
 	{
-		if (scan.damaged)
-			mq_damage_report(WARNING, &scan.damage);
-		else if (!(scan.record->flags & MQ_SETTLED))
+		if (!skip_run(&scan, &judge) && !judge_record(verdict, &scan, &judge))
 		{
-			MqFate fate = mq_fate_of_xid(&judge, scan.record->xid);
-
-			if (fate == MQ_RUNNING)
-			{
-				report_running(scan.record->xid);
-				return true;
-			}
-			add_effects(verdict, scan.record, fate);
+			report_running(scan.record->xid);
+			return true;
 		}
 		verdict->head.to = scan.position;
 		if (++verdict->work > WORK_PER_SLICE ||
