@@ -8,7 +8,7 @@ from typing import Callable
 from harness import released
 
 from ..event_store import EventStore, event_store
-from ..machine import GB, MB, peak_during, private_bytes
+from ..machine import GB, MB, peak_during, private_bytes, touch_free_memory
 from ..results import Figure, Result, Target
 from ..rounds import Plan, expect, interleave, percentile, progress, race
 from ..server import settle
@@ -76,6 +76,7 @@ def busy_turn(store: EventStore, begin: Callable[[EventStore], Callable[[], int]
     template = UPDATE.format(keys=backlog // 10)
     store.send(LARGE, backlog // LARGE.batch, template)
     settle(store.cluster)
+    touch_free_memory(backlog // LARGE.batch * LARGE.footprint, patiently=True)
     work_done = begin(store)
     before = work_done()
     while begin is not begin_nothing and work_done() == before:

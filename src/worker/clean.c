@@ -82,6 +82,13 @@ mq_clean_is_behind(void)
 		   mq_get(&mq_shared->log_start) + BACKLOG_STEPS * STEP_BYTES;
 }
 
+/* A rest would only leave more of the commitlog for the next slice to write. */
+bool
+mq_clean_is_writing_back(void)
+{
+	return cleaning.is_running && cleaning.phase == MARK;
+}
+
 /* The end of the files that have the most to gain from going early. */
 static uint64
 end_of_dead_files(uint64 from, uint64 limit)

@@ -10,5 +10,6 @@
 extern MqOutcome mq_clean(bool asked);
 extern void mq_clean_reset(void);
 extern bool mq_clean_is_behind(void);
+extern bool mq_clean_is_writing_back(void);
 
 #endif

@@ -48,6 +48,10 @@
 #define BUSY_BYTES 4096
 #define BUSY_SAMPLE_MS 100
 
+/* The tasks then get one part in so many of the time, but for a long mark. */
+#define BUSY_SHARE 10
+#define MAX_REST_MS 300
+
 typedef struct Task
 {
 	MqOutcome (*run)(bool asked);
@@ -86,6 +90,8 @@ typedef struct Retention
 	TimestampTz sampled_at;
 	uint64 sampled_position;
 	bool is_busy;
+	TimestampTz worked_until;
+	int64 rest_us; /* earned by that work, should senders be busy */
 } Retention;
 
 static Retention retention;
@@ -145,9 +151,41 @@ run_task(const Task *task, TaskState *state, TimestampTz now)
 	return outcome;
 }
 
+static bool
+senders_come_first(TimestampTz now)
+{
+	return senders_are_busy(now) && !mq_space_is_short() &&
+		   !mq_clean_is_behind();
+}
+
+/* A slice of each of some tasks that is due; true if any has more to do. */
+static bool
+run_tasks(size_t first, size_t end, TimestampTz now)
+{
+	bool has_more = false;
+
+	for (size_t i = first; i < end; i++)
+	{
+		if (!is_due(&retention.states[i], now))
+			continue;
+		has_more |= run_task(&tasks[i], &retention.states[i], now) ==
+					MQ_TASK_MORE;
+		mq_yield();
+	}
+	return has_more;
+}
+
+static bool
+is_resting(TimestampTz now)
+{
+	return now >= retention.worked_until &&
+		   now < retention.worked_until + retention.rest_us;
+}
+
 /*
- * While senders are busy it says that it has finished, and so gets only one
- * slice for each of its intervals.
+ * While senders come first it says that it has finished, and so is called once
+ * in each of its intervals.  Only the first task, which has a deadline, runs
+ * every time: the others rest in proportion to their last turn.
  */
 bool
 mq_retain(bool asked)
@@ -155,7 +193,8 @@ mq_retain(bool asked)
 	TimestampTz now = GetCurrentTimestamp();
 	size_t count = !retention.is_asked ? lengthof(tasks) :
 										 Min(retention.next_task, 1);
-	bool has_more = false;
+	bool gives_way = senders_come_first(now);
+	bool has_more;
 
 	(void) asked;
 	begin_once();
@@ -164,16 +203,16 @@ mq_retain(bool asked)
 	if (mq_transfer_has_left_files(
 			TimestampTzPlusMilliseconds(now, -GRACE_MS)))
 		mq_mark_wanted = true;
-	for (size_t i = 0; i < count; i++)
-	{
-		if (!is_due(&retention.states[i], now))
-			continue;
-		has_more |= run_task(&tasks[i], &retention.states[i], now) ==
-					MQ_TASK_MORE;
-		mq_yield();
-	}
-	return !has_more || (senders_are_busy(now) && !mq_space_is_short() &&
-						 !mq_clean_is_behind());
+	has_more = run_tasks(0, Min(count, 1), now);
+	if (gives_way && is_resting(now) && !mq_clean_is_writing_back())
+		return true;
+
+	now = GetCurrentTimestamp();
+	has_more |= run_tasks(1, count, now);
+	retention.worked_until = GetCurrentTimestamp();
+	retention.rest_us = Min((retention.worked_until - now) * (BUSY_SHARE - 1),
+							MAX_REST_MS * INT64CONST(1000));
+	return !has_more || gives_way;
 }
 
 /*
