@@ -211,6 +211,34 @@ add_keys(const MqIndexKey *keys, int count, uint64 position)
 	mq_publish(&mq_shared->indexed, position);
 }
 
+/* Of the current file's entries, those for commitlog that has gone; about. */
+static uint64
+expired_bytes(void)
+{
+	const MqIndexHeader *header = &indexer.current.header;
+	uint64 gone = Min(mq_get(&mq_shared->log_start), header->end_position);
+
+	if (gone <= header->begin_position)
+		return 0;
+	return (double) header->count * MQ_INDEX_ENTRY_BYTES *
+		   (gone - header->begin_position) /
+		   (header->end_position - header->begin_position);
+}
+
+/*
+ * A file only goes whole.  So it also ends once its expired entries take more
+ * than a new file's slots, and matter beside a commitlog file.
+ */
+static bool
+needs_new_file(uint32 more_keys)
+{
+	return !indexer.current.name ||
+		   indexer.current.header.count + more_keys >
+			   mq_geometry->index_entries ||
+		   expired_bytes() >
+			   Max(mq_index_size(0), mq_geometry->log_file_size / 4);
+}
+
 static uint64
 first_unindexed(void)
 {
@@ -225,10 +253,8 @@ add_digest(void)
 	const MqIndexKey *keys = digest.keys;
 	uint32 at = 0;
 
-	if (!indexer.is_open || !indexer.current.name ||
-		digest.from == digest.to || digest.from != first_unindexed() ||
-		indexer.current.header.count + digest.count >
-			mq_geometry->index_entries)
+	if (!indexer.is_open || digest.from == digest.to ||
+		digest.from != first_unindexed() || needs_new_file(digest.count))
 		return;
 	Assert(digest.to <= mq_get(&mq_shared->applied));
 	do
@@ -274,9 +300,7 @@ catch_up(uint64 max_bytes)
 		key.position = scan.record->position;
 		key.time = scan.damaged ? indexer.current.header.end_time :
 								  scan.record->stored_at;
-		if (!indexer.current.name ||
-			indexer.current.header.count + count + more >
-				mq_geometry->index_entries)
+		if (needs_new_file(count + more))
 		{
 			add_keys(keys, count, key.position);
 			count = 0;

@@ -37,6 +37,21 @@ def test_one_unread_message_keeps_nothing_else(make_cluster):
     wait_until(lambda: not list(cluster.store.glob("archive/*/*")), "its segment to go once it is read")
 
 
+def test_the_index_follows_what_is_kept_and_not_what_has_passed_through(make_cluster):
+    cluster = make_cluster({"mqstore.index_slots": 1000, "mqstore.index_entries": 1_000_000})
+    db = cluster.connect()
+    create(db, retention="1 ms")
+    create(db, "kept", retention="forever")
+    for number in range(12):
+        db.execute("SELECT count(mq_send('t', 'x', key => n)) FROM generate_series(1, 10000) n")
+        db.execute("SELECT mq_send('kept', %s::text, key => 'k'::text)", [str(number)])
+        db.execute("SELECT mq_expire()")
+    assert sum(path.stat().st_size for path in cluster.store.glob("index/*")) < 2.5 * MB
+    cluster.restart("kill")
+    assert cluster.column("SELECT body::int FROM mq_find_key('kept', 'k'::text)") == list(reversed(range(12)))
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+
+
 @pytest.mark.parametrize("kept, goes", [(4, True), (6, False)])
 def test_a_young_file_goes_when_more_than_half_of_it_has(cluster, kept, goes):
     db = cluster.connect()
