@@ -9,6 +9,8 @@
 #include "common/cryptohash.h"
 #include "common/sha2.h"
 #include "mb/pg_wchar.h"
+#include "utils/memutils.h"
+#include "utils/resowner.h"
 
 #include "api/args.h"
 #include "api/dedup_id.h"
@@ -16,17 +18,38 @@
 
 PG_FUNCTION_INFO_V1(mq_id);
 
+/* Made once, since making one costs more than hashing a key. */
+static pg_cryptohash_ctx *
+hash_context(void)
+{
+	static pg_cryptohash_ctx *context;
+	static ResourceOwner owner;
+
+	if (!owner)
+		owner = ResourceOwnerCreate(NULL, "mqstore hash");
+	if (!context)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+		ResourceOwner callers_owner = CurrentResourceOwner;
+
+		CurrentResourceOwner = owner;
+		context = pg_cryptohash_create(PG_SHA256);
+		CurrentResourceOwner = callers_owner;
+		MemoryContextSwitchTo(caller);
+	}
+	return context;
+}
+
 static void
 sha256(const char *data, size_t length, uint8 *digest)
 {
-	pg_cryptohash_ctx *context = pg_cryptohash_create(PG_SHA256);
+	pg_cryptohash_ctx *context = hash_context();
 
 	if (pg_cryptohash_init(context) < 0 ||
 		pg_cryptohash_update(context, (const uint8 *) data, length) < 0 ||
 		pg_cryptohash_final(context, digest, PG_SHA256_DIGEST_LENGTH) < 0)
 		elog(ERROR, "could not compute SHA-256: %s",
 			 pg_cryptohash_error(context));
-	pg_cryptohash_free(context);
 }
 
 /* The start of the SHA-256 of its UTF-8, as a uuid of version 8. */

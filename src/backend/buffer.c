@@ -30,6 +30,7 @@
 #define SPILL_BYTES (3 * 1024 * 1024)
 #define READ_BYTES ((size_t) 1024 * 1024)
 #define PEEK_BYTES 512
+#define IDS_AT_ONCE 64
 
 /* Kept between transactions up to this size, to save the page faults. */
 #define KEEP_BYTES (4 * 1024 * 1024)
@@ -320,20 +321,38 @@ check_conflicts(char *data, size_t length)
 	}
 }
 
+static void
+add_to_filter(uint32 topic_id, const pg_uuid_t *ids, int count)
+{
+	MqTopic *topic = mq_topic_pinned(topic_id);
+
+	if (topic && count > 0)
+		mq_id_filter_add(&topic->id_filter, ids, count);
+}
+
 /* Comes after the append, and before reservations go: see id_filter.c. */
 static void
 add_to_filters(char *data, size_t length)
 {
+	pg_uuid_t ids[IDS_AT_ONCE];
+	uint32 topic = 0;
+	int count = 0;
+
 	mq_foreach_record(record, data, length)
 	{
 		const MqMessageHead *head = mq_record_payload(record);
-		MqTopic *topic = mq_id_is_filtered(&head->id) ?
-							 mq_topic_pinned(record->topic) :
-							 NULL;
 
-		if (topic)
-			mq_id_filter_add(&topic->id_filter, &head->id);
+		if (!mq_id_is_filtered(&head->id))
+			continue;
+		if (count == IDS_AT_ONCE || (count > 0 && record->topic != topic))
+		{
+			add_to_filter(topic, ids, count);
+			count = 0;
+		}
+		topic = record->topic;
+		ids[count++] = head->id;
 	}
+	add_to_filter(topic, ids, count);
 }
 
 static void

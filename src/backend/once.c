@@ -206,6 +206,7 @@ mq_send_unless_present(MqTopic *topic, MqSend *send)
 	MqOwnSend own;
 
 	Assert(send->has_id);
+	mq_id_filter_prefetch(&topic->id_filter, id);
 	if (mq_buffer_find(topic->id, id, PG_UINT64_MAX, &own) ||
 		!obtain_id(topic, id))
 		return false;

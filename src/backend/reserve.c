@@ -114,10 +114,23 @@ mq_reservations_truncate(int count)
 	}
 }
 
+static bool
+are_single_ids_of_one_set(void)
+{
+	for (int i = 0; i < reservation_count; i++)
+		if (reservations[i].is_whole ||
+			reservations[i].set != reservations[0].set)
+			return false;
+	return true;
+}
+
 /* Comes before the xid's lock goes, so that a rival who wakes finds none. */
 void
 mq_reservations_end(void)
 {
+	if (reservation_count > 1 && are_single_ids_of_one_set() &&
+		mq_id_set_release_all(reservations[0].set, reservation_count))
+		reservation_count = 0;
 	mq_reservations_truncate(0);
 	reservations = NULL;
 }

@@ -13,10 +13,10 @@
  */
 #include "postgres.h"
 
-#include "common/hashfn.h"
 #include "utils/memutils.h"
 
 #include "shmem/id_filter.h"
+#include "shmem/id_hash.h"
 
 #define BITS_PER_ID 4
 
@@ -40,32 +40,56 @@ mq_id_filter_init(MqIdFilter *filter, int tranche)
 	pg_atomic_init_u32(&filter->lookups, 0);
 }
 
+static uint64
+index_of(const MqIdFilter *filter, uint64 hash)
+{
+	return (hash >> 32) * filter->words >> 32;
+}
+
 /* An id's word, and its bits there.  Needs the lock. */
 static pg_atomic_uint64 *
 word_of(const MqIdFilter *filter, const pg_uuid_t *id, uint64 *mask)
 {
-	uint64 hash = hash_bytes_extended(id->data, UUID_LEN, 0);
+	uint64 hash = mq_id_hash(id);
 	Bits *bits = mq_area_address(filter->bits);
 
 	*mask = 0;
 	for (int i = 0; i < BITS_PER_ID; i++)
 		*mask |= UINT64CONST(1) << (hash >> 6 * i & 63);
-	return &bits->words[(hash >> 32) * filter->words >> 32];
+	return &bits->words[index_of(filter, hash)];
 }
 
+/*
+ * The id will soon be looked up or added.  Needs no lock: at worst it fetches
+ * another word of the main segment.
+ */
 void
-mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *id)
+mq_id_filter_prefetch(const MqIdFilter *filter, const pg_uuid_t *id)
 {
-	Assert(mq_id_is_filtered(id));
+	uint64 at = filter->bits + bits_size(index_of(filter, mq_id_hash(id)));
+
+	if (filter->words > 0 && at < mq_area_bytes)
+		__builtin_prefetch(mq_area_base + at);
+}
+
+/* A few dozen at a time miss the cache side by side. */
+void
+mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *ids, int count)
+{
+	int added = 0;
+
+	for (int i = 0; i < count; i++)
+		mq_id_filter_prefetch(filter, &ids[i]);
 	LWLockAcquire(&filter->lock, LW_SHARED);
-	if (filter->words > 0)
+	for (int i = 0; i < count && filter->words > 0; i++)
 	{
 		uint64 mask;
-		pg_atomic_uint64 *word = word_of(filter, id, &mask);
+		pg_atomic_uint64 *word = word_of(filter, &ids[i], &mask);
 
-		if ((pg_atomic_fetch_or_u64(word, mask) & mask) != mask)
-			pg_atomic_fetch_add_u64(&filter->added, 1);
+		Assert(mq_id_is_filtered(&ids[i]));
+		added += (pg_atomic_fetch_or_u64(word, mask) & mask) != mask;
 	}
+	pg_atomic_fetch_add_u64(&filter->added, added);
 	LWLockRelease(&filter->lock);
 }
 

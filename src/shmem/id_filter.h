@@ -40,7 +40,10 @@ mq_id_is_filtered(const pg_uuid_t *id)
 }
 
 extern void mq_id_filter_init(MqIdFilter *filter, int tranche);
-extern void mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *id);
+extern void mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *ids,
+							 int count);
+extern void mq_id_filter_prefetch(const MqIdFilter *filter,
+								  const pg_uuid_t *id);
 extern bool mq_id_filter_lacks(MqIdFilter *filter, const pg_uuid_t *id);
 
 /* For the writer. */

@@ -10,8 +10,8 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "common/hashfn.h"
 
+#include "shmem/id_hash.h"
 #include "shmem/id_set.h"
 
 #define MIN_CAPACITY 16
@@ -42,7 +42,7 @@ table_size(uint32 capacity)
 static inline uint32
 home_of(const Table *table, const pg_uuid_t *id)
 {
-	return hash_bytes(id->data, UUID_LEN) & (table->capacity - 1);
+	return mq_id_hash(id) & (table->capacity - 1);
 }
 
 /* The id's entry, or the free one where it would go. */
@@ -168,6 +168,24 @@ remove_entry(Table *table, const Entry *entry)
 		gap = at;
 	}
 	table->entries[gap].owner = (MqIdOwner){0};
+}
+
+/* For the owner of so many single ids: all at once, if they are all there are. */
+bool
+mq_id_set_release_all(MqIdSet *set, uint32 count)
+{
+	bool are_all;
+
+	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
+	Assert(set->count >= count);
+	are_all = set->count == count;
+	if (are_all)
+	{
+		replace_table(set, NULL);
+		set->count = 0;
+	}
+	LWLockRelease(&set->lock);
+	return are_all;
 }
 
 void

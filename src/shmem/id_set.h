@@ -36,9 +36,10 @@ extern MqIdGrant mq_id_set_take(MqIdSet *set, const pg_uuid_t *id,
 								int32 process, bool wants_all,
 								TransactionId *rival);
 
-/* For the owner.  A NULL id stands for the whole.  Neither can fail. */
+/* For the owner.  A NULL id stands for the whole.  None can fail. */
 extern void mq_id_set_confirm(MqIdSet *set, const pg_uuid_t *id,
 							  TransactionId xid);
 extern void mq_id_set_release(MqIdSet *set, const pg_uuid_t *id);
+extern bool mq_id_set_release_all(MqIdSet *set, uint32 count);
 
 #endif

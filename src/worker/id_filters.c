@@ -129,7 +129,7 @@ step(MqTopic *topic)
 	found = mq_read_queued(topic, care->queue, care->offset, &message,
 						   &ignored);
 	if (found == MQ_FOUND && mq_id_is_filtered(&message.head.id))
-		mq_id_filter_add(filter, &message.head.id);
+		mq_id_filter_add(filter, &message.head.id, 1);
 	if (found == MQ_FOUND_DAMAGE)
 		give_up(filter);
 	else
