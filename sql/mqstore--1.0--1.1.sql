@@ -102,6 +102,13 @@ COMMENT ON FUNCTION mq_reschedule IS
 ALTER TABLE mq_group_settings
     ADD COLUMN paused boolean,
     ADD COLUMN ordered_by_key boolean,
+    ADD COLUMN handler text,
+    ADD COLUMN workers integer,
+    ADD COLUMN batch integer,
+    ADD COLUMN handler_timeout interval,
+    ADD COLUMN handler_database oid,
+    ADD COLUMN handler_runs_as name,
+    ADD COLUMN handler_owned_by name,
     ADD CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id);
 
 -- 1.0 let its trigger be disabled or dropped.
@@ -294,7 +301,13 @@ SELECT c.relname::text COLLATE "default" AS topic,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
        g.role,
        pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
-       g.paused IS TRUE AS paused, g.ordered_by_key IS TRUE AS ordered_by_key
+       g.paused IS TRUE OR (g.handler IS NOT NULL AND NOT EXISTS (
+           SELECT FROM pg_catalog.pg_database d
+           WHERE d.oid = g.handler_database
+             AND d.datname = pg_catalog.current_database())) AS paused,
+       g.ordered_by_key IS TRUE AS ordered_by_key, g.handler,
+       coalesce(g.workers, 1) AS workers, coalesce(g.batch, 100) AS batch,
+       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
      mq_stat_deliveries(c.oid, g.id, g.ordered, g.ordered_by_key IS TRUE) p,
@@ -305,3 +318,20 @@ JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
                            sum(expired_unread) AS expired_unread
                     FROM mq_stat_offsets(c.oid, g.id, g.broadcast)
                     GROUP BY consumer) each_consumer) o;
+
+CREATE FUNCTION mq_stat_handler(topic oid, consumer_group name)
+RETURNS TABLE (state text, pids integer[], handled bigint, failed bigint,
+               last_error text, last_error_at timestamptz)
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
+COMMENT ON FUNCTION mq_stat_handler IS 'for the view mq_handlers';
+
+CREATE VIEW mq_handlers AS
+SELECT c.relname::text COLLATE "default" AS topic,
+       g.consumer_group::text COLLATE "default" AS consumer_group,
+       g.handler, s.*
+FROM mq_group_settings g
+JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
+     mq_stat_handler(c.oid, g.consumer_group) s
+WHERE g.handler IS NOT NULL;
+COMMENT ON VIEW mq_handlers IS 'each group that has a handler, and how it does';
+GRANT SELECT ON mq_handlers TO PUBLIC;

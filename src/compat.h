@@ -11,6 +11,9 @@
 
 #if PG_VERSION_NUM >= 160000
 #include "varatt.h"
+#define mq_can_set_role(member, role) member_can_set_role(member, role)
+#define mq_function_aclcheck(function, role, mode) \
+	object_aclcheck(ProcedureRelationId, function, role, mode)
 #define mq_owns_relation(relid, role) \
 	object_ownercheck(RelationRelationId, relid, role)
 #define mq_schema_aclcheck(schema, role, mode) \
@@ -20,6 +23,9 @@
 #else
 #define mq_column_order(root, column, less, relids) \
 	build_expression_pathkey(root, column, NULL, less, relids, false)
+#define mq_can_set_role(member, role) is_member_of_role(member, role)
+#define mq_function_aclcheck(function, role, mode) \
+	pg_proc_aclcheck(function, role, mode)
 #define mq_owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define mq_schema_aclcheck(schema, role, mode) \
 	pg_namespace_aclcheck(schema, role, mode)
@@ -35,6 +41,12 @@
 #define MQ_MY_LXID (MyProc->lxid)
 #define MQ_OLDEST_CLOG_XID (ShmemVariableCache->oldestClogXid)
 #define mq_wait_event_new(name) ((void) (name), PG_WAIT_EXTENSION)
+#endif
+
+#if PG_VERSION_NUM >= 180000
+#define mq_report_session_user() pgstat_bestart_final()
+#else
+#define mq_report_session_user() pgstat_bestart()
 #endif
 
 #if PG_VERSION_NUM >= 180000

@@ -12,6 +12,7 @@
 #include "api/stream_node.h"
 #include "backend/commit.h"
 #include "compat.h"
+#include "handler/board.h"
 #include "log/shared.h"
 #include "log/wal.h"
 #include "settings.h"
@@ -34,6 +35,7 @@ _PG_init(void)
 	if (IsBinaryUpgrade)
 		return;
 	mq_shared_install();
+	mq_board_install();
 	mq_wal_watch_checkpoints();
 	mq_worker_register();
 	mq_commit_install();

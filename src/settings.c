@@ -27,6 +27,7 @@ int mq_max_message_bytes;
 int mq_max_pull_bytes;
 int mq_max_pending;
 int mq_shared_memory_mb;
+int mq_max_handler_workers;
 bool mq_skip_damaged;
 int mq_unknown_outcome;
 
@@ -84,6 +85,9 @@ static const IntSetting int_settings[] = {
 	{"mqstore.max_pending",
 	 "Sets how many leased, retrying and dead messages a group may have.",
 	 &mq_max_pending, 1000000, 1, 100000000, PGC_SUSET, 0},
+	{"mqstore.max_handler_workers",
+	 "Sets how many processes may run handlers (0 turns them off).",
+	 &mq_max_handler_workers, 4, 0, 1024, PGC_SIGHUP, 0},
 	{"mqstore.shared_memory",
 	 "Sets the shared memory for topics, groups, consumers and pending messages.",
 	 &mq_shared_memory_mb, 256, 1, 256 * 1024, PGC_POSTMASTER, GUC_UNIT_MB},

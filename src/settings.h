@@ -35,6 +35,7 @@ extern int mq_max_message_bytes;
 extern int mq_max_pull_bytes;
 extern int mq_max_pending;
 extern int mq_shared_memory_mb;
+extern int mq_max_handler_workers;
 extern bool mq_skip_damaged;
 extern int mq_unknown_outcome;
 

@@ -9,9 +9,11 @@
 #include "utils/builtins.h"
 #include "utils/jsonpath.h"
 #include "utils/lsyscache.h"
+#include "utils/timestamp.h"
 
 #include "api/args.h"
 #include "api/group_options.h"
+#include "api/handler_function.h"
 
 #define NOT_IN_SUBSCRIBE 0
 
@@ -128,6 +130,35 @@ set_max_attempts(MqGroupRow *row, NullableDatum arg)
 											 PG_INT32_MAX);
 }
 
+static void
+set_handler(MqGroupRow *row, NullableDatum arg)
+{
+	row->handler.name = NULL;
+	row->group.has_handler = false;
+	if (!arg.isnull)
+		mq_choose_handler(row, TextDatumGetCString(arg.value));
+}
+
+static void
+set_workers(MqGroupRow *row, NullableDatum arg)
+{
+	row->handler.workers = mq_integer_arg(arg, "workers", 1,
+										  MQ_MAX_HANDLER_WORKERS);
+}
+
+static void
+set_batch(MqGroupRow *row, NullableDatum arg)
+{
+	row->handler.batch = mq_integer_arg(arg, "batch", 1, MQ_MAX_HANDLER_BATCH);
+}
+
+static void
+set_handler_timeout(MqGroupRow *row, NullableDatum arg)
+{
+	(void) mq_duration_arg(arg, "handler_timeout", false);
+	row->handler.timeout = *DatumGetIntervalP(arg.value);
+}
+
 #define FLAG(field) "true or false", NULL, offsetof(MqGroupRow, group.field)
 
 /* clang-format off */
@@ -152,6 +183,15 @@ static const Option options[] = {
 	{"paused", BOOLOID, NOT_IN_SUBSCRIBE, "false", FLAG(paused)},
 	{"ordered_by_key", BOOLOID, NOT_IN_SUBSCRIBE, "false",
 	 FLAG(ordered_by_key)},
+	{"handler", TEXTOID, NOT_IN_SUBSCRIBE, NULL,
+	 "the name of a function that takes mq_message or mq_message[]",
+	 set_handler, 0},
+	{"workers", INT8OID, NOT_IN_SUBSCRIBE, "1",
+	 "an integer from 1 to 1024", set_workers, 0},
+	{"batch", INT8OID, NOT_IN_SUBSCRIBE, "100",
+	 "an integer from 1 to 1000000", set_batch, 0},
+	{"handler_timeout", INTERVALOID, NOT_IN_SUBSCRIBE, "1 min",
+	 "an interval greater than zero", set_handler_timeout, 0},
 };
 /* clang-format on */
 
@@ -233,6 +273,7 @@ is_bad_value(int sqlstate)
 {
 	return ERRCODE_TO_CATEGORY(sqlstate) == ERRCODE_DATA_EXCEPTION ||
 		   sqlstate == ERRCODE_SYNTAX_ERROR ||
+		   sqlstate == ERRCODE_INVALID_NAME ||
 		   sqlstate == ERRCODE_UNDEFINED_OBJECT;
 }
 
@@ -269,6 +310,7 @@ mq_check_group_options(const MqGroupRow *row)
 {
 	const MqGroup *group = &row->group;
 
+	mq_check_handler(row);
 	if (group->ordered_by_key && (group->ordered || group->broadcast))
 		mq_invalid_argument(
 			errmsg("group \"%s\" cannot be both ordered_by_key and %s",

@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
@@ -16,6 +17,7 @@
 
 #include "api/group_options.h"
 #include "api/group_writes.h"
+#include "api/handler_function.h"
 #include "api/topics.h"
 #include "backend/lock.h"
 #include "log/request.h"
@@ -39,8 +41,26 @@ static void
 row_stored(const MqGroupRow *row, LOCKMODE mode)
 {
 	mq_check_group_options(row);
-	if (lock_group(row, mode))
-		mq_group_configure(mq_topic_for_writing(row->topic), &row->group);
+	if (!lock_group(row, mode))
+		return;
+	if (row->group.has_handler)
+		mq_require_acting_as_owner(row);
+	mq_group_configure(mq_topic_for_writing(row->topic), &row->group);
+}
+
+/* A restored copy of production must not start to act like production. */
+static const MqGroupRow *
+with_handler_paused(const MqGroupRow *row)
+{
+	MqGroupRow *paused;
+
+	if (!row->group.has_handler || row->group.paused)
+		return row;
+	CommandCounterIncrement();
+	paused = memcpy(palloc(sizeof(MqGroupRow)), row, sizeof(MqGroupRow));
+	paused->group.paused = true;
+	mq_group_row_store(paused);
+	return paused;
 }
 
 static void
@@ -92,7 +112,7 @@ mq_group_settings_changed(PG_FUNCTION_ARGS)
 	else if (TRIGGER_FIRED_BY_DELETE(trigger->tg_event))
 		row_deleted(row);
 	else
-		row_stored(row, NoLock);
+		row_stored(with_handler_paused(row), NoLock);
 	return PointerGetDatum(NULL);
 }
 

@@ -14,6 +14,7 @@
 #include "catalog/indexing.h"
 #include "catalog/pg_extension.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/inval.h"
@@ -48,17 +49,38 @@ enum
 	/* From version 1.1 on.  NULL is the default, as in a dump from 1.0. */
 	COL_PAUSED,
 	COL_ORDERED_BY_KEY,
+	COL_HANDLER,
+	COL_WORKERS,
+	COL_BATCH,
+	COL_HANDLER_TIMEOUT,
+	COL_HANDLER_DATABASE, /* in any other, the group is paused */
+	COL_HANDLER_RUNS_AS,
+	COL_HANDLER_OWNED_BY,
 	COLUMNS
 };
 
 static const Oid column_types[COLUMNS] = {
-	[COL_TOPIC] = REGCLASSOID,	  [COL_NAME] = NAMEOID,
-	[COL_ID] = INT8OID,			  [COL_TAGS] = TEXTARRAYOID,
-	[COL_FILTER] = JSONPATHOID,	  [COL_START_LATEST] = BOOLOID,
-	[COL_BROADCAST] = BOOLOID,	  [COL_ORDERED] = BOOLOID,
-	[COL_MAX_ATTEMPTS] = INT4OID, [COL_RETRY_DELAYS] = INTERVALARRAYOID,
-	[COL_KEEP_UNREAD] = BOOLOID,  [COL_ROLE] = NAMEOID,
-	[COL_PAUSED] = BOOLOID,		  [COL_ORDERED_BY_KEY] = BOOLOID,
+	[COL_TOPIC] = REGCLASSOID,
+	[COL_NAME] = NAMEOID,
+	[COL_ID] = INT8OID,
+	[COL_TAGS] = TEXTARRAYOID,
+	[COL_FILTER] = JSONPATHOID,
+	[COL_START_LATEST] = BOOLOID,
+	[COL_BROADCAST] = BOOLOID,
+	[COL_ORDERED] = BOOLOID,
+	[COL_MAX_ATTEMPTS] = INT4OID,
+	[COL_RETRY_DELAYS] = INTERVALARRAYOID,
+	[COL_KEEP_UNREAD] = BOOLOID,
+	[COL_ROLE] = NAMEOID,
+	[COL_PAUSED] = BOOLOID,
+	[COL_ORDERED_BY_KEY] = BOOLOID,
+	[COL_HANDLER] = TEXTOID,
+	[COL_WORKERS] = INT4OID,
+	[COL_BATCH] = INT4OID,
+	[COL_HANDLER_TIMEOUT] = INTERVALOID,
+	[COL_HANDLER_DATABASE] = OIDOID,
+	[COL_HANDLER_RUNS_AS] = NAMEOID,
+	[COL_HANDLER_OWNED_BY] = NAMEOID,
 };
 
 static Oid
@@ -161,6 +183,32 @@ derive_settings(MqGroupRow *row)
 		group->filter.predicate = row->filter;
 }
 
+static void
+read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
+{
+	MqHandlerSettings *handler = &row->handler;
+
+	handler->workers = nulls[COL_WORKERS] ? 1 :
+											DatumGetInt32(values[COL_WORKERS]);
+	handler->batch = nulls[COL_BATCH] ? 100 : DatumGetInt32(values[COL_BATCH]);
+	handler->timeout = nulls[COL_HANDLER_TIMEOUT] ?
+						   (Interval){.time = USECS_PER_MINUTE} :
+						   *DatumGetIntervalP(values[COL_HANDLER_TIMEOUT]);
+	if (nulls[COL_HANDLER])
+		return;
+	handler->name = TextDatumGetCString(values[COL_HANDLER]);
+	if (!nulls[COL_HANDLER_RUNS_AS])
+		handler->runs_as = *DatumGetName(values[COL_HANDLER_RUNS_AS]);
+	if (!nulls[COL_HANDLER_OWNED_BY])
+		handler->owned_by = *DatumGetName(values[COL_HANDLER_OWNED_BY]);
+	row->group.has_handler = true;
+
+	/* No code of ours runs when a template's rows are copied. */
+	row->group.paused |= nulls[COL_HANDLER_DATABASE] ||
+						 DatumGetObjectId(values[COL_HANDLER_DATABASE]) !=
+							 MyDatabaseId;
+}
+
 MqGroupRow *
 mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 {
@@ -192,6 +240,7 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	row->group.paused = !nulls[COL_PAUSED] && DatumGetBool(values[COL_PAUSED]);
 	row->group.ordered_by_key = !nulls[COL_ORDERED_BY_KEY] &&
 								DatumGetBool(values[COL_ORDERED_BY_KEY]);
+	read_handler(row, values, nulls);
 	derive_settings(row);
 	return row;
 }
@@ -212,6 +261,23 @@ mq_group_rows(Oid topic, const char *name)
 	systable_endscan(scan);
 	table_close(table, AccessShareLock);
 	return rows;
+}
+
+static void
+write_handler(const MqHandlerSettings *handler, Datum *values, bool *nulls)
+{
+	values[COL_WORKERS] = Int32GetDatum(handler->workers);
+	values[COL_BATCH] = Int32GetDatum(handler->batch);
+	values[COL_HANDLER_TIMEOUT] = PointerGetDatum(&handler->timeout);
+	nulls[COL_HANDLER] = nulls[COL_HANDLER_DATABASE] =
+		nulls[COL_HANDLER_RUNS_AS] = nulls[COL_HANDLER_OWNED_BY] =
+			!handler->name;
+	if (!handler->name)
+		return;
+	values[COL_HANDLER] = CStringGetTextDatum(handler->name);
+	values[COL_HANDLER_DATABASE] = ObjectIdGetDatum(MyDatabaseId);
+	values[COL_HANDLER_RUNS_AS] = PointerGetDatum(&handler->runs_as);
+	values[COL_HANDLER_OWNED_BY] = PointerGetDatum(&handler->owned_by);
 }
 
 static HeapTuple
@@ -236,6 +302,7 @@ tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 		 [COL_ORDERED_BY_KEY] = BoolGetDatum(row->group.ordered_by_key)};
 
 	namestrcpy(&name, row->group.name);
+	write_handler(&row->handler, values, nulls);
 	return heap_form_tuple(descriptor, values, nulls);
 }
 

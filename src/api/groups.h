@@ -10,6 +10,17 @@
 
 #include "backend/group.h"
 
+typedef struct MqHandlerSettings
+{
+	const char *name; /* with its schema, quoted; NULL for none */
+	int32 workers;
+	int32 batch;
+	Interval timeout;
+	NameData
+		runs_as; /* the topic's owner and the function's, when it was set */
+	NameData owned_by;
+} MqHandlerSettings;
+
 /* A row of mq_group_settings. */
 typedef struct MqGroupRow
 {
@@ -19,6 +30,7 @@ typedef struct MqGroupRow
 	Datum filter;
 	ArrayType *retry_delays;
 	NameData role; /* empty for none */
+	MqHandlerSettings handler;
 } MqGroupRow;
 
 extern Oid mq_group_table(void);

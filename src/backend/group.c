@@ -19,14 +19,18 @@
 #include "group/take.h"
 #include "log/request.h"
 
-/* What the store must know of a group's settings, for retention. */
+/* What the store must know of a group's settings: for retention and handlers. */
 MqOp
 mq_group_op(const MqGroup *group)
 {
 	return (MqOp){.kind = MQ_OP_GROUP,
 				  .id = group->id,
 				  .value = (group->keep_unread ? MQ_GROUP_KEEP_UNREAD : 0) |
-						   (group->broadcast ? MQ_GROUP_BROADCAST : 0)};
+						   (group->broadcast ? MQ_GROUP_BROADCAST : 0) |
+						   (group->has_handler ? MQ_GROUP_HANDLER : 0) |
+						   (group->has_handler && group->paused ?
+								MQ_GROUP_PAUSED :
+								0)};
 }
 
 void

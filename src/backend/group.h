@@ -21,6 +21,7 @@ typedef struct MqGroup
 	bool ordered;
 	bool ordered_by_key;
 	bool paused;
+	bool has_handler;
 	bool keep_unread;
 	int32 max_attempts;
 	int retry_delay_count;

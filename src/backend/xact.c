@@ -110,7 +110,8 @@ bool
 mq_xact_has_waiters(void)
 {
 	for (int i = 0; i < state.changed.count; i++)
-		if (mq_has_waiters(&state.changed.topics[i]->waiters))
+		if (mq_has_waiters(&state.changed.topics[i]->waiters) ||
+			state.changed.topics[i]->subscribers.has_handlers)
 			return true;
 	return false;
 }

@@ -40,6 +40,8 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->tree = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
+	all->has_handlers = false;
+	pg_atomic_init_u32(&all->is_stirred, 0);
 	pg_atomic_init_u32(&all->wants_sweep, 0);
 }
 
@@ -360,6 +362,8 @@ mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
 					 uint64 version)
 {
 	Assert(mq_op_is_published(op) && version != 0);
+	if (op->kind == MQ_OP_GROUP && (op->value & MQ_GROUP_HANDLER))
+		all->has_handlers = true;
 	if (op->kind == MQ_OP_DROP_GROUP)
 		walk_group(all, op->id, NULL, drop_with_group, &version);
 	else
@@ -584,6 +588,8 @@ mq_subscribers_restore(MqSubscribers *all, const MqTopicImage *image)
 
 		subscriber->durable = *from;
 		subscriber->exists = true;
+		if (from->flags & MQ_GROUP_HANDLER)
+			all->has_handlers = true;
 		for (int q = 0; q < all->queues; q++)
 			subscriber->bookmarks[q].durable = mq_image_bookmarks(from)[q];
 		for (size_t i = 0; i < mq_section_size(passed) / sizeof(*passed); i++)

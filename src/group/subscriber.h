@@ -46,6 +46,10 @@ typedef struct MqSubscribers
 	uint32 topic;
 	int32 queues;
 	pg_atomic_uint32 wants_sweep;
+
+	/* See log/stir.c. */
+	volatile bool has_handlers; /* or has had, since the server started */
+	pg_atomic_uint32 is_stirred;
 } MqSubscribers;
 
 /* The first offset of a queue that a keep_unread group has yet to read. */

@@ -27,7 +27,9 @@ mq_wait_event(MqWaitEvent event)
 	static const char *const names[MQ_WAIT_EVENTS] = {"MqstoreWorkerMain",
 													  "MqstoreWorker",
 													  "MqstoreApply",
-													  "MqstoreMessage"};
+													  "MqstoreMessage",
+													  "MqstoreLauncherMain",
+													  "MqstoreHandlerMain"};
 	static uint32 events[MQ_WAIT_EVENTS];
 
 	if (events[event] == 0)

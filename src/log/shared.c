@@ -84,6 +84,7 @@ init_shared(MqShared *s)
 		LWLockInitialize(locks[i], s->tranche);
 	ConditionVariableInit(&s->progress);
 	SpinLockInit(&s->mutex);
+	SpinLockInit(&s->stirs.mutex);
 }
 
 static void

@@ -96,6 +96,23 @@ typedef struct MqUnconfirmed
 	MqBatch batches[MQ_MAX_UNCONFIRMED];
 } MqUnconfirmed;
 
+#define MQ_MAX_STIRS 256
+#define MQ_ALL_STIRRED (MQ_MAX_STIRS + 1)
+
+/* Topics for the launcher of handlers to look at; see stir.c. */
+typedef struct MqStirs
+{
+	slock_t mutex; /* covers the next three */
+	Latch *volatile launcher;
+	uint32 count;
+	uint32 topics[MQ_MAX_STIRS];
+
+	/* Set by the worker. */
+	bool needs_launcher;
+	bool has_begun;
+	uint64 began_at; /* the position at which the store first opened */
+} MqStirs;
+
 typedef struct MqShared
 {
 	/* The senders' side; changed under append_lock. */
@@ -171,6 +188,7 @@ typedef struct MqShared
 	slock_t mutex;
 	MqStatus status;
 	MqUnconfirmed unconfirmed;
+	MqStirs stirs;
 } MqShared;
 
 extern MqShared *mq_shared;

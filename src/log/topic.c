@@ -10,6 +10,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "log/stir.h"
 #include "log/topic.h"
 #include "store/format.h"
 #include "yield.h"
@@ -466,4 +467,5 @@ void
 mq_topic_wake(MqTopic *topic)
 {
 	mq_waiters_wake(&topic->waiters);
+	mq_stir(&topic->subscribers);
 }

@@ -31,6 +31,8 @@ typedef enum MqOpKind
 
 #define MQ_GROUP_KEEP_UNREAD 0x01
 #define MQ_GROUP_BROADCAST 0x02
+#define MQ_GROUP_HANDLER 0x04
+#define MQ_GROUP_PAUSED 0x08 /* only set with a handler */
 
 /* Followed by a name, padded with zeros. */
 typedef struct MqOp

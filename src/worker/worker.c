@@ -38,6 +38,7 @@
 #include "worker/carry.h"
 #include "worker/gate.h"
 #include "worker/id_filters.h"
+#include "worker/launch.h"
 #include "worker/open.h"
 #include "worker/pending_records.h"
 #include "worker/prepared.h"
@@ -108,6 +109,7 @@ static const Job jobs[] = {
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_index_old_delays, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
+	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_retain, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_expire_now, "expiring messages", OPEN, WHEN_ASKED, MQ_REQUEST_EXPIRE,

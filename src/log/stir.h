@@ -1,0 +1,15 @@
+/*
+ * stir.h
+ *	  Telling the launcher of handlers which topics have changed.
+ */
+#ifndef MQ_STIR_H
+#define MQ_STIR_H
+
+#include "group/subscriber.h"
+#include "log/shared.h"
+
+extern void mq_stir(MqSubscribers *all);
+extern void mq_unstir(MqSubscribers *all);
+extern uint32 mq_stirs_take(uint32 *topics);
+
+#endif

@@ -1,0 +1,70 @@
+/*
+ * launch.c
+ *	  Starting the launcher of handlers, once there is a handler.
+ *
+ * A cluster without any thus spends no slot of max_worker_processes on it, and
+ * a standby, which has no worker, never has one.
+ */
+#include "postgres.h"
+
+#include "postmaster/bgworker.h"
+#include "utils/memutils.h"
+
+#include "log/stir.h"
+#include "log/topic.h"
+#include "worker/launch.h"
+
+#define LAUNCHER_NAME "mqstore handler launcher"
+
+static BackgroundWorkerHandle *handle;
+
+static void
+start_launcher(void)
+{
+	static bool has_warned;
+	BackgroundWorker launcher =
+		{.bgw_name = LAUNCHER_NAME,
+		 .bgw_type = LAUNCHER_NAME,
+		 .bgw_flags = BGWORKER_SHMEM_ACCESS |
+					  BGWORKER_BACKEND_DATABASE_CONNECTION,
+		 .bgw_start_time = BgWorkerStart_RecoveryFinished,
+		 .bgw_restart_time = BGW_NEVER_RESTART,
+		 .bgw_library_name = "mqstore",
+		 .bgw_function_name = "mq_launcher_main"};
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	bool is_registered = RegisterDynamicBackgroundWorker(&launcher, &handle);
+
+	MemoryContextSwitchTo(caller);
+	if (!is_registered && !has_warned)
+		ereport(WARNING,
+				(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+				 errmsg("could not start the %s: no worker slot is free",
+						LAUNCHER_NAME),
+				 errhint("Raise \"max_worker_processes\".")));
+	has_warned = !is_registered;
+}
+
+bool
+mq_keep_launcher(bool asked)
+{
+	MqStirs *stirs = &mq_shared->stirs;
+	pid_t pid;
+
+	(void) asked;
+	if (!stirs->has_begun)
+	{
+		stirs->began_at = mq_get(&mq_shared->reserved);
+		stirs->has_begun = true;
+		mq_foreach_topic(topic)
+			mq_stir(&topic->subscribers);
+	}
+	stirs->needs_launcher |= stirs->count > 0;
+	if (handle && GetBackgroundWorkerPid(handle, &pid) == BGWH_STOPPED)
+	{
+		pfree(handle);
+		handle = NULL;
+	}
+	if (stirs->needs_launcher && !handle && !stirs->launcher)
+		start_launcher();
+	return true;
+}
