@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "port/pg_bitutils.h"
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
@@ -26,7 +28,8 @@ PG_FUNCTION_INFO_V1(mq_nack);
 PG_FUNCTION_INFO_V1(mq_release);
 PG_FUNCTION_INFO_V1(mq_in_hand);
 
-#define KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
+#define MIN_KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
+#define MAX_KEPT_HEAP_BYTES ((size_t) 8 * 1024 * 1024)
 
 typedef struct PullResult
 {
@@ -58,16 +61,20 @@ add_row(const MqMessage *message, int32 attempt, void *argument)
 /*
  * glibc gives the top of its heap back to the kernel whenever 128 kB are free
  * there, so each pull would fault the pages of its result in again.  Freeing
- * one large block, as any large sort does, raises that limit for good.
+ * one large block, as any large sort does, raises that limit for good, to twice
+ * the block.  Only a backend that makes large pulls needs a high limit.
  */
 static void
-keep_heap(void)
+keep_heap(size_t result_bytes)
 {
-	static bool done;
+	static size_t kept;
+	size_t wanted = Min(Max(result_bytes, MIN_KEPT_HEAP_BYTES),
+						MAX_KEPT_HEAP_BYTES);
 
-	if (!done)
-		pfree(palloc(KEPT_HEAP_BYTES));
-	done = true;
+	if (wanted <= kept)
+		return;
+	kept = pg_nextpower2_size_t(wanted);
+	pfree(palloc(kept));
 }
 
 Datum
@@ -85,7 +92,6 @@ mq_pull(PG_FUNCTION_ARGS)
 										  PG_INT64_MAX);
 	if (!PG_ARGISNULL(3))
 		request.lease_us = mq_duration_arg(MQ_ARG(3), "lease", false);
-	keep_heap();
 	mq_result_begin(&result.rows, fcinfo);
 	mq_check_message_columns(result.rows.set->setDesc, 0);
 
@@ -98,6 +104,8 @@ mq_pull(PG_FUNCTION_ARGS)
 	result.topic = CStringGetTextDatum(NameStr(topic.name));
 
 	mq_pull_messages(topic.store, group, &request);
+	keep_heap(MemoryContextMemAllocated(
+		result.rows.set->econtext->ecxt_per_query_memory, true));
 	mq_client_check_if_late();
 	return (Datum) 0;
 }

@@ -107,15 +107,21 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 	cursor->offset = next;
 }
 
+static bool
+can_go_on(const MqCursor *cursor)
+{
+	return !cursor->blocked &&
+		   (cursor->is_backward ? cursor->offset > cursor->end :
+								  cursor->offset < cursor->end);
+}
+
 /* Move to the next entry whose message has to be read, if there is one. */
 bool
 mq_cursor_peek(MqCursor *cursor)
 {
 	bool is_found = false;
 
-	while (!is_found && !cursor->blocked &&
-		   (cursor->is_backward ? cursor->offset > cursor->end :
-								  cursor->offset < cursor->end))
+	while (!is_found && can_go_on(cursor))
 	{
 		MqDamage damage;
 		MqFound found;
@@ -165,8 +171,8 @@ read_message(MqCursor *cursor, MqMessage *message)
 		step_over_removed(cursor))
 		return false;
 	if (!cursor->is_backward)
-		mq_read_soon(cursor->topic, cursor->queue, cursor->offset, cursor->end,
-					 &cursor->entry);
+		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
+					 cursor->end);
 	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
 						   message, &damage);
 	if (found == MQ_FOUND)
@@ -208,6 +214,11 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 bool
 mq_cursor_find(MqCursor *cursor, MqMessage *message)
 {
+	/* Where the next entry is most likely wanted, a peek only costs time. */
+	if (!(cursor->filter && cursor->filter->tags) &&
+		!mq_may_have_removals(cursor->topic->id) && can_go_on(cursor) &&
+		mq_cursor_read(cursor, message))
+		return true;
 	while (mq_cursor_peek(cursor))
 		if (mq_cursor_read(cursor, message))
 			return true;

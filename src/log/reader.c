@@ -114,22 +114,23 @@ mq_confirm_message(const MqMessage *message)
 }
 
 /*
- * Say that a queue is being read in order, from this entry up to an end.  Its
+ * Say that a queue is being read in order, from an offset up to an end.  Its
  * records lie apart in the commitlog, so each would be a cache miss.
  */
 void
-mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end,
-			 const MqEntry *entry)
+mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end)
 {
 	MqEntry next;
 	MqDamage ignored;
+	MqFound found;
 
-	if (offset < mq_queue_archived(topic, queue))
+	if (offset < mq_queue_archived(topic, queue) || offset + 1 >= end)
 		return;
-	mq_commitlog_read_ahead(entry->position, mq_get(&mq_shared->applied));
-	if (offset + 1 < end &&
-		mq_queue_entry(topic, queue, offset + 1, &next, &ignored) == MQ_FOUND)
-		mq_commitlog_prefetch(next.position, next.size);
+	found = mq_queue_entry(topic, queue, offset + 1, &next, &ignored);
+	if (found != MQ_FOUND && found != MQ_FOUND_HOLE)
+		return;
+	mq_commitlog_read_ahead(next.position, mq_get(&mq_shared->applied));
+	mq_commitlog_prefetch(next.position, next.size);
 }
 
 /*

@@ -17,8 +17,7 @@ extern MqFound mq_read_pending_record(MqTopic *topic, const MqAddress *address,
 extern MqFound mq_read_pending(MqTopic *topic, const MqAddress *address,
 							   MqMessage *message, MqDamage *damage);
 extern void mq_confirm_message(const MqMessage *message);
-extern void mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end,
-						 const MqEntry *entry);
+extern void mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end);
 extern bool mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,
 								const MqEntry *entry);
 extern TimestampTz mq_time_at_offset(MqTopic *topic, int queue, int64 offset);
