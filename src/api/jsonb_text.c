@@ -7,9 +7,9 @@
  * fixed, and copies strings a block at a time.  In every server encoding the
  * bytes of a multibyte character are above 127, so none looks like an escape.
  *
- * Each function takes the place to write at and returns the next.  Whoever
- * writes a key or a value first makes room for it and for SLACK more bytes,
- * which covers the punctuation around it and the unused end of a block.
+ * Each function takes the place to write at and returns the next.  Room is
+ * checked before each member or element, and again for a long string or number.
+ * The slack beyond takes short ones, punctuation, and the unused end of a block.
  */
 #include "postgres.h"
 
@@ -21,7 +21,7 @@
 #include "settings.h"
 
 #define BLOCK 16
-#define SLACK 128
+#define SLACK 192
 
 /* The first two bytes of a numeric in its short form; base 10,000 digits follow. */
 #define FORM_BITS 0xC000
@@ -34,8 +34,8 @@
 #define MAX_WEIGHT 9
 #define MAX_SCALE 63
 
-StaticAssertDecl(4 * (MAX_WEIGHT + 1) + MAX_SCALE + BLOCK < SLACK,
-				 "a short number must fit");
+StaticAssertDecl(4 * (MAX_WEIGHT + 1) + MAX_SCALE + 3 * BLOCK < SLACK,
+				 "a short key and a short number must fit");
 
 /* The compiler uses vector instructions where the processor has them. */
 typedef uint8 Block __attribute__((vector_size(BLOCK)));
@@ -43,8 +43,8 @@ typedef uint8 Block __attribute__((vector_size(BLOCK)));
 typedef struct Printer
 {
 	char *start;
-	char *limit; /* SLACK before the end of the allocation */
-	const char *input_end;
+	char *limit;		  /* SLACK before the end of the allocation */
+	uintptr_t last_block; /* of the input: none may be read from further on */
 } Printer;
 
 static char *print_container(Printer *printer, char *out,
@@ -52,7 +52,7 @@ static char *print_container(Printer *printer, char *out,
 
 /* A few bytes of jsonb can stand for 131,072 digits, so refuse early. */
 static pg_noinline char *
-grow(Printer *printer, char *out, size_t more)
+grow(Printer *printer, const char *out, size_t more)
 {
 	size_t used = out - printer->start;
 	size_t size = Min(2 * (used + more), (size_t) mq_max_message_bytes);
@@ -117,22 +117,26 @@ copy_plain(char *out, const char *in, uint32 count)
 	memcpy(&bytes, in, BLOCK);
 	memcpy(out, &bytes, BLOCK);
 	memcpy(&found, &masks[BLOCK - count], BLOCK);
-	found &= (Block) ((bytes < ' ') | (bytes == '"') | (bytes == '\\'));
+
+	/* Flipping this bit puts the quote right after the control characters. */
+	found &= (Block) (((bytes ^ 2) <= ('"' ^ 2)) | (bytes == '\\'));
 	memcpy(halves, &found, BLOCK);
 	return (halves[0] | halves[1]) == 0;
 }
 
-/* Of any length, and anywhere in the input.  There is room for it unescaped. */
+/* Of any length, and anywhere in the input. */
 static pg_noinline char *
 print_characters(Printer *printer, char *out, const char *in, uint32 length)
 {
 	const char *end = in + length;
 
+	out = make_room(printer, out, length);
 	while (in < end)
 	{
 		uint32 count = Min(end - in, BLOCK);
 
-		if (printer->input_end - in >= BLOCK && copy_plain(out, in, count))
+		if ((uintptr_t) in <= printer->last_block &&
+			copy_plain(out, in, count))
 		{
 			in += count;
 			out += count;
@@ -154,9 +158,8 @@ print_characters(Printer *printer, char *out, const char *in, uint32 length)
 static pg_attribute_always_inline char *
 print_string(Printer *printer, char *out, const char *in, uint32 length)
 {
-	out = make_room(printer, out, length);
 	*out++ = '"';
-	if (likely(length <= BLOCK && printer->input_end - in >= BLOCK &&
+	if (likely(length <= BLOCK && (uintptr_t) in <= printer->last_block &&
 			   copy_plain(out, in, length)))
 		out += length;
 	else
@@ -242,7 +245,6 @@ print_child(Printer *printer, char *out, JEntry entry, const char *data,
 	JBE_ADVANCE_OFFSET(*offset, entry);
 	if (JBE_ISSTRING(entry))
 		return print_string(printer, out, data + start, *offset - start);
-	out = make_room(printer, out, 0);
 	data += INTALIGN(start);
 	if (JBE_ISNUMERIC(entry))
 		return print_number(printer, out, data);
@@ -268,11 +270,11 @@ print_members(Printer *printer, char *out, const JEntry *keys, uint32 count)
 		uint32 start = key_offset;
 
 		JBE_ADVANCE_OFFSET(key_offset, keys[i]);
-		if (i > 0)
-			out = put(out, ", ", 2);
+		out = make_room(printer, out, 0);
 		out = print_string(printer, out, data + start, key_offset - start);
 		out = print_child(printer, put(out, ": ", 2), keys[count + i], data,
 						  &value_offset);
+		out = put(out, ", ", 2);
 	}
 	return out;
 }
@@ -284,8 +286,11 @@ print_elements(Printer *printer, char *out, const JEntry *entries,
 	uint32 offset = 0;
 
 	for (uint32 i = 0; i < count; i++)
-		out = print_child(printer, i > 0 ? put(out, ", ", 2) : out, entries[i],
+	{
+		out = print_child(printer, make_room(printer, out, 0), entries[i],
 						  (const char *) (entries + count), &offset);
+		out = put(out, ", ", 2);
+	}
 	return out;
 }
 
@@ -305,7 +310,9 @@ print_container(Printer *printer, char *out, const JsonbContainer *container)
 		out = print_members(printer, out, container->children, count);
 	else
 		out = print_elements(printer, out, container->children, count);
-	out = make_room(printer, out, 0);
+
+	/* Take back the comma after the last child. */
+	out = make_room(printer, count > 0 ? out - 2 : out, 0);
 	if (has_brackets)
 		*out++ = is_object ? '}' : ']';
 	return out;
@@ -320,7 +327,8 @@ mq_jsonb_text(const Jsonb *value, size_t *length)
 {
 	size_t size = Min(VARSIZE(value), (size_t) mq_max_message_bytes);
 	Printer printer = {.start = palloc(size + SLACK),
-					   .input_end = (const char *) value + VARSIZE(value)};
+					   .last_block = (uintptr_t) value + VARSIZE(value) -
+									 BLOCK};
 	char *end;
 
 	printer.limit = printer.start + size;
