@@ -226,6 +226,90 @@ BEGIN
 END
 $$;
 
+-- Dump and restore
+
+-- pg_dump goes by the names of schemas, and must come to this one after mq.
+CREATE SCHEMA mq_dump;
+GRANT USAGE ON SCHEMA mq_dump TO PUBLIC;
+COMMENT ON SCHEMA mq_dump IS 'what mqstore needs for pg_dump and a restore';
+
+-- The library reads these two tables by column number.
+CREATE TABLE mq_dump.state (
+    topic regclass,
+    line bigint,
+    kind text,
+    consumer_group text,
+    consumer text,
+    queue integer,
+    rank bigint,
+    number bigint,
+    id uuid,
+    due_at timestamptz,
+    changed_at timestamptz,
+    attempt integer,
+    failures integer,
+    reason text,
+    inexact boolean,
+    key text,
+    extra_keys text[],
+    tag text,
+    headers jsonb,
+    body text,
+    body_bytes bytea,
+    sent_at timestamptz,
+    CONSTRAINT stays_empty CHECK (false)
+);
+GRANT SELECT, INSERT ON mq_dump.state TO PUBLIC;    -- the functions check
+COMMENT ON TABLE mq_dump.state IS
+    'always empty; in a dump, the places of groups and the waiting messages';
+
+CREATE TABLE mq_dump.staged (
+    topic oid,
+    kind smallint,
+    due_at timestamptz,
+    line bigint,
+    item mq_dump.state,
+    PRIMARY KEY (topic, kind, due_at, line)
+);
+COMMENT ON TABLE mq_dump.staged IS
+    'the state of topics whose messages or groups have yet to be restored';
+
+CREATE FUNCTION mq_dump.state_rows()
+RETURNS SETOF mq_dump.state AS 'MODULE_PATHNAME', 'mq_dump_rows' LANGUAGE c;
+COMMENT ON FUNCTION mq_dump.state_rows IS
+    'for pg_dump: the state of the topics that this transaction has read';
+SELECT pg_catalog.pg_extension_config_dump('mq_dump.state',
+    'WHERE false UNION ALL SELECT * FROM mq_dump.state_rows()');
+
+CREATE FUNCTION mq_dump.stage()
+RETURNS trigger AS 'MODULE_PATHNAME', 'mq_dump_stage' LANGUAGE c;
+REVOKE ALL ON FUNCTION mq_dump.stage FROM PUBLIC;
+COMMENT ON FUNCTION mq_dump.stage IS 'take in the state that a dump restores';
+
+CREATE TRIGGER mq_dump_stage BEFORE INSERT ON mq_dump.state
+    FOR EACH ROW EXECUTE FUNCTION mq_dump.stage();
+ALTER TABLE mq_dump.state ENABLE ALWAYS TRIGGER mq_dump_stage;
+COMMENT ON TRIGGER mq_dump_stage ON mq_dump.state IS
+    'take in the state that a dump restores';
+
+CREATE FUNCTION mq_finish_restore(topic text, discard boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_finish_restore IS
+    'stop waiting for the rest of a topic''s dump';
+
+CREATE FUNCTION mq_stat_restore(topic oid)
+RETURNS TABLE (waiting_for text, loaded_at timestamptz)
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
+COMMENT ON FUNCTION mq_stat_restore IS 'for the view mq_restores';
+
+CREATE VIEW mq_restores AS
+SELECT c.relname::text COLLATE "default" AS topic, s.*
+FROM pg_catalog.pg_foreign_table f
+JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
+     mq_stat_restore(c.oid) s;
+GRANT SELECT ON mq_restores TO PUBLIC;
+COMMENT ON VIEW mq_restores IS 'each topic whose restore has not finished';
+
 -- Looking
 
 CREATE FUNCTION mq_trace(topic text, key anycompatible)

@@ -8,6 +8,7 @@
 #include "miscadmin.h"
 
 #include "api/ddl.h"
+#include "api/dump_load.h"
 #include "api/fdw_plan.h"
 #include "api/stream_node.h"
 #include "backend/commit.h"
@@ -39,6 +40,7 @@ _PG_init(void)
 	mq_wal_watch_checkpoints();
 	mq_worker_register();
 	mq_commit_install();
+	mq_load_install();
 	mq_ddl_install();
 	mq_fdw_install();
 	mq_stream_install();

@@ -21,6 +21,7 @@ int mq_index_entries;
 int mq_retention_s;
 int mq_max_retention_s;
 int mq_erase_within_s;
+int mq_restore_timeout_s;
 int mq_max_size_mb;
 int mq_min_free_disk_mb;
 int mq_max_message_bytes;
@@ -70,6 +71,9 @@ static const IntSetting int_settings[] = {
 	{"mqstore.erase_within",
 	 "Sets how long the bytes of a message that has gone may stay in the files.",
 	 &mq_erase_within_s, 24 * 3600, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
+	{"mqstore.restore_timeout",
+	 "Sets how long a restored topic keeps everything while it waits for the rest of its dump.",
+	 &mq_restore_timeout_s, 72 * 3600, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
 	{"mqstore.max_size",
 	 "Sets the store size past which sends are refused (-1 for no limit).",
 	 &mq_max_size_mb, -1, -1, INT_MAX, PGC_SIGHUP, GUC_UNIT_MB},

@@ -29,6 +29,7 @@ extern int mq_index_entries;
 extern int mq_retention_s;
 extern int mq_max_retention_s;
 extern int mq_erase_within_s;
+extern int mq_restore_timeout_s;
 extern int mq_max_size_mb;
 extern int mq_min_free_disk_mb;
 extern int mq_max_message_bytes;

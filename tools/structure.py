@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Optional
 
 # The folders, from the top. One that does not exist is ignored.
-LAYERS = ["handler", "api", "backend", "worker", "log", "group", "shmem", "store"]
+LAYERS = ["handler", "api", "dump", "backend", "worker", "log", "group", "shmem", "store"]
 
 # Outside the folders, this unit is above them all. The others there stand beside the lowest.
 ENTRY = "mqstore"

@@ -25,6 +25,8 @@
 
 #include "api/ddl.h"
 #include "api/ddl_guard.h"
+#include "api/dump_load.h"
+#include "api/dump_staged.h"
 #include "api/group_writes.h"
 #include "api/row.h"
 #include "api/topic_options.h"
@@ -188,6 +190,7 @@ on_relation_access(ObjectAccessType access, Oid relation)
 	else if (access == OAT_DROP && mq_is_topic(relation))
 	{
 		mq_group_rows_delete(relation, NULL);
+		mq_staged_delete(relation, MQ_STAGED_ANY);
 		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
 	}
 	else if (access == OAT_TRUNCATE)
@@ -229,7 +232,9 @@ after_statement(void)
 					  (CreateForeignTableStmt *) running.statement);
 	}
 	else if (running.tag == T_AlterTableStmt)
-		mq_guard_group_trigger((AlterTableStmt *) running.statement);
+		mq_guard_own_trigger((AlterTableStmt *) running.statement);
+	else if (running.tag == T_CopyStmt)
+		mq_load_after_copy((CopyStmt *) running.statement);
 
 	/* So that the session's next send comes after the prepared ones. */
 	else if (running.tag == T_TransactionStmt &&

@@ -22,10 +22,12 @@
 #include "utils/lsyscache.h"
 
 #include "api/ddl_guard.h"
+#include "api/dump_staged.h"
 #include "api/topic_options.h"
 #include "api/topics.h"
 
 #define GROUP_TRIGGER "mq_group_settings_changed"
+#define STATE_TRIGGER "mq_dump_stage"
 
 static Oid
 relation_named(const RangeVar *name)
@@ -99,20 +101,33 @@ guard_relation(const RangeVar *name)
 	mq_guard_alteration(RelationRelationId, relation_named(name));
 }
 
-static bool
-is_group_table(const RangeVar *name)
+/* The extension's trigger on a table, or NULL. */
+static const char *
+own_trigger(Oid table)
 {
-	Oid relation = relation_named(name);
+	if (!OidIsValid(table))
+		return NULL;
+	if (table == mq_group_table())
+		return GROUP_TRIGGER;
+	return table == mq_dump_table(MQ_STATE_TABLE) ? STATE_TRIGGER : NULL;
+}
 
-	return OidIsValid(relation) && relation == mq_group_table();
+static bool
+is_named_as_ours(const char *trigger)
+{
+	return strcmp(trigger, GROUP_TRIGGER) == 0 ||
+		   strcmp(trigger, STATE_TRIGGER) == 0;
 }
 
 static void
 guard_trigger(const RangeVar *table, const char *name)
 {
-	if (strcmp(name, GROUP_TRIGGER) == 0 && is_group_table(table) &&
-		is_guarding())
-		refuse("trigger " GROUP_TRIGGER);
+	const char *own = is_named_as_ours(name) ?
+						  own_trigger(relation_named(table)) :
+						  NULL;
+
+	if (own && strcmp(name, own) == 0 && is_guarding())
+		refuse(psprintf("trigger %s", name));
 }
 
 static bool
@@ -171,14 +186,16 @@ guard_rename(const RenameStmt *statement)
 static void
 guard_drop(const DropStmt *statement)
 {
+	const char *trigger;
 	List *name;
 
 	if (statement->removeType != OBJECT_TRIGGER)
 		return;
 	name = list_copy(linitial(statement->objects));
-	if (strcmp(strVal(llast(name)), GROUP_TRIGGER) == 0)
+	trigger = strVal(llast(name));
+	if (is_named_as_ours(trigger))
 		guard_trigger(makeRangeVarFromNameList(list_delete_last(name)),
-					  GROUP_TRIGGER);
+					  trigger);
 }
 
 /* Before it runs. */
@@ -248,21 +265,22 @@ may_disable_a_trigger(const AlterTableStmt *statement)
  * of every table, so that cannot be refused.  Ours is switched on again.
  */
 void
-mq_guard_group_trigger(const AlterTableStmt *statement)
+mq_guard_own_trigger(const AlterTableStmt *statement)
 {
-	Oid table;
+	Oid table = may_disable_a_trigger(statement) ?
+					relation_named(statement->relation) :
+					InvalidOid;
+	const char *trigger = own_trigger(table);
 	char *sql;
 
-	if (!may_disable_a_trigger(statement) ||
-		!is_group_table(statement->relation) || !is_guarding())
+	if (!trigger || !is_guarding() ||
+		!OidIsValid(get_trigger_oid(table, trigger, true)))
 		return;
-	table = mq_group_table();
-	if (!OidIsValid(get_trigger_oid(table, GROUP_TRIGGER, true)))
-		return;
-	sql = psprintf("ALTER TABLE %s ENABLE ALWAYS TRIGGER " GROUP_TRIGGER,
+	sql = psprintf("ALTER TABLE %s ENABLE ALWAYS TRIGGER %s",
 				   quote_qualified_identifier(get_namespace_name(
 												  get_rel_namespace(table)),
-											  get_rel_name(table)));
+											  get_rel_name(table)),
+				   trigger);
 	SPI_connect();
 	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
 		elog(ERROR, "could not execute \"%s\"", sql);

@@ -9,6 +9,6 @@
 
 extern void mq_guard_statement(Node *statement);
 extern void mq_guard_alteration(Oid catalog, Oid object);
-extern void mq_guard_group_trigger(const AlterTableStmt *statement);
+extern void mq_guard_own_trigger(const AlterTableStmt *statement);
 
 #endif

@@ -17,6 +17,7 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
+#include "api/dump_load.h"
 #include "api/fdw_plan.h"
 #include "api/fdw_remove.h"
 #include "api/fdw_scan.h"
@@ -31,7 +32,8 @@ PG_FUNCTION_INFO_V1(mq_fdw_validator);
 
 typedef struct Inserting
 {
-	MqTopic *topic; /* NULL until the first row */
+	MqTopic *topic;		/* NULL until the first row */
+	MqLoading *loading; /* if this is a restore */
 	bool sends_once;
 } Inserting;
 
@@ -41,27 +43,14 @@ column(const TupleTableSlot *slot, MqColumn number)
 	return (NullableDatum){slot->tts_values[number], slot->tts_isnull[number]};
 }
 
-static void
-take_body(MqSend *send, const TupleTableSlot *slot)
-{
-	bool binary = !slot->tts_isnull[MQ_COL_BODY_BYTES];
-	struct varlena *body;
-
-	if (binary && !slot->tts_isnull[MQ_COL_BODY])
-		mq_invalid_argument(errmsg("cannot give both body and body_bytes"));
-	body = PG_DETOAST_DATUM_PACKED(
-		mq_required(column(slot, binary ? MQ_COL_BODY_BYTES : MQ_COL_BODY),
-					"body or body_bytes"));
-	mq_set_body(send, VARDATA_ANY(body), VARSIZE_ANY_EXHDR(body), binary);
-}
-
 /* A dump has all the columns, so those that the store assigns are ignored. */
 static void
 take_row(MqSend *send, const TupleTableSlot *slot, int queues)
 {
 	NullableDatum queue = column(slot, MQ_COL_QUEUE);
 
-	take_body(send, slot);
+	mq_set_either_body(send, column(slot, MQ_COL_BODY),
+					   column(slot, MQ_COL_BODY_BYTES));
 	mq_set_key(send, column(slot, MQ_COL_KEY), TEXTOID);
 	mq_set_extra_keys(send, column(slot, MQ_COL_EXTRA_KEYS));
 	mq_set_tag(send, column(slot, MQ_COL_TAG));
@@ -154,6 +143,16 @@ begin_modify(ModifyTableState *modify, ResultRelInfo *target,
 		mq_fdw_begin_delete(modify, target);
 }
 
+/* Whether a row was read from a topic of this one's name. */
+static bool
+may_be_dumped(const TupleTableSlot *slot, Relation table)
+{
+	return !slot->tts_isnull[MQ_COL_QUEUE_OFFSET] &&
+		   !slot->tts_isnull[MQ_COL_TOPIC] &&
+		   strcmp(TextDatumGetCString(slot->tts_values[MQ_COL_TOPIC]),
+				  RelationGetRelationName(table)) == 0;
+}
+
 static TupleTableSlot *
 insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 		   TupleTableSlot *planned)
@@ -164,14 +163,18 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	MqSend send = {0};
 
 	(void) planned;
+	slot_getallattrs(slot);
 	if (!state->topic)
 	{
 		mq_check_message_columns(RelationGetDescr(target->ri_RelationDesc), 0);
 		state->topic = mq_topic_for_writing(
 			RelationGetRelid(target->ri_RelationDesc));
+		if (may_be_dumped(slot, target->ri_RelationDesc))
+			state->loading = mq_load_begin_messages(state->topic);
 	}
-	slot_getallattrs(slot);
 	take_row(&send, slot, state->topic->head.queues);
+	if (state->loading)
+		mq_load_message(state->loading, &send.message.head.id);
 	if (!state->sends_once || !send.has_id)
 		mq_send_message(state->topic, &send);
 	else if (!mq_send_unless_present(state->topic, &send))

@@ -19,6 +19,7 @@
 #include "backend/lookup.h"
 #include "backend/serializable.h"
 #include "compat.h"
+#include "dump/shown.h"
 #include "store/readers.h"
 
 typedef struct Key
@@ -42,6 +43,7 @@ typedef struct TopicScan
 	MqTopic *topic;
 	MqScanBounds bounds;
 	MqScan *scan;
+	MqShown *shown; /* if this may be a dump */
 	MqLookup *lookup;
 	Key *keys;
 	size_t keys_left;
@@ -126,6 +128,13 @@ open_queues(ForeignScanState *node, TopicScan *scan)
 	return mq_scan_begin(scan->topic, &scan->bounds);
 }
 
+static bool
+shows_everything(const ForeignScanState *node, const TopicScan *scan)
+{
+	return node->ss.ps.qual == NULL && scan->values == NIL &&
+		   !scan->is_backward && scan->source.columns == MQ_ALL_COLUMNS;
+}
+
 static void
 start_scan(ForeignScanState *node, TopicScan *scan)
 {
@@ -150,6 +159,8 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 		else
 			mq_narrow_bounds(&scan->bounds, condition, value);
 	}
+	scan->shown = shows_everything(node, scan) ? mq_shown_begin(scan->topic) :
+												 NULL;
 	scan->scan = scan->lookup_condition < 0 ? open_queues(node, scan) : NULL;
 	scan->lookup = NULL;
 	scan->started = true;
@@ -199,6 +210,13 @@ next_tuple(ForeignScanState *node)
 	{
 		mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
 		ExecStoreVirtualTuple(slot);
+		if (scan->shown)
+			mq_shown_add(scan->shown, &message);
+	}
+	else if (scan->shown)
+	{
+		mq_shown_end(scan->shown);
+		scan->shown = NULL;
 	}
 	mq_end_reading();
 	return slot;

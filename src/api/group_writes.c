@@ -15,6 +15,7 @@
 #include "utils/inval.h"
 #include "utils/rel.h"
 
+#include "api/dump_load.h"
 #include "api/group_options.h"
 #include "api/group_writes.h"
 #include "api/handler_function.h"
@@ -113,6 +114,8 @@ mq_group_settings_changed(PG_FUNCTION_ARGS)
 		row_deleted(row);
 	else
 		row_stored(with_handler_paused(row), NoLock);
+	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
+		mq_load_other_part(row->topic);
 	return PointerGetDatum(NULL);
 }
 

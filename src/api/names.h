@@ -7,6 +7,9 @@
 
 #define MQ_SCHEMA "mq"
 #define MQ_SERVER "mqstore" /* also the wrapper, and the extension */
+#define MQ_DUMP_SCHEMA "mq_dump"
+#define MQ_STATE_TABLE "state"
+#define MQ_STAGED_TABLE "staged"
 #define MQ_QUEUES_OPTION "queues"
 #define MQ_DEFAULT_QUEUES 8
 

@@ -159,6 +159,20 @@ mq_set_body(MqSend *send, const char *body, size_t length, bool binary)
 		send->message.head.flags |= MQ_BINARY_BODY;
 }
 
+/* From the columns body and body_bytes. */
+void
+mq_set_either_body(MqSend *send, NullableDatum text, NullableDatum bytes)
+{
+	struct varlena *body;
+
+	if (!text.isnull && !bytes.isnull)
+		mq_invalid_argument(errmsg("cannot give both body and body_bytes"));
+	body = PG_DETOAST_DATUM_PACKED(
+		mq_required(bytes.isnull ? text : bytes, "body or body_bytes"));
+	mq_set_body(send, VARDATA_ANY(body), VARSIZE_ANY_EXHDR(body),
+				!bytes.isnull);
+}
+
 /* The rest leave the message as it is for a NULL. */
 void
 mq_set_key(MqSend *send, NullableDatum key, Oid type)

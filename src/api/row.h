@@ -49,6 +49,8 @@ extern void mq_row_of(const MqMessage *message, const MqRowSource *source,
 
 extern void mq_set_body(MqSend *send, const char *body, size_t length,
 						bool binary);
+extern void mq_set_either_body(MqSend *send, NullableDatum text,
+							   NullableDatum bytes);
 extern void mq_set_key(MqSend *send, NullableDatum key, Oid type);
 extern void mq_set_tag(MqSend *send, NullableDatum tag);
 extern void mq_set_headers(MqSend *send, NullableDatum headers);

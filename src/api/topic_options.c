@@ -27,7 +27,7 @@ typedef struct Rule
 	bool may_be_zero;
 } Rule;
 
-static const Rule rules[MQ_TOPIC_SETTINGS] = {
+static const Rule rules[] = {
 	[MQ_SET_RETENTION] =
 		{"retention",
 		 "Use a positive interval such as '7 days', or 'forever'.",
@@ -60,7 +60,7 @@ mq_queues_option(List *options)
 static MqTopicSetting
 setting_named(const char *name, int sqlstate)
 {
-	for (int i = 0; i < MQ_TOPIC_SETTINGS; i++)
+	for (size_t i = 0; i < lengthof(rules); i++)
 		if (strcmp(rules[i].name, name) == 0)
 			return i;
 	ereport(

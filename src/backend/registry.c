@@ -30,6 +30,12 @@ append_now(MqRecordType type, const MqTopicHead *head,
 	pfree(buffer.data);
 }
 
+void
+mq_apply_now(const StringInfoData *ops)
+{
+	append_now(MQ_RECORD_CONTROL, NULL, ops);
+}
+
 static void
 unreserve(int code, Datum bytes)
 {
@@ -107,7 +113,7 @@ mq_forget_now(List *topics)
 		mq_op_add(&ops, &op, "");
 		if (ops.len < MAX_OPS_BYTES && lnext(topics, cell))
 			continue;
-		append_now(MQ_RECORD_CONTROL, NULL, &ops);
+		mq_apply_now(&ops);
 		resetStringInfo(&ops);
 	}
 }

@@ -12,6 +12,7 @@
 extern MqTopic *mq_register_topic(const MqTopicHead *head, List *settings,
 								  List *groups);
 extern List *mq_store_topics(Oid database);
+extern void mq_apply_now(const StringInfoData *ops);
 extern void mq_forget_now(List *topics);
 
 #endif

@@ -185,6 +185,19 @@ apply_topic(const MqRecord *record)
 			apply_op(topic, op, mq_op_version(record, op), InvalidXLogRecPtr);
 }
 
+/* Tells a dump whether a topic's groups may have moved since its snapshot. */
+static void
+note_changer(const MqRecord *record)
+{
+	mq_foreach_op(op, record)
+	{
+		MqTopic *topic = mq_topic_by_id(op->topic);
+
+		if (topic && pg_atomic_read_u64(&topic->last_changer) < record->xid)
+			pg_atomic_write_u64(&topic->last_changer, record->xid);
+	}
+}
+
 static void
 apply_record(const MqRecord *record, XLogRecPtr lsn)
 {
@@ -201,6 +214,8 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 	else if (!mq_shared->was_opened)
 		mq_removals_learn(record);
 
+	if (record->type == MQ_RECORD_CONTROL && !settled)
+		note_changer(record);
 	if (record->type == MQ_RECORD_VERDICT)
 	{
 		mq_publish(&mq_shared->decided,

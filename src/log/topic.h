@@ -115,6 +115,8 @@ typedef struct MqTopic
 	pg_atomic_uint64 spare_bytes; /* see quota.c */
 
 	/* Since the server started. */
+	pg_atomic_uint64
+		last_changer; /* the highest xid with an operation on it */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;
 	pg_atomic_uint64 pulled_messages;
@@ -180,13 +182,28 @@ mq_queue_files(const MqTopic *topic, int queue)
 	return mq_consumequeue_files(topic->id, topic->dir, queue);
 }
 
-/* 0 for no limit.  Needs no lock. */
+/* Then none of its settings applies.  These three need no lock. */
+static inline bool
+mq_topic_is_restoring(const MqTopic *topic)
+{
+	return topic->settings[MQ_SET_RESTORING].value != MQ_UNSET;
+}
+
+static inline TimestampTz
+mq_topic_loaded_at(const MqTopic *topic)
+{
+	return mq_setting_amount(&topic->settings[MQ_SET_RESTORING]);
+}
+
+/* 0 for no limit. */
 static inline int64
 mq_topic_max_bytes(const MqTopic *topic)
 {
 	MqSetting setting = topic->settings[MQ_SET_MAX_BYTES];
 
-	return setting.value == MQ_UNSET ? 0 : mq_setting_amount(&setting);
+	return setting.value == MQ_UNSET || mq_topic_is_restoring(topic) ?
+			   0 :
+			   mq_setting_amount(&setting);
 }
 
 #define mq_foreach_queue(queue, topic) \

@@ -12,6 +12,7 @@ typedef enum MqTopicSetting
 	MQ_SET_MAX_RETENTION,
 	MQ_SET_MAX_BYTES,
 	MQ_SET_COMPACT_AFTER,
+	MQ_SET_RESTORING, /* not the owner's: when a restore last loaded it */
 	MQ_TOPIC_SETTINGS
 } MqTopicSetting;
 

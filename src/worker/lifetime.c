@@ -19,6 +19,7 @@
 #include "log/upkeep.h"
 #include "settings.h"
 #include "store/commitlog.h"
+#include "worker/append.h"
 #include "worker/expiry.h"
 #include "worker/held.h"
 #include "worker/lifetime.h"
@@ -255,12 +256,47 @@ bytes_being_deleted(MqTopic *topic)
 }
 
 static bool
+restore_has_stalled(const MqTopic *topic)
+{
+	return mq_topic_is_restoring(topic) &&
+		   GetCurrentTimestamp() - mq_topic_loaded_at(topic) >
+			   mq_restore_timeout_s * USECS_PER_SEC;
+}
+
+static void
+stop_waiting_for_restore(const MqTopic *topic)
+{
+	StringInfoData ops;
+
+	ereport(
+		WARNING,
+		(errmsg("the restore of topic \"%s\" in database %u has not finished",
+				topic->head.name, topic->head.database),
+		 errdetail(
+			 "Nothing has been loaded for mqstore.restore_timeout, so its settings apply from now on.")));
+	initStringInfo(&ops);
+	mq_op_add(&ops,
+			  &(MqOp){.kind = MQ_OP_SETTING,
+					  .topic = topic->id,
+					  .id = MQ_SET_RESTORING,
+					  .value = MQ_UNSET},
+			  "");
+	mq_worker_append_ops(&ops);
+}
+
+static bool
 expire_topic(MqTopic *topic)
 {
 	MqPolicy policy = mq_policy_of(topic);
 	int64 max_bytes = mq_topic_max_bytes(topic);
 	int64 excess;
 
+	/* Appending may drop the topic, so it is looked up again. */
+	if (restore_has_stalled(topic))
+	{
+		stop_waiting_for_restore(topic);
+		return false;
+	}
 	if (!expire_queues(topic, &policy))
 		return false;
 	excess = max_bytes > 0 ? mq_topic_bytes(topic) - max_bytes : 0;

@@ -48,6 +48,8 @@ mq_policy_of(MqTopic *topic)
 	policy.by_file = !mq_topic_has_settings(topic);
 	LWLockRelease(&topic->lock);
 
+	if (settings[MQ_SET_RESTORING].value != MQ_UNSET)
+		return (MqPolicy){false, DT_NOBEGIN, DT_NOBEGIN, DT_NOBEGIN};
 	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
 										DT_NOBEGIN);
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,

@@ -101,12 +101,27 @@ add_removals(Verdict *verdict, const MqRecord *stored)
 	pfree(record);
 }
 
+/* A restore makes holes of some of its own messages before it commits. */
+static bool
+is_hole_already(const MqRecord *record)
+{
+	MqTopic *topic = mq_topic_by_id(record->topic);
+	MqEntry entry;
+	MqDamage ignored;
+
+	return topic && mq_topic_is_restoring(topic) && record->queue >= 0 &&
+		   record->queue < topic->head.queues &&
+		   mq_queue_entry(topic, record->queue, record->offset, &entry,
+						  &ignored) == MQ_FOUND_HOLE;
+}
+
 static void
 add_effects(Verdict *verdict, const MqRecord *record, MqFate fate)
 {
 	bool removes = false;
 
-	if (fate == MQ_ABORTED && mq_record_is_queued(record))
+	if (fate == MQ_ABORTED && mq_record_is_queued(record) &&
+		!is_hole_already(record))
 		mq_op_add_hole(&verdict->ops, &verdict->last_hole, record->topic,
 					   record->queue, record->offset, record->size);
 	if (fate != MQ_COMMITTED)

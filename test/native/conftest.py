@@ -1,5 +1,7 @@
 """Fixtures for the tests of SQL behaviour."""
 
+import itertools
+
 import pytest
 
 
@@ -13,3 +15,21 @@ def make_role(db, dbname, connect):
             db.execute(f"GRANT {grant} TO {name}")
         return name, connect(user=name)
     return make
+
+
+@pytest.fixture
+def new_database(shared_cluster, dbname):
+    """new_database(clause) creates one, and returns a connection to it."""
+    names = (f"{dbname}_{number}" for number in itertools.count())
+    connections = {}
+
+    def create(clause=""):
+        name = next(names)
+        shared_cluster.execute(f"CREATE DATABASE {name} {clause}")
+        connections[name] = shared_cluster.connect(name)
+        return connections[name]
+
+    yield create
+    for name, connection in connections.items():
+        connection.close()
+        shared_cluster.execute(f"DROP DATABASE {name} WITH (FORCE)")

@@ -1,14 +1,12 @@
 """pg_dump carries topics, grants and group settings, and on request the messages."""
 
-import itertools
-
 import pytest
 
+from dumping import MESSAGE, WITH_MESSAGES, pending
+
 ODD = "x'\"y 订单"
-MESSAGE = "id, queue, key, extra_keys, tag, headers, body, body_bytes, sent_at"
 SETTINGS = ("topic, consumer_group, tags, filter::text, broadcast, ordered, max_attempts, retry_delays, keep_unread, "
             "role::text")
-WITH_MESSAGES = "--include-foreign-data=mqstore"
 
 
 @pytest.fixture
@@ -31,24 +29,6 @@ def db(db, make_role):
     db.execute("SELECT mq_subscribe(%(name)s, %(name)s), mq_send(%(name)s, '😀')", {"name": ODD})
     db.execute("SELECT * FROM mq_pull('t', 'plain', 10, lease => '1 h')")
     return db
-
-
-@pytest.fixture
-def new_database(shared_cluster, dbname):
-    """new_database(clause) creates one, and returns a connection to it."""
-    names = (f"{dbname}_{number}" for number in itertools.count())
-    connections = {}
-
-    def create(clause=""):
-        name = next(names)
-        shared_cluster.execute(f"CREATE DATABASE {name} {clause}")
-        connections[name] = shared_cluster.connect(name)
-        return connections[name]
-
-    yield create
-    for name, connection in connections.items():
-        connection.close()
-        shared_cluster.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture
@@ -78,11 +58,12 @@ def messages(db):
 def assert_restored(copy, original, expected):
     assert definitions(copy) == definitions(original)
     assert messages(copy) == expected
-    assert copy.rows("SELECT * FROM mq_pending('t')") == []
+    assert pending(copy) == (pending(original) if expected else [])
     assert copy.value("SELECT count(*) FROM mq_find_key('t', 3)") == (7 if expected else 0)
     copy.execute("SELECT mq_subscribe('t', 'new'), mq_send('t', 'new', tag => 'tag1', headers => '{\"n\": 99}')")
-    for group in ("plain", "late", "new", "fan"):
-        assert copy.value("SELECT count(*) FROM mq_pull('t', %s, 100, consumer => 'c')", [group]) == len(expected) + 1
+    for group, passed in [("plain", 10), ("late", len(expected)), ("new", 0), ("fan", 0)]:
+        pulled = copy.value("SELECT count(*) FROM mq_pull('t', %s, 100, consumer => 'c')", [group])
+        assert pulled == len(expected[passed:]) + 1
     assert copy.value("SELECT count(*) FROM mq_pull('t', 'tuned')") == (6 if expected else 1)
     assert copy.column("SELECT body FROM mq_pull(%s, %s)", [ODD, ODD]) == (["😀"] if expected else [])
 

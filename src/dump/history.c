@@ -1,0 +1,321 @@
+/*
+ * history.c
+ *	  Reading in the commitlog what has happened to groups since a snapshot.
+ *
+ * 1. Find the first record that may be too new.  If no transaction since the
+ *	  snapshot has touched any of the topics, that is the first undecided one.
+ * 2. Replay the commitlog from there: redo what the snapshot sees, since the
+ *	  present may lack it, and undo what has committed later.
+ * 3. If undoing needs older records, look for them, the newest file first.
+ *
+ * Nothing keeps the files for this.  Where they have gone, groups go back
+ * further than they were, and are noted as inexact.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/snapmgr.h"
+
+#include "dump/history.h"
+#include "log/fate.h"
+#include "log/request.h"
+#include "store/commitlog.h"
+#include "store/readers.h"
+
+typedef struct Known
+{
+	uint32 topic;
+	MqPast *past;
+} Known;
+
+typedef struct History
+{
+	List *pasts;
+	HTAB *by_topic;
+	MqJudge judge;
+	uint64 xmin;
+	uint64 start; /* of the replay */
+	uint64 end;
+	bool has_gap; /* some of what was needed could not be read */
+} History;
+
+static MqPast *
+past_of(const History *history, uint32 topic)
+{
+	const Known *known = hash_search(history->by_topic, &topic, HASH_FIND,
+									 NULL);
+
+	return known ? known->past : NULL;
+}
+
+/* Opens a bracket of reading, which the end of the scan closes. */
+static MqLogScan
+begin_scan(uint64 from, uint64 to)
+{
+	MqLogScan scan;
+
+	mq_log_scan_begin(&scan, from, to);
+	scan.trusted = mq_get(&mq_shared->trusted);
+	mq_begin_reading();
+	return scan;
+}
+
+/* NULL at the end. */
+static const MqRecord *
+next_record(History *history, MqLogScan *scan)
+{
+	for (;;)
+	{
+		mq_end_reading();
+		CHECK_FOR_INTERRUPTS();
+		if (scan->position >= scan->end)
+			return NULL;
+		mq_begin_reading();
+		if (scan->position < mq_get(&mq_shared->log_start))
+			scan->position = mq_get(&mq_shared->log_start);
+		else if (mq_log_scan_next(scan) && !scan->damaged)
+			return scan->record;
+		history->has_gap = true;
+	}
+}
+
+/* Of the file that ends at a position, or holds the byte before it. */
+static uint64
+file_start(uint64 end)
+{
+	return mq_commitlog_file_end(end - 1) - mq_geometry->log_file_size;
+}
+
+static bool
+has_sender(const MqRecord *record)
+{
+	return !(record->flags & MQ_SETTLED) && record->xid != 0;
+}
+
+/* Whether its transaction had not ended when the snapshot was taken. */
+static bool
+is_too_new(const History *history, const MqRecord *record)
+{
+	return has_sender(record) && record->xid >= history->xmin &&
+		   XidInMVCCSnapshot((TransactionId) record->xid,
+							 history->judge.snapshot);
+}
+
+/*
+ * A position before which nothing is too new, or 0.  A verdict shows one if it
+ * is older than the snapshot: that is, than a record which the snapshot sees.
+ */
+static uint64
+find_bound(History *history)
+{
+	bool was_seen_later = false;
+
+	for (uint64 to = history->end; to > mq_get(&mq_shared->log_start);
+		 to = file_start(to))
+	{
+		MqLogScan scan = begin_scan(file_start(to), to);
+		const MqRecord *record;
+		bool was_seen = false;
+		uint64 decided = 0;
+		uint64 bound = 0;
+
+		while ((record = next_record(history, &scan)))
+		{
+			if (record->type == MQ_RECORD_VERDICT)
+				decided =
+					((const MqVerdictHead *) mq_record_payload(record))->to;
+			if (was_seen_later ||
+				(has_sender(record) && !is_too_new(history, record)))
+			{
+				was_seen = true;
+				bound = decided;
+			}
+		}
+		if (bound != 0)
+			return bound;
+		was_seen_later |= was_seen;
+	}
+	return 0;
+}
+
+static uint64
+find_start(History *history, uint64 decided)
+{
+	uint64 bound = find_bound(history);
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	MqLogScan scan = begin_scan(Max(bound, log_start), decided);
+	const MqRecord *record;
+
+	history->has_gap = bound < log_start;
+	while ((record = next_record(history, &scan)))
+		if (is_too_new(history, record))
+			scan.end = decided = record->position;
+	return decided;
+}
+
+/* Whether a transaction that the snapshot may not see has changed a topic. */
+static bool
+may_have_changed(const History *history, const MqPast *past)
+{
+	return mq_get(&past->topic->last_changer) >= history->xmin;
+}
+
+/* One that has not committed by now had not when the present was copied. */
+static bool
+has_committed_since(const MqRecord *record)
+{
+	bool committed;
+
+	return !mq_find_outcome(record->xid, &committed) || committed;
+}
+
+static void
+replay_ops(History *history, const MqRecord *record)
+{
+	MqFate fate = mq_fate_of_xid(&history->judge, record->xid);
+
+	if (fate == MQ_ABORTED ||
+		(fate == MQ_RUNNING && !has_committed_since(record)))
+		return;
+	mq_foreach_op(op, record)
+	{
+		MqPast *past = past_of(history, op->topic);
+
+		if (past && fate == MQ_COMMITTED)
+			mq_past_redo(past, op, mq_op_version(record, op));
+		else if (past)
+			mq_past_undo(past, op);
+	}
+}
+
+static void
+replay(History *history)
+{
+	MqLogScan scan = begin_scan(history->start, history->end);
+	const MqRecord *record;
+	MqPast *past;
+
+	while ((record = next_record(history, &scan)))
+	{
+		if (record->type == MQ_RECORD_CONTROL && has_sender(record))
+			replay_ops(history, record);
+		else if (record->type == MQ_RECORD_PENDING &&
+				 (past = past_of(history, record->topic)))
+			mq_past_add_pending(past, record,
+								!has_sender(record) ||
+									mq_fate_of_xid(&history->judge,
+												   record->xid) ==
+										MQ_COMMITTED);
+	}
+}
+
+/* Verdicts have just the operations that committed, however long ago. */
+static void
+offer_file(History *history, uint64 to)
+{
+	MqLogScan scan = begin_scan(file_start(to), to);
+	const MqRecord *record;
+	MqPast *past;
+
+	while ((record = next_record(history, &scan)))
+	{
+		if (mq_record_is_queued(record) && record->queue < 0 &&
+			(past = past_of(history, record->topic)))
+			mq_past_offer_record(past, record);
+		if (record->type != MQ_RECORD_VERDICT)
+			continue;
+		mq_foreach_op(op, record)
+			if (op->version < history->start &&
+				(past = past_of(history, op->topic)))
+				mq_past_offer_op(past, op);
+	}
+}
+
+static bool
+wants_more(const History *history)
+{
+	ListCell *cell;
+
+	foreach(cell, history->pasts)
+		if (mq_past_wants_more(lfirst(cell)))
+			return true;
+	return false;
+}
+
+/* Returns where the last file that it has read begins. */
+static uint64
+offer_older(History *history)
+{
+	uint64 to = history->end;
+
+	for (; to > mq_get(&mq_shared->log_start) && wants_more(history);
+		 to = file_start(to))
+		offer_file(history, to);
+	return to;
+}
+
+static History
+begin_history(Snapshot snapshot, List *pasts)
+{
+	HASHCTL control = {.keysize = sizeof(uint32),
+					   .entrysize = sizeof(Known),
+					   .hcxt = CurrentMemoryContext};
+	History history = {.pasts = pasts,
+					   .judge.snapshot = snapshot,
+					   .xmin = mq_widen_xid(snapshot->xmin)};
+	ListCell *cell;
+
+	history.by_topic = hash_create("mqstore history", 16, &control,
+								   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	foreach(cell, pasts)
+	{
+		MqPast *past = lfirst(cell);
+
+		((Known *) hash_search(history.by_topic, &past->topic->id, HASH_ENTER,
+							   NULL))
+			->past = past;
+	}
+	mq_wait_for_ring();
+	history.end = mq_get(&mq_shared->applied);
+	return history;
+}
+
+/* Each MqPast was begun after "decided" had that value. */
+void
+mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided)
+{
+	History history = begin_history(snapshot, pasts);
+	bool has_changed = false;
+	uint64 reached;
+	ListCell *cell;
+
+	foreach(cell, pasts)
+		has_changed |= may_have_changed(&history, lfirst(cell));
+	history.start = has_changed ? find_start(&history, decided) : decided;
+	foreach(cell, pasts)
+		mq_past_replay_from(lfirst(cell), history.start);
+	replay(&history);
+	foreach(cell, pasts)
+		mq_past_end_replay(lfirst(cell));
+	reached = offer_older(&history);
+	foreach(cell, pasts)
+	{
+		MqPast *past = lfirst(cell);
+
+		past->is_unknown = history.has_gap && may_have_changed(&history, past);
+		mq_past_end(past, reached == 0);
+	}
+}
+
+/* One of an MqPast's; false if it has been erased, or its file has gone. */
+bool
+mq_read_cancelled(uint64 position, MqMessage *message)
+{
+	MqDamage ignored;
+	const MqRecord *record = mq_commitlog_read(position, &ignored);
+
+	if (!record || (record->flags & MQ_ERASED))
+		return false;
+	mq_record_message(record, message);
+	return true;
+}

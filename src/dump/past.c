@@ -1,0 +1,472 @@
+/*
+ * past.c
+ *	  A topic's subscribers and pending messages as they were at a snapshot.
+ *
+ * The store keeps only the present, so that is copied, and then corrected by
+ * what history.c finds in the commitlog.  What a later transaction has passed
+ * is simply taken out again.  Where one has set a bookmark, the last setting
+ * before it has to be found, and so has each record that one has retired.
+ */
+#include "postgres.h"
+
+#include "lib/qunique.h"
+#include "utils/builtins.h"
+
+#include "dump/past.h"
+#include "group/offset_bits.h"
+
+static MqPastSubscriber *
+enter(MqPast *past, const MqPastName *name)
+{
+	MqPastSubscriber *subscriber = hash_search(past->subscribers, name,
+											   HASH_ENTER, NULL);
+
+	*subscriber = (MqPastSubscriber){.name = *name,
+									 .places = palloc0(
+										 past->topic->head.queues *
+										 sizeof(MqPastPlace))};
+	past->all = lappend(past->all, subscriber);
+	return subscriber;
+}
+
+/* NULL unless the snapshot has its group. */
+static MqPastSubscriber *
+subscriber_of(MqPast *past, uint64 id, const char *consumer)
+{
+	MqPastName name = {.group = id};
+	MqPastSubscriber *group = hash_search(past->subscribers, &name, HASH_FIND,
+										  NULL);
+	MqPastSubscriber *found;
+
+	if (!group || consumer[0] == '\0')
+		return group;
+	namestrcpy(&name.consumer, consumer);
+	found = hash_search(past->subscribers, &name, HASH_FIND, NULL);
+	if (!found)
+	{
+		found = enter(past, &name);
+		group->consumers = lappend(group->consumers, found);
+	}
+	return found;
+}
+
+static void
+copy_ahead(const MqAhead *ahead, MqSpans *passed)
+{
+	StringInfoData images;
+
+	initStringInfo(&images);
+	mq_ahead_capture(ahead, 0, &images);
+	for (int at = 0; at < images.len; at += sizeof(MqPassedImage))
+	{
+		const MqPassedImage *image = (MqPassedImage *) (images.data + at);
+
+		for (int64 i = 0; i < MQ_PASSED_OFFSETS; i++)
+			if (image->bits[i / MQ_WORD_OFFSETS] & mq_offset_bit(i))
+				mq_spans_add(passed, image->from + i, image->from + i + 1, 0);
+		mq_spans_add(passed, image->from + MQ_PASSED_OFFSETS, image->to, 0);
+	}
+	pfree(images.data);
+}
+
+static void
+copy_subscriber(const MqSubscriber *shared, void *past)
+{
+	MqPastSubscriber *copy = subscriber_of(past, shared->durable.group,
+										   shared->durable.consumer);
+
+	for (int q = 0; copy && q < shared->queues; q++)
+	{
+		const MqBookmark *bookmark = &shared->bookmarks[q];
+		MqTrack *track = &copy->places[q].track;
+
+		track->version = bookmark->durable.version;
+		track->is_dropped = !shared->exists;
+		track->missed = bookmark->durable.missed;
+		mq_spans_add(&track->passed, 0, bookmark->durable.offset, 0);
+		if (!mq_ahead_is_empty(&bookmark->ahead))
+			copy_ahead(&bookmark->ahead, &track->passed);
+	}
+}
+
+/* Copy the present.  The groups, each an MqGroup, are those of the snapshot. */
+MqPast *
+mq_past_begin(MqTopic *topic, List *groups)
+{
+	MqPast *past = palloc0(sizeof(MqPast));
+	HASHCTL control = {.keysize = sizeof(MqPastName),
+					   .entrysize = sizeof(MqPastSubscriber),
+					   .hcxt = CurrentMemoryContext};
+	ListCell *cell;
+
+	past->topic = topic;
+	past->subscribers = hash_create("mqstore past", 8, &control,
+									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	foreach(cell, groups)
+	{
+		const MqGroup *group = lfirst(cell);
+		MqPastSubscriber *copy = enter(past,
+									   &(MqPastName){.group = group->id});
+
+		copy->group = group;
+		past->groups = lappend(past->groups, copy);
+	}
+	mq_subscribers_visit_all(&topic->subscribers, copy_subscriber, past);
+	past->pending = mq_pending_read_all(topic, &past->pending_count);
+	return past;
+}
+
+static void
+append_pending(MqPast *past, const MqStoredPending *stored)
+{
+	past->pending = mq_grow_array(past->pending, past->pending_count,
+								  sizeof(MqStoredPending));
+	past->pending[past->pending_count++] = *stored;
+}
+
+static void
+append_record(MqPast *past, const MqRecord *record)
+{
+	MqStoredPending stored = {
+		.info.place = {record->position, record->offset, record->size}};
+
+	stored.group = mq_record_delivery(record, &stored.info.delivery);
+	append_pending(past, &stored);
+}
+
+static int
+compare_places(const void *a, const void *b)
+{
+	return MQ_COMPARE(((const MqStoredPending *) a)->info.place.offset,
+					  ((const MqStoredPending *) b)->info.place.offset);
+}
+
+/* Every record from this position on will be told of, in order. */
+void
+mq_past_replay_from(MqPast *past, uint64 position)
+{
+	MqStoredPending *all = past->pending;
+	size_t count = past->pending_count;
+
+	qsort(all, count, sizeof(MqStoredPending), compare_places);
+	past->pending = NULL;
+	past->pending_count = 0;
+	for (size_t i = 0; i < count && all[i].info.place.position < position; i++)
+		append_pending(past, &all[i]);
+	pfree(all);
+}
+
+static MqStoredPending *
+pending_at(const MqPast *past, int64 offset)
+{
+	MqStoredPending probe = {.info.place.offset = offset};
+
+	return past->pending_count == 0 ?
+			   NULL :
+			   bsearch(&probe, past->pending, past->pending_count,
+					   sizeof(probe), compare_places);
+}
+
+static void
+retire(MqPast *past, int64 offset)
+{
+	MqStoredPending *stored = pending_at(past, offset);
+
+	if (stored)
+		stored->info.delivery.state = MQ_NOT_PENDING;
+}
+
+/* One that the worker has written again is as new as the one it replaces. */
+void
+mq_past_add_pending(MqPast *past, const MqRecord *record, bool is_seen)
+{
+	const MqRoute *route = mq_record_route(record);
+
+	if (!is_seen ||
+		(route && mq_spans_have(&past->unseen, route->source_offset)))
+	{
+		mq_spans_add(&past->unseen, record->offset, record->offset + 1, 0);
+		return;
+	}
+	if (route)
+		retire(past, route->source_offset);
+	append_record(past, record);
+}
+
+static bool
+is_for_a_place(const MqPast *past, const MqOp *op)
+{
+	return op->queue >= 0 && op->queue < past->topic->head.queues &&
+		   (op->kind == MQ_OP_BOOKMARK || op->kind == MQ_OP_ADVANCE ||
+			op->kind == MQ_OP_PASS || op->kind == MQ_OP_MISS);
+}
+
+/* Operations may come in any order, so each span has its version. */
+static void
+log_op(MqTrack *track, const MqOp *op, uint64 version)
+{
+	if (version <= track->version)
+		return;
+	if (op->kind == MQ_OP_BOOKMARK || op->kind == MQ_OP_DROP_CONSUMER)
+	{
+		track->version = version;
+		track->is_dropped = op->kind == MQ_OP_DROP_CONSUMER;
+		track->missed = op->value;
+		while (track->passed.count > 0 &&
+			   track->passed.items[track->passed.count - 1].version < version)
+			track->passed.count--;
+	}
+	if (op->kind == MQ_OP_PASS)
+		mq_spans_add(&track->passed, op->offset, op->offset + op->value,
+					 version);
+	else
+		mq_spans_add(&track->passed, 0, op->offset, version);
+}
+
+static void
+log_for_subscriber(MqPast *past, const MqOp *op, uint64 version,
+				   bool if_needed)
+{
+	bool is_drop = op->kind == MQ_OP_DROP_CONSUMER;
+	MqPastSubscriber *subscriber = is_drop || is_for_a_place(past, op) ?
+									   subscriber_of(past, op->id,
+													 mq_op_name(op)) :
+									   NULL;
+	int end = is_drop ? past->topic->head.queues : op->queue + 1;
+
+	for (int q = is_drop ? 0 : op->queue; subscriber && q < end; q++)
+		if (!if_needed || subscriber->places[q].needs_log)
+			log_op(&subscriber->places[q].logged, op, version);
+}
+
+/* An operation that the snapshot sees, and that the present may yet lack. */
+void
+mq_past_redo(MqPast *past, const MqOp *op, uint64 version)
+{
+	if (op->kind == MQ_OP_HOLE && op->queue == MQ_PENDING_QUEUE)
+		for (int64 i = 0; i < op->value; i++)
+			retire(past, op->offset + i);
+	else
+		log_for_subscriber(past, op, version, false);
+}
+
+static void
+want(MqPast *past, MqSpans *wanted, int64 offset)
+{
+	mq_spans_add(wanted, offset, offset + 1, 0);
+	past->wanted++;
+}
+
+static void
+undo_retirement(MqPast *past, const MqOp *op)
+{
+	if (op->kind == MQ_OP_HOLE && op->queue == MQ_PENDING_QUEUE)
+	{
+		for (int64 at = op->offset; at < op->offset + op->value; at++)
+			if (!mq_spans_have(&past->unseen, at) && !pending_at(past, at))
+				want(past, &past->wanted_pending, at);
+	}
+	else if (op->kind == MQ_OP_REMOVE && op->queue == MQ_DELAYED_QUEUE)
+	{
+		for (int64 at = op->offset; at < op->offset + MQ_WORD_OFFSETS; at++)
+			if (op->id & mq_offset_bit(at))
+				want(past, &past->wanted_delayed, at);
+	}
+}
+
+/*
+ * An advance passes only what the group's filter rejects, or what has expired.
+ * The former may stay passed, unless the filter is new.
+ */
+static void
+undo_move(MqPast *past, MqPastPlace *place, const MqOp *op)
+{
+	place->has_moved = true;
+	if (op->kind == MQ_OP_PASS)
+		mq_spans_add(&place->undone, op->offset, op->offset + op->value, 0);
+	else if (op->kind == MQ_OP_ADVANCE &&
+			 op->offset > mq_queue_min(past->topic, op->queue))
+		place->has_advanced = true;
+	else
+		place->needs_log = true;
+}
+
+/* An operation that has committed since the snapshot. */
+void
+mq_past_undo(MqPast *past, const MqOp *op)
+{
+	MqPastSubscriber *subscriber;
+
+	if (mq_op_rules(op->kind)->target < MQ_ON_SUBSCRIBER)
+	{
+		undo_retirement(past, op);
+		return;
+	}
+	subscriber = subscriber_of(past, op->id,
+							   op->kind == MQ_OP_GROUP ? "" : mq_op_name(op));
+	if (!subscriber)
+		return;
+	if (is_for_a_place(past, op))
+		undo_move(past, &subscriber->places[op->queue], op);
+	else if (op->kind == MQ_OP_GROUP)
+		subscriber->was_configured = true;
+	else
+		subscriber->was_dropped = true;
+}
+
+void
+mq_past_end_replay(MqPast *past)
+{
+	ListCell *cell;
+
+	foreach(cell, past->all)
+	{
+		MqPastSubscriber *subscriber = lfirst(cell);
+		const MqPastSubscriber *group =
+			subscriber_of(past, subscriber->name.group, "");
+
+		for (int q = 0; q < past->topic->head.queues; q++)
+		{
+			MqPastPlace *place = &subscriber->places[q];
+
+			place->needs_log |= subscriber->was_dropped ||
+								group->was_dropped ||
+								(place->has_advanced && group->was_configured);
+		}
+	}
+	mq_spans_sort(&past->wanted_pending);
+	mq_spans_sort(&past->wanted_delayed);
+}
+
+/* Whether older parts of the commitlog have to be offered. */
+bool
+mq_past_wants_more(const MqPast *past)
+{
+	ListCell *cell;
+
+	foreach(cell, past->all)
+	{
+		const MqPastSubscriber *subscriber = lfirst(cell);
+
+		if (subscriber->group && subscriber->group->broadcast)
+			continue;
+		for (int q = 0; q < past->topic->head.queues; q++)
+			if (subscriber->places[q].needs_log &&
+				subscriber->places[q].logged.version == 0)
+				return true;
+	}
+	return past->wanted > 0;
+}
+
+/* From a verdict, and older than all that was replayed. */
+void
+mq_past_offer_op(MqPast *past, const MqOp *op)
+{
+	log_for_subscriber(past, op, op->version, true);
+}
+
+void
+mq_past_offer_record(MqPast *past, const MqRecord *record)
+{
+	if (record->queue == MQ_PENDING_QUEUE &&
+		mq_spans_have(&past->wanted_pending, record->offset))
+		append_record(past, record);
+	else if (record->queue == MQ_DELAYED_QUEUE &&
+			 mq_spans_have(&past->wanted_delayed, record->offset))
+	{
+		past->cancelled = mq_grow_array(past->cancelled, past->cancelled_count,
+										sizeof(uint64));
+		past->cancelled[past->cancelled_count++] = record->position;
+	}
+	else
+		return;
+	past->wanted--;
+	past->lacks_records |= (record->flags & MQ_ERASED) != 0;
+}
+
+static void
+settle_place(MqPastPlace *place, bool saw_whole_log)
+{
+	MqTrack *track = &place->track;
+	const MqTrack *logged = &place->logged;
+
+	if (place->needs_log || logged->version > track->version)
+		*track = (MqTrack){logged->version,
+						   logged->is_dropped,
+						   logged->version != 0 ? logged->missed :
+												  track->missed,
+						   {0}};
+	for (size_t i = 0; i < logged->passed.count; i++)
+		if (logged->passed.items[i].version >= track->version)
+			mq_spans_add(&track->passed, logged->passed.items[i].from,
+						 logged->passed.items[i].to, 0);
+	mq_spans_sort(&track->passed);
+	mq_spans_sort(&place->undone);
+	if (place->needs_log)
+		place->is_inexact = logged->version == 0 && !saw_whole_log;
+	else if (place->undone.count > 0)
+		track->passed = mq_spans_without(&track->passed, &place->undone);
+}
+
+static int
+compare_messages(const void *a, const void *b)
+{
+	const MqStoredPending *left = a;
+	const MqStoredPending *right = b;
+
+	if (left->group != right->group)
+		return MQ_COMPARE(left->group, right->group);
+	return mq_address_compare(&left->info.delivery.address,
+							  &right->info.delivery.address);
+}
+
+static int
+compare_newest_first(const void *a, const void *b)
+{
+	int order = compare_messages(a, b);
+
+	return order != 0 ? order : compare_places(b, a);
+}
+
+static void
+settle_pending(MqPast *past)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < past->pending_count; i++)
+	{
+		const MqStoredPending *stored = &past->pending[i];
+
+		if (stored->info.delivery.state != MQ_NOT_PENDING &&
+			stored->info.delivery.address.queue < past->topic->head.queues &&
+			subscriber_of(past, stored->group, ""))
+			past->pending[count++] = *stored;
+	}
+	if (count > 0)
+		qsort(past->pending, count, sizeof(MqStoredPending),
+			  compare_newest_first);
+	past->pending_count = qunique(past->pending, count,
+								  sizeof(MqStoredPending), compare_messages);
+}
+
+void
+mq_past_end(MqPast *past, bool saw_whole_log)
+{
+	ListCell *cell;
+
+	foreach(cell, past->all)
+	{
+		MqPastSubscriber *subscriber = lfirst(cell);
+
+		for (int q = 0; q < past->topic->head.queues; q++)
+		{
+			MqPastPlace *place = &subscriber->places[q];
+
+			if (past->is_unknown)
+				*place = (MqPastPlace){.needs_log = true};
+			settle_place(place, saw_whole_log && !past->is_unknown);
+		}
+	}
+	settle_pending(past);
+	past->lacks_records |= past->wanted > 0;
+}

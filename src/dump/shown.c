@@ -1,0 +1,166 @@
+/*
+ * shown.c
+ *	  Which messages of each topic a transaction that may be a dump has read.
+ *
+ * A snapshot does not fix what a topic's table shows: delays fire, and messages
+ * expire or are removed.  What a dump says of groups and delays has to fit the
+ * very rows that it wrote, so a read-only transaction with one snapshot keeps a
+ * note of its last whole scan of each topic.  That takes 32 bytes for each
+ * unbroken stretch of a queue, and no more for the gaps within 64 offsets.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "port/pg_bitutils.h"
+#include "utils/memutils.h"
+
+#include "backend/removed.h"
+#include "dump/item.h"
+#include "dump/shown.h"
+#include "dump/spans.h"
+#include "group/offset_bits.h"
+
+/* Some of the offsets of a word, and then all up to the end. */
+typedef struct MqStretch
+{
+	int64 first;
+	uint64 bits;
+	int64 end;
+	int64 rank; /* of its first message */
+} MqStretch;
+
+/* In TopTransactionContext, whose reset empties it. */
+static List *finished;
+
+/* NULL if this is no dump.  An unfinished one goes with the current context. */
+MqShown *
+mq_shown_begin(MqTopic *topic)
+{
+	MqShown *shown;
+
+	if (!topic || !XactReadOnly || !IsolationUsesXactSnapshot())
+		return NULL;
+	shown = MemoryContextAllocZero(AllocSetContextCreate(CurrentMemoryContext,
+														 "mqstore dump",
+														 ALLOCSET_SMALL_SIZES),
+								   offsetof(MqShown, queues) +
+									   topic->head.queues *
+										   sizeof(MqShownQueue));
+	shown->topic = topic;
+	for (int q = 0; q < topic->head.queues; q++)
+		shown->queues[q].from = shown->queues[q].end = mq_first_offset(topic,
+																	   q);
+	return shown;
+}
+
+static MqStretch *
+stretch_for(MqShown *shown, MqShownQueue *queue, int64 offset)
+{
+	MemoryContext caller;
+	MqStretch *stretch;
+
+	if (queue->stretch_count > 0 &&
+		offset <= queue->stretches[queue->stretch_count - 1].end)
+		return &queue->stretches[queue->stretch_count - 1];
+	caller = MemoryContextSwitchTo(GetMemoryChunkContext(shown));
+	queue->stretches = mq_grow_array(queue->stretches, queue->stretch_count,
+									 sizeof(MqStretch));
+	MemoryContextSwitchTo(caller);
+	stretch = &queue->stretches[queue->stretch_count++];
+	stretch->first = mq_word_start(offset);
+	stretch->bits = 0;
+	stretch->end = stretch->first + MQ_WORD_OFFSETS;
+	stretch->rank = queue->count;
+	return stretch;
+}
+
+void
+mq_shown_add(MqShown *shown, const MqMessage *message)
+{
+	MqShownQueue *queue = &shown->queues[message->address.queue];
+	int64 offset = message->address.offset;
+	MqStretch *stretch = stretch_for(shown, queue, offset);
+
+	Assert(offset >= queue->end);
+	if (offset < stretch->first + MQ_WORD_OFFSETS)
+		stretch->bits |= mq_offset_bit(offset);
+	else
+		stretch->end++;
+	queue->end = offset + 1;
+	queue->count++;
+	queue->digest = mq_fold_id(queue->digest, &message->head.id);
+	shown->last_id = queue->last_id = message->head.id;
+}
+
+static void
+forget_all(void *argument)
+{
+	(void) argument;
+	finished = NIL;
+}
+
+void
+mq_shown_end(MqShown *shown)
+{
+	static MemoryContextCallback at_reset = {.func = forget_all};
+	MemoryContext caller = MemoryContextSwitchTo(TopTransactionContext);
+	bool is_first = finished == NIL;
+	ListCell *cell;
+
+	finished = lappend(finished, shown);
+	MemoryContextSetParent(GetMemoryChunkContext(shown),
+						   TopTransactionContext);
+	if (is_first)
+		MemoryContextRegisterResetCallback(TopTransactionContext, &at_reset);
+	foreach(cell, finished)
+	{
+		MqShown *older = lfirst(cell);
+
+		if (older == shown || older->topic != shown->topic)
+			continue;
+		finished = foreach_delete_current(finished, cell);
+		MemoryContextDelete(GetMemoryChunkContext(older));
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+/* An MqShown for each topic that was read to its end. */
+List *
+mq_shown_topics(void)
+{
+	return finished;
+}
+
+/* How many of a queue's messages were shown before an offset. */
+int64
+mq_shown_rank(const MqShown *shown, int queue, int64 offset)
+{
+	const MqShownQueue *from = &shown->queues[queue];
+	const MqStretch *stretch;
+	size_t low = 0;
+	size_t high = from->stretch_count;
+
+	while (low < high)
+	{
+		size_t middle = (low + high) / 2;
+
+		if (from->stretches[middle].end <= offset)
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	if (low == from->stretch_count)
+		return from->count;
+	stretch = &from->stretches[low];
+	return stretch->rank +
+		   pg_popcount64(stretch->bits &
+						 mq_bits_before(stretch->first, offset)) +
+		   Max(offset - stretch->first - MQ_WORD_OFFSETS, 0);
+}
+
+bool
+mq_was_shown(const MqShown *shown, const MqAddress *address)
+{
+	return mq_shown_rank(shown, address->queue, address->offset + 1) >
+		   mq_shown_rank(shown, address->queue, address->offset);
+}

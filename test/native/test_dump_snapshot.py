@@ -1,0 +1,195 @@
+"""A dump has groups and delays as its snapshot saw them, whatever has happened since."""
+
+import contextlib
+import threading
+
+import pytest
+
+from dumping import assert_finished, dump, fill, load, parts, pending, picture, unread
+from harness import NoHistory, released, wait_until
+
+MOVE_ALL = """
+    SELECT mq_ack('t', consumer_group, id) FROM mq_pending('t') WHERE state = 'leased';
+    SELECT mq_discard('t', consumer_group, id) FROM mq_pending('t') WHERE state = 'dead';
+    SELECT mq_nack('t', 'plain', id, dead => true) FROM mq_pull('t', 'plain', 20);
+    SELECT * FROM mq_pull('t', 'shared', 50, '1 h');
+    SELECT * FROM mq_pull('t', 'by_key', 50, '1 h');
+    SELECT * FROM mq_pull('t', 'ordered', 50);
+    SELECT * FROM mq_pull('t', 'picky', 50);
+    SELECT * FROM mq_pull('t', 'fan', 50, consumer => 'a');
+    SELECT * FROM mq_pull('t', 'fan', 50, consumer => 'new');
+    SELECT mq_drop_consumer('t', 'fan', 'b'), mq_seek('t', 'idle', 'latest'), mq_unsubscribe('t', 'last'),
+           mq_subscribe('t', 'new'), mq_send('t', 'new'), mq_send('t', 'new', delay => '1 h');
+    SELECT mq_cancel('t', id) FROM mq_pending('t') WHERE body = 'later1';
+    SELECT mq_reschedule('t', id, '1 day') FROM mq_pending('t') WHERE body = 'later2'"""
+
+
+@contextlib.contextmanager
+def snapshot_of(connection):
+    with connection.transaction():
+        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        yield f"--snapshot={connection.value('SELECT pg_export_snapshot()')}"
+
+
+def restored(cluster, script, name="copy", **options):
+    cluster.execute(f"CREATE DATABASE {name}")
+    copy = cluster.connect(name)
+    load(cluster, copy, script, **options)
+    return copy
+
+
+def fill_log(db):
+    """Goes on to a later file of a tiny commitlog."""
+    db.execute("SELECT mq_create_topic('filler'), mq_send('filler', repeat('x', 400000)) FROM generate_series(1, 6)")
+    db.execute("SELECT mq_drop_topic('filler')")
+
+
+def test_groups_that_have_moved_come_back_where_they_were(db, dbname, connect, shared_cluster, new_database):
+    fill(db, connect())
+    expected = picture(db)
+    with snapshot_of(connect()) as snapshot:
+        for statement in MOVE_ALL.split(";"):
+            db.execute(statement)
+        assert all(unread(db).get(group) != rows for group, rows in expected["unread"].items())
+        script = dump(shared_cluster, dbname, snapshot)
+    copy = new_database()
+    load(shared_cluster, copy, script)
+    assert picture(copy) == expected
+
+
+def test_archived_and_compacted_topic_from_a_standby_and_through_a_crash(make_cluster):
+    cluster = make_cluster()
+    db = cluster.connect()
+    standby = cluster.standby()
+    fill(db, cluster.connect())
+    db.execute("""SELECT mq_seek('t', 'idle', queue => q, to_offset => 100) FROM generate_series(0, 1) q;
+                  SELECT mq_alter_group('t', consumer_group, 'keep_unread', consumer_group = 'idle') FROM mq_groups;
+                  SELECT mq_alter_topic('t', 'compact_after', '0')""")
+    fill_log(db)
+    db.execute("SELECT mq_expire(); SELECT mq_alter_topic('t', 'compact_after', '1 day')")
+    assert db.value("SELECT count(*) FROM mq_files WHERE kind = 'archive'") > 0
+    assert db.value("SELECT count(*) FROM mq.t WHERE queue_offset < 100") == 0
+    expected = picture(db)
+    db.execute("SELECT mq_flush()")
+    standby.wait_for_replay(cluster)
+    with snapshot_of(standby.connect()) as snapshot:
+        db.execute("SELECT mq_ack('t', 'shared', id) FROM mq_pull('t', 'shared', 50, '1 h')")
+        standby.wait_for_replay(cluster)
+        scripts = parts(dump(standby, "postgres", snapshot))
+    restored(cluster, scripts["schema"] + scripts["state"] + scripts["messages"])
+    cluster.restart("kill")
+    copy = cluster.connect("copy")
+    assert copy.column("SELECT loaded_at IS NOT NULL FROM mq_restores") == [True]
+    load(cluster, copy, scripts["groups"])
+    assert picture(copy) == expected
+    copy.execute("SELECT mq_expire()")
+    cluster.restart("kill")
+    assert picture(cluster.connect("copy")) == expected
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+
+
+@pytest.mark.parametrize("cleaned", ["never", "before the snapshot", "after the moves"])
+def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
+    db = cluster.connect()
+    db.execute("""SELECT mq_create_topic(t, 1), mq_subscribe(t, 'g'), mq_alter_topic(t, 'retention', 'forever')
+                  FROM unnest('{t,quiet}'::text[]) t;
+                  SELECT mq_send(t, n::text) FROM generate_series(1, 5) n, unnest('{t,quiet}'::text[]) t ORDER BY n""")
+    db.execute("SELECT * FROM mq_pull('t', 'g', 2); SELECT * FROM mq_pull('quiet', 'g', 2)")
+
+    def roll(cleans):
+        if cleans:
+            cluster.configure({"mqstore.retention": "1s"})
+        before = db.value("SELECT log_end FROM mq_status")
+        fill_log(db)
+        if cleans:
+            wait_until(lambda: db.value("SELECT log_start FROM mq_expire(), mq_status") > before, "files to go")
+            cluster.configure({"mqstore.retention": None})
+
+    db.execute("SELECT mq_create_topic('kept'), mq_send('kept', repeat('x', 400000)) FROM generate_series(1, 16)")
+    if cleaned == "before the snapshot":
+        roll(True)
+        db.execute("SELECT mq_send('kept', 'x'), mq_flush(), pg_sleep(0.1); COMMIT; SELECT pg_sleep(0.1)")
+        db.execute("SELECT mq_send('kept', 'x')")
+    with snapshot_of(cluster.connect()) as snapshot:
+        db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 2)")
+        roll(cleaned == "after the moves")
+        warns = None if cleaned == "never" else 'exactly where group "g" of topic "t" was'
+        script = dump(cluster, "postgres", snapshot, "--exclude-table=mq.kept", warns=warns)
+    copy = restored(cluster, script, warns=warns)
+    assert [row.body for row in unread(copy)["g", None]] == list("345" if cleaned == "never" else "12345")
+    assert [row.body for row in unread(copy, "quiet")["g", None]] == list("345")
+    assert pending(copy) == []
+
+
+def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database):
+    db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g'); CREATE TABLE handled (body text)")
+    db.execute("SELECT mq_send('t', n::text, delay => n * interval '0.3 ms') FROM generate_series(1, 5000) n")
+    consumer, scripts = connect(), []
+
+    def consume():
+        while consumer.value("SELECT count(*) FROM handled") < 5000:
+            consumer.execute("INSERT INTO handled SELECT body FROM mq_pull('t', 'g', 20)")
+            consumer.execute("""INSERT INTO handled SELECT body FROM mq_pull('t', 'g', 20, '1 h')
+                                WHERE mq_ack('t', 'g', id); SELECT mq_wait('t', 'g', '10 ms')""")
+
+    thread = threading.Thread(target=consume, daemon=True)
+    thread.start()
+    while len(scripts) < 3:
+        scripts.append(dump(shared_cluster, dbname))
+    thread.join()
+    for script in scripts:
+        copy = new_database()
+        load(shared_cluster, copy, script)
+        wait_until(lambda: copy.value("SELECT delayed FROM mq_topics") == 0, "the delays to fire")
+        copy.execute("INSERT INTO handled SELECT body FROM mq_pull('t', 'g', 10000)")
+        assert copy.column("SELECT body::int FROM handled ORDER BY 1") == list(range(1, 5001))
+
+
+def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster):
+    cluster = make_cluster({"synchronous_commit": "local"})
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'x', delay => '1 h')")
+    cluster.configure({"synchronous_commit": "on", "synchronous_standby_names": "absent"})
+    db.execute("SET synchronous_commit = local; SELECT mq_reschedule('t', id, '0.3 s') FROM mq_pending('t')")
+    wait_until(lambda: db.value("SELECT delayed FROM mq_topics") == 0, "the delay to fire")
+    db.execute("SELECT mq_send('t', 'behind it')")
+    assert db.rows("SELECT * FROM mq.t") == []
+    script = dump(cluster, "postgres")
+    cluster.configure({"synchronous_commit": "local", "synchronous_standby_names": None})
+    assert [row.body for row in unread(restored(cluster, script))["g", None]] == ["x", "behind it"]
+
+
+def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
+    cluster, db = fault_cluster, fault_cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'old', 'k')")
+    db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
+                  SELECT mq_send('t', 'new', 'k'), mq_alter_topic('t', 'compact_after', '0')""")
+    wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 1, "compaction")
+    scripts = parts(dump(cluster, "postgres"))
+    copy = restored(cluster, scripts["schema"] + scripts["messages"] + scripts["state"])
+    cluster.arm("commit_before", "error")
+    assert cluster.run("psql", "-X", dbname="copy", input=scripts["groups"]).stderr
+    copy.execute("SELECT mq_expire()")
+    assert copy.value("SELECT messages FROM mq_topics") == 1
+
+    cluster.configure({"mqstore.restore_timeout": "1s"})
+    cluster.wait_for_log('the restore of topic "t" in database [0-9]+ has not finished')
+    wait_until(lambda: copy.rows("SELECT * FROM mq_restores") == [("t", "groups", None)], "the settings to apply")
+    cluster.configure({"mqstore.restore_timeout": None})
+    load(cluster, copy, scripts["groups"])
+    assert picture(copy) == picture(db)
+    assert_finished(copy)
+    assert db.rows("SELECT * FROM mq_verify()") == []
+
+
+def test_dump_from_1_0(make_cluster, shared_cluster, new_database):
+    try:
+        old = make_cluster(installation=released("1.0"))
+    except NoHistory as reason:
+        pytest.skip(str(reason))
+    old.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'a'), mq_send('t', 'b')")
+    old.execute("SELECT * FROM mq_pull('t', 'g', 1); SELECT mq_create_topic('u'), mq_send('u', 'no group')")
+    copy = new_database()
+    load(shared_cluster, copy, dump(old, "postgres"))
+    assert [row.body for row in unread(copy)["g", None]] == ["a", "b"]
+    assert_finished(copy)
