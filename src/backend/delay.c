@@ -18,6 +18,7 @@
 #include "backend/once.h"
 #include "backend/removal.h"
 #include "log/search.h"
+#include "store/readers.h"
 
 /* Give a message parts of its own, which outlast reading and sending. */
 static void
@@ -83,10 +84,15 @@ take_stored(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
 	for (;;)
 	{
 		uint64 decided = mq_get(&mq_shared->decided);
+		bool found;
 
-		if (!mq_search_next(search, message))
+		mq_begin_reading();
+		found = mq_search_next(search, message);
+		if (found)
+			detach(message);
+		mq_end_reading();
+		if (!found)
 			return false;
-		detach(message);
 		if (is_delayed(message) && has_committed(message, decided) &&
 			mq_remove_message(topic, &message->address,
 							  GetCurrentCommandId(true)))

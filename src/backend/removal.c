@@ -32,6 +32,7 @@
 #include "group/open_pull.h"
 #include "log/queue.h"
 #include "log/request.h"
+#include "store/readers.h"
 
 /* The verdict may need 32 operations for each, and must fit any file. */
 #define OPS_PER_RECORD 100
@@ -158,10 +159,13 @@ check_conflicts(MqTopic *topic, const MqAddress *address)
 	MqMessage message;
 	MqDamage ignored;
 
-	if (IsolationIsSerializable() && address->queue >= 0 &&
-		mq_read_queued(topic, address->queue, address->offset, &message,
+	if (!IsolationIsSerializable() || address->queue < 0)
+		return;
+	mq_begin_reading();
+	if (mq_read_queued(topic, address->queue, address->offset, &message,
 					   &ignored) == MQ_FOUND)
 		mq_serializable_wrote(topic, &message);
+	mq_end_reading();
 }
 
 /*

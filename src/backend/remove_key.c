@@ -19,6 +19,7 @@
 #include "backend/remove_key.h"
 #include "backend/serializable.h"
 #include "store/hash.h"
+#include "store/readers.h"
 
 #define BATCH 128
 
@@ -135,10 +136,16 @@ pending_matches(const Sought *sought, MqSubscriber *group, MqPendingInfo *info)
 		uint64 tried = info->delivery.address.position;
 		MqMessage message;
 		MqDamage damage;
+		bool found;
+		bool is_match;
 
-		if (mq_read_pending(sought->topic, &info->delivery.address, &message,
-							&damage) == MQ_FOUND)
-			return matches(sought, &message);
+		mq_begin_reading();
+		found = mq_read_pending(sought->topic, &info->delivery.address,
+								&message, &damage) == MQ_FOUND;
+		is_match = found && matches(sought, &message);
+		mq_end_reading();
+		if (found)
+			return is_match;
 		if (!mq_pending_refresh(group, info))
 			return false;
 		if (info->delivery.address.position == tried)

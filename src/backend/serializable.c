@@ -22,6 +22,7 @@
 #include "backend/serializable.h"
 #include "log/request.h"
 #include "store/hash.h"
+#include "store/readers.h"
 
 /* Those of a message, or of a lookup.  A scan has none. */
 typedef struct Pages
@@ -108,13 +109,17 @@ check_prepared(Relation table, MqTopic *topic, Snapshot snapshot,
 		MqMessage message;
 		MqDamage ignored;
 		MqFate fate;
+		bool found;
+		bool is_relevant;
 
 		CHECK_FOR_INTERRUPTS();
-		if (mq_read_queued(topic, MQ_PREPARED_QUEUE, offset, &message,
-						   &ignored) != MQ_FOUND)
-			continue;
-		left--;
-		if (!is_covered(&message, read))
+		mq_begin_reading();
+		found = mq_read_queued(topic, MQ_PREPARED_QUEUE, offset, &message,
+							   &ignored) == MQ_FOUND;
+		is_relevant = found && is_covered(&message, read);
+		mq_end_reading();
+		left -= found;
+		if (!is_relevant)
 			continue;
 		fate = mq_fate_of_xid(&judge, message.xid);
 		if (fate == MQ_RUNNING)
