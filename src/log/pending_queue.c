@@ -11,6 +11,7 @@
 #include "log/pending_queue.h"
 #include "log/queue.h"
 #include "store/commitlog.h"
+#include "store/readers.h"
 
 static int
 compare_messages(const void *a, const void *b)
@@ -96,19 +97,26 @@ bool
 mq_pending_read_note(const MqPendingInfo *info, MqDeliveryNote *note,
 					 MqDamage *damage)
 {
-	const MqRecord *record;
+	const MqRecord *record = NULL;
 	const char *text;
 	size_t length;
 
 	*note = (MqDeliveryNote){0};
 	if (!info->delivery.has_reason && !info->delivery.has_consumer)
 		return true;
-	record = mq_commitlog_read(info->place.position, damage);
-	if (!record)
-		return false;
-	text = mq_record_reason(record, &length);
-	note->reason = copy_of(text, length);
-	text = mq_record_consumer(record, &length);
-	note->consumer = copy_of(text, length);
-	return true;
+	mq_begin_reading();
+	if (info->place.position >= mq_get(&mq_shared->log_start))
+		record = mq_commitlog_read(info->place.position, damage);
+	else
+		mq_commitlog_damage(info->place.position, "the file has expired",
+							damage);
+	if (record)
+	{
+		text = mq_record_reason(record, &length);
+		note->reason = copy_of(text, length);
+		text = mq_record_consumer(record, &length);
+		note->consumer = copy_of(text, length);
+	}
+	mq_end_reading();
+	return record != NULL;
 }
