@@ -94,7 +94,7 @@ append_holes(uint64 xid, StringInfo buffer)
 	initStringInfo(&ops);
 	for (int i = 0; i < holder.count; i++)
 	{
-		const MqHold *hold = &holder.holds[i];
+		const MqHold *hold = mq_sorted_hold(&holder, i);
 
 		if (!hold->replaced && hold->old_place.size != 0)
 			mq_op_add_hole(&ops, &last_hole, hold->group->topic,
@@ -118,6 +118,7 @@ mq_holds_append(uint64 xid)
 
 	if (holder.count == 0)
 		return;
+	mq_holder_sort(&holder);
 	mq_pending_announce(&holder, (TransactionId) xid);
 	initStringInfo(&buffer);
 	for (int i = 0; i < holder.count;)

@@ -24,6 +24,9 @@
 #include "group/holder.h"
 #include "settings.h"
 
+/* Fewer entries than this stay in the cache, in whatever order. */
+#define MIN_SORTED_HOLDS 2048
+
 /* Take the lock, with every lease that has run out in its new lane. */
 MqPendingSet *
 mq_group_lock_at(MqSubscriber *group, TimestampTz now)
@@ -224,6 +227,38 @@ mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 	return false;
 }
 
+static int
+compare_holds(const void *a, const void *b)
+{
+	const MqSortedHold *left = a;
+	const MqSortedHold *right = b;
+
+	if (left->group != right->group)
+		return MQ_COMPARE((uintptr_t) left->group, (uintptr_t) right->group);
+	return mq_address_compare(&left->address, &right->address);
+}
+
+/* Before the commit, and after the last hold. */
+void
+mq_holder_sort(MqHolder *holder)
+{
+	MqSortedHold *sorted;
+
+	if (holder->count < MIN_SORTED_HOLDS)
+		return;
+	sorted = MemoryContextAllocHuge(holder->context,
+									holder->count * sizeof(MqSortedHold));
+	for (int i = 0; i < holder->count; i++)
+	{
+		const MqHold *hold = &holder->holds[i];
+
+		sorted[i] = (MqSortedHold){hold, hold->group,
+								   hold->change.delivery.address};
+	}
+	qsort(sorted, holder->count, sizeof(MqSortedHold), compare_holds);
+	holder->sorted = sorted;
+}
+
 /* Lock the group of a hold, and return the end of those to deal with under it. */
 static int
 lock_run(const MqHolder *holder, int first)
@@ -258,10 +293,29 @@ mq_pending_announce(const MqHolder *holder, TransactionId xid)
 	}
 }
 
+/* In any other order, each would miss the cache all the way down its tree. */
+static void
+change_lanes_in_order(const MqHolder *holder)
+{
+	for (int i = 0; i < holder->count; i++)
+	{
+		const MqHold *hold = mq_sorted_hold(holder, i);
+
+		if (!mq_hold_needs_record(hold))
+			continue;
+		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
+		mq_set_note_commit(&hold->group->pending, hold->entry,
+						   &hold->change.delivery);
+		LWLockRelease(&hold->group->lock);
+	}
+}
+
 /* After the commit. */
 void
 mq_pending_publish(MqHolder *holder)
 {
+	if (holder->sorted)
+		change_lanes_in_order(holder);
 	for (int i = 0; i < holder->count;)
 	{
 		MqSubscriber *group = holder->holds[i].group;

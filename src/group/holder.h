@@ -42,6 +42,14 @@ typedef struct MqRange
 	int64 to;
 } MqRange;
 
+/* A hold, with what it is sorted by. */
+typedef struct MqSortedHold
+{
+	const MqHold *hold;
+	const MqSubscriber *group;
+	MqAddress address;
+} MqSortedHold;
+
 /* One transaction's holds and ranges. */
 typedef struct MqHolder
 {
@@ -50,7 +58,8 @@ typedef struct MqHolder
 	MqHold *holds;
 	int count;
 	int capacity;
-	int pull_start; /* so many holds are older than the present pull */
+	int pull_start;		  /* so many holds are older than the present pull */
+	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
 	MqRange *ranges;
 	int range_count;
 	int range_capacity;
@@ -63,6 +72,15 @@ mq_hold_needs_record(const MqHold *hold)
 {
 	return !hold->replaced && hold->change.delivery.state != MQ_NOT_PENDING;
 }
+
+/* In the order of their addresses, if they have been sorted. */
+static inline const MqHold *
+mq_sorted_hold(const MqHolder *holder, int index)
+{
+	return holder->sorted ? holder->sorted[index].hold : &holder->holds[index];
+}
+
+extern void mq_holder_sort(MqHolder *holder);
 
 /* These take the group's lock for themselves, and cannot fail. */
 extern void mq_pending_announce(const MqHolder *holder, TransactionId xid);

@@ -288,6 +288,16 @@ mq_set_note_pull(MqPendingSet *set, MqPending *entry)
 	change_lane(set, entry, MQ_LEASED);
 }
 
+/* Do a part of its release, as given, ahead of the rest.  It stays held. */
+void
+mq_set_note_commit(MqPendingSet *set, MqPending *entry,
+				   const MqDelivery *delivery)
+{
+	Assert(entry->holder != 0);
+	if (!entry->is_young && delivery->state != MQ_NOT_PENDING)
+		change_lane(set, entry, mq_delivery_state(delivery, DT_NOBEGIN));
+}
+
 static void
 remove_entry(MqPendingSet *set, MqPending *entry)
 {

@@ -14,6 +14,7 @@
 typedef struct MqPending
 {
 	MqBlock block;
+	MqTreeLinks by_id;	 /* in one cache line with the id */
 	MqDelivery delivery; /* as committed; MQ_NOT_PENDING if nothing is yet */
 	MqPendingPlace place;
 
@@ -28,7 +29,6 @@ typedef struct MqPending
 	bool is_transient : 1; /* only keeps its key while a pull is open */
 	bool is_young : 1;	   /* in by_id alone */
 
-	MqTreeLinks by_id;
 	MqTreeLinks by_address; /* while it is young: the older, and the newer */
 	MqTreeLinks by_due;
 	MqTreeLinks by_key;
@@ -64,6 +64,8 @@ extern MqPending *mq_set_add(MqPendingSet *set, const MqDelivery *delivery,
 							 MqNeed need);
 extern void mq_set_hold(MqPendingSet *set, MqPending *entry, int32 holder);
 extern void mq_set_note_pull(MqPendingSet *set, MqPending *entry);
+extern void mq_set_note_commit(MqPendingSet *set, MqPending *entry,
+							   const MqDelivery *delivery);
 extern void mq_set_release(MqPendingSet *set, MqPending *entry,
 						   const MqDelivery *delivery);
 extern bool mq_set_end_lease(MqPendingSet *set, TimestampTz now);

@@ -1,4 +1,4 @@
-"""A run of acks opens its group once, and still notices whatever changes in between."""
+"""Acks by the hundred: they open their group once, and still notice whatever changes in between."""
 
 import pytest
 
@@ -57,3 +57,19 @@ def test_one_short_lease_among_thousands_runs_out(group):
     assert group.db.value("SELECT bool_and(mq_ack('t', 'g', id)) FROM unnest(%s::uuid[]) id",
                           [[row.id for row in (early + late)[::2]]])
     assert [row.id for row in group.pending()] == [row.id for row in (early + late)[1::2]]
+
+
+def test_thousands_of_changes_in_random_order_commit_together(cluster):
+    groups = [Group(cluster.connect(), name).create(queues=3) for name in ("g", "h")]
+    db = groups[0].db
+    db.execute("SELECT count(mq_send('t', n::text, key => n % 50)) FROM generate_series(0, 2999) n")
+    for group in groups:
+        group.db.execute("SELECT count(*) FROM mq_pull('t', %(g)s, 3000) WHERE mq_nack('t', %(g)s, id, dead => true)",
+                         {"g": group.name})
+    assert db.value("""SELECT bool_and(CASE body::int % 3 WHEN 0 THEN mq_redrive('t', consumer_group, id)
+                                                          ELSE mq_discard('t', consumer_group, id) END)
+                       FROM (SELECT * FROM mq_pending('t') WHERE body::int % 3 < 2 ORDER BY random()) dead""")
+    expected = sorted((str(n), "dead" if n % 3 else "retrying") for n in range(3000) if n % 3 != 1)
+    assert [group.states() for group in groups] == [expected] * 2
+    cluster.restart("kill")
+    assert [group.on(cluster.connect()).states() for group in groups] == [expected] * 2
