@@ -211,6 +211,7 @@ restore_groups(Finishing *finishing)
 	if (mq_staged_count(finishing->relation, MQ_ITEM_BOOKMARK, 1) == 0)
 		return;
 	LockRelationOid(finishing->relation, ExclusiveLock);
+	PushActiveSnapshot(GetLatestSnapshot());
 	(void) visit(finishing, MQ_ITEM_GROUP, add_group);
 	mq_restore_begin_groups(finishing->restore, finishing->groups);
 	(void) visit(finishing, MQ_ITEM_HELD, restore_item);
@@ -218,6 +219,7 @@ restore_groups(Finishing *finishing)
 	for (int kind = MQ_ITEM_BOOKMARK; kind <= MQ_ITEM_DEAD; kind++)
 		(void) visit(finishing, kind, restore_item);
 	mq_restore_end_groups(finishing->restore);
+	PopActiveSnapshot();
 }
 
 /* False if something is still missing. */

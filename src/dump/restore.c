@@ -238,16 +238,19 @@ check_run(MqRestore *restore, int queue)
 			 "Do not send or remove messages until a topic is restored.")));
 }
 
+/* Held messages do not count: they will be holes. */
 static bool
-has_message_before(MqRestore *restore, int queue, int64 end)
+leads_queue(MqRestore *restore, int queue)
 {
+	const Run *run = &restore->runs[queue];
 	MqMessage message;
 
-	for (int64 at = mq_first_offset(restore->topic, queue); at < end;
+	for (int64 at = mq_first_offset(restore->topic, queue); at < run->first;
 		 at = mq_queue_skip(restore->topic, queue, at, 1))
-		if (read_at(restore, queue, at, &message))
-			return true;
-	return false;
+		if (read_at(restore, queue, at, &message) &&
+			(at < run->held_from || message.xid != restore->xid))
+			return false;
+	return true;
 }
 
 typedef struct Use
@@ -292,20 +295,18 @@ may_move(const MqRestore *restore, const MqGroup *group)
 	return !use.is_used;
 }
 
-/* Each is an MqGroup. */
+/* Each is an MqGroup.  The active snapshot sees every earlier sender. */
 void
 mq_restore_begin_groups(MqRestore *restore, List *groups)
 {
 	ListCell *cell;
 
+	restore->judge = (MqJudge){.snapshot = GetActiveSnapshot()};
 	append_sends(restore);
 	for (int q = 0; q < restore->topic->head.queues; q++)
 	{
-		Run *run = &restore->runs[q];
-
 		check_run(restore, q);
-		run->leads_queue = !has_message_before(restore, q, run->first);
-		run->held_from = mq_queue_next(restore->topic, q);
+		restore->runs[q].held_from = mq_queue_next(restore->topic, q);
 	}
 	foreach(cell, groups)
 		if (may_move(restore, lfirst(cell)))
@@ -382,8 +383,11 @@ mq_restore_place_held(MqRestore *restore)
 	append_sends(restore);
 	find_held(restore);
 	for (int q = 0; q < restore->topic->head.queues; q++)
+	{
 		if (restore->runs[q].must_move && restore->runs[q].first != MQ_NONE)
 			move_run(restore, q);
+		restore->runs[q].leads_queue = leads_queue(restore, q);
+	}
 	mq_removals_finish();
 }
 

@@ -102,17 +102,20 @@ add_removals(Verdict *verdict, const MqRecord *stored)
 }
 
 /* A restore makes holes of some of its own messages before it commits. */
-static bool
-is_hole_already(const MqRecord *record)
+static void
+add_abort(Verdict *verdict, MqRecord header)
 {
-	MqTopic *topic = mq_topic_by_id(record->topic);
+	MqTopic *topic = mq_topic_by_id(header.topic);
 	MqEntry entry;
 	MqDamage ignored;
 
-	return topic && mq_topic_is_restoring(topic) && record->queue >= 0 &&
-		   record->queue < topic->head.queues &&
-		   mq_queue_entry(topic, record->queue, record->offset, &entry,
-						  &ignored) == MQ_FOUND_HOLE;
+	if (topic && mq_topic_is_restoring(topic) &&
+		header.queue < topic->head.queues &&
+		mq_queue_entry(topic, header.queue, header.offset, &entry, &ignored) ==
+			MQ_FOUND_HOLE)
+		return;
+	mq_op_add_hole(&verdict->ops, &verdict->last_hole, header.topic,
+				   header.queue, header.offset, header.size);
 }
 
 static void
@@ -120,10 +123,8 @@ add_effects(Verdict *verdict, const MqRecord *record, MqFate fate)
 {
 	bool removes = false;
 
-	if (fate == MQ_ABORTED && mq_record_is_queued(record) &&
-		!is_hole_already(record))
-		mq_op_add_hole(&verdict->ops, &verdict->last_hole, record->topic,
-					   record->queue, record->offset, record->size);
+	if (fate == MQ_ABORTED && mq_record_is_queued(record))
+		add_abort(verdict, *record);
 	if (fate != MQ_COMMITTED)
 		return;
 	mq_foreach_op(op, record)

@@ -176,11 +176,15 @@ def test_views_column_grants_and_definer_functions_delegate(db, make_role):
 
 
 def test_group_settings_cannot_be_written_directly(db, make_role):
-    name, _ = make_role("user", "ALL ON mq.t")
-    writable = db.column("""
-        SELECT has_table_privilege(%s, unnest(extconfig), 'INSERT, UPDATE, DELETE, TRUNCATE')
-        FROM pg_extension WHERE extname = 'mqstore'""", [name])
-    assert writable and not any(writable)
+    name, user = make_role("user", "ALL ON mq.t")
+    writable = db.rows("""
+        SELECT dumped::regclass::text, privilege
+        FROM pg_extension, unnest(extconfig) dumped, unnest('{INSERT,UPDATE,DELETE,TRUNCATE}'::text[]) privilege
+        WHERE extname = 'mqstore' AND has_table_privilege(%s, dumped, privilege)""", [name])
+    # Every restore copies into that one, so its trigger does the checking.
+    assert writable == [("mq_dump.state", "INSERT")]
+    with raises("42501"):
+        user.execute("INSERT INTO mq_dump.state (topic, line, kind, consumer_group) VALUES ('mq.t', 1, 'group', 'g')")
 
 
 def test_topic_of_the_same_name_in_another_database(db, dbname, shared_cluster):
