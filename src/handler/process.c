@@ -33,8 +33,7 @@ static char last_words[MQ_ERROR_SIZE] = "the handler's process was terminated";
 static void
 on_log(ErrorData *error)
 {
-	if (error->message && (error->elevel == FATAL ||
-						   (error->elevel == ERROR && !PG_exception_stack)))
+	if (error->message && error->elevel >= ERROR)
 		mq_note_message(last_words, error->message);
 	if (next_log_hook)
 		next_log_hook(error);

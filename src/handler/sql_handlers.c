@@ -62,14 +62,12 @@ state_of(const MqGroupRow *row, const Standing *standing, bool is_broken)
 	return "idle";
 }
 
-/* An error may quote a message. */
 static bool
-may_see_errors(Oid topic)
+may_read(Oid topic)
 {
 	bool is_missing = false;
 
-	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) ||
-		   pg_class_aclcheck_ext(topic, GetUserId(), ACL_SELECT,
+	return pg_class_aclcheck_ext(topic, GetUserId(), ACL_SELECT,
 								 &is_missing) == ACLCHECK_OK;
 }
 
@@ -89,7 +87,9 @@ add_row(MqResult *result, const MqGroupRow *row)
 				  false);
 	mq_result_bigint(result, duty->handled);
 	mq_result_bigint(result, duty->failed);
-	if (!problem && duty->last_error_at != 0 && may_see_errors(row->topic))
+
+	/* An error may quote a message, which pg_monitor is not to see. */
+	if (!problem && duty->last_error_at != 0 && may_read(row->topic))
 		problem = duty->last_error;
 	mq_result_text(result, problem);
 	mq_result_time(result, duty->last_error_at);
@@ -105,7 +105,9 @@ mq_stat_handler(PG_FUNCTION_ARGS)
 
 	mq_require_library();
 	mq_result_begin(&result, fcinfo);
-	rows = mq_is_topic(topic) ?
+	rows = mq_is_topic(topic) &&
+				   (may_read(topic) ||
+					has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS)) ?
 			   mq_group_rows(topic, NameStr(*PG_GETARG_NAME(1))) :
 			   NIL;
 	if (rows && ((MqGroupRow *) linitial(rows))->group.has_handler)

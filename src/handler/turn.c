@@ -200,6 +200,46 @@ look_ahead(Turn *turn)
 	turn->is_drained = turn->wanted_at == DT_NOEND && turn->seen.running == 1;
 }
 
+/* Needs the lock.  False if the place is taken. */
+static bool
+leave_suspect(MqDuty *duty, bool is_release, const char *reason)
+{
+	if (note.suspect.attempt == 0 || duty->lost.attempt != 0)
+		return false;
+	duty->lost = note.suspect;
+	duty->lost.is_release = is_release;
+	mq_note_message(duty->lost.reason, reason);
+	return true;
+}
+
+static void
+commit(Turn *turn)
+{
+	MqDuty *duty = turn->duty;
+	const MqLostCall *lost = &turn->seen.lost;
+
+	mq_session_commit();
+	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
+	duty->handled += note.handled;
+	duty->failed += note.failed;
+	if (note.has_called)
+		duty->setbacks = 0;
+	if (note.error[0] != '\0')
+		mq_duty_note_error(duty, note.error);
+	if ((turn->has_settled || turn->is_drained) &&
+		memcmp(&duty->lost.id, &lost->id, UUID_LEN) == 0 &&
+		duty->lost.attempt == lost->attempt)
+		duty->lost.attempt = 0;
+	if (note.is_on_record && !note.has_called && turn->is_over)
+		(void) leave_suspect(duty, true, "");
+	duty->careful = turn->is_drained ?
+						0 :
+						Max(duty->careful - note.is_on_record, 0);
+	LWLockRelease(&mq_board->lock);
+	turn->has_settled = turn->is_drained = false;
+	note = (MqProgressNote){0};
+}
+
 /* The second of the two transactions for one message. */
 static void
 handle_leased(Turn *turn)
@@ -251,47 +291,11 @@ pull_and_handle(Turn *turn)
 		mq_batch_run(batch);
 		return;
 	}
-	mq_session_commit();
+	commit(turn);
 	note.is_on_record = note.is_blameless = true;
 	mq_note_suspect(&note, batch->parcels);
 	if (open_group(turn))
 		handle_leased(turn);
-}
-
-/* Needs the lock.  False if the place is taken. */
-static bool
-leave_suspect(MqDuty *duty, bool is_release, const char *reason)
-{
-	if (note.suspect.attempt == 0 || duty->lost.attempt != 0)
-		return false;
-	duty->lost = note.suspect;
-	duty->lost.is_release = is_release;
-	mq_note_message(duty->lost.reason, reason);
-	return true;
-}
-
-static void
-report_commit(const Turn *turn)
-{
-	MqDuty *duty = turn->duty;
-	const MqLostCall *lost = &turn->seen.lost;
-
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	duty->handled += note.handled;
-	duty->failed += note.failed;
-	duty->setbacks = 0;
-	if (note.error[0] != '\0')
-		mq_duty_note_error(duty, note.error);
-	if ((turn->has_settled || turn->is_drained) &&
-		memcmp(&duty->lost.id, &lost->id, UUID_LEN) == 0 &&
-		duty->lost.attempt == lost->attempt)
-		duty->lost.attempt = 0;
-	if (note.is_on_record && !note.has_called && turn->is_over)
-		(void) leave_suspect(duty, true, "");
-	duty->careful = turn->is_drained ?
-						0 :
-						Max(duty->careful - note.is_on_record, 0);
-	LWLockRelease(&mq_board->lock);
 }
 
 /*
@@ -350,7 +354,6 @@ run_batch(Turn *turn)
 {
 	MemoryContextReset(turn->batch.context);
 	turn->batch.count = 0;
-	turn->has_settled = turn->is_drained = false;
 	if (ConfigReloadPending)
 	{
 		ConfigReloadPending = false;
@@ -358,9 +361,7 @@ run_batch(Turn *turn)
 	}
 	if (open_group(turn))
 		pull_and_handle(turn);
-	mq_session_commit();
-	report_commit(turn);
-	note = (MqProgressNote){0};
+	commit(turn);
 	pgstat_report_stat(false);
 }
 
