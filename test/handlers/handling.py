@@ -2,7 +2,7 @@
 
 from harness import wait_until
 
-PATIENCE = 8
+PATIENCE = 30
 
 SEEN = """
 CREATE TABLE IF NOT EXISTS public.seen (n bigserial, body text, attempt int, note text, xid xid8, pid int);

@@ -3,7 +3,6 @@
 import pytest
 
 from handling import FAIL, HANG, MANY, Handled
-from harness import wait_until
 
 TIMED_OUT = "the call took longer than handler_timeout"
 
@@ -170,6 +169,8 @@ def test_only_readers_of_the_topic_see_its_errors(group, db, connect, role):
     group.start(FAIL).send("bad secret").until(failed=2)
     name = role()
     stranger = Handled(connect(user=name))
+    assert stranger.db.rows("SELECT * FROM mq_handlers") == []
+    db.execute(f"GRANT pg_monitor TO {name}")
     assert stranger.row().last_error is None and stranger.row().failed == 2
     db.execute(f"GRANT SELECT ON mq.t TO {name}")
-    wait_until(lambda: stranger.row().last_error == "no good: bad secret", "the error to show")
+    assert stranger.row().last_error == "no good: bad secret"
