@@ -28,6 +28,20 @@ groups:
         annotations:
           summary: "{{ $labels.consumer_group }} has {{ $value }} dead letters on {{ $labels.topic }}"
 
+      - alert: MqHandlerBroken
+        expr: mq_handler_broken == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The handler of {{ $labels.consumer_group }} on {{ $labels.topic }} cannot be called; see mq_handlers"
+
+      - alert: MqHandlerStarved
+        expr: min_over_time(mq_handler_waiting[10m]) == 1 and increase(mq_handler_handled_total[10m]) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The handler of {{ $labels.consumer_group }} on {{ $labels.topic }} has work, but gets no process"
+
       - alert: MqStoreNearlyFull
         expr: mq_store_disk_bytes / mq_store_max_bytes > 0.8
         for: 5m

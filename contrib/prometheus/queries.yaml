@@ -29,6 +29,20 @@ mq_group:
     - oldest_unread_seconds: {usage: GAUGE, description: Age of the oldest unread message or 0}
     - oldest_due_seconds: {usage: GAUGE, description: How long a retry or expired lease has waited for a pull or 0}
 
+mq_handler:
+  query: |
+    SELECT current_database() AS datname, topic, consumer_group, (state = 'broken')::int AS broken,
+           (state = 'waiting')::int AS waiting, handled AS handled_total, failed AS failed_total
+    FROM mq_handlers
+  metrics:
+    - datname: {usage: LABEL, description: Database}
+    - topic: {usage: LABEL, description: Topic}
+    - consumer_group: {usage: LABEL, description: Consumer group}
+    - broken: {usage: GAUGE, description: 1 if the function is missing or may not be executed}
+    - waiting: {usage: GAUGE, description: 1 if the group has work and no process}
+    - handled_total: {usage: COUNTER, description: Messages handled}
+    - failed_total: {usage: COUNTER, description: Failures of messages}
+
 # The store is shared by the cluster, so these come from the first database only.
 mq_store:
   master: true

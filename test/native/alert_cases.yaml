@@ -7,6 +7,11 @@ tests:
       - {series: 'mq_group_oldest_due_seconds{topic="t",consumer_group="g"}', values: 0 200 900x60}
       - {series: 'mq_group_expired_unread{topic="t",consumer_group="g"}', values: 7 7 9x60}
       - {series: 'mq_group_dead{topic="t",consumer_group="g"}', values: 0 0 2x60}
+      - {series: 'mq_handler_broken{topic="t",consumer_group="g"}', values: 0 0 1x60}
+      - {series: 'mq_handler_waiting{topic="t",consumer_group="g"}', values: 0 0 1x60}
+      - {series: 'mq_handler_handled_total{topic="t",consumer_group="g"}', values: 1 2 3x60}
+      - {series: 'mq_handler_waiting{topic="t",consumer_group="taking turns"}', values: 1x62}
+      - {series: 'mq_handler_handled_total{topic="t",consumer_group="taking turns"}', values: 0+5x62}
       - {series: mq_store_disk_bytes, values: 10 70 90x60}
       - {series: mq_store_max_bytes, values: 100x62}
       - {series: mq_store_memory_bytes, values: 10 60 80x60}
@@ -27,6 +32,8 @@ tests:
           - {labels: '{alertname="MqRetriesWaiting"}', value: 1}
           - {labels: '{alertname="MqMemoryNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDeadLetters"}', value: 1}
+          - {labels: '{alertname="MqHandlerBroken"}', value: 1}
+          - {labels: '{alertname="MqHandlerStarved"}', value: 1}
           - {labels: '{alertname="MqStoreNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDiskNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDiskHeldByGroup"}', value: 1}

@@ -55,7 +55,12 @@ def test_exporter_serves_what_the_alerts_need(programs, cluster):
     cluster.execute("CREATE ROLE prometheus LOGIN IN ROLE pg_monitor")
     cluster.execute("SELECT mq_send('orders', 'b') FROM generate_series(1, 5)")
     cluster.execute("SELECT mq_nack('orders', 'billing', id, dead => true) FROM mq_pull('orders', 'billing', 2)")
+    cluster.execute("""CREATE FUNCTION gone(mq_message) RETURNS int RETURN 1;
+                       SELECT mq_subscribe('orders', 'shipping');
+                       SELECT mq_alter_group('orders', 'shipping', 'handler', 'gone'::text); DROP FUNCTION gone""")
     metrics = scrape(programs, cluster.conninfo(user="prometheus"))
+    for samples in metrics.values():
+        samples.sort(key=lambda sample: sample[0].get("consumer_group", ""))
     value = {name: samples[0][1] for name, samples in metrics.items()}
 
     assert value["pg_exporter_last_scrape_error"] == 0
@@ -64,8 +69,10 @@ def test_exporter_serves_what_the_alerts_need(programs, cluster):
     assert (value["mq_topic_messages"], value["mq_group_lag"], value["mq_group_dead"]) == (5, 3, 2)
     assert (value["mq_store_healthy"], value["mq_store_messages_sent_total"]) == (1, 5)
     assert value["mq_group_oldest_unread_seconds"] > 0 and value["mq_store_disk_bytes"] > 0
+    assert (value["mq_handler_broken"], value["mq_handler_handled_total"]) == (1, 0)
     assert math.isnan(value["mq_store_max_bytes"])
-    assert set(re.findall(r"mq_(?:group|store|topic)_\w+", (CONTRIB / "alerts.yaml").read_text())) <= set(metrics)
+    alerts = (CONTRIB / "alerts.yaml").read_text()
+    assert set(re.findall(r"mq_(?:group|handler|store|topic)_\w+", alerts)) <= set(metrics)
 
 
 def test_alert_rules(programs):
