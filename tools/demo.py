@@ -2,7 +2,7 @@
 
 import textwrap
 
-from harness import Cluster, stage
+from harness import Cluster, stage, wait_until
 
 
 def heading(text: str) -> None:
@@ -49,13 +49,25 @@ def tour(cluster: Cluster) -> None:
         FROM mq_create_topic('audit', queues => 2), generate_series(1, 100000) n;
         SELECT queue, queue_offset, key, tag, body FROM mq_find_key('audit', 77777);
         SELECT tag, count(*) FROM mq.audit GROUP BY 1 ORDER BY 1;""")
+    show(cluster, "Shipping needs no client: the server calls its handler for each event", """
+        CREATE TABLE parcels (order_id int, event text);
+        CREATE FUNCTION ship(m mq_message) RETURNS void LANGUAGE sql AS $$
+            INSERT INTO parcels VALUES (m.key::int, m.tag) $$;
+        SELECT mq_subscribe('orders', 'shipping');
+        SELECT mq_alter_group('orders', 'shipping', 'handler', 'ship');""")
+    wait_until(lambda: cluster.value("SELECT handled = 1 AND state = 'idle' FROM mq_handlers"), "the handler")
+    show(cluster, "A moment later", """
+        SELECT * FROM parcels;
+        SELECT consumer_group, handler, state, handled, failed FROM mq_handlers;""")
     show_files(cluster)
     show(cluster, "One more event, then kill -9 of every server process", """
         SELECT mq_send('orders', '{"id": 42}', key => 42, tag => 'shipped');""")
     cluster.restart("kill")
-    show(cluster, "After recovery the messages are there, and billing goes on where it was", """
+    wait_until(lambda: cluster.value("SELECT count(*) = 2 FROM parcels"), "the handler")
+    show(cluster, "After recovery the messages are there, and billing and shipping go on where they were", """
         SELECT queue, queue_offset, key, tag, body FROM mq_messages('orders');
         SELECT key, tag, body FROM mq_pull('orders', 'billing');
+        SELECT * FROM parcels;
         SELECT count(*) FROM mq.audit;""")
 
 
