@@ -4,7 +4,7 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, costs, footprint, growth, jobs, latency, lifetimes, once, reading, scale, sustained,
+from . import (archive, costs, footprint, growth, handlers, jobs, latency, lifetimes, once, reading, scale, sustained,
                tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
@@ -28,6 +28,7 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "wake": latency.wake,
     # Not after a scenario that deletes gigabytes: a disk that is discarding them stalls every flush.
     "timer": latency.timer,
+    "handlers": handlers.handlers,
     "find": reading.find,
     "groups": footprint.groups,
     "queues": scale.queues,
