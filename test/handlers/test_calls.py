@@ -1,11 +1,12 @@
 """What a handler is called with, and how its settings are followed."""
 
+import re
 from datetime import timedelta
 
 import pytest
 
 from handling import FAIL, GATE, MANY, Handled
-from harness import raises, wait_until
+from harness import CHECKOUT, raises, wait_until
 
 
 def test_each_message_is_handled_once_and_in_order(group, shape):
@@ -176,3 +177,10 @@ def test_a_handler_that_has_gone_keeps_no_memory(cluster, drop):
     cluster.execute(drop)
     expected = without_group if "unsub" in drop else without_topic if "drop" in drop else without_handler
     wait_until(lambda: cluster.execute("CHECKPOINT") or memory() == expected, "the memory to be freed", 10)
+
+
+def test_the_manuals_examples(cluster):
+    page = (CHECKOUT / "docs/handlers.md").read_text()
+    cluster.psql("".join(re.findall(r"(?ms)^```sql\n(.*?)^```", page)))
+    cluster.execute("SELECT mq_send('orders', '43')")
+    wait_until(lambda: cluster.column("SELECT event FROM invoices") == [{"id": 42}, 43], "both invoices")
