@@ -8,10 +8,11 @@ from harness import released
 
 from ..contestants import Contestant, InPostgres, MqStore
 from ..lineup import OTHER_QUEUES, RELEASE, lineup
+from ..pgbench import Script
 from ..results import Figure, Result, Target
-from ..rounds import MIN_ROUNDS, Plan, race, timed
+from ..rounds import MIN_ROUNDS, Plan, expect, race, timed
 from ..server import server
-from ..workload import JSONB_ORDERS, LARGE, PULL_BATCH, RANDOM, SINGLE, SMALL, Load
+from ..workload import FIRST_KEY, JSONB_ORDERS, LARGE, PULL_BATCH, RANDOM, SINGLE, SMALL, Load
 
 
 def then_reset(contestant: Contestant, run: Callable[[int], float]) -> Callable[[int], float]:
@@ -83,13 +84,27 @@ def single_async(plan: Plan) -> Result:
     return send(plan, SINGLE, {"table": 1.5, "WAL": 0.8}, durable=False)
 
 
+def pull_ceiling(store: MqStore) -> Callable[[int], float]:
+    """What no queue can spare: as many rows for the client, and a commit that flushes."""
+    store.db.execute("CREATE TABLE same_rows AS SELECT gen_random_uuid() AS id, (%s + n)::text AS key, body "
+                     f"FROM {store.bodies(Load(PULL_BATCH, LARGE.bodies))}", [FIRST_KEY])
+    query = "SELECT id, key, body FROM same_rows WHERE (SELECT pg_logical_emit_message(true, 'events', '')) IS NOT NULL"
+    expect("rows", len(store.db.rows(query)), PULL_BATCH)
+    return then_reset(store, Script(store.cluster, query).run)
+
+
 def pull(plan: Plan) -> Result:
     """Pull and commit 100 order events."""
     with lineup(plan.rivals("table", "PgQ", "Redis")) as queues:
         runs = {name: then_reset(queue, queue.pull) for name, queue in queues.items()}
+        runs |= {name: pull_ceiling(queues["mqstore"]) for name in plan.rivals("WAL")}
         samples = race(runs, PULL_BATCH, plan.rounds(9), plan.seconds(0.5))
-    return Result([Figure(f"Pull and commit {PULL_BATCH} × {LARGE.size_text} (id, key, body), 1 client", "msg/s",
-                          samples, [Target("table", at_least=2.5)])])
+    work = f"{PULL_BATCH} × {LARGE.size_text} (id, key, body), 1 client"
+    figures = [Figure(f"Pull and commit {work}", "msg/s", samples, [Target("table", at_least=2.5)])]
+    if {"WAL", "table"} <= set(samples):
+        figures.append(Figure(f"The ceiling, cached rows and a bare WAL write: {work}", "msg/s",
+                              {name: samples[name] for name in ("WAL", "table")}))
+    return Result(figures)
 
 
 def release(plan: Plan) -> Result:
