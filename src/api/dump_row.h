@@ -23,6 +23,6 @@ extern HeapTuple mq_dump_tuple_of(Oid topic, int64 line, const MqItem *item,
 								  TupleDesc descriptor);
 extern Oid mq_dump_tuple_topic(HeapTuple tuple, TupleDesc descriptor);
 extern void mq_dump_row_of(HeapTuple tuple, TupleDesc descriptor, int queues,
-						   MqDumpRow *row);
+						   MqDumpRow *result);
 
 #endif

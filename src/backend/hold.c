@@ -118,6 +118,8 @@ mq_holds_append(uint64 xid)
 
 	if (holder.count == 0)
 		return;
+	for (int i = 0; i < holder.count; i++)
+		mq_subscriber_will_change(holder.holds[i].group, xid);
 	mq_holder_sort(&holder);
 	mq_pending_announce(&holder, (TransactionId) xid);
 	initStringInfo(&buffer);

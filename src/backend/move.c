@@ -25,7 +25,8 @@ typedef struct Move
 	MqOp op;
 	const char *name;
 	MqTopic *topic;
-	MqMember *member; /* if it moves or drops one */
+	MqMember *member;	   /* if it moves or drops one */
+	MqSubscriber *changes; /* the same, or one whose offsets it passes */
 	int replaces;
 	int last_seek; /* of that bookmark, up to this move */
 } Move;
@@ -210,6 +211,7 @@ add_member_move(MqMember *member, MqOp op)
 	op.id = member->subscriber->durable.group;
 	move = add_move(member->topic, &op, member->subscriber->durable.consumer);
 	move->member = member;
+	move->changes = member->subscriber;
 	move->replaces = *link_of(move);
 	move->last_seek = move->replaces ? move_at(move->replaces)->last_seek : 0;
 	*link_of(move) = move_count;
@@ -257,6 +259,7 @@ mq_move_over(MqMember *member, const MqRange *range)
 							.offset = range->from,
 							.value = range->to - range->from},
 					member->subscriber->durable.consumer);
+	move_at(move_count)->changes = member->subscriber;
 }
 
 /* The count is made when it is applied; our own view only goes past them. */
@@ -318,6 +321,8 @@ append_some(uint64 xid, int first)
 	{
 		if (!is_logged(end))
 			continue;
+		if (move_at(end)->changes)
+			mq_subscriber_will_change(move_at(end)->changes, xid);
 		mq_op_add(&ops, &move_at(end)->op, move_at(end)->name);
 		needed |= !mq_op_rules(move_at(end)->op.kind)->may_be_lost;
 	}

@@ -452,13 +452,13 @@ pass_pending(Dump *dump)
 {
 	const MqPast *past = dump->past;
 
-	for (size_t i = 0; !past->is_unknown && i < past->pending_count; i++)
+	for (size_t i = 0; i < past->pending_count; i++)
 	{
 		const MqAddress *address = &past->pending[i].info.delivery.address;
-		MqPastPlace *place =
-			&group_of(dump, &past->pending[i])->places[address->queue];
+		const MqPastSubscriber *group = group_of(dump, &past->pending[i]);
+		MqPastPlace *place = &group->places[address->queue];
 
-		if (place->is_inexact)
+		if (place->is_inexact && !group->is_unknown)
 			mq_spans_add(&place->track.passed, address->offset,
 						 address->offset + 1, 0);
 	}
@@ -562,7 +562,8 @@ emit_group(Dump *dump, MqPastSubscriber *past)
 {
 	const MqGroup *group = past->group;
 	MqItem item = new_item(MQ_ITEM_GROUP, MQ_NONE);
-	bool is_exact = !(group->broadcast && past->was_dropped);
+	bool is_exact = !(group->broadcast &&
+					  (past->was_dropped || past->is_unknown));
 	ListCell *cell;
 
 	foreach(cell, subscribers_of(past))

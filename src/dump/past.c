@@ -384,6 +384,35 @@ mq_past_offer_record(MqPast *past, const MqRecord *record)
 	past->lacks_records |= (record->flags & MQ_ERASED) != 0;
 }
 
+typedef struct Stillness
+{
+	MqPast *past;
+	uint64 xmin;
+} Stillness;
+
+static void
+note_if_still(const MqSubscriber *shared, void *argument)
+{
+	const Stillness *stillness = argument;
+	MqPastSubscriber *copy = subscriber_of(stillness->past,
+										   shared->durable.group,
+										   shared->durable.consumer);
+
+	if (copy)
+		copy->has_stood_still = pg_atomic_read_u64(
+									unconstify(pg_atomic_uint64 *,
+											   &shared->last_changer)) <
+								stillness->xmin;
+}
+
+/* For a snapshot of a primary: a standby does not learn who changed a group. */
+void
+mq_past_find_still(MqPast *past, uint64 xmin)
+{
+	mq_subscribers_visit_all(&past->topic->subscribers, note_if_still,
+							 &(Stillness){past, xmin});
+}
+
 static void
 settle_place(MqPastPlace *place, bool saw_whole_log)
 {
@@ -458,11 +487,16 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 	{
 		MqPastSubscriber *subscriber = lfirst(cell);
 
+		subscriber->is_unknown = past->is_unknown &&
+								 !(subscriber->has_stood_still &&
+								   subscriber_of(past, subscriber->name.group,
+												 "")
+									   ->has_stood_still);
 		for (int q = 0; q < past->topic->head.queues; q++)
 		{
 			MqPastPlace *place = &subscriber->places[q];
 
-			if (past->is_unknown)
+			if (subscriber->is_unknown)
 				*place = (MqPastPlace){.needs_log = true};
 			settle_place(place, saw_whole_log && !past->is_unknown);
 		}

@@ -43,6 +43,8 @@ typedef struct MqPastSubscriber
 {
 	MqPastName name;
 	MqPastPlace *places;
+	bool has_stood_still; /* that is known without the commitlog */
+	bool is_unknown;
 
 	/* For a group itself. */
 	const MqGroup *group;
@@ -88,6 +90,7 @@ extern void mq_past_end_replay(MqPast *past);
 extern bool mq_past_wants_more(const MqPast *past);
 extern void mq_past_offer_op(MqPast *past, const MqOp *op);
 extern void mq_past_offer_record(MqPast *past, const MqRecord *record);
+extern void mq_past_find_still(MqPast *past, uint64 xmin);
 extern void mq_past_end(MqPast *past, bool saw_whole_log);
 
 #endif

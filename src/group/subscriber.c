@@ -93,6 +93,7 @@ add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
 	subscriber->topic = all->topic;
 	subscriber->queues = all->queues;
 	pg_atomic_init_u32(&subscriber->pins, 0);
+	pg_atomic_init_u64(&subscriber->last_changer, 0);
 	LWLockInitialize(&subscriber->lock, all->lock.tranche);
 	subscriber->durable.group = group;
 	strlcpy(subscriber->durable.consumer, consumer, NAMEDATALEN);

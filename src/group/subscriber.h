@@ -28,6 +28,9 @@ typedef struct MqSubscriber
 	int32 queues;
 	pg_atomic_uint32 pins; /* transactions that hold a pointer to it */
 
+	/* The highest xid that has tried to commit a change, on this server. */
+	pg_atomic_uint64 last_changer;
+
 	/* Covers the rest, but for the group and consumer that name it. */
 	LWLock lock;
 	MqSubscriberImage durable;
@@ -94,6 +97,18 @@ extern void mq_subscribers_restore(MqSubscribers *all,
 								   const MqTopicImage *image);
 extern void mq_subscribers_sweep(MqSubscribers *all, uint64 decided);
 extern bool mq_subscribers_free(MqSubscribers *all, int *budget);
+
+/* Before the change is logged.  It tells a dump which groups have stood still. */
+static inline void
+mq_subscriber_will_change(MqSubscriber *subscriber, uint64 xid)
+{
+	uint64 last = pg_atomic_read_u64(&subscriber->last_changer);
+
+	while (
+		last < xid &&
+		!pg_atomic_compare_exchange_u64(&subscriber->last_changer, &last, xid))
+		;
+}
 
 /* How many messages expired before they were read, and are not yet counted. */
 static inline int64

@@ -95,6 +95,10 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
                   FROM unnest('{t,quiet}'::text[]) t;
                   SELECT mq_send(t, n::text) FROM generate_series(1, 5) n, unnest('{t,quiet}'::text[]) t ORDER BY n""")
     db.execute("SELECT * FROM mq_pull('t', 'g', 2); SELECT * FROM mq_pull('quiet', 'g', 2)")
+    db.execute("SELECT mq_subscribe('t', 'still'), mq_subscribe('t', 'acking')")
+    db.execute("SELECT mq_nack('t', 'still', id, dead => true) FROM mq_pull('t', 'still', 1)")
+    db.execute("SELECT * FROM mq_pull('t', 'acking', 1, '1 us')")
+    still = [row for row in pending(db) if row.consumer_group == "still"]
 
     def roll(cleans):
         if cleans:
@@ -112,13 +116,16 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
         db.execute("SELECT mq_send('kept', 'x')")
     with snapshot_of(cluster.connect()) as snapshot:
         db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 2)")
+        db.execute("SELECT * FROM mq_pull('t', 'acking', 1) UNION ALL SELECT * FROM mq_pull('t', 'acking', 1)")
         roll(cleaned == "after the moves")
         warns = None if cleaned == "never" else 'exactly where group "g" of topic "t" was'
         script = dump(cluster, "postgres", snapshot, "--exclude-table=mq.kept", warns=warns)
     copy = restored(cluster, script, warns=warns)
     assert [row.body for row in unread(copy)["g", None]] == list("345" if cleaned == "never" else "12345")
     assert [row.body for row in unread(copy, "quiet")["g", None]] == list("345")
-    assert pending(copy) == []
+    assert [row.body for row in unread(copy)["still", None]] == list("2345")
+    assert sorted(row.body for row in unread(copy)["acking", None]) == list("12345")
+    assert [row for row in pending(copy) if row.consumer_group != "acking"] == still
 
 
 def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database):
