@@ -15,7 +15,7 @@ from ..results import Figure, Result, Samples, Target
 from ..rounds import Plan, expect, interleave, progress, timed
 from ..server import server
 
-CONNECTIONS = {"max_connections": 250}
+CONNECTIONS = {"max_connections": 300}
 ROUNDS = 7
 WAITERS = {f"{count} waiters": count for count in (200, 2)}
 WAIT_AND_PULL = f"SELECT mq_wait('events', 'readers', '1 hour');\n{MqStore.PULL.format(limit=1)}"
