@@ -1,4 +1,4 @@
-"""MixedLoad, with an ordered group, shared queues, removals, and clients whose statements fail halfway."""
+"""MixedLoad, with an ordered group, shared queues, handlers, removals, and clients whose statements fail halfway."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ import history
 from harness import Connection
 from mixed_load import MixedLoad
 
-from . import keyed, ordered, reminders, removals, stumbles
+from . import handled, keyed, ordered, reminders, removals, stumbles
 from .server import Server
 
 SLACK_S = 0.25
@@ -41,9 +41,11 @@ class TortureLoad(MixedLoad):
         self.cluster.execute(keyed.SCHEMA)
         self.cluster.execute(history.SCHEMA)
         self.cluster.execute(removals.SCHEMA)
+        self.cluster.execute(handled.SCHEMA)
         return self
 
     def drop(self) -> None:
+        self.cluster.execute(handled.REMOVAL)
         self.cluster.execute(ordered.REMOVAL)
         self.cluster.execute(reminders.REMOVAL)
         self.cluster.execute(keyed.REMOVAL)
@@ -123,7 +125,10 @@ class TortureLoad(MixedLoad):
         self._stopping.wait(0.02)
 
     def _check_all(self, db: Connection, in_recovery: bool) -> list[Any]:
+        if not in_recovery:
+            handled.wait_for_rest(db)
         entries = super()._check_all(db, in_recovery)
+        handled.check(db, entries)
         ordered.check(db)
         reminders.check(db)
         self.counts |= keyed.check(db)
