@@ -287,5 +287,9 @@ mq_batch_run(MqHandlerBatch *batch)
 	if (batch->count == 1 && batch->note->handled == 1)
 		mq_note_suspect(batch->note, batch->parcels);
 	fire_deferred_triggers(batch);
+
+	/* A commit fails for many reasons: blame it only after a second try. */
+	if (!batch->note->is_on_record)
+		mq_note_suspect(batch->note, NULL);
 	MemoryContextSwitchTo(caller);
 }

@@ -114,6 +114,23 @@ def test_attempts_go_on_record_only_while_that_is_needed(group, db):
     assert [row.note for row in group.send(*"fgh").seen(8)] == list("333" "11" "333")
 
 
+def test_one_failed_commit_is_not_held_against_the_message(fault_cluster):
+    group = Handled(fault_cluster).create(max_attempts=1).send("a").define()
+    fault_cluster.configure({"mqstore.max_handler_workers": 0})
+    group.alter(handler="handle")
+    fault_cluster.arm("commit_before", "error")
+    fault_cluster.configure({"mqstore.max_handler_workers": 1})
+    assert [(row.body, row.attempt) for row in group.seen(1)] == [("a", 1)]
+    assert "commit_before" in group.row().last_error
+
+
+def test_a_handler_may_hand_back_a_message_that_is_on_record(group):
+    group.alter(max_attempts=1).send("a").start("""
+        IF currval('calls') = 1 THEN RAISE query_canceled; END IF;
+        IF m.attempt = 1 THEN PERFORM mq_release('t', 'g', m.id); RETURN; END IF;""")
+    assert [(row.body, row.attempt) for row in group.seen(1)] == [("a", 2)]
+
+
 def test_a_handler_that_crashes_the_server_ends_as_a_dead_letter(cluster):
     group = Handled(cluster).create(max_attempts=1, retry_delays="{0}").send("a", "bad", "b")
     cluster.expect_crash()

@@ -151,6 +151,17 @@ def test_handlers_make_way_for_commands_that_need_their_database(cluster):
     wait_until(lambda: not cluster.column(PROCESSES), "the processes to exit")
 
 
+def test_making_way_is_no_failure_of_a_message_that_is_on_record(cluster):
+    with database(cluster, "d") as db:
+        Handled(db).create(max_attempts=1).send("a").start("""
+            IF currval('calls') = 1 THEN RAISE query_canceled; END IF;
+            IF currval('calls') = 2 THEN PERFORM pg_sleep(3600); END IF;""").blocked()
+        assert db.column("SELECT state FROM mq_pending('t')") == ["leased"]
+    cluster.execute("ALTER DATABASE d RENAME TO e")
+    group = Handled(cluster.connect("e"))
+    assert group.bodies(1) == ["a"] and group.row().failed == 0
+
+
 def test_a_stranger_cannot_make_them_give_way(cluster):
     with database(cluster, "d") as db:
         group = Handled(db).create().start(HANG).send("bad")
