@@ -48,6 +48,14 @@ mq_note_suspect(MqProgressNote *note, const MqParcel *parcel)
 		note->suspect.id = parcel->delivery.id;
 }
 
+/* A leased message stays the suspect, for its lease has to be ended. */
+static void
+acquit(MqProgressNote *note)
+{
+	if (!note->is_on_record)
+		mq_note_suspect(note, NULL);
+}
+
 static void
 gather(const MqMessage *message, int32 attempt, void *argument)
 {
@@ -155,7 +163,7 @@ undo_call(const MqHandlerBatch *batch)
 		(geterrcode() == ERRCODE_QUERY_CANCELED && !mq_call_timed_out() &&
 		 !batch->note->is_on_record))
 	{
-		mq_note_suspect(batch->note, NULL);
+		acquit(batch->note);
 		PG_RE_THROW();
 	}
 	error = CopyErrorData();
@@ -241,8 +249,7 @@ call_for(MqHandlerBatch *batch, MqParcel *parcels, int count)
 	batch->note->has_called = true;
 	mq_note_suspect(batch->note, count == 1 ? parcels : NULL);
 	reason = try_call(batch, parcels, count);
-	if (!batch->note->is_on_record)
-		mq_note_suspect(batch->note, NULL);
+	acquit(batch->note);
 	if (!reason)
 		batch->note->handled += count;
 	else if (count == 1)
@@ -289,7 +296,6 @@ mq_batch_run(MqHandlerBatch *batch)
 	fire_deferred_triggers(batch);
 
 	/* A commit fails for many reasons: blame it only after a second try. */
-	if (!batch->note->is_on_record)
-		mq_note_suspect(batch->note, NULL);
+	acquit(batch->note);
 	MemoryContextSwitchTo(caller);
 }
