@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -187,6 +188,22 @@ def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
     assert picture(copy) == picture(db)
     assert_finished(copy)
     assert db.rows("SELECT * FROM mq_verify()") == []
+
+
+def test_parts_that_commit_at_the_same_time(fault_cluster):
+    cluster, db = fault_cluster, fault_cluster.connect()
+    fill(db, cluster.connect())
+    scripts = parts(dump(cluster, "postgres"))
+    copy = restored(cluster, scripts["schema"] + scripts["state"])
+    with ThreadPoolExecutor() as pool:
+        with cluster.paused("commit_before"):
+            loads = [pool.submit(load, cluster, copy, scripts["messages"])]
+            cluster.wait_reached("commit_before")
+            loads.append(pool.submit(load, cluster, copy, scripts["groups"]))
+            wait_until(lambda: db.rows("SELECT 1 FROM pg_locks WHERE NOT granted"), "the second to wait its turn")
+        assert [each.result() for each in loads] == [None, None]
+    assert picture(copy) == picture(db)
+    assert_finished(copy)
 
 
 def test_dump_from_1_0(make_cluster, shared_cluster, new_database):

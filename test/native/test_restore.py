@@ -3,7 +3,6 @@
 import itertools
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,7 +57,7 @@ def test_everything_comes_back(db, dbname, cluster, filled, new_database, scratc
     assert_finished(copy)
 
 
-def test_parts_load_in_any_order_or_at_once(dbname, cluster, filled, new_database):
+def test_parts_load_in_any_order(dbname, cluster, filled, new_database):
     scripts = parts(dump(cluster, dbname, "--clean", "--if-exists"))
     copy = new_database()
     for order in itertools.permutations(["messages", "groups", "state"]):
@@ -68,18 +67,6 @@ def test_parts_load_in_any_order_or_at_once(dbname, cluster, filled, new_databas
         load(cluster, copy, scripts[order[2]])
         assert picture(copy) == filled, order
         assert_finished(copy)
-
-    # Neither of them can see another before its commit.
-    load(cluster, copy, scripts["schema"])
-    copy.execute("SELECT pg_advisory_lock(1)")
-    with ThreadPoolExecutor() as pool:
-        loads = [pool.submit(load, cluster, copy, f"{scripts[part]}SELECT pg_advisory_lock_shared(1);", "-1", "-f-")
-                 for part in order]
-        wait_until(lambda: copy.value("SELECT count(*) FROM pg_locks WHERE NOT granted") == 3, "all three to load")
-        copy.execute("SELECT pg_advisory_unlock(1)")
-    assert [each.result() for each in loads] == [None] * 3
-    assert picture(copy) == filled
-    assert_finished(copy)
 
 
 def test_failures_and_who_failed_are_kept(db, dbname, cluster, new_database):
