@@ -38,7 +38,7 @@ handle_of(const MqSeat *seat)
 	if (!handles)
 		handles = MemoryContextAllocZero(TopMemoryContext,
 										 max_worker_processes *
-											 sizeof(*handles));
+											 sizeof(BackgroundWorkerHandle *));
 	return &handles[seat - mq_board->seats];
 }
 
