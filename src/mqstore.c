@@ -11,6 +11,7 @@
 #include "api/dump_load.h"
 #include "api/fdw_plan.h"
 #include "api/stream_node.h"
+#include "backend/citus.h"
 #include "backend/commit.h"
 #include "compat.h"
 #include "handler/board.h"
@@ -40,6 +41,7 @@ _PG_init(void)
 	mq_wal_watch_checkpoints();
 	mq_worker_register();
 	mq_commit_install();
+	mq_citus_install();
 	mq_load_install();
 	mq_ddl_install();
 	mq_fdw_install();

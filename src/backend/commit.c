@@ -18,6 +18,7 @@
 #include "access/xlog.h"
 
 #include "backend/buffer.h"
+#include "backend/citus.h"
 #include "backend/commit.h"
 #include "backend/hold.h"
 #include "backend/member.h"
@@ -76,6 +77,8 @@ before_commit(void)
 	if (!sends && mq_move_count() == 0 && mq_holder_so_far()->count == 0 &&
 		!mq_has_removed())
 		return;
+	if (mq_citus_is_loaded && mq_citus_before_commit())
+		only_store = false;
 	xid = U64FromFullTransactionId(GetTopFullTransactionId());
 	caller = MemoryContextSwitchTo(mq_xact_context);
 	if (sends)

@@ -10,6 +10,7 @@
 #include "storage/proc.h"
 #include "utils/memutils.h"
 
+#include "backend/citus.h"
 #include "backend/xact.h"
 #include "compat.h"
 #include "log/topic_set.h"
@@ -65,6 +66,8 @@ mq_xact_will_change(MqTopic *topic)
 			(errcode(ERRCODE_INVALID_TRANSACTION_STATE),
 			 errmsg(
 				 "cannot use the message store while the transaction is committing")));
+	if (mq_citus_is_loaded)
+		mq_citus_will_change();
 	mq_xact_join();
 	if (topic)
 		(void) mq_topic_set_add(&state.changed, topic, mq_xact_context);

@@ -1,0 +1,302 @@
+/*
+ * citus.c
+ *	  Keeping the store's changes atomic in a transaction that Citus spreads.
+ *
+ * Citus decides how to commit by the rows that it has written, and cannot see
+ * that a function has sent or consumed.  That leaves two gaps.
+ *
+ * 1. A task that it takes for a read commits on its own, or after the rest of
+ *	  the transaction and with only a warning if it fails.  So such a task may
+ *	  not change the store, unless Citus has written rows over the same
+ *	  connection, which then commits as one that writes.
+ * 2. If it has written over one connection only, it commits that one first,
+ *	  without preparing it.  So a transaction that has changed this node's
+ *	  store asks for two phases.
+ *
+ * Nothing here is installed on a server without Citus.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/pg_namespace.h"
+#include "executor/executor.h"
+#include "fmgr.h"
+#include "nodes/extensible.h"
+#include "tcop/pquery.h"
+#include "tcop/utility.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+
+#include "backend/citus.h"
+
+/* How Citus itself knows the sessions that run its tasks. */
+#define TASK_SESSION "citus_internal gpid="
+#define SCAN_NAME "Citus "
+#define EXPLAIN_FUNCTION "worker_save_query_explain_analyze"
+
+typedef enum Task
+{
+	TASK_NONE, /* a client's statement, a utility, or a delegated function */
+	TASK_READ,
+	TASK_WRITE,
+	TASK_EXPLAIN /* the statement that it measures is yet to start */
+} Task;
+
+bool mq_citus_is_loaded;
+
+static ExecutorStart_hook_type next_start_hook;
+static ProcessUtility_hook_type next_utility_hook;
+
+/* NULL where Citus hides its symbols, as it does from PostgreSQL 16 on. */
+static void (*use_coordinated_transaction)(void);
+static void (*use_two_phases)(void);
+
+/* What the session's current top-level statement is. */
+static Task task;
+
+/* No savepoint undoes these, and Citus does not forget either. */
+static struct
+{
+	bool changed_store;
+	bool ran_write_task;
+	bool sent_write_task;
+	bool copied;
+} xact;
+
+static bool
+starts_with(const char *text, const char *prefix)
+{
+	return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static int
+count_sources(const PlannedStmt *plan, RTEKind kind, LOCKMODE least_lock)
+{
+	ListCell *cell;
+	int count = 0;
+
+	foreach(cell, plan->rtable)
+	{
+		const RangeTblEntry *source = lfirst_node(RangeTblEntry, cell);
+
+		count += source->rtekind == kind && source->rellockmode >= least_lock;
+	}
+	return count;
+}
+
+/* Citus's own plans do not keep hasModifyingCTE. */
+static bool
+writes_rows(const PlannedStmt *plan)
+{
+	return plan->commandType != CMD_SELECT ||
+		   count_sources(plan, RTE_RELATION, RowExclusiveLock) > 0;
+}
+
+/* The function in FROM, if that is all that the plan scans. */
+static Oid
+scanned_function(const PlannedStmt *plan)
+{
+	const Plan *node = plan->planTree;
+	const RangeTblFunction *function;
+
+	while (node->lefttree)
+		node = node->lefttree;
+	if (!IsA(node, FunctionScan) ||
+		count_sources(plan, RTE_FUNCTION, NoLock) > 1)
+		return InvalidOid;
+	function = linitial(((const FunctionScan *) node)->functions);
+	return IsA(function->funcexpr, FuncExpr) ?
+			   ((const FuncExpr *) function->funcexpr)->funcid :
+			   InvalidOid;
+}
+
+/*
+ * A delegated function comes as SELECT f() or SELECT FROM f().  A read has a
+ * shard, or one of Citus's functions that stand for rows from elsewhere.
+ */
+static Task
+kind_of_task(const PlannedStmt *plan)
+{
+	Oid function;
+
+	if (writes_rows(plan))
+		return TASK_WRITE;
+	if (count_sources(plan, RTE_RELATION, NoLock) > 0)
+		return TASK_READ;
+	if (count_sources(plan, RTE_FUNCTION, NoLock) == 0)
+		return TASK_NONE;
+	function = scanned_function(plan);
+	if (!OidIsValid(function))
+		return TASK_READ;
+	if (get_func_namespace(function) != PG_CATALOG_NAMESPACE)
+		return TASK_NONE;
+	return strcmp(get_func_name(function), EXPLAIN_FUNCTION) == 0 ?
+			   TASK_EXPLAIN :
+			   TASK_READ;
+}
+
+static void
+begin_task(Task kind)
+{
+	task = starts_with(application_name, TASK_SESSION) ? kind : TASK_NONE;
+	xact.ran_write_task |= task == TASK_WRITE;
+}
+
+/* Citus uses the unnamed portal, and whatever is nested has another or none. */
+static bool
+is_top_level(const PlannedStmt *plan)
+{
+	return ActivePortal && ActivePortal->name[0] == '\0' &&
+		   list_member_ptr(ActivePortal->stmts, plan);
+}
+
+/* A plan without a table is that of a delegated function. */
+static bool
+sends_write_task(const PlannedStmt *plan)
+{
+	const CustomScan *scan = (const CustomScan *) plan->planTree;
+
+	return IsA(scan, CustomScan) &&
+		   starts_with(scan->methods->CustomName, SCAN_NAME) &&
+		   (writes_rows(plan) ||
+			count_sources(plan, RTE_RELATION, NoLock) == 0);
+}
+
+static void
+on_executor_start(QueryDesc *query, int flags)
+{
+	const PlannedStmt *plan = query->plannedstmt;
+
+	if (is_top_level(plan) ||
+		(task == TASK_EXPLAIN && query->instrument_options != 0))
+		begin_task(kind_of_task(plan));
+	(next_start_hook ? next_start_hook : standard_ExecutorStart)(query, flags);
+	if (!sends_write_task(plan) || (flags & EXEC_FLAG_EXPLAIN_ONLY))
+		return;
+	xact.sent_write_task = true;
+
+	/*
+	 * Starting has evaluated the functions in VALUES.  In autocommit, a task
+	 * for one shard would now go out without a BEGIN.
+	 */
+	if (xact.changed_store && use_coordinated_transaction)
+		use_coordinated_transaction();
+}
+
+/* Citus also passes intermediate results by COPY, in a format of its own. */
+static bool
+copies_into_table(const Node *statement)
+{
+	const CopyStmt *copy = (const CopyStmt *) statement;
+	ListCell *cell;
+
+	if (!IsA(statement, CopyStmt) || !copy->is_from)
+		return false;
+	foreach(cell, copy->options)
+	{
+		const Node *value = lfirst_node(DefElem, cell)->arg;
+
+		if (strcmp(lfirst_node(DefElem, cell)->defname, "format") == 0 &&
+			value && IsA(value, String) &&
+			strcmp(strVal(value), "result") == 0)
+			return false;
+	}
+	return true;
+}
+
+static void
+on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
+		   ProcessUtilityContext context, ParamListInfo parameters,
+		   QueryEnvironment *environment, DestReceiver *destination,
+		   QueryCompletion *completion)
+{
+	ProcessUtility_hook_type run = next_utility_hook ? next_utility_hook :
+													   standard_ProcessUtility;
+	bool copies = copies_into_table(plan->utilityStmt);
+
+	if (context == PROCESS_UTILITY_TOPLEVEL)
+		begin_task(copies ? TASK_WRITE : TASK_NONE);
+	xact.copied |= copies;
+	run(plan, query, read_only_tree, context, parameters, environment,
+		destination, completion);
+}
+
+/* Raises an error if the change would not commit with its transaction. */
+void
+mq_citus_will_change(void)
+{
+	if ((task == TASK_READ || task == TASK_EXPLAIN) && !xact.ran_write_task)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot send, consume or remove messages in a query that Citus runs on a shard as a read"),
+			 errdetail(
+				 "The change would not commit or roll back with the rest of the transaction."),
+			 errhint(
+				 "Use INSERT INTO mq.<topic> (key, body) SELECT ..., a trigger on the table, or a distributed function.")));
+	xact.changed_store = true;
+}
+
+static void
+warn_of_one_phase(void)
+{
+	static bool has_warned;
+
+	if (has_warned)
+		return;
+	has_warned = true;
+	ereport(
+		WARNING,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("cannot make this build of Citus commit in two phases"),
+		 errdetail(
+			 "If a transaction writes rows on exactly one other node, a failure during its commit can keep them and undo what it sent or consumed here."),
+		 errhint(
+			 "Send and consume on the node that has the rows: from a trigger, a distributed function or a handler.")));
+}
+
+/*
+ * For a transaction that has changed the store.  Citus was loaded first, so
+ * its own callback comes after ours.  Returns whether other nodes may depend
+ * on this commit.
+ */
+bool
+mq_citus_before_commit(void)
+{
+	if (use_two_phases)
+		use_two_phases();
+	else if (xact.sent_write_task)
+		warn_of_one_phase();
+	return xact.sent_write_task || xact.copied;
+}
+
+static void
+on_transaction(XactEvent event, void *argument)
+{
+	(void) argument;
+	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
+		event == XACT_EVENT_PREPARE)
+		memset(&xact, 0, sizeof(xact));
+}
+
+/* Citus refuses to be loaded after a library that has hooks, as ours does. */
+void
+mq_citus_install(void)
+{
+	mq_citus_is_loaded = GetConfigOption("citus.version", true, false) != NULL;
+	if (!mq_citus_is_loaded)
+		return;
+	use_coordinated_transaction = (void (*)(
+		void)) load_external_function("citus", "UseCoordinatedTransaction",
+									  false, NULL);
+	use_two_phases = (void (*)(
+		void)) load_external_function("citus",
+									  "Use2PCForCoordinatedTransaction", false,
+									  NULL);
+	next_start_hook = ExecutorStart_hook;
+	ExecutorStart_hook = on_executor_start;
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = on_utility;
+	RegisterXactCallback(on_transaction, NULL);
+}
