@@ -1,11 +1,11 @@
-EXTENSION = mqstore
+EXTENSION = mqstore mqstore_citus
 SOURCE_DIR := $(dir $(firstword $(MAKEFILE_LIST)))
 EXTVERSION := $(shell sed -n "s/^default_version *= *'\(.*\)'/\1/p" $(SOURCE_DIR)mqstore.control)
 sources = $(sort $(patsubst $(SOURCE_DIR)%,%,$(wildcard $(addprefix $(SOURCE_DIR),$(1)))))
 
 MODULE_big = mqstore
 OBJS := $(patsubst %.c,%.o,$(call sources,src/*.c src/*/*.c))
-DATA := $(call sources,sql/mqstore--*.sql)
+DATA := $(call sources,sql/mqstore--*.sql sql/mqstore_citus--*.sql)
 override PG_CPPFLAGS += -I$(SOURCE_DIR)src -idirafter $(SOURCE_DIR)tools/include -DMQ_VERSION='"$(EXTVERSION)"'
 
 # installcheck needs a server with mqstore in shared_preload_libraries.

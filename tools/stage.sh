@@ -82,7 +82,7 @@ copy_installation() {
 # A copy, not VPATH, which would pick up objects that a plain make left in the checkout.
 copy_sources() {
     local list
-    list=$(cd "$checkout" && find Makefile mqstore.control src sql tools/include -type f \
+    list=$(cd "$checkout" && find Makefile mqstore*.control src sql tools/include -type f \
         \( -name '*.[ch]' -o -name 'mqstore*' -o -name Makefile \) ! -name '*.o' | sort)
     if [ "$list" != "$(cat "$1/sources" 2>/dev/null)" ]; then
         rm -rf "$1"

@@ -52,6 +52,7 @@ def test_readme_example_runs(install, scratch, tmp_path, make_cluster):
     installation = Installation(run("tools/stage.sh", "--bare", root, cwd=CHECKOUT))
     assert not list(root.rglob("mqstore*"))
     install(root, tmp_path)
+    assert {"mqstore_citus.control", "mqstore_citus--1.1.sql"} <= {path.name for path in root.rglob("mqstore*")}
 
     cluster = make_cluster(installation=installation, tiny=False, extension=False)
     for example in re.findall(r"^```sql\n(.*?)^```", (CHECKOUT / "README.md").read_text(), re.DOTALL | re.MULTILINE):

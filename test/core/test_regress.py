@@ -19,4 +19,4 @@ def test_installcheck(make_cluster, tmp_path):
 
     ran = {path.stem for results in ("results", "output_iso/results") for path in (tmp_path / results).glob("*.out")}
     inputs = [*CHECKOUT.glob("sql/*.sql"), *CHECKOUT.glob("test/isolation/specs/*.spec")]
-    assert ran == {path.stem for path in inputs if not path.name.startswith("mqstore--")}
+    assert ran == {path.stem for path in inputs if "--" not in path.name}
