@@ -351,6 +351,21 @@ mq_indexer_note_mark(uint64 position)
 	indexer.mark_position = position;
 }
 
+/*
+ * Comes after a sync, which leaves every page mapped read-only.  Linux lifts
+ * that page by page, and works through the whole folio for each.  If instead a
+ * write finds nothing mapped, one fault serves the folio.
+ */
+void
+mq_indexer_unmap(void)
+{
+	MqFile *file = mq_file_cached(
+		(MqFileKey){0, MQ_PART_INDEX, indexer.current.name});
+
+	if (file)
+		mq_windows_unmap(file);
+}
+
 /* A header that stays behind only means more catching up. */
 void
 mq_indexer_write_header(void)

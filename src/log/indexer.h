@@ -12,6 +12,7 @@ extern void mq_indexer_open(bool repair);
 extern void mq_indexer_reset(void);
 extern bool mq_indexer_catch_up(uint64 max_bytes);
 extern void mq_indexer_note_mark(uint64 position);
+extern void mq_indexer_unmap(void);
 extern void mq_indexer_write_header(void);
 extern void mq_indexer_write_back(void);
 extern bool mq_indexer_delete_expired(void);

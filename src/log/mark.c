@@ -67,6 +67,7 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	mq_indexer_note_mark(image->log_end);
 	(void) mq_try(mq_indexer_write_header);
 	mq_file_sync_all();
+	mq_indexer_unmap();
 	mq_publish(&mq_shared->flushed, image->log_end);
 	MQ_FAULT("mark_after_sync");
 

@@ -357,6 +357,13 @@ writable_slots(MqFile *mapping)
 										   sizeof(uint32));
 }
 
+/* A read that counts as a write, for the page fault: see mq_indexer_unmap(). */
+static inline uint32
+read_to_write(volatile uint32 *slot)
+{
+	return __atomic_fetch_add(slot, 0, __ATOMIC_RELAXED);
+}
+
 static inline void
 add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 		const MqIndexKey *key)
@@ -366,7 +373,7 @@ add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 	StoredEntry entry = {key->hash, (uint32) key->position,
 						 (uint32) (key->position >> 32),
 						 (uint32) Min(seconds, MAX_SECONDS) << 8,
-						 decode_slot(*slot)};
+						 decode_slot(read_to_write(slot))};
 
 	entry.time |= parity(&entry);
 	*stored = entry;
