@@ -21,12 +21,15 @@
 #define BEST_PACKING MQ_PACKED_NOT
 #endif
 
+/* A block is packed once, and kept.  For a WAL record, a commit is waiting. */
+#define ZSTD_BLOCK_LEVEL 1
+#define ZSTD_WAL_LEVEL (-4)
+
 #ifdef USE_ZSTD
 
-#define ZSTD_LEVEL 1
-
 static uint32
-pack_zstd(const char *raw, uint32 raw_size, char *packed, uint32 room)
+pack_zstd(const char *raw, uint32 raw_size, char *packed, uint32 room,
+		  int level)
 {
 	static ZSTD_CCtx *context;
 	size_t size;
@@ -35,7 +38,7 @@ pack_zstd(const char *raw, uint32 raw_size, char *packed, uint32 room)
 		context = ZSTD_createCCtx();
 	if (!context)
 		return 0;
-	size = ZSTD_compressCCtx(context, packed, room, raw, raw_size, ZSTD_LEVEL);
+	size = ZSTD_compressCCtx(context, packed, room, raw, raw_size, level);
 	return ZSTD_isError(size) ? 0 : size;
 }
 
@@ -57,9 +60,9 @@ unpack_zstd(const char *packed, uint32 packed_size, char *raw, uint32 raw_size)
 #endif
 
 /* The size of the result; 0 for want of room, of memory or of the library. */
-uint32
-mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
-			   char *packed, uint32 room)
+static uint32
+compress(MqPacking packing, const char *raw, uint32 raw_size, char *packed,
+		 uint32 room, int zstd_level)
 {
 	switch (packing)
 	{
@@ -69,19 +72,27 @@ mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
 #endif
 #ifdef USE_ZSTD
 		case MQ_PACKED_ZSTD:
-			return pack_zstd(raw, raw_size, packed, room);
+			return pack_zstd(raw, raw_size, packed, room, zstd_level);
 #endif
 		default:
 			return 0;
 	}
 }
 
+/* Quickly, for the WAL.  The size of the result, or 0; it cannot fail. */
+uint32
+mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
+			   char *packed, uint32 room)
+{
+	return compress(packing, raw, raw_size, packed, room, ZSTD_WAL_LEVEL);
+}
+
 /* "packed" has room for raw_size bytes. */
 MqPacking
 mq_pack(const char *raw, uint32 raw_size, char *packed, uint32 *packed_size)
 {
-	*packed_size = mq_pack_within(BEST_PACKING, raw, raw_size, packed,
-								  raw_size - 1);
+	*packed_size = compress(BEST_PACKING, raw, raw_size, packed, raw_size - 1,
+							ZSTD_BLOCK_LEVEL);
 	if (*packed_size > 0)
 		return BEST_PACKING;
 	memcpy(packed, raw, raw_size);
