@@ -19,7 +19,7 @@
 #include "store/commitlog.h"
 
 /* Enough for a full ring of keyed messages of 400 bytes. */
-#define MAX_KEYS (128 * 1024)
+#define MAX_KEYS ((size_t) 128 * 1024)
 
 /* Enough for 80,000 transactions a second. */
 #define MAX_RUNS 4096

@@ -357,13 +357,6 @@ writable_slots(MqFile *mapping)
 										   sizeof(uint32));
 }
 
-/* A read that counts as a write, for the page fault: see mq_indexer_unmap(). */
-static inline uint32
-read_to_write(volatile uint32 *slot)
-{
-	return __atomic_fetch_add(slot, 0, __ATOMIC_RELAXED);
-}
-
 static inline void
 add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 		const MqIndexKey *key)
@@ -372,9 +365,11 @@ add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 					USECS_PER_SEC;
 	StoredEntry entry = {key->hash, (uint32) key->position,
 						 (uint32) (key->position >> 32),
-						 (uint32) Min(seconds, MAX_SECONDS) << 8,
-						 decode_slot(read_to_write(slot))};
+						 (uint32) Min(seconds, MAX_SECONDS) << 8, 0};
 
+	/* A read that faults as a write would: see mq_indexer_unmap(). */
+	entry.previous = decode_slot(
+		__atomic_fetch_add(slot, 0, __ATOMIC_RELAXED));
 	entry.time |= parity(&entry);
 	*stored = entry;
 	pg_write_barrier();
