@@ -31,6 +31,7 @@
 #include "api/row.h"
 #include "api/topic_options.h"
 #include "api/topics.h"
+#include "backend/commit.h"
 #include "backend/move.h"
 #include "backend/registry.h"
 #include "log/request.h"
@@ -222,6 +223,14 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 		mq_forget_now(mq_store_topics(object));
 }
 
+static bool
+is_commit_prepared(const Node *statement)
+{
+	return IsA(statement, TransactionStmt) &&
+		   ((const TransactionStmt *) statement)->kind ==
+			   TRANS_STMT_COMMIT_PREPARED;
+}
+
 static void
 after_statement(void)
 {
@@ -238,8 +247,7 @@ after_statement(void)
 
 	/* So that the session's next send comes after the prepared ones. */
 	else if (running.tag == T_TransactionStmt &&
-			 ((TransactionStmt *) running.statement)->kind ==
-				 TRANS_STMT_COMMIT_PREPARED &&
+			 is_commit_prepared(running.statement) &&
 			 mq_shared->has_prepared && mq_state() == MQ_OPEN)
 	{
 		mq_request_briefly(MQ_REQUEST_PREPARED);
@@ -258,6 +266,8 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	Running outer = running;
 
 	mq_guard_statement(plan->utilityStmt);
+	if (is_commit_prepared(plan->utilityStmt))
+		mq_commit_prepared_begins();
 	running = (Running){nodeTag(plan->utilityStmt), plan->utilityStmt,
 						InvalidOid};
 	PG_TRY();

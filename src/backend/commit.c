@@ -57,6 +57,31 @@ static int empty_level = 1;
 /* The session's synchronous_commit while we override it, or -1. */
 static int own_commit_level = -1;
 
+/* Whether this transaction counts in mq_shared->finishers. */
+static bool is_finisher;
+
+/*
+ * COMMIT PREPARED gives up its locks before the worker has queued its
+ * messages.  Whoever waited for one of those locks could send first, and
+ * break a key's order.  So from before it until its end, senders let the
+ * worker go ahead.
+ */
+void
+mq_commit_prepared_begins(void)
+{
+	if (is_finisher || !mq_shared->has_prepared)
+		return;
+	is_finisher = true;
+	pg_atomic_fetch_add_u32(&mq_shared->finishers, 1);
+}
+
+static void
+follow_prepared_sends(void)
+{
+	if (pg_atomic_read_u32(&mq_shared->finishers) > 0)
+		mq_request_briefly(MQ_REQUEST_PREPARED);
+}
+
 /* A hold or reservation takes an xid as a row lock would, but writes no WAL. */
 static bool
 wrote_only_to_store(void)
@@ -83,6 +108,7 @@ before_commit(void)
 	caller = MemoryContextSwitchTo(mq_xact_context);
 	if (sends)
 	{
+		follow_prepared_sends();
 		mq_buffer_append(xid, false);
 
 		/* It can apply them while the commit waits for the disk. */
@@ -184,6 +210,9 @@ on_transaction(XactEvent event, void *argument)
 			mq_topics_unpin_all();
 			mq_xact_end();
 			empty_level = 1;
+			if (is_finisher)
+				pg_atomic_fetch_sub_u32(&mq_shared->finishers, 1);
+			is_finisher = false;
 	}
 }
 

@@ -6,5 +6,6 @@
 #define MQ_COMMIT_H
 
 extern void mq_commit_install(void);
+extern void mq_commit_prepared_begins(void);
 
 #endif

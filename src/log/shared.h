@@ -139,6 +139,7 @@ typedef struct MqShared
 	pg_atomic_uint64 file_generation; /* grows when files go or are replaced */
 	pg_atomic_uint32 apply_failing;
 	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
+	pg_atomic_uint32 finishers;		 /* sessions in COMMIT PREPARED */
 	MqGeometry geometry;
 	uint64 oldest_outcome; /* pg_xact has no file for an older xid */
 	uint32 format;		   /* of the last mark */

@@ -1,5 +1,7 @@
 """PREPARE TRANSACTION after a send."""
 
+import time
+
 import pytest
 
 from harness import raises, wait_until
@@ -43,6 +45,28 @@ def test_a_prepared_transaction_holds_up_no_other_message(cluster):
         cluster.execute(f"COMMIT PREPARED '{gid}'")
         assert cluster.value("SELECT mq_wait('t', 'g', '60 s')")
         assert wait_until(lambda: cluster.column("SELECT body FROM mq_pull('t', 'g')")) == [gid]
+
+
+def test_a_send_that_waited_for_its_lock_comes_after_it(cluster):
+    cluster.execute("CREATE TABLE orders AS SELECT 1 AS version")
+    update = "UPDATE orders SET version = version + 1 RETURNING mq_send('t', version::text)"
+    events = "SELECT coalesce(wait_event_type, '') FROM pg_stat_activity WHERE pid = %s"
+    observer = cluster.connect()
+    # The sender's patience is a second, so a round on a stalled machine shows nothing.
+    for _ in range(20):
+        cluster.execute("TRUNCATE mq.t; UPDATE orders SET version = 1")
+        prepare(cluster, "first", update)
+        finisher, rival = cluster.connect(), cluster.connect()
+        rival.pgconn.send_query(update.encode())
+        wait_until(lambda: observer.value(events, [rival.info.backend_pid]) == "Lock", "the rival to wait")
+        with cluster.frozen(cluster.worker_pid()):
+            began = time.monotonic()
+            finisher.pgconn.send_query(b"COMMIT PREPARED 'first'")
+            wait_until(lambda: observer.value(events, [rival.info.backend_pid]) in ("Extension", "Client"), "the rival")
+        wait_until(lambda: observer.value("SELECT count(*) FROM mq.t") == 2, "both messages")
+        if time.monotonic() - began < 1:
+            break
+    assert cluster.column("SELECT body FROM mq.t") == ["2", "3"]
 
 
 def test_a_large_prepared_transaction_keeps_its_order(cluster):
