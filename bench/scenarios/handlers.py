@@ -19,7 +19,7 @@ BATCH = 100
 PROCESSES = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'mqstore handler'"
 
 # The key is when the message was sent: just before its commit.
-SEND = "SELECT mq_send('timed', {}, key => extract(epoch FROM clock_timestamp()))"
+SEND = "SELECT mq_send('timed', {}, key => extract(epoch FROM clock_timestamp())::text)"
 SCHEMA = f"""
 CREATE TABLE latencies (n serial, ms float8);
 CREATE FUNCTION time_it(m mq_message) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
