@@ -5,7 +5,7 @@
  * A handler runs as the topic's owner, so whoever can replace it can act as
  * that role.  It is stored by name, and both owners may change later.  So it is
  * only called while its owner could act as the topic's anyway, or while both
- * are the roles that they were when somebody who could chose it.
+ * are the roles that they were when somebody who could vouched for it.
  */
 #include "postgres.h"
 
@@ -127,6 +127,7 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
 	MqHandlerSettings *handler = &row->handler;
 	const FormData_pg_proc *proc;
+	Oid owner = mq_topic_owner(row->topic);
 	const char *problem;
 
 	mq_require_acting_as_owner(row);
@@ -139,9 +140,13 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 	handler->name = quote_qualified_identifier(get_namespace_name(
 												   proc->pronamespace),
 											   NameStr(proc->proname));
-	namestrcpy(&handler->runs_as,
-			   GetUserNameFromId(mq_topic_owner(row->topic), false));
-	namestrcpy(&handler->owned_by, GetUserNameFromId(proc->proowner, false));
+	namestrcpy(&handler->runs_as, GetUserNameFromId(owner, false));
+
+	/* To vouch for one who has the right would outlast a REVOKE of it. */
+	namestrcpy(&handler->owned_by,
+			   mq_can_set_role(proc->proowner, owner) ?
+				   "" :
+				   GetUserNameFromId(proc->proowner, false));
 	row->group.has_handler = true;
 
 	problem = mq_find_handler(row).problem;

@@ -183,3 +183,14 @@ def test_it_can_neither_listen_nor_commit(group, db):
     letters = group.alter(max_attempts=1, handler="run").send("commit", "listen").dead(2)
     assert [letter.reason for letter in letters] == [
         "invalid transaction termination", "cannot execute LISTEN within a background process"]
+
+
+def test_a_function_does_not_keep_a_right_that_its_owner_has_lost(group, db, connect, role, owner):
+    member = role()
+    db.execute(f"GRANT {owner} TO {member}")
+    Handled(connect(user=member)).start().send("a").seen(1)
+    db.execute(f"REVOKE {owner} FROM {member}")
+    assert group.send("b").row().state == "broken"
+    group.until(lambda row: row.last_error_at)
+    assert group.calls() == 1
+    assert group.alter(handler="handle").bodies(2) == ["a", "b"]
