@@ -4,8 +4,8 @@
  *
  * Each call has a subtransaction, and one that fails is followed by a nack.
  * If it had several messages, their halves are tried instead.  What cannot be
- * dealt with here is raised, and undoes the whole batch: a cancellation, a
- * function that has gone, and an error in a deferred trigger.
+ * dealt with here is raised, and undoes the whole batch: see ends_batch(), and
+ * also a function that has gone, and an error in a deferred trigger.
  */
 #include "postgres.h"
 
@@ -152,6 +152,31 @@ invoke(const MqHandlerBatch *batch, Datum argument)
 	mq_call_end(level);
 }
 
+/* Only a new transaction gets past it, with a new snapshot and no locks. */
+bool
+mq_is_conflict(int sqlstate)
+{
+	return sqlstate == ERRCODE_T_R_SERIALIZATION_FAILURE ||
+		   sqlstate == ERRCODE_T_R_DEADLOCK_DETECTED;
+}
+
+/*
+ * Whether the error at hand is more than a failure of its call.  If one timeout
+ * followed another, the batch would keep its process and its locks for hours.
+ */
+static bool
+ends_batch(const MqHandlerBatch *batch)
+{
+	if (batch->seat->must_stop)
+		return true;
+	if (batch->note->is_on_record)
+		return false;
+	if (mq_call_timed_out())
+		return ++batch->note->timeouts > 1;
+	return geterrcode() == ERRCODE_QUERY_CANCELED ||
+		   mq_is_conflict(geterrcode());
+}
+
 /* In a PG_CATCH.  Returns the reason, in the current context. */
 static const char *
 undo_call(const MqHandlerBatch *batch)
@@ -159,9 +184,7 @@ undo_call(const MqHandlerBatch *batch)
 	MemoryContext caller = CurrentMemoryContext;
 	const ErrorData *error;
 
-	if (batch->seat->must_stop ||
-		(geterrcode() == ERRCODE_QUERY_CANCELED && !mq_call_timed_out() &&
-		 !batch->note->is_on_record))
+	if (ends_batch(batch))
 	{
 		acquit(batch->note);
 		PG_RE_THROW();

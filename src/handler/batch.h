@@ -18,9 +18,11 @@ typedef struct MqParcel
 /* What the process is doing, for whoever has to clear up after it. */
 typedef struct MqProgressNote
 {
-	bool has_called;	/* user code has run in this transaction */
-	bool is_on_record;	/* the suspect is leased */
-	bool is_blameless;	/* the handler could not be called */
+	bool has_called;   /* user code has run in this transaction */
+	bool is_on_record; /* the suspect is leased */
+	bool is_blameless; /* the handler could not be called */
+	bool has_conflict; /* with another transaction, which has ended this one */
+	int timeouts;
 	MqLostCall suspect; /* the only message that can be at fault, if any */
 	int handled;		/* if the transaction commits */
 	int failed;
@@ -47,5 +49,6 @@ extern void mq_batch_pull(MqHandlerBatch *batch, int max, int64 lease_us);
 extern void mq_batch_find_function(MqHandlerBatch *batch);
 extern void mq_batch_run(MqHandlerBatch *batch);
 extern void mq_note_suspect(MqProgressNote *note, const MqParcel *parcel);
+extern bool mq_is_conflict(int sqlstate);
 
 #endif

@@ -43,6 +43,7 @@ typedef struct MqDuty
 	TimestampTz not_before; /* after a setback */
 	TimestampTz ready_at;	/* its place in line; DT_NOEND for none */
 	int32 setbacks;			/* in a row */
+	int32 conflicts;		/* likewise */
 
 	bool
 		needs_care; /* a batch has failed, and nobody knows for which message */

@@ -5,6 +5,7 @@
  * As a rule a batch is one transaction: pull without a lease, call, commit.
  * Nothing is on record before that, so if the transaction is lost:
  *
+ * - to a serialization failure or a deadlock, it is tried again a few times;
  * - and only one message can be at fault, it is left on the board, and the
  *	 group's next transaction nacks it;
  * - otherwise, and after a crash of the server, the group is handled with care
@@ -42,6 +43,9 @@
 
 /* A lease has to last from one transaction to the next. */
 #define MIN_LEASE_US (2 * USECS_PER_SEC)
+
+/* So many in a row are put down to other transactions. */
+#define MAX_CONFLICTS 5
 
 typedef struct Turn
 {
@@ -223,7 +227,7 @@ commit(Turn *turn)
 	duty->handled += note.handled;
 	duty->failed += note.failed;
 	if (note.has_called)
-		duty->setbacks = 0;
+		duty->setbacks = duty->conflicts = 0;
 	if (note.error[0] != '\0')
 		mq_duty_note_error(duty, note.error);
 	if ((turn->has_settled || turn->is_drained) &&
@@ -298,6 +302,17 @@ pull_and_handle(Turn *turn)
 		handle_leased(turn);
 }
 
+/* Needs the lock.  Whether the batch is to come again as if nothing had been. */
+static bool
+excuse_conflict(MqDuty *duty)
+{
+	bool is_excused = note.has_conflict && !note.is_on_record &&
+					  duty->conflicts < MAX_CONFLICTS;
+
+	duty->conflicts = is_excused ? duty->conflicts + 1 : 0;
+	return is_excused;
+}
+
 /*
  * The transaction is lost, by an error or with the process, and the turn with
  * it.  Cannot fail.
@@ -313,7 +328,7 @@ mq_turn_cut_short(MqSeat *seat, const char *error)
 	duty = mq_area_address(seat->duty);
 	if (duty && (seat->must_stop || note.is_blameless) && note.is_on_record)
 		(void) leave_suspect(duty, true, "");
-	if (duty && !seat->must_stop)
+	if (duty && !seat->must_stop && !excuse_conflict(duty))
 	{
 		mq_duty_note_error(duty, error);
 		if (note.is_blameless || !leave_suspect(duty, false, error))
@@ -338,6 +353,7 @@ recover(const Turn *turn)
 	MemoryContextSwitchTo(turn->batch.context);
 	error = CopyErrorData();
 	mq_note_message(message, error->message ? error->message : "");
+	note.has_conflict = mq_is_conflict(error->sqlerrcode);
 	if (!turn->seat->must_stop &&
 		(turn->seen.setbacks == 0 ||
 		 strcmp(message, turn->seen.last_error) != 0))

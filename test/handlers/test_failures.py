@@ -191,3 +191,29 @@ def test_only_readers_of_the_topic_see_its_errors(group, db, connect, role):
     assert stranger.row().last_error is None and stranger.row().failed == 2
     db.execute(f"GRANT SELECT ON mq.t TO {name}")
     assert stranger.row().last_error == "no good: bad secret"
+
+
+def test_a_conflict_is_no_failure_of_the_batchs_messages(group, db, dbname, connect, shape):
+    db.execute(f"""ALTER DATABASE {dbname} SET default_transaction_isolation = 'repeatable read';
+                   CREATE TABLE total AS SELECT 0 AS n""")
+    rival = connect()
+    with rival.transaction():
+        rival.execute("UPDATE total SET n = n + 100")
+        group.alter(max_attempts=1).send(*"abc").start("UPDATE total SET n = n + 1;", shape).blocked("transactionid")
+    assert group.until(lambda row: row.handled + row.failed == 3).failed == 0
+    assert (group.bodies(), db.value("TABLE total")) == (list("abc"), 103)
+
+
+@pytest.mark.parametrize("error", ["serialization_failure", "deadlock_detected"])
+def test_a_message_that_always_conflicts_fails_in_the_end(group, error):
+    group.send("a", "bad", "b").start(f"IF m.body = 'bad' THEN RAISE {error}; END IF;")
+    assert [letter[:2] for letter in group.dead(1)] == [("bad", error)]
+    assert group.bodies(2) == ["a", "b"]
+    group.until(failed=2)
+
+
+def test_calls_that_all_hang_do_not_keep_their_transaction(group, shape):
+    group.alter(handler_timeout="200 ms", max_attempts=1).send(*["bad"] * 50).start(HANG, shape)
+    group.dead(1)
+    group.alter(paused=True)
+    assert group.until(pids=[]).failed < 50
