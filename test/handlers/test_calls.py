@@ -129,6 +129,35 @@ def test_what_a_client_leaves_goes_to_the_handler(group, db, connect):
     assert group.bodies(2) == ["leased", "undone"]
 
 
+@pytest.mark.parametrize("obstacle", ["SELECT mq_pull('t', 'g')", "DELETE FROM mq.t WHERE body = 'a'"])
+def test_a_rollback_to_a_savepoint_wakes_the_handler(group, connect, obstacle):
+    group.define().send("a", "b")
+    client = connect()
+    client.execute(f"BEGIN; SAVEPOINT s; {obstacle}")
+    Handled(group.db, topic="other").create().alter(handler="handle")
+    group.alter(handler="handle")
+    Handled(group.db, topic="other").send("first").seen(1)
+    group.until(state="idle", handled=0)
+    client.execute("ROLLBACK TO s")
+    assert group.bodies(3) == ["first", "a", "b"]
+
+
+def test_so_does_a_prepared_send(group, db):
+    group.start().send("a").until(state="idle", handled=1)
+    db.execute("BEGIN; SELECT mq_send('t', 'b'); PREPARE TRANSACTION 'for a handler'")
+    group.until(state="idle", handled=1)
+    db.execute("COMMIT PREPARED 'for a handler'")
+    assert group.bodies(2) == ["a", "b"]
+
+
+@pytest.mark.parametrize("order", ["ordered", "ordered_by_key"])
+def test_so_does_the_removal_of_a_retry_that_holds_others_up(group, db, order):
+    db.execute("SELECT mq_send('t', 'bad', key => 1), mq_send('t', 'a', key => 1)")
+    group.alter(retry_delays="{1 h}", **{order: True}).start(FAIL).until(state="idle", handled=0, failed=1)
+    db.execute("DELETE FROM mq.t WHERE body = 'bad'")
+    assert group.bodies(1) == ["a"]
+
+
 @pytest.mark.parametrize("workers", [1, 3])
 def test_workers_is_how_many_run_at_most(db, workers):
     group = Handled(db).create(queues=8, workers=workers, batch=1)
