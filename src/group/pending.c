@@ -187,29 +187,48 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 	return change;
 }
 
-/* The next entry that a nack looks at, behind one that the holder has. */
+/* The next entry of its queue in the lane of leases, or NULL. */
 static MqPending *
-next_behind(MqPendingSet *set, const MqPending *entry, bool by_key)
+next_out(MqPendingSet *set, const MqPending *entry)
 {
 	const MqAddress *address = &entry->delivery.address;
-	MqPending *next = by_key ?
-						  mq_set_next_in_key(set, entry) :
-						  mq_set_first_in_lane(set, MQ_LEASED, address->queue,
-											   address->offset + 1);
+	MqPending *next = mq_set_first_in_lane(set, MQ_LEASED, address->queue,
+										   address->offset + 1);
 
 	return next && next->delivery.address.queue == address->queue ? next :
 																	NULL;
 }
 
 /*
+ * The next of those that has its key.  Retries of the key can lie in between,
+ * as can leases of other keys, and either may be many.  So two walks take
+ * turns, and the shorter decides.
+ */
+static MqPending *
+next_out_in_key(MqPendingSet *set, MqPending *entry)
+{
+	MqPending *in_key = entry;
+	MqPending *in_lane = entry;
+
+	while ((in_key = mq_set_next_in_key(set, in_key)) &&
+		   in_key->lane != MQ_LEASED)
+	{
+		in_lane = next_out(set, in_lane);
+		if (!in_lane || in_lane->delivery.key_hash == entry->delivery.key_hash)
+			return in_lane;
+	}
+	return in_key;
+}
+
+/*
  * The next message that is out behind the one held last, in its queue or with
- * its key.  May wait.  It stops at one that has been handed back, since all
- * behind that went back with it; but a later pull may have passed a dead one.
+ * its key.  May wait.  It stops at one that the holder has handed back, since
+ * all behind went back with it; but a later pull may have passed a dead one.
  */
 MqChange *
 mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 {
-	const MqPending *last = holder->holds[holder->count - 1].entry;
+	MqPending *last = holder->holds[holder->count - 1].entry;
 	TransactionId xid = mq_holder_xid(holder);
 	TransactionId rival;
 	MqChange *change = NULL;
@@ -222,8 +241,9 @@ mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 		mq_holder_prepare(holder);
 		rival = InvalidTransactionId;
 		set = mq_group_lock_at(group, now);
-		for (MqPending *entry = next_behind(set, last, by_key); entry;
-			 entry = next_behind(set, entry, by_key))
+		for (MqPending *entry = last;
+			 (entry = by_key ? next_out_in_key(set, entry) :
+							   next_out(set, entry));)
 		{
 			MqChange view = mq_view_of(entry, holder);
 

@@ -69,6 +69,32 @@ def test_a_nack_puts_back_what_was_pulled_before_the_order_was_turned_on(group):
     assert attempts(group.pull()) == [("a2", 2), ("a3", 2), ("a4", 2), ("a5", 2)]
 
 
+@pytest.mark.parametrize("lease", [LONG, None])
+def test_a_nack_puts_back_what_is_out_behind_a_redriven_message(group, peer, lease):
+    ids = send(group, "a1", "a2", "a3")
+    group.pull(2, LONG)
+    group.nack(ids["a2"], dead=True)
+    group.release(ids["a1"])
+    with group.db.transaction():
+        assert group.take(10, lease) == ["a1", "a3"]
+        assert peer.redrive(ids["a2"])
+        group.nack(ids["a1"], delay="0")
+    assert attempts(group.pull()) == [("a1", 3), ("a2", 1), ("a3", 2)]
+
+
+@pytest.mark.parametrize("retries, others", [(1, 9), (9, 1)])
+def test_a_nack_puts_back_a_lease_that_had_overtaken_retries(group, retries, others):
+    group.alter("ordered_by_key", False)
+    failing = [f"a{n}" for n in range(retries)]
+    ids = send(group, "a-first", *failing, *(f"b{n}" for n in range(others)), "a-last", "b-last")
+    group.pull(100, LONG)
+    for body in failing:
+        group.nack(ids[body], delay=LONG)
+    group.alter("ordered_by_key", True)
+    group.nack(ids["a-first"], delay=LONG)
+    assert group.states() == sorted((body, "retrying" if body[0] == "a" else "leased") for body in ids)
+
+
 def test_a_retry_behind_its_key_is_not_due_on_a_standby(cluster):
     group = Group(cluster.connect()).create()
     group.alter("ordered_by_key", True)
