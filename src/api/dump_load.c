@@ -184,7 +184,9 @@ restore_item(const MqItem *item, void *argument)
 {
 	MqRestore *restore = ((Finishing *) argument)->restore;
 
-	if (item->kind == MQ_ITEM_HELD)
+	if (item->kind == MQ_ITEM_TAIL)
+		(void) mq_restore_find_queue(restore, item);
+	else if (item->kind == MQ_ITEM_HELD)
 		mq_restore_send_held(restore, item);
 	else if (item->message)
 		mq_restore_send(restore, item);
@@ -212,6 +214,7 @@ restore_groups(Finishing *finishing)
 		return;
 	LockRelationOid(finishing->relation, ExclusiveLock);
 	PushActiveSnapshot(GetLatestSnapshot());
+	(void) visit(finishing, MQ_ITEM_TAIL, restore_item);
 	(void) visit(finishing, MQ_ITEM_GROUP, add_group);
 	mq_restore_begin_groups(finishing->restore, finishing->groups);
 	(void) visit(finishing, MQ_ITEM_HELD, restore_item);

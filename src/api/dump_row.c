@@ -90,6 +90,7 @@ static const struct
 	int needs;
 } kinds[MQ_ITEM_KINDS] = {
 	[MQ_ITEM_QUEUE] = {"queue", QUEUE | RANK | NUMBER | ID},
+	[MQ_ITEM_TAIL] = {"tail", QUEUE | RANK | NUMBER | ID},
 	[MQ_ITEM_GROUP] = {"group", GROUP},
 	[MQ_ITEM_QUEUED] = {"queued", QUEUE | ID | MESSAGE},
 	[MQ_ITEM_DELAYED] = {"delayed", QUEUE | ID | MESSAGE},
@@ -300,11 +301,11 @@ mq_dump_row_of(HeapTuple tuple, TupleDesc descriptor, int queues,
 	item->consumer = get_name(&row, COL_CONSUMER, "consumer", false);
 	item->rank = get_count(&row, COL_RANK, "rank", needs & RANK, MAX_COUNT);
 	item->number = get_count(&row, COL_NUMBER, "number", needs & NUMBER,
-							 item->kind == MQ_ITEM_QUEUE ? PG_INT64_MAX :
-														   MAX_COUNT);
+							 item->kind <= MQ_ITEM_TAIL ? PG_INT64_MAX :
+														  MAX_COUNT);
 	item->due_at = get_time(&row, COL_DUE_AT, "due_at");
 	item->is_inexact = mq_optional_bool_arg(get(&row, COL_INEXACT), false);
-	if (item->kind == MQ_ITEM_QUEUE && item->rank == 0)
+	if (item->kind <= MQ_ITEM_TAIL && item->rank == 0)
 		mq_invalid_argument(errmsg("a queue's rank must not be 0"));
 	if (needs & QUEUE)
 		item->queue = get_int(&row, COL_QUEUE, "queue", 0, queues - 1);

@@ -5,7 +5,8 @@
  * 1. The messages that the snapshot sees and the table did not show: prepared,
  *	  then delayed, then at the end of each queue.  A message only moves on in
  *	  that order, so none is missed; one that is met again is left out.
- * 2. The groups as they were at the snapshot: see history.c.
+ * 2. The groups as they were at the snapshot: see history.c.  One can be beyond
+ *	  the table's rows, which end at a running commit that its tags stepped over.
  */
 #include "postgres.h"
 
@@ -46,12 +47,13 @@ typedef struct Dump
 	const MqDumpRequest *request;
 	MqDumpTopic *out;
 	MqTopic *topic;
-	const MqShown *shown;
+	MqShown *shown; /* by the table, and then as MQ_ITEM_QUEUED */
 	MqJudge judge;
 	TimestampTz now;
 	HTAB *waiting;	   /* the Identity of each that was emitted */
 	bool has_met_hole; /* in an internal queue, since the last wait */
 	bool has_lost_tail;
+	bool has_passed_tail; /* some group is beyond what the table showed */
 	MqPast *past;
 	Held *held;
 	size_t held_count;
@@ -99,8 +101,11 @@ emit_unshown(Dump *dump, const MqMessage *message, bool may_be_known)
 
 	(void) hash_search(dump->waiting, &identity,
 					   is_waiting ? HASH_ENTER : HASH_FIND, &is_known);
-	if (!is_known || !may_be_known)
-		emit(dump, &item);
+	if (is_known && may_be_known)
+		return;
+	emit(dump, &item);
+	if (!is_waiting)
+		mq_shown_add(dump->shown, message);
 }
 
 /* Not with a cursor, to which a fired delay may be running: see mq_fate(). */
@@ -224,12 +229,12 @@ emit_cancelled(Dump *dump)
 }
 
 static void
-emit_queues(Dump *dump)
+emit_queues(Dump *dump, MqItemKind kind, const MqShown *shown)
 {
 	for (int q = 0; q < dump->topic->head.queues; q++)
 	{
-		const MqShownQueue *queue = &dump->shown->queues[q];
-		MqItem item = new_item(MQ_ITEM_QUEUE, q);
+		const MqShownQueue *queue = &shown->queues[q];
+		MqItem item = new_item(kind, q);
 
 		item.rank = queue->count;
 		item.number = queue->digest;
@@ -499,6 +504,9 @@ emit_place(Dump *dump, MqItem item, MqPastPlace *place)
 
 	mq_spans_sort(&place->track.passed);
 	ranks = ranks_of(dump, item.queue, &place->track.passed);
+	if (ranks.count > 0 && ranks.items[ranks.count - 1].to >
+							   dump->out->shown->queues[item.queue].count)
+		dump->has_passed_tail = true;
 	behind = count_behind(&place->track, dump->shown->queues[item.queue].from);
 	first = ranks.count > 0 && ranks.items[0].from == 0;
 	item.rank = first ? ranks.items[0].to : 0;
@@ -598,10 +606,12 @@ finish_topic(Dump *dump)
 	MqItem end = new_item(MQ_ITEM_END, MQ_NONE);
 
 	emit_cancelled(dump);
-	emit_queues(dump);
+	emit_queues(dump, MQ_ITEM_QUEUE, dump->out->shown);
 	emit_groups(dump);
+	if (dump->has_passed_tail)
+		emit_queues(dump, MQ_ITEM_TAIL, dump->shown);
 	end.number = dump->out->items;
-	end.id = dump->shown->last_id;
+	end.id = dump->out->shown->last_id;
 	end.is_inexact = dump->past->lacks_records || dump->past->is_unknown;
 	emit(dump, &end);
 }
@@ -622,7 +632,7 @@ mq_dump_topics(const MqDumpRequest *request)
 		dumps[i] = (Dump){.request = request,
 						  .out = out,
 						  .topic = out->shown->topic,
-						  .shown = out->shown,
+						  .shown = mq_shown_copy(out->shown),
 						  .judge.snapshot = request->snapshot,
 						  .now = GetCurrentTimestamp()};
 		mq_meet_loss(dumps[i].topic, false);

@@ -14,6 +14,7 @@
 typedef enum MqItemKind
 {
 	MQ_ITEM_QUEUE,	  /* has "rank" messages, with that digest and last id */
+	MQ_ITEM_TAIL,	  /* likewise, once its queued ones are counted too */
 	MQ_ITEM_GROUP,	  /* the topic has it */
 	MQ_ITEM_QUEUED,	  /* a message that the topic's table did not show yet */
 	MQ_ITEM_DELAYED,  /* or one that has yet to join its queue */

@@ -4,7 +4,8 @@
  *
  * 1. Find each queue's run: the dump's messages, known by the last id and their
  *	  number.  If their digest differs, the groups read that queue again.
- * 2. Send the messages that the table did not show.
+ * 2. Send the messages that the table did not show.  If a group has passed
+ *	  some of those, the runs are found again, with them.
  * 3. Send those that are only left as pending ("held"), to become holes once
  *	  the groups have them, as compaction would leave them.  If a group must get
  *	  one before later messages, move those behind it.
@@ -131,7 +132,6 @@ mq_restore_begin(MqTopic *topic)
 	restore->xid = U64FromFullTransactionId(GetTopFullTransactionId());
 	for (int q = 0; q < topic->head.queues; q++)
 		restore->runs[q].first = MQ_NONE;
-	append_sends(restore);
 	return restore;
 }
 
@@ -184,6 +184,7 @@ mq_restore_find_queue(MqRestore *restore, const MqItem *item)
 	restore->runs[item->queue] = (Run){.count = item->rank,
 									   .digest = item->number,
 									   .last_id = item->id};
+	append_sends(restore);
 	return find_run(restore, item->queue);
 }
 

@@ -32,6 +32,13 @@ typedef struct MqStretch
 /* In TopTransactionContext, whose reset empties it. */
 static List *finished;
 
+static size_t
+size_for(const MqTopic *topic)
+{
+	return offsetof(MqShown, queues) +
+		   topic->head.queues * sizeof(MqShownQueue);
+}
+
 /* NULL if this is no dump.  An unfinished one goes with the current context. */
 MqShown *
 mq_shown_begin(MqTopic *topic)
@@ -43,9 +50,7 @@ mq_shown_begin(MqTopic *topic)
 	shown = MemoryContextAllocZero(AllocSetContextCreate(CurrentMemoryContext,
 														 "mqstore dump",
 														 ALLOCSET_SMALL_SIZES),
-								   offsetof(MqShown, queues) +
-									   topic->head.queues *
-										   sizeof(MqShownQueue));
+								   size_for(topic));
 	shown->topic = topic;
 	for (int q = 0; q < topic->head.queues; q++)
 		shown->queues[q].from = shown->queues[q].end = mq_first_offset(topic,
@@ -129,6 +134,28 @@ List *
 mq_shown_topics(void)
 {
 	return finished;
+}
+
+/* In the current context.  More can be added to it. */
+MqShown *
+mq_shown_copy(const MqShown *shown)
+{
+	size_t size = size_for(shown->topic);
+	MqShown *copy = memcpy(palloc(size), shown, size);
+
+	for (int q = 0; q < shown->topic->head.queues; q++)
+	{
+		MqShownQueue *queue = &copy->queues[q];
+
+		queue->stretches = NULL;
+		for (size_t i = 0; i < queue->stretch_count; i++)
+		{
+			queue->stretches = mq_grow_array(queue->stretches, i,
+											 sizeof(MqStretch));
+			queue->stretches[i] = shown->queues[q].stretches[i];
+		}
+	}
+	return copy;
 }
 
 /* How many of a queue's messages were shown before an offset. */

@@ -33,6 +33,7 @@ extern void mq_shown_add(MqShown *shown, const MqMessage *message);
 extern void mq_shown_end(MqShown *shown);
 
 extern List *mq_shown_topics(void);
+extern MqShown *mq_shown_copy(const MqShown *shown);
 extern int64 mq_shown_rank(const MqShown *shown, int queue, int64 offset);
 extern bool mq_was_shown(const MqShown *shown, const MqAddress *address);
 

@@ -167,14 +167,55 @@ def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster):
     assert [row.body for row in unread(restored(cluster, script))["g", None]] == ["x", "behind it"]
 
 
-def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
-    cluster, db = fault_cluster, fault_cluster.connect()
+@contextlib.contextmanager
+def stalled_send(cluster, topic):
+    """Inside the block a send with the tag "slow" has its offset, and its commit waits for a standby."""
+    cluster.configure({"synchronous_commit": "local", "synchronous_standby_names": "absent"})
+    slow = cluster.connect()
+    with ThreadPoolExecutor() as pool:
+        def send():
+            while not stalled.is_set():    # until the checkpointer has the setting too
+                slow.execute(f"SET synchronous_commit = on; SELECT mq_send('{topic}', 'slow', tag => 'slow')")
+
+        stalled = threading.Event()
+        pool.submit(send)
+        try:
+            wait_until(lambda: cluster.rows("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"), "it")
+            stalled.set()
+            yield
+        finally:
+            stalled.set()
+            cluster.configure({"synchronous_standby_names": None})
+
+
+def test_group_whose_tags_stepped_over_a_running_commit(cluster):
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', g, '{a}') FROM unnest('{g,idle}'::text[]) g")
+    db.execute("SELECT mq_send('t', '0', tag => 'a')")
+    with stalled_send(cluster, "t"):
+        db.execute("SELECT mq_send('t', n::text, tag => 'a') FROM generate_series(1, 3) n")
+        assert db.column("SELECT body FROM mq_pull('t', 'g', 2)") == ["0", "1"]
+        db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 1)")
+        scripts = parts(dump(cluster, "postgres"))
+    for last, other in [("groups", "state"), ("state", "groups")]:
+        copy = restored(cluster, "".join(scripts[part] for part in ("schema", "messages", other, last)), f"by_{last}")
+        assert (unread(copy), pending(copy)) == (unread(db), pending(db))
+        assert_finished(copy)
+
+
+def restore_all_but_groups_of_a_dead_letter(cluster, db):
+    """Its message has been compacted away, so the last part will make a hole."""
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'old', 'k')")
     db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
                   SELECT mq_send('t', 'new', 'k'), mq_alter_topic('t', 'compact_after', '0')""")
     wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 1, "compaction")
     scripts = parts(dump(cluster, "postgres"))
-    copy = restored(cluster, scripts["schema"] + scripts["messages"] + scripts["state"])
+    return restored(cluster, scripts["schema"] + scripts["messages"] + scripts["state"]), scripts
+
+
+def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
+    cluster, db = fault_cluster, fault_cluster.connect()
+    copy, scripts = restore_all_but_groups_of_a_dead_letter(cluster, db)
     cluster.arm("commit_before", "error")
     assert cluster.run("psql", "-X", dbname="copy", input=scripts["groups"]).stderr
     copy.execute("SELECT mq_expire()")
