@@ -109,8 +109,7 @@ add_abort(Verdict *verdict, MqRecord header)
 	MqEntry entry;
 	MqDamage ignored;
 
-	if (topic && mq_topic_is_restoring(topic) &&
-		header.queue < topic->head.queues &&
+	if (topic && header.queue < topic->head.queues &&
 		mq_queue_entry(topic, header.queue, header.offset, &entry, &ignored) ==
 			MQ_FOUND_HOLE)
 		return;

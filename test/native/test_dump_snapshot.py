@@ -213,6 +213,19 @@ def restore_all_but_groups_of_a_dead_letter(cluster, db):
     return restored(cluster, scripts["schema"] + scripts["messages"] + scripts["state"]), scripts
 
 
+def test_failed_restore_that_is_given_up_before_its_verdict(fault_cluster):
+    cluster, db = fault_cluster, fault_cluster.connect()
+    copy, scripts = restore_all_but_groups_of_a_dead_letter(cluster, db)
+    db.execute("SELECT mq_create_topic('other')")
+    with stalled_send(cluster, "other"):
+        cluster.arm("commit_before", "error")
+        assert cluster.run("psql", "-X", dbname="copy", input=scripts["groups"]).stderr
+        copy.execute("SELECT mq_finish_restore('t', discard => true)")
+    copy.execute("SELECT mq_expire()")
+    assert copy.value("SELECT messages FROM mq_topics") == 1
+    assert db.rows("SELECT * FROM mq_verify()") == []
+
+
 def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
     cluster, db = fault_cluster, fault_cluster.connect()
     copy, scripts = restore_all_but_groups_of_a_dead_letter(cluster, db)
