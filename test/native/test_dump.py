@@ -108,6 +108,13 @@ def test_dump_without_one_topic(db, new_database, transfer):
     assert copy.column("SELECT topic FROM mq_topics ORDER BY 1") == ["empty", ODD]
 
 
+def test_dump_of_one_schema_has_the_state_with_the_extension(db, new_database, transfer):
+    copy = new_database()
+    transfer(copy, "custom", [WITH_MESSAGES, "--schema=mq", "--extension=mqstore"])
+    assert (messages(copy), pending(copy)) == (messages(db), pending(db))
+    assert copy.rows("SELECT * FROM mq_restores") == []
+
+
 def test_database_from_a_template(db, dbname, shared_cluster, new_database):
     before = definitions(db), messages(db)
     shared_cluster.execute("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = %s", [dbname])
