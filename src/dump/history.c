@@ -302,7 +302,10 @@ mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided)
 	{
 		MqPast *past = lfirst(cell);
 
-		past->is_unknown = history.has_gap && may_have_changed(&history, past);
+		/* A lost pending record may be that of any group which has changed. */
+		past->is_unknown = past->missing_pending > 0 ||
+						   (history.has_gap &&
+							may_have_changed(&history, past));
 		if (past->is_unknown && !snapshot->takenDuringRecovery)
 			mq_past_find_still(past, history.xmin);
 		mq_past_end(past, reached == 0);

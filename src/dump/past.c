@@ -251,10 +251,10 @@ mq_past_redo(MqPast *past, const MqOp *op, uint64 version)
 }
 
 static void
-want(MqPast *past, MqSpans *wanted, int64 offset)
+want(MqSpans *wanted, int64 *missing, int64 offset)
 {
 	mq_spans_add(wanted, offset, offset + 1, 0);
-	past->wanted++;
+	(*missing)++;
 }
 
 static void
@@ -264,13 +264,13 @@ undo_retirement(MqPast *past, const MqOp *op)
 	{
 		for (int64 at = op->offset; at < op->offset + op->value; at++)
 			if (!mq_spans_have(&past->unseen, at) && !pending_at(past, at))
-				want(past, &past->wanted_pending, at);
+				want(&past->wanted_pending, &past->missing_pending, at);
 	}
 	else if (op->kind == MQ_OP_REMOVE && op->queue == MQ_DELAYED_QUEUE)
 	{
 		for (int64 at = op->offset; at < op->offset + MQ_WORD_OFFSETS; at++)
 			if (op->id & mq_offset_bit(at))
-				want(past, &past->wanted_delayed, at);
+				want(&past->wanted_delayed, &past->missing_delayed, at);
 	}
 }
 
@@ -355,7 +355,7 @@ mq_past_wants_more(const MqPast *past)
 				subscriber->places[q].logged.version == 0)
 				return true;
 	}
-	return past->wanted > 0;
+	return past->missing_pending > 0 || past->missing_delayed > 0;
 }
 
 /* From a verdict, and older than all that was replayed. */
@@ -370,17 +370,20 @@ mq_past_offer_record(MqPast *past, const MqRecord *record)
 {
 	if (record->queue == MQ_PENDING_QUEUE &&
 		mq_spans_have(&past->wanted_pending, record->offset))
+	{
 		append_record(past, record);
+		past->missing_pending--;
+	}
 	else if (record->queue == MQ_DELAYED_QUEUE &&
 			 mq_spans_have(&past->wanted_delayed, record->offset))
 	{
 		past->cancelled = mq_grow_array(past->cancelled, past->cancelled_count,
 										sizeof(uint64));
 		past->cancelled[past->cancelled_count++] = record->position;
+		past->missing_delayed--;
 	}
 	else
 		return;
-	past->wanted--;
 	past->lacks_records |= (record->flags & MQ_ERASED) != 0;
 }
 
@@ -502,5 +505,5 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 		}
 	}
 	settle_pending(past);
-	past->lacks_records |= past->wanted > 0;
+	past->lacks_records |= past->missing_delayed > 0;
 }

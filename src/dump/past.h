@@ -75,7 +75,10 @@ typedef struct MqPast
 	MqSpans unseen; /* of pending records that are too new */
 	MqSpans wanted_pending;
 	MqSpans wanted_delayed;
-	int64 wanted; /* how many of both have yet to be found */
+
+	/* How many of those two have yet to be found. */
+	int64 missing_pending;
+	int64 missing_delayed;
 } MqPast;
 
 extern MqPast *mq_past_begin(MqTopic *topic, List *groups);

@@ -129,6 +129,24 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
     assert [row for row in pending(copy) if row.consumer_group != "acking"] == still
 
 
+def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_lease(cluster):
+    db = cluster.connect()
+    db.execute("""SELECT mq_create_topic('t', 1), mq_alter_topic('t', 'retention', 'forever');
+                  SELECT mq_subscribe('t', 'g'), mq_subscribe('t', 'still'), mq_send('t', 'x')""")
+    db.execute("SELECT * FROM mq_pull('t', 'g', 1, '1 h'); SELECT * FROM mq_pull('t', 'still')")
+    before = db.value("SELECT log_end FROM mq_status")
+    db.execute("SELECT mq_create_topic('kept'), mq_send('kept', repeat('x', 400000)) FROM generate_series(1, 6)")
+    for _ in range(3):    # a verdict in the last file, and then a commit
+        db.execute("SELECT mq_send('kept', 'x'); COMMIT; SELECT pg_sleep(0.1)")
+    with snapshot_of(cluster.connect()) as snapshot:
+        db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pending('t')")
+        cluster.configure({"mqstore.retention": "1s"})
+        wait_until(lambda: db.value("SELECT log_start FROM mq_expire(), mq_status") > before, "files to go")
+        script = dump(cluster, "postgres", snapshot, warns="could not dump exactly")
+    groups = unread(restored(cluster, script, warns="could not dump exactly"))
+    assert ([row.body for row in groups["g", None]], groups["still", None]) == (["x"], [])
+
+
 def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database):
     db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g'); CREATE TABLE handled (body text)")
     db.execute("SELECT mq_send('t', n::text, delay => n * interval '0.3 ms') FROM generate_series(1, 5000) n")
