@@ -53,6 +53,8 @@ class Run:
             options = settings._asdict()
             Group(self.db, options.pop("name")).create(QUEUES, retry_delays=[LONG], **options)
         Group(self.db, topic="quiet").create()
+        for settings in GROUPS:
+            self.db.execute("SELECT mq_subscribe('quiet', %s, broadcast => %s)", [settings.name, settings.broadcast])
         self.order_by_key(True)
 
     def connect(self):
@@ -139,6 +141,13 @@ class Run:
         assert len(rows) <= limit and bodies(rows) == [self.by_id[row.id].body for row in rows]
         model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows],
                    {None: PULLED, LONG: LEASED, BRIEF: EXPIRING}[lease], had_room=len(rows) < limit)
+
+    def look(self, db, state):
+        """A wait may be too hopeful, but never overlooks what a pull would owe."""
+        group, model, consumer = self.choose_group(db, state, [each for each in GROUPS if not each.broadcast])
+        found = db.value("SELECT mq_wait_any('{quiet, t}', %s, '0')", [group.name])
+        self.note("wait" if found else "vain wait", group.name)
+        assert found in ([None] if model.setting("paused") else ["t"] if model.owed(consumer, []) else ["t", None])
 
     def answer(self, db, state):
         """An ack, extend, nack, release, redrive or discard: mostly of a message that it applies to."""
@@ -315,7 +324,7 @@ class Run:
         for _ in range(self.random.randint(1, 6)):
             step = self.choose({self.send: 2, self.pull: 8, self.answer: 10, self.seek: 0.5,
                                 self.pull_by_cursor: 1.5, self.failed_block: 1, self.cancel: 0.5,
-                                self.send_once: 2, self.take_back: 1.5, self.list_own: 0.5,
+                                self.send_once: 2, self.take_back: 1.5, self.list_own: 0.5, self.look: 1.5,
                                 self.hostile_ddl: 0.3, self.remove: 1, self.truncate: 0.15, self.pause: 0.7,
                                 self.savepoint: 2 * (depth < 3), self.meanwhile: 2 * (not alone)})
             if step == self.savepoint:
@@ -492,4 +501,4 @@ def test_against_the_model(cluster, seed):
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
                                              "delete", "erase", "truncate", "release", "pause", "resume",
                                              "send once", "duplicate", "mq_cancel", "mq_reschedule",
-                                             "archive", "compact"))
+                                             "archive", "compact", "wait", "vain wait"))

@@ -134,12 +134,16 @@ def work(db: Connection, rng: random.Random, names: list[str], keys: int) -> int
     if not pulled and rng.random() < 0.5:
         db.execute("SELECT keyed_send(%s, %s) FROM mq_groups WHERE topic = 'keyed' AND consumer_group = ANY (%s) "
                    "HAVING max(lag) < %s", [rng.randint(1, 2 * keys), keys, names, 20 * keys])
+    elif not pulled:
+        db.execute("SELECT mq_wait_any('{keyed}', %s, '5 ms')", [rng.choice(names)])
     return pulled
 
 
 def drain(db: Connection) -> None:
     def all_finished(name: str) -> bool:
-        db.execute("SELECT keyed_answer(job, 'ack') FROM unnest(keyed_pull(%s, 10000, 60)) job", [name])
+        # A wait that overlooked a job would leave it unfinished.
+        if db.value("SELECT mq_wait_any('{keyed}', %s, '20 ms')", [name]):
+            db.execute("SELECT keyed_answer(job, 'ack') FROM unnest(keyed_pull(%s, 10000, 60)) job", [name])
         return not db.rows(UNFINISHED, {"name": name})
 
     for name in GROUPS:
