@@ -12,6 +12,7 @@
 
 #include "utils/timestamp.h"
 
+#include "fault.h"
 #include "log/archive.h"
 #include "log/reader.h"
 #include "log/removal_set.h"
@@ -29,6 +30,12 @@
 
 #define STEPS_PER_LOOK 64
 
+/* A topic that needs more than these goes on after the others' turns. */
+#define SLICES_PER_TURN 4
+
+/* A round can drain the ring several times. */
+#define MAX_LEAST_BYTES ((uint64) 4 * MQ_RING_BYTES)
+
 typedef struct Run
 {
 	bool is_running;
@@ -38,7 +45,11 @@ typedef struct Run
 	bool trims;			/* the internal queues too */
 	uint32 topic; /* the one it is in, or else the least id that is left */
 	int queue;
-	MqHeld held_here; /* in that topic */
+	int slices;		   /* that it has spent there */
+	bool is_partial;   /* it has left a topic unfinished */
+	uint64 applied;	   /* when the last slice began */
+	int64 least_bytes; /* of any excess, for this one to take */
+	MqHeld held_here;  /* in that topic */
 	uint64 most_held_in_queue;
 	MqHeld most_held;
 } Run;
@@ -226,7 +237,9 @@ expire_excess(MqTopic *topic, int64 excess)
 		amounts[step.queue].messages++;
 		amounts[step.queue].bytes += step.entry.size;
 		excess -= step.entry.size;
-		is_done = ++found % STEPS_PER_LOOK != 0 || !mq_yield_is_due();
+		run.least_bytes -= step.entry.size;
+		is_done = ++found % STEPS_PER_LOOK != 0 || run.least_bytes > 0 ||
+				  !mq_yield_is_due();
 	}
 	for (int q = 0; q < topic->head.queues; q++)
 	{
@@ -302,7 +315,8 @@ expire_topic(MqTopic *topic)
 	excess = max_bytes > 0 ? mq_topic_bytes(topic) - max_bytes : 0;
 	if (excess > 0)
 		excess -= bytes_being_deleted(topic);
-	if (excess > 0 && !expire_excess(topic, excess))
+	if (excess > 0 &&
+		(MQ_FAULT_SKIPS("expire_excess") || !expire_excess(topic, excess)))
 		return false;
 
 	/* A group may have gone back since a sender looked. */
@@ -321,8 +335,10 @@ begin_run(void)
 	uint64 applied = mq_get(&mq_shared->applied);
 
 	/* Only applying a record makes a hole, so an idle store has none to trim. */
-	run =
-		(Run){.is_running = true, .topic = 1, .trims = applied != trimmed_at};
+	run = (Run){.is_running = true,
+				.topic = 1,
+				.applied = applied,
+				.trims = applied != trimmed_at || run.is_partial};
 	trimmed_at = applied;
 	run.aged = end_of_older_files(mq_retention_s, mq_get(&mq_shared->decided));
 	run.aged_unread = end_of_older_files(mq_max_retention_s, run.aged);
@@ -332,9 +348,30 @@ static void
 go_to_topic(uint32 id)
 {
 	run.topic = id;
-	run.queue = 0;
+	run.queue = run.slices = 0;
 	run.held_here = (MqHeld){0};
 	run.most_held_in_queue = 0;
+}
+
+/* More than has arrived since the last slice, so that senders cannot outrun it. */
+static void
+set_least_bytes(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	run.least_bytes = Min(2 * (applied - run.applied), MAX_LEAST_BYTES);
+	run.applied = applied;
+}
+
+static MqOutcome
+end_run(void)
+{
+	run.is_running = false;
+	if (run.is_partial)
+		return MQ_TASK_MORE;
+	aged = run.aged;
+	mq_report_group(&run.most_held);
+	return MQ_TASK_DONE;
 }
 
 /* After an ERROR it goes on with the next topic. */
@@ -348,6 +385,7 @@ mq_apply_lifetimes(bool asked)
 		begin_run();
 	else if (run.is_in_topic)
 		go_to_topic(run.topic + 1);
+	set_least_bytes();
 	while ((topic = mq_topic_after(run.topic - 1)) != NULL)
 	{
 		bool is_done;
@@ -357,13 +395,13 @@ mq_apply_lifetimes(bool asked)
 		run.is_in_topic = true;
 		is_done = expire_topic(topic);
 		run.is_in_topic = false;
-		if (is_done)
+		if (is_done || ++run.slices == SLICES_PER_TURN)
+		{
+			run.is_partial |= !is_done;
 			go_to_topic(topic->id + 1);
+		}
 		if (!is_done || mq_yield_is_due())
 			return MQ_TASK_MORE;
 	}
-	run.is_running = false;
-	aged = run.aged;
-	mq_report_group(&run.most_held);
-	return MQ_TASK_DONE;
+	return end_run();
 }
