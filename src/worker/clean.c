@@ -206,7 +206,7 @@ ask_for_rebuild(void)
 }
 
 static MqOutcome
-archive_some(void)
+archive_some(bool asked)
 {
 	MqTopic *topic = mq_topic_after(cleaning.topic);
 	MqTransferred result;
@@ -218,6 +218,10 @@ archive_some(void)
 		cleaning.archived_at = GetCurrentTimestamp();
 		return MQ_TASK_MORE;
 	}
+
+	/* Under mq_expire(), nobody would finish one that a failed rebuild left. */
+	if (asked && !mq_transfer_is_free() && !mq_transfer_is_for(&cleaning))
+		mq_transfer_cancel();
 	if (mq_transfer_is_free())
 	{
 		cleaning.topic = topic->id - 1;
@@ -284,7 +288,7 @@ run_phase(bool asked)
 		case CHOOSE:
 			return choose();
 		case ARCHIVE:
-			return archive_some();
+			return archive_some(asked);
 		case CARRY:
 			return carry_some();
 		default:

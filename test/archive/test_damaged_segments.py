@@ -1,11 +1,12 @@
 """Damage in the archive is reported, and costs no message but its own."""
 
 import random
+from concurrent import futures
 
 import psycopg
 import pytest
 from archiving import alter, archive, create, segments, send_events
-from harness import raises
+from harness import raises, wait_until
 from segment_file import ENTRY, Segment
 
 PLACES = "SELECT queue, queue_offset FROM mq.t"
@@ -128,6 +129,39 @@ def test_mq_rebuild_restores_a_segments_keys(cluster, db, part):
     cluster.execute("SELECT mq_rebuild()")
     assert cluster.column(lookups) == expected and not faults(cluster)
     assert sound.exists() and not damaged.exists()
+
+
+def test_mq_expire_does_not_wait_for_the_repair_of_a_rebuild_that_has_failed(fault_cluster):
+    db, slow = fault_cluster.connect(), fault_cluster.connect()
+    create(db, retention="forever")
+    send_events(db, 1500)
+    archive(db)
+    [damaged] = segments(fault_cluster)
+    flip(damaged, Segment(damaged).keys_at + 20)
+    pool = futures.ThreadPoolExecutor()
+
+    # Cleaning will have a file to take, once mq_expire() has let its messages go.
+    create(db, "full", 1)
+    db.execute("SELECT mq_send('full', repeat('x', 100000)) FROM generate_series(1, 21)")
+
+    # A slow commit keeps mq_expire() at its beginning, until the repair is under way.
+    fault_cluster.arm("commit_before", "pause")
+    pool.submit(slow.execute, "SELECT mq_send('t', 'slow')")
+    fault_cluster.wait_reached("commit_before")
+    with fault_cluster.frozen(slow.info.backend_pid):
+        fault_cluster.disarm("commit_before")
+        expiring = pool.submit(fault_cluster.execute, "SELECT mq_expire()")
+        wait_until(lambda: db.value("SELECT count(*) FROM pg_stat_activity WHERE query = 'expiring messages'"))
+        fault_cluster.configure({"mqstore.retention": 0})
+        with fault_cluster.paused("archive_after_write"):
+            rebuilding = pool.submit(fault_cluster.execute, "SELECT mq_rebuild()")
+            fault_cluster.wait_reached("archive_after_write")
+            (fault_cluster.store / "index").chmod(0o500)
+            db.execute("SELECT mq_send('t', 'x', key => 'k', queue => 0) FROM generate_series(1, 51)")
+        with raises("42501", "index"):
+            rebuilding.result()
+    (fault_cluster.store / "index").chmod(0o700)
+    expiring.result(timeout=20)
 
 
 def test_a_damaged_record_is_still_reported_once_its_file_has_gone(cluster, db):
