@@ -19,6 +19,7 @@
 #include "store/commitlog.h"
 #include "store/directory.h"
 #include "store/index.h"
+#include "store/readers.h"
 
 /* Slots are fetched this many keys ahead of their use. */
 #define BATCH_KEYS 32
@@ -30,8 +31,8 @@ StaticAssertDecl(BATCH_KEYS + MQ_MAX_INDEX_KEYS <= MQ_MAX_INDEX_BATCH,
 typedef struct Indexer
 {
 	bool is_open;
-	bool is_busy;	 /* in mq_indexer_catch_up(), which yields when it rolls */
-	bool is_rolling; /* stays set if a roll fails */
+	bool is_busy;		  /* in a reset or a catch-up, which may yield */
+	bool is_rolling;	  /* stays set if a roll fails */
 	MqIndexFile current;  /* its name is 0 if there is no file */
 	uint64 sealed_bytes;  /* of the files before it */
 	uint64 mark_position; /* the end of the commitlog at the last mark */
@@ -148,7 +149,7 @@ mq_indexer_open(bool repair)
 	indexer.is_open = true;
 }
 
-/* Throw the index away; it then catches up from the oldest record. */
+/* Throw the index away; it then catches up from the oldest record.  Yields. */
 void
 mq_indexer_reset(void)
 {
@@ -156,6 +157,15 @@ mq_indexer_reset(void)
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	adopt(&(MqIndexChain){0});
 	publish_chain(0, mq_get(&mq_shared->log_start));
+	LWLockRelease(&mq_shared->index_lock);
+
+	/* Searches start again, without the files.  None may be made meanwhile. */
+	mq_announce_file_changes();
+	indexer.is_busy = true;
+	mq_await_readers();
+	indexer.is_busy = false;
+
+	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	(void) delete_outside(1, 0);
 	LWLockRelease(&mq_shared->index_lock);
 	indexer.is_open = true;

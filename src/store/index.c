@@ -18,6 +18,7 @@
 #include "utils/datetime.h"
 #include "utils/timestamp.h"
 
+#include "fault.h"
 #include "store/directory.h"
 #include "store/hash.h"
 #include "store/index.h"
@@ -213,6 +214,7 @@ mq_index_first(const MqIndexFile *file, uint32 hash, uint32 *number,
 	if (!bytes)
 		return fail(file->name, offset, "the file is missing or too short",
 					damage);
+	MQ_FAULT("index_read");
 	*number = decode_slot(*(const volatile uint32 *) bytes);
 	pg_read_barrier();
 	if (*number == 0)

@@ -152,6 +152,23 @@ def test_a_file_stays_until_its_reader_has_finished(fault_cluster, retention, qu
     wait_until(lambda: not first_file.exists())
 
 
+def test_a_rebuild_leaves_the_index_to_a_lookup_that_is_under_way(fault_cluster):
+    db = fault_cluster.connect()
+    create(db)
+    send_events(db, 10)
+    db.execute("SELECT mq_flush()")
+    with futures.ThreadPoolExecutor() as pool:
+        with fault_cluster.paused("index_read"):
+            reading = pool.submit(fault_cluster.column, "SELECT key FROM mq_find_key('t', 'k7')")
+            fault_cluster.wait_reached("index_read")
+            with fault_cluster.paused("rebuild_slice"):
+                rebuilding = pool.submit(db.execute, "SELECT mq_rebuild()")
+                fault_cluster.wait_reached("rebuild_slice")
+            time.sleep(0.2)
+        assert reading.result() == ["k7"]
+        rebuilding.result()
+
+
 def test_a_reader_that_stands_still_keeps_no_file_for_good(fault_cluster):
     db = fault_cluster.connect()
     create(db, queues=1, retention="forever")
