@@ -25,6 +25,9 @@
 #include "store/mapped_file.h"
 #include "yield.h"
 
+/* Topics, in one mark; the next goes on from there. */
+#define MAX_FAILED_SWEEPS 100
+
 /*
  * Do something that recovery and marks can do without: an ERROR is logged, and
  * makes the result false.  The caller holds no LWLock.
@@ -80,6 +83,9 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	MQ_FAULT("mark_after_checkpoint");
 
 	(void) mq_try(mq_sweep_files);
+	for (int i = 0; i < MAX_FAILED_SWEEPS; i++)
+		if (mq_try(mq_sweep_topics))
+			break;
 	mq_sweep_memory();
 	mq_measure_derived_files();
 	return written;

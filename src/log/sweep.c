@@ -137,12 +137,13 @@ mq_sweep_files(void)
 	static uint64 swept_start;
 	uint64 log_start = mq_get(&mq_shared->log_start);
 	MqFileQueue commitlog = mq_commitlog_files();
-
-	/* A topic that was dropped during the syncs waits for the next mark. */
-	bool any = !mq_mark_wanted && delete_dropped_topics();
+	bool any;
 
 	if (log_start != swept_start || has_topic_files_to_delete())
 		mq_await_readers();
+
+	/* A topic that was dropped during the syncs waits for the next mark. */
+	any = !mq_mark_wanted && delete_dropped_topics();
 
 	/* The commitlog goes first: see oldest_position() in indexer.c. */
 	if (log_start != swept_start)
@@ -152,13 +153,27 @@ mq_sweep_files(void)
 		swept_start = log_start;
 		any = true;
 	}
-	mq_foreach_topic(topic)
+	if (any)
+		mq_announce_file_changes();
+}
+
+/* Follows mq_sweep_files().  After an ERROR it goes on with the next topic. */
+void
+mq_sweep_topics(void)
+{
+	static uint32 last_id;
+	bool any = last_id != 0;
+	MqTopic *topic;
+
+	while ((topic = mq_topic_after(last_id)) != NULL)
 	{
+		last_id = topic->id;
 		any |= delete_expired_entries(topic);
 		if (!topic->archive.is_swept)
 			any |= mq_archive_sweep(topic);
 		mq_yield();
 	}
+	last_id = 0;
 	if (any)
 		mq_announce_file_changes();
 }

@@ -6,6 +6,7 @@
 #define MQ_SWEEP_H
 
 extern void mq_sweep_files(void);
+extern void mq_sweep_topics(void);
 extern void mq_sweep_memory(void);
 extern void mq_sweep_memory_if_grown(void);
 extern void mq_measure_derived_files(void);
