@@ -293,5 +293,12 @@ mq_expire(PG_FUNCTION_ARGS)
 				 "Whatever was removed after it began is still in the files."),
 			 errhint(
 				 "See blocked_by_pid in mq_status, and call mq_expire() again when that commit has ended.")));
+	if (mq_shared->purge_was_put_off)
+		ereport(
+			WARNING,
+			(errmsg("an open transaction holds up erasure"),
+			 errdetail(
+				 "It holds a pending message of a segment that has to be written again."),
+			 errhint("Call mq_expire() again when it has ended.")));
 	PG_RETURN_VOID();
 }

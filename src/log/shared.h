@@ -130,6 +130,7 @@ typedef struct MqShared
 	pg_atomic_uint64 log_start;
 	pg_atomic_uint64 decided;
 	pg_atomic_uint64 expire_decided; /* as the last mq_expire() found it */
+	bool purge_was_put_off;			 /* in the last erasure */
 	pg_atomic_uint64 applied;
 	pg_atomic_uint64 allocated;
 	pg_atomic_uint64 flushed;

@@ -35,6 +35,11 @@
 
 #define RECORDS_PER_LOOK 64
 
+/* The age of the oldest note, in eighths of mqstore.erase_within. */
+#define DUE_EIGHTHS 4
+#define LATE_EIGHTHS 5
+#define PUT_OFF_EIGHTHS 3 /* so it is tried again after one */
+
 typedef struct Erasure
 {
 	bool is_running;
@@ -183,15 +188,45 @@ begin_run(void)
 			   applied);
 }
 
+static TimestampTz
+eighths_before(TimestampTz now, int eighths)
+{
+	return now - mq_erase_within_s * USECS_PER_SEC / 8 * eighths;
+}
+
 static bool
-is_due(bool asked)
+has_garbage_of_age(int eighths)
 {
 	TimestampTz since = mq_shared->upkeep.garbage.since;
 	TimestampTz now = GetCurrentTimestamp();
 
 	return since != 0 &&
-		   (asked || now < since ||
-			now - since >= mq_erase_within_s * USECS_PER_SEC / 2);
+		   (now < since || since <= eighths_before(now, eighths));
+}
+
+/* Then senders are not spared. */
+bool
+mq_erase_is_behind(void)
+{
+	return has_garbage_of_age(LATE_EIGHTHS);
+}
+
+/* What the purge has left is old already, and cannot wait for a whole round. */
+static void
+end_run(void)
+{
+	MqGarbage *garbage = &mq_shared->upkeep.garbage;
+
+	*garbage = mq_shared->fresh_garbage;
+	mq_shared->purge_was_put_off = mq_tidy_left_garbage();
+	if (mq_shared->purge_was_put_off)
+	{
+		mq_note_garbage(0, 0);
+		garbage->since = Min(garbage->since,
+							 eighths_before(GetCurrentTimestamp(),
+											PUT_OFF_EIGHTHS));
+	}
+	mq_mark_wanted = true;
 }
 
 static MqOutcome
@@ -211,8 +246,7 @@ run_slice(bool asked)
 															MQ_TASK_MORE;
 	else
 	{
-		mq_shared->upkeep.garbage = mq_shared->fresh_garbage;
-		mq_mark_wanted = true;
+		end_run();
 		return MQ_TASK_DONE;
 	}
 	return MQ_TASK_MORE;
@@ -223,7 +257,7 @@ mq_erase_garbage(bool asked)
 {
 	MqOutcome outcome;
 
-	if (!erasure.is_running && !is_due(asked))
+	if (!erasure.is_running && !has_garbage_of_age(asked ? 0 : DUE_EIGHTHS))
 		return MQ_TASK_DONE;
 	if (!erasure.is_running)
 		begin_run();

@@ -9,5 +9,6 @@
 
 extern MqOutcome mq_erase_garbage(bool asked);
 extern void mq_erase_reset(void);
+extern bool mq_erase_is_behind(void);
 
 #endif

@@ -119,7 +119,7 @@ senders_are_busy(TimestampTz now)
 		retention.sampled_at = now;
 		retention.sampled_position = applied;
 	}
-	return retention.is_busy;
+	return retention.is_busy || MQ_FAULT_SKIPS("no_time");
 }
 
 static bool
@@ -155,7 +155,7 @@ static bool
 senders_come_first(TimestampTz now)
 {
 	return senders_are_busy(now) && !mq_space_is_short() &&
-		   !mq_clean_is_behind();
+		   !mq_clean_is_behind() && !mq_erase_is_behind();
 }
 
 /* A slice of each of some tasks that is due; true if any has more to do. */
@@ -178,8 +178,9 @@ run_tasks(size_t first, size_t end, TimestampTz now)
 static bool
 is_resting(TimestampTz now)
 {
-	return now >= retention.worked_until &&
-		   now < retention.worked_until + retention.rest_us;
+	return (now >= retention.worked_until &&
+			now < retention.worked_until + retention.rest_us) ||
+		   MQ_FAULT_SKIPS("no_time");
 }
 
 /*

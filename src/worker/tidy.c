@@ -11,7 +11,6 @@
 #include "postgres.h"
 
 #include "log/archive.h"
-#include "log/usage.h"
 #include "store/archive_file.h"
 #include "store/segment_builder.h"
 #include "worker/policy.h"
@@ -34,17 +33,21 @@
 typedef struct Tidy
 {
 	bool is_running;
-	int duties;		/* those of this run */
-	uint32 topic;	/* those up to it are done */
-	bool in_topic;	/* and the next has been begun */
-	uint64 segment; /* the next of that topic to look at */
-	uint64 later;	/* how many follow those that are being replaced */
+	int duties;		 /* those of this run */
+	uint32 topic;	 /* those up to it are done */
+	bool in_topic;	 /* and the next has been begun */
+	uint64 segment;	 /* the next of that topic to look at */
+	uint64 segments; /* how many it was last seen to have */
+	uint64 later;	 /* how many follow those that are being replaced */
 } Tidy;
 
 static Tidy tidy;
 
 /* Duties, each until a run that began after it was asked for has ended. */
 static int wanted;
+
+/* Since the last purge was asked for. */
+static bool has_put_off;
 
 void
 mq_tidy_reset(void)
@@ -58,6 +61,7 @@ void
 mq_tidy_begin_purge(void)
 {
 	wanted |= PURGE;
+	has_put_off = false;
 	mq_tidy_reset();
 }
 
@@ -65,6 +69,13 @@ bool
 mq_tidy_is_purging(void)
 {
 	return (wanted & PURGE) != 0;
+}
+
+/* Once it is over: whether the purge has had to leave a segment as it was. */
+bool
+mq_tidy_left_garbage(void)
+{
+	return has_put_off;
 }
 
 void
@@ -290,7 +301,7 @@ look(MqTopic *topic, bool asked)
 			return;
 		tidy.topic = topic->id - 1;
 		tidy.in_topic = topic->archive.is_tidy = true;
-		tidy.segment = topic->archive.dead_bytes = 0;
+		tidy.segment = tidy.segments = topic->archive.dead_bytes = 0;
 	}
 	list = mq_archive_list(topic, &ignored);
 	if (!list || tidy.segment >= list->segments)
@@ -298,6 +309,7 @@ look(MqTopic *topic, bool asked)
 		leave_topic(topic->id);
 		return;
 	}
+	tidy.segments = list->segments;
 	count = choose(topic, list, tidy.segment);
 	if (count == 0)
 	{
@@ -316,9 +328,12 @@ put_off(void)
 
 	if (topic)
 		topic->archive.is_tidy = false;
-	if (tidy.duties & PURGE)
-		mq_note_garbage(0, 0);
-	tidy.segment++;
+	if (topic && (tidy.duties & PURGE))
+		has_put_off = true;
+
+	/* It may be the list itself that cannot be read. */
+	if (++tidy.segment >= tidy.segments)
+		leave_topic(tidy.topic + 1);
 }
 
 /* The new segment is not looked at again, or a run might never end. */

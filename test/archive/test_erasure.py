@@ -224,6 +224,39 @@ def test_mq_expire_warns_if_a_stuck_commit_keeps_it_from_erasing(fault_cluster):
     assert files_with(fault_cluster.store, SECRET) == []
 
 
+def test_a_segment_that_a_transaction_holds_up_gives_a_warning_and_is_soon_tried_again(cluster, db):
+    db.execute("SELECT mq_subscribe('t', 'g'), mq_send('t', 'superseded', key => 'k', queue => 0)")
+    leased = db.value("SELECT id FROM mq_pull('t', 'g', 1, '1 h')")
+    db.execute("SELECT mq_send('t', 'latest', key => 'k', queue => 0)")
+    send_secret(db)
+    send_events(db, 20)
+    archive(db)
+    db.execute("SELECT mq_pull('t', 'g', 100)")
+    with cluster.connect() as other:
+        other.execute("BEGIN")
+        other.execute("SELECT mq_ack('t', 'g', %s)", [leased])
+        alter(db, "t", compact_after="1 ms")
+        db.execute("SELECT mq_erase('t', %s::text)", [f"key {SECRET}"])
+        cluster.configure({"mqstore.erase_within": "24s"})
+        db.execute("SELECT mq_expire()")
+        assert db.notices == ["WARNING: an open transaction holds up erasure"]
+        assert files_with(cluster.store, SECRET)
+        other.execute("COMMIT")
+    wait_until(lambda: not files_with(cluster.store, SECRET), "erasure", 11)
+    db.execute("SELECT mq_expire()")
+    assert len(db.notices) == 1
+
+
+def test_erasure_keeps_its_time_though_senders_leave_it_none(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=1)
+    fault_cluster.arm("no_time", "skip")
+    fault_cluster.configure({"mqstore.erase_within": "2s"})
+    send_secret(db)
+    db.execute("DELETE FROM mq.t")
+    wait_until(lambda: not files_with(fault_cluster.store, SECRET), "erasure", 10)
+
+
 def test_mq_expire_deletes_replaced_segments_as_it_goes(fault_cluster):
     db = fault_cluster.connect()
     topics = ["a", "b", "c", "d", "e", "f"]

@@ -127,6 +127,35 @@ def test_a_topic_that_keeps_failing_holds_up_no_other(cluster, setting, left):
     wait_until(lambda: db.column(BODIES) == left)
 
 
+def test_a_list_that_cannot_be_opened_holds_up_no_other_archive(cluster):
+    db = cluster.connect()
+    for topic in ("failing", "t"):
+        create(db, topic, queues=1)
+        send(db, "old", topic=topic)
+    archive(db)
+    cluster.stop()
+    next(path for path in cluster.store.glob("archive/failing-*/*") if path.suffix != ".seg").chmod(0)
+    db = cluster.start().connect()
+    cluster.wait_for_log("could not open file")
+    db.execute("TRUNCATE mq.t")
+    wait_until(lambda: not list(cluster.store.glob("archive/t-*/*.seg")), "the segment to go", 20)
+
+
+def test_a_topic_with_endless_work_holds_up_no_other(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, "busy", queues=1, max_bytes="1MB")
+    fault_cluster.arm("expire_excess", "skip")
+    for _ in range(3):
+        send(db, "x" * 500_000, topic="busy")
+    create(db, retention="1 ms")
+    for body in ("first", "second"):
+        send(db, body)
+        wait_until(lambda: db.column(BODIES) == [], "expiry", 10)
+    assert db.value("SELECT count(*) FROM mq.busy") == 3
+    fault_cluster.disarm("expire_excess")
+    wait_until(lambda: db.value("SELECT count(*) FROM mq.busy") == 2)
+
+
 def test_retention_goes_on_during_a_long_mq_expire(fault_cluster):
     db = fault_cluster.connect()
     create(db, retention="1 ms")
