@@ -45,8 +45,11 @@ STOP = "SELECT mq_alter_topic('state', 'compact_after', NULL)"
 # About a commitlog file.
 WRITE = "SELECT history_write(11)"
 
+# The newest secrets first have to outlive their retention.
+EXPIRE = "SELECT pg_sleep(0.002), mq_expire()"
+
 # Reaches each of mishaps.ARCHIVE_POINTS.
-ROUND = f"BEGIN; {WRITE}; COMMIT; SELECT mq_expire()"
+ROUND = f"BEGIN; {WRITE}; COMMIT; {EXPIRE}"
 
 
 def check(db: Any) -> None:
@@ -65,7 +68,7 @@ def assert_erased(cluster: Cluster) -> None:
 
 def check_at_rest(primary: Cluster, *standbys: Cluster) -> None:
     """When no transaction is open."""
-    primary.execute("SELECT pg_sleep(0.002), mq_expire()")
+    primary.execute(EXPIRE)
     for standby in standbys:
         standby.wait_for_replay(primary)
     for server in (primary, *standbys):
