@@ -55,8 +55,9 @@ def test_make_demo():
     assert not re.search(r"\| 43 ", before_crash + after_crash)
     assert "| entry 77777" in before_crash
     assert "mqstore/commitlog/00000000000000000000" in before_crash
-    pulled = after_crash.split("mq_pull")[1]
-    assert "shipped" in pulled and "paid" not in pulled and "100000" in pulled
+    pulled, handled = after_crash.split("mq_pull")[1].split("FROM parcels")
+    assert "shipped" in pulled and "paid" not in pulled and "100000" in handled
+    assert re.findall(r"42 \| (\w+)", handled) == ["paid", "shipped"]
 
 
 def test_make_psql_gives_a_prompt_and_cleans_up():
