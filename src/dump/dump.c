@@ -421,36 +421,6 @@ emit_pending(Dump *dump, const MqStoredPending *stored)
 		pfree((void *) info.note.reason);
 }
 
-static int64
-bookmark_of(const MqTrack *track)
-{
-	return track->passed.count > 0 && track->passed.items[0].from == 0 ?
-			   track->passed.items[0].to :
-			   0;
-}
-
-/*
- * Expiry moves up a bookmark that it overtakes by the holes that it takes (see
- * excuse.c), and so perhaps over messages that were shown before they expired.
- */
-static void
-take_back_excuses(const Dump *dump, int queue, MqPastPlace *place)
-{
-	int64 from = dump->shown->queues[queue].from;
-	int64 min = mq_queue_min(dump->topic, queue);
-	int64 bookmark = bookmark_of(&place->track);
-	int64 holes;
-
-	if (place->needs_log || bookmark <= from || bookmark > min)
-		return;
-	min = Min(min, dump->shown->queues[queue].end);
-	holes = min - from - mq_shown_rank(dump->shown, queue, min);
-	if (holes <= 0)
-		return;
-	place->track.passed.items[0].to = Max(bookmark - holes, 0);
-	place->is_inexact = true;
-}
-
 /* What is pending was passed, even if the record of that has gone. */
 static void
 pass_pending(Dump *dump)
@@ -588,10 +558,6 @@ emit_groups(Dump *dump)
 	MqPast *past = dump->past;
 	ListCell *cell;
 
-	foreach(cell, past->all)
-		for (int q = 0; q < dump->topic->head.queues; q++)
-			take_back_excuses(dump, q,
-							  &((MqPastSubscriber *) lfirst(cell))->places[q]);
 	pass_pending(dump);
 	foreach(cell, past->groups)
 		emit_group(dump, lfirst(cell));
@@ -641,7 +607,7 @@ mq_dump_topics(const MqDumpRequest *request)
 	decided = mq_get(&mq_shared->decided);
 	for (int i = 0; i < count; i++)
 	{
-		dumps[i].past = mq_past_begin(dumps[i].topic, dumps[i].out->groups);
+		dumps[i].past = mq_past_begin(dumps[i].shown, dumps[i].out->groups);
 		pasts = lappend(pasts, dumps[i].past);
 	}
 	mq_go_back_to(request->snapshot, pasts, decided);

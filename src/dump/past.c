@@ -70,8 +70,9 @@ copy_ahead(const MqAhead *ahead, MqSpans *passed)
 }
 
 static void
-copy_subscriber(const MqSubscriber *shared, void *past)
+copy_subscriber(const MqSubscriber *shared, void *argument)
 {
+	MqPast *past = argument;
 	MqPastSubscriber *copy = subscriber_of(past, shared->durable.group,
 										   shared->durable.consumer);
 
@@ -86,13 +87,18 @@ copy_subscriber(const MqSubscriber *shared, void *past)
 		mq_spans_add(&track->passed, 0, bookmark->durable.offset, 0);
 		if (!mq_ahead_is_empty(&bookmark->ahead))
 			copy_ahead(&bookmark->ahead, &track->passed);
+
+		/* Expiry may have moved it over rows of the dump: see excuse.c. */
+		copy->places[q].needs_log = bookmark->excused_by >
+									past->shown->queues[q].from;
 	}
 }
 
 /* Copy the present.  The groups, each an MqGroup, are those of the snapshot. */
 MqPast *
-mq_past_begin(MqTopic *topic, List *groups)
+mq_past_begin(const MqShown *shown, List *groups)
 {
+	MqTopic *topic = shown->topic;
 	MqPast *past = palloc0(sizeof(MqPast));
 	HASHCTL control = {.keysize = sizeof(MqPastName),
 					   .entrysize = sizeof(MqPastSubscriber),
@@ -100,6 +106,7 @@ mq_past_begin(MqTopic *topic, List *groups)
 	ListCell *cell;
 
 	past->topic = topic;
+	past->shown = shown;
 	past->subscribers = hash_create("mqstore past", 8, &control,
 									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	foreach(cell, groups)

@@ -8,6 +8,7 @@
 #include "utils/hsearch.h"
 
 #include "backend/group.h"
+#include "dump/shown.h"
 #include "dump/spans.h"
 #include "log/pending_queue.h"
 
@@ -56,6 +57,7 @@ typedef struct MqPastSubscriber
 typedef struct MqPast
 {
 	MqTopic *topic;
+	const MqShown *shown;
 	List *groups;	   /* an MqPastSubscriber for each */
 	List *all;		   /* those, and the consumers */
 	HTAB *subscribers; /* the same, by name */
@@ -81,7 +83,7 @@ typedef struct MqPast
 	int64 missing_delayed;
 } MqPast;
 
-extern MqPast *mq_past_begin(MqTopic *topic, List *groups);
+extern MqPast *mq_past_begin(const MqShown *shown, List *groups);
 
 /* What the commitlog says; see history.c. */
 extern void mq_past_replay_from(MqPast *past, uint64 position);

@@ -387,16 +387,16 @@ excuse_one(void *item, void *argument)
 {
 	MqSubscriber *subscriber = item;
 	const Excusing *excusing = argument;
-	MqAhead *ahead = &subscriber->bookmarks[excusing->queue].ahead;
-	MqBookmarkImage *bookmark =
-		&subscriber->bookmarks[excusing->queue].durable;
+	MqBookmark *bookmark = &subscriber->bookmarks[excusing->queue];
+	int64 offset;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	if (bookmark->version != 0 && bookmark->offset < excusing->end)
-		mq_ahead_pass(ahead, &bookmark->offset, 0,
-					  bookmark->offset +
-						  excusing->excuser(bookmark->offset,
-											excusing->argument));
+	offset = bookmark->durable.offset;
+	if (bookmark->durable.version != 0 && offset < excusing->end)
+		mq_ahead_pass(&bookmark->ahead, &bookmark->durable.offset, 0,
+					  offset + excusing->excuser(offset, excusing->argument));
+	if (bookmark->durable.offset > offset)
+		bookmark->excused_by = excusing->end;
 	if (has_parked_in_vain(subscriber))
 		pg_atomic_write_u32(&excusing->all->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);

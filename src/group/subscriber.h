@@ -17,6 +17,7 @@ typedef struct MqBookmark
 	MqBookmarkImage durable;
 	int32 claimed_by;		/* process number + 1, or 0 */
 	TimestampTz claimed_at; /* 0 while the claimant is only looking */
+	int64 excused_by;		/* the first offset whose rise last moved it up */
 	MqAhead ahead;
 } MqBookmark;
 

@@ -147,6 +147,21 @@ def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_
     assert ([row.body for row in groups["g", None]], groups["still", None]) == (["x"], [])
 
 
+@pytest.mark.parametrize("meanwhile", ["DELETE FROM mq.t WHERE body = '4'", "SELECT * FROM mq_pull('t', 'g', 1, '1 h')"])
+def test_expiry_after_a_topic_was_read_moves_no_group(db, connect, meanwhile):
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', keep_unread => false)")
+    db.execute("SELECT mq_send('t', n::text) FROM generate_series(1, 6) n")
+    db.execute("DELETE FROM mq.t WHERE body = '5'; SELECT * FROM mq_pull('t', 'g', 1)")
+    dumper = connect()
+    with snapshot_of(dumper):
+        dumper.execute("SELECT * FROM mq.t")
+        db.execute(meanwhile)
+        db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
+        wait_until(lambda: db.value("SELECT min_offset FROM mq_expire(), mq_queues") == 6, "all to expire")
+        assert dumper.rows("""SELECT kind, rank, number FROM mq_dump.state_rows()
+                              WHERE kind IN ('bookmark', 'passed')""") == [("bookmark", 1, 0)]
+
+
 def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database):
     db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g'); CREATE TABLE handled (body text)")
     db.execute("SELECT mq_send('t', n::text, delay => n * interval '0.3 ms') FROM generate_series(1, 5000) n")
