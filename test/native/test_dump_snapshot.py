@@ -147,7 +147,8 @@ def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_
     assert ([row.body for row in groups["g", None]], groups["still", None]) == (["x"], [])
 
 
-@pytest.mark.parametrize("meanwhile", ["DELETE FROM mq.t WHERE body = '4'", "SELECT * FROM mq_pull('t', 'g', 1, '1 h')"])
+@pytest.mark.parametrize("meanwhile", ["DELETE FROM mq.t WHERE body = '4'",
+                                       "SELECT * FROM mq_pull('t', 'g', 1, '1 h')"])
 def test_expiry_after_a_topic_was_read_moves_no_group(db, connect, meanwhile):
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', keep_unread => false)")
     db.execute("SELECT mq_send('t', n::text) FROM generate_series(1, 6) n")
