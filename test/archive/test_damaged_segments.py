@@ -152,7 +152,7 @@ def test_mq_expire_does_not_wait_for_the_repair_of_a_rebuild_that_has_failed(fau
         fault_cluster.disarm("commit_before")
         expiring = pool.submit(fault_cluster.execute, "SELECT mq_expire()")
         wait_until(lambda: db.value("SELECT count(*) FROM pg_stat_activity WHERE query = 'expiring messages'"))
-        fault_cluster.configure({"mqstore.retention": 0})
+        alter(db, "full", retention="1 ms")
         with fault_cluster.paused("archive_after_write"):
             rebuilding = pool.submit(fault_cluster.execute, "SELECT mq_rebuild()")
             fault_cluster.wait_reached("archive_after_write")
