@@ -194,7 +194,7 @@ copies_into_table(const Node *statement)
 		return false;
 	foreach(cell, copy->options)
 	{
-		const Node *value = lfirst_node(DefElem, cell)->arg;
+		Node *value = lfirst_node(DefElem, cell)->arg;
 
 		if (strcmp(lfirst_node(DefElem, cell)->defname, "format") == 0 &&
 			value && IsA(value, String) &&
