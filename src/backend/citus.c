@@ -21,6 +21,8 @@
 #include "catalog/pg_namespace.h"
 #include "executor/executor.h"
 #include "fmgr.h"
+#include "libpq/libpq-be.h"
+#include "miscadmin.h"
 #include "nodes/extensible.h"
 #include "tcop/pquery.h"
 #include "tcop/utility.h"
@@ -31,6 +33,7 @@
 
 /* How Citus itself knows the sessions that run its tasks. */
 #define TASK_SESSION "citus_internal gpid="
+#define ANY_SESSION "citus_"
 #define SCAN_NAME "Citus "
 #define EXPLAIN_FUNCTION "worker_save_query_explain_analyze"
 
@@ -135,10 +138,25 @@ kind_of_task(const PlannedStmt *plan)
 			   TASK_READ;
 }
 
+/*
+ * Citus renames a session that it puts to another use.  One that a function
+ * has renamed goes on getting tasks.
+ */
+static bool
+runs_tasks(void)
+{
+	const char *name = application_name;
+
+	if (!starts_with(name, ANY_SESSION) && MyProcPort &&
+		MyProcPort->application_name)
+		name = MyProcPort->application_name;
+	return starts_with(name, TASK_SESSION);
+}
+
 static void
 begin_task(Task kind)
 {
-	task = starts_with(application_name, TASK_SESSION) ? kind : TASK_NONE;
+	task = runs_tasks() ? kind : TASK_NONE;
 	xact.ran_write_task |= task == TASK_WRITE;
 }
 

@@ -118,6 +118,13 @@ def test_so_is_every_other_change(nodes, db, call):
     assert worker.rows(state) == before
 
 
+def test_also_after_a_function_has_renamed_the_session_on_the_worker(db):
+    db.execute(FILL)
+    db.execute("SELECT set_config('application_name', item, false) FROM notes WHERE id = 7")
+    with refused():
+        db.execute(READS["one shard"])
+
+
 def test_a_pushed_read_may_read_messages(nodes, db):
     db.execute("INSERT INTO orders VALUES (7, 'book')")
     assert db.column("SELECT m.body FROM orders, mq_find_key('events', orders.id) m") == ["book"]
