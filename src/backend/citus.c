@@ -115,7 +115,8 @@ scanned_function(const PlannedStmt *plan)
 
 /*
  * A delegated function comes as SELECT f() or SELECT FROM f().  A read has a
- * shard, or one of Citus's functions that stand for rows from elsewhere.
+ * shard, one of Citus's functions that stand for rows from elsewhere, or an
+ * empty subquery for a table of which no shard can match.
  */
 static Task
 kind_of_task(const PlannedStmt *plan)
@@ -127,7 +128,8 @@ kind_of_task(const PlannedStmt *plan)
 	if (count_sources(plan, RTE_RELATION, NoLock) > 0)
 		return TASK_READ;
 	if (count_sources(plan, RTE_FUNCTION, NoLock) == 0)
-		return TASK_NONE;
+		return count_sources(plan, RTE_SUBQUERY, NoLock) > 0 ? TASK_READ :
+															   TASK_NONE;
 	function = scanned_function(plan);
 	if (!OidIsValid(function))
 		return TASK_READ;

@@ -66,6 +66,8 @@ READS = {
     "joined to a result": f"SELECT {SEND} FROM notes WHERE id IN (SELECT id FROM notes ORDER BY id LIMIT 5)",
     "from a result alone": f"""SET LOCAL citus.task_assignment_policy = 'round-robin';
                                SELECT {SEND} FROM (SELECT * FROM notes ORDER BY id LIMIT 5) n""",
+    "from no shard": """SET LOCAL citus.enable_local_execution = off;
+                        SELECT mq_send('events', count(*)::text) FROM notes WHERE false""",
     "reference table": f"SET LOCAL citus.enable_local_execution = off; SELECT {SEND} FROM reference",
     "into a colocated table": f"INSERT INTO sent SELECT id, {SEND} FROM notes",
     "into another table": f"INSERT INTO by_item SELECT item, {SEND} FROM notes",
