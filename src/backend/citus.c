@@ -3,7 +3,7 @@
  *	  Keeping the store's changes atomic in a transaction that Citus spreads.
  *
  * Citus decides how to commit by the rows that it has written, and cannot see
- * that a function has sent or consumed.  That leaves two gaps.
+ * that a function has sent or consumed.  That leaves three gaps.
  *
  * 1. A task that it takes for a read commits on its own, or after the rest of
  *	  the transaction and with only a warning if it fails.  So such a task may
@@ -12,6 +12,9 @@
  * 2. If it has written over one connection only, it commits that one first,
  *	  without preparing it.  So a transaction that has changed this node's
  *	  store asks for two phases.
+ * 3. Where it sees no transaction block, as in a pipeline or an AFTER trigger,
+ *	  a write to one shard commits at once.  So after a change to the store we
+ *	  ask for a block, and after such a write we refuse the change.
  *
  * Nothing here is installed on a server without Citus.
  */
@@ -48,11 +51,13 @@ typedef enum Task
 bool mq_citus_is_loaded;
 
 static ExecutorStart_hook_type next_start_hook;
+static ExecutorFinish_hook_type next_finish_hook;
 static ProcessUtility_hook_type next_utility_hook;
 
 /* NULL where Citus hides its symbols, as it does from PostgreSQL 16 on. */
 static void (*use_coordinated_transaction)(void);
 static void (*use_two_phases)(void);
+static bool (*in_coordinated_transaction)(void);
 
 /* What the session's current top-level statement is. */
 static Task task;
@@ -64,6 +69,8 @@ static struct
 	bool ran_write_task;
 	bool sent_write_task;
 	bool copied;
+	bool wrote_here; /* since the last write through Citus started */
+	bool committed_apart;
 } xact;
 
 static bool
@@ -191,9 +198,15 @@ on_executor_start(QueryDesc *query, int flags)
 		(task == TASK_EXPLAIN && query->instrument_options != 0))
 		begin_task(kind_of_task(plan));
 	(next_start_hook ? next_start_hook : standard_ExecutorStart)(query, flags);
-	if (!sends_write_task(plan) || (flags & EXEC_FLAG_EXPLAIN_ONLY))
+	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		return;
+	if (!sends_write_task(plan))
+	{
+		xact.wrote_here |= writes_rows(plan);
+		return;
+	}
 	xact.sent_write_task = true;
+	xact.wrote_here = false;
 
 	/*
 	 * Starting has evaluated the functions in VALUES.  In autocommit, a task
@@ -201,6 +214,22 @@ on_executor_start(QueryDesc *query, int flags)
 	 */
 	if (xact.changed_store && use_coordinated_transaction)
 		use_coordinated_transaction();
+}
+
+/* Citus writes to a shard of this node by a plan nested in its own. */
+static void
+on_executor_finish(QueryDesc *query)
+{
+	if (in_coordinated_transaction && sends_write_task(query->plannedstmt))
+	{
+		xact.committed_apart |= query->estate->es_processed > 0 &&
+								!xact.wrote_here &&
+								!in_coordinated_transaction();
+
+		/* If this was nested, the outer write is on this node. */
+		xact.wrote_here = true;
+	}
+	(next_finish_hook ? next_finish_hook : standard_ExecutorFinish)(query);
 }
 
 /* Citus also passes intermediate results by COPY, in a format of its own. */
@@ -255,6 +284,15 @@ mq_citus_will_change(void)
 				 "The change would not commit or roll back with the rest of the transaction."),
 			 errhint(
 				 "Use INSERT INTO mq.<topic> (key, body) SELECT ..., a trigger on the table, or a distributed function.")));
+	if (xact.committed_apart)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot send, consume or remove messages after Citus has committed a write of this transaction"),
+			 errdetail(
+				 "Outside a transaction block, a write to one shard on another node commits at once."),
+			 errhint("Use BEGIN and COMMIT, or send before the write.")));
 	xact.changed_store = true;
 }
 
@@ -314,6 +352,11 @@ mq_citus_install(void)
 		void)) load_external_function("citus",
 									  "Use2PCForCoordinatedTransaction", false,
 									  NULL);
+	in_coordinated_transaction = (bool (*)(
+		void)) load_external_function("citus", "InCoordinatedTransaction",
+									  false, NULL);
+	next_finish_hook = ExecutorFinish_hook;
+	ExecutorFinish_hook = on_executor_finish;
 	next_start_hook = ExecutorStart_hook;
 	ExecutorStart_hook = on_executor_start;
 	next_utility_hook = ProcessUtility_hook;

@@ -227,6 +227,43 @@ def test_a_send_on_a_node_can_still_be_prepared(nodes, db):
     expect(nodes, [1])
 
 
+def run_in_a_pipeline(db, statements):
+    with db.pipeline():
+        for statement in statements:
+            db.execute(statement)
+
+
+def run_in_an_after_trigger(db, statements):
+    body = "".join(f"EXECUTE $q${statement}$q$;" for statement in statements)
+    db.execute(f"""
+        CREATE TEMP TABLE IF NOT EXISTS cause (n int);
+        CREATE OR REPLACE FUNCTION pg_temp.effect() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN {body} RETURN NULL; END $$;
+        CREATE OR REPLACE TRIGGER effect AFTER INSERT ON cause EXECUTE FUNCTION pg_temp.effect()""")
+    db.execute("INSERT INTO cause VALUES (1)")
+
+
+@pytest.mark.parametrize("run", [run_in_a_pipeline, run_in_an_after_trigger])
+def test_a_send_cannot_follow_a_write_that_citus_has_committed_at_once(nodes, db, run):
+    if not nodes.can_ask_for_two_phases():
+        pytest.skip("this build of Citus does not tell")
+    write, send = "INSERT INTO notes VALUES ({}, 'note')".format, "SELECT mq_send('events', 'x', key => {})".format
+    with raises("0A000", "Citus has committed a write"):
+        run(db, [write(1), send(1)])
+    with raises("22012"):
+        run(db, [send(2), write(2), "SELECT 1 / 0"])
+    run(db, [send(3), write(3)])
+    with db.transaction():
+        run(db, ["DELETE FROM notes WHERE false", write(4), send(4)])
+    assert db.column("SELECT id FROM notes ORDER BY 1") == [1, 3, 4]
+
+    own = nodes.ids_on(nodes.workers[0], 5)[-1]
+    worker = nodes.workers[0].connect()
+    worker.execute("SET citus.enable_ddl_propagation = off")
+    run(worker, [write(own), send(own)])
+    expect(nodes, [3, 4, own])
+
+
 def warns_instead(db):
     return any("cannot make this build of Citus commit in two phases" in notice for notice in db.notices)
 
