@@ -497,6 +497,12 @@ BEGIN
                   DETAIL = 'The workers would keep changes that this transaction may roll back.',
                   HINT = 'Commit first.';
     END IF;
+    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+        RAISE active_sql_transaction
+            USING MESSAGE = 'cannot call mq_cluster_sync() above READ COMMITTED',
+                  DETAIL = 'An older snapshot would undo newer changes on the workers.',
+                  HINT = 'Use BEGIN ISOLATION LEVEL READ COMMITTED.';
+    END IF;
 
     -- One at a time, or older definitions could arrive last.
     PERFORM pg_advisory_xact_lock(tableoid::integer, oid::integer)

@@ -206,4 +206,6 @@ def test_who_may_call_it_and_when(nodes, db):
         db.execute("SET TRANSACTION READ ONLY; SELECT mq_cluster_sync()")
     with raises("25001", "Commit first"):
         db.execute("SELECT mq_create_topic('t'); SELECT mq_cluster_sync()")
+    with raises("25001", "READ COMMITTED"):
+        db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT mq_cluster_sync()")
     assert db.column("SELECT DISTINCT topic FROM mq_cluster_topics") == ["events"]
