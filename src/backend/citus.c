@@ -24,8 +24,6 @@
 #include "catalog/pg_namespace.h"
 #include "executor/executor.h"
 #include "fmgr.h"
-#include "libpq/libpq-be.h"
-#include "miscadmin.h"
 #include "nodes/extensible.h"
 #include "tcop/pquery.h"
 #include "tcop/utility.h"
@@ -156,9 +154,8 @@ runs_tasks(void)
 {
 	const char *name = application_name;
 
-	if (!starts_with(name, ANY_SESSION) && MyProcPort &&
-		MyProcPort->application_name)
-		name = MyProcPort->application_name;
+	if (!starts_with(name, ANY_SESSION))
+		name = GetConfigOptionResetString("application_name");
 	return starts_with(name, TASK_SESSION);
 }
 
