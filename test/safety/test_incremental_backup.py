@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import history
 from harness import run_as_server, wait_until
 from mishaps import files
 from mixed_load import MixedLoad
@@ -98,6 +99,29 @@ def test_pgbackrest_under_load_and_across_quiet_spells(archived, make_cluster):
             back_up(kind)
     for label, confirmed in backups:
         check_restored(load, backrest.restore(label, make_cluster), confirmed)
+
+
+@pytest.mark.extended
+def test_pgbackrest_while_segments_are_replaced_and_get_holes(archived, make_cluster):
+    cluster, backrest = archived
+    for statement in (history.SCHEMA, history.START, history.ROUND, history.ROUND):
+        cluster.execute(statement)
+    assert list(cluster.store.glob("archive/events-*/*.seg"))
+    labels = []
+    for kind in ("full", "incr"):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            backup = pool.submit(backrest.back_up, cluster, kind)
+            while concurrent.futures.wait([backup], 0.2).not_done:
+                cluster.execute(history.ROUND)
+        labels.append(backup.result())
+
+    # This only changes one byte of a segment.
+    cluster.execute("""WITH gone AS (DELETE FROM mq.events WHERE id = (SELECT id FROM mq.events LIMIT 1) RETURNING id)
+                       DELETE FROM history_events WHERE id IN (TABLE gone)""")
+    for label in [*labels, backrest.back_up(cluster, "incr")]:
+        restored = backrest.restore(label, make_cluster)
+        history.check_at_rest(restored)
+        restored.stop()
 
 
 @pytest.mark.extended
