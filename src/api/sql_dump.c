@@ -12,7 +12,6 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xact.h"
-#include "catalog/pg_authid.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
@@ -37,15 +36,6 @@ PG_FUNCTION_INFO_V1(mq_dump_rows);
 PG_FUNCTION_INFO_V1(mq_dump_stage);
 PG_FUNCTION_INFO_V1(mq_stat_restore);
 PG_FUNCTION_INFO_V1(mq_finish_restore);
-
-static bool
-may_read(Oid relation)
-{
-	bool is_missing = false;
-
-	return pg_class_aclcheck_ext(relation, GetUserId(), ACL_SELECT,
-								 &is_missing) == ACLCHECK_OK;
-}
 
 static MqDumpTopic *
 find_topic(List *topics, Oid relation)
@@ -137,7 +127,7 @@ mq_dump_rows(PG_FUNCTION_ARGS)
 		MqDumpTopic *topic = palloc0(sizeof(MqDumpTopic));
 
 		topic->shown = lfirst(cell);
-		if (may_read(topic->shown->topic->head.relation))
+		if (mq_may_read(topic->shown->topic->head.relation))
 			request.topics = lappend(request.topics, topic);
 	}
 	if (request.topics == NIL)
@@ -268,9 +258,7 @@ mq_stat_restore(PG_FUNCTION_ARGS)
 
 	mq_result_begin(&result, fcinfo);
 	mq_require_library();
-	if (!mq_is_topic(relation) ||
-		(!has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) &&
-		 !may_read(relation)))
+	if (!mq_is_topic(relation) || !mq_may_monitor(relation))
 		return (Datum) 0;
 	topic = mq_topic_for_reading(relation);
 	is_kept = topic && mq_topic_is_restoring(topic);

@@ -7,9 +7,7 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_authid.h"
 #include "miscadmin.h"
-#include "utils/acl.h"
 #include "utils/timestamp.h"
 
 #include "api/result.h"
@@ -33,13 +31,8 @@ PG_FUNCTION_INFO_V1(mq_stat_deliveries);
 static int
 open_topic(Oid relation, MqTopic **topic)
 {
-	bool is_missing = false;
-
 	mq_require_library();
-	if (mq_topic_queues(relation) == 0 ||
-		(!has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) &&
-		 pg_class_aclcheck_ext(relation, GetUserId(), ACL_SELECT,
-							   &is_missing) != ACLCHECK_OK))
+	if (mq_topic_queues(relation) == 0 || !mq_may_monitor(relation))
 		return 0;
 	*topic = mq_topic_for_reading(relation);
 	if (*topic)

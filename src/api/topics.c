@@ -9,6 +9,7 @@
 
 #include "access/xact.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_authid.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_foreign_table.h"
 #include "foreign/foreign.h"
@@ -244,6 +245,24 @@ mq_topic_for_writing(Oid relation)
 							 mq_setting_ops(
 								 GetForeignTable(relation)->options),
 							 mq_group_rows(relation, NULL));
+}
+
+/* False for a table that has just gone. */
+bool
+mq_may_read(Oid relation)
+{
+	bool is_missing = false;
+
+	return pg_class_aclcheck_ext(relation, GetUserId(), ACL_SELECT,
+								 &is_missing) == ACLCHECK_OK;
+}
+
+/* Whether the views show the topic. */
+bool
+mq_may_monitor(Oid relation)
+{
+	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) ||
+		   mq_may_read(relation);
 }
 
 /* True also for a table that has just gone: the lookup will be repeated. */

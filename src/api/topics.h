@@ -33,6 +33,8 @@ extern uint64 mq_catalog_changes;
 extern bool mq_is_our_wrapper(Oid wrapper);
 extern bool mq_is_topic(Oid relation);
 extern int mq_topic_queues(Oid relation);
+extern bool mq_may_read(Oid relation);
+extern bool mq_may_monitor(Oid relation);
 extern MqTopic *mq_topic_for_writing(Oid relation);
 extern MqTopic *mq_topic_for_reading(Oid relation);
 extern void mq_open_topic(NullableDatum name, MqAccess access,

@@ -5,10 +5,8 @@
 #include "postgres.h"
 
 #include "access/xlog.h"
-#include "catalog/pg_authid.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
-#include "utils/acl.h"
 #include "utils/timestamp.h"
 
 #include "api/handler_function.h"
@@ -62,15 +60,6 @@ state_of(const MqGroupRow *row, const Standing *standing, bool is_broken)
 	return "idle";
 }
 
-static bool
-may_read(Oid topic)
-{
-	bool is_missing = false;
-
-	return pg_class_aclcheck_ext(topic, GetUserId(), ACL_SELECT,
-								 &is_missing) == ACLCHECK_OK;
-}
-
 static void
 add_row(MqResult *result, const MqGroupRow *row)
 {
@@ -89,7 +78,7 @@ add_row(MqResult *result, const MqGroupRow *row)
 	mq_result_bigint(result, duty->failed);
 
 	/* An error may quote a message, which pg_monitor is not to see. */
-	if (!problem && duty->last_error_at != 0 && may_read(row->topic))
+	if (!problem && duty->last_error_at != 0 && mq_may_read(row->topic))
 		problem = duty->last_error;
 	mq_result_text(result, problem);
 	mq_result_time(result, duty->last_error_at);
@@ -105,9 +94,7 @@ mq_stat_handler(PG_FUNCTION_ARGS)
 
 	mq_require_library();
 	mq_result_begin(&result, fcinfo);
-	rows = mq_is_topic(topic) &&
-				   (may_read(topic) ||
-					has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS)) ?
+	rows = mq_is_topic(topic) && mq_may_monitor(topic) ?
 			   mq_group_rows(topic, NameStr(*PG_GETARG_NAME(1))) :
 			   NIL;
 	if (rows && ((MqGroupRow *) linitial(rows))->group.has_handler)
