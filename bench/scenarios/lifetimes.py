@@ -126,10 +126,11 @@ def defaults(plan: Plan) -> Result:
     """Topics without settings, whose groups keep up, against the released 1.0."""
     with event_store(plan) as store, event_store(plan, installation=released("1.0")) as old:
         stores = {"mqstore": store, "1.0": old}
-        sends = race({name: partial(send_turn, each) for name, each in stores.items()}, LARGE.messages,
-                     plan.rounds(9), plan.seconds(0.5), same_work=True)
+        # First: behind the gigabytes of the sends, the group would not be one that keeps up.
         pulls = race({name: each.pull for name, each in stores.items()}, PULL_BATCH, plan.rounds(9),
                      plan.seconds(0.5), same_work=True)
+        sends = race({name: partial(send_turn, each) for name, each in stores.items()}, LARGE.messages,
+                     plan.rounds(9), plan.seconds(0.5), same_work=True)
         moved = peak_during(partial(keep_up, store, 4), partial(store.allocated_bytes, "archive"))
     as_before = [Target("1.0", at_least=0.95)]
     return Result([Figure("Default settings: send 1,000 events a transaction, 1 client", "msg/s", sends, as_before),
