@@ -9,7 +9,6 @@
  */
 #include "postgres.h"
 
-#include "lib/qunique.h"
 #include "utils/builtins.h"
 
 #include "dump/past.h"
@@ -447,26 +446,6 @@ settle_place(MqPastPlace *place, bool saw_whole_log)
 		track->passed = mq_spans_without(&track->passed, &place->undone);
 }
 
-static int
-compare_messages(const void *a, const void *b)
-{
-	const MqStoredPending *left = a;
-	const MqStoredPending *right = b;
-
-	if (left->group != right->group)
-		return MQ_COMPARE(left->group, right->group);
-	return mq_address_compare(&left->info.delivery.address,
-							  &right->info.delivery.address);
-}
-
-static int
-compare_newest_first(const void *a, const void *b)
-{
-	int order = compare_messages(a, b);
-
-	return order != 0 ? order : compare_places(b, a);
-}
-
 static void
 settle_pending(MqPast *past)
 {
@@ -481,11 +460,7 @@ settle_pending(MqPast *past)
 			subscriber_of(past, stored->group, ""))
 			past->pending[count++] = *stored;
 	}
-	if (count > 0)
-		qsort(past->pending, count, sizeof(MqStoredPending),
-			  compare_newest_first);
-	past->pending_count = qunique(past->pending, count,
-								  sizeof(MqStoredPending), compare_messages);
+	past->pending_count = mq_pending_keep_newest(past->pending, count);
 }
 
 void

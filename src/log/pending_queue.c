@@ -36,6 +36,15 @@ compare_newest_first(const void *a, const void *b)
 						  ((const MqStoredPending *) a)->info.place.offset);
 }
 
+/* Sort by group and address, with one record for each.  Returns how many. */
+size_t
+mq_pending_keep_newest(MqStoredPending *all, size_t count)
+{
+	if (count > 0)
+		qsort(all, count, sizeof(MqStoredPending), compare_newest_first);
+	return qunique(all, count, sizeof(MqStoredPending), compare_messages);
+}
+
 /* What the verdicts so far have left pending, by group and address. */
 MqStoredPending *
 mq_pending_read_all(MqTopic *topic, size_t *count)
@@ -68,8 +77,7 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 	}
 
 	/* A verdict can stop between a new record and the old one's hole. */
-	qsort(all, *count, sizeof(MqStoredPending), compare_newest_first);
-	*count = qunique(all, *count, sizeof(MqStoredPending), compare_messages);
+	*count = mq_pending_keep_newest(all, *count);
 	return all;
 }
 
