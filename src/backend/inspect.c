@@ -37,8 +37,8 @@ struct MqPendingScan
 
 typedef struct Offsets
 {
-	int64
-		*mins; /* read before the bookmarks, which a truncation moves first */
+	/* Read before the bookmarks, which a truncation moves first. */
+	int64 *mins;
 	MqOffsetInfo *infos;
 } Offsets;
 

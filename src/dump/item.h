@@ -47,8 +47,7 @@ typedef struct MqItem
 	int32 failures;
 	const char *reason;
 	const MqMessage *message;
-	bool
-		is_inexact; /* of a group, or at the end of what is delayed or pending */
+	bool is_inexact; /* of a group; at the end, of delays and pending ones */
 } MqItem;
 
 /* Of a sequence of ids, from 0.  Never negative, and the same on any machine. */

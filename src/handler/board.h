@@ -45,9 +45,8 @@ typedef struct MqDuty
 	int32 setbacks;			/* in a row */
 	int32 conflicts;		/* likewise */
 
-	bool
-		needs_care; /* a batch has failed, and nobody knows for which message */
-	int64 careful;	/* so many more attempts go on record first */
+	bool needs_care; /* a batch has failed, for a message not known */
+	int64 careful;	 /* so many more attempts go on record first */
 	MqLostCall lost;
 
 	/* Since the server started. */

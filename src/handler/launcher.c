@@ -70,11 +70,12 @@ suits(const MqSeat *seat, const MqDuty *duty)
 static bool
 give_to_idle(MqDuty *duty)
 {
-	mq_foreach_seat(seat) if (is_idle(seat) && suits(seat, duty))
-	{
-		mq_seat_assign(seat, duty);
-		return true;
-	}
+	mq_foreach_seat(seat)
+		if (is_idle(seat) && suits(seat, duty))
+		{
+			mq_seat_assign(seat, duty);
+			return true;
+		}
 	return false;
 }
 

@@ -36,9 +36,9 @@ standing_of(const MqGroupRow *row)
 	if (duty)
 	{
 		standing.duty = *duty;
-		mq_foreach_seat(seat) if (seat->duty == duty->block.self &&
-								  seat->pid != 0)
-			standing.pids[standing.processes++] = Int32GetDatum(seat->pid);
+		mq_foreach_seat(seat)
+			if (seat->duty == duty->block.self && seat->pid != 0)
+				standing.pids[standing.processes++] = Int32GetDatum(seat->pid);
 	}
 	LWLockRelease(&mq_board->lock);
 	return standing;

@@ -115,8 +115,7 @@ typedef struct MqTopic
 	pg_atomic_uint64 spare_bytes; /* see quota.c */
 
 	/* Since the server started. */
-	pg_atomic_uint64
-		last_changer; /* the highest xid with an operation on it */
+	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;
 	pg_atomic_uint64 pulled_messages;
