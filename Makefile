@@ -4,7 +4,7 @@ EXTVERSION := $(shell sed -n "s/^default_version *= *'\(.*\)'/\1/p" $(SOURCE_DIR
 sources = $(sort $(patsubst $(SOURCE_DIR)%,%,$(wildcard $(addprefix $(SOURCE_DIR),$(1)))))
 
 MODULE_big = mqstore
-OBJS := $(patsubst %.c,%.o,$(call sources,src/*.c src/*/*.c))
+OBJS := $(patsubst %.c,%.o,$(call sources,src/*.c src/*/*.c src/*/*/*.c))
 DATA := $(call sources,sql/mqstore--*.sql sql/mqstore_citus--*.sql)
 override PG_CPPFLAGS += -I$(SOURCE_DIR)src -idirafter $(SOURCE_DIR)tools/include -DMQ_VERSION='"$(EXTVERSION)"'
 
@@ -42,7 +42,7 @@ ifneq ($(VPATH),)
 $(shell mkdir -p $(sort $(dir $(OBJS))))
 endif
 
-$(OBJS): $(call sources,src/*.h src/*/*.h)
+$(OBJS): $(call sources,src/*.h src/*/*.h src/*/*/*.h)
 else
 all install installcheck clean:
 	@echo "$(PG_CONFIG) leads to no PostgreSQL server headers: run 'make deps', or set PG_CONFIG" >&2; exit 1

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Iterator, NamedTuple, Optional
 
-# The folders, from the top. One that does not exist is ignored.
+# The top-level folders, from the top layer. One that does not exist is ignored.
 LAYERS = ["handler", "api", "dump", "backend", "worker", "log", "group", "shmem", "store"]
 
 # Outside the folders, this unit is above them all. The others there stand beside the lowest.

@@ -11,7 +11,7 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "backend/lease.h"
+#include "backend/consume/lease.h"
 #include "compat.h"
 
 #define HORIZON_YEARS 10

@@ -11,7 +11,7 @@
 #include "fmgr.h"
 #include "utils/array.h"
 
-#include "backend/group.h"
+#include "backend/consume/group.h"
 
 #define MQ_ARG(number) (fcinfo->args[number])
 

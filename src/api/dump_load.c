@@ -25,9 +25,9 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "api/catalog/topics.h"
 #include "api/dump_load.h"
 #include "api/dump_staged.h"
-#include "api/topics.h"
 #include "backend/registry.h"
 #include "compat.h"
 #include "dump/restore.h"

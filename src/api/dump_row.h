@@ -8,7 +8,7 @@
 #include "access/htup.h"
 #include "access/tupdesc.h"
 
-#include "backend/send.h"
+#include "backend/send/send.h"
 #include "dump/item.h"
 
 typedef struct MqDumpRow

@@ -10,10 +10,10 @@
 
 #include "api/args.h"
 #include "api/row.h"
-#include "backend/filter.h"
+#include "backend/read/filter.h"
 #include "compat.h"
 #include "fault.h"
-#include "log/reader.h"
+#include "log/read/reader.h"
 
 static const struct
 {

@@ -8,7 +8,7 @@
 #include "access/tupdesc.h"
 #include "lib/stringinfo.h"
 
-#include "backend/send.h"
+#include "backend/send/send.h"
 
 typedef enum MqColumn
 {

@@ -28,8 +28,8 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
-#include "api/sql_pending.h"
-#include "api/sql_read.h"
+#include "api/sql/sql_pending.h"
+#include "api/sql/sql_read.h"
 #include "api/stream_node.h"
 
 #define WHOLE_ROW 0

@@ -8,7 +8,7 @@
 
 #include "storage/ipc.h"
 
-#include "backend/group.h"
+#include "backend/consume/group.h"
 #include "backend/registry.h"
 #include "log/request.h"
 

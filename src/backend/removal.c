@@ -20,19 +20,19 @@
 #include "storage/lmgr.h"
 #include "utils/memutils.h"
 
-#include "backend/buffer.h"
-#include "backend/hold.h"
+#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
+#include "backend/consume/move.h"
 #include "backend/lock.h"
-#include "backend/member.h"
-#include "backend/move.h"
 #include "backend/removal.h"
+#include "backend/send/buffer.h"
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "fault.h"
 #include "group/open_pull.h"
-#include "log/queue.h"
+#include "log/read/queue.h"
 #include "log/request.h"
-#include "store/readers.h"
+#include "store/files/readers.h"
 
 /* The verdict may need 32 operations for each, and must fit any file. */
 #define OPS_PER_RECORD 100

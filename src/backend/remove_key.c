@@ -12,14 +12,14 @@
 #include "miscadmin.h"
 #include "utils/snapmgr.h"
 
-#include "backend/buffer.h"
-#include "backend/move.h"
-#include "backend/once.h"
+#include "backend/consume/move.h"
 #include "backend/removal.h"
 #include "backend/remove_key.h"
+#include "backend/send/buffer.h"
+#include "backend/send/once.h"
 #include "backend/serializable.h"
+#include "store/files/readers.h"
 #include "store/hash.h"
-#include "store/readers.h"
 
 #define BATCH 128
 

@@ -21,8 +21,8 @@
 
 #include "backend/serializable.h"
 #include "log/request.h"
+#include "store/files/readers.h"
 #include "store/hash.h"
-#include "store/readers.h"
 
 /* Those of a message, or of a lookup.  A scan has none. */
 typedef struct Pages

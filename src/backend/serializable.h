@@ -7,8 +7,8 @@
 #ifndef MQ_SERIALIZABLE_H
 #define MQ_SERIALIZABLE_H
 
-#include "backend/cursor.h"
-#include "log/search.h"
+#include "backend/read/cursor.h"
+#include "log/read/search.h"
 
 extern void mq_serializable_will_scan(Oid relation, MqTopic *topic,
 									  Snapshot snapshot);

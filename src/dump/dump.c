@@ -17,13 +17,13 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "backend/cursor.h"
-#include "backend/inspect.h"
-#include "backend/removed.h"
+#include "backend/consume/inspect.h"
+#include "backend/read/cursor.h"
+#include "backend/read/removed.h"
 #include "dump/dump.h"
 #include "dump/history.h"
 #include "log/request.h"
-#include "store/readers.h"
+#include "store/files/readers.h"
 
 #define MAX_REDO_WAIT_MS 1000
 

@@ -20,7 +20,7 @@
 #include "log/fate.h"
 #include "log/request.h"
 #include "store/commitlog.h"
-#include "store/readers.h"
+#include "store/files/readers.h"
 
 typedef struct Known
 {

@@ -7,10 +7,10 @@
 
 #include "utils/hsearch.h"
 
-#include "backend/group.h"
+#include "backend/consume/group.h"
 #include "dump/shown.h"
 #include "dump/spans.h"
-#include "log/pending_queue.h"
+#include "log/read/pending_queue.h"
 
 /* A bookmark as it was last set, and all that is passed. */
 typedef struct MqTrack

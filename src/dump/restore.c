@@ -22,20 +22,20 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "backend/buffer.h"
-#include "backend/hold.h"
-#include "backend/move.h"
+#include "backend/consume/hold.h"
+#include "backend/consume/move.h"
 #include "backend/registry.h"
 #include "backend/removal.h"
-#include "backend/send.h"
+#include "backend/send/buffer.h"
+#include "backend/send/send.h"
 #include "backend/xact.h"
 #include "dump/restore.h"
 #include "dump/spans.h"
 #include "group/take.h"
 #include "log/fate.h"
-#include "log/reader.h"
+#include "log/read/reader.h"
 #include "log/request.h"
-#include "store/readers.h"
+#include "store/files/readers.h"
 
 /* The note of when a topic was last loaded is renewed so often at most. */
 #define RENEW_US USECS_PER_MINUTE

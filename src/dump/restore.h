@@ -5,7 +5,7 @@
 #ifndef MQ_RESTORE_H
 #define MQ_RESTORE_H
 
-#include "backend/group.h"
+#include "backend/consume/group.h"
 #include "dump/item.h"
 
 typedef struct MqRestore MqRestore;

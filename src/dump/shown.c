@@ -14,7 +14,7 @@
 #include "port/pg_bitutils.h"
 #include "utils/memutils.h"
 
-#include "backend/removed.h"
+#include "backend/read/removed.h"
 #include "dump/item.h"
 #include "dump/shown.h"
 #include "dump/spans.h"

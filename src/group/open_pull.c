@@ -21,7 +21,7 @@
 #include "compat.h"
 #include "group/offset_bits.h"
 #include "group/open_pull.h"
-#include "store/readers.h"
+#include "store/files/readers.h"
 
 /* With more, ranges are widened, and a remover may wait without need. */
 #define MAX_RANGES 32

@@ -23,10 +23,10 @@
 
 #include "api/args.h"
 #include "api/row.h"
-#include "backend/lease.h"
-#include "backend/pull.h"
-#include "backend/pulled.h"
-#include "backend/removed.h"
+#include "backend/consume/lease.h"
+#include "backend/consume/pull.h"
+#include "backend/consume/pulled.h"
+#include "backend/read/removed.h"
 #include "handler/batch.h"
 #include "handler/session.h"
 

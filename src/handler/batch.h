@@ -5,7 +5,7 @@
 #ifndef MQ_BATCH_H
 #define MQ_BATCH_H
 
-#include "api/handler_function.h"
+#include "api/catalog/handler_function.h"
 #include "handler/board.h"
 
 /* A pulled message. */

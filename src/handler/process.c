@@ -17,7 +17,7 @@
 #include "tcop/tcopprot.h"
 #include "utils/timestamp.h"
 
-#include "api/handler_function.h"
+#include "api/catalog/handler_function.h"
 #include "handler/process.h"
 #include "handler/session.h"
 #include "handler/turn.h"

@@ -9,9 +9,9 @@
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
-#include "api/handler_function.h"
+#include "api/catalog/handler_function.h"
+#include "api/catalog/topics.h"
 #include "api/result.h"
-#include "api/topics.h"
 #include "handler/board.h"
 #include "log/request.h"
 

@@ -26,10 +26,10 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
-#include "api/topics.h"
-#include "backend/lease.h"
+#include "api/catalog/topics.h"
+#include "backend/consume/lease.h"
+#include "backend/consume/wait.h"
 #include "backend/lock.h"
-#include "backend/wait.h"
 #include "handler/batch.h"
 #include "handler/session.h"
 #include "handler/turn.h"

@@ -21,7 +21,7 @@
 #include "log/shared.h"
 #include "log/unconfirmed.h"
 #include "settings.h"
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "store/layout.h"
 #include "store/outcomes.h"
 

@@ -16,7 +16,7 @@
 #include "compat.h"
 #include "fault.h"
 #include "log/request.h"
-#include "log/state.h"
+#include "log/write/state.h"
 
 #define PATIENCE_MS 10000
 #define NAP_MS 100

@@ -19,10 +19,10 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "log/apply.h"
 #include "log/ring.h"
 #include "log/rmgr.h"
 #include "log/topic.h"
+#include "log/write/apply.h"
 #include "store/commitlog.h"
 #include "store/format.h"
 #include "store/packed_append.h"

@@ -14,8 +14,8 @@
 #include "group/open_pull.h"
 #include "log/removal_set.h"
 #include "log/shared.h"
-#include "store/mapped_file.h"
-#include "store/readers.h"
+#include "store/files/mapped_file.h"
+#include "store/files/readers.h"
 
 MqShared *mq_shared;
 char *mq_ring;

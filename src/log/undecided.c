@@ -15,7 +15,7 @@
 #include "utils/builtins.h"
 
 #include "log/fate.h"
-#include "log/queue.h"
+#include "log/read/queue.h"
 #include "log/undecided.h"
 #include "store/commitlog.h"
 #include "store/outcomes.h"

@@ -17,8 +17,8 @@
 
 #include "fault.h"
 #include "store/archive_file.h"
-#include "store/directory.h"
-#include "store/mapped_file.h"
+#include "store/files/directory.h"
+#include "store/files/mapped_file.h"
 
 #define NAME_DIGITS 16
 #define MAX_SPARE_BYTES (64 * 1024 * 1024)

@@ -17,7 +17,7 @@
 
 #include "fault.h"
 #include "store/checkpoint.h"
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "yield.h"
 
 #define TWIN_FILE MQ_CHECKPOINT_FILE ".bak"

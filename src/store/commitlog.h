@@ -5,7 +5,7 @@
 #ifndef MQ_COMMITLOG_H
 #define MQ_COMMITLOG_H
 
-#include "store/file_queue.h"
+#include "store/files/file_queue.h"
 #include "store/record.h"
 
 static inline MqFileQueue

@@ -5,7 +5,7 @@
 #ifndef MQ_CONSUMEQUEUE_H
 #define MQ_CONSUMEQUEUE_H
 
-#include "store/file_queue.h"
+#include "store/files/file_queue.h"
 #include "store/record.h"
 
 #define MQ_ENTRY_BYTES 20

@@ -19,7 +19,7 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "store/hash.h"
 #include "store/index.h"
 #include "yield.h"

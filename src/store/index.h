@@ -8,7 +8,7 @@
 #ifndef MQ_INDEX_H
 #define MQ_INDEX_H
 
-#include "store/mapped_file.h"
+#include "store/files/mapped_file.h"
 #include "store/record.h"
 
 #define MQ_INDEX_ENTRY_BYTES 20

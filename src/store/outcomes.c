@@ -15,7 +15,7 @@
 #include "storage/fd.h"
 #include "utils/memutils.h"
 
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "store/hash.h"
 #include "store/layout.h"
 #include "store/outcomes.h"

@@ -10,7 +10,7 @@
 
 #include "utils/timestamp.h"
 
-#include "log/reader.h"
+#include "log/read/reader.h"
 #include "log/ring.h"
 #include "worker/id_filters.h"
 #include "yield.h"

@@ -7,10 +7,10 @@
  */
 #include "postgres.h"
 
-#include "log/indexer.h"
-#include "log/queue.h"
-#include "log/state.h"
-#include "log/topic_dir.h"
+#include "log/read/queue.h"
+#include "log/write/indexer.h"
+#include "log/write/state.h"
+#include "log/write/topic_dir.h"
 #include "settings.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"

@@ -9,11 +9,11 @@
  */
 #include "postgres.h"
 
-#include "log/pending_queue.h"
-#include "log/queue.h"
-#include "log/reader.h"
+#include "log/read/pending_queue.h"
+#include "log/read/queue.h"
+#include "log/read/reader.h"
 #include "log/ring.h"
-#include "log/sweep.h"
+#include "log/write/sweep.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
 #include "yield.h"

@@ -9,11 +9,11 @@
  */
 #include "postgres.h"
 
-#include "log/upkeep.h"
+#include "log/write/upkeep.h"
 #include "settings.h"
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "worker/relist.h"
-#include "worker/transfer.h"
+#include "worker/retention/transfer.h"
 #include "yield.h"
 
 static const MqSegmentHead *

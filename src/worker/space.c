@@ -13,14 +13,14 @@
 
 #include "utils/timestamp.h"
 
-#include "log/apply.h"
 #include "log/ring.h"
-#include "log/sweep.h"
 #include "log/topic.h"
 #include "log/unconfirmed.h"
+#include "log/write/apply.h"
+#include "log/write/sweep.h"
 #include "settings.h"
 #include "store/commitlog.h"
-#include "store/directory.h"
+#include "store/files/directory.h"
 #include "worker/space.h"
 #include "yield.h"
 

@@ -13,9 +13,9 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "log/apply.h"
-#include "log/queue.h"
+#include "log/read/queue.h"
 #include "log/removal_set.h"
+#include "log/write/apply.h"
 #include "worker/append.h"
 #include "worker/judge.h"
 #include "worker/space.h"

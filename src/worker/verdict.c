@@ -13,10 +13,10 @@
 
 #include "fault.h"
 #include "group/offset_bits.h"
-#include "log/digest.h"
-#include "log/queue.h"
+#include "log/read/queue.h"
 #include "log/ring.h"
 #include "log/topic.h"
+#include "log/write/digest.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/judge.h"

@@ -11,8 +11,8 @@
 
 #include "utils/timestamp.h"
 
-#include "log/indexer.h"
 #include "log/shared.h"
+#include "log/write/indexer.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "worker/write_back.h"

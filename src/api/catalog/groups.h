@@ -1,0 +1,42 @@
+/*
+ * groups.h
+ *	  The table mq_group_settings.
+ */
+#ifndef MQ_GROUPS_H
+#define MQ_GROUPS_H
+
+#include "access/htup.h"
+#include "access/tupdesc.h"
+
+#include "backend/consume/group.h"
+
+typedef struct MqHandlerSettings
+{
+	const char *name; /* with its schema, quoted; NULL for none */
+	int32 workers;
+	int32 batch;
+	Interval timeout;
+	NameData
+		runs_as; /* the topic's owner and the function's, when it was set */
+	NameData owned_by;
+} MqHandlerSettings;
+
+/* A row of mq_group_settings. */
+typedef struct MqGroupRow
+{
+	MqGroup group; /* first, so that a row can stand for it */
+	Oid topic;
+	ArrayType *tags;
+	Datum filter;
+	ArrayType *retry_delays;
+	NameData role; /* empty for none */
+	MqHandlerSettings handler;
+} MqGroupRow;
+
+extern Oid mq_group_table(void);
+extern MqGroupRow *mq_group_row_of(HeapTuple tuple, TupleDesc descriptor);
+extern List *mq_group_rows(Oid topic, const char *name);
+extern void mq_group_row_store(const MqGroupRow *row);
+extern void mq_group_rows_delete(Oid topic, const char *name);
+
+#endif

@@ -1,0 +1,219 @@
+/*
+ * fdw.c
+ *	  The wrapper's handler and validator, and INSERT and COPY, which send.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/reloptions.h"
+#include "access/table.h"
+#include "catalog/pg_extension.h"
+#include "catalog/pg_foreign_table.h"
+#include "catalog/pg_type.h"
+#include "executor/executor.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/rel.h"
+#include "utils/timestamp.h"
+
+#include "api/args.h"
+#include "api/catalog/topic_options.h"
+#include "api/catalog/topics.h"
+#include "api/dump_load.h"
+#include "api/fdw/fdw_plan.h"
+#include "api/fdw/fdw_remove.h"
+#include "api/fdw/fdw_scan.h"
+#include "api/row.h"
+#include "backend/send/once.h"
+#include "compat.h"
+
+PG_FUNCTION_INFO_V1(mq_fdw_handler);
+PG_FUNCTION_INFO_V1(mq_fdw_validator);
+
+typedef struct Inserting
+{
+	MqTopic *topic;		/* NULL until the first row */
+	MqLoading *loading; /* if this is a restore */
+	bool sends_once;
+} Inserting;
+
+static NullableDatum
+column(const TupleTableSlot *slot, MqColumn number)
+{
+	return (NullableDatum){slot->tts_values[number], slot->tts_isnull[number]};
+}
+
+/* A dump has all the columns, so those that the store assigns are ignored. */
+static void
+take_row(MqSend *send, const TupleTableSlot *slot, int queues)
+{
+	NullableDatum queue = column(slot, MQ_COL_QUEUE);
+
+	mq_set_either_body(send, column(slot, MQ_COL_BODY),
+					   column(slot, MQ_COL_BODY_BYTES));
+	mq_set_key(send, column(slot, MQ_COL_KEY), TEXTOID);
+	mq_set_extra_keys(send, column(slot, MQ_COL_EXTRA_KEYS));
+	mq_set_tag(send, column(slot, MQ_COL_TAG));
+	mq_set_headers(send, column(slot, MQ_COL_HEADERS));
+	queue.value = Int64GetDatum(DatumGetInt32(queue.value));
+	send->queue = mq_optional_integer_arg(queue, "queue", 0, queues - 1,
+										  MQ_ANY_QUEUE);
+
+	send->has_id = !slot->tts_isnull[MQ_COL_ID];
+	if (send->has_id)
+		send->message.head.id = *DatumGetUUIDP(slot->tts_values[MQ_COL_ID]);
+	send->has_sent_at = !slot->tts_isnull[MQ_COL_SENT_AT];
+	send->message.head.sent_at =
+		mq_optional_time_arg(column(slot, MQ_COL_SENT_AT), 0);
+}
+
+/* For RETURNING and triggers.  What is assigned at commit stays NULL. */
+static TupleTableSlot *
+sent_row(EState *estate, ResultRelInfo *target, const TupleTableSlot *given,
+		 const MqMessageHead *head)
+{
+	TupleTableSlot *slot = ExecClearTuple(
+		ExecGetReturningSlot(estate, target));
+
+	memcpy(slot->tts_values, given->tts_values, MQ_COLUMNS * sizeof(Datum));
+	memcpy(slot->tts_isnull, given->tts_isnull, MQ_COLUMNS * sizeof(bool));
+	slot->tts_values[MQ_COL_ID] = PointerGetDatum(&head->id);
+	slot->tts_values[MQ_COL_TOPIC] = CStringGetTextDatum(
+		RelationGetRelationName(target->ri_RelationDesc));
+	slot->tts_values[MQ_COL_QUEUE] = Int32GetDatum(head->queue);
+	slot->tts_values[MQ_COL_SENT_AT] = TimestampTzGetDatum(head->sent_at);
+	slot->tts_values[MQ_COL_ATTEMPT] = Int32GetDatum(1);
+	slot->tts_isnull[MQ_COL_ID] = slot->tts_isnull[MQ_COL_TOPIC] = false;
+	slot->tts_isnull[MQ_COL_QUEUE] = slot->tts_isnull[MQ_COL_SENT_AT] = false;
+	slot->tts_isnull[MQ_COL_ATTEMPT] = false;
+	slot->tts_isnull[MQ_COL_QUEUE_OFFSET] =
+		slot->tts_isnull[MQ_COL_STORED_AT] = true;
+	slot->tts_isnull[MQ_COL_LOG_OFFSET] = true;
+	ExecMaterializeSlot(ExecStoreVirtualTuple(slot));
+	return slot;
+}
+
+static bool
+extension_is_at_1_0(void)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	ScanKeyData name;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	Datum version = 0;
+	bool is_null = true;
+	bool is_old;
+
+	ScanKeyInit(&name, Anum_pg_extension_extname, BTEqualStrategyNumber,
+				F_NAMEEQ, CStringGetDatum(MQ_SERVER));
+	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1,
+							  &name);
+	if ((tuple = systable_getnext(scan)))
+		version = heap_getattr(tuple, Anum_pg_extension_extversion,
+							   RelationGetDescr(catalog), &is_null);
+	is_old = !is_null && strcmp(TextDatumGetCString(version), "1.0") == 0;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return is_old;
+}
+
+/* COPY has no plan.  1.0 accepted ON CONFLICT DO NOTHING, and ignored it. */
+static void
+begin_insert(ModifyTableState *modify, ResultRelInfo *target)
+{
+	const ModifyTable *plan = (const ModifyTable *) modify->ps.plan;
+	Inserting *state = palloc0(sizeof(Inserting));
+
+	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING &&
+						!extension_is_at_1_0();
+	target->ri_FdwState = state;
+}
+
+static void
+begin_modify(ModifyTableState *modify, ResultRelInfo *target,
+			 List *fdw_private, int number, int flags)
+{
+	(void) fdw_private;
+	(void) number;
+	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
+		return;
+	if (modify->operation == CMD_INSERT)
+		begin_insert(modify, target);
+	else if (modify->operation == CMD_DELETE)
+		mq_fdw_begin_delete(modify, target);
+}
+
+/* Whether a row was read from a topic of this one's name. */
+static bool
+may_be_dumped(const TupleTableSlot *slot, Relation table)
+{
+	return !slot->tts_isnull[MQ_COL_QUEUE_OFFSET] &&
+		   !slot->tts_isnull[MQ_COL_TOPIC] &&
+		   strcmp(TextDatumGetCString(slot->tts_values[MQ_COL_TOPIC]),
+				  RelationGetRelationName(table)) == 0;
+}
+
+static TupleTableSlot *
+insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
+		   TupleTableSlot *planned)
+{
+	MemoryContext caller = MemoryContextSwitchTo(
+		GetPerTupleMemoryContext(estate));
+	Inserting *state = target->ri_FdwState;
+	MqSend send = {0};
+
+	(void) planned;
+	slot_getallattrs(slot);
+	if (!state->topic)
+	{
+		mq_check_message_columns(RelationGetDescr(target->ri_RelationDesc), 0);
+		state->topic = mq_topic_for_writing(
+			RelationGetRelid(target->ri_RelationDesc));
+		if (may_be_dumped(slot, target->ri_RelationDesc))
+			state->loading = mq_load_begin_messages(state->topic);
+	}
+	take_row(&send, slot, state->topic->head.queues);
+	if (state->loading)
+		mq_load_message(state->loading, &send.message.head.id);
+	if (!state->sends_once || !send.has_id)
+		mq_send_message(state->topic, &send);
+	else if (!mq_send_unless_present(state->topic, &send))
+		slot = NULL;
+	if (slot && (target->ri_projectReturning || target->ri_TrigDesc ||
+				 target->ri_WithCheckOptions))
+		slot = sent_row(estate, target, slot, &send.message.head);
+	MemoryContextSwitchTo(caller);
+	return slot;
+}
+
+Datum
+mq_fdw_handler(PG_FUNCTION_ARGS)
+{
+	FdwRoutine *routine = makeNode(FdwRoutine);
+
+	(void) fcinfo;
+	mq_fdw_add_planning(routine);
+	mq_fdw_add_scanning(routine);
+	mq_fdw_add_removing(routine);
+	routine->BeginForeignModify = begin_modify;
+	routine->BeginForeignInsert = begin_insert;
+	routine->ExecForeignInsert = insert_row;
+	PG_RETURN_POINTER(routine);
+}
+
+Datum
+mq_fdw_validator(PG_FUNCTION_ARGS)
+{
+	List *options = untransformRelOptions(PG_GETARG_DATUM(0));
+
+	if (PG_GETARG_OID(1) == ForeignTableRelationId)
+	{
+		(void) mq_queues_option(options);
+		(void) mq_setting_ops(options);
+	}
+	else if (options != NIL)
+		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+						errmsg("mqstore has no option \"%s\" here",
+							   linitial_node(DefElem, options)->defname)));
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,249 @@
+/*
+ * fdw_condition.c
+ *	  The conditions on a topic's table that the store can use.
+ */
+#include "postgres.h"
+
+#include "access/transam.h"
+#include "catalog/pg_am.h"
+#include "catalog/pg_type.h"
+#include "commands/defrem.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
+#include "optimizer/optimizer.h"
+#include "utils/date.h"
+#include "utils/lsyscache.h"
+#include "utils/timestamp.h"
+
+#include "api/fdw/fdw_condition.h"
+
+/* The column that an expression is, or -1. */
+static int
+column_of(Expr *expression, Index relid)
+{
+	const Var *var = (Var *) expression;
+
+	if (IsA(expression, RelabelType))
+		return column_of(((RelabelType *) expression)->arg, relid);
+	if (!IsA(var, Var) || (Index) var->varno != relid || var->varlevelsup != 0)
+		return -1;
+	return var->varattno - 1;
+}
+
+static bool
+is_usable(const MqCondition *condition, Oid collation)
+{
+	bool is_equality = condition->strategy == BTEqualStrategyNumber;
+
+	switch (condition->column)
+	{
+		case MQ_COL_ID:
+			return is_equality;
+		case MQ_COL_KEY:
+		case MQ_COL_TAG:
+			return is_equality && condition->type == TEXTOID &&
+				   OidIsValid(collation) &&
+				   get_collation_isdeterministic(collation);
+		case MQ_COL_QUEUE:
+		case MQ_COL_QUEUE_OFFSET:
+		case MQ_COL_STORED_AT:
+			return is_equality || !condition->is_array;
+		default:
+			return false;
+	}
+}
+
+static bool
+match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
+	  MqCondition *condition)
+{
+	int column = column_of(left, relid);
+	Bitmapset *own_columns = NULL;
+	Oid left_type;
+	Oid opclass;
+
+	if (column < 0 || column >= MQ_COLUMNS || !OidIsValid(opno))
+		return false;
+	pull_varattnos((Node *) right, relid, &own_columns);
+	op_input_types(opno, &left_type, &condition->type);
+	opclass = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
+	if (own_columns || left_type != mq_column_type(column) ||
+		!OidIsValid(opclass) || condition->type >= FirstNormalObjectId ||
+		contain_volatile_functions((Node *) right) ||
+		contain_subplans((Node *) right))
+		return false;
+
+	condition->column = column;
+	condition->strategy = get_op_opfamily_strategy(opno, get_opclass_family(
+															 opclass));
+	condition->value = right;
+	return condition->strategy != InvalidStrategy &&
+		   is_usable(condition, collation);
+}
+
+bool
+mq_condition_of(Expr *clause, Index relid, MqCondition *condition)
+{
+	const ScalarArrayOpExpr *any = (ScalarArrayOpExpr *) clause;
+	const OpExpr *op = (OpExpr *) clause;
+
+	condition->is_array = IsA(clause, ScalarArrayOpExpr);
+	if (condition->is_array)
+		return any->useOr &&
+			   match(any->opno, any->inputcollid, linitial(any->args),
+					 lsecond(any->args), relid, condition);
+	return IsA(clause, OpExpr) && list_length(op->args) == 2 &&
+		   (match(op->opno, op->inputcollid, linitial(op->args),
+				  lsecond(op->args), relid, condition) ||
+			match(get_commutator(op->opno), op->inputcollid, lsecond(op->args),
+				  linitial(op->args), relid, condition));
+}
+
+/* All but the value, in a form that a plan can hold. */
+List *
+mq_condition_pack(const MqCondition *condition)
+{
+	return list_make4_int(condition->column, condition->strategy,
+						  condition->is_array, condition->type);
+}
+
+MqCondition
+mq_condition_unpack(List *packed)
+{
+	return (MqCondition){linitial_int(packed), lsecond_int(packed),
+						 lthird_int(packed), lfourth_int(packed), NULL};
+}
+
+/* The condition to search the hash index with, or -1. */
+int
+mq_lookup_condition(const MqCondition *conditions, int count)
+{
+	int found = -1;
+
+	for (int i = 0; i < count; i++)
+	{
+		if (conditions[i].column == MQ_COL_ID)
+			return i;
+		if (conditions[i].column == MQ_COL_KEY &&
+			(found < 0 || !conditions[i].is_array))
+			found = i;
+	}
+	return found;
+}
+
+/* The values to compare with, less the NULLs, which match nothing. */
+Datum *
+mq_condition_values(const MqCondition *condition, NullableDatum value,
+					int *count)
+{
+	Datum *values = palloc(sizeof(Datum));
+	ArrayType *array;
+	bool *nulls;
+	int16 length;
+	bool by_value;
+	char align;
+	int total;
+
+	values[0] = value.value;
+	*count = !value.isnull;
+	if (value.isnull || !condition->is_array)
+		return values;
+
+	array = DatumGetArrayTypeP(value.value);
+	get_typlenbyvalalign(ARR_ELEMTYPE(array), &length, &by_value, &align);
+	deconstruct_array(array, ARR_ELEMTYPE(array), length, by_value, align,
+					  &values, &nulls, &total);
+	*count = 0;
+	for (int i = 0; i < total; i++)
+		if (!nulls[i])
+			values[(*count)++] = values[i];
+	return values;
+}
+
+/* An integer, or a time; one out of range becomes infinite. */
+static int64
+number_of(Datum value, Oid type)
+{
+	int overflow;
+
+	switch (type)
+	{
+		case INT2OID:
+			return DatumGetInt16(value);
+		case INT4OID:
+			return DatumGetInt32(value);
+		case DATEOID:
+			return date2timestamptz_opt_overflow(DatumGetDateADT(value),
+												 &overflow);
+		case TIMESTAMPOID:
+			return timestamp2timestamptz_opt_overflow(DatumGetTimestamp(value),
+													  &overflow);
+		default:
+			return DatumGetInt64(value);
+	}
+}
+
+/* Narrow [*from, *to) to a range that holds whatever satisfies a condition. */
+static void
+narrow_range(int64 *from, int64 *to, const MqCondition *condition,
+			 const Datum *values, int count)
+{
+	int64 low = PG_INT64_MAX;
+	int64 high = PG_INT64_MIN;
+
+	for (int i = 0; i < count; i++)
+	{
+		low = Min(low, number_of(values[i], condition->type));
+		high = Max(high, number_of(values[i], condition->type));
+	}
+	if (condition->strategy == BTGreaterStrategyNumber && low < PG_INT64_MAX)
+		low++;
+	if (condition->strategy != BTLessStrategyNumber && high < PG_INT64_MAX)
+		high++;
+	if (condition->strategy >= BTEqualStrategyNumber)
+		*from = Max(*from, low);
+	if (condition->strategy <= BTEqualStrategyNumber)
+		*to = Min(*to, high);
+}
+
+static void
+narrow_queues(MqScanBounds *bounds, const MqCondition *condition,
+			  const Datum *values, int count)
+{
+	Bitmapset *queues = NULL;
+
+	for (int i = 0; i < count; i++)
+	{
+		int64 from = 0;
+		int64 to = MQ_MAX_QUEUES;
+
+		narrow_range(&from, &to, condition, &values[i], 1);
+		if (from < to)
+			queues = bms_add_range(queues, from, to - 1);
+	}
+	bounds->queues = bounds->all_queues ?
+						 queues :
+						 bms_int_members(bounds->queues, queues);
+	bounds->all_queues = false;
+}
+
+/* The bounds may point into the value. */
+void
+mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
+				 NullableDatum value)
+{
+	int count;
+	Datum *values = mq_condition_values(condition, value, &count);
+
+	if (condition->column == MQ_COL_QUEUE || count == 0)
+		narrow_queues(bounds, condition, values, count);
+	else if (condition->column == MQ_COL_QUEUE_OFFSET)
+		narrow_range(&bounds->from_offset, &bounds->to_offset, condition,
+					 values, count);
+	else if (condition->column == MQ_COL_STORED_AT)
+		narrow_range(&bounds->since, &bounds->until, condition, values, count);
+	else if (condition->column == MQ_COL_TAG)
+		mq_filter_set_tags(&bounds->filter,
+						   construct_array(values, count, TEXTOID, -1, false,
+										   TYPALIGN_INT));
+}

@@ -1,0 +1,37 @@
+/*
+ * fdw_condition.h
+ *	  The conditions on a topic's table that the store can use.
+ *
+ * The executor checks every condition on every row.  Those that the store
+ * understands also narrow what is read.
+ */
+#ifndef MQ_FDW_CONDITION_H
+#define MQ_FDW_CONDITION_H
+
+#include "access/stratnum.h"
+#include "nodes/primnodes.h"
+
+#include "api/row.h"
+#include "backend/read/scan.h"
+
+/* column <strategy> value, or column = ANY (value). */
+typedef struct MqCondition
+{
+	MqColumn column;
+	StrategyNumber strategy;
+	bool is_array;
+	Oid type; /* of the value, or of its elements */
+	Expr *value;
+} MqCondition;
+
+extern bool mq_condition_of(Expr *clause, Index relid, MqCondition *condition);
+extern List *mq_condition_pack(const MqCondition *condition);
+extern MqCondition mq_condition_unpack(List *packed);
+extern Datum *mq_condition_values(const MqCondition *condition,
+								  NullableDatum value, int *count);
+extern void mq_narrow_bounds(MqScanBounds *bounds,
+							 const MqCondition *condition,
+							 NullableDatum value);
+extern int mq_lookup_condition(const MqCondition *conditions, int count);
+
+#endif

@@ -1,0 +1,330 @@
+/*
+ * fdw_plan.c
+ *	  Planning a scan of a topic's table.
+ *
+ * Ranges of queues, offsets and times are counted in the store itself, and
+ * tags are sampled there.  There are no statistics on keys, so those are
+ * guessed.
+ */
+#include "postgres.h"
+
+#include "access/sysattr.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
+#include "optimizer/planmain.h"
+#include "optimizer/restrictinfo.h"
+#include "utils/selfuncs.h"
+#include "utils/typcache.h"
+
+#include "api/catalog/topics.h"
+#include "api/fdw/fdw_condition.h"
+#include "api/fdw/fdw_plan.h"
+#include "compat.h"
+#include "log/request.h"
+
+#define ROWS_PER_KEY 4
+#define TAG_SELECTIVITY 0.2
+#define UNKNOWN_ARRAY_LENGTH 10
+
+typedef struct Estimate
+{
+	double read; /* messages that the store hands over */
+	double rows; /* those that pass all conditions */
+	Cost startup;
+	Cost total;
+	List *order; /* pathkeys */
+	bool is_backward;
+} Estimate;
+
+/* What is known of some conditions at planning time. */
+typedef struct Narrowing
+{
+	MqScanBounds bounds;
+	double selectivity; /* of those whose values are not */
+	double tag_share;	/* likewise, but each entry is looked at */
+	bool one_queue;
+	double lookups;	  /* in the hash index, or 0 */
+	double looked_up; /* the rows that they find */
+} Narrowing;
+
+static get_relation_stats_hook_type next_stats_hook;
+
+static void
+narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
+	   double entries, Narrowing *narrowing)
+{
+	const Const *known =
+		(Const *) estimate_expression_value(root, (Node *) condition->value);
+	NullableDatum value = {0};
+	int count = condition->is_array ? UNKNOWN_ARRAY_LENGTH : 1;
+
+	if (IsA(known, Const))
+	{
+		value = (NullableDatum){known->constvalue, known->constisnull};
+		(void) mq_condition_values(condition, value, &count);
+	}
+	if (condition->column == MQ_COL_QUEUE && !condition->is_array &&
+		condition->strategy == BTEqualStrategyNumber)
+		narrowing->one_queue = true;
+	if (condition->column == MQ_COL_ID || condition->column == MQ_COL_KEY)
+	{
+		double rows = count *
+					  (condition->column == MQ_COL_ID ? 1.0 : ROWS_PER_KEY);
+
+		if (narrowing->lookups == 0 || rows < narrowing->looked_up)
+		{
+			narrowing->lookups = Max(count, 1);
+			narrowing->looked_up = rows;
+		}
+	}
+	else if (IsA(known, Const))
+		mq_narrow_bounds(&narrowing->bounds, condition, value);
+	else if (condition->column == MQ_COL_TAG)
+		narrowing->tag_share = Min(count * TAG_SELECTIVITY, 1);
+	else if (condition->strategy != BTEqualStrategyNumber)
+		narrowing->selectivity *= DEFAULT_INEQ_SEL;
+	else if (condition->column == MQ_COL_QUEUE)
+		narrowing->selectivity *= Min((double) count / topic->head.queues, 1);
+	else
+		narrowing->selectivity *=
+			Min((double) count * topic->head.queues / Max(entries, 1), 1);
+}
+
+/* Take the order of a column, either way, if the query has a use for it. */
+static void
+try_order(PlannerInfo *root, RelOptInfo *relation, MqColumn column,
+		  Estimate *result)
+{
+	Oid type = mq_column_type(column);
+	Var *var = makeVar(relation->relid, column + 1, type, -1, InvalidOid, 0);
+	const TypeCacheEntry *operators =
+		lookup_type_cache(type, TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
+
+	for (int backward = 0; backward <= 1 && result->order == NIL; backward++)
+	{
+		result->order =
+			truncate_useless_pathkeys(root, relation,
+									  mq_column_order(root, (Expr *) var,
+													  backward ?
+														  operators->gt_opr :
+														  operators->lt_opr,
+													  relation->relids));
+		result->is_backward = backward && result->order != NIL;
+	}
+}
+
+static void
+estimate_scan(PlannerInfo *root, RelOptInfo *relation,
+			  const Narrowing *narrowing, Estimate *result)
+{
+	MqTopic *topic = relation->fdw_private;
+	double entries = mq_scan_size(topic, &narrowing->bounds) *
+					 narrowing->selectivity;
+
+	result->read = entries *
+				   (narrowing->bounds.filter.tags ?
+						mq_scan_tag_share(topic, &narrowing->bounds) :
+						narrowing->tag_share);
+	result->startup = seq_page_cost + topic->head.queues * cpu_tuple_cost;
+	result->total = (entries - result->read) * cpu_operator_cost;
+	if (narrowing->one_queue)
+		try_order(root, relation, MQ_COL_QUEUE_OFFSET, result);
+	try_order(root, relation, MQ_COL_LOG_OFFSET, result);
+	try_order(root, relation, MQ_COL_STORED_AT, result);
+}
+
+static Estimate
+estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
+{
+	MqTopic *topic = relation->fdw_private;
+	Narrowing narrowing = {.bounds = MQ_WHOLE_TOPIC,
+						   .selectivity = 1,
+						   .tag_share = 1};
+	Estimate result = {0};
+	List *others = NIL;
+	QualCost quals;
+	ListCell *cell;
+
+	foreach(cell, clauses)
+	{
+		MqCondition condition;
+
+		if (topic && mq_condition_of(lfirst_node(RestrictInfo, cell)->clause,
+									 relation->relid, &condition))
+			narrow(root, topic, &condition, relation->tuples, &narrowing);
+		else
+			others = lappend(others, lfirst(cell));
+	}
+	if (narrowing.lookups > 0)
+	{
+		result.read = Min(narrowing.looked_up, relation->tuples);
+		result.startup = narrowing.lookups * seq_page_cost;
+	}
+	else if (topic)
+		estimate_scan(root, relation, &narrowing, &result);
+
+	cost_qual_eval(&quals, clauses, root);
+	result.rows = clamp_row_est(
+		result.read * clauselist_selectivity(root, others, relation->relid,
+											 JOIN_INNER, NULL));
+	result.startup += quals.startup;
+	result.total += result.startup +
+					result.read * (2 * cpu_tuple_cost + quals.per_tuple);
+	return result;
+}
+
+static void
+get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
+{
+	MqTopic *topic = mq_topic_for_reading(table);
+
+	if (topic)
+		mq_wait_for_topic(topic);
+	relation->fdw_private = topic;
+	relation->tuples = topic ? mq_scan_size(topic, &MQ_WHOLE_TOPIC) : 0;
+	relation->rows = estimate(root, relation, relation->baserestrictinfo).rows;
+}
+
+static void
+add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
+{
+	ParamPathInfo *parameters;
+	Estimate cost;
+
+	outer = bms_union(outer, relation->lateral_relids);
+	parameters = get_baserel_parampathinfo(root, relation, outer);
+	cost = estimate(root, relation,
+					list_concat_copy(relation->baserestrictinfo,
+									 parameters ? parameters->ppi_clauses :
+												  NIL));
+	if (parameters)
+		parameters->ppi_rows = cost.rows = Min(cost.rows, relation->rows);
+	add_path(relation,
+			 (Path *) mq_foreign_path(root, relation, cost.rows, cost.startup,
+									  cost.total, cost.order, outer,
+									  list_make1(
+										  makeBoolean(cost.is_backward))));
+}
+
+static bool
+is_column(PlannerInfo *root, RelOptInfo *relation,
+		  EquivalenceClass *equivalence, EquivalenceMember *member,
+		  void *column)
+{
+	const Var *var = (Var *) member->em_expr;
+
+	(void) root;
+	(void) equivalence;
+	return IsA(var, Var) && (Index) var->varno == relation->relid &&
+		   var->varattno == *(const int *) column + 1;
+}
+
+/* A plain path, and one for each other relation that a join could look up by. */
+static void
+get_paths(PlannerInfo *root, RelOptInfo *relation, Oid table)
+{
+	List *clauses = list_copy(relation->joininfo);
+	ListCell *cell;
+
+	(void) table;
+	add_scan_path(root, relation, NULL);
+	for (int column = 0; relation->has_eclass_joins && column < MQ_COLUMNS;
+		 column++)
+		clauses = list_concat(clauses, generate_implied_equalities_for_column(
+										   root, relation, is_column, &column,
+										   relation->lateral_referencers));
+	foreach(cell, clauses)
+	{
+		RestrictInfo *clause = lfirst_node(RestrictInfo, cell);
+		MqCondition condition;
+
+		if (join_clause_is_movable_to(clause, relation) &&
+			mq_condition_of(clause->clause, relation->relid, &condition))
+			add_scan_path(root, relation,
+						  bms_del_member(bms_copy(clause->clause_relids),
+										 relation->relid));
+	}
+}
+
+static uint32
+needed_columns(const RelOptInfo *relation, List *expressions)
+{
+	Bitmapset *used = NULL;
+	uint32 columns = 0;
+
+	pull_varattnos((Node *) expressions, relation->relid, &used);
+	for (int i = 0; i < MQ_COLUMNS; i++)
+		if (bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, used))
+			columns |= 1U << i;
+	return bms_is_member(-FirstLowInvalidHeapAttributeNumber, used) ?
+			   MQ_ALL_COLUMNS :
+			   columns;
+}
+
+/*
+ * fdw_private is the needed columns, whether to read backward, and then one
+ * condition for each of fdw_exprs.
+ */
+static ForeignScan *
+get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
+		 List *targets, List *clauses, Plan *outer)
+{
+	List *quals = extract_actual_clauses(clauses, false);
+	List *packed = list_make1(makeInteger(
+		needed_columns(relation, list_concat_copy(path->path.pathtarget->exprs,
+												  quals))));
+	List *values = NIL;
+	ListCell *cell;
+
+	(void) root;
+	(void) table;
+	packed = list_concat(packed, path->fdw_private);
+	foreach(cell, quals)
+	{
+		MqCondition condition;
+
+		if (!mq_condition_of(lfirst(cell), relation->relid, &condition))
+			continue;
+		packed = lappend(packed, mq_condition_pack(&condition));
+		values = lappend(values, condition.value);
+	}
+	return make_foreignscan(targets, quals, relation->relid, values, packed,
+							NIL, NIL, outer);
+}
+
+/* Without this, a join or a grouping assumes 200 distinct values. */
+static bool
+describe_column(PlannerInfo *root, RangeTblEntry *entry, AttrNumber number,
+				VariableStatData *statistics)
+{
+	int column = number - 1;
+
+	if (entry->rtekind == RTE_RELATION &&
+		entry->relkind == RELKIND_FOREIGN_TABLE &&
+		(column == MQ_COL_ID || column == MQ_COL_KEY ||
+		 column == MQ_COL_LOG_OFFSET) &&
+		mq_topic_queues(entry->relid) > 0)
+		statistics->isunique = true;
+	return next_stats_hook && next_stats_hook(root, entry, number, statistics);
+}
+
+void
+mq_fdw_install(void)
+{
+	next_stats_hook = get_relation_stats_hook;
+	get_relation_stats_hook = describe_column;
+}
+
+void
+mq_fdw_add_planning(FdwRoutine *routine)
+{
+	routine->GetForeignRelSize = get_size;
+	routine->GetForeignPaths = get_paths;
+	routine->GetForeignPlan = get_plan;
+}

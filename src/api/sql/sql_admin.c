@@ -1,0 +1,304 @@
+/*
+ * sql_admin.c
+ *	  The store as a whole: its status and files, and the superuser's calls.
+ */
+#include "postgres.h"
+
+#include <sys/stat.h>
+
+#include "access/xlog.h"
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "storage/procarray.h"
+#include "tcop/utility.h"
+
+#include "api/catalog/orphans.h"
+#include "api/result.h"
+#include "backend/read/verify.h"
+#include "backend/registry.h"
+#include "log/request.h"
+#include "log/write/state.h"
+#include "store/files/directory.h"
+
+PG_FUNCTION_INFO_V1(mq_stat_store);
+PG_FUNCTION_INFO_V1(mq_stat_memory);
+PG_FUNCTION_INFO_V1(mq_stat_progress);
+PG_FUNCTION_INFO_V1(mq_stat_files);
+PG_FUNCTION_INFO_V1(mq_verify);
+PG_FUNCTION_INFO_V1(mq_rebuild);
+PG_FUNCTION_INFO_V1(mq_flush);
+PG_FUNCTION_INFO_V1(mq_expire);
+
+static const char *
+state_name(void)
+{
+	switch (mq_state())
+	{
+		case MQ_OPEN:
+			return mq_full_reason(0) || mq_is_out_of_room() ? "full" : "open";
+		case MQ_CLOSED:
+			return "closed";
+		case MQ_REBUILDING:
+			return "rebuilding";
+		case MQ_RECOVERING:
+			return RecoveryInProgress() ? "standby" : "starting";
+		case MQ_DAMAGED:
+			return mq_store_is_newer() ? "closed" : "damaged";
+		default:
+			return "absent";
+	}
+}
+
+/* Text from another database or from the disk may be in another encoding. */
+static void
+add_foreign_text(MqResult *result, const char *string)
+{
+	char *copy = string && string[0] ? pstrdup(string) : NULL;
+
+	if (copy && !pg_verifymbstr(copy, strlen(copy), true))
+		for (char *c = copy; *c; c++)
+			if (IS_HIGHBIT_SET(*c))
+				*c = '?';
+	mq_result_text(result, copy);
+}
+
+static const char *
+last_error(const MqStatus *status)
+{
+	if (mq_store_is_newer())
+		return "the store was written by a newer version of mqstore";
+	if (mq_state() == MQ_DAMAGED)
+		return psprintf("file \"%s\" is damaged: %s", mq_shared->damage.path,
+						mq_shared->damage.problem);
+	return status->last_error;
+}
+
+static void
+add_counters(MqResult *result)
+{
+	uint64 sums[4] = {0};
+	ListCell *cell;
+
+	foreach(cell, mq_store_topics(InvalidOid))
+	{
+		MqTopic *topic = lfirst(cell);
+
+		sums[0] += pg_atomic_read_u64(&topic->sent_messages);
+		sums[1] += pg_atomic_read_u64(&topic->sent_bytes);
+		sums[2] += pg_atomic_read_u64(&topic->pulled_messages);
+		sums[3] += pg_atomic_read_u64(&topic->pulled_bytes);
+	}
+	for (size_t i = 0; i < lengthof(sums); i++)
+		mq_result_bigint(result, sums[i]);
+	mq_result_bigint(result, mq_get(&mq_shared->ring_waits));
+}
+
+/* Waits for nothing, since it is what one looks at when things are stuck. */
+Datum
+mq_stat_store(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+	MqStatus status;
+	uint64 applied;
+	uint64 reserved;
+	int blocked_by;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	status = mq_status();
+	applied = mq_get(&mq_shared->applied);
+	reserved = mq_get(&mq_shared->reserved);
+	blocked_by = status.blocked_by_xid != 0 ?
+					 BackendXidGetPid((TransactionId) status.blocked_by_xid) :
+					 status.carry_blocked_by;
+
+	mq_result_text(&result, state_name());
+	mq_result_int(&result, status.worker_pid, status.worker_pid == 0);
+	mq_result_bigint(&result, mq_get(&mq_shared->log_start));
+	mq_result_bigint(&result, Max(applied, reserved));
+	mq_result_bigint(&result, mq_get(&mq_shared->flushed));
+	mq_result_bigint(&result, mq_disk_bytes());
+	mq_result_int(&result, blocked_by, blocked_by == 0);
+	mq_result_add(&result, ObjectIdGetDatum(status.held_by_database),
+				  status.held_bytes == 0);
+	add_foreign_text(&result,
+					 status.held_bytes > 0 ? status.held_by_topic : NULL);
+	add_foreign_text(&result,
+					 status.held_bytes > 0 ? status.held_by_group : NULL);
+	mq_result_bigint(&result, status.held_bytes);
+	add_foreign_text(&result, last_error(&status));
+	mq_result_time(&result, status.last_error_at);
+	mq_result_add(&result, Int64GetDatum(mq_get(&mq_shared->free_bytes)),
+				  status.worker_pid == 0 || mq_state() != MQ_OPEN);
+	add_counters(&result);
+	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+/* Open to all, so that a grant of mq_stat_store() is still all mq_status needs. */
+Datum
+mq_stat_memory(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	mq_result_bigint(&result, mq_area_budget());
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_TOPICS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_CONSUMERS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_PENDING));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_IDS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_FILTERS));
+	mq_result_bigint(&result, mq_area_used(MQ_SHARE_REMOVALS));
+	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+static void
+add_progress(MqResult *result, const char *job, MqProgress *progress)
+{
+	int pid = pg_atomic_read_u32(&progress->pid);
+	uint64 total = mq_get(&progress->total);
+	uint64 done = mq_get(&progress->done);
+
+	if (pid == 0)
+		return;
+	mq_result_text(result, job);
+	mq_result_int(result, pid, false);
+	mq_result_bigint(result, Min(done, total));
+	mq_result_bigint(result, total);
+	mq_result_end_row(result);
+}
+
+Datum
+mq_stat_progress(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	add_progress(&result, "verify", &mq_shared->verify);
+	add_progress(&result, "rebuild", &mq_shared->rebuild);
+	return (Datum) 0;
+}
+
+static void
+add_files(MqResult *result, const char *kind, const char *path)
+{
+	struct stat st;
+	ListCell *cell;
+
+	CHECK_FOR_INTERRUPTS();
+	if (stat(path, &st) != 0)
+		return;
+	if (!S_ISDIR(st.st_mode))
+	{
+		add_foreign_text(result, kind);
+		add_foreign_text(result, path);
+		mq_result_bigint(result, st.st_size);
+		mq_result_end_row(result);
+		return;
+	}
+
+	/* The kind is the name under the store's directory, less any suffix. */
+	foreach(cell, mq_list_directory(path))
+	{
+		const char *name = lfirst(cell);
+
+		add_files(result, kind ? kind : pnstrdup(name, strcspn(name, ".")),
+				  psprintf("%s/%s", path, name));
+	}
+}
+
+Datum
+mq_stat_files(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	add_files(&result, NULL, MQ_DIR);
+	return (Datum) 0;
+}
+
+static void
+add_fault(const MqDamage *damage, void *argument)
+{
+	mq_result_text(argument, damage->path);
+	mq_result_bigint(argument, damage->offset);
+	mq_result_text(argument, damage->problem);
+	mq_result_end_row(argument);
+}
+
+Datum
+mq_verify(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+
+	mq_require_library();
+	mq_result_begin(&result, fcinfo);
+	mq_verify_store(add_fault, &result);
+	return (Datum) 0;
+}
+
+/* False if there is no store to do anything to. */
+static bool
+begin_job(const char *command)
+{
+	mq_require_library();
+	PreventCommandDuringRecovery(command);
+	if (mq_state() == MQ_ABSENT)
+		return false;
+	mq_require_open();
+	return true;
+}
+
+/* With no store it makes an empty one, for topics that have lost theirs. */
+Datum
+mq_rebuild(PG_FUNCTION_ARGS)
+{
+	(void) fcinfo;
+	(void) mq_request(begin_job("mq_rebuild()") ? MQ_REQUEST_REBUILD :
+												  MQ_REQUEST_CREATE,
+					  ERROR);
+	PG_RETURN_VOID();
+}
+
+Datum
+mq_flush(PG_FUNCTION_ARGS)
+{
+	(void) fcinfo;
+	if (begin_job("mq_flush()"))
+		(void) mq_request(MQ_REQUEST_FLUSH, ERROR);
+	PG_RETURN_VOID();
+}
+
+Datum
+mq_expire(PG_FUNCTION_ARGS)
+{
+	uint64 end;
+
+	(void) fcinfo;
+	if (!begin_job("mq_expire()"))
+		PG_RETURN_VOID();
+	mq_sweep_orphans();
+	(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
+	end = mq_get(&mq_shared->reserved);
+	(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
+	if (mq_get(&mq_shared->expire_decided) < end)
+		ereport(
+			WARNING,
+			(errmsg("a commit that is still under way holds up erasure"),
+			 errdetail(
+				 "Whatever was removed after it began is still in the files."),
+			 errhint(
+				 "See blocked_by_pid in mq_status, and call mq_expire() again when that commit has ended.")));
+	if (mq_shared->purge_was_put_off)
+		ereport(
+			WARNING,
+			(errmsg("an open transaction holds up erasure"),
+			 errdetail(
+				 "It holds a pending message of a segment that has to be written again."),
+			 errhint("Call mq_expire() again when it has ended.")));
+	PG_RETURN_VOID();
+}

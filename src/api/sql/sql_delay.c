@@ -1,0 +1,33 @@
+/*
+ * sql_delay.c
+ *	  mq_cancel and mq_reschedule.
+ */
+#include "postgres.h"
+
+#include "api/args.h"
+#include "api/catalog/topics.h"
+#include "backend/send/delay.h"
+
+PG_FUNCTION_INFO_V1(mq_cancel);
+PG_FUNCTION_INFO_V1(mq_reschedule);
+
+Datum
+mq_cancel(PG_FUNCTION_ARGS)
+{
+	const pg_uuid_t *id = DatumGetUUIDP(mq_required(MQ_ARG(1), "id"));
+	MqTopicRef topic;
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
+	PG_RETURN_BOOL(mq_delay_cancel(topic.store, id));
+}
+
+Datum
+mq_reschedule(PG_FUNCTION_ARGS)
+{
+	const pg_uuid_t *id = DatumGetUUIDP(mq_required(MQ_ARG(1), "id"));
+	MqTopicRef topic;
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
+	PG_RETURN_BOOL(
+		mq_delay_move(topic.store, id, mq_due_time_arg(MQ_ARG(2), MQ_ARG(3))));
+}

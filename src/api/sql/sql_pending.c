@@ -1,0 +1,241 @@
+/*
+ * sql_pending.c
+ *	  mq_pending and mq_dead_letters.
+ *
+ * The delayed messages come first, and then each group's in the order of their
+ * addresses.  So a message is listed once, whatever the query does to it.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+
+#include "api/args.h"
+#include "api/catalog/groups.h"
+#include "api/catalog/topics.h"
+#include "api/sql/sql_pending.h"
+#include "backend/consume/inspect.h"
+#include "backend/read/cursor.h"
+#include "log/request.h"
+#include "store/files/readers.h"
+
+PG_FUNCTION_INFO_V1(mq_pending);
+PG_FUNCTION_INFO_V1(mq_dead_letters);
+
+typedef struct Listing
+{
+	MqStream stream;
+	MemoryContext context;
+	MqTopic *topic;
+	MqJudge judge;
+	TimestampTz now;
+	bool only_dead;
+	MqCursor delayed;
+	List *groups;		 /* an MqGroup for each that is left */
+	MqPendingScan *scan; /* of the first, or NULL */
+} Listing;
+
+typedef struct Row
+{
+	const char *state;
+	const char *group;
+	TimestampTz due_at; /* DT_NOEND for none */
+	const char *reason;
+	int32 attempt;
+	MqMessage message;
+} Row;
+
+/* The catalog may change while the listing is open. */
+static void
+add_group(Listing *listing, const MqGroup *group)
+{
+	MqGroup *copy = palloc0(sizeof(MqGroup));
+
+	copy->id = group->id;
+	strlcpy(copy->name, group->name, sizeof(copy->name));
+	listing->groups = lappend(listing->groups, copy);
+}
+
+/* Delayed messages belong to no group, and are listed when none is named. */
+static MqStream *
+begin_listing(FunctionCallInfo fcinfo, bool only_dead)
+{
+	Listing *listing = palloc0(sizeof(Listing));
+	MqTopicRef topic;
+	ListCell *cell;
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &topic);
+	listing->stream.source = (MqRowSource){CStringGetTextDatum(
+											   NameStr(topic.name)),
+										   1, MQ_ALL_COLUMNS};
+	listing->context = CurrentMemoryContext;
+	listing->topic = topic.store;
+	listing->now = GetCurrentTimestamp();
+	listing->only_dead = only_dead;
+	if (only_dead || !PG_ARGISNULL(1))
+		add_group(listing,
+				  mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_READ, NoLock));
+	else if (topic.store)
+	{
+		mq_wait_for_topic(topic.store);
+		mq_cursor_open(&listing->delayed, topic.store, MQ_DELAYED_QUEUE, 0,
+					   NULL, &listing->judge);
+		foreach(cell, mq_group_rows(topic.relation, NULL))
+			add_group(listing, &((MqGroupRow *) lfirst(cell))->group);
+	}
+	if (topic.store && listing->groups != NIL)
+		mq_meet_loss(topic.store, false);
+	return &listing->stream;
+}
+
+static MqStream *
+begin_pending(FunctionCallInfo fcinfo)
+{
+	return begin_listing(fcinfo, false);
+}
+
+static MqStream *
+begin_dead_letters(FunctionCallInfo fcinfo)
+{
+	return begin_listing(fcinfo, true);
+}
+
+static bool
+next_delayed(MqCursor *cursor, Row *row)
+{
+	while (cursor->offset < cursor->end)
+	{
+		bool found = mq_cursor_find(cursor, &row->message);
+
+		/* Order does not matter here, so go past a running transaction. */
+		mq_cursor_step(cursor);
+		if (found)
+		{
+			*row = (Row){.state = "delayed",
+						 .due_at = row->message.due_at,
+						 .attempt = 1,
+						 .message = row->message};
+			return true;
+		}
+	}
+	return false;
+}
+
+/* False unless the entry is still to be shown. */
+static bool
+read_entry(Listing *listing, MqAddress address, Row *row)
+{
+	MqPendingState state;
+	MqPendingInfo info;
+	MqDelivery shown;
+
+	/* The scan reads ahead, and a cursor may have stood still for long. */
+	if (!mq_pending_scan_find(listing->scan, &address, &info))
+		return false;
+	shown = mq_delivery_at(info.delivery, listing->now);
+	state = mq_delivery_state(&shown, listing->now);
+	if ((listing->only_dead && state != MQ_DEAD) ||
+		!mq_pending_scan_read(listing->scan, &info, &row->message) ||
+		mq_fate(&listing->judge, &row->message, PG_UINT64_MAX) == MQ_RUNNING)
+		return false;
+	row->state = mq_pending_state_name(state);
+	row->due_at = state == MQ_DEAD ? DT_NOEND : shown.due_at;
+	row->reason = mq_pending_reason(&info, listing->now);
+	row->attempt = shown.attempt;
+	return true;
+}
+
+static bool
+next_in_group(Listing *listing, const MqGroup *group, Row *row)
+{
+	MqPendingInfo info;
+
+	if (!listing->scan)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(listing->context);
+
+		listing->scan = mq_pending_scan_begin(listing->topic, group->id,
+											  listing->only_dead);
+		MemoryContextSwitchTo(caller);
+	}
+	row->group = group->name;
+	while (mq_pending_scan_next(listing->scan, &info))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (read_entry(listing, info.delivery.address, row))
+			return true;
+	}
+	mq_pending_scan_end(listing->scan);
+	listing->scan = NULL;
+	return false;
+}
+
+static bool
+next_listed(Listing *listing, Row *row)
+{
+	if (next_delayed(&listing->delayed, row))
+		return true;
+	for (; listing->topic && listing->groups != NIL;
+		 listing->groups = list_delete_first(listing->groups))
+		if (next_in_group(listing, linitial(listing->groups), row))
+			return true;
+	return false;
+}
+
+static void
+set_text(Datum *value, bool *is_null, const char *text)
+{
+	*is_null = !text;
+	*value = text ? CStringGetTextDatum(text) : (Datum) 0;
+}
+
+static bool
+fill_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
+{
+	Listing *listing = (Listing *) stream;
+	Row row;
+
+	listing->judge.snapshot = snapshot;
+	if (!next_listed(listing, &row))
+		return false;
+	if (!listing->only_dead)
+	{
+		set_text(values++, nulls++, row.state);
+		set_text(values++, nulls++, row.group);
+		*values++ = TimestampTzGetDatum(row.due_at);
+		*nulls++ = row.due_at == 0 || TIMESTAMP_NOT_FINITE(row.due_at);
+	}
+	set_text(values++, nulls++, row.reason);
+	stream->source.attempt = row.attempt;
+	mq_row_of(&row.message, &stream->source, values, nulls);
+	return true;
+}
+
+static bool
+next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
+{
+	bool found;
+
+	mq_begin_reading();
+	found = fill_row(stream, snapshot, values, nulls);
+	mq_end_reading();
+	return found;
+}
+
+const MqStreamKind mq_pending_stream = {mq_pending, 4, begin_pending,
+										next_row};
+const MqStreamKind mq_dead_letters_stream = {mq_dead_letters, 1,
+											 begin_dead_letters, next_row};
+
+Datum
+mq_pending(PG_FUNCTION_ARGS)
+{
+	return mq_stream_call(&mq_pending_stream, fcinfo);
+}
+
+Datum
+mq_dead_letters(PG_FUNCTION_ARGS)
+{
+	return mq_stream_call(&mq_dead_letters_stream, fcinfo);
+}

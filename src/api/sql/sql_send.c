@@ -1,0 +1,141 @@
+/*
+ * sql_send.c
+ *	  mq_send and mq_send_once, which share a C function for each body type.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+
+#include "api/args.h"
+#include "api/catalog/topics.h"
+#include "api/dedup_id.h"
+#include "api/jsonb_text.h"
+#include "api/row.h"
+#include "backend/send/once.h"
+#include "backend/xact.h"
+#include "compat.h"
+
+PG_FUNCTION_INFO_V1(mq_send_text);
+PG_FUNCTION_INFO_V1(mq_send_jsonb);
+PG_FUNCTION_INFO_V1(mq_send_bytea);
+
+/* After the topic, and after the dedup key if there is one. */
+typedef enum Argument
+{
+	ARG_BODY,
+	ARG_KEY,
+	ARG_TAG,
+	ARG_HEADERS,
+	ARG_EXTRA_KEYS,
+	ARG_QUEUE,
+	ARG_DELAY,
+	ARG_DELIVER_AT,
+	SHARED_ARGS
+} Argument;
+
+#define NUMBER_OF(argument) (PG_NARGS() - SHARED_ARGS + (argument))
+#define ARG(argument) MQ_ARG(NUMBER_OF(argument))
+
+/* A batch opens its topic once: while we hold the lock, nothing has changed. */
+static const MqTopicRef *
+open_topic(NullableDatum name)
+{
+	static MqTopicRef last;
+	static size_t last_length;
+	static uint64 epoch;
+	static uint64 changes;
+	static Oid user;
+	text *value = DatumGetTextPP(mq_required(name, "topic"));
+	size_t length = VARSIZE_ANY_EXHDR(value);
+
+	if (user == GetUserId() && epoch == mq_xact_epoch &&
+		changes == mq_catalog_changes && !XactReadOnly &&
+		length == last_length &&
+		memcmp(VARDATA_ANY(value), NameStr(last.name), length) == 0)
+		return &last;
+
+	user = InvalidOid;
+	epoch = mq_xact_epoch;
+	changes = mq_catalog_changes;
+	mq_open_topic(name, MQ_ACCESS_SEND, &last);
+	last_length = length;
+	user = GetUserId();
+	return &last;
+}
+
+static Oid
+key_type(FunctionCallInfo fcinfo)
+{
+	FmgrInfo *call = fcinfo->flinfo;
+
+	if (!call->fn_extra)
+	{
+		Oid *type = MemoryContextAlloc(call->fn_mcxt, sizeof(Oid));
+
+		*type = get_fn_expr_argtype(call, NUMBER_OF(ARG_KEY));
+		call->fn_extra = type;
+	}
+	return *(Oid *) call->fn_extra;
+}
+
+static Datum
+send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
+		  bool binary)
+{
+	const MqTopicRef *topic = open_topic(MQ_ARG(0));
+	pg_uuid_t *id = palloc(sizeof(pg_uuid_t));
+	MqSend send = {.has_id = NUMBER_OF(ARG_BODY) > 1};
+
+	if (send.has_id)
+		mq_dedup_id(MQ_ARG(1), &send.message.head.id);
+	mq_set_body(&send, body, length, binary);
+	if (!ARG(ARG_KEY).isnull)
+		mq_set_key(&send, ARG(ARG_KEY), key_type(fcinfo));
+	mq_set_tag(&send, ARG(ARG_TAG));
+	mq_set_headers(&send, ARG(ARG_HEADERS));
+	mq_set_extra_keys(&send, ARG(ARG_EXTRA_KEYS));
+	send.queue = mq_optional_integer_arg(ARG(ARG_QUEUE), "queue", 0,
+										 topic->queues - 1, MQ_ANY_QUEUE);
+	send.due_at = mq_due_time_arg(ARG(ARG_DELAY), ARG(ARG_DELIVER_AT));
+
+	if (!send.has_id)
+		mq_send_message(topic->store, &send);
+	else if (!mq_send_unless_present(topic->store, &send))
+		PG_RETURN_NULL();
+	*id = send.message.head.id;
+	PG_RETURN_UUID_P(id);
+}
+
+static Datum
+send_varlena(FunctionCallInfo fcinfo, bool binary)
+{
+	struct varlena *body = PG_DETOAST_DATUM_PACKED(
+		mq_required(ARG(ARG_BODY), "body"));
+
+	return send_body(fcinfo, VARDATA_ANY(body), VARSIZE_ANY_EXHDR(body),
+					 binary);
+}
+
+/* Also for json, which is stored as text. */
+Datum
+mq_send_text(PG_FUNCTION_ARGS)
+{
+	return send_varlena(fcinfo, false);
+}
+
+Datum
+mq_send_bytea(PG_FUNCTION_ARGS)
+{
+	return send_varlena(fcinfo, true);
+}
+
+Datum
+mq_send_jsonb(PG_FUNCTION_ARGS)
+{
+	Jsonb *body = DatumGetJsonbP(mq_required(ARG(ARG_BODY), "body"));
+	size_t length;
+	const char *json = mq_jsonb_text(body, &length);
+
+	return send_body(fcinfo, json, length, false);
+}

@@ -1,0 +1,224 @@
+/*
+ * sql_stat.c
+ *	  The functions behind mq_topics, mq_queues, mq_groups and mq_offsets.
+ *
+ * They take no lock on a topic, and give no rows for one that is gone or that
+ * the caller may not see.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/timestamp.h"
+
+#include "api/catalog/topics.h"
+#include "api/result.h"
+#include "backend/consume/inspect.h"
+#include "backend/read/removed.h"
+#include "log/read/times.h"
+#include "log/request.h"
+
+/* So many may be read for one group, to leave holes out of its lag. */
+#define LAG_ENTRIES 65536
+
+PG_FUNCTION_INFO_V1(mq_stat_topic);
+PG_FUNCTION_INFO_V1(mq_stat_disk);
+PG_FUNCTION_INFO_V1(mq_stat_queues);
+PG_FUNCTION_INFO_V1(mq_stat_offsets);
+PG_FUNCTION_INFO_V1(mq_stat_pending);
+PG_FUNCTION_INFO_V1(mq_stat_deliveries);
+
+/* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
+static int
+open_topic(Oid relation, MqTopic **topic)
+{
+	mq_require_library();
+	if (mq_topic_queues(relation) == 0 || !mq_may_monitor(relation))
+		return 0;
+	*topic = mq_topic_for_reading(relation);
+	if (*topic)
+		mq_wait_for_topic(*topic);
+	return mq_topic_queues(relation);
+}
+
+/* The same for a function that returns rows. */
+static int
+begin_topic(MqResult *result, FunctionCallInfo fcinfo, MqTopic **topic)
+{
+	mq_result_begin(result, fcinfo);
+	return open_topic(PG_GETARG_OID(0), topic);
+}
+
+static void
+add_counter(MqResult *result, pg_atomic_uint64 *counter)
+{
+	mq_result_bigint(result, counter ? pg_atomic_read_u64(counter) : 0);
+}
+
+Datum
+mq_stat_topic(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+	MqTopic *topic;
+	int queues = begin_topic(&result, fcinfo, &topic);
+	TimestampTz oldest = DT_NOEND;
+	TimestampTz newest = DT_NOBEGIN;
+	int64 messages = 0;
+	int64 bytes = 0;
+
+	if (queues == 0)
+		return (Datum) 0;
+	for (int q = 0; topic && q < queues; q++)
+	{
+		MqAmount amount = mq_queue_amount(topic, q);
+		TimestampTz first;
+		TimestampTz last;
+
+		if (amount.messages == 0)
+			continue;
+		first = mq_queue_time(topic, q, mq_first_offset(topic, q));
+		last = mq_queue_time(topic, q, amount.end - 1);
+		messages += amount.messages;
+		bytes += amount.bytes;
+		oldest = Min(oldest, first);
+		if (last != DT_NOEND)
+			newest = Max(newest, last);
+	}
+	mq_result_int(&result, queues, false);
+	mq_result_bigint(&result, messages);
+	mq_result_bigint(&result, bytes);
+	mq_result_bigint(&result,
+					 topic ?
+						 mq_queue_amount(topic, MQ_DELAYED_QUEUE).messages :
+						 0);
+	mq_result_time(&result, oldest);
+	mq_result_time(&result, newest);
+	add_counter(&result, topic ? &topic->sent_messages : NULL);
+	add_counter(&result, topic ? &topic->sent_bytes : NULL);
+	add_counter(&result, topic ? &topic->pulled_messages : NULL);
+	add_counter(&result, topic ? &topic->pulled_bytes : NULL);
+	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+Datum
+mq_stat_disk(PG_FUNCTION_ARGS)
+{
+	MqTopic *topic;
+
+	if (open_topic(PG_GETARG_OID(0), &topic) == 0)
+		PG_RETURN_NULL();
+	PG_RETURN_INT64(topic ? mq_topic_disk_bytes(topic) : 0);
+}
+
+Datum
+mq_stat_queues(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+	MqTopic *topic;
+	int queues = begin_topic(&result, fcinfo, &topic);
+
+	for (int q = 0; q < queues; q++)
+	{
+		mq_result_int(&result, q, false);
+		mq_result_bigint(&result, topic ? mq_first_offset(topic, q) : 0);
+		mq_result_bigint(&result, topic ? mq_queue_next(topic, q) : 0);
+		mq_result_end_row(&result);
+	}
+	return (Datum) 0;
+}
+
+/* What was passed out of turn may be holes too, so each count is a bound. */
+static int64
+lag_of(MqTopic *topic, int queue, const MqOffsetInfo *info, int64 *budget)
+{
+	int64 offsets = mq_queue_next(topic, queue) - info->next_offset -
+					info->passed;
+	int64 messages = mq_messages_from(topic, queue, info->next_offset, budget);
+
+	return Max(Min(offsets, messages), 0);
+}
+
+static void
+add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
+			const char *consumer, int64 *budget)
+{
+	MqOffsetInfo *infos = topic ? mq_inspect_offsets(topic, group, consumer) :
+								  palloc0(queues * sizeof(MqOffsetInfo));
+
+	for (int q = 0; q < queues; q++)
+	{
+		const MqOffsetInfo *info = &infos[q];
+		const char *claimant = NameStr(info->claimant);
+		int64 lag = topic ? lag_of(topic, q, info, budget) : 0;
+
+		mq_result_text(result, consumer[0] ? consumer : NULL);
+		mq_result_int(result, q, false);
+		mq_result_bigint(result, info->next_offset);
+		mq_result_bigint(result, lag);
+		mq_result_time(result, info->last_pull_at);
+		mq_result_text(result, claimant[0] ? claimant : NULL);
+		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);
+		mq_result_time(result, info->claimed_at);
+		mq_result_time(result, lag > 0 ?
+								   mq_queue_time(topic, q, info->next_offset) :
+								   DT_NOEND);
+		mq_result_bigint(result, info->missed);
+		mq_result_end_row(result);
+	}
+	pfree(infos);
+}
+
+Datum
+mq_stat_offsets(PG_FUNCTION_ARGS)
+{
+	MqResult result;
+	MqTopic *topic;
+	int queues = begin_topic(&result, fcinfo, &topic);
+	uint64 group = PG_GETARG_INT64(1);
+	int64 budget = LAG_ENTRIES;
+	ListCell *cell;
+
+	if (queues == 0)
+		return (Datum) 0;
+	if (!PG_GETARG_BOOL(2))
+		add_offsets(&result, topic, queues, group, "", &budget);
+	else if (topic)
+		foreach(cell, mq_consumer_names(topic, group))
+			add_offsets(&result, topic, queues, group, lfirst(cell), &budget);
+	return (Datum) 0;
+}
+
+static Datum
+stat_pending(FunctionCallInfo fcinfo, bool with_due)
+{
+	MqResult result;
+	MqTopic *topic;
+	MqPendingCounts pending;
+
+	if (begin_topic(&result, fcinfo, &topic) == 0)
+		return (Datum) 0;
+	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1),
+								with_due && PG_GETARG_BOOL(2),
+								with_due && PG_GETARG_BOOL(3),
+								GetCurrentTimestamp());
+	mq_result_bigint(&result, pending.counts[MQ_LEASED]);
+	mq_result_bigint(&result, pending.counts[MQ_RETRYING]);
+	mq_result_bigint(&result, pending.counts[MQ_DEAD]);
+	if (with_due)
+		mq_result_time(&result, pending.oldest_due_at);
+	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+/* For the view of version 1.0. */
+Datum
+mq_stat_pending(PG_FUNCTION_ARGS)
+{
+	return stat_pending(fcinfo, false);
+}
+
+Datum
+mq_stat_deliveries(PG_FUNCTION_ARGS)
+{
+	return stat_pending(fcinfo, true);
+}

@@ -1,0 +1,70 @@
+/*
+ * sql_uncommitted.c
+ *	  mq_uncommitted.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+
+#include "api/args.h"
+#include "api/catalog/topics.h"
+#include "api/result.h"
+#include "backend/send/buffer.h"
+
+PG_FUNCTION_INFO_V1(mq_uncommitted);
+
+/* As text; 0 if it has been dropped, or the user may not read it. */
+static Datum
+name_if_readable(uint32 topic_id)
+{
+	const MqTopic *topic = mq_topic_pinned(topic_id);
+	char *name = topic ? get_rel_name(topic->head.relation) : NULL;
+
+	if (!name || pg_class_aclcheck(topic->head.relation, GetUserId(),
+								   ACL_SELECT) != ACLCHECK_OK)
+		return (Datum) 0;
+	return CStringGetTextDatum(name);
+}
+
+static void
+add_row(MqResult *rows, uint32 topic_id, const MqMessage *message)
+{
+	MemoryContext caller = MemoryContextSwitchTo(rows->row_context);
+	Datum name = name_if_readable(topic_id);
+	bool *nulls;
+
+	MemoryContextSwitchTo(caller);
+	if (!name)
+	{
+		MemoryContextReset(rows->row_context);
+		return;
+	}
+	mq_result_time(rows, message->due_at);
+	nulls = &rows->nulls[rows->count];
+	mq_result_message(rows, message, name, 1);
+
+	/* These are given at commit. */
+	nulls[MQ_COL_QUEUE_OFFSET] = nulls[MQ_COL_STORED_AT] = true;
+	nulls[MQ_COL_LOG_OFFSET] = true;
+	mq_result_end_row(rows);
+}
+
+Datum
+mq_uncommitted(PG_FUNCTION_ARGS)
+{
+	MqBufferScan scan = {0};
+	MqTopicRef only;
+	MqOwnSend send;
+	MqResult rows;
+
+	mq_result_begin(&rows, fcinfo);
+	if (!PG_ARGISNULL(0))
+		mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &only);
+	while (mq_buffer_next(&scan, &send))
+		if (PG_ARGISNULL(0) || (only.store && only.store->id == send.topic))
+			add_row(&rows, send.topic, &send.message);
+	return (Datum) 0;
+}

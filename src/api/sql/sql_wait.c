@@ -1,0 +1,198 @@
+/*
+ * sql_wait.c
+ *	  mq_wait and mq_wait_any.
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "api/args.h"
+#include "api/catalog/topics.h"
+#include "backend/consume/wait.h"
+#include "backend/lock.h"
+
+PG_FUNCTION_INFO_V1(mq_wait);
+PG_FUNCTION_INFO_V1(mq_wait_any);
+
+#define LOCK_RETRY_MS 20
+#define MAX_TOPICS 1000
+#define NONE (-1)
+
+enum
+{
+	ARG_TOPICS,
+	ARG_GROUP,
+	ARG_TIMEOUT,
+	ARG_CONSUMER
+};
+
+typedef struct Wanted
+{
+	NullableDatum name;
+	MqBarren *barren;
+	uint64 catalog_changes; /* when that was made */
+} Wanted;
+
+typedef struct Wait
+{
+	FunctionCallInfo fcinfo;
+	MemoryContext context; /* outlasts each look */
+	Wanted *topics;
+	int count;
+	bool is_in_line;
+	TimestampTz wake_at;
+} Wait;
+
+static void
+retry_soon(Wait *wait)
+{
+	TimestampTz soon = TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
+												   LOCK_RETRY_MS);
+
+	wait->wake_at = Min(wait->wake_at, soon);
+}
+
+/*
+ * Whoever is changing the group wakes us before the change can be seen, and
+ * may take longer than our timeout: so do not queue for the lock, but retry.
+ */
+static LOCKMODE
+try_lock_group(Oid topic, const char *name, Wait *wait)
+{
+	if (mq_try_lock_group(topic, name, MQ_KEEP_GROUP))
+		return MQ_KEEP_GROUP;
+	retry_soon(wait);
+	return mq_try_lock_group(topic, name, MQ_USE_GROUP) ? MQ_USE_GROUP :
+														  NoLock;
+}
+
+static MqBarren *
+barren_of(Wait *wait, Wanted *wanted, int queues)
+{
+	if (wanted->barren && wanted->catalog_changes == mq_catalog_changes)
+		return wanted->barren;
+	if (wanted->barren)
+		pfree(wanted->barren);
+	wanted->catalog_changes = mq_catalog_changes;
+	return wanted->barren = MemoryContextAllocZero(wait->context,
+												   queues * sizeof(MqBarren));
+}
+
+/*
+ * Leaves no lock behind, so that a waiter keeps no DROP or seek waiting.  If
+ * the answer is not needed, it only checks the arguments.
+ */
+static bool
+look_at(Wait *wait, int index, bool is_needed)
+{
+	FunctionCallInfo fcinfo = wait->fcinfo;
+	MqLook look = {.due_at = DT_NOEND};
+	MqTopicRef topic;
+	NameData name;
+	NameData consumer;
+	LOCKMODE mode;
+	bool ready;
+
+	/* Queueing here would keep the lines of our other topics asleep. */
+	if (!mq_try_open_topic(wait->topics[index].name, MQ_ACCESS_WAIT, &topic))
+	{
+		retry_soon(wait);
+		return false;
+	}
+	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
+	mode = try_lock_group(topic.relation, NameStr(name), wait);
+	look.topic = topic.store;
+	look.group = mq_open_group(&topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_WAIT,
+							   NoLock);
+	mq_consumer_arg(MQ_ARG(ARG_CONSUMER), look.group, &consumer);
+	look.consumer = NameStr(consumer);
+	look.barren = barren_of(wait, &wait->topics[index], topic.queues);
+	if (wait->is_in_line)
+		mq_wait_watch(index, &look);
+
+	ready = is_needed && mode != NoLock && mq_wait_look(&look);
+	if (look.due_at < wait->wake_at && wait->is_in_line &&
+		mq_wait_is_lookout(index))
+		wait->wake_at = look.due_at;
+	if (mode != NoLock)
+		mq_unlock_group(topic.relation, NameStr(name), mode);
+	mq_unlock_topic(&topic, MQ_ACCESS_WAIT);
+	return ready;
+}
+
+/* The first look reports a wrong name, wherever it stands. */
+static int
+first_ready(Wait *wait)
+{
+	int ready = NONE;
+
+	for (int i = 0; i < wait->count && (ready == NONE || !wait->is_in_line);
+		 i++)
+		if (look_at(wait, i, ready == NONE))
+			ready = i;
+	return ready;
+}
+
+/* A busy consumer never has to get in line, so the first look does not. */
+static int
+wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count)
+{
+	int64 timeout = mq_duration_us(
+		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
+	TimestampTz deadline = GetCurrentTimestamp() + timeout;
+	Wait wait = {fcinfo, CurrentMemoryContext, topics, count, false, deadline};
+	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
+												  ALLOCSET_DEFAULT_SIZES);
+	int ready;
+
+	if (timeout < 0)
+		(void) mq_duration_arg(MQ_ARG(ARG_TIMEOUT), "timeout", true);
+	MemoryContextSwitchTo(scratch);
+	while ((ready = first_ready(&wait)) == NONE &&
+		   GetCurrentTimestamp() < deadline)
+	{
+		MemoryContextReset(scratch);
+		if (wait.is_in_line)
+			mq_wait_sleep(wait.wake_at);
+		else
+			mq_wait_begin(count);
+		wait.is_in_line = true;
+		wait.wake_at = deadline;
+	}
+	mq_wait_end(ready != NONE);
+	MemoryContextSwitchTo(wait.context);
+	MemoryContextDelete(scratch);
+	return ready;
+}
+
+Datum
+mq_wait(PG_FUNCTION_ARGS)
+{
+	Wanted topic = {.name = MQ_ARG(ARG_TOPICS)};
+
+	PG_RETURN_BOOL(wait_for_any(fcinfo, &topic, 1) != NONE);
+}
+
+Datum
+mq_wait_any(PG_FUNCTION_ARGS)
+{
+	int count;
+	Datum *names = mq_array_arg(MQ_ARG(ARG_TOPICS), "topics", &count);
+	Wanted *topics;
+	int ready;
+
+	if (count == 0)
+		mq_invalid_argument(errmsg("topics must not be empty"));
+	if (count > MAX_TOPICS)
+		ereport(ERROR, (errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+						errmsg("%d topics are more than the limit of %d",
+							   count, MAX_TOPICS)));
+	topics = palloc0(count * sizeof(Wanted));
+	for (int i = 0; i < count; i++)
+		topics[i].name.value = names[i];
+	ready = wait_for_any(fcinfo, topics, count);
+	if (ready == NONE)
+		PG_RETURN_NULL();
+	PG_RETURN_TEXT_P(DatumGetTextPCopy(names[ready]));
+}

@@ -1,0 +1,195 @@
+/*
+ * group.c
+ *	  Starting, moving and dropping groups and their consumers.
+ *
+ * A group's settings are a row in the catalog, and its bookmarks are in the
+ * store.  Each change here is a move that commits with the caller, and so with
+ * the row.  To start, seek or drop, the caller is alone with the group: it has
+ * waited for every member's transaction, so no claim or hold is in the way.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "backend/consume/group.h"
+#include "backend/consume/hold.h"
+#include "backend/consume/move.h"
+#include "backend/read/cursor.h"
+#include "backend/read/removed.h"
+#include "group/take.h"
+#include "log/request.h"
+
+/* What the store must know of a group's settings: for retention and handlers. */
+MqOp
+mq_group_op(const MqGroup *group)
+{
+	return (MqOp){.kind = MQ_OP_GROUP,
+				  .id = group->id,
+				  .value = (group->keep_unread ? MQ_GROUP_KEEP_UNREAD : 0) |
+						   (group->broadcast ? MQ_GROUP_BROADCAST : 0) |
+						   (group->has_handler ? MQ_GROUP_HANDLER : 0) |
+						   (group->has_handler && group->paused ?
+								MQ_GROUP_PAUSED :
+								0)};
+}
+
+void
+mq_group_configure(MqTopic *topic, const MqGroup *group)
+{
+	MqOp op = mq_group_op(group);
+
+	(void) mq_member(topic, group->id, ""); /* its memory, for the commit */
+	mq_move_add(topic, &op, group->name);
+}
+
+/* Give a new group or broadcast consumer its first bookmarks. */
+void
+mq_group_start(MqMember *member, const MqGroup *group)
+{
+	if (group->start_latest)
+		mq_wait_for_topic(member->topic);
+	for (int q = 0; q < member->topic->head.queues; q++)
+		mq_move_by_seek(member, q,
+						group->start_latest ?
+							mq_offset_of_latest(member->topic, q) :
+							mq_first_offset(member->topic, q),
+						0);
+}
+
+void
+mq_group_drop(MqTopic *topic, uint64 group)
+{
+	MqMember *member = mq_member(topic, group, "");
+
+	mq_pending_forget(member->subscriber, mq_holder(), NULL);
+	mq_move_drop(member, MQ_OP_DROP_GROUP);
+}
+
+/* For one who will consume.  The consumer counts in a broadcast group only. */
+MqMember *
+mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
+{
+	MqMember *member = mq_member(topic, group->id,
+								 group->broadcast ? consumer : "");
+
+	mq_pending_require(member->subscriber);
+	if (!group->ordered_by_key)
+		mq_forget_keys(member->subscriber);
+	return member;
+}
+
+static void
+add_name(const MqSubscriber *subscriber, void *argument)
+{
+	List **names = argument;
+
+	if (subscriber->durable.consumer[0] != '\0' && mq_view_exists(subscriber))
+		*names = lappend(*names, pstrdup(subscriber->durable.consumer));
+}
+
+/* Those of a broadcast group, as this transaction sees them. */
+List *
+mq_consumer_names(MqTopic *topic, uint64 group)
+{
+	List *names = NIL;
+
+	mq_subscribers_visit(&topic->subscribers, group, NULL, add_name, &names);
+	return names;
+}
+
+/* When the newest that has expired was stored.  Format 1 did not keep that. */
+static TimestampTz
+expired_until(MqTopic *topic)
+{
+	if (topic->archive.expired_at != 0)
+		return topic->archive.expired_at;
+	return mq_log_time_at(mq_get(&mq_shared->log_start));
+}
+
+/* Sets *expired if messages of that time may have been in the queue. */
+static int64
+find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
+{
+	int64 min = mq_first_offset(topic, queue);
+	int64 next = mq_queue_next(topic, queue);
+	int64 offset;
+
+	switch (seek->kind)
+	{
+		case MQ_SEEK_EARLIEST:
+			return min;
+		case MQ_SEEK_LATEST:
+			return mq_offset_of_latest(topic, queue);
+		case MQ_SEEK_TIME:
+			offset = mq_offset_at_time(topic, queue, seek->since);
+			offset = Max(offset, min);
+			if (offset == min && min > 0 &&
+				seek->since <= expired_until(topic))
+				*expired = true;
+			return offset;
+		default:
+			if (seek->offset < min || seek->offset > next)
+				ereport(ERROR,
+						(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						 errmsg("offset %lld is out of range for queue %d",
+								(long long) seek->offset, queue),
+						 errdetail("It must be between %lld and %lld.",
+								   (long long) min, (long long) next),
+						 errhint(
+							 "The view mq_queues shows each queue's range.")));
+			return seek->offset;
+	}
+}
+
+static void
+seek_member(MqMember *member, const int64 *targets)
+{
+	for (int q = 0; q < member->topic->head.queues; q++)
+	{
+		int64 min = mq_queue_min(member->topic, q); /* first: see excuse.c */
+		MqBookmarkImage bookmark;
+
+		if (targets[q] == PG_INT64_MAX)
+			continue;
+		bookmark = mq_member_bookmark(member, q);
+		mq_move_by_seek(member, q, targets[q],
+						bookmark.missed + mq_member_missing(member, q, min));
+	}
+	mq_pending_forget(member->subscriber, mq_holder(), targets);
+	mq_forget_keys(member->subscriber);
+}
+
+/* Without a consumer, all of a broadcast group's are moved. */
+void
+mq_group_seek(MqTopic *topic, const MqGroup *group, const char *consumer,
+			  const MqSeek *seek)
+{
+	int64 *targets = palloc(topic->head.queues * sizeof(int64));
+	List *consumers = group->broadcast && consumer[0] == '\0' ?
+						  mq_consumer_names(topic, group->id) :
+						  list_make1(pstrdup(consumer));
+	bool expired = false;
+	ListCell *cell;
+
+	mq_wait_for_topic(topic);
+	for (int q = 0; q < topic->head.queues; q++)
+		targets[q] = seek->queue < 0 || seek->queue == q ?
+						 find_target(topic, q, seek, &expired) :
+						 PG_INT64_MAX;
+	foreach(cell, consumers)
+	{
+		MqMember *member = mq_group_member(topic, group, lfirst(cell));
+
+		CHECK_FOR_INTERRUPTS();
+		if (group->broadcast && !mq_member_exists(member))
+			mq_group_start(member, group);
+		seek_member(member, targets);
+	}
+	if (expired)
+		ereport(
+			WARNING,
+			(errmsg(
+				 "some of the messages that group \"%s\" was to read again have expired",
+				 group->name),
+			 errdetail("It goes on from the oldest that remain.")));
+}

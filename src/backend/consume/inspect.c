@@ -1,0 +1,386 @@
+/*
+ * inspect.c
+ *	  Looking at bookmarks and pending messages, own changes included.
+ *
+ * Until the store has opened, as on a standby, pending messages are in the
+ * files alone.  The primary keeps their queue short: see worker/retention/carry.c.
+ */
+#include "postgres.h"
+
+#include "storage/proc.h"
+#include "utils/hsearch.h"
+
+#include "backend/consume/hold.h"
+#include "backend/consume/inspect.h"
+#include "backend/consume/move.h"
+#include "backend/read/removed.h"
+#include "log/read/pending_queue.h"
+#include "log/read/reader.h"
+#include "log/request.h"
+
+#define BATCH 128
+
+struct MqPendingScan
+{
+	MqTopic *topic;
+	uint64 group;
+	bool only_dead;
+	uint64 decided; /* when it began */
+	size_t next;
+	size_t count;
+
+	MqStoredPending *stored; /* of the whole topic, or else: */
+	MqSubscriber *subscriber;
+	MqAddress after;
+	MqPendingInfo batch[BATCH];
+};
+
+typedef struct Offsets
+{
+	/* Read before the bookmarks, which a truncation moves first. */
+	int64 *mins;
+	MqOffsetInfo *infos;
+} Offsets;
+
+/* NULL where our own move makes it void. */
+static const MqAhead *
+ahead_of(const MqSubscriber *subscriber, int queue)
+{
+	const MqMember *member = mq_member_of(subscriber);
+	const MqAhead *ahead = &subscriber->bookmarks[queue].ahead;
+
+	return mq_ahead_is_empty(ahead) ||
+				   (member && mq_member_is_alone(member, queue)) ?
+			   NULL :
+			   ahead;
+}
+
+static void
+describe_bookmark(const MqSubscriber *subscriber, int queue, int64 min,
+				  MqOffsetInfo *info)
+{
+	const MqBookmark *shared = &subscriber->bookmarks[queue];
+	const MqAhead *ahead = ahead_of(subscriber, queue);
+	MqBookmarkImage bookmark = mq_view_bookmark(subscriber, queue);
+	int64 behind = mq_bookmark_behind(&bookmark, min);
+
+	info->next_offset = Max(bookmark.offset, info->next_offset);
+	info->missed = bookmark.missed + behind;
+	info->last_pull_at = bookmark.last_pull_at;
+	if (ahead && behind > 0)
+		info->missed -= mq_ahead_count(ahead, bookmark.offset, min);
+	if (ahead)
+	{
+		info->next_offset = mq_ahead_next_unread(ahead, info->next_offset);
+		info->passed = mq_ahead_count(ahead, info->next_offset, PG_INT64_MAX);
+	}
+	if (shared->claimed_at == 0)
+		return;
+	info->claimant_pid = GetPGProcByNumber(shared->claimed_by - 1)->pid;
+	info->claimant = mq_consumer_labels[shared->claimed_by - 1];
+	NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
+	info->claimed_at = shared->claimed_at;
+}
+
+/* To us, what we have taken is passed. */
+static void
+count_own_range(const MqRange *range, MqOffsetInfo *info)
+{
+	const MqAhead *ahead = ahead_of(range->group, range->queue);
+	int64 next;
+
+	if (!ahead || range->to <= info->next_offset)
+		return;
+	if (range->from > info->next_offset)
+	{
+		info->passed += range->to - range->from;
+		return;
+	}
+	next = mq_ahead_next_unread(ahead, range->to);
+	info->passed -= next - range->to;
+	info->next_offset = next;
+}
+
+static void
+describe_bookmarks(const MqSubscriber *subscriber, void *argument)
+{
+	const Offsets *offsets = argument;
+	const MqHolder *holder = mq_holder_so_far();
+
+	for (int q = 0; q < subscriber->queues; q++)
+		describe_bookmark(subscriber, q, offsets->mins[q], &offsets->infos[q]);
+	for (int i = 0; i < holder->range_count; i++)
+		if (holder->ranges[i].group == subscriber)
+			count_own_range(&holder->ranges[i],
+							&offsets->infos[holder->ranges[i].queue]);
+}
+
+/* One for each queue. */
+MqOffsetInfo *
+mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
+{
+	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
+	int64 *mins = palloc(topic->head.queues * sizeof(int64));
+
+	for (int q = 0; q < topic->head.queues; q++)
+	{
+		mins[q] = mq_queue_min(topic, q);
+		infos[q].next_offset = mq_first_offset(topic, q);
+	}
+	mq_subscribers_visit(&topic->subscribers, group, consumer,
+						 describe_bookmarks, &(Offsets){mins, infos});
+	pfree(mins);
+	return infos;
+}
+
+typedef struct Question
+{
+	const MqAddress *address;
+	bool is_unread;
+} Question;
+
+static void
+answer_unread(const MqSubscriber *subscriber, void *argument)
+{
+	Question *question = argument;
+	int queue = question->address->queue;
+	int64 offset = question->address->offset;
+	const MqAhead *ahead = ahead_of(subscriber, queue);
+	const MqHolder *holder = mq_holder_so_far();
+
+	question->is_unread =
+		offset >= mq_view_bookmark(subscriber, queue).offset &&
+		(!ahead || mq_ahead_next_unread(ahead, offset) == offset);
+	for (int i = 0; ahead && i < holder->range_count; i++)
+	{
+		const MqRange *range = &holder->ranges[i];
+
+		if (range->group == subscriber && range->queue == queue &&
+			range->from <= offset && offset < range->to)
+			question->is_unread = false;
+	}
+}
+
+/* Whether a subscriber has yet to pass a queued message. */
+bool
+mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
+			 const MqAddress *address)
+{
+	Question question = {address, true};
+
+	mq_subscribers_visit(&topic->subscribers, group, consumer, answer_unread,
+						 &question);
+	return question.is_unread;
+}
+
+/* NULL if the files have to be read.  Sets *is_empty if they need not. */
+static MqSubscriber *
+loaded_group(MqTopic *topic, uint64 group, bool *is_empty)
+{
+	MqMember *member = mq_shared->was_opened ?
+						   mq_member_if_known(topic, group) :
+						   NULL;
+
+	*is_empty = mq_shared->was_opened && !member;
+	return member && !member->subscriber->pending.is_unloaded ?
+			   member->subscriber :
+			   NULL;
+}
+
+/* In the order of their addresses.  With only_dead, others may be left out. */
+MqPendingScan *
+mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
+{
+	MqPendingScan *scan = palloc0(sizeof(MqPendingScan));
+	bool is_empty;
+
+	scan->topic = topic;
+	scan->group = group;
+	scan->only_dead = only_dead;
+	scan->decided = mq_get(&mq_shared->decided);
+	scan->after = MQ_BEFORE_ALL;
+	scan->subscriber = loaded_group(topic, group, &is_empty);
+	if (!scan->subscriber && !is_empty)
+		scan->stored = mq_pending_read_all(topic, &scan->count);
+	return scan;
+}
+
+/* The files were read at the start, and a verdict may have come since. */
+static bool
+is_removed(const MqPendingScan *scan, const MqPendingInfo *info)
+{
+	const MqAddress *address = &info->delivery.address;
+
+	return mq_is_removed(scan->topic, address) ||
+		   (scan->stored && scan->decided != mq_get(&mq_shared->decided) &&
+			!mq_queue_has(scan->topic, MQ_PENDING_QUEUE, info->place.offset) &&
+			!mq_queue_has(scan->topic, address->queue, address->offset));
+}
+
+bool
+mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
+{
+	for (;;)
+	{
+		if (scan->next == scan->count && scan->subscriber)
+		{
+			scan->count = mq_pending_list(scan->subscriber, mq_holder_so_far(),
+										  scan->only_dead, &scan->after,
+										  scan->batch, BATCH);
+			scan->next = 0;
+		}
+		if (scan->next == scan->count)
+			return false;
+		*info = scan->stored ? scan->stored[scan->next].info :
+							   scan->batch[scan->next];
+		scan->next++;
+		if ((scan->stored ? scan->stored[scan->next - 1].group == scan->group :
+							info->delivery.state != MQ_NOT_PENDING) &&
+			!is_removed(scan, info))
+			return true;
+	}
+}
+
+/* The entry at an address, if any.  The scan stays where it is. */
+bool
+mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
+					 MqPendingInfo *info)
+{
+	MqAddress before = {.queue = address->queue,
+						.offset = address->offset - 1};
+	const MqStoredPending *stored;
+
+	if (scan->subscriber)
+		return mq_pending_list(scan->subscriber, mq_holder_so_far(), false,
+							   &before, info, 1) == 1 &&
+			   mq_address_compare(&info->delivery.address, address) == 0 &&
+			   info->delivery.state != MQ_NOT_PENDING;
+	stored = mq_pending_among(scan->stored, scan->count, scan->group, address);
+	if (stored)
+		*info = stored->info;
+	return stored != NULL;
+}
+
+static MqFound
+read_with_note(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
+			   MqDamage *damage)
+{
+	if (!info->is_own &&
+		(info->delivery.has_reason || info->delivery.has_consumer))
+	{
+		mq_wait_for_position(info->place.position + 1);
+		if (!mq_pending_read_note(info, &info->note, damage))
+			return info->place.position < mq_get(&mq_shared->log_start) ?
+					   MQ_FOUND_EXPIRED :
+					   MQ_FOUND_DAMAGE;
+	}
+	return mq_read_pending(topic, &info->delivery.address, message, damage);
+}
+
+/* Read a listed message, which may be on the move, and fill in its note. */
+bool
+mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
+					 MqMessage *message)
+{
+	for (;;)
+	{
+		MqPendingInfo tried = *info;
+		MqDamage damage;
+		MqFound found = read_with_note(scan->topic, info, message, &damage);
+
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		if (found != MQ_FOUND_EXPIRED)
+			return found == MQ_FOUND;
+		if (!scan->subscriber || !mq_pending_refresh(scan->subscriber, info) ||
+			info->place.offset == tried.place.offset)
+			return false;
+	}
+}
+
+void
+mq_pending_scan_end(MqPendingScan *scan)
+{
+	if (scan->stored)
+		pfree(scan->stored);
+	pfree(scan);
+}
+
+/* Of a state that mq_delivery_state() gives. */
+const char *
+mq_pending_state_name(MqPendingState state)
+{
+	Assert(state == MQ_LEASED || state == MQ_RETRYING || state == MQ_DEAD);
+	return state == MQ_LEASED ? "leased" :
+		   state == MQ_DEAD	  ? "dead" :
+								"retrying";
+}
+
+/* Of a message that has been read. */
+const char *
+mq_pending_reason(const MqPendingInfo *info, TimestampTz now)
+{
+	return mq_lease_has_expired(&info->delivery, now) ? "lease expired" :
+														info->note.reason;
+}
+
+/* Whether an earlier delivery of its queue has had its key.  Notes this one. */
+static bool
+is_behind_key(HTAB *keys, const MqDelivery *delivery)
+{
+	uint64 key[] = {delivery->key_hash, delivery->address.queue};
+	bool found = false;
+
+	if (delivery->key_hash != 0 && delivery->key_hash != MQ_KEY_UNKNOWN)
+		(void) hash_search(keys, key, HASH_ENTER, &found);
+	return found;
+}
+
+static MqPendingCounts
+count_in_files(MqTopic *topic, uint64 group, bool ordered, bool by_key,
+			   TimestampTz now)
+{
+	HASHCTL control = {.keysize = 2 * sizeof(uint64),
+					   .entrysize = 2 * sizeof(uint64),
+					   .hcxt = CurrentMemoryContext};
+	HTAB *keys = hash_create("mqstore keys", 64, &control,
+							 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	MqPendingScan *scan = mq_pending_scan_begin(topic, group, false);
+	MqPendingCounts result = {.oldest_due_at = DT_NOEND};
+	MqPendingInfo info;
+	int last_queue = -1;
+
+	while (mq_pending_scan_next(scan, &info))
+	{
+		MqPendingState state = mq_delivery_state(&info.delivery, now);
+
+		result.counts[state]++;
+		if (state == MQ_DEAD ||
+			(ordered && info.delivery.address.queue == last_queue) ||
+			(by_key && is_behind_key(keys, &info.delivery)))
+			continue;
+		last_queue = info.delivery.address.queue;
+		if (info.delivery.due_at <= now)
+			result.oldest_due_at = Min(result.oldest_due_at,
+									   info.delivery.due_at);
+	}
+	mq_pending_scan_end(scan);
+	hash_destroy(keys);
+	return result;
+}
+
+MqPendingCounts
+mq_inspect_counts(MqTopic *topic, uint64 group, bool ordered, bool by_key,
+				  TimestampTz now)
+{
+	MqSubscriber *subscriber = NULL;
+	bool is_empty = true;
+
+	if (topic)
+		subscriber = loaded_group(topic, group, &is_empty);
+	if (subscriber)
+		return mq_pending_count(subscriber, mq_holder_so_far(), ordered, now);
+	if (is_empty || mq_queue(topic, MQ_PENDING_QUEUE)->messages == 0)
+		return (MqPendingCounts){.oldest_due_at = DT_NOEND};
+	return count_in_files(topic, group, ordered, by_key, now);
+}

@@ -1,0 +1,43 @@
+/*
+ * move.h
+ *	  The operations that this transaction will commit.
+ */
+#ifndef MQ_MOVE_H
+#define MQ_MOVE_H
+
+#include "backend/consume/member.h"
+
+/* A subscriber with this transaction's own moves.  These need its lock. */
+extern bool mq_view_exists(const MqSubscriber *subscriber);
+extern MqBookmarkImage mq_view_bookmark(const MqSubscriber *subscriber,
+										int queue);
+
+/* These take it. */
+extern bool mq_member_exists(const MqMember *member);
+extern MqBookmarkImage mq_member_bookmark(const MqMember *member, int queue);
+extern int64 mq_member_missing(const MqMember *member, int queue,
+							   int64 min_offset);
+
+extern int64 mq_member_glance(const MqMember *member, int queue);
+extern bool mq_member_is_alone(const MqMember *member, int queue);
+extern bool mq_member_went_back(const MqMember *member, int queue,
+								int64 offset, int moves_before);
+
+extern void mq_move_to(MqMember *member, int queue, int64 offset,
+					   int64 missed);
+extern void mq_move_by_seek(MqMember *member, int queue, int64 offset,
+							int64 missed);
+extern void mq_move_past(MqMember *member, int queue, int64 offset);
+extern void mq_move_over(MqMember *member, const MqRange *range);
+extern void mq_move_miss(MqMember *member, int queue, int64 min_offset);
+extern void mq_move_drop(MqMember *member, MqOpKind kind);
+extern void mq_move_add(MqTopic *topic, const MqOp *op, const char *name);
+extern void mq_move_note_ddl(void);
+
+extern int mq_move_count(void);
+extern void mq_moves_truncate(int count);
+extern void mq_moves_append(uint64 xid);
+extern void mq_moves_publish(void);
+extern void mq_moves_end(void);
+
+#endif

@@ -1,0 +1,35 @@
+/*
+ * wait.h
+ *	  Waiting until a group has something to pull.
+ */
+#ifndef MQ_WAIT_H
+#define MQ_WAIT_H
+
+#include "backend/consume/group.h"
+
+/* In each queue, a stretch that is known to hold nothing for the group. */
+typedef struct MqBarren
+{
+	int64 from;
+	int64 to;
+} MqBarren;
+
+/* One look at one topic.  The caller has locked the group. */
+typedef struct MqLook
+{
+	MqTopic *topic;
+	const MqGroup *group;
+	const char *consumer;
+	MqBarren *barren;
+	TimestampTz due_at; /* lowered to when time alone may change the answer */
+} MqLook;
+
+extern bool mq_wait_look(MqLook *look);
+
+extern void mq_wait_begin(int topics);
+extern void mq_wait_watch(int index, const MqLook *look);
+extern bool mq_wait_is_lookout(int index);
+extern void mq_wait_sleep(TimestampTz until);
+extern void mq_wait_end(bool will_pull);
+
+#endif

@@ -1,0 +1,262 @@
+/*
+ * cursor.c
+ *	  Reading one queue in order, as a snapshot sees it.
+ *
+ * A cursor stops at the first message of a transaction that is still running
+ * for its snapshot, so no message can later appear behind it.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/snapmgr.h"
+
+#include "backend/read/cursor.h"
+#include "backend/read/removed.h"
+#include "log/read/archive.h"
+#include "log/request.h"
+#include "settings.h"
+#include "store/files/readers.h"
+
+/* Any group may have been owed a waiting message that could not be read. */
+void
+mq_meet_loss(MqTopic *topic, bool is_pull)
+{
+	MqLoss loss;
+
+	if (likely(topic->loss.damage.problem == NULL))
+		return;
+	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+	loss = topic->loss;
+	topic->loss.was_skipped |= is_pull && mq_skip_damaged;
+	LWLockRelease(&topic->lock);
+	if (loss.damage.problem &&
+		loss.noticed_at > mq_get(&mq_shared->log_start) &&
+		!(is_pull && loss.was_skipped))
+		mq_meet_damage(&loss.damage);
+}
+
+/* Whether the tag hash alone rules the entry out. */
+static bool
+is_ruled_out(const MqCursor *cursor)
+{
+	const MqFilter *filter = cursor->filter;
+
+	return filter && filter->tags &&
+		   !mq_filter_has_hash(filter, cursor->entry.tag_hash) &&
+		   mq_tag_hash_is_sure(cursor->topic, cursor->queue, cursor->offset,
+							   &cursor->entry);
+}
+
+/* It will read what the files hold now: see mq_wait_for_topic(). */
+void
+mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
+			   const MqFilter *filter, MqJudge *judge)
+{
+	*cursor = (MqCursor){.topic = topic,
+						 .queue = queue,
+						 .offset = offset,
+						 .end = mq_queue_next(topic, queue),
+						 .filter = filter,
+						 .judge = judge};
+}
+
+/* Go on from the message at the cursor, even one that has blocked it. */
+void
+mq_cursor_step(MqCursor *cursor)
+{
+	cursor->offset += cursor->is_backward ? -1 : 1;
+	cursor->blocked = false;
+}
+
+static void
+step_back_over(MqCursor *cursor, MqFound found)
+{
+	if (found == MQ_FOUND_EXPIRED)
+		cursor->offset = cursor->end;
+	else if (found == MQ_FOUND)
+		cursor->offset--;
+	else
+		cursor->offset = mq_queue_skip(cursor->topic, cursor->queue,
+									   cursor->offset, -1);
+}
+
+static void
+step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
+{
+	int64 next = cursor->offset + 1;
+
+	if (found == MQ_FOUND_DAMAGE)
+		mq_meet_damage(damage);
+	if (cursor->is_backward)
+	{
+		step_back_over(cursor, found);
+		return;
+	}
+	if (found == MQ_FOUND_EXPIRED)
+	{
+		int64 truncated;
+
+		next = mq_queue_min(cursor->topic, cursor->queue);
+		truncated = mq_queue(cursor->topic, cursor->queue)->truncated;
+		cursor->expired += Max(next - Max(cursor->offset, truncated), 0);
+	}
+	else if (found != MQ_FOUND &&
+			 cursor->offset < mq_queue_archived(cursor->topic, cursor->queue))
+		next = mq_archive_skip(cursor->topic, cursor->queue, cursor->offset,
+							   1);
+	cursor->offset = next;
+}
+
+static bool
+can_go_on(const MqCursor *cursor)
+{
+	return !cursor->blocked &&
+		   (cursor->is_backward ? cursor->offset > cursor->end :
+								  cursor->offset < cursor->end);
+}
+
+/* Move to the next entry whose message has to be read, if there is one. */
+bool
+mq_cursor_peek(MqCursor *cursor)
+{
+	bool is_found = false;
+
+	while (!is_found && can_go_on(cursor))
+	{
+		MqDamage damage;
+		MqFound found;
+
+		CHECK_FOR_INTERRUPTS();
+		mq_begin_reading();
+		found = mq_queue_entry(cursor->topic, cursor->queue, cursor->offset,
+							   &cursor->entry, &damage);
+		is_found = found == MQ_FOUND && !is_ruled_out(cursor);
+		if (!is_found)
+			step_over(cursor, found, &damage);
+		mq_end_reading();
+	}
+	return is_found;
+}
+
+/* Comes before the entry is read: see removal_set.c. */
+static bool
+step_over_removed(MqCursor *cursor)
+{
+	MqRemover remover;
+	MqRemoved removed = mq_find_removal(cursor->topic, cursor->queue,
+										cursor->offset,
+										cursor->is_for_pull ?
+											MQ_ALL_COMMANDS :
+											cursor->judge->snapshot->curcid,
+										&remover);
+
+	if (removed == MQ_REMOVED)
+		cursor->offset = cursor->is_backward ? cursor->offset - 1 :
+											   remover.next;
+	else if (removed == MQ_BEING_REMOVED)
+		cursor->remover = remover.xid;
+	return removed == MQ_REMOVED;
+}
+
+static bool
+read_message(MqCursor *cursor, MqMessage *message)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+	MqDamage damage;
+	MqFound found;
+
+	CHECK_FOR_INTERRUPTS();
+	cursor->remover = 0;
+	if (unlikely(mq_may_have_removals(cursor->topic->id)) &&
+		step_over_removed(cursor))
+		return false;
+	if (!cursor->is_backward)
+		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
+					 cursor->end);
+	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
+						   message, &damage);
+	if (found == MQ_FOUND)
+	{
+		MqFate fate = mq_fate(cursor->judge, message, decided);
+
+		if (fate == MQ_RUNNING)
+		{
+			cursor->blocked = true;
+			return false;
+		}
+		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, message))
+		{
+			cursor->blocked = cursor->is_for_pull && cursor->remover != 0;
+			return !cursor->blocked;
+		}
+	}
+	step_over(cursor, found, &damage);
+	return false;
+}
+
+/*
+ * Read the message at the cursor, which stays there; or return false, with the
+ * cursor past it or blocked.  The entry is read again, because a verdict may
+ * have made a hole of it: "decided" must be read first.
+ */
+bool
+mq_cursor_read(MqCursor *cursor, MqMessage *message)
+{
+	bool result;
+
+	mq_begin_reading();
+	result = read_message(cursor, message);
+	mq_end_reading();
+	return result;
+}
+
+/* Read the next matching message, if any, and leave the cursor at it. */
+bool
+mq_cursor_find(MqCursor *cursor, MqMessage *message)
+{
+	/* Where the next entry is most likely wanted, a peek only costs time. */
+	if (!(cursor->filter && cursor->filter->tags) &&
+		!mq_may_have_removals(cursor->topic->id) && can_go_on(cursor) &&
+		mq_cursor_read(cursor, message))
+		return true;
+	while (mq_cursor_peek(cursor))
+		if (mq_cursor_read(cursor, message))
+			return true;
+	return false;
+}
+
+/* The end of a queue, short of any undecided message that a judge sees running. */
+int64
+mq_readable_end(MqTopic *topic, int queue, MqJudge *judge)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+	int64 end = mq_queue_next(topic, queue);
+
+	for (int64 offset = end - 1; offset >= mq_queue_logged(topic, queue);
+		 offset--)
+	{
+		MqMessage message;
+		MqEntry entry;
+		MqDamage ignored;
+		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
+
+		CHECK_FOR_INTERRUPTS();
+		if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+			entry.position < decided)
+			break;
+		if (found == MQ_FOUND &&
+			mq_read_queued(topic, queue, offset, &message, &ignored) ==
+				MQ_FOUND &&
+			mq_fate(judge, &message, decided) == MQ_RUNNING)
+			end = offset;
+	}
+	return end;
+}
+
+/* The same as of now. */
+int64
+mq_offset_of_latest(MqTopic *topic, int queue)
+{
+	return mq_readable_end(topic, queue,
+						   &(MqJudge){.snapshot = GetLatestSnapshot()});
+}

@@ -1,0 +1,42 @@
+/*
+ * cursor.h
+ *	  Reading one queue in order, as a snapshot sees it.
+ */
+#ifndef MQ_CURSOR_H
+#define MQ_CURSOR_H
+
+#include "backend/read/filter.h"
+#include "log/fate.h"
+#include "log/read/reader.h"
+
+typedef struct MqCursor
+{
+	MqTopic *topic;
+	int queue;
+	int64 offset;
+	int64 end; /* the first offset, in its direction, that it does not read */
+	bool is_backward;
+	const MqFilter *filter; /* or NULL */
+	MqJudge *judge;
+	bool is_for_pull; /* a message that is being removed blocks it */
+
+	MqEntry entry;	/* after mq_cursor_peek(), the one at offset */
+	bool blocked;	/* by a running transaction, at offset */
+	int64 expired;	/* messages that went before they were reached */
+	uint64 remover; /* who is removing the message last read, or 0 */
+} MqCursor;
+
+extern void mq_meet_loss(MqTopic *topic, bool is_pull);
+
+extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
+						   int64 offset, const MqFilter *filter,
+						   MqJudge *judge);
+extern void mq_cursor_step(MqCursor *cursor);
+extern bool mq_cursor_peek(MqCursor *cursor);
+extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
+extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
+
+extern int64 mq_readable_end(MqTopic *topic, int queue, MqJudge *judge);
+extern int64 mq_offset_of_latest(MqTopic *topic, int queue);
+
+#endif

@@ -1,0 +1,352 @@
+/*
+ * verify.c
+ *	  Checking the store's files, while it runs.
+ *
+ * Checked are every record, every queue entry against its record, every hole
+ * against the record that makes it, that undecided records can be judged,
+ * every index entry and slot, the archive (verify_archive.c), and the
+ * checkpoint files; not what is written or expires meanwhile.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "access/xlogrecovery.h"
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+
+#include "backend/read/verify.h"
+#include "backend/read/verify_archive.h"
+#include "backend/registry.h"
+#include "log/fate.h"
+#include "log/read/holes.h"
+#include "log/read/queue.h"
+#include "log/request.h"
+#include "log/undecided.h"
+#include "store/checkpoint.h"
+#include "store/commitlog.h"
+#include "store/index.h"
+
+typedef struct Verify
+{
+	MqFaultCallback report;
+	void *argument;
+	MqDamage last;
+	uint64 done;
+
+	/* What the commitlog says, up to a position. */
+	MqHoles *holes;
+	uint64 learned;
+	uint64 damaged_to; /* the reason for a hole before it may be unreadable */
+} Verify;
+
+/* A stretch of entries with one problem is one fault. */
+static void
+report(Verify *verify, const MqDamage *damage)
+{
+	bool continues = damage->problem == verify->last.problem &&
+					 damage->offset == verify->last.offset + MQ_ENTRY_BYTES &&
+					 strcmp(damage->path, verify->last.path) == 0;
+
+	verify->last = *damage;
+	if (!continues)
+		verify->report(damage, verify->argument);
+}
+
+static void
+advance(Verify *verify, uint64 bytes)
+{
+	CHECK_FOR_INTERRUPTS();
+	if ((verify->done + bytes) >> 20 != verify->done >> 20)
+		pg_atomic_write_u64(&mq_shared->verify.done, verify->done + bytes);
+	verify->done += bytes;
+}
+
+static void
+verify_checkpoints(Verify *verify)
+{
+	for (int copy = 0; copy < MQ_CHECKPOINT_COPIES; copy++)
+	{
+		MqDamage damage;
+
+		if (!mq_checkpoint_read(copy, &damage))
+			report(verify, &damage);
+	}
+}
+
+/* Goes on from where it last ended. */
+static void
+verify_commitlog(Verify *verify)
+{
+	MqLogScan scan;
+
+	mq_log_scan_begin(&scan,
+					  Max(verify->learned, mq_get(&mq_shared->log_start)),
+					  mq_get(&mq_shared->applied));
+	for (uint64 at = scan.position; mq_log_scan_next(&scan);
+		 at = scan.position)
+	{
+		if (!scan.damaged)
+			mq_holes_learn(verify->holes, scan.record);
+		else if (at >= mq_get(&mq_shared->log_start))
+		{
+			report(verify, &scan.damage);
+			verify->damaged_to = scan.position;
+		}
+		scan.position = Max(scan.position, mq_get(&mq_shared->log_start));
+		mq_commitlog_read_ahead(scan.position, scan.end);
+		advance(verify, scan.position - at);
+	}
+	verify->learned = scan.position;
+}
+
+/* A hole shows a moment before "applied" passes the record that makes it. */
+static void
+wait_for_writer(void)
+{
+	XLogRecPtr replaying = GetCurrentReplayRecPtr(NULL);
+
+	while (RecoveryInProgress() && GetXLogReplayRecPtr(NULL) < replaying)
+	{
+		(void) WaitLatch(MyLatch,
+						 WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1,
+						 mq_wait_event(MQ_WAIT_APPLY));
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+	mq_wait_for_ring();
+}
+
+/*
+ * An entry that is sound in itself can still be out of date, as in a restored
+ * file that is older than the rest.  It was read after the scan so far.
+ */
+static const char *
+disagreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
+			 const MqEntry *entry)
+{
+	if (mq_holes_contain(verify->holes, topic->id, queue, offset))
+		return entry->size == 0 ?
+				   NULL :
+				   "the entry is in use, but the commitlog has made a hole of it";
+	if (entry->size > 0)
+		return NULL;
+
+	wait_for_writer();
+	verify_commitlog(verify);
+	if (mq_holes_contain(verify->holes, topic->id, queue, offset) ||
+		entry->position <
+			Max(verify->damaged_to, mq_get(&mq_shared->log_start)))
+		return NULL;
+	return "the entry is a hole, but nothing in the commitlog has made it one";
+}
+
+static void
+verify_agreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
+				 const MqEntry *entry)
+{
+	const char *problem = disagreement(verify, topic, queue, offset, entry);
+	MqFileQueue files = mq_queue_files(topic, queue);
+	MqDamage damage;
+
+	/* An entry that has expired or been archived gets no more holes. */
+	if (!problem || offset < mq_queue_logged(topic, queue))
+		return;
+	mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES, problem, &damage);
+	report(verify, &damage);
+}
+
+/* Whether verify_commitlog() has a fault for the record at a position. */
+static bool
+log_is_damaged_at(uint64 position, uint64 known_start)
+{
+	MqLogScan scan = {0};
+
+	if (position >= mq_get(&mq_shared->applied))
+		return false;
+	mq_log_scan_begin(&scan,
+					  Max(known_start,
+						  position - position % mq_geometry->log_file_size),
+					  position + 1);
+	while (mq_log_scan_next(&scan))
+		CHECK_FOR_INTERRUPTS();
+	return known_start <= position && scan.damaged;
+}
+
+static void
+verify_queue(Verify *verify, MqTopic *topic, int queue)
+{
+	MqFileQueue files = mq_queue_files(topic, queue);
+	int64 end = mq_queue_next(topic, queue);
+	uint64 known_start = mq_get(&mq_shared->log_start);
+
+	for (int64 offset = mq_queue_logged(topic, queue); offset < end;
+		 offset = Max(offset + 1, mq_queue_logged(topic, queue)))
+	{
+		const MqRecord *record;
+		MqEntry entry;
+		MqDamage damage;
+		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &damage);
+
+		advance(verify, MQ_ENTRY_BYTES);
+		if (found == MQ_FOUND && mq_entry_is_confirmed(&files, offset, &entry))
+			known_start = entry.position;
+		else if (found == MQ_FOUND &&
+				 mq_queue_record(topic, queue, offset, &entry, &record,
+								 &damage) == MQ_FOUND_DAMAGE &&
+				 !log_is_damaged_at(entry.position, known_start))
+		{
+			mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES,
+								 "the entry does not match its record",
+								 &damage);
+			report(verify, &damage);
+		}
+		else if (found == MQ_FOUND_DAMAGE)
+			report(verify, &damage);
+		if (found == MQ_FOUND || found == MQ_FOUND_HOLE)
+			verify_agreement(verify, topic, queue, offset, &entry);
+	}
+}
+
+/* Each slot must lead, past any newer entries, to the one computed for it. */
+static bool
+slots_are_sound(const MqIndexFile *file, const uint32 *slots, uint32 count,
+				MqDamage *damage)
+{
+	for (uint32 slot = 0; slot < mq_geometry->index_slots; slot++)
+	{
+		MqIndexEntry entry;
+		uint32 number;
+
+		CHECK_FOR_INTERRUPTS();
+		if (!mq_index_first(file, slot, &number, damage))
+			return false;
+		for (; number > count; number = entry.previous)
+			if (!mq_index_entry(file, number, &entry, damage))
+				return false;
+		if (number != slots[slot])
+		{
+			mq_damage_set(damage, mq_index_mapping(file->name)->path,
+						  mq_index_slot_offset(slot), "the slot is invalid");
+			return false;
+		}
+	}
+	return true;
+}
+
+static void
+verify_index(Verify *verify)
+{
+	uint32 *slots = palloc(mq_geometry->index_slots * sizeof(uint32));
+	MqIndexChain chain;
+	uint64 generation;
+	uint64 last_name;
+
+	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
+	generation = mq_get(&mq_shared->file_generation);
+	last_name = mq_shared->last_index_name;
+	mq_index_chain(mq_get(&mq_shared->log_start), &chain);
+	LWLockRelease(&mq_shared->index_lock);
+	if ((chain.count > 0 ? chain.files[chain.count - 1].name : 0) < last_name)
+		report(verify, &chain.end);
+
+	for (int i = 0; i < chain.count; i++)
+	{
+		const MqIndexFile *file = &chain.files[i];
+		MqDamage damage;
+		uint32 count = mq_index_replay(file, PG_UINT64_MAX, slots, &damage);
+		bool sound = count >= file->header.count &&
+					 slots_are_sound(file, slots, count, &damage);
+
+		/* A file that expired or was rebuilt under us is no fault. */
+		if (!sound &&
+			(generation == mq_get(&mq_shared->file_generation) ||
+			 (mq_get(&mq_shared->indexed) >= file->header.end_position &&
+			  mq_get(&mq_shared->log_start) < file->header.end_position)))
+			report(verify, &damage);
+		advance(verify, mq_index_size(count));
+	}
+	pfree(slots);
+}
+
+static void
+verify_outcome(const MqRecord *record, void *verify)
+{
+	MqDamage damage;
+	bool committed;
+
+	if (mq_find_outcome(record->xid, &committed))
+		return;
+	mq_commitlog_damage(
+		record->position,
+		"the outcome of the record's transaction is no longer known", &damage);
+	report(verify, &damage);
+}
+
+static void
+archive_checked(const MqDamage *damage, uint64 bytes, void *verify)
+{
+	if (damage)
+		report(verify, damage);
+	advance(verify, bytes);
+}
+
+static void
+verify_files(Verify *verify)
+{
+	ListCell *cell;
+
+	/* Look at the files that are there now, not at old mappings. */
+	mq_file_forget_all();
+	verify->holes = mq_holes_create(CurrentMemoryContext);
+	verify_commitlog(verify);
+	foreach(cell, mq_store_topics(InvalidOid))
+	{
+		MqTopic *topic = lfirst(cell);
+
+		mq_foreach_queue(q, topic)
+			verify_queue(verify, topic, q);
+		mq_verify_archive(topic, archive_checked, verify);
+		mq_each_prepared(topic, verify_outcome, verify);
+	}
+	mq_each_undecided(verify_outcome, verify);
+	hash_destroy(verify->holes);
+	verify_index(verify);
+}
+
+static void
+end_progress(int code, Datum argument)
+{
+	uint32 mine = MyProcPid;
+
+	(void) code;
+	(void) argument;
+	(void) pg_atomic_compare_exchange_u32(&mq_shared->verify.pid, &mine, 0);
+}
+
+void
+mq_verify_store(MqFaultCallback callback, void *argument)
+{
+	Verify verify = {.report = callback, .argument = argument};
+
+	if (mq_state() == MQ_ABSENT)
+		return;
+	if (mq_state() == MQ_DAMAGED)
+	{
+		verify_checkpoints(&verify);
+		return;
+	}
+	mq_require_readable();
+	mq_wait_for_ring();
+	verify_checkpoints(&verify);
+
+	pg_atomic_write_u64(&mq_shared->verify.done, 0);
+	pg_atomic_write_u64(&mq_shared->verify.total, mq_disk_bytes());
+	pg_atomic_write_u32(&mq_shared->verify.pid, MyProcPid);
+	PG_ENSURE_ERROR_CLEANUP(end_progress, 0);
+	{
+		verify_files(&verify);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(end_progress, 0);
+	end_progress(0, 0);
+}

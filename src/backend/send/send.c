@@ -1,0 +1,173 @@
+/*
+ * send.c
+ *	  Sending one message: its id, its queue, and whether there is room.
+ */
+#include "postgres.h"
+
+#include "common/pg_prng.h"
+#include "port/pg_bswap.h"
+#include "utils/timestamp.h"
+
+#include "backend/read/filter.h"
+#include "backend/send/buffer.h"
+#include "backend/send/quota.h"
+#include "backend/send/send.h"
+#include "backend/xact.h"
+#include "log/request.h"
+#include "settings.h"
+#include "store/hash.h"
+
+#define UNIX_EPOCH_US \
+	((int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY)
+
+/* The fixed bits in the two halves of an id. */
+#define UUID_VERSION 0x7000
+#define UUID_VARIANT (UINT64CONST(1) << 63)
+
+/* The limits are checked again after so many bytes of one transaction. */
+#define CHECK_EVERY_BYTES 65536
+
+/* Queues are taken in turn; topics whose ids collide here share a turn. */
+#define TURNS 256
+
+/* Not pg_global_prng_state, which may have been seeded from the clock. */
+static pg_prng_state *
+random_state(void)
+{
+	static pg_prng_state state;
+	static bool seeded;
+
+	if (unlikely(!seeded) && !pg_prng_strong_seed(&state))
+		ereport(ERROR, (errcode(ERRCODE_INTERNAL_ERROR),
+						errmsg("could not generate random values")));
+	seeded = true;
+	return &state;
+}
+
+/* Version 7, with the part of a millisecond: a backend's ids ascend. */
+static void
+make_id(pg_uuid_t *id, TimestampTz now)
+{
+	static uint64 last_ticks;
+	uint64 microseconds = now + UNIX_EPOCH_US;
+	uint64 ticks = microseconds / 1000 << 12 |
+				   microseconds % 1000 * 4096 / 1000;
+	uint64 halves[2];
+
+	last_ticks = ticks = Max(ticks, last_ticks + 1);
+	halves[0] = pg_hton64(ticks >> 12 << 16 | UUID_VERSION | (ticks & 0xFFF));
+	halves[1] = pg_hton64(UUID_VARIANT | pg_prng_uint64(random_state()) >> 2);
+	memcpy(id->data, halves, UUID_LEN);
+}
+
+static int
+choose_queue(const MqTopic *topic, const MqMessage *message)
+{
+	static uint32 turns[TURNS];
+	uint32 *turn = &turns[topic->id % TURNS];
+
+	if (message->key)
+		return mq_key_hash(message->key, message->head.key_length) %
+			   topic->head.queues;
+	if (*turn == 0)
+		*turn = pg_prng_uint32(random_state());
+	return (*turn)++ % topic->head.queues;
+}
+
+/* The setting that so many more bytes would break, or NULL. */
+const char *
+mq_full_reason(uint64 more_bytes)
+{
+	if (mq_max_size_mb >= 0 &&
+		mq_disk_bytes() + more_bytes > mq_max_size_mb * MQ_MEGABYTE)
+		return "mqstore.max_size";
+	if (mq_get(&mq_shared->free_bytes) <
+		mq_min_free_disk_mb * MQ_MEGABYTE + more_bytes)
+		return "mqstore.min_free_disk";
+	return NULL;
+}
+
+static void
+check_limits(uint64 more_bytes)
+{
+	const char *reason;
+
+	if (!mq_full_reason(more_bytes))
+		return;
+
+	/* Space may have been freed since the worker last looked. */
+	(void) mq_request(MQ_REQUEST_ROOM, DEBUG1);
+	reason = mq_full_reason(more_bytes);
+	if (reason)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DISK_FULL),
+			 errmsg("the message store is full: %s is reached", reason),
+			 errdetail(
+				 "It holds %llu MB, the disk has %llu MB free, and this transaction sends %llu kB.",
+				 (unsigned long long) (mq_disk_bytes() / MQ_MEGABYTE),
+				 (unsigned long long) (mq_get(&mq_shared->free_bytes) /
+									   MQ_MEGABYTE),
+				 (unsigned long long) (more_bytes / 1024)),
+			 errhint(
+				 "See in mq_status whether a group keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().")));
+}
+
+/* It must still fit into a file when it is appended again, with a route. */
+static void
+check_size(const MqMessageHead *head, uint64 record_bytes)
+{
+	if (head->body_length > (uint32) mq_max_message_bytes)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "message body of %u bytes is larger than the limit of %d bytes",
+				 head->body_length, mq_max_message_bytes),
+			 errhint(
+				 "Raise mqstore.max_message_size, or send a reference to the data.")));
+	if (record_bytes > mq_geometry->log_file_size)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			 errmsg(
+				 "message of %llu bytes does not fit into a commitlog file of %u bytes",
+				 (unsigned long long) record_bytes,
+				 mq_geometry->log_file_size),
+			 errhint("Send a reference to the data instead.")));
+}
+
+/* Completes the message's head, where the caller finds the id. */
+void
+mq_send_message(MqTopic *topic, MqSend *send)
+{
+	MqMessage *message = &send->message;
+	MqMessageHead *head = &message->head;
+	uint64 size = sizeof(MqRecord) + sizeof(MqRoute) + mq_message_bytes(head);
+	uint64 buffered = mq_buffer_length();
+	TimestampTz now = GetCurrentTimestamp();
+	bool delayed = send->due_at > now;
+	MqRecord header = {.type = MQ_RECORD_MESSAGE, .topic = topic->id};
+	MqRoute route = {.time = send->due_at};
+
+	check_size(head, size);
+	if (buffered == 0 ||
+		buffered / CHECK_EVERY_BYTES != (buffered + size) / CHECK_EVERY_BYTES)
+		check_limits(buffered + size);
+	if (unlikely(mq_topic_max_bytes(topic) > 0) && !delayed)
+		mq_check_quota(topic, size - sizeof(MqRoute), buffered);
+
+	if (!send->has_id)
+		make_id(&head->id, now);
+	if (!send->has_sent_at)
+		head->sent_at = now;
+	head->queue = send->queue == MQ_ANY_QUEUE ? choose_queue(topic, message) :
+												send->queue;
+	head->tag_hash = message->tag ?
+						 mq_hash_of_tag(message->tag, head->tag_length) :
+						 0;
+	header.queue = delayed ? MQ_DELAYED_QUEUE : head->queue;
+
+	mq_xact_will_change(topic);
+	mq_buffer_add(&header, delayed ? &route : NULL, message);
+}

@@ -1,0 +1,672 @@
+/*
+ * archive.c
+ *	  Reading a topic's archive: the offsets before mq_queue_archived().
+ *
+ * Shared memory has only the number of each topic's list.  Lists and segments
+ * never change, so a process keeps the lists that it has read, and for each
+ * queue the block that it last unpacked, for as long as that number stands.
+ * Whether a message is a hole is read from the segment every time.
+ *
+ * Readers take no lock.  Files go only after another list has replaced theirs,
+ * so that is ruled out before anything is called damage.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "utils/memutils.h"
+
+#include "log/read/archive.h"
+#include "store/archive_file.h"
+
+#define CACHED_LISTS 64
+
+/* Enough to merge all the queues of a topic. */
+#define CACHED_BLOCKS MQ_MAX_QUEUES
+#define MAX_CACHED_BYTES ((size_t) 64 * 1024 * 1024)
+
+/* What may stay cached between transactions. */
+#define KEPT_BYTES ((size_t) 4 * 1024 * 1024)
+
+#define BLOCKS_PER_MEASURE 256
+
+typedef struct CachedList
+{
+	uint64 number;
+	MqList *list;
+} CachedList;
+
+/* Followed by its records, its slots, and where each record starts. */
+typedef struct CachedBlock
+{
+	size_t capacity;
+	uint64 list;	/* 0 while it holds nothing */
+	uint64 segment; /* its index in that list */
+	MqBlockEntry block;
+} CachedBlock;
+
+const char mq_invalid_state[] = "the message's state is invalid";
+const char mq_archived_loss[] =
+	"a message was already damaged when it was put here";
+
+static CachedList lists[CACHED_LISTS];
+static CachedBlock *blocks[CACHED_BLOCKS];
+static MemoryContext block_context;
+static size_t cached_bytes;
+
+static CachedList *
+cached_list(const MqTopic *topic)
+{
+	return &lists[topic->id % CACHED_LISTS];
+}
+
+static bool
+load_list(MqTopic *topic, uint64 number, MqDamage *damage)
+{
+	CachedList *cached = cached_list(topic);
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	char path[MQ_PATH_SIZE];
+	MqList *list = NULL;
+
+	mq_archive_path(path, topic->dir, MQ_LIST_FILE, number);
+	for (int copy = 0; !list && copy < MQ_LIST_COPIES; copy++)
+		list = mq_list_read(path, copy, damage);
+	MemoryContextSwitchTo(caller);
+	if (list &&
+		(list->topic != topic->id || list->queues != topic->head.queues))
+	{
+		mq_damage_set(damage, path, 0, "the list is another topic's");
+		pfree(list);
+		return false;
+	}
+	if (list && cached->list)
+		pfree(cached->list);
+	if (list)
+		*cached = (CachedList){number, list};
+	return list != NULL;
+}
+
+/* The topic's segments, good until the next call into this file; or NULL. */
+const MqList *
+mq_archive_list(MqTopic *topic, MqDamage *damage)
+{
+	static const MqList empty;
+	uint64 number;
+
+	do
+	{
+		number = mq_get(&topic->archive.list);
+		if (number == 0)
+			return &empty;
+		if (likely(cached_list(topic)->number == number) ||
+			load_list(topic, number, damage))
+			return cached_list(topic)->list;
+	} while (number != mq_get(&topic->archive.list));
+	return NULL;
+}
+
+static int64
+offset_of_slot(const MqPlace *place, uint32 slot)
+{
+	return place->block->first_offset + place->slots[slot].distance;
+}
+
+/* Narrow a place down to the sound blocks before a number, and from it on. */
+static void
+bound_by_blocks(MqPlace *place, int queue, int64 offset, uint32 number)
+{
+	const MqSegment *segment = &place->segment;
+	const MqBlockEntry *block = NULL;
+	MqDamage ignored;
+
+	if (number > 0)
+		block = mq_segment_block(segment, number - 1, &ignored);
+	if (block && block->queue == queue && block->last_offset < offset)
+		place->from = block->last_offset + 1;
+	for (block = NULL; !block && number < segment->head->blocks; number++)
+		block = mq_segment_block(segment, number, &ignored);
+	if (block && block->queue == queue && block->last_offset >= offset)
+		place->block = block;
+	if (place->block)
+		place->to = block->first_offset;
+}
+
+static MqFound
+locate_in_block(MqPlace *place, int64 offset, MqDamage *damage)
+{
+	const MqBlockEntry *block = place->block;
+
+	place->slots = mq_segment_slots(&place->segment, block, damage);
+	place->from = block->first_offset;
+	place->to = block->last_offset + 1;
+	if (!place->slots)
+		return MQ_FOUND_DAMAGE;
+	place->slot = mq_block_find(block, place->slots, offset);
+	if (offset_of_slot(place, place->slot) == offset)
+		return MQ_FOUND;
+	place->from = offset_of_slot(place, place->slot - 1) + 1;
+	place->to = offset_of_slot(place, place->slot);
+	return MQ_FOUND_HOLE;
+}
+
+static MqFound
+locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
+			   MqPlace *place, MqDamage *damage)
+{
+	uint64 index = mq_list_find(list, queue, offset);
+	uint32 number;
+
+	if (index > 0)
+		place->from = mq_list_segment(list, index - 1)->ends[queue];
+	if (index == list->segments)
+		return MQ_FOUND_HOLE;
+	place->to = mq_list_segment(list, index)->ends[queue];
+	if (!mq_segment_open(topic->dir, list, mq_list_segment(list, index),
+						 &place->segment, damage))
+		return MQ_FOUND_DAMAGE;
+
+	number = mq_segment_find(&place->segment, queue, offset, DT_NOBEGIN);
+	bound_by_blocks(place, queue, offset, number);
+	if (place->block && place->block->first_offset <= offset)
+		return locate_in_block(place, offset, damage);
+	place->block = NULL;
+	return number == place->segment.head->blocks ||
+				   mq_segment_block(&place->segment, number, damage) ?
+			   MQ_FOUND_HOLE :
+			   MQ_FOUND_DAMAGE;
+}
+
+/*
+ * Find an archived offset's slot, whatever its state, without unpacking
+ * anything.  An offset that no segment has is a hole.
+ */
+MqFound
+mq_archive_locate(MqTopic *topic, int queue, int64 offset, MqPlace *place,
+				  MqDamage *damage)
+{
+	MqFound found;
+	uint64 number;
+
+	Assert(queue >= 0);
+	do
+	{
+		const MqList *list;
+
+		/* The writer publishes the list first, so read that second. */
+		*place = (MqPlace){.to = mq_queue_archived(topic, queue)};
+		number = mq_get(&topic->archive.list);
+		list = mq_archive_list(topic, damage);
+		found = list ?
+					locate_in_list(topic, list, queue, offset, place, damage) :
+					MQ_FOUND_DAMAGE;
+	} while (found == MQ_FOUND_DAMAGE &&
+			 number != mq_get(&topic->archive.list));
+	place->to = Max(place->to, offset + 1);
+	return found;
+}
+
+static uint64
+state_at(const MqPlace *place)
+{
+	return mq_segment_states_at(place->segment.head) +
+		   place->block->first_state + place->slot;
+}
+
+uint8
+mq_place_state(const MqPlace *place)
+{
+	return ((const volatile uint8 *) place->segment.base)[state_at(place)];
+}
+
+static void
+forget_blocks(void)
+{
+	memset(blocks, 0, sizeof(blocks));
+	MemoryContextReset(block_context);
+	cached_bytes = 0;
+}
+
+/* Let go of the blocks, if they are many.  No message may be in use. */
+void
+mq_archive_release(void)
+{
+	if (cached_bytes > KEPT_BYTES)
+		forget_blocks();
+}
+
+static void
+release_at_end(XactEvent event, void *argument)
+{
+	(void) argument;
+	if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE)
+		mq_archive_release();
+}
+
+static CachedBlock **
+cached_block(const MqTopic *topic, int queue)
+{
+	return &blocks[(topic->id * 67 + queue) % CACHED_BLOCKS];
+}
+
+static char *
+records_of(CachedBlock *cached)
+{
+	return (char *) (cached + 1);
+}
+
+static MqSlot *
+slots_of(CachedBlock *cached)
+{
+	return (MqSlot *) (records_of(cached) + MQ_ALIGN(cached->block.raw_size));
+}
+
+static uint32 *
+starts_of(CachedBlock *cached)
+{
+	return (uint32 *) (slots_of(cached) + cached->block.count);
+}
+
+static void
+make_room(CachedBlock **cached, const MqBlockEntry *block)
+{
+	size_t size = sizeof(CachedBlock) + MQ_ALIGN(block->raw_size) +
+				  block->count * (sizeof(MqSlot) + sizeof(uint32));
+
+	if (*cached && (*cached)->capacity >= size)
+		return;
+	if (!block_context)
+	{
+		block_context = AllocSetContextCreate(TopMemoryContext,
+											  "mqstore archive",
+											  ALLOCSET_SMALL_SIZES);
+		RegisterXactCallback(release_at_end, NULL);
+	}
+	if (cached_bytes > MAX_CACHED_BYTES)
+		forget_blocks();
+	if (*cached)
+	{
+		cached_bytes -= (*cached)->capacity;
+		pfree(*cached);
+		*cached = NULL;
+	}
+	size = TYPEALIGN(4096, size);
+	*cached = MemoryContextAlloc(block_context, size);
+	(*cached)->capacity = size;
+	cached_bytes += size;
+}
+
+/* For a place that has just been located. */
+static bool
+unpack(MqTopic *topic, const MqPlace *place, MqDamage *damage)
+{
+	const MqBlockEntry *block = place->block;
+	CachedBlock **cached = cached_block(topic, block->queue);
+
+	make_room(cached, block);
+	(*cached)->list = 0;
+	(*cached)->block = *block;
+	if (!mq_segment_unpack(&place->segment, block, records_of(*cached),
+						   starts_of(*cached), damage))
+		return false;
+	memcpy(slots_of(*cached), place->slots, block->count * sizeof(MqSlot));
+	(*cached)->segment = mq_list_find(cached_list(topic)->list, block->queue,
+									  block->first_offset);
+	(*cached)->list = cached_list(topic)->number;
+	return true;
+}
+
+/* A short cut to an offset's place, if it is in the queue's unpacked block. */
+static bool
+locate_cached(MqTopic *topic, int queue, int64 offset, MqPlace *place)
+{
+	CachedBlock *cached = *cached_block(topic, queue);
+	const CachedList *list = cached_list(topic);
+	MqDamage ignored;
+
+	if (!cached || cached->list == 0 || cached->list != list->number ||
+		cached->list != mq_get(&topic->archive.list) ||
+		cached->block.queue != queue || offset < cached->block.first_offset ||
+		offset > cached->block.last_offset)
+		return false;
+	place->block = &cached->block;
+	place->slots = slots_of(cached);
+	place->slot = mq_block_find(place->block, place->slots, offset);
+	return mq_segment_open(topic->dir, list->list,
+						   mq_list_segment(list->list, cached->segment),
+						   &place->segment, &ignored);
+}
+
+static MqFound
+read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
+		   MqPlace *place, const MqRecord **record, MqDamage *damage)
+{
+	bool is_cached = locate_cached(topic, queue, offset, place);
+	MqFound found = MQ_FOUND;
+	CachedBlock *cached;
+	uint8 state;
+
+	*record = NULL;
+	if (!is_cached)
+		found = mq_archive_locate(topic, queue, offset, place, damage);
+	else if (offset_of_slot(place, place->slot) != offset)
+		found = MQ_FOUND_HOLE;
+	if (found != MQ_FOUND)
+		return found;
+
+	state = even_removed ? MQ_STATE_LIVE : mq_place_state(place);
+	if (state == MQ_STATE_HOLE)
+		return MQ_FOUND_HOLE;
+	if (state != MQ_STATE_LIVE)
+	{
+		mq_damage_set(damage, place->segment.path, state_at(place),
+					  mq_invalid_state);
+		return MQ_FOUND_DAMAGE;
+	}
+	if (!is_cached && !unpack(topic, place, damage))
+		return MQ_FOUND_DAMAGE;
+	cached = *cached_block(topic, queue);
+	*record = (const MqRecord *) (records_of(cached) +
+								  starts_of(cached)[place->slot]);
+	return MQ_FOUND;
+}
+
+/* The record is good until another of its queue, or topic, is read. */
+MqFound
+mq_archive_read(MqTopic *topic, int queue, int64 offset, bool even_removed,
+				const MqRecord **record, MqDamage *damage)
+{
+	MqPlace place;
+	MqFound found = read_place(topic, queue, offset, even_removed, &place,
+							   record, damage);
+
+	if (found != MQ_FOUND || likely(!((*record)->flags & MQ_ERASED)))
+		return found;
+	*record = NULL;
+	mq_damage_set(damage, place.segment.path, place.block->at,
+				  mq_archived_loss);
+	return MQ_FOUND_DAMAGE;
+}
+
+/* What the consumequeue had.  A hole's position is not known, and is 0. */
+MqFound
+mq_archive_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
+				 MqDamage *damage)
+{
+	const MqRecord *record;
+	MqPlace place;
+	MqFound found = read_place(topic, queue, offset, false, &place, &record,
+							   damage);
+
+	*entry = (MqEntry){0};
+	if (found == MQ_FOUND)
+	{
+		*entry = mq_entry_of(record);
+		entry->size = place.slots[place.slot].size;
+	}
+	return found;
+}
+
+/* True also if damage keeps it from being known. */
+bool
+mq_archive_has(MqTopic *topic, int queue, int64 offset)
+{
+	MqPlace place;
+	MqDamage ignored;
+	MqFound found = mq_archive_locate(topic, queue, offset, &place, &ignored);
+
+	return found == MQ_FOUND ? mq_place_state(&place) != MQ_STATE_HOLE :
+							   found == MQ_FOUND_DAMAGE;
+}
+
+/*
+ * From an offset that gave no message, the next in a direction (1 or -1) that
+ * may.  What one fault costs is passed in one step.
+ */
+int64
+mq_archive_skip(MqTopic *topic, int queue, int64 offset, int direction)
+{
+	MqPlace place;
+	MqDamage ignored;
+
+	if (!locate_cached(topic, queue, offset, &place) &&
+		(mq_archive_locate(topic, queue, offset, &place, &ignored) !=
+			 MQ_FOUND ||
+		 (mq_place_state(&place) == MQ_STATE_LIVE &&
+		  !unpack(topic, &place, &ignored))))
+		return direction > 0 ? place.to : Min(place.from, offset) - 1;
+
+	/* The slot is at the offset, or the first beyond it. */
+	if (direction < 0 || offset_of_slot(&place, place.slot) == offset)
+		place.slot += direction;
+	for (; place.slot < place.block->count; place.slot += direction)
+		if (mq_place_state(&place) != MQ_STATE_HOLE)
+			return offset_of_slot(&place, place.slot);
+	return direction > 0 ? place.block->last_offset + 1 :
+						   place.block->first_offset - 1;
+}
+
+/* Of the first slot from an offset on; DT_NOEND if there is none, or damage. */
+TimestampTz
+mq_archive_time(MqTopic *topic, int queue, int64 offset)
+{
+	const MqRecord *record;
+	MqPlace place;
+	MqDamage ignored;
+	MqFound found;
+
+	while ((found = mq_archive_locate(topic, queue, offset, &place,
+									  &ignored)) == MQ_FOUND_HOLE &&
+		   place.to < mq_queue_archived(topic, queue))
+		offset = place.to;
+	if (found != MQ_FOUND)
+		return DT_NOEND;
+	if (offset == place.block->last_offset)
+		return place.block->last_at;
+	if (offset == place.block->first_offset ||
+		place.block->first_at == place.block->last_at)
+		return place.block->first_at;
+	return read_place(topic, queue, offset, true, &place, &record, &ignored) ==
+				   MQ_FOUND ?
+			   record->stored_at :
+			   DT_NOEND;
+}
+
+static int64
+offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
+{
+	int queue = block->queue;
+	int64 offset = block->first_offset;
+	const MqRecord *record;
+	CachedBlock *cached;
+	MqPlace place;
+	MqDamage ignored;
+
+	if (block->first_at >= time ||
+		read_place(topic, queue, offset, true, &place, &record, &ignored) !=
+			MQ_FOUND)
+		return offset;
+	cached = *cached_block(topic, queue);
+	for (int i = 0; i < cached->block.count; i++)
+	{
+		record = (const MqRecord *) (records_of(cached) +
+									 starts_of(cached)[i]);
+		if (record->stored_at >= time)
+			break;
+	}
+	return record->offset;
+}
+
+/* Every block of a queue before a number is known to be older. */
+static int64
+offset_after_blocks(const MqSegment *segment, int queue, uint32 number,
+					int64 start)
+{
+	MqDamage ignored;
+	const MqBlockEntry *block =
+		number > 0 ? mq_segment_block(segment, number - 1, &ignored) : NULL;
+
+	return block && block->queue == queue ? block->last_offset + 1 : start;
+}
+
+/*
+ * The first archived offset stored at or after a time, or a damaged one that
+ * may be.  If all are older, an offset beyond them.
+ */
+int64
+mq_archive_offset_at(MqTopic *topic, int queue, TimestampTz time)
+{
+	int64 archived = mq_queue_archived(topic, queue);
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+	int64 start = 0;
+
+	for (uint64 i = 0; list && i < list->segments; i++)
+	{
+		const MqSegmentHead *head = mq_list_segment(list, i);
+		const MqBlockEntry *block;
+		MqSegment segment;
+		uint32 number;
+
+		if (head->last_at < time || head->ends[queue] == start)
+		{
+			start = head->ends[queue];
+			continue;
+		}
+		if (!mq_segment_open(topic->dir, list, head, &segment, &ignored))
+			return start;
+		number = mq_segment_find(&segment, queue, 0, time);
+		if (number < head->blocks)
+		{
+			block = mq_segment_block(&segment, number, &ignored);
+			if (!block)
+				return offset_after_blocks(&segment, queue, number, start);
+			if (block->queue == queue)
+				return offset_in_block(topic, block, time);
+		}
+		start = head->ends[queue];
+	}
+	return list ? Max(start, archived) : 0;
+}
+
+/* Add the blocks that follow a place's, while they are whole.  Few pages. */
+static void
+measure_whole_blocks(MqPlace *place, int64 end, MqAmount *amount)
+{
+	const MqSegment *segment = &place->segment;
+	const char *states = segment->base + mq_segment_states_at(segment->head);
+	int queue = place->block->queue;
+	uint32 first = mq_segment_find(segment, queue, place->to, DT_NOBEGIN);
+	uint32 stop = Min(first + BLOCKS_PER_MEASURE, segment->head->blocks);
+	MqDamage ignored;
+
+	for (uint32 number = first; number < stop; number++)
+	{
+		const MqBlockEntry *block = mq_segment_block(segment, number,
+													 &ignored);
+
+		if (!block || block->queue != queue || block->last_offset >= end ||
+			memchr(states + block->first_state, MQ_STATE_HOLE, block->count))
+			break;
+		amount->end = place->to = block->last_offset + 1;
+		amount->messages += block->count;
+		amount->bytes += block->bytes;
+	}
+}
+
+/* As mq_queue_measure(). */
+int64
+mq_archive_measure(MqTopic *topic, int queue, int64 offset, int64 end,
+				   MqAmount *amount)
+{
+	MqPlace place;
+	MqDamage ignored;
+
+	if (mq_archive_locate(topic, queue, offset, &place, &ignored) != MQ_FOUND)
+		return Min(place.to, end);
+	for (; place.slot < place.block->count &&
+		   offset_of_slot(&place, place.slot) < end;
+		 place.slot++)
+	{
+		amount->end = offset_of_slot(&place, place.slot) + 1;
+		if (mq_place_state(&place) == MQ_STATE_HOLE)
+			continue;
+		amount->messages++;
+		amount->bytes += place.slots[place.slot].size;
+	}
+	if (place.to < end)
+		measure_whole_blocks(&place, end, amount);
+	return Min(place.to, end);
+}
+
+static void
+set_state(const MqSegment *segment, uint64 at)
+{
+	*(volatile uint8 *) mq_segment_writable(segment, at) = MQ_STATE_HOLE;
+}
+
+static void
+punch_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
+			  int64 end)
+{
+	while (offset < end)
+	{
+		MqPlace place = {.to = end};
+		MqDamage ignored;
+		MqFound found = locate_in_list(topic, list, queue, offset, &place,
+									   &ignored);
+
+		offset = Max(place.to, offset + 1);
+		if (found != MQ_FOUND)
+			continue;
+		set_state(&place.segment, mq_segment_summary_at(place.segment.head));
+		for (; place.slot < place.block->count &&
+			   offset_of_slot(&place, place.slot) < end;
+			 place.slot++)
+			set_state(&place.segment, state_at(&place));
+	}
+}
+
+/* Every segment that the topic's list can have named, as a list of its own. */
+static List *
+segments_on_disk(MqTopic *topic)
+{
+	static MemoryContext context;
+	static List *trailers;
+	static uint64 read_for;
+	uint64 number = mq_get(&topic->archive.list);
+	MemoryContext caller;
+
+	if (number == read_for)
+		return trailers;
+	if (!context)
+		context = AllocSetContextCreate(TopMemoryContext, "mqstore trailers",
+										ALLOCSET_SMALL_SIZES);
+	read_for = 0;
+	MemoryContextReset(context);
+	caller = MemoryContextSwitchTo(context);
+	trailers = mq_trailers_read(topic->dir, topic->head.queues, number);
+	MemoryContextSwitchTo(caller);
+	read_for = number;
+	return trailers;
+}
+
+/*
+ * Make holes of a range of offsets.  For the writer.
+ *
+ * A backup can lack a file that was deleted while it ran.  Such a segment is
+ * passed over, since the WAL that follows has its successor, holes and all.  A
+ * list's successor names the same segments, so those are found without it.
+ */
+void
+mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
+{
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+	ListCell *cell;
+
+	Assert(queue >= 0 && end <= mq_queue_archived(topic, queue));
+	if (list)
+		punch_in_list(topic, list, queue, offset, end);
+	else
+		foreach(cell, segments_on_disk(topic))
+			punch_in_list(topic, lfirst(cell), queue, offset, end);
+}

@@ -1,0 +1,247 @@
+/*
+ * reader.c
+ *	  Reading messages by their address, wherever they are kept.
+ *
+ * With search.c, this is all that the layers above know of stored messages:
+ * they get an MqMessage, and never a record.  Whoever uses more of it than its
+ * head and address does so inside a bracket: see store/files/readers.h.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "log/read/archive.h"
+#include "log/read/reader.h"
+#include "settings.h"
+#include "store/commitlog.h"
+#include "store/files/readers.h"
+
+/* Returns only if the caller is to step over it. */
+void
+mq_meet_damage(const MqDamage *damage)
+{
+	mq_damage_report(mq_skip_damaged ? WARNING : ERROR, damage);
+}
+
+/* The message at an offset of any queue but the pending one. */
+MqFound
+mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
+			   MqDamage *damage)
+{
+	const MqRecord *record;
+	MqFound found;
+
+	Assert(queue != MQ_PENDING_QUEUE);
+	mq_begin_reading();
+	found = mq_queue_read(topic, queue, offset, &record, damage);
+	if (found == MQ_FOUND)
+		mq_record_message(record, message);
+	mq_end_reading();
+	return found;
+}
+
+/* Whatever its state: it is there until its copy has been made. */
+static MqFound
+read_archived_pending(MqTopic *topic, const MqAddress *address,
+					  const MqRecord **record, MqDamage *damage)
+{
+	MqFound found = MQ_FOUND_HOLE;
+
+	if (address->queue >= 0 &&
+		address->offset < mq_queue_archived(topic, address->queue))
+		found = mq_archive_read(topic, address->queue, address->offset, true,
+								record, damage);
+	if (found == MQ_FOUND_DAMAGE ||
+		(found == MQ_FOUND && (*record)->position == address->position))
+		return found;
+	mq_commitlog_damage(address->position, "the file has expired", damage);
+	return MQ_FOUND_EXPIRED;
+}
+
+/*
+ * A pending message, which may have outlived its queue entry.  If it has
+ * expired at this address, the worker has copied it to another.
+ */
+MqFound
+mq_read_pending_record(MqTopic *topic, const MqAddress *address,
+					   const MqRecord **record, MqDamage *damage)
+{
+	if (address->position < mq_get(&mq_shared->log_start))
+		return read_archived_pending(topic, address, record, damage);
+	*record = mq_commitlog_read(address->position, damage);
+	if (!*record)
+		return address->position < mq_get(&mq_shared->log_start) ?
+				   read_archived_pending(topic, address, record, damage) :
+				   MQ_FOUND_DAMAGE;
+	if ((*record)->flags & MQ_ERASED)
+		return read_archived_pending(topic, address, record, damage);
+	if ((*record)->type == MQ_RECORD_MESSAGE ||
+		(*record)->type == MQ_RECORD_COPY)
+		return MQ_FOUND;
+	mq_commitlog_damage(address->position, "the record is no message", damage);
+	return MQ_FOUND_DAMAGE;
+}
+
+MqFound
+mq_read_pending(MqTopic *topic, const MqAddress *address, MqMessage *message,
+				MqDamage *damage)
+{
+	const MqRecord *record;
+	MqFound found;
+
+	mq_begin_reading();
+	found = mq_read_pending_record(topic, address, &record, damage);
+	if (found == MQ_FOUND)
+		mq_record_message(record, message);
+	mq_end_reading();
+	return found;
+}
+
+/*
+ * Call after copying any part of a message that was read, and before using the
+ * copy: one that has gone since may have been overwritten where it stands.
+ */
+void
+mq_confirm_message(const MqMessage *message)
+{
+	pg_read_barrier();
+	if (unlikely(
+			message->record_flags &&
+			(*(const volatile uint8 *) message->record_flags & MQ_ERASED)))
+		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+						errmsg("a message was erased while it was being read"),
+						errhint("It has expired or was removed. Try again.")));
+}
+
+/*
+ * Say that a queue is being read in order, from an offset up to an end.  Its
+ * records lie apart in the commitlog, so each would be a cache miss.
+ */
+void
+mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end)
+{
+	MqEntry next;
+	MqDamage ignored;
+	MqFound found;
+
+	if (offset < mq_queue_archived(topic, queue) || offset + 1 >= end)
+		return;
+	found = mq_queue_entry(topic, queue, offset + 1, &next, &ignored);
+	if (found != MQ_FOUND && found != MQ_FOUND_HOLE)
+		return;
+	mq_commitlog_read_ahead(next.position, mq_get(&mq_shared->applied));
+	mq_commitlog_prefetch(next.position, next.size);
+}
+
+/*
+ * An entry that was written before the server started has been on the disk,
+ * so its record must confirm it.
+ */
+bool
+mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,
+					const MqEntry *entry)
+{
+	MqFileQueue files;
+
+	if (entry->position >= mq_get(&mq_shared->trusted) ||
+		offset < mq_queue_archived(topic, queue))
+		return true;
+	files = mq_queue_files(topic, queue);
+	return mq_entry_is_confirmed(&files, offset, entry);
+}
+
+static TimestampTz
+time_at_offset(MqTopic *topic, int queue, int64 offset)
+{
+	MqEntry entry;
+	MqDamage ignored;
+	const MqRecord *record = NULL;
+
+	if (offset < mq_queue_archived(topic, queue))
+	{
+		TimestampTz time = mq_archive_time(topic, queue, offset);
+
+		offset = mq_queue_archived(topic, queue);
+		if (time != DT_NOEND || offset == mq_queue_next(topic, queue))
+			return time;
+	}
+	switch (mq_queue_entry(topic, queue, offset, &entry, &ignored))
+	{
+		case MQ_FOUND:
+			(void) mq_queue_record(topic, queue, offset, &entry, &record,
+								   &ignored);
+			break;
+		case MQ_FOUND_HOLE:
+			record = mq_commitlog_read(entry.position, &ignored);
+			break;
+		default:
+			break;
+	}
+	return record ? record->stored_at : DT_NOEND;
+}
+
+/*
+ * When the entry at an offset was stored, hole or not; DT_NOEND if unknown.
+ * For one that the archive has dropped, it is the time of the next.
+ */
+TimestampTz
+mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
+{
+	TimestampTz result;
+
+	mq_begin_reading();
+	result = time_at_offset(topic, queue, offset);
+	mq_end_reading();
+	return result;
+}
+
+/* Among a range of consumequeue entries. */
+static int64
+search_by_time(MqTopic *topic, int queue, int64 low, int64 high,
+			   TimestampTz time)
+{
+	while (low < high)
+	{
+		int64 middle = low + (high - low) / 2;
+		int64 probe = middle;
+		TimestampTz found;
+
+		while ((found = mq_time_at_offset(topic, queue, probe)) == DT_NOEND &&
+			   ++probe < high)
+			CHECK_FOR_INTERRUPTS();
+		if (found < time)
+			low = probe + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+static int64
+offset_at_time(MqTopic *topic, int queue, TimestampTz time)
+{
+	int64 min = mq_queue_min(topic, queue);
+	int64 logged = mq_queue_logged(topic, queue);
+
+	if (min < logged)
+	{
+		int64 offset = mq_archive_offset_at(topic, queue, time);
+
+		if (offset < logged)
+			return Max(offset, min);
+	}
+	return search_by_time(topic, queue, logged, mq_queue_next(topic, queue),
+						  time);
+}
+
+/* The first offset stored at or after a time, or a damaged one that may be. */
+int64
+mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
+{
+	int64 result;
+
+	mq_begin_reading();
+	result = offset_at_time(topic, queue, time);
+	mq_end_reading();
+	return result;
+}

@@ -1,0 +1,528 @@
+/*
+ * search.c
+ *	  Finding a topic's messages by id or key, newest first.
+ *
+ * First comes the end of the commitlog that the index has not reached, then
+ * each index file, then the archive.  All that must be kept is the last
+ * position tried: when the set of files changes, the search simply starts
+ * again below it.
+ *
+ * Delayed and prepared messages have hashes, and a search, of their own.  One
+ * may be appended again meanwhile, above where the search began, so it then
+ * makes another pass over what is new.  Those that format 1 left have no index
+ * entries: their queues are read, until the worker has appended them again.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "fault.h"
+#include "log/read/archive_search.h"
+#include "log/read/reader.h"
+#include "log/read/search.h"
+#include "log/request.h"
+#include "store/commitlog.h"
+#include "store/files/readers.h"
+#include "store/hash.h"
+#include "store/index.h"
+
+/* The rest of a search among waiting messages. */
+typedef struct Waiting
+{
+	uint64 from; /* the positions of this pass */
+	uint64 to;
+	uint64 log_start; /* when it began */
+	int64 delayed_end;
+	bool may_have_moved;
+
+	int old_queue; /* being read for what has no index entry; 0 at the end */
+	int64 old_offset;
+} Waiting;
+
+struct MqSearch
+{
+	MqTopic *topic;
+	MqSearchKind kind;
+	const char *key;
+	size_t length;
+	bool by_id;
+	pg_uuid_t id;
+	uint32 hash;
+	TimestampTz since;
+	TimestampTz until;
+	uint64 before;		/* everything from here on has been tried */
+	MqRecordCopy *copy; /* NULL until it is needed */
+	Waiting *waiting;	/* NULL for a search of the numbered queues */
+
+	bool started;
+	uint64 version; /* of the set of files that the rest refers to */
+	uint64 generation;
+	uint64 indexed;
+	uint64 *tail; /* candidates beyond the index, oldest first */
+	size_t tail_count;
+	size_t tail_capacity;
+	int file;	   /* in the chain; -1 when there are no more */
+	bool in_file;  /* else its slot has yet to be read */
+	uint32 number; /* the next entry */
+
+	MqArchiveSearch archive; /* has a topic once the commitlog is done with */
+};
+
+/* Shared by this process's searches. */
+static MqIndexChain chain;
+static uint64 chain_version;
+static bool chain_is_whole;
+
+/* Returns how far the files reach. */
+static uint64
+refresh_chain(void)
+{
+	uint64 indexed = mq_get(&mq_shared->indexed);
+	MqIndexChain fresh;
+	MqIndexFile *files;
+
+	if (chain_is_whole && mq_get(&mq_shared->index_version) == chain_version)
+		return indexed;
+
+	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
+	chain_is_whole = false;
+	mq_notice_file_changes();
+	mq_index_chain(mq_get(&mq_shared->log_start), &fresh);
+	while (fresh.count > 0 &&
+		   fresh.files[fresh.count - 1].name > mq_shared->last_index_name)
+		fresh.count--;
+	files = MemoryContextAlloc(TopMemoryContext,
+							   fresh.count * sizeof(MqIndexFile));
+	memcpy(files, fresh.files, fresh.count * sizeof(MqIndexFile));
+	if (chain.files)
+		pfree(chain.files);
+	chain = fresh;
+	chain.files = files;
+	chain_version = mq_get(&mq_shared->index_version);
+	chain_is_whole = (chain.count > 0 ? files[chain.count - 1].name : 0) ==
+					 mq_shared->last_index_name;
+	indexed = mq_get(&mq_shared->indexed);
+	LWLockRelease(&mq_shared->index_lock);
+	if (chain_is_whole)
+		return indexed;
+
+	/* The commitlog can stand in for the rest, though slowly. */
+	mq_meet_damage(&chain.end);
+	return chain.count > 0 ? files[chain.count - 1].header.end_position : 0;
+}
+
+MqSearch *
+mq_search_begin(MqTopic *topic, MqSearchKind kind, const char *key,
+				size_t length, TimestampTz since, TimestampTz until)
+{
+	MqSearch *search = palloc(sizeof(MqSearch));
+
+	mq_wait_for_topic(topic);
+	*search = (MqSearch){.topic = topic,
+						 .kind = kind,
+						 .key = key,
+						 .length = length,
+						 .since = since,
+						 .until = until,
+						 .before = mq_get(&mq_shared->applied)};
+	search->hash = mq_index_hash(topic->id, key, length);
+	search->by_id = kind == MQ_BY_ID ||
+					(kind == MQ_BY_ANY_KEY &&
+					 mq_key_is_uuid(key, length, &search->id));
+	if (kind == MQ_BY_ID)
+		memcpy(&search->id, key, UUID_LEN);
+	return search;
+}
+
+static bool
+is_key(const MqSearch *search, const char *key, size_t length)
+{
+	return key && length == search->length &&
+		   memcmp(key, search->key, length) == 0;
+}
+
+/* Whether a message, from wherever, has the id or key. */
+bool
+mq_search_matches(const MqSearch *search, const MqMessage *message)
+{
+	if (search->by_id && memcmp(&message->head.id, &search->id, UUID_LEN) == 0)
+		return true;
+	if (search->kind != MQ_BY_ID &&
+		is_key(search, message->key, message->head.key_length))
+		return true;
+	if (search->kind == MQ_BY_ANY_KEY)
+		mq_foreach_extra_key(key, message)
+			if (is_key(search, key, strlen(key)))
+				return true;
+	return false;
+}
+
+static bool
+is_wanted(const MqSearch *search, const MqRecord *record)
+{
+	MqMessage message;
+
+	if (record->topic != search->topic->id || (record->flags & MQ_ERASED) ||
+		record->type != MQ_RECORD_MESSAGE ||
+		(record->queue < 0) != (search->waiting != NULL) ||
+		record->queue >= search->topic->head.queues)
+		return false;
+	mq_record_message(record, &message);
+	return mq_search_matches(search, &message);
+}
+
+static void
+add_to_tail(MqSearch *search, uint64 position)
+{
+	if (search->tail_count == search->tail_capacity)
+	{
+		size_t bytes = Max(search->tail_capacity * 2, 16) * sizeof(uint64);
+
+		search->tail = search->tail ?
+						   repalloc_huge(search->tail, bytes) :
+						   MemoryContextAlloc(GetMemoryChunkContext(search),
+											  bytes);
+		search->tail_capacity = bytes / sizeof(uint64);
+	}
+	search->tail[search->tail_count++] = position;
+}
+
+static void
+start(MqSearch *search)
+{
+	MqLogScan scan;
+
+	search->generation = mq_get(&mq_shared->file_generation);
+	mq_notice_file_changes();
+	search->indexed = refresh_chain();
+	search->version = chain_version;
+	search->file = chain.count - 1;
+	search->in_file = false;
+	search->tail_count = 0;
+	search->started = true;
+
+	mq_log_scan_begin(&scan,
+					  Max(search->indexed, mq_get(&mq_shared->log_start)),
+					  search->before);
+	scan.trusted = mq_get(&mq_shared->trusted);
+	for (uint64 at = scan.position; mq_log_scan_next(&scan);
+		 at = scan.position)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!scan.record || is_wanted(search, scan.record))
+			add_to_tail(search, at);
+	}
+}
+
+/* Whether a file can hold anything for us.  The last one's ends are stale. */
+static bool
+is_relevant(const MqSearch *search)
+{
+	const MqIndexHeader *header = &chain.files[search->file].header;
+
+	return header->begin_position < search->before &&
+		   header->begin_time < search->until &&
+		   (search->file == chain.count - 1 ||
+			(header->end_time >= search->since &&
+			 header->end_position > mq_get(&mq_shared->log_start)));
+}
+
+/* One step along the files; true if it found a candidate. */
+static bool
+step(MqSearch *search, uint64 *position)
+{
+	const MqIndexFile *file = &chain.files[search->file];
+	MqIndexEntry entry;
+	MqDamage damage;
+	bool sound = true;
+
+	if (!search->in_file)
+	{
+		search->number = 0;
+		if (is_relevant(search))
+			sound = mq_index_first(file, search->hash, &search->number,
+								   &damage);
+		search->in_file = true;
+	}
+	if (sound && search->number != 0)
+		sound = mq_index_entry(file, search->number, &entry, &damage);
+
+	/* A rebuild may have put another file under the same name. */
+	if (search->generation != mq_get(&mq_shared->file_generation))
+	{
+		search->started = false;
+		return false;
+	}
+	if (!sound && is_relevant(search))
+		mq_meet_damage(&damage);
+
+	if (!sound || search->number == 0 || entry.latest < search->since ||
+		entry.position < mq_get(&mq_shared->log_start))
+	{
+		search->file--;
+		search->in_file = false;
+		return false;
+	}
+	search->number = entry.previous;
+	*position = entry.position;
+	return entry.hash == search->hash && entry.earliest < search->until &&
+		   entry.position < Min(search->before, search->indexed);
+}
+
+/* Starts again only if it has to, since files may roll quickly. */
+static bool
+next_candidate(MqSearch *search, uint64 *position)
+{
+	for (;;)
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (!search->started || search->version != chain_version ||
+			(search->file >= 0 &&
+			 search->generation != mq_get(&mq_shared->file_generation)))
+			start(search);
+		if (search->tail_count > 0)
+		{
+			*position = search->tail[--search->tail_count];
+			return true;
+		}
+		if (search->file < 0)
+			return false;
+		if (step(search, position))
+			return true;
+	}
+}
+
+static bool
+is_in_time_and_wanted(const MqSearch *search, const MqRecord *record)
+{
+	return is_wanted(search, record) && record->stored_at >= search->since &&
+		   record->stored_at < search->until;
+}
+
+static bool
+examine(MqSearch *search, uint64 position, MqMessage *message)
+{
+	MqDamage damage;
+	const MqRecord *record;
+	MqEntry entry;
+	MqFound found;
+
+	if (!search->copy)
+		search->copy = MemoryContextAlloc(GetMemoryChunkContext(search),
+										  sizeof(MqRecordCopy));
+	record = mq_commitlog_fetch(position, search->copy, &damage);
+
+	/* If its file has just gone, the archive may have it. */
+	if (!record && position < mq_get(&mq_shared->log_start))
+		return false;
+	search->before = position;
+	if (!record)
+		mq_meet_damage(&damage);
+	if (!record || !is_in_time_and_wanted(search, record))
+		return false;
+	mq_record_message(record, message);
+
+	/* Only the queue knows whether it aborted long ago. */
+	found = mq_queue_entry(search->topic, record->queue, record->offset,
+						   &entry, &damage);
+	if (found == MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+
+	/* Whoever reschedules a message sends it again under its id. */
+	if (search->waiting && (found != MQ_FOUND || search->kind == MQ_BY_ID))
+		search->waiting->may_have_moved = true;
+	return found == MQ_FOUND;
+}
+
+static bool
+next_archived(MqSearch *search, MqMessage *message)
+{
+	const MqRecord *record;
+	MqDamage damage;
+	MqFound found;
+
+	while ((found = mq_archive_search(&search->archive, &record, &damage)) !=
+		   MQ_FOUND_EXPIRED)
+	{
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		else if (is_in_time_and_wanted(search, record))
+		{
+			mq_record_message(record, message);
+			return true;
+		}
+	}
+	return false;
+}
+
+static void
+begin_pass(MqSearch *search, uint64 from)
+{
+	Waiting *waiting = search->waiting;
+
+	waiting->log_start = mq_get(&mq_shared->log_start);
+	waiting->delayed_end = mq_queue_next(search->topic, MQ_DELAYED_QUEUE);
+	waiting->may_have_moved = false;
+	mq_wait_for_topic(search->topic);
+	waiting->from = from;
+	waiting->to = search->before = mq_get(&mq_shared->applied);
+	search->started = false;
+}
+
+static bool
+is_empty(MqTopic *topic, int queue)
+{
+	int64 min = mq_queue_min(topic, queue);
+
+	return min == mq_queue_end(topic, queue);
+}
+
+/*
+ * A search among the delayed and prepared messages; NULL if there are none.
+ * One that leaves them meanwhile is found by a search of the queues that begins
+ * after this one has ended.  One that stays is found once, or twice if it is
+ * appended again.
+ */
+MqSearch *
+mq_search_waiting(MqTopic *topic, MqSearchKind kind, const char *key,
+				  size_t length)
+{
+	uint64 converted_at = mq_shared->converted_at;
+	MqSearch *search;
+
+	/* In the order in which a message passes through them. */
+	if (is_empty(topic, MQ_PREPARED_QUEUE) &&
+		is_empty(topic, MQ_DELAYED_QUEUE))
+		return NULL;
+	search = mq_search_begin(topic, kind, key, length, DT_NOBEGIN, DT_NOEND);
+	search->hash = mq_waiting_hash(search->hash);
+	search->waiting = palloc0(sizeof(Waiting));
+	if (converted_at > mq_get(&mq_shared->log_start))
+		search->waiting->old_queue = MQ_PREPARED_QUEUE;
+	begin_pass(search, converted_at);
+	MQ_FAULT("search_waiting");
+	return search;
+}
+
+/* One step along the old part of a queue; false at its end. */
+static bool
+read_old(MqSearch *search, const MqRecord **record)
+{
+	Waiting *waiting = search->waiting;
+	int queue = waiting->old_queue;
+	int64 offset = Max(waiting->old_offset,
+					   mq_queue_min(search->topic, queue));
+	MqEntry entry;
+	MqDamage damage;
+	MqFound found;
+
+	if (offset >= mq_queue_next(search->topic, queue))
+		return false;
+	found = mq_queue_entry(search->topic, queue, offset, &entry, &damage);
+	if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+		entry.position >= waiting->from)
+		return false;
+	waiting->old_offset = offset + 1;
+	if (mq_queue_read(search->topic, queue, offset, record, &damage) ==
+		MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+	return true;
+}
+
+static bool
+next_old(MqSearch *search, MqMessage *message)
+{
+	Waiting *waiting = search->waiting;
+
+	while (waiting->old_queue != 0)
+	{
+		const MqRecord *record = NULL;
+
+		CHECK_FOR_INTERRUPTS();
+		waiting->may_have_moved = true;
+		if (!read_old(search, &record))
+		{
+			waiting->old_queue = waiting->old_queue == MQ_PREPARED_QUEUE ?
+									 MQ_DELAYED_QUEUE :
+									 0;
+			waiting->old_offset = 0;
+		}
+		if (record && record->queue == MQ_DELAYED_QUEUE)
+			mq_shared->wants_delays_indexed = true;
+		if (record && is_wanted(search, record))
+		{
+			mq_record_message(record, message);
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool
+needs_another_pass(const MqSearch *search)
+{
+	const Waiting *waiting = search->waiting;
+
+	return (waiting->may_have_moved ||
+			waiting->log_start != mq_get(&mq_shared->log_start)) &&
+		   waiting->delayed_end <
+			   mq_queue_end(search->topic, MQ_DELAYED_QUEUE);
+}
+
+static bool
+next_waiting(MqSearch *search, MqMessage *message)
+{
+	Waiting *waiting = search->waiting;
+
+	for (;;)
+	{
+		uint64 position;
+
+		while (next_candidate(search, &position) && position >= waiting->from)
+			if (examine(search, position, message))
+				return true;
+		if (next_old(search, message))
+			return true;
+		if (!needs_another_pass(search))
+			return false;
+		begin_pass(search, Max(waiting->from, waiting->to));
+	}
+}
+
+static bool
+next_message(MqSearch *search, MqMessage *message)
+{
+	uint64 position;
+
+	if (!search)
+		return false;
+	if (search->waiting)
+		return next_waiting(search, message);
+	while (!search->archive.topic && next_candidate(search, &position) &&
+		   position >= mq_get(&mq_shared->log_start))
+		if (examine(search, position, message))
+			return true;
+	if (!search->archive.topic)
+		search->archive = (MqArchiveSearch){.topic = search->topic,
+											.hash = search->hash,
+											.since = search->since,
+											.until = search->until,
+											.before = search->before};
+	return next_archived(search, message);
+}
+
+/*
+ * Read the next older message that has the key and is in its queue.  Its
+ * sender may still be running, or have aborted since the last verdict.
+ */
+bool
+mq_search_next(MqSearch *search, MqMessage *message)
+{
+	bool result;
+
+	mq_begin_reading();
+	result = next_message(search, message);
+	mq_end_reading();
+	return result;
+}

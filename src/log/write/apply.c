@@ -1,0 +1,267 @@
+/*
+ * apply.c
+ *	  Giving records their effect, in the worker and in redo alike.
+ *
+ * A record says all there is to do: nothing here reads the commitlog or asks
+ * how a transaction ended.  After an ERROR the same records come again, so
+ * for each one whatever can fail is done before anything is counted.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "fault.h"
+#include "log/read/times.h"
+#include "log/removal_set.h"
+#include "log/topic.h"
+#include "log/usage.h"
+#include "log/write/apply.h"
+#include "log/write/digest.h"
+#include "log/write/discard.h"
+#include "store/commitlog.h"
+
+bool mq_mark_wanted;
+bool mq_room_wanted;
+bool mq_timers_wanted;
+bool mq_prepared_wanted;
+
+/* The records before it have had their effect, though "applied" may lag. */
+static uint64 done;
+
+/* The state has been replaced, perhaps by an older one. */
+void
+mq_apply_restart(void)
+{
+	done = 0;
+	mq_digest_forget();
+}
+
+/* By how many entries a queue of some length grows at a time. */
+int64
+mq_queue_step(int64 offset)
+{
+	int64 step = Min(Max(offset / 2, 200), 50000);
+
+	return Min(step, mq_geometry->queue_file_entries / 4);
+}
+
+static MqTopic *
+topic_with_queue(uint32 id, int queue)
+{
+	MqTopic *topic = mq_topic_by_id(id);
+
+	return topic && queue < topic->head.queues ? topic : NULL;
+}
+
+static MqPunch
+punch_of(const MqOp *op)
+{
+	return (MqPunch){op->queue, op->offset, op->value, op->id, false};
+}
+
+static void
+apply_queued(const MqRecord *record, XLogRecPtr lsn)
+{
+	MqTopic *topic = topic_with_queue(record->topic, record->queue);
+	const MqRoute *route = mq_record_route(record);
+	bool retires = route && route->source_queue != 0;
+	MqEntry entry = mq_entry_of(record);
+	MqFileQueue files;
+	MqQueue *queue;
+	int64 room;
+
+	if (!topic)
+		return;
+	files = mq_queue_files(topic, record->queue);
+	mq_entry_write(&files, record->offset, &entry);
+	if (retires)
+	{
+		MqPunch source = {route->source_queue, route->source_offset, 1,
+						  route->source_size, true};
+
+		mq_punch(topic, &source, lsn);
+		mq_uncount(topic, &source);
+	}
+
+	queue = mq_queue(topic, record->queue);
+	queue->messages++;
+	queue->bytes += record->size;
+	mq_note_newest_time(queue, record->offset, record->stored_at);
+	mq_publish(&queue->next_offset, record->offset + 1);
+	if (record->queue == MQ_DELAYED_QUEUE)
+		mq_timers_wanted = true;
+	else if (record->queue == MQ_PREPARED_QUEUE)
+		mq_prepared_wanted = true;
+
+	/* Now and then only: the tail's cache line is the senders'. */
+	if (record->offset % 8 != 0)
+		return;
+	room = pg_atomic_read_u64(&mq_queue_tail(topic, record->queue)->room);
+	if (room - record->offset < mq_queue_step(record->offset) / 2)
+	{
+		pg_atomic_write_u32(&topic->wants_room, 1);
+		mq_room_wanted = true;
+	}
+}
+
+static void
+apply_to_topic(MqTopic *topic, const MqOp *op)
+{
+	if (op->kind == MQ_OP_DROP_TOPIC)
+	{
+		mq_discard_topic(topic);
+		mq_topic_drop(topic);
+		mq_mark_wanted = true;
+		return;
+	}
+	Assert(op->kind == MQ_OP_RENAME_TOPIC);
+	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+	strlcpy(topic->head.name, mq_op_name(op), NAMEDATALEN);
+	LWLockRelease(&topic->lock);
+}
+
+static void
+apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
+{
+	MqPunch holes = punch_of(op);
+
+	switch (mq_op_rules(op->kind)->target)
+	{
+		case MQ_ON_ENTRIES:
+			/* A verdict has holes in place of MQ_OP_REMOVE. */
+			if (op->kind == MQ_OP_HOLE)
+				mq_punch(topic, &holes, lsn);
+			else if (op->kind == MQ_OP_TRUNCATE)
+				mq_truncate(topic, op->queue,
+							&(MqAmount){op->offset, op->value, op->id});
+			break;
+		case MQ_ON_TOPIC:
+			apply_to_topic(topic, op);
+			break;
+		case MQ_ON_SETTING:
+			mq_topic_set(topic, op, version);
+			break;
+		case MQ_ON_SUBSCRIBER:
+		case MQ_ON_BOOKMARK:
+			mq_subscribers_apply(&topic->subscribers, op, mq_op_name(op),
+								 version);
+			break;
+	}
+}
+
+static void
+apply_ops(const MqRecord *record, XLogRecPtr lsn)
+{
+	mq_foreach_op(op, record)
+	{
+		MqTopic *topic = topic_with_queue(op->topic, op->queue);
+
+		if (topic)
+			apply_op(topic, op, mq_op_version(record, op), lsn);
+	}
+	mq_foreach_op(op, record)
+	{
+		MqTopic *topic = topic_with_queue(op->topic, op->queue);
+		MqPunch holes = punch_of(op);
+
+		if (topic && op->kind == MQ_OP_HOLE)
+			mq_uncount(topic, &holes);
+	}
+}
+
+/* Two backends may both ask for a topic; the first record counts. */
+static void
+apply_topic(const MqRecord *record)
+{
+	const MqTopicHead *head = mq_record_payload(record);
+	MqTopic *topic;
+
+	if (mq_topic_by_relation(head->database, head->relation))
+		return;
+	topic = mq_topic_add(mq_shared->next_topic_id, head, NULL);
+	mq_shared->next_topic_id++;
+	mq_foreach_op(op, record)
+		if (mq_op_rules(op->kind)->with_topic)
+			apply_op(topic, op, mq_op_version(record, op), InvalidXLogRecPtr);
+}
+
+/* Tells a dump whether a topic's groups may have moved since its snapshot. */
+static void
+note_changer(const MqRecord *record)
+{
+	mq_foreach_op(op, record)
+	{
+		MqTopic *topic = mq_topic_by_id(op->topic);
+
+		if (topic && pg_atomic_read_u64(&topic->last_changer) < record->xid)
+			pg_atomic_write_u64(&topic->last_changer, record->xid);
+	}
+}
+
+static void
+apply_record(const MqRecord *record, XLogRecPtr lsn)
+{
+	bool settled = (record->flags & MQ_SETTLED) != 0;
+
+	if (mq_record_is_queued(record))
+		apply_queued(record, lsn);
+	else if (record->type == MQ_RECORD_COPY)
+		mq_note_garbage(record->position, record->position + 1);
+	else if (record->type == MQ_RECORD_TOPIC)
+		apply_topic(record);
+	else if (settled)
+		apply_ops(record, lsn);
+	else if (!mq_shared->was_opened)
+		mq_removals_learn(record);
+
+	if (record->type == MQ_RECORD_CONTROL && !settled)
+		note_changer(record);
+	if (record->type == MQ_RECORD_VERDICT)
+	{
+		mq_publish(&mq_shared->decided,
+				   Max(((const MqVerdictHead *) mq_record_payload(record))->to,
+					   mq_get(&mq_shared->decided)));
+		mq_removals_decided(mq_get(&mq_shared->decided));
+	}
+	if (settled && mq_get(&mq_shared->decided) == record->position)
+		mq_publish(&mq_shared->decided, mq_commitlog_after(record));
+}
+
+/*
+ * Apply sealed records that begin at "applied" and lie within one file.  Once
+ * the WAL is flushed to lsn, all among them that make holes are durable.
+ *
+ * For the writer, which holds no topic's lock.  A crash may leave any part of
+ * them in the files: redo writes them again, or the tail is cut off.
+ */
+void
+mq_apply(char *data, size_t length, XLogRecPtr lsn)
+{
+	MqFileUsage *usage = mq_usage_at(((MqRecord *) data)->position);
+
+	Assert(!LWLockHeldByMe(&mq_shared->append_lock));
+	Assert(mq_file_is_writer() && CritSectionCount == 0);
+	Assert(length > 0 &&
+		   ((MqRecord *) data)->position == mq_get(&mq_shared->applied));
+	MQ_FAULT("apply_before");
+	mq_commitlog_write(data, length);
+	MQ_FAULT("apply_after_write");
+
+	mq_foreach_record(record, data, length)
+	{
+		if (record->position < done)
+			continue;
+		apply_record(record, lsn);
+		if (mq_record_is_queued(record) || record->type == MQ_RECORD_COPY)
+			mq_usage_add(&usage->live, record->size);
+		done = mq_commitlog_after(record);
+	}
+	mq_digest_add(data, length);
+
+	/* Senders may overwrite the ring as soon as they see this. */
+	pg_memory_barrier();
+	mq_publish(&mq_shared->applied, done);
+	Assert(mq_get(&mq_shared->log_start) <= mq_get(&mq_shared->decided) &&
+		   mq_get(&mq_shared->decided) <= done);
+	MQ_FAULT("apply_after");
+}

@@ -1,0 +1,213 @@
+/*
+ * discard.c
+ *	  The ways in which messages go: as holes, below a queue's first offset,
+ *	  and with their topic.  For the writer, in the worker and in redo alike.
+ *
+ * Each hides the messages from readers at once, in either tier.  Their bytes
+ * stay, and are noted for the worker to clean up and erase.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+
+#include "log/read/archive.h"
+#include "log/usage.h"
+#include "log/write/discard.h"
+#include "log/write/excuse.h"
+#include "store/commitlog.h"
+
+/* To the end, for any copy of the message and the reason of any nack. */
+static void
+note_garbage_from(uint64 position)
+{
+	mq_note_garbage(position,
+					mq_commitlog_file_end(mq_get(&mq_shared->applied)));
+}
+
+/* Returns the position of the first, or 0 if that is not known. */
+static uint64
+punch_entries(MqTopic *topic, const MqPunch *holes, int64 offset, int64 end)
+{
+	MqFileQueue files = mq_queue_files(topic, holes->queue);
+	bool is_dead = !holes->is_retired && holes->queue != MQ_PENDING_QUEUE;
+	uint64 first = PG_UINT64_MAX;
+
+	LWLockAcquire(&mq_shared->hole_lock, LW_EXCLUSIVE);
+	for (; offset < end; offset++)
+	{
+		uint64 position = mq_entry_punch(&files, offset);
+
+		mq_usage_subtract(position, holes->bytes / holes->count, is_dead);
+		first = Min(first, position);
+	}
+	LWLockRelease(&mq_shared->hole_lock);
+	return first;
+}
+
+/*
+ * Make the holes.  They cannot be taken back, so the WAL is first flushed to
+ * their record.  It may be done again after an ERROR.  The next mark syncs
+ * them, in a segment as in a consumequeue file.
+ */
+void
+mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn)
+{
+	int queue = holes->queue;
+	int64 from = Max(holes->offset, mq_queue_min(topic, queue));
+	int64 end = Min(holes->offset + holes->count, mq_queue_next(topic, queue));
+	int64 middle = Min(Max(from, mq_queue_archived(topic, queue)), end);
+	uint64 position = 0;
+
+	if (from >= end)
+		return;
+	XLogFlush(lsn);
+	if (middle < end)
+		position = punch_entries(topic, holes, middle, end);
+	if (from < middle)
+	{
+		mq_archive_punch(topic, queue, from, middle);
+		position = 0;
+	}
+	if (queue >= 0)
+		topic->archive.punches++;
+	if (!holes->is_retired && queue != MQ_PENDING_QUEUE)
+		note_garbage_from(position);
+}
+
+static void
+uncount_archived(MqTopic *topic, MqQueue *queue, int64 bytes)
+{
+	bytes = Min(bytes, queue->archived_bytes);
+	queue->archived_bytes -= bytes;
+	topic->archive.dead_bytes += bytes;
+}
+
+/* The bytes of those of the holes that are before an offset, about. */
+static int64
+bytes_before(const MqPunch *holes, int64 offset)
+{
+	if (offset >= holes->offset + holes->count)
+		return holes->bytes;
+	return Max(offset - holes->offset, 0) * (holes->bytes / holes->count);
+}
+
+/* Once for each mq_punch() that succeeded.  Cannot fail. */
+void
+mq_uncount(MqTopic *topic, const MqPunch *holes)
+{
+	MqQueue *queue = mq_queue(topic, holes->queue);
+	int64 min = mq_queue_min(topic, holes->queue);
+	int64 count = holes->count - Max(min - holes->offset, 0);
+	int64 expired;
+
+	if (count <= 0)
+		return;
+	expired = bytes_before(holes, min);
+	queue->messages = Max(queue->messages - count, 0);
+	queue->bytes = Max(queue->bytes - (holes->bytes - expired), 0);
+	uncount_archived(topic, queue,
+					 bytes_before(holes,
+								  mq_queue_logged(topic, holes->queue)) -
+						 expired);
+}
+
+/* A topic without settings keeps them as it keeps all else: file by file. */
+static bool
+may_have_reasons(MqTopic *topic, int queue, const MqAmount *amount)
+{
+	return amount->messages > 0 &&
+		   mq_queue_next(topic, MQ_PENDING_QUEUE) > 0 &&
+		   (queue == MQ_PENDING_QUEUE || mq_topic_has_settings(topic));
+}
+
+/* Cleaning may have archived messages, and been unable to delete their file. */
+static void
+note_archived_garbage(MqTopic *topic)
+{
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+
+	if (!list || (list->segments > 0 &&
+				  mq_list_segment(list, list->segments - 1)->last_position >=
+					  mq_get(&mq_shared->log_start)))
+		note_garbage_from(0);
+	else
+		mq_note_garbage(0, 0);
+}
+
+/* What can fail comes first. */
+static void
+raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
+{
+	MqQueue *queue = mq_queue(topic, number);
+	int64 min = mq_queue_min(topic, number);
+	int64 logged = mq_queue_logged(topic, number);
+	int64 end = Min(amount->end, mq_queue_next(topic, number));
+	bool empty = end == mq_queue_next(topic, number);
+	int64 bytes = empty ? queue->bytes : Min(amount->bytes, queue->bytes);
+	int64 archived = end >= logged ? queue->archived_bytes : bytes;
+
+	if (end <= min)
+		return;
+	if (number != MQ_PENDING_QUEUE)
+		mq_usage_discard(topic, number, logged, end, bytes - archived);
+
+	/* Not by the bytes, which are shared out between the tiers by a guess. */
+	if (number != MQ_PENDING_QUEUE && (truncates || amount->messages > 0))
+		mq_note_garbage_entries(topic, number, logged, end);
+	if (min < logged)
+		note_archived_garbage(topic);
+	if (may_have_reasons(topic, number, amount))
+		note_garbage_from(0);
+	if (truncates)
+	{
+		mq_excuse_all(topic, number, end);
+		queue->truncated = end;
+	}
+	else
+		mq_excuse_holes(topic, number, &(MqAmount){end, amount->messages, 0});
+	uncount_archived(topic, queue, archived);
+
+	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+	mq_publish(&queue->min_offset, end);
+	queue->messages = empty ? 0 : Max(queue->messages - amount->messages, 0);
+	queue->bytes -= bytes;
+	LWLockRelease(&topic->lock);
+	pg_atomic_write_u64(&topic->spare_bytes, 0);
+}
+
+/*
+ * Make amount->end the queue's first offset; the amount is what that takes
+ * away.  A group that had not read it has missed it.
+ */
+void
+mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount)
+{
+	raise_min(topic, queue, amount, false);
+}
+
+/* The same, but nobody has missed it, and the cost does not follow the amount. */
+void
+mq_truncate(MqTopic *topic, int queue, const MqAmount *amount)
+{
+	raise_min(topic, queue, amount, true);
+}
+
+/* Call before the topic is dropped. */
+void
+mq_discard_topic(MqTopic *topic)
+{
+	bool was_used = false;
+
+	mq_foreach_queue(q, topic)
+	{
+		MqQueue *queue = mq_queue(topic, q);
+
+		mq_usage_discard(topic, q, mq_queue_logged(topic, q),
+						 mq_queue_next(topic, q),
+						 queue->bytes - queue->archived_bytes);
+		was_used |= mq_queue_next(topic, q) > 0;
+	}
+	if (was_used)
+		note_garbage_from(0);
+}

@@ -1,0 +1,152 @@
+/*
+ * mark.c
+ *	  Marks: the points up to which the files are durable without the WAL.
+ *
+ * A mark is a MARK record, then a sync of every file, a flush of the WAL and
+ * a new checkpoint file.  Only then are the files deleted that it no longer
+ * names.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "access/xloginsert.h"
+#include "miscadmin.h"
+
+#include "fault.h"
+#include "log/ring.h"
+#include "log/rmgr.h"
+#include "log/write/apply.h"
+#include "log/write/indexer.h"
+#include "log/write/mark.h"
+#include "log/write/state.h"
+#include "log/write/sweep.h"
+#include "store/checkpoint.h"
+#include "store/config.h"
+#include "store/files/mapped_file.h"
+#include "yield.h"
+
+/* Topics, in one mark; the next goes on from there. */
+#define MAX_FAILED_SWEEPS 100
+
+/*
+ * Do something that recovery and marks can do without: an ERROR is logged, and
+ * makes the result false.  The caller holds no LWLock.
+ */
+bool
+mq_try(void (*action)(void))
+{
+	MemoryContext caller = CurrentMemoryContext;
+	uint32 holdoffs = InterruptHoldoffCount;
+	volatile bool succeeded = true;
+
+	PG_TRY();
+	{
+		action();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(caller);
+		EmitErrorReport();
+		FlushErrorState();
+		LWLockReleaseAll();
+		InterruptHoldoffCount = holdoffs;
+		succeeded = false;
+	}
+	PG_END_TRY();
+	return succeeded;
+}
+
+/*
+ * Make the files agree with an image, whose record ends at lsn.  Where the
+ * WAL will keep the image, failing to write it may be less than an ERROR;
+ * the result is then false.
+ */
+bool
+mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
+{
+	bool written;
+
+	mq_mark_wanted = false;
+	mq_indexer_note_mark(image->log_end);
+	(void) mq_try(mq_indexer_write_header);
+	mq_file_sync_all();
+	mq_indexer_unmap();
+	mq_publish(&mq_shared->flushed, image->log_end);
+	MQ_FAULT("mark_after_sync");
+
+	/* On a standby, this is what advances minRecoveryPoint. */
+	mq_yield();
+	XLogFlush(lsn);
+	written = mq_checkpoint_write(image, elevel);
+	if (written)
+		mq_config_write(image);
+	MQ_FAULT("mark_after_checkpoint");
+
+	(void) mq_try(mq_sweep_files);
+	for (int i = 0; i < MAX_FAILED_SWEEPS; i++)
+		if (mq_try(mq_sweep_topics))
+			break;
+	mq_sweep_memory();
+	mq_measure_derived_files();
+	return written;
+}
+
+/*
+ * The first MARK of format 2 ends at lsn.  Once it is flushed, no older library
+ * can recover past it, and so none will meet what is written from now on.
+ */
+static void
+finish_conversion(XLogRecPtr lsn)
+{
+	XLogFlush(lsn);
+	ereport(LOG, (errmsg("converted the message store to format %d",
+						 MQ_FORMAT_VERSION)));
+}
+
+/* The image must be of exactly the APPENDs that precede it in the WAL. */
+static MqImage *
+log_image(XLogRecPtr *lsn)
+{
+	MqImage *volatile image = NULL;
+
+	/* First with the ring open, so that little is left for senders to wait for. */
+	mq_ring_drain();
+	mq_ring_pause();
+	PG_TRY();
+	{
+		MQ_FORBID_YIELDS();
+		MQ_FAULT("mark_ring_paused");
+		mq_ring_drain();
+		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
+		mq_shared->format = MQ_FORMAT_VERSION;
+		image = mq_state_capture();
+		XLogBeginInsert();
+		XLogRegisterData((char *) image, image->size);
+		XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
+		*lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
+		MQ_ALLOW_YIELDS();
+	}
+	PG_FINALLY();
+	{
+		mq_ring_resume();
+	}
+	PG_END_TRY();
+	return image;
+}
+
+/* For the worker, which holds no LWLock.  It yields once the MARK is logged. */
+void
+mq_mark(int elevel)
+{
+	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
+	MqImage *image;
+	XLogRecPtr lsn;
+
+	MQ_FAULT("mark_before");
+	image = log_image(&lsn);
+	MQ_FAULT("mark_after_wal");
+	if (converts)
+		finish_conversion(lsn);
+	(void) mq_mark_complete(image, lsn, elevel);
+	pfree(image);
+}

@@ -1,0 +1,319 @@
+/*
+ * clean.c
+ *	  Letting the oldest commitlog files go.
+ *
+ * 1. Choose a new start: past the files that are older than mqstore.retention,
+ *	  and past those in which most of the messages have gone.
+ * 2. Move each topic's remaining messages there to its archive (transfer.c).
+ * 3. Copy forward what is still waiting there (carry.c).
+ * 4. Move log_start, and make a mark, which deletes the files.
+ *
+ * A crash before the mark leaves the old start, with segments that have taken
+ * over their offsets, and copies that have retired their originals.
+ */
+#include "postgres.h"
+
+#include "utils/timestamp.h"
+
+#include "fault.h"
+#include "log/usage.h"
+#include "log/write/apply.h"
+#include "store/archive_file.h"
+#include "store/files/directory.h"
+#include "worker/gate.h"
+#include "worker/rebuild.h"
+#include "worker/retention/carry.h"
+#include "worker/retention/clean.h"
+#include "worker/retention/expiry.h"
+#include "worker/retention/held.h"
+#include "worker/retention/lifetime.h"
+#include "worker/retention/policy.h"
+#include "worker/retention/transfer.h"
+#include "worker/retention/walk.h"
+#include "worker/write_back.h"
+#include "yield.h"
+
+/* One mark is made for about so much of the commitlog. */
+#define STEP_BYTES ((uint64) 1024 * 1024 * 1024)
+
+/* With more steps than these to go, senders are not spared. */
+#define BACKLOG_STEPS 4
+
+/* For a reader who has just found a message in a file that is to go. */
+#define GRACE_MS 100
+
+typedef enum Phase
+{
+	CHOOSE,
+	ARCHIVE,
+	CARRY,
+	MARK
+} Phase;
+
+typedef struct Cleaning
+{
+	bool is_running;
+	uint64 limit; /* "decided" when the run began, before its copies */
+	uint64 goal;
+	Phase phase;
+	uint64 new_start;
+	uint32 topic; /* those up to it have been archived */
+	TimestampTz archived_at;
+	MqCarry carry;
+} Cleaning;
+
+static Cleaning cleaning;
+
+/* The start of the commitlog when a damaged entry last called for a rebuild. */
+static uint64 rebuilt_at = PG_UINT64_MAX;
+
+void
+mq_clean_reset(void)
+{
+	if (mq_transfer_is_for(&cleaning))
+		mq_transfer_cancel();
+	cleaning = (Cleaning){0};
+}
+
+bool
+mq_clean_is_behind(void)
+{
+	return cleaning.goal >
+		   mq_get(&mq_shared->log_start) + BACKLOG_STEPS * STEP_BYTES;
+}
+
+/* A rest would only leave more of the commitlog for the next slice to write. */
+bool
+mq_clean_is_writing_back(void)
+{
+	return cleaning.is_running && cleaning.phase == MARK;
+}
+
+/* The end of the files that have the most to gain from going early. */
+static uint64
+end_of_dead_files(uint64 from, uint64 limit)
+{
+	uint64 file_size = mq_geometry->log_file_size;
+	int weight = mq_space_is_short() ? 7 : 1;
+	uint64 best = from;
+	int64 best_gain = 0;
+	int64 gain = 0;
+
+	for (uint64 at = from; at + file_size <= limit; at += file_size)
+	{
+		gain += (int64) mq_usage_at(at)->dead * weight - mq_usage_at(at)->live;
+		if (gain <= best_gain)
+			continue;
+		best = at + file_size;
+		best_gain = gain;
+	}
+	return best;
+}
+
+/* A damaged record is never retired, and would stay for ever. */
+static uint64
+first_prepared(MqTopic *topic)
+{
+	int64 offset = mq_queue_min(topic, MQ_PREPARED_QUEUE);
+	const MqRecord *record;
+	MqFound found = mq_walk_internal(topic, MQ_PREPARED_QUEUE, &offset,
+									 PG_UINT64_MAX, &record);
+
+	if (found == MQ_FOUND_DAMAGE)
+		return 0;
+	return found == MQ_FOUND ? record->position : PG_UINT64_MAX;
+}
+
+/* Nothing overrules a prepared transaction. */
+static uint64
+short_of_prepared(uint64 goal)
+{
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 start = goal;
+	MqHeld held = {0};
+
+	mq_foreach_topic(topic)
+	{
+		uint64 prepared;
+
+		if (start <= log_start)
+			break;
+		prepared = first_prepared(topic);
+		mq_yield();
+		if (prepared >= start)
+			continue;
+		start = Max(prepared - prepared % mq_geometry->log_file_size,
+					log_start);
+		held = mq_held_by(topic, "", goal - start);
+	}
+	mq_report_prepared(&held);
+	return start;
+}
+
+/* Take files while there is surely room for what is wanted of them. */
+static uint64
+end_of_step(uint64 goal)
+{
+	uint64 file_size = mq_geometry->log_file_size;
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 end = log_start + file_size;
+	uint64 wanted = mq_usage_at(log_start)->live;
+
+	for (; end < Min(goal, log_start + STEP_BYTES); end += file_size)
+	{
+		wanted += mq_usage_at(end)->live;
+		if (wanted > mq_get(&mq_shared->free_bytes) / 2)
+			break;
+	}
+	return end;
+}
+
+/* The spare file is for a step on a full disk, so it comes before senders. */
+static void
+keep_spare(void)
+{
+	if (mq_get(&mq_shared->applied) >= mq_geometry->log_file_size)
+		(void) mq_preallocate(MQ_SPARE_FILE, mq_spare_bytes());
+}
+
+static MqOutcome
+choose(void)
+{
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 goal = Min(Max(mq_aged_position(), log_start),
+					  cleaning.limit -
+						  cleaning.limit % mq_geometry->log_file_size);
+
+	/* Only what a step has just freed is taken from a disk that is full. */
+	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
+		keep_spare();
+	cleaning.goal = short_of_prepared(end_of_dead_files(goal, cleaning.limit));
+	if (cleaning.goal <= log_start)
+		return MQ_TASK_DONE;
+	cleaning.new_start = end_of_step(cleaning.goal);
+	cleaning.topic = 0;
+	cleaning.phase = ARCHIVE;
+	return MQ_TASK_MORE;
+}
+
+/* The entry may be mended from the commitlog, while that is still there. */
+static MqOutcome
+ask_for_rebuild(void)
+{
+	rebuilt_at = mq_get(&mq_shared->log_start);
+	pg_atomic_fetch_add_u64(&mq_shared->requests[MQ_REQUEST_REBUILD].asked, 1);
+	return MQ_TASK_WAITING;
+}
+
+static MqOutcome
+archive_some(bool asked)
+{
+	MqTopic *topic = mq_topic_after(cleaning.topic);
+	MqTransferred result;
+
+	if (!topic && !mq_transfer_is_for(&cleaning))
+	{
+		cleaning.phase = CARRY;
+		cleaning.carry = mq_carry_logged(cleaning.new_start);
+		cleaning.archived_at = GetCurrentTimestamp();
+		return MQ_TASK_MORE;
+	}
+
+	/* Under mq_expire(), nobody would finish one that a failed rebuild left. */
+	if (asked && !mq_transfer_is_free() && !mq_transfer_is_for(&cleaning))
+		mq_transfer_cancel();
+	if (mq_transfer_is_free())
+	{
+		cleaning.topic = topic->id - 1;
+		mq_transfer_from_log(&cleaning, topic, cleaning.new_start,
+							 rebuilt_at == mq_get(&mq_shared->log_start));
+	}
+	if (!mq_transfer_is_for(&cleaning))
+		return MQ_TASK_WAITING;
+	result = mq_transfer_step();
+	if (result == MQ_TRANSFER_DONE)
+		cleaning.topic++;
+	else if (result == MQ_TRANSFER_GIVEN_UP &&
+			 mq_topic_by_id(cleaning.topic + 1))
+		return ask_for_rebuild();
+	return MQ_TASK_MORE;
+}
+
+static MqOutcome
+carry_some(void)
+{
+	MqCarried carried = mq_carry_some(&cleaning.carry);
+
+	if (carried == MQ_CARRIED_ALL)
+		cleaning.phase = MARK;
+	return carried == MQ_CARRY_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
+}
+
+static MqOutcome
+move_start(bool asked)
+{
+	if (!asked && !TimestampDifferenceExceeds(cleaning.archived_at,
+											  GetCurrentTimestamp(), GRACE_MS))
+		return MQ_TASK_WAITING;
+	if (!mq_write_back_for_mark())
+		return MQ_TASK_MORE;
+
+	mq_foreach_topic(topic)
+		for (int q = MQ_FIRST_QUEUE; q < 0; q++)
+			mq_expire_entries(topic, q, cleaning.new_start);
+	mq_usage_forget(cleaning.new_start);
+	mq_publish(&mq_shared->log_start, cleaning.new_start);
+	cleaning.phase = CHOOSE;
+	mq_mark_wanted = true;
+	MQ_FAULT("expire_before_mark");
+	mq_gate_mark();
+	keep_spare();
+	return MQ_TASK_MORE;
+}
+
+static bool
+rebuild_is_pending(void)
+{
+	MqRequestQueue *queue = &mq_shared->requests[MQ_REQUEST_REBUILD];
+
+	return mq_rebuild_is_running() ||
+		   mq_get(&queue->asked) > mq_get(&queue->served);
+}
+
+static MqOutcome
+run_phase(bool asked)
+{
+	switch (cleaning.phase)
+	{
+		case CHOOSE:
+			return choose();
+		case ARCHIVE:
+			return archive_some(asked);
+		case CARRY:
+			return carry_some();
+		default:
+			return move_start(asked);
+	}
+}
+
+MqOutcome
+mq_clean(bool asked)
+{
+	MqOutcome outcome;
+
+	/* A rebuild is reading the files. */
+	if (rebuild_is_pending())
+		return MQ_TASK_WAITING;
+	if (!cleaning.is_running)
+	{
+		mq_clean_reset();
+		cleaning.limit = mq_get(&mq_shared->decided);
+	}
+	cleaning.is_running = false;
+	do
+		outcome = run_phase(asked);
+	while (outcome == MQ_TASK_MORE && cleaning.phase == ARCHIVE &&
+		   !mq_yield_is_due());
+	cleaning.is_running = outcome != MQ_TASK_DONE;
+	return outcome;
+}

@@ -1,0 +1,391 @@
+/*
+ * compact.c
+ *	  Keeping only the latest message of each key.
+ *
+ * A pass over one queue, whose messages before "compacted" have been compared
+ * with each other already:
+ *
+ * 1. Learn the keys of the old messages from there on, until the map is full.
+ * 2. If one of them ends its key, see whether a young message revives it.
+ * 3. Make holes of all earlier messages that they supersede, oldest first, so
+ *	  that no reader finds a value without the message that ended it.
+ *
+ * Holes are all that it makes: cleaning and tidying then free the space, and
+ * pending messages are copied forward before that.  A crash repeats a pass.
+ */
+#include "postgres.h"
+
+#include "storage/procarray.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "fault.h"
+#include "log/fate.h"
+#include "log/read/archive.h"
+#include "log/read/reader.h"
+#include "log/removal_set.h"
+#include "worker/append.h"
+#include "worker/retention/compact.h"
+#include "worker/retention/key_map.h"
+#include "worker/retention/policy.h"
+#include "yield.h"
+
+/* Unless this part of a queue is new, passes take one part in PAUSE of time. */
+#define NEW_FRACTION 4
+#define PAUSE 100
+
+#define STEPS_PER_LOOK 32
+#define OPS_BYTES (128 * 1024)
+
+typedef enum Phase
+{
+	CHOOSE,
+	LEARN,
+	REVIVE,
+	PUNCH
+} Phase;
+
+typedef struct Compaction
+{
+	bool is_running;
+	uint32 topic; /* the one it is in, or else the least id that is left */
+	int queue;
+	Phase phase;
+	TimestampTz began_at;
+	uint64 setting; /* the version of compact_after that it goes by */
+
+	int64 old_end; /* the messages before it are old enough to count */
+	int64 learned; /* the map has the keys up to it */
+	int64 offset;
+	int64 end;
+	int64 passed; /* no message from here on was let go */
+	MqKeyMap *map;
+	bool has_keys;
+	bool has_endings;
+	uint64 punches;	   /* the topic's, as long as no other has made a hole */
+	bool has_lost_key; /* a latest message was removed: learn them again */
+} Compaction;
+
+static Compaction compaction;
+static MemoryContext context;
+
+void
+mq_compact_reset(void)
+{
+	compaction = (Compaction){0};
+	if (context)
+		MemoryContextReset(context);
+}
+
+static int64
+first_unread(MqTopic *topic, int queue)
+{
+	MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+	int64 offset = unread[queue].offset;
+
+	pfree(unread);
+	return offset;
+}
+
+static void
+begin_phase(Phase phase, int64 offset, int64 end)
+{
+	compaction.phase = phase;
+	compaction.offset = offset;
+	compaction.end = end;
+}
+
+static void
+begin_pass(MqTopic *topic, int64 offset)
+{
+	if (!context)
+		context = AllocSetContextCreate(TopMemoryContext, "mqstore compaction",
+										ALLOCSET_DEFAULT_SIZES);
+	MemoryContextReset(context);
+	compaction.map = mq_key_map_create(context);
+	compaction.has_keys = compaction.has_endings = false;
+	compaction.punches = topic->archive.punches;
+	begin_phase(LEARN, offset, compaction.old_end);
+}
+
+static bool
+is_worth_a_pass(MqTopic *topic, int number, int64 passed, bool asked)
+{
+	MqQueue *queue = mq_queue(topic, number);
+	int64 min = mq_queue_min(topic, number);
+	int64 fresh = Max(compaction.old_end - Max(queue->compared, min),
+					  Min(passed, compaction.old_end) -
+						  Max(queue->compacted, min));
+
+	return fresh > 0 && passed > min &&
+		   (asked || fresh >= queue->messages / NEW_FRACTION ||
+			GetCurrentTimestamp() >= queue->compact_at);
+}
+
+static bool
+has_anything_new(MqTopic *topic, int queue)
+{
+	return Max(mq_queue(topic, queue)->compacted, mq_queue_min(topic, queue)) <
+		   mq_queue_next(topic, queue);
+}
+
+/* Begin a pass over the topic's next queue that needs one; false if none. */
+static bool
+choose_queue(MqTopic *topic, bool asked)
+{
+	TimestampTz before = mq_policy_of(topic).compact_before;
+	MqUnread *unread = NULL;
+
+	for (; before != DT_NOBEGIN && compaction.queue < topic->head.queues;
+		 compaction.queue++)
+	{
+		int q = compaction.queue;
+
+		if (!has_anything_new(topic, q))
+			continue;
+		if (!unread)
+			unread = mq_subscribers_unread(&topic->subscribers);
+		mq_yield();
+		compaction.old_end = mq_offset_at_time(topic, q, before);
+		if (!is_worth_a_pass(topic, q, unread[q].offset, asked))
+			continue;
+		compaction.passed = unread[q].offset;
+		compaction.began_at = GetCurrentTimestamp();
+		compaction.has_lost_key = false;
+		begin_pass(topic, mq_queue(topic, q)->compacted);
+		return true;
+	}
+	return false;
+}
+
+/* The message at the pass's offset, if there is one; else move past that. */
+static const MqRecord *
+read_or_skip(MqTopic *topic, MqMessage *message)
+{
+	const MqRecord *record;
+	MqDamage ignored;
+
+	if (mq_queue_read(topic, compaction.queue, compaction.offset, &record,
+					  &ignored) == MQ_FOUND)
+	{
+		mq_record_message(record, message);
+		return record;
+	}
+	compaction.offset = Min(mq_queue_skip(topic, compaction.queue,
+										  compaction.offset, 1),
+							compaction.end);
+	return NULL;
+}
+
+static bool
+goes_on(int step)
+{
+	return compaction.offset < compaction.end &&
+		   (step % STEPS_PER_LOOK != 0 || !mq_yield_is_due());
+}
+
+/* Every snapshot sees what committed before it, also on a standby that says. */
+static uint64
+oldest_running_xid(void)
+{
+	TransactionId xmin;
+	TransactionId catalog_xmin;
+
+	GetReplicationHorizons(&xmin, &catalog_xmin);
+	return mq_widen_xid(xmin);
+}
+
+/* False if the map is full. */
+static bool
+learn_key(const MqMessage *message)
+{
+	MqLatest *latest = mq_key_map_enter(compaction.map, message->key,
+										message->head.key_length);
+
+	if (!latest)
+		return false;
+	latest->offset = message->address.offset;
+	latest->ends_key = message->head.body_length == 0;
+	compaction.has_keys = true;
+	compaction.has_endings |= latest->ends_key;
+	return true;
+}
+
+static void
+learn_some(MqTopic *topic)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+	uint64 horizon = oldest_running_xid();
+	MqMessage message;
+
+	for (int step = 1; goes_on(step); step++)
+	{
+		if (!read_or_skip(topic, &message))
+			continue;
+		if (message.address.position >= decided || message.xid >= horizon)
+			compaction.end = compaction.old_end = compaction.offset;
+		else if (message.key && !learn_key(&message))
+			compaction.end = compaction.offset;
+		else
+			compaction.offset++;
+	}
+	if (compaction.offset < compaction.end)
+		return;
+	compaction.learned = compaction.end;
+	begin_phase(REVIVE, compaction.learned,
+				compaction.has_endings &&
+						compaction.learned == compaction.old_end ?
+					mq_queue_next(topic, compaction.queue) :
+					0);
+}
+
+static MqLatest *
+latest_of(const MqMessage *message)
+{
+	return message->key ? mq_key_map_find(compaction.map, message->key,
+										  message->head.key_length) :
+						  NULL;
+}
+
+static void
+revive_some(MqTopic *topic)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+	MqMessage message;
+
+	for (int step = 1; goes_on(step); step++)
+	{
+		MqLatest *latest;
+
+		if (!read_or_skip(topic, &message))
+			continue;
+		latest = latest_of(&message);
+		if (latest && message.address.position < decided)
+			latest->ends_key = false;
+		compaction.offset++;
+	}
+	if (compaction.offset >= compaction.end)
+		begin_phase(PUNCH, mq_queue_min(topic, compaction.queue),
+					compaction.has_keys ? compaction.learned : 0);
+}
+
+/* Whether a message that was learned has been removed, or is about to be. */
+static bool
+has_gone(MqTopic *topic, int64 offset)
+{
+	return mq_removal_is_logged(topic->id, compaction.queue, offset) ||
+		   (compaction.punches != topic->archive.punches &&
+			!mq_queue_has(topic, compaction.queue, offset));
+}
+
+static bool
+is_superseded(MqTopic *topic, const MqMessage *message)
+{
+	MqLatest *latest = latest_of(message);
+
+	if (!latest || latest->offset < message->address.offset)
+		return false;
+	if (latest->offset == message->address.offset)
+		return latest->ends_key;
+	if (!has_gone(topic, latest->offset))
+		return true;
+	latest->offset = -1;
+	compaction.has_lost_key = true;
+	return false;
+}
+
+static void
+end_pass(MqTopic *topic)
+{
+	MqQueue *queue = mq_queue(topic, compaction.queue);
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (!compaction.has_lost_key)
+		queue->compacted = Max(queue->compacted,
+							   Min(compaction.learned, compaction.passed));
+	if (compaction.learned < compaction.old_end)
+	{
+		begin_pass(topic, compaction.learned);
+		return;
+	}
+	queue->compared = compaction.learned;
+	queue->compact_at = now + PAUSE * (now - compaction.began_at);
+	MemoryContextReset(context);
+	compaction.queue++;
+	compaction.phase = CHOOSE;
+}
+
+/* A group may have been added or gone back, so they are asked each time. */
+static void
+punch_some(MqTopic *topic)
+{
+	uint64 punches = topic->archive.punches;
+	StringInfoData holes;
+	int last_hole = -1;
+	MqMessage message;
+
+	compaction.passed = Min(compaction.passed,
+							first_unread(topic, compaction.queue));
+	compaction.end = Min(compaction.end, compaction.passed);
+	initStringInfo(&holes);
+	for (int step = 1; holes.len < OPS_BYTES && goes_on(step); step++)
+	{
+		const MqRecord *record = read_or_skip(topic, &message);
+
+		if (!record)
+			continue;
+		if (is_superseded(topic, &message))
+			mq_op_add_hole(&holes, &last_hole, topic->id, compaction.queue,
+						   compaction.offset, record->size);
+		compaction.offset++;
+	}
+	MQ_FAULT("compact_before");
+	mq_worker_append_ops(&holes);
+	MQ_FAULT("compact_after");
+	compaction.punches += topic->archive.punches - punches;
+	pfree(holes.data);
+	if (compaction.offset >= compaction.end)
+		end_pass(topic);
+}
+
+/* False if there is no topic left. */
+static bool
+step(bool asked)
+{
+	MqTopic *topic = mq_topic_after(Max(compaction.topic, 1) - 1);
+	uint64 setting;
+
+	if (!topic)
+		return false;
+	setting = topic->settings[MQ_SET_COMPACT_AFTER].version;
+	if (topic->id != compaction.topic || setting != compaction.setting)
+		compaction = (Compaction){.topic = topic->id, .setting = setting};
+	if (topic->settings[MQ_SET_COMPACT_AFTER].value == MQ_UNSET ||
+		(compaction.phase == CHOOSE && !choose_queue(topic, asked)))
+		compaction = (Compaction){.topic = topic->id + 1};
+	else if (compaction.phase == LEARN)
+		learn_some(topic);
+	else if (compaction.phase == REVIVE)
+		revive_some(topic);
+	else
+		punch_some(topic);
+	return true;
+}
+
+/* After an ERROR it goes on with the next topic. */
+MqOutcome
+mq_compact(bool asked)
+{
+	if (!compaction.is_running)
+		compaction = (Compaction){.topic = compaction.topic + 1};
+	compaction.is_running = false;
+	while (step(asked))
+	{
+		compaction.is_running = mq_yield_is_due();
+		if (compaction.is_running)
+			return MQ_TASK_MORE;
+	}
+	mq_compact_reset();
+	mq_archive_release();
+	return MQ_TASK_DONE;
+}

@@ -1,0 +1,407 @@
+/*
+ * lifetime.c
+ *	  Applying each topic's retention, max_retention and max_bytes.
+ *
+ * All that it does is raise first offsets, which hides messages at once.  The
+ * files follow: see clean.c and tidy.c.  A topic without settings of its own
+ * loses what it has in the commitlog only a whole file at a time.
+ */
+#include "postgres.h"
+
+#include <sys/stat.h>
+
+#include "utils/timestamp.h"
+
+#include "fault.h"
+#include "log/read/archive.h"
+#include "log/read/reader.h"
+#include "log/read/times.h"
+#include "log/removal_set.h"
+#include "log/write/upkeep.h"
+#include "settings.h"
+#include "store/commitlog.h"
+#include "worker/append.h"
+#include "worker/retention/expiry.h"
+#include "worker/retention/held.h"
+#include "worker/retention/lifetime.h"
+#include "worker/retention/policy.h"
+#include "worker/retention/walk.h"
+#include "yield.h"
+
+#define STEPS_PER_LOOK 64
+
+/* A topic that needs more than these goes on after the others' turns. */
+#define SLICES_PER_TURN 4
+
+/* A round can drain the ring several times. */
+#define MAX_LEAST_BYTES ((uint64) 4 * MQ_RING_BYTES)
+
+typedef struct Run
+{
+	bool is_running;
+	bool is_in_topic;	/* still so after an ERROR there */
+	uint64 aged;		/* the files before it are past mqstore.retention */
+	uint64 aged_unread; /* and past mqstore.max_retention */
+	bool trims;			/* the internal queues too */
+	uint32 topic; /* the one it is in, or else the least id that is left */
+	int queue;
+	int slices;		   /* that it has spent there */
+	bool is_partial;   /* it has left a topic unfinished */
+	uint64 applied;	   /* when the last slice began */
+	int64 least_bytes; /* of any excess, for this one to take */
+	MqHeld held_here;  /* in that topic */
+	uint64 most_held_in_queue;
+	MqHeld most_held;
+} Run;
+
+static Run run;
+
+/* Of the last whole run. */
+static uint64 aged;
+static uint64 trimmed_at;
+
+/* Topics without settings want nothing before it that has been read. */
+uint64
+mq_aged_position(void)
+{
+	return aged;
+}
+
+void
+mq_lifetimes_reset(void)
+{
+	run.is_running = false;
+}
+
+/*
+ * When the file before a position was finished.  Store times never go back, so
+ * after the clock was once far ahead only the file itself knows.
+ */
+static TimestampTz
+finished_at(uint64 position)
+{
+	MqFileQueue files = mq_commitlog_files();
+	TimestampTz time = mq_log_time_at(position);
+	uint64 offset;
+	struct stat st;
+
+	if (time != DT_NOEND && time > GetCurrentTimestamp() + USECS_PER_HOUR &&
+		stat(mq_file_queue_at(&files, position - 1, &offset)->path, &st) == 0)
+		return time_t_to_timestamptz(st.st_mtime + 1);
+	return time;
+}
+
+/* The end of the files, up to a limit, that are older than so many seconds. */
+static uint64
+end_of_older_files(int seconds, uint64 limit)
+{
+	TimestampTz cutoff = GetCurrentTimestamp() - seconds * USECS_PER_SEC;
+	uint64 file_size = mq_geometry->log_file_size;
+	uint64 low = mq_get(&mq_shared->log_start) / file_size;
+	uint64 high = seconds < 0 ? low : limit / file_size;
+
+	/* Nearly always, not even the first is. */
+	if (low < high && finished_at((low + 1) * file_size) > cutoff)
+		high = low;
+	while (low < high)
+	{
+		uint64 middle = (low + high + 1) / 2;
+
+		if (finished_at(middle * file_size) <= cutoff)
+			low = middle;
+		else
+			high = middle - 1;
+	}
+	return low * file_size;
+}
+
+static bool
+has_aged_files(const MqPolicy *policy)
+{
+	return policy->by_file && run.aged > mq_get(&mq_shared->log_start);
+}
+
+/* The first offset that is not older than a time, by the cheapest way. */
+static int64
+first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
+			  TimestampTz time)
+{
+	int64 min = mq_queue_min(topic, queue);
+	TimestampTz oldest;
+
+	if (time == DT_NOBEGIN ||
+		(policy->by_file && min >= mq_queue_archived(topic, queue)))
+		return min;
+	oldest = mq_queue_time(topic, queue, min);
+	if (oldest != DT_NOEND && oldest >= time)
+		return min;
+	return policy->by_file ? mq_archive_offset_at(topic, queue, time) :
+							 mq_offset_at_time(topic, queue, time);
+}
+
+/* Expire what is before a limit, and before a time or in an aged file. */
+static bool
+expire_older(MqTopic *topic, int queue, const MqPolicy *policy, int64 limit,
+			 TimestampTz time, uint64 aged_position)
+{
+	int64 end = Min(limit, first_younger(topic, queue, policy, time));
+
+	return mq_expire_to_offset(topic, queue, end) &&
+		   (!has_aged_files(policy) ||
+			mq_expire_to_position(topic, queue, limit, aged_position));
+}
+
+/* An estimate will do. */
+static void
+note_held(MqTopic *topic, int queue, const MqPolicy *policy,
+		  const MqUnread *unread)
+{
+	int64 min = mq_queue_min(topic, queue);
+	int64 next = mq_queue_next(topic, queue);
+	int64 end;
+	uint64 bytes;
+
+	if (unread->offset > min || min == next)
+		return;
+	end = has_aged_files(policy) ?
+			  mq_offset_at_time(topic, queue, mq_log_time_at(run.aged)) :
+			  first_younger(topic, queue, policy, policy->read_before);
+	bytes = (double) mq_queue(topic, queue)->bytes * Max(end - min, 0) /
+			(next - min);
+	run.held_here.bytes += bytes;
+	if (bytes <= run.most_held_in_queue)
+		return;
+	run.most_held_in_queue = bytes;
+	run.held_here = mq_held_by(topic, NameStr(unread->group),
+							   run.held_here.bytes);
+}
+
+/* This and the next two return false if the slice is over before they are. */
+static bool
+expire_queues(MqTopic *topic, const MqPolicy *policy)
+{
+	MqUnread *unread = NULL;
+
+	for (; run.queue < topic->head.queues; run.queue++)
+	{
+		int q = run.queue;
+		int64 min = mq_queue_min(topic, q);
+
+		if (min == mq_queue_next(topic, q) ||
+			(!has_aged_files(policy) &&
+			 first_younger(topic, q, policy, policy->read_before) <= min))
+			continue;
+		if (unread && mq_yield_is_due())
+			return false;
+		if (!unread)
+			unread = mq_subscribers_unread(&topic->subscribers);
+		if (!expire_older(topic, q, policy, unread[q].offset,
+						  policy->read_before, run.aged) ||
+			!expire_older(topic, q, policy, PG_INT64_MAX,
+						  policy->unread_before, run.aged_unread))
+			return false;
+		note_held(topic, q, policy, &unread[q]);
+	}
+	return true;
+}
+
+static MqWalk *
+walk_what_was_read(MqTopic *topic)
+{
+	MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+	int64 *from = palloc(topic->head.queues * sizeof(int64));
+	int64 *to = palloc(topic->head.queues * sizeof(int64));
+
+	for (int q = 0; q < topic->head.queues; q++)
+	{
+		from[q] = mq_queue_min(topic, q);
+		to[q] = Min(unread[q].offset, mq_queue_next(topic, q));
+	}
+	return mq_walk_begin(topic, from, to, mq_get(&mq_shared->decided));
+}
+
+static bool
+expire_excess(MqTopic *topic, int64 excess)
+{
+	MqAmount *amounts = palloc0(topic->head.queues * sizeof(MqAmount));
+	MqWalk *walk = walk_what_was_read(topic);
+	bool is_done = true;
+	int64 found = 0;
+	MqStep step;
+
+	while (is_done && excess > 0 && mq_walk_step(walk, topic, &step))
+	{
+		if (step.found != MQ_FOUND)
+			continue;
+		amounts[step.queue].end = step.offset + 1;
+		amounts[step.queue].messages++;
+		amounts[step.queue].bytes += step.entry.size;
+		excess -= step.entry.size;
+		run.least_bytes -= step.entry.size;
+		is_done = ++found % STEPS_PER_LOOK != 0 || run.least_bytes > 0 ||
+				  !mq_yield_is_due();
+	}
+	for (int q = 0; q < topic->head.queues; q++)
+	{
+		mq_expire_amount(topic, q, &amounts[q]);
+		mq_yield();
+	}
+	return is_done;
+}
+
+static void
+add_bytes(const MqRemoval *removal, void *sum)
+{
+	if (!removal->is_decided)
+		*(int64 *) sum += removal->bytes;
+}
+
+/* What a transaction sends in place of these is counted before they go. */
+static int64
+bytes_being_deleted(MqTopic *topic)
+{
+	int64 bytes = 0;
+
+	for (int q = 0; q < topic->head.queues; q++)
+		mq_removals_visit(topic->id, q, mq_queue_min(topic, q),
+						  mq_queue_next(topic, q), add_bytes, &bytes);
+	return bytes;
+}
+
+static bool
+restore_has_stalled(const MqTopic *topic)
+{
+	return mq_topic_is_restoring(topic) &&
+		   GetCurrentTimestamp() - mq_topic_loaded_at(topic) >
+			   mq_restore_timeout_s * USECS_PER_SEC;
+}
+
+static void
+stop_waiting_for_restore(const MqTopic *topic)
+{
+	StringInfoData ops;
+
+	ereport(
+		WARNING,
+		(errmsg("the restore of topic \"%s\" in database %u has not finished",
+				topic->head.name, topic->head.database),
+		 errdetail(
+			 "Nothing has been loaded for mqstore.restore_timeout, so its settings apply from now on.")));
+	initStringInfo(&ops);
+	mq_op_add(&ops,
+			  &(MqOp){.kind = MQ_OP_SETTING,
+					  .topic = topic->id,
+					  .id = MQ_SET_RESTORING,
+					  .value = MQ_UNSET},
+			  "");
+	mq_worker_append_ops(&ops);
+}
+
+static bool
+expire_topic(MqTopic *topic)
+{
+	MqPolicy policy = mq_policy_of(topic);
+	int64 max_bytes = mq_topic_max_bytes(topic);
+	int64 excess;
+
+	/* Appending may drop the topic, so it is looked up again. */
+	if (restore_has_stalled(topic))
+	{
+		stop_waiting_for_restore(topic);
+		return false;
+	}
+	if (!expire_queues(topic, &policy))
+		return false;
+	excess = max_bytes > 0 ? mq_topic_bytes(topic) - max_bytes : 0;
+	if (excess > 0)
+		excess -= bytes_being_deleted(topic);
+	if (excess > 0 &&
+		(MQ_FAULT_SKIPS("expire_excess") || !expire_excess(topic, excess)))
+		return false;
+
+	/* A group may have gone back since a sender looked. */
+	if (max_bytes > 0)
+		pg_atomic_write_u64(&topic->spare_bytes, 0);
+	if (run.trims)
+		mq_trim_internal_queues(topic);
+	if (run.held_here.bytes > run.most_held.bytes)
+		run.most_held = run.held_here;
+	return true;
+}
+
+static void
+begin_run(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	/* Only applying a record makes a hole, so an idle store has none to trim. */
+	run = (Run){.is_running = true,
+				.topic = 1,
+				.applied = applied,
+				.trims = applied != trimmed_at || run.is_partial};
+	trimmed_at = applied;
+	run.aged = end_of_older_files(mq_retention_s, mq_get(&mq_shared->decided));
+	run.aged_unread = end_of_older_files(mq_max_retention_s, run.aged);
+}
+
+static void
+go_to_topic(uint32 id)
+{
+	run.topic = id;
+	run.queue = run.slices = 0;
+	run.held_here = (MqHeld){0};
+	run.most_held_in_queue = 0;
+}
+
+/* More than has arrived since the last slice, so that senders cannot outrun it. */
+static void
+set_least_bytes(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	run.least_bytes = Min(2 * (applied - run.applied), MAX_LEAST_BYTES);
+	run.applied = applied;
+}
+
+static MqOutcome
+end_run(void)
+{
+	run.is_running = false;
+	if (run.is_partial)
+		return MQ_TASK_MORE;
+	aged = run.aged;
+	mq_report_group(&run.most_held);
+	return MQ_TASK_DONE;
+}
+
+/* After an ERROR it goes on with the next topic. */
+MqOutcome
+mq_apply_lifetimes(bool asked)
+{
+	MqTopic *topic;
+
+	(void) asked;
+	if (!run.is_running)
+		begin_run();
+	else if (run.is_in_topic)
+		go_to_topic(run.topic + 1);
+	set_least_bytes();
+	while ((topic = mq_topic_after(run.topic - 1)) != NULL)
+	{
+		bool is_done;
+
+		if (topic->id != run.topic)
+			go_to_topic(topic->id);
+		run.is_in_topic = true;
+		is_done = expire_topic(topic);
+		run.is_in_topic = false;
+		if (is_done || ++run.slices == SLICES_PER_TURN)
+		{
+			run.is_partial |= !is_done;
+			go_to_topic(topic->id + 1);
+		}
+		if (!is_done || mq_yield_is_due())
+			return MQ_TASK_MORE;
+	}
+	return end_run();
+}
