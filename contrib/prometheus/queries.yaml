@@ -61,7 +61,7 @@ mq_store:
     - free_bytes: {usage: GAUGE, description: Free space on the store's filesystem or NaN on a standby}
     - min_free_bytes: {usage: GAUGE, description: mqstore.min_free_disk}
     - disk_bytes: {usage: GAUGE, description: Bytes in use in the store's files}
-    - held_bytes: {usage: GAUGE, description: Commitlog bytes kept past retention for a group that is behind}
+    - held_bytes: {usage: GAUGE, description: Bytes of one topic kept past retention for a group that is behind}
     - max_bytes: {usage: GAUGE, description: mqstore.max_size or NaN without a limit}
     - memory_limit_bytes: {usage: GAUGE, description: mqstore.shared_memory}
     - memory_bytes: {usage: GAUGE, description: How much of that is in use}
