@@ -202,7 +202,8 @@ mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
 
 /*
  * Whether an earlier message of a key is leased, retrying or in another's open
- * pull.  One that the holder has rightly pulled vouches for all before it.
+ * pull.  One that the holder has rightly pulled vouches for all before it,
+ * unless its hold is in doubt.
  */
 bool
 mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
@@ -218,7 +219,7 @@ mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 
 		if (!mq_is_own(entry, holder))
 			return true;
-		if (view.was_pulled &&
+		if (view.was_pulled && entry->hold > holder->doubted &&
 			(state == MQ_NOT_PENDING || entry->hold > holder->pull_start))
 			return false;
 		if (state == MQ_LEASED || state == MQ_RETRYING)
@@ -341,6 +342,7 @@ mq_pending_publish(MqHolder *holder)
 void
 mq_pending_roll_back(MqHolder *holder, int count)
 {
+	holder->doubted = Min(holder->doubted, count);
 	for (; holder->count > count; holder->count--)
 	{
 		const MqHold *hold = &holder->holds[holder->count - 1];

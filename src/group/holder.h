@@ -59,6 +59,7 @@ typedef struct MqHolder
 	int count;
 	int capacity;
 	int pull_start;		  /* so many holds are older than the present pull */
+	int doubted;		  /* and so many say nothing of the order any more */
 	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
 	MqRange *ranges;
 	int range_count;

@@ -221,9 +221,21 @@ next_out_in_key(MqPendingSet *set, MqPending *entry)
 }
 
 /*
+ * Whether the holder has handed an entry back, and with it all that is behind.
+ * A later pull may have passed a dead one.
+ */
+static bool
+took_followers(const MqPending *entry, const MqChange *view,
+			   const MqHolder *holder)
+{
+	return mq_is_own(entry, holder) && entry->hold > holder->doubted &&
+		   (view->delivery.state == MQ_RETRYING ||
+			(view->was_nacked && entry->hold > holder->pull_start));
+}
+
+/*
  * The next message that is out behind the one held last, in its queue or with
- * its key.  May wait.  It stops at one that the holder has handed back, since
- * all behind went back with it; but a later pull may have passed a dead one.
+ * its key.  May wait.
  */
 MqChange *
 mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
@@ -249,8 +261,7 @@ mq_pending_hold_follower(MqSubscriber *group, MqHolder *holder, bool by_key)
 
 			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
-			else if (view.delivery.state == MQ_RETRYING ||
-					 (view.was_nacked && entry->hold > holder->pull_start))
+			else if (took_followers(entry, &view, holder))
 				break;
 			else if (mq_delivery_state(&view.delivery, now) == MQ_LEASED ||
 					 (by_key && view.was_pulled))

@@ -227,6 +227,7 @@ change_lane(MqPendingSet *set, MqPending *entry, MqPendingState lane)
 	if (entry->lane == MQ_DEAD)
 	{
 		set->arrivals++;
+		set->redrives++;
 		enter_key(set, entry);
 	}
 	else if (lane == MQ_DEAD)

@@ -56,6 +56,9 @@ typedef struct MqPendingSet
 	/* Grows whenever a message may have come to be first in its queue. */
 	uint64 arrivals;
 
+	/* Grows whenever a dead letter has come to count for its key again. */
+	uint32 redrives;
+
 	/* It did not fit when the store opened, and is in the files alone. */
 	bool is_unloaded;
 } MqPendingSet;

@@ -182,10 +182,10 @@ take_locked(const MqTaker *taker, const MqDelivery *delivery,
 		return MQ_QUEUE_STOPS;
 	if (!taker->is_alone && !is_next(taker, offset, has_turn))
 		return MQ_LOOK_AGAIN;
-	if (has_turn && (mq_key_is_out(&group->pending, taker->holder, key, offset,
-								   taker->now) ||
-					 (!taker->is_alone &&
-					  mq_parked_first(&group->pending.parked, key) < offset)))
+	if (has_turn && ((!taker->is_alone &&
+					  mq_parked_first(&group->pending.parked, key) < offset) ||
+					 mq_key_is_out(&group->pending, taker->holder, key, offset,
+								   taker->now)))
 		return park(taker, key, offset);
 
 	if ((taker->is_leased || has_turn) &&

@@ -82,6 +82,44 @@ def test_a_nack_puts_back_what_is_out_behind_a_redriven_message(group, peer, lea
     assert attempts(group.pull()) == [("a1", 3), ("a2", 1), ("a3", 2)]
 
 
+def test_a_redrive_between_two_pulls_of_a_transaction_holds_up_its_key(group, peer):
+    ids = send(group, "a1", "a2", "a3", "a4", "b1")
+    group.nack(group.pull(1, LONG)[0].id, dead=True)
+    with group.db.transaction():
+        assert group.take(1) == ["a2"]
+        assert peer.redrive(ids["a1"]) and peer.take(1, LONG) == ["a1"]
+        with group.db.transaction(force_rollback=True):
+            assert group.take() == ["b1"]
+        assert group.take() == ["b1"]
+        assert peer.ack(ids["a1"])
+        assert group.take() == ["a3", "a4"]
+
+
+def test_a_retry_that_overtook_does_not_free_its_key_when_the_order_is_turned_on(group):
+    group.alter("ordered_by_key", False)
+    ids = send(group, "a1", "a2", "a3", "b1")
+    group.pull(2, LONG)
+    group.release(ids["a2"])
+    with group.db.transaction():
+        assert group.take(1) == ["a2"]
+        group.alter("ordered_by_key", True)
+        assert group.take() == ["b1"]
+    assert group.ack(ids["a1"]) and group.take() == ["a3"]
+
+
+@pytest.mark.parametrize("dead", [False, True])
+@pytest.mark.parametrize("order", ["ordered_by_key", "ordered"])
+def test_a_nack_puts_back_what_a_nack_before_the_order_left_out(group, order, dead):
+    group.alter("ordered_by_key", False)
+    ids = send(group, "a1", "a2", "a3")
+    group.pull(3, LONG)
+    with group.db.transaction():
+        group.nack(ids["a2"], delay=LONG, dead=dead)
+        group.alter(order, True)
+        group.nack(ids["a1"], delay=LONG)
+    assert group.states() == [("a1", "retrying"), ("a2", "dead" if dead else "retrying"), ("a3", "retrying")]
+
+
 @pytest.mark.parametrize("retries, others", [(1, 9), (9, 1)])
 def test_a_nack_puts_back_a_lease_that_had_overtaken_retries(group, retries, others):
     group.alter("ordered_by_key", False)

@@ -75,6 +75,11 @@ mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
 	mq_pending_require(member->subscriber);
 	if (!group->ordered_by_key)
 		mq_forget_keys(member->subscriber);
+	if (member->ordered != group->ordered ||
+		member->ordered_by_key != group->ordered_by_key)
+		mq_holds_doubt();
+	member->ordered = group->ordered;
+	member->ordered_by_key = group->ordered_by_key;
 	return member;
 }
 

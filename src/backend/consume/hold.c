@@ -35,6 +35,16 @@ mq_holder_so_far(void)
 	return &holder;
 }
 
+/*
+ * Searches for what is out stop at a message that we have pulled, or handed
+ * back, in order.  Call this when the holds so far no longer prove that much.
+ */
+void
+mq_holds_doubt(void)
+{
+	holder.doubted = holder.count;
+}
+
 void
 mq_holds_truncate(int holds, int ranges)
 {

@@ -27,6 +27,12 @@ typedef struct MqMember
 	bool has_pulled;
 	bool has_unheld; /* it has pulled with neither a lease nor order by key */
 	const char *label; /* the consumer that its last pull named, or NULL */
+
+	/* As last seen.  A change puts the holds in doubt: see hold.c. */
+	bool ordered;
+	bool ordered_by_key;
+	uint32 redrives;
+
 	MqMemberQueue queues[FLEXIBLE_ARRAY_MEMBER];
 } MqMember;
 

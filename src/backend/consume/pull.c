@@ -444,6 +444,20 @@ join_broadcast(Pull *pull)
 	return true;
 }
 
+/*
+ * A dead letter may have come back ahead of what we have pulled.  Without the
+ * lock, this misses only one that does so during the pull.
+ */
+static void
+notice_redrives(MqMember *member)
+{
+	uint32 redrives = member->subscriber->pending.redrives;
+
+	if (member->redrives != redrives)
+		mq_holds_doubt();
+	member->redrives = redrives;
+}
+
 void
 mq_pull_messages(MqTopic *topic, const MqGroup *group,
 				 const MqPullRequest *request)
@@ -462,6 +476,8 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 	if ((group->broadcast && !join_broadcast(&pull)) || group->paused)
 		return;
 	mq_meet_loss(topic, true);
+	if (group->ordered_by_key)
+		notice_redrives(pull.member);
 	pull.holder->pull_start = pull.holder->count;
 	pull.member->label = request->consumer[0] ?
 							 MemoryContextStrdup(mq_xact_context,
