@@ -2,9 +2,9 @@
  * commit.c
  *	  Committing, or rolling back, what a backend has done in the store.
  *
- * Sends, moves, claims, holds, pulled messages and removals are each kept in a
- * list that only grows, so a savepoint is just their lengths.  Committing goes
- * in three steps:
+ * Sends, reservations, moves, claims, holds, pulled messages and removals are
+ * each kept in a list that only grows, so a savepoint is just their lengths.
+ * Committing goes in three steps:
  *
  * 1. Before the commit record, append all of it under the transaction's id.
  *	  If anything fails from here on, verdicts void what was appended.
@@ -161,9 +161,8 @@ finish(bool committed)
 	own_commit_level = -1;
 
 	if (committed)
-		MQ_FAULT("commit_after");
-	if (committed)
 	{
+		MQ_FAULT("commit_after");
 		mq_holds_publish();
 		mq_moves_publish();
 	}

@@ -10,6 +10,7 @@
 
 #include "port/pg_bitutils.h"
 
+#include "group/offset_bits.h"
 #include "group/parked.h"
 
 /* Parking stops, and with it the queue, well before leases are refused. */
@@ -101,7 +102,7 @@ mq_parked_has_room(void)
 void
 mq_parked_add(MqParked *parked, MqOrderKey key, int64 offset)
 {
-	int64 base = offset - offset % 64;
+	int64 base = mq_word_start(offset);
 	Strip *first = strip_from(parked, key, 0);
 	Strip *strip = strip_from(parked, key, base);
 	bool was_ready = first && first->is_ready;
@@ -115,7 +116,7 @@ mq_parked_add(MqParked *parked, MqOrderKey key, int64 offset)
 		mq_tree_insert(&parked->by_key, &by_key, strip);
 	}
 	set_ready(parked, first, false);
-	strip->bits |= UINT64CONST(1) << (offset - base);
+	strip->bits |= mq_offset_bit(offset);
 	if (was_ready)
 		mq_parked_set_ready(parked, key, true);
 }

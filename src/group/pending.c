@@ -53,6 +53,7 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 	return change;
 }
 
+/* Needs the lock. */
 static MqChange *
 hold_for_pull(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 			  TimestampTz now)
@@ -187,7 +188,7 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 	return change;
 }
 
-/* The next entry of its queue in the lane of leases, or NULL. */
+/* The next entry of its queue in the lane of leases, or NULL.  Needs the lock. */
 static MqPending *
 next_out(MqPendingSet *set, const MqPending *entry)
 {
@@ -288,6 +289,17 @@ mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 	return change;
 }
 
+/* Needs the lock. */
+static void
+hold_to_end(MqSubscriber *group, MqHolder *holder, MqPending *entry,
+			TransactionId xid)
+{
+	MqChange *change = mq_take_hold(group, holder, entry, xid);
+
+	*change = (MqChange){.delivery = change->delivery};
+	change->delivery.state = MQ_NOT_PENDING;
+}
+
 static void
 forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
 			   int queue, int64 offset)
@@ -306,13 +318,7 @@ forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
 		if (entry && entry->delivery.address.queue != queue)
 			entry = NULL;
 		if (entry)
-		{
-			MqChange *change = mq_take_hold(group, holder, entry,
-											InvalidTransactionId);
-
-			*change = (MqChange){.delivery = change->delivery};
-			change->delivery.state = MQ_NOT_PENDING;
-		}
+			hold_to_end(group, holder, entry, InvalidTransactionId);
 		LWLockRelease(&group->lock);
 	} while (entry);
 }
@@ -374,10 +380,7 @@ mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 		after.offset = entry->delivery.address.offset - 1;
 		if (!mq_is_anothers(entry, holder))
 		{
-			MqChange *change = mq_take_hold(group, holder, entry, xid);
-
-			*change = (MqChange){.delivery = change->delivery};
-			change->delivery.state = MQ_NOT_PENDING;
+			hold_to_end(group, holder, entry, xid);
 			LWLockRelease(&group->lock);
 			continue;
 		}
@@ -428,7 +431,7 @@ mq_pending_is_full(const MqSubscriber *group)
 		   !mq_pending_has_room();
 }
 
-/* What the holder has made of a message so far, or NULL. */
+/* What a holder, not NULL, has made of a message so far; or NULL. */
 const MqChange *
 mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
 					  const MqDelivery *delivery)
@@ -630,6 +633,7 @@ mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
 	return entry != NULL;
 }
 
+/* Likewise, if nobody holds it and its record is the same. */
 static MqPending *
 find_unchanged(const MqPendingSet *set, const MqPendingInfo *seen)
 {

@@ -253,9 +253,11 @@ mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
 	LWLockRelease(&all->lock);
 }
 
+/* This and its callers need the subscriber's lock, exclusive. */
 static void
 set_existence(MqSubscriber *subscriber, bool exists, uint64 version)
 {
+	Assert(LWLockHeldByMeInMode(&subscriber->lock, LW_EXCLUSIVE));
 	if (version <= subscriber->durable.version)
 		return;
 	subscriber->durable.version = version;

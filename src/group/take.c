@@ -12,7 +12,8 @@
  * whichever pulls do that, and one that is given back comes first again.  A
  * parked message is set free in the first step, when its key and turn have come.
  *
- * Each function takes the lock for itself.  The group is pinned.
+ * The group is pinned.  Each exported function takes its lock, and the others
+ * that look at the group need it.
  */
 #include "postgres.h"
 
@@ -259,8 +260,8 @@ mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
 
 /*
  * Forget what waits for a key, after a seek or without order by key.  This can
- * be cancelled or rolled back.  So the offsets are set free
- * first: the keys that are left only have messages parked in vain.
+ * be cancelled or rolled back.  So the offsets are set free first: the keys
+ * that are left only have messages parked in vain.
  */
 void
 mq_forget_keys(MqSubscriber *group)

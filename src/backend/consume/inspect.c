@@ -42,7 +42,7 @@ typedef struct Offsets
 	MqOffsetInfo *infos;
 } Offsets;
 
-/* NULL where our own move makes it void. */
+/* NULL if it is empty, or our own move makes it void.  Needs the lock. */
 static const MqAhead *
 ahead_of(const MqSubscriber *subscriber, int queue)
 {
