@@ -78,19 +78,24 @@ def calibrate(run: Callable[[int], float], seconds: float) -> int:
 
 
 def race(runs: Mapping[str, Callable[[int], float]], messages_each: int, rounds: int, seconds: float,
-         same_work: bool = False) -> Samples:
-    """Messages a second. A run makes that many transactions a client, and returns the seconds they took."""
+         same_work: bool = False, twin: str = "") -> Samples:
+    """Messages a second. A run makes that many transactions a client, and returns the seconds they took.
+
+    The twin, or with same_work everybody, makes as many as the first.
+    """
     def turn(run: Callable[[int], float], transactions: int) -> Callable[[], float]:
         return lambda: transactions * messages_each / run(transactions)
 
     turns = {}
-    transactions = 0
+    firsts = 0
     for name, run in runs.items():
-        progress(f"  warming up: {name}")
-        if same_work and transactions:
+        if firsts and (same_work or name == twin):
+            transactions = firsts
             run(transactions)
         else:
             transactions = calibrate(run, seconds)
+        firsts = firsts or transactions
+        progress(f"  warmed up: {name}, {transactions:,} transactions a turn")
         turns[name] = turn(run, transactions)
     return interleave(turns, rounds)
 

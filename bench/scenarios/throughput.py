@@ -31,7 +31,8 @@ def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, .
         runs = {name: then_reset(each, partial(each.send, load)) for name, each in contestants.items()}
         # Every turn starts new backends, and many of them need longer to pay for their empty caches.
         rounds, seconds = (9, 1.5) if load is SINGLE else (MIN_ROUNDS, 1)
-        samples = race(runs, load.messages, plan.rounds(rounds), plan.seconds(seconds))
+        # A store's rate falls with the length of a burst, as its write-back sets in.
+        samples = race(runs, load.messages, plan.rounds(rounds), plan.seconds(seconds), twin=RELEASE)
     work = f"Send {load}" + ("" if durable else ", commits not waiting for the disk")
     return Result([Figure(work, "msg/s", samples, [Target(name, at_least=ratio) for name, ratio in targets.items()])])
 
