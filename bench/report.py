@@ -68,15 +68,22 @@ def tables(results: Iterable[Result]) -> tuple[str, str]:
             table(header, [row for figure in figures for row in other_rows(figure)]))
 
 
+def machines(results: dict[str, Result]) -> str:
+    scenarios: dict[str, list[str]] = {}
+    for name, result in results.items():
+        scenarios.setdefault(result.machine, []).append(f"`{name}`")
+    return table(["Measured on", "Scenarios"],
+                 [[machine, ", ".join(names) if len(scenarios) > 1 else "all"] for machine, names in scenarios.items()])
+
+
 def write_report(results: dict[str, Result], page: Path) -> None:
     """Rewrites the page between its markers, and the chart beside it."""
     picture = page.with_suffix(".svg")
     picture.write_text(chart(list(results.values())), encoding="utf-8")
-    machines = "; ".join(sorted({result.machine for result in results.values()}))
     verdicts = [figure.holds(target) for result in results.values() for figure in result.figures
                 for target in figure.targets]
     targets, others = tables(results.values())
-    generated = (f"{BEGIN}\n\nMeasured on: {machines}.\n\n"
+    generated = (f"{BEGIN}\n\n{machines(results)}\n"
                  f"![Rates of each contestant, and over time beside an open transaction]({picture.name})\n\n"
                  f"### Targets\n\n{verdicts.count(True)} of {len(verdicts)} hold.\n\n{targets}\n"
                  f"### Other figures\n\n{others}\n{END}")

@@ -4,6 +4,7 @@ import json
 import sys
 import tarfile
 from pathlib import Path
+from typing import Iterable
 
 from harness import QUICK, TINY, Cluster, wait_until
 
@@ -11,6 +12,7 @@ SAMPLES = Path(__file__).parent / "samples"
 SETTINGS = {**QUICK, **TINY, "mqstore.retention": "20000d", "mqstore.max_retention": -1}
 # The store knows a topic by its OID, so the cluster that opens a sample must give out the same one.
 TOPIC_OID = 100_000
+TOPIC_SETTINGS = {"retention": "forever", "max_bytes": "1GB", "compact_after": "100 years"}
 
 SEND = """SELECT count(mq_send('t', rpad(n::text, 20000), key => n %% 50, tag => 'tag ' || n %% 3,
                                headers => jsonb_build_object('n', n), extra_keys => ARRAY['é' || n, 'all']))
@@ -28,9 +30,21 @@ CONTENTS = {
     "offsets": """SELECT concat_ws(' ', consumer_group, consumer, queue, next_offset) FROM mq_offsets ORDER BY 1""",
 }
 
+# What format 2 adds. The queries are rolled back.
+LATER_CONTENTS = {
+    "archived": """SELECT count(*) > 0 FROM mq_files WHERE kind = 'archive'""",
+    "not passed": """SELECT id::text FROM mq_pull('t', 'shared', 1000, lease => '1 hour') WHERE attempt = 1
+                     AND tag IS DISTINCT FROM 'delayed' ORDER BY 1""",
+    "sent once": """SELECT mq_send_once('t', k, 'again') IS NULL
+                    FROM unnest('{archived,queued,moved,cancelled}'::text[]) k""",
+    "released": """SELECT concat_ws(' ', id, key, attempt) FROM mq_pending('t', 'keyed') ORDER BY id""",
+}
 
-def contents(cluster: Cluster) -> dict[str, list[str]]:
-    return {name: cluster.column(query) for name, query in CONTENTS.items()}
+
+def contents(cluster: Cluster, names: Iterable[str] = CONTENTS) -> dict[str, list]:
+    queries = CONTENTS | LATER_CONTENTS
+    with cluster.connect() as db, db.transaction(force_rollback=True):
+        return {name: db.column(queries[name]) for name in names}
 
 
 def create_topic(cluster: Cluster) -> None:
@@ -50,16 +64,21 @@ def add_waiting_messages(cluster: Cluster) -> None:
                     "mq_nack('t', 'g', %s, reason => 'hopeless', dead => true)", ids[:3])
 
 
+def clean_until(cluster: Cluster, condition: str) -> None:
+    cluster.configure({"mqstore.retention": "1s"})
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or cluster.value(condition))
+    cluster.configure({"mqstore.retention": SETTINGS["mqstore.retention"]})
+
+
 def fill(cluster: Cluster) -> None:
+    """With what 1.0 can store."""
     cluster.execute("SELECT mq_subscribe('t', 'g', keep_unread => false), "
                     "mq_subscribe('t', 'fan', broadcast => true, keep_unread => false)")
     cluster.execute(SEND, [1, 60])
     add_waiting_messages(cluster)
 
     # Expiring the first file copies those forward.
-    cluster.configure({"mqstore.retention": "1s"})
-    wait_until(lambda: cluster.execute("SELECT mq_expire()") or cluster.value("SELECT log_start > 0 FROM mq_status"))
-    cluster.configure({"mqstore.retention": SETTINGS["mqstore.retention"]})
+    clean_until(cluster, "SELECT log_start > 0 FROM mq_status")
 
     cluster.execute(SEND, [61, 200])
     cluster.execute("SELECT mq_create_topic('gone')")
@@ -72,6 +91,42 @@ def fill(cluster: Cluster) -> None:
     wait_until(lambda: cluster.value("SELECT count(*) FROM mq.t WHERE body = 'COMMIT'"))
 
 
+def alter_topic(cluster: Cluster, settings: dict[str, str]) -> None:
+    for setting in settings.items():
+        cluster.execute("SELECT mq_alter_topic('t', %s, %s::text)", setting)
+
+
+def add_archive(cluster: Cluster) -> None:
+    """Compacted, with an erased message, and with a removed one whose bytes are still there."""
+    alter_topic(cluster, TOPIC_SETTINGS | {"compact_after": "0"})
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or
+               cluster.value("SELECT count(*) = 1 FROM mq_find_key('t', 1)"))
+    alter_topic(cluster, TOPIC_SETTINGS)
+    cluster.execute("SELECT mq_send_once('t', 'archived', 'once')")
+    cluster.execute(SEND, [201, 300])
+    clean_until(cluster, "SELECT log_end - log_start <= 2 ^ 20 FROM mq_status")
+    cluster.execute(SEND, [301, 320])
+    assert cluster.value("SELECT mq_erase('t', 'é160'::text) + mq_erase('t', 'é310'::text)") == 2
+    cluster.execute("SELECT mq_expire()")
+    cluster.execute("DELETE FROM mq.t WHERE headers->>'n' IN ('170', '315')")
+
+
+def add_jobs(cluster: Cluster) -> None:
+    cluster.execute("SELECT mq_send_once('t', 'queued', 'once'), "
+                    "mq_send_once('t', 'moved', 'once', tag => 'delayed', delay => '1 year'), "
+                    "mq_send_once('t', 'cancelled', 'once', delay => '1 year')")
+    assert cluster.value("SELECT mq_reschedule('t', mq_id('moved'), '9 years') AND mq_cancel('t', mq_id('cancelled'))")
+    cluster.execute("SELECT mq_subscribe('t', g, keep_unread => false) FROM unnest('{keyed,shared}'::text[]) g")
+    cluster.execute("SELECT mq_alter_group('t', 'keyed', 'ordered_by_key', true)")
+    leased = cluster.column("SELECT id FROM mq_pull('t', 'keyed', 3, lease => '9 years')")
+    assert cluster.value("SELECT mq_release('t', 'keyed', %s, '9 years')", leased[:1])
+
+    # The rollback leaves unread messages before those that the other pull has passed.
+    with cluster.connect() as db, db.transaction(force_rollback=True):
+        db.execute("SELECT mq_pull('t', 'shared', 5, lease => '9 years')")
+        cluster.execute("SELECT mq_pull('t', 'shared', 130, lease => '9 years')")
+
+
 def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
@@ -82,10 +137,13 @@ def save(name: str) -> None:
     with Cluster(SETTINGS, initdb=["--encoding=UTF8", "--no-locale"]) as cluster:
         create_topic(cluster)
         fill(cluster)
-        expected = {"groups": cluster.value("SELECT json_agg(g) FROM mq_group_settings g"),
-                    "contents": contents(cluster)}
+        add_archive(cluster)
+        add_jobs(cluster)
+        expected = {"groups": cluster.value("SELECT json_agg(g) FROM mq_group_settings g"), "topic": TOPIC_SETTINGS,
+                    "contents": contents(cluster, CONTENTS | LATER_CONTENTS)}
         cluster.stop()
-        (cluster.store / "ballast").unlink(missing_ok=True)
+        for filler in ("ballast", "spare"):
+            (cluster.store / filler).unlink(missing_ok=True)
         cluster.write_file("expected.json", json.dumps(expected, indent=1))
         with tarfile.open(SAMPLES / f"{name}-{sys.byteorder}-endian.tar.xz", "x:xz") as archive:
             for member in ("mqstore", "expected.json"):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import CHECKOUT, run_as_server
-from sample_store import SAMPLES, SETTINGS, contents, create_topic
+from sample_store import SAMPLES, SETTINGS, alter_topic, contents, create_topic
 
 RELEASED_SCRIPTS = {"mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286"}
 
@@ -28,6 +28,7 @@ def sample(request, make_cluster):
     expected = json.loads((cluster.dir / "expected.json").read_text())
 
     create_topic(cluster)
+    alter_topic(cluster, expected.get("topic", {}))
     cluster.execute("INSERT INTO mq_group_settings SELECT * FROM json_populate_recordset(NULL::mq_group_settings, %s)",
                     [json.dumps(expected["groups"])])
     cluster.stop()
@@ -41,12 +42,12 @@ def sample(request, make_cluster):
 
 def test_a_released_store_opens_whole(sample):
     cluster, expected = sample
-    assert contents(cluster) == expected
+    assert contents(cluster, expected) == expected
     assert cluster.rows("SELECT * FROM mq_verify()") == []
     assert "rebuilding" not in cluster.log()
     cluster.execute("SELECT mq_rebuild()")
     cluster.restart("kill")
-    assert contents(cluster) == expected
+    assert contents(cluster, expected) == expected
 
 
 def test_a_released_store_goes_on(sample):
