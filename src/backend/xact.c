@@ -10,10 +10,14 @@
 #include "storage/proc.h"
 #include "utils/memutils.h"
 
+#include "array.h"
 #include "backend/citus.h"
 #include "backend/xact.h"
 #include "compat.h"
 #include "log/topic_set.h"
+
+/* Of a new array; a power of two. */
+#define FIRST_ITEMS 16
 
 MemoryContext mq_xact_context;
 uint64 mq_xact_epoch;
@@ -49,11 +53,9 @@ void *
 mq_xact_grow(void *array, size_t count, size_t item_size)
 {
 	if (!array)
-		return MemoryContextAlloc(mq_xact_context, 16 * item_size);
-	if (count < 16 || (count & (count - 1)) != 0 ||
-		GetMemoryChunkSpace(array) >= 2 * count * item_size)
-		return array;
-	return repalloc_huge(array, 2 * count * item_size);
+		return MemoryContextAlloc(mq_xact_context, FIRST_ITEMS * item_size);
+	return count < FIRST_ITEMS ? array :
+								 mq_grow_array(array, count, item_size);
 }
 
 /* Call before adding to any of the lists.  The topic may be NULL. */

@@ -17,6 +17,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "array.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
 #include "backend/read/removed.h"

@@ -11,6 +11,7 @@
 
 #include "utils/builtins.h"
 
+#include "array.h"
 #include "dump/past.h"
 #include "group/offset_bits.h"
 

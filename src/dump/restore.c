@@ -22,6 +22,7 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "array.h"
 #include "backend/consume/hold.h"
 #include "backend/consume/move.h"
 #include "backend/registry.h"
@@ -30,7 +31,6 @@
 #include "backend/send/send.h"
 #include "backend/xact.h"
 #include "dump/restore.h"
-#include "dump/spans.h"
 #include "group/take.h"
 #include "log/fate.h"
 #include "log/read/reader.h"

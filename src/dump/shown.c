@@ -14,10 +14,10 @@
 #include "port/pg_bitutils.h"
 #include "utils/memutils.h"
 
+#include "array.h"
 #include "backend/read/removed.h"
 #include "dump/item.h"
 #include "dump/shown.h"
-#include "dump/spans.h"
 #include "group/offset_bits.h"
 
 /* Some of the offsets of a word, and then all up to the end. */

@@ -4,19 +4,9 @@
  */
 #include "postgres.h"
 
+#include "array.h"
 #include "dump/spans.h"
 #include "shmem/tree.h"
-
-/* Make room for one more item in an array that only this function has sized. */
-void *
-mq_grow_array(void *array, size_t count, size_t item_size)
-{
-	if (!array)
-		return palloc(item_size);
-	if (count == 0 || (count & (count - 1)) != 0)
-		return array;
-	return repalloc_huge(array, 2 * count * item_size);
-}
 
 void
 mq_spans_add(MqSpans *spans, int64 from, int64 to, uint64 version)

@@ -19,8 +19,6 @@ typedef struct MqSpans
 	size_t count;
 } MqSpans;
 
-extern void *mq_grow_array(void *array, size_t count, size_t item_size);
-
 extern void mq_spans_add(MqSpans *spans, int64 from, int64 to, uint64 version);
 extern void mq_spans_sort(MqSpans *spans);
 
