@@ -17,6 +17,7 @@
 #include "utils/builtins.h"
 
 #include "api/jsonb_text.h"
+#include "backend/send/send.h"
 #include "compat.h"
 #include "settings.h"
 
@@ -59,14 +60,7 @@ grow(Printer *printer, const char *out, size_t more)
 
 	CHECK_FOR_INTERRUPTS();
 	if (used + more > size)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "message body of at least %zu bytes is larger than the limit of %d bytes",
-				 used + more, mq_max_message_bytes),
-			 errhint(
-				 "Raise mqstore.max_message_size, or send a reference to the data.")));
+		mq_refuse_large_body(used + more, false);
 	printer->start = repalloc(printer->start, size + SLACK);
 	printer->limit = printer->start + size;
 	return printer->start + used;

@@ -113,19 +113,27 @@ check_limits(uint64 more_bytes)
 				 "See in mq_status whether a group keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().")));
 }
 
+void
+mq_refuse_large_body(size_t bytes, bool is_all_of_it)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+		 errmsg(
+			 is_all_of_it ?
+				 "message body of %zu bytes is larger than the limit of %d bytes" :
+				 "message body of at least %zu bytes is larger than the limit of %d bytes",
+			 bytes, mq_max_message_bytes),
+		 errhint(
+			 "Raise mqstore.max_message_size, or send a reference to the data.")));
+}
+
 /* It must still fit into a file when it is appended again, with a route. */
 static void
 check_size(const MqMessageHead *head, uint64 record_bytes)
 {
 	if (head->body_length > (uint32) mq_max_message_bytes)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-			 errmsg(
-				 "message body of %u bytes is larger than the limit of %d bytes",
-				 head->body_length, mq_max_message_bytes),
-			 errhint(
-				 "Raise mqstore.max_message_size, or send a reference to the data.")));
+		mq_refuse_large_body(head->body_length, true);
 	if (record_bytes > mq_geometry->log_file_size)
 		ereport(
 			ERROR,

@@ -21,5 +21,6 @@ typedef struct MqSend
 
 extern void mq_send_message(MqTopic *topic, MqSend *send);
 extern const char *mq_full_reason(uint64 more_bytes);
+extern void mq_refuse_large_body(size_t bytes, bool is_all_of_it);
 
 #endif
