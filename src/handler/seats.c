@@ -20,6 +20,7 @@
 
 #include "handler/seats.h"
 #include "settings.h"
+#include "worker/registration.h"
 
 #define PROCESS_NAME "mqstore handler"
 
@@ -101,20 +102,13 @@ mq_seats_tidy(void)
 static bool
 register_process(const MqSeat *seat)
 {
-	BackgroundWorker process =
-		{.bgw_name = PROCESS_NAME,
-		 .bgw_type = PROCESS_NAME,
-		 .bgw_flags = BGWORKER_SHMEM_ACCESS |
-					  BGWORKER_BACKEND_DATABASE_CONNECTION,
-		 .bgw_start_time = BgWorkerStart_RecoveryFinished,
-		 .bgw_restart_time = BGW_NEVER_RESTART,
-		 .bgw_library_name = "mqstore",
-		 .bgw_function_name = "mq_handler_main",
-		 .bgw_main_arg = Int32GetDatum(seat - mq_board->seats),
-		 .bgw_notify_pid = MyProcPid};
+	BackgroundWorker process = mq_registration(PROCESS_NAME,
+											   "mq_handler_main");
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 	bool is_registered;
 
+	process.bgw_main_arg = Int32GetDatum(seat - mq_board->seats);
+	process.bgw_notify_pid = MyProcPid;
 	memcpy(process.bgw_extra, &seat->generation, sizeof(seat->generation));
 	is_registered = RegisterDynamicBackgroundWorker(&process, handle_of(seat));
 	MemoryContextSwitchTo(caller);

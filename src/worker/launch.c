@@ -13,6 +13,7 @@
 #include "log/stir.h"
 #include "log/topic.h"
 #include "worker/launch.h"
+#include "worker/registration.h"
 
 #define LAUNCHER_NAME "mqstore handler launcher"
 
@@ -22,15 +23,8 @@ static void
 start_launcher(void)
 {
 	static bool has_warned;
-	BackgroundWorker launcher =
-		{.bgw_name = LAUNCHER_NAME,
-		 .bgw_type = LAUNCHER_NAME,
-		 .bgw_flags = BGWORKER_SHMEM_ACCESS |
-					  BGWORKER_BACKEND_DATABASE_CONNECTION,
-		 .bgw_start_time = BgWorkerStart_RecoveryFinished,
-		 .bgw_restart_time = BGW_NEVER_RESTART,
-		 .bgw_library_name = "mqstore",
-		 .bgw_function_name = "mq_launcher_main"};
+	BackgroundWorker launcher = mq_registration(LAUNCHER_NAME,
+												"mq_launcher_main");
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 	bool is_registered = RegisterDynamicBackgroundWorker(&launcher, &handle);
 

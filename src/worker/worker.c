@@ -42,6 +42,7 @@
 #include "worker/pending_records.h"
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
+#include "worker/registration.h"
 #include "worker/retention/carry.h"
 #include "worker/retention/retention.h"
 #include "worker/space.h"
@@ -127,16 +128,9 @@ static bool needs_cleanup;
 void
 mq_worker_register(void)
 {
-	BackgroundWorker worker =
-		{.bgw_name = WORKER_NAME,
-		 .bgw_type = WORKER_NAME,
-		 .bgw_flags = BGWORKER_SHMEM_ACCESS |
-					  BGWORKER_BACKEND_DATABASE_CONNECTION,
-		 .bgw_start_time = BgWorkerStart_RecoveryFinished,
-		 .bgw_restart_time = 1,
-		 .bgw_library_name = "mqstore",
-		 .bgw_function_name = "mq_worker_main"};
+	BackgroundWorker worker = mq_registration(WORKER_NAME, "mq_worker_main");
 
+	worker.bgw_restart_time = 1;
 	RegisterBackgroundWorker(&worker);
 }
 
