@@ -259,6 +259,18 @@ def test_a_group_that_is_renamed_keeps_its_place(db):
 
 
 @pytest.mark.parametrize("version", ["current"])
+@pytest.mark.parametrize("statement", ["DELETE FROM mq_group_settings",
+                                       "UPDATE mq_group_settings SET consumer_group = 'h'"])
+def test_a_group_cannot_be_altered_by_the_statement_that_takes_its_row_away(db, statement):
+    db.execute("""CREATE FUNCTION pause() RETURNS void LANGUAGE plpgsql
+                  AS $$BEGIN PERFORM mq_alter_group('t', 'g', 'paused', true); END$$""")
+    db.execute("SELECT mq_wait('t', 'g', '0')")  # Now the session has the group in its cache.
+    with raises("42704", 'group "g"'):
+        db.execute(f"{statement} RETURNING pause()")
+    assert_intact(db)
+
+
+@pytest.mark.parametrize("version", ["current"])
 def test_a_copied_row_cannot_share_a_groups_id(db):
     row = {**db.value("SELECT to_json(g) FROM mq_group_settings g"), "consumer_group": "copy"}
     with raises("23505"):

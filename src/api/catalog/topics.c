@@ -416,6 +416,15 @@ check_role(const MqGroupRow *row)
 						   NameStr(row->role))));
 }
 
+static void
+refuse_missing_group(const MqTopicRef *topic, const char *name)
+{
+	ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT),
+					errmsg("group \"%s\" of topic \"%s\" does not exist", name,
+						   NameStr(topic->name)),
+					errhint("Create it with mq_subscribe().")));
+}
+
 /* The result is good until the next call into this file. */
 const MqGroup *
 mq_open_group(const MqTopicRef *topic, NullableDatum name, MqAccess access,
@@ -429,11 +438,26 @@ mq_open_group(const MqTopicRef *topic, NullableDatum name, MqAccess access,
 		mq_lock_group(topic->relation, NameStr(group), mode);
 	row = mq_cached_group(topic->relation, NameStr(group));
 	if (!row)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT),
-						errmsg("group \"%s\" of topic \"%s\" does not exist",
-							   NameStr(group), NameStr(topic->name)),
-						errhint("Create it with mq_subscribe().")));
+		refuse_missing_group(topic, NameStr(group));
 	if (access == MQ_ACCESS_WAIT || access == MQ_ACCESS_CONSUME)
 		check_role(row);
 	return &row->group;
+}
+
+/*
+ * A copy of a group's row, to change and store.  It is not from the cache, which
+ * hears of a direct write to the table only when that statement ends.
+ */
+MqGroupRow *
+mq_open_group_row(const MqTopicRef *topic, NullableDatum name)
+{
+	NameData group;
+	List *rows;
+
+	mq_name_arg(name, "consumer_group", &group);
+	mq_lock_group(topic->relation, NameStr(group), MQ_CONFIGURE_GROUP);
+	rows = mq_group_rows(topic->relation, NameStr(group));
+	if (rows == NIL)
+		refuse_missing_group(topic, NameStr(group));
+	return linitial(rows);
 }

@@ -46,5 +46,7 @@ extern const MqGroupRow *mq_cached_group(Oid relation, const char *name);
 extern const MqGroup *mq_open_group(const MqTopicRef *topic,
 									NullableDatum name, MqAccess access,
 									LOCKMODE mode);
+extern MqGroupRow *mq_open_group_row(const MqTopicRef *topic,
+									 NullableDatum name);
 
 #endif

@@ -160,13 +160,6 @@ mq_unsubscribe(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
-static const MqGroup *
-open_own_group(FunctionCallInfo fcinfo, MqTopicRef *topic, LOCKMODE mode)
-{
-	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, topic);
-	return mq_open_group(topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_OWN, mode);
-}
-
 Datum
 mq_alter_group(PG_FUNCTION_ARGS)
 {
@@ -174,10 +167,12 @@ mq_alter_group(PG_FUNCTION_ARGS)
 		mq_required(MQ_ARG(ARG_SETTING), "setting"));
 	const char *value = mq_text_of_arg(fcinfo, ARG_VALUE);
 	MqTopicRef topic;
-	const MqGroup *group = open_own_group(fcinfo, &topic, MQ_CONFIGURE_GROUP);
-	MqGroupRow *row = linitial(mq_group_rows(topic.relation, group->name));
-	bool was_by_key = row->group.ordered_by_key;
+	MqGroupRow *row;
+	bool was_by_key;
 
+	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
+	row = mq_open_group_row(&topic, MQ_ARG(ARG_GROUP));
+	was_by_key = row->group.ordered_by_key;
 	mq_take_group_option(setting, value, row);
 	mq_check_group_options(row);
 
@@ -189,6 +184,14 @@ mq_alter_group(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+static const MqGroup *
+open_own_group(FunctionCallInfo fcinfo, MqTopicRef *topic)
+{
+	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, topic);
+	return mq_open_group(topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_OWN,
+						 MQ_OWN_GROUP);
+}
+
 Datum
 mq_drop_consumer(PG_FUNCTION_ARGS)
 {
@@ -198,7 +201,7 @@ mq_drop_consumer(PG_FUNCTION_ARGS)
 	NameData consumer;
 
 	mq_name_arg(MQ_ARG(2), "consumer", &consumer);
-	group = open_own_group(fcinfo, &topic, MQ_OWN_GROUP);
+	group = open_own_group(fcinfo, &topic);
 	member = mq_member(topic.store, group->id, NameStr(consumer));
 	if (!mq_member_exists(member))
 		PG_RETURN_BOOL(false);
@@ -231,7 +234,7 @@ mq_seek(PG_FUNCTION_ARGS)
 											  MQ_SEEK_EARLIEST;
 	mq_optional_name_arg(MQ_ARG(6), "consumer", &consumer);
 
-	group = open_own_group(fcinfo, &topic, MQ_OWN_GROUP);
+	group = open_own_group(fcinfo, &topic);
 	seek.queue = mq_optional_integer_arg(queue, "queue", 0, topic.queues - 1,
 										 -1);
 	if (!group->broadcast && !PG_ARGISNULL(6))
