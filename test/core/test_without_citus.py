@@ -1,11 +1,20 @@
 """What a server without Citus sees of all this."""
 
 import os
+import re
 import subprocess
 
 import pytest
 
 from harness import CHECKOUT, raises
+
+# The columns of the views that mq_cluster_sync() is not to copy.
+NOT_SETTINGS = {
+    "mq_topics": {"topic", "messages", "bytes", "delayed", "oldest_at", "newest_at", "messages_sent", "bytes_sent",
+                  "messages_pulled", "bytes_pulled", "disk_bytes"},
+    "mq_groups": {"topic", "consumer_group", "lag", "oldest_unread_age", "leased", "retrying", "dead",
+                  "expired_unread", "oldest_due_age"},
+}
 
 
 def test_the_extension_is_installed_and_asks_for_citus(db):
@@ -29,3 +38,16 @@ def test_the_make_targets_say_so(db, target):
     env = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
     output = subprocess.check_output(["make", "-s", target], cwd=CHECKOUT, env=env, text=True)
     assert f"{target}: skipped" in output and "has no Citus" in output
+
+
+@pytest.mark.parametrize("view, group", [("mq_topics", None), ("mq_groups", "g")])
+def test_the_definitions_for_other_nodes_have_every_setting_of_the_views(db, view, group):
+    script = (CHECKOUT / "sql/mqstore_citus--1.1.sql").read_text().replace("@extschema@", "public")
+    for pattern in (r"CREATE TYPE public\.mq_definition .*?;", r"CREATE FUNCTION public\.mq_node_grants\(.*?\$\$;",
+                    r"CREATE FUNCTION public\.mq_node_definitions\(.*?\$\$;"):
+        db.execute(re.search(pattern, script, re.S)[0])
+    db.execute("SELECT mq_create_topic('t'), mq_subscribe('t', 'g')")
+    defined = db.column("""SELECT setting FROM mq_node_definitions()
+                           WHERE topic = 't' AND consumer_group IS NOT DISTINCT FROM %s""", [group])
+    columns = db.column("SELECT attname::text FROM pg_attribute WHERE attrelid = %s::regclass", [view])
+    assert set(defined) - {"grants"} == set(columns) - NOT_SETTINGS[view]
