@@ -10,11 +10,9 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
-#include "catalog/dependency.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
-#include "commands/extension.h"
 #include "miscadmin.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -24,6 +22,7 @@
 #include "utils/typcache.h"
 
 #include "api/args.h"
+#include "api/catalog/extension.h"
 #include "api/dump_staged.h"
 #include "api/names.h"
 
@@ -51,13 +50,10 @@ mq_dump_table(const char *name)
 	static Oid known;
 	Oid table = get_relname_relid(name,
 								  get_namespace_oid(MQ_DUMP_SCHEMA, true));
-	Oid extension;
 
 	if (!OidIsValid(table) || table == known)
 		return table;
-	extension = getExtensionOfObject(RelationRelationId, table);
-	if (!OidIsValid(extension) ||
-		extension != get_extension_oid(MQ_SERVER, true))
+	if (!mq_extension_has(RelationRelationId, table))
 		return InvalidOid;
 	return known = table;
 }

@@ -9,7 +9,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaddress.h"
 #include "catalog/pg_class.h"
@@ -22,6 +21,7 @@
 #include "utils/lsyscache.h"
 
 #include "api/catalog/ddl_guard.h"
+#include "api/catalog/extension.h"
 #include "api/catalog/topic_options.h"
 #include "api/catalog/topics.h"
 #include "api/dump_staged.h"
@@ -41,15 +41,6 @@ is_guarding(void)
 	return !allowSystemTableMods &&
 		   !(creating_extension &&
 			 CurrentExtensionObject == get_extension_oid(MQ_SERVER, true));
-}
-
-static bool
-is_member(Oid catalog, Oid object)
-{
-	Oid extension = getExtensionOfObject(catalog, object);
-
-	return OidIsValid(extension) &&
-		   extension == get_extension_oid(MQ_SERVER, true);
 }
 
 static void
@@ -76,7 +67,7 @@ mq_guard_alteration(Oid catalog, Oid object)
 	if (catalog == RelationRelationId &&
 		get_rel_relkind(object) == RELKIND_COMPOSITE_TYPE)
 		ObjectAddressSet(address, TypeRelationId, get_rel_type_id(object));
-	if (is_member(address.classId, address.objectId) && is_guarding())
+	if (mq_extension_has(address.classId, address.objectId) && is_guarding())
 		refuse(getObjectDescription(&address, false));
 }
 

@@ -12,7 +12,6 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/indexing.h"
-#include "catalog/pg_extension.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
@@ -24,8 +23,8 @@
 #include "utils/timestamp.h"
 
 #include "api/args.h"
+#include "api/catalog/extension.h"
 #include "api/catalog/groups.h"
-#include "api/names.h"
 #include "compat.h"
 
 #define TABLE_NAME "mq_group_settings"
@@ -83,27 +82,6 @@ static const Oid column_types[COLUMNS] = {
 	[COL_HANDLER_OWNED_BY] = NAMEOID,
 };
 
-static Oid
-extension_schema(void)
-{
-	Relation extensions = table_open(ExtensionRelationId, AccessShareLock);
-	Oid schema = InvalidOid;
-	SysScanDesc scan;
-	ScanKeyData key;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber,
-				F_NAMEEQ, CStringGetDatum(MQ_SERVER));
-	scan = systable_beginscan(extensions, ExtensionNameIndexId, true, NULL, 1,
-							  &key);
-	tuple = systable_getnext(scan);
-	if (tuple)
-		schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
-	systable_endscan(scan);
-	table_close(extensions, AccessShareLock);
-	return schema;
-}
-
 static void
 check_columns(TupleDesc descriptor)
 {
@@ -121,7 +99,7 @@ check_columns(TupleDesc descriptor)
 Oid
 mq_group_table(void)
 {
-	return get_relname_relid(TABLE_NAME, extension_schema());
+	return get_relname_relid(TABLE_NAME, mq_extension_schema());
 }
 
 /* NULL while the extension is being dropped. */
@@ -245,6 +223,7 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	return row;
 }
 
+/* An MqGroupRow for each that begin_scan() finds, in the current context. */
 List *
 mq_group_rows(Oid topic, const char *name)
 {

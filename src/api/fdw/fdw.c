@@ -4,19 +4,16 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
 #include "access/reloptions.h"
-#include "access/table.h"
-#include "catalog/pg_extension.h"
 #include "catalog/pg_foreign_table.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "utils/builtins.h"
-#include "utils/fmgroids.h"
 #include "utils/rel.h"
 #include "utils/timestamp.h"
 
 #include "api/args.h"
+#include "api/catalog/extension.h"
 #include "api/catalog/topic_options.h"
 #include "api/catalog/topics.h"
 #include "api/dump_load.h"
@@ -93,30 +90,6 @@ sent_row(EState *estate, ResultRelInfo *target, const TupleTableSlot *given,
 	return slot;
 }
 
-static bool
-extension_is_at_1_0(void)
-{
-	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
-	ScanKeyData name;
-	SysScanDesc scan;
-	HeapTuple tuple;
-	Datum version = 0;
-	bool is_null = true;
-	bool is_old;
-
-	ScanKeyInit(&name, Anum_pg_extension_extname, BTEqualStrategyNumber,
-				F_NAMEEQ, CStringGetDatum(MQ_SERVER));
-	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1,
-							  &name);
-	if ((tuple = systable_getnext(scan)))
-		version = heap_getattr(tuple, Anum_pg_extension_extversion,
-							   RelationGetDescr(catalog), &is_null);
-	is_old = !is_null && strcmp(TextDatumGetCString(version), "1.0") == 0;
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return is_old;
-}
-
 /* COPY has no plan.  1.0 accepted ON CONFLICT DO NOTHING, and ignored it. */
 static void
 begin_insert(ModifyTableState *modify, ResultRelInfo *target)
@@ -125,7 +98,7 @@ begin_insert(ModifyTableState *modify, ResultRelInfo *target)
 	Inserting *state = palloc0(sizeof(Inserting));
 
 	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING &&
-						!extension_is_at_1_0();
+						!mq_extension_is_at_1_0();
 	target->ri_FdwState = state;
 }
 
