@@ -245,6 +245,18 @@ mq_key_arg(NullableDatum arg, Oid type, int *length)
 	return key;
 }
 
+/* A key of any type that a call is to search for. */
+const char *
+mq_sought_key_arg(FunctionCallInfo fcinfo, int number, int *length)
+{
+	const char *key = mq_key_arg(MQ_ARG(number),
+								 get_fn_expr_argtype(fcinfo->flinfo, number),
+								 length);
+
+	mq_check_key_length(*length, "key");
+	return key;
+}
+
 /* The elements of a list, none of which may be NULL. */
 Datum *
 mq_array_arg(NullableDatum arg, const char *what, int *count)

@@ -37,6 +37,8 @@ extern TimestampTz mq_due_time_arg(NullableDatum delay,
 								   NullableDatum deliver_at);
 extern bool mq_starts_latest(NullableDatum arg);
 extern const char *mq_key_arg(NullableDatum arg, Oid type, int *length);
+extern const char *mq_sought_key_arg(FunctionCallInfo fcinfo, int number,
+									 int *length);
 extern Datum *mq_array_arg(NullableDatum arg, const char *what, int *count);
 extern void mq_check_key_length(int length, const char *what);
 extern char *mq_text_of_arg(FunctionCallInfo fcinfo, int number);

@@ -16,11 +16,9 @@ Datum
 mq_erase(PG_FUNCTION_ARGS)
 {
 	int length;
-	const char *key =
-		mq_key_arg(MQ_ARG(1), get_fn_expr_argtype(fcinfo->flinfo, 1), &length);
+	const char *key = mq_sought_key_arg(fcinfo, 1, &length);
 	MqTopicRef topic;
 
-	mq_check_key_length(length, "key");
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
 	PG_RETURN_INT64(
 		mq_remove_key(topic.store, key, length, GetActiveSnapshot()));

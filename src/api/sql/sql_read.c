@@ -87,10 +87,8 @@ begin_find_key(FunctionCallInfo fcinfo)
 	MqTopicRef topic;
 	Reading *reading = begin_reading(fcinfo, &topic);
 	int length;
-	const char *key =
-		mq_key_arg(MQ_ARG(1), get_fn_expr_argtype(fcinfo->flinfo, 1), &length);
+	const char *key = mq_sought_key_arg(fcinfo, 1, &length);
 
-	mq_check_key_length(length, "key");
 	reading->remaining = limit_arg(MQ_ARG(4));
 	mq_serializable_will_look_up(topic.relation, topic.store,
 								 GetActiveSnapshot(), MQ_BY_ANY_KEY, key,

@@ -86,9 +86,7 @@ mq_trace(PG_FUNCTION_ARGS)
 
 	mq_result_begin(&tracing.rows, fcinfo);
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &topic);
-	request.key = mq_key_arg(MQ_ARG(1), get_fn_expr_argtype(fcinfo->flinfo, 1),
-							 &length);
-	mq_check_key_length(length, "key");
+	request.key = mq_sought_key_arg(fcinfo, 1, &length);
 	request.length = length;
 	if (!topic.store)
 		return (Datum) 0;

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
@@ -23,8 +21,7 @@ name_if_readable(uint32 topic_id)
 	const MqTopic *topic = mq_topic_pinned(topic_id);
 	char *name = topic ? get_rel_name(topic->head.relation) : NULL;
 
-	if (!name || pg_class_aclcheck(topic->head.relation, GetUserId(),
-								   ACL_SELECT) != ACLCHECK_OK)
+	if (!name || !mq_may_read(topic->head.relation))
 		return (Datum) 0;
 	return CStringGetTextDatum(name);
 }
