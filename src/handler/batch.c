@@ -4,8 +4,8 @@
  *
  * Each call has a subtransaction, and one that fails is followed by a nack.
  * If it had several messages, their halves are tried instead.  What cannot be
- * dealt with here is raised, and undoes the whole batch: see ends_batch(), and
- * also a function that has gone, and an error in a deferred trigger.
+ * dealt with here is raised, and undoes the whole batch: a function that has
+ * gone, an error in a deferred trigger, and the cases in ends_batch().
  */
 #include "postgres.h"
 

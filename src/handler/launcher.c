@@ -158,6 +158,7 @@ make_room(const Launcher *launcher)
 	}
 }
 
+/* Takes the board's lock, which the functions that it calls need. */
 static void
 serve_line(Launcher *launcher)
 {

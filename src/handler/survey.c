@@ -78,6 +78,7 @@ look_at_pending(const Survey *survey, Sighting *sighting)
 	sighting->work_at = Min(sighting->work_at, Max(due_at, survey->now));
 }
 
+/* Needs the board's lock, exclusive.  False if a new duty finds no memory. */
 static bool
 update_duty(MqTopic *topic, const Sighting *sighting)
 {
@@ -110,7 +111,10 @@ update_duty(MqTopic *topic, const Sighting *sighting)
 	return true;
 }
 
-/* Drop a topic's duties but for those sighted.  Both are in order of group. */
+/*
+ * Drop a topic's duties but for those sighted.  Both are in order of group.
+ * Needs the board's lock, exclusive.
+ */
 static void
 drop_others(uint32 topic, const List *sightings)
 {

@@ -7,6 +7,7 @@
 
 #include "handler/board.h"
 
+/* These take the board's lock themselves. */
 extern void mq_take_turn(MqSeat *seat);
 extern void mq_turn_cut_short(MqSeat *seat, const char *error);
 

@@ -109,8 +109,9 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 						.creator = GetCurrentTransactionId()};
 	MqTopic *orphan;
 
-	/* A new store would make topics whose store is lost look merely empty. */
 	mq_require_library();
+
+	/* A new store would make topics whose store is lost look merely empty. */
 	if (mq_state() == MQ_ABSENT && !has_topics())
 		(void) mq_request(MQ_REQUEST_CREATE, ERROR);
 	mq_require_open();

@@ -16,8 +16,8 @@ typedef struct MqHandlerSettings
 	int32 workers;
 	int32 batch;
 	Interval timeout;
-	NameData
-		runs_as; /* the topic's owner and the function's, when it was set */
+	/* The topic's owner and the function's, when it was set. */
+	NameData runs_as;
 	NameData owned_by;
 } MqHandlerSettings;
 

@@ -5,7 +5,7 @@
  * A handler runs as the topic's owner, so whoever can replace it can act as
  * that role.  It is stored by name, and both owners may change later.  So it is
  * only called while its owner could act as the topic's anyway, or while both
- * are the roles that they were when somebody who could vouched for it.
+ * are the roles that they were when it was set, by somebody with that right.
  */
 #include "postgres.h"
 

@@ -227,7 +227,7 @@ narrow_queues(MqScanBounds *bounds, const MqCondition *condition,
 	bounds->all_queues = false;
 }
 
-/* The bounds may point into the value. */
+/* The bounds get copies, in the current context, of what they need. */
 void
 mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
 				 NullableDatum value)
