@@ -30,7 +30,11 @@
 
 #define STEPS_PER_LOOK 64
 
-/* A topic that needs more than these goes on after the others' turns. */
+/*
+ * A topic that needs more than these for one queue, or for its excess, goes on
+ * after the others' turns.  It then begins with its first queue again, so a
+ * limit for all its queues together could keep it from ever reaching the last.
+ */
 #define SLICES_PER_TURN 4
 
 /* A round can drain the ring several times. */
@@ -182,7 +186,7 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 {
 	MqUnread *unread = NULL;
 
-	for (; run.queue < topic->head.queues; run.queue++)
+	for (; run.queue < topic->head.queues; run.queue++, run.slices = 0)
 	{
 		int q = run.queue;
 		int64 min = mq_queue_min(topic, q);
@@ -191,7 +195,7 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 			(!has_aged_files(policy) &&
 			 first_younger(topic, q, policy, policy->read_before) <= min))
 			continue;
-		if (unread && mq_yield_is_due())
+		if (unread && (mq_yield_is_due() || MQ_FAULT_SKIPS("no_time")))
 			return false;
 		if (!unread)
 			unread = mq_subscribers_unread(&topic->subscribers);

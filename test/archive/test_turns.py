@@ -1,0 +1,53 @@
+"""Expiry gets through its work however little time a slice has."""
+
+import time
+
+from archiving import alter, create, wait_until_older
+
+BYTES = "SELECT bytes FROM mq_topics WHERE topic = 't'"
+
+
+def test_a_slice_takes_twice_as_much_over_max_bytes_as_has_arrived(fault_cluster):
+    def go_on(paused_at, to):
+        fault_cluster.arm(to, "pause")
+        fault_cluster.disarm(paused_at)
+        fault_cluster.wait_reached(to)
+
+    def run_slice():
+        time.sleep(0.02)  # Its time is then over before it has begun.
+        go_on("expire_excess", "expire_step")
+        go_on("expire_step", "expire_excess")
+
+    arrival = 50_000
+    db = fault_cluster.connect()
+    create(db, queues=1)
+    create(db, "other", queues=1)
+    db.execute("SELECT mq_send('t', 'x') FROM generate_series(1, 3000)")
+    db.execute("SELECT mq_send('other', 'x')")
+    db.execute("SELECT mq_expire()")
+    before = db.value(BYTES)
+    assert before > 4 * arrival
+
+    fault_cluster.arm("expire_excess", "pause")
+    alter(db, "t", max_bytes="1kB")
+    fault_cluster.wait_reached("expire_excess")
+    db.execute("SELECT mq_send('other', repeat('x', %s))", [arrival])
+    run_slice()
+    run_slice()
+    taken = before - db.value(BYTES)
+    fault_cluster.disarm("expire_excess")
+    assert 2 * arrival < taken < 3 * arrival
+
+
+def test_queues_that_a_group_holds_up_leave_time_for_the_last(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=8)
+    db.execute("SELECT mq_subscribe('t', 'g'), mq_send('t', 'read', queue => 7)")
+    assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["read"]
+    db.execute("SELECT mq_send('t', 'unread', queue => n) FROM generate_series(0, 6) n")
+    wait_until_older(db, "t", "2 ms")
+    fault_cluster.arm("no_time", "skip")
+    alter(db, "t", retention="1 ms", max_retention="forever")
+    db.execute("SET statement_timeout = '20 s'")
+    db.execute("SELECT mq_expire()")
+    assert db.column("SELECT body FROM mq.t") == ["unread"] * 7
