@@ -5,9 +5,9 @@ from concurrent import futures
 
 import psycopg
 import pytest
-from archiving import alter, archive, create, segments, send_events
+from archiving import alter, archive, create, roll, segments, send_events
 from harness import raises, wait_until
-from segment_file import ENTRY, Segment
+from segment_file import ENTRY, Segment, files_with
 
 PLACES = "SELECT queue, queue_offset FROM mq.t"
 
@@ -114,6 +114,57 @@ def test_mq_rebuild_restores_the_list(cluster, db, harm):
         assert cluster.rows(PLACES) == everything
     cluster.execute("SELECT mq_rebuild()")
     assert cluster.rows(PLACES) == everything and not faults(cluster)
+
+
+def lose_list(cluster):
+    cluster.stop()
+    (path,) = cluster.store.glob("archive/*/*.list")
+    path.unlink()
+    return cluster.start().connect()
+
+
+def test_a_lost_list_stops_cleaning_and_leaves_no_files_for_that(cluster, db):
+    archive(db)
+    before = segments(cluster)
+    db = lose_list(cluster)
+    send_events(db, 10, first=2000)
+    roll(db)
+    with raises("XX001", r"\.list"):
+        db.execute("SELECT mq_expire()")
+    assert ".list" in db.value("SELECT last_error FROM mq_status")
+    assert segments(cluster) == before
+    db.execute("SELECT mq_rebuild()")
+    archive(db)
+    assert len(db.rows(PLACES)) == 1510
+
+
+def test_erasure_comes_back_to_a_topic_whose_list_was_lost(cluster, db):
+    db.execute("SELECT mq_send('t', 's3cr3t')")
+    archive(db)
+    db.execute("DELETE FROM mq.t WHERE body = 's3cr3t'")
+    db = lose_list(cluster)
+    db.execute("SELECT mq_expire()")
+    assert files_with(cluster.store, "s3cr3t")
+    db.execute("SELECT mq_rebuild()")
+    db.execute("SELECT mq_expire()")
+    assert not files_with(cluster.store, "s3cr3t")
+
+
+def test_a_segment_that_is_put_back_revives_no_key_that_has_ended(cluster):
+    db = cluster.connect()
+    create(db, queues=1)
+    db.execute("SELECT mq_send('t', 'old', key => 'ended')")
+    archive(db)
+    db.execute("SELECT mq_send('t', '', key => 'ended')")
+    db.execute("SELECT mq_send('t', body, key => 'other') FROM unnest('{1,2}'::text[]) body")
+    cluster.stop()
+    (path,) = segments(cluster)
+    away = path.rename(cluster.dir / "away")
+    db = cluster.start().connect()
+    alter(db, "t", compact_after="0")
+    db.execute("SELECT mq_expire()")
+    away.rename(path)
+    assert cluster.rows("SELECT key, body FROM mq.t") == [("ended", "old"), ("ended", ""), ("other", "2")]
 
 
 @pytest.mark.parametrize("part", ["buckets_at", "keys_at"])

@@ -1,6 +1,7 @@
 """Crashes, errors, backups and full disks while messages are archived, compacted and erased."""
 
 import threading
+import time
 from concurrent import futures
 
 import pytest
@@ -91,6 +92,30 @@ def test_a_message_removed_while_it_is_copied_stays_removed(fault_cluster, sourc
         cluster.restart("kill")
         wait_until(lambda: cluster.value("SELECT messages FROM mq_topics") == len(kept))
         cluster.execute("SELECT mq_expire()")
+
+
+def test_a_removal_that_could_not_be_applied_at_first_is_in_the_new_segment(fault_cluster):
+    cluster = fault_cluster
+    db = cluster.connect()
+    create(db, queues=1)
+    db.execute("SELECT mq_send('t', n::text) FROM generate_series(1, 10) n")
+    standby = cluster.standby()
+    with cluster.paused("archive_written"):
+        end = roll(db)
+        cluster.wait_reached("archive_written")
+        db.execute("DELETE FROM mq.t WHERE body = '1'")
+        time.sleep(0.1)  # The next verdict is then due before the next slice.
+        cluster.arm("verdict_before", "pause")
+    cluster.wait_reached("verdict_before")
+
+    # The verdict's own drain fails, and so does the next job's.
+    cluster.arm("apply_before", "error")
+    cluster.arm("apply_after_write", "error")
+    cluster.disarm("verdict_before")
+    wait_until(lambda: status(cluster, "log_start") >= end, "cleaning")
+    standby.wait_for_replay(cluster)
+    for server in (cluster, standby):
+        assert server.column("SELECT body::int FROM mq.t") == list(range(2, 11))
 
 
 def test_backups_while_segments_are_written_merged_and_deleted(cluster):

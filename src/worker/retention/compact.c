@@ -62,8 +62,9 @@ typedef struct Compaction
 	MqKeyMap *map;
 	bool has_keys;
 	bool has_endings;
-	uint64 punches;	   /* the topic's, as long as no other has made a hole */
-	bool has_lost_key; /* a latest message was removed: learn them again */
+	uint64 punches;		 /* the topic's, as long as no other has made a hole */
+	bool has_lost_key;	 /* a latest message was removed: learn them again */
+	bool has_met_damage; /* in this phase, of a kind that may be mended */
 } Compaction;
 
 static Compaction compaction;
@@ -93,6 +94,7 @@ begin_phase(Phase phase, int64 offset, int64 end)
 	compaction.phase = phase;
 	compaction.offset = offset;
 	compaction.end = end;
+	compaction.has_met_damage = false;
 }
 
 static void
@@ -163,14 +165,17 @@ static const MqRecord *
 read_or_skip(MqTopic *topic, MqMessage *message)
 {
 	const MqRecord *record;
-	MqDamage ignored;
+	MqDamage damage;
+	MqFound found = mq_queue_read(topic, compaction.queue, compaction.offset,
+								  &record, &damage);
 
-	if (mq_queue_read(topic, compaction.queue, compaction.offset, &record,
-					  &ignored) == MQ_FOUND)
+	if (found == MQ_FOUND)
 	{
 		mq_record_message(record, message);
 		return record;
 	}
+	if (found == MQ_FOUND_DAMAGE && damage.problem != mq_archived_loss)
+		compaction.has_met_damage = true;
 	compaction.offset = Min(mq_queue_skip(topic, compaction.queue,
 										  compaction.offset, 1),
 							compaction.end);
@@ -285,8 +290,10 @@ is_superseded(MqTopic *topic, const MqMessage *message)
 
 	if (!latest || latest->offset < message->address.offset)
 		return false;
+
+	/* What could not be read may come back, with a value of the ended key. */
 	if (latest->offset == message->address.offset)
-		return latest->ends_key;
+		return latest->ends_key && !compaction.has_met_damage;
 	if (!has_gone(topic, latest->offset))
 		return true;
 	latest->offset = -1;

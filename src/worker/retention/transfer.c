@@ -19,6 +19,7 @@
 
 #include "fault.h"
 #include "log/read/archive.h"
+#include "log/ring.h"
 #include "log/usage.h"
 #include "log/write/upkeep.h"
 #include "store/segment_builder.h"
@@ -228,8 +229,11 @@ add(MqTopic *topic, const MqRecord *record, uint32 size)
 {
 	if (!transfer->builder)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(context);
+		MemoryContext caller;
 
+		/* Fail now: without a sound list, no mark deletes what we would leave. */
+		(void) list_of(topic);
+		caller = MemoryContextSwitchTo(context);
 		transfer->builder = mq_builder_begin(topic->id, topic->head.queues,
 											 mq_upkeep_new_file(),
 											 &transfer->output);
@@ -429,6 +433,11 @@ update_states(MqTopic *topic)
 	const char hole = (char) MQ_STATE_HOLE;
 	bool any = false;
 
+	/*
+	 * A job that has just failed may have left holes in the ring.  Redo meets
+	 * those before this segment is published, so they must be written into it.
+	 */
+	mq_ring_drain();
 	if (!anything_has_gone(topic))
 		return;
 	for (uint32 number = 0; number < head->blocks; number++)
