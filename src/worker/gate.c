@@ -73,6 +73,10 @@ mq_gate_close(void)
 	gate.is_closed = true;
 }
 
+/*
+ * The caller holds no LWLock.  Yields.  After an ERROR a checkpoint goes on
+ * waiting, so a crash finds all the WAL since the last mark.
+ */
 void
 mq_gate_mark(void)
 {
@@ -104,6 +108,7 @@ mark_is_due(void)
 									  MARK_SPACING_MS);
 }
 
+/* A job.  A checkpoint passes only here, and only once it has had its mark. */
 bool
 mq_gate_round(bool asked)
 {

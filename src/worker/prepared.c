@@ -150,6 +150,10 @@ fate_of(Run *run, MqJudge *judge)
 	return run->fate;
 }
 
+/*
+ * A job.  A crash leaves each message in exactly one queue, and the next worker
+ * finishes the rest of its transaction.  Does not yield.
+ */
 bool
 mq_finish_prepared(bool asked)
 {

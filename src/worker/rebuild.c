@@ -211,6 +211,7 @@ run_slice(void)
 	return writing->position >= writing->end;
 }
 
+/* One slice; true if that was all.  After an ERROR it begins again. */
 bool
 mq_rebuild_queues(void)
 {
@@ -271,6 +272,7 @@ repair_segments(void)
 	return !mq_tidy_is_repairing();
 }
 
+/* A job: the queues, the lists, the index, the segments' keys, and a mark. */
 bool
 mq_rebuild_store(bool asked)
 {

@@ -316,6 +316,10 @@ parked_may_go(MqJudge *judge, TimestampTz now)
 									  PARKED_MS + timers.parked.count / 100);
 }
 
+/*
+ * A job.  Each new record retires its delayed entry, so a crash leaves a message
+ * in exactly one of the two queues.  Does not yield.
+ */
 bool
 mq_fire_timers(bool asked)
 {

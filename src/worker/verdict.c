@@ -212,6 +212,10 @@ collect(Verdict *verdict)
 	return true;
 }
 
+/*
+ * A job: append one verdict.  Yields.  It is one record, so after a crash its
+ * stretch is either decided or judged again.
+ */
 bool
 mq_decide(bool asked)
 {

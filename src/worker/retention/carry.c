@@ -207,7 +207,10 @@ is_in_force(MqTopic *topic, const MqRecord *record)
 		   (info.place.size == 0 || info.place.offset <= record->offset);
 }
 
-/* A transaction that has committed may not have published its records yet. */
+/*
+ * Whether a pending message still hangs on a record before a position, as when
+ * its transaction has committed and not published its records yet.  Yields.
+ */
 static bool
 needs_old_records(MqTopic *topic, uint64 position)
 {

@@ -39,7 +39,7 @@
 /* With more steps than these to go, senders are not spared. */
 #define BACKLOG_STEPS 4
 
-/* For a reader who has just found a message in a file that is to go. */
+/* For mq_verify(), which no sweep waits for, to finish with an entry. */
 #define GRACE_MS 100
 
 typedef enum Phase
@@ -110,7 +110,11 @@ end_of_dead_files(uint64 from, uint64 limit)
 	return best;
 }
 
-/* A damaged record is never retired, and would stay for ever. */
+/*
+ * The position of a topic's oldest prepared send.  A damaged entry may be one,
+ * and keeps every file until it is rebuilt.  A damaged record is passed over:
+ * it is never retired, and would keep them for ever.
+ */
 static uint64
 first_prepared(MqTopic *topic)
 {
@@ -205,6 +209,10 @@ ask_for_rebuild(void)
 	return MQ_TASK_WAITING;
 }
 
+/*
+ * An ERROR in one topic ends the run for all, and has to: the files that would
+ * go have the only copy of its messages.
+ */
 static MqOutcome
 archive_some(bool asked)
 {

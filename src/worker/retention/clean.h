@@ -5,7 +5,7 @@
 #ifndef MQ_CLEAN_H
 #define MQ_CLEAN_H
 
-#include "worker/task.h"
+#include "worker/retention/task.h"
 
 extern MqOutcome mq_clean(bool asked);
 extern void mq_clean_reset(void);

@@ -5,7 +5,7 @@
 #ifndef MQ_COMPACT_H
 #define MQ_COMPACT_H
 
-#include "worker/task.h"
+#include "worker/retention/task.h"
 
 extern MqOutcome mq_compact(bool asked);
 extern void mq_compact_reset(void);

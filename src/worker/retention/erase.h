@@ -5,7 +5,7 @@
 #ifndef MQ_ERASE_H
 #define MQ_ERASE_H
 
-#include "worker/task.h"
+#include "worker/retention/task.h"
 
 extern MqOutcome mq_erase_garbage(bool asked);
 extern void mq_erase_reset(void);

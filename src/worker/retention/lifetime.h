@@ -5,7 +5,7 @@
 #ifndef MQ_LIFETIME_H
 #define MQ_LIFETIME_H
 
-#include "worker/task.h"
+#include "worker/retention/task.h"
 
 extern MqOutcome mq_apply_lifetimes(bool asked);
 extern void mq_lifetimes_reset(void);

@@ -38,7 +38,7 @@
 /* The topics after one that keeps failing must still expire within 10 s. */
 #define MAX_LIFETIMES_RETRY_MS 2000
 
-/* For a reader who has just opened a segment that has been replaced. */
+/* For mq_verify(), which no sweep waits for, to leave a replaced segment. */
 #define GRACE_MS 100
 
 /* How long mq_expire() waits for commits that hold up the verdicts. */

@@ -5,7 +5,7 @@
 #ifndef MQ_TIDY_H
 #define MQ_TIDY_H
 
-#include "worker/task.h"
+#include "worker/retention/task.h"
 
 extern MqOutcome mq_tidy(bool asked);
 extern void mq_tidy_reset(void);
