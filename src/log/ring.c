@@ -168,7 +168,7 @@ insert_wal(MqPackedAppend *packed, char *data, size_t length)
 		Assert(mq_shared->format == MQ_FORMAT_VERSION);
 		mq_packed_append_complete(packed, data);
 		XLogRegisterData((char *) packed, mq_packed_append_size(packed));
-		(void) XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_PACKED);
+		(void) XLogInsert(MQ_RMGR2_ID, MQ_WAL_PACKED);
 	}
 	else
 	{

@@ -74,6 +74,10 @@ replace(const char *path, const MqImage *image, int elevel)
 	return durable_rename(NEXT_FILE, path, elevel) == 0;
 }
 
+/*
+ * For the writer, once the image's MARK is flushed.  Yields.  A crash leaves
+ * each copy whole, old or new, and the first never older than its twin.
+ */
 bool
 mq_checkpoint_write(const MqImage *image, int elevel)
 {

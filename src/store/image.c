@@ -12,9 +12,13 @@ StaticAssertDecl(sizeof(MqTopicImage) == 144, "so is MqTopicImage");
 StaticAssertDecl(sizeof(MqSubscriberImage) == 160, "so is MqSubscriberImage");
 StaticAssertDecl(sizeof(MqQueueImage) == 32, "so is MqQueueImage");
 StaticAssertDecl(sizeof(MqBookmarkImage) == 32, "so is MqBookmarkImage");
-
-/* Keeps arithmetic on positions and offsets from overflowing. */
-#define MAX_COUNTER (INT64CONST(1) << 58)
+StaticAssertDecl(sizeof(MqUpkeepImage) == 40, "so is MqUpkeepImage");
+StaticAssertDecl(sizeof(MqFileUsage) == 8, "so is MqFileUsage");
+StaticAssertDecl(sizeof(MqSetting) == 24, "so is MqSetting");
+StaticAssertDecl(MQ_TOPIC_SETTINGS == 5, "so is the number of settings");
+StaticAssertDecl(sizeof(MqArchiveImage) == 24, "so is MqArchiveImage");
+StaticAssertDecl(sizeof(MqArchivedImage) == 24, "so is MqArchivedImage");
+StaticAssertDecl(sizeof(MqPassedImage) == 56, "so is MqPassedImage");
 
 /* Whether a section's data can be used.  The topic is the one it is in. */
 typedef bool (*SectionCheck)(const void *data, uint32 size,
@@ -150,7 +154,7 @@ topic_is_sound(const void *data, uint32 size, const MqTopicImage *outer)
 		const MqQueueImage *queue = mq_image_queue(topic, q);
 
 		if (!in_range(queue->min_offset, 0, queue->next_offset) ||
-			queue->next_offset > MAX_COUNTER)
+			queue->next_offset > MQ_MAX_COUNTER)
 			return false;
 	}
 	return true;
@@ -165,7 +169,7 @@ subscriber_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 		return false;
 	for (int q = 0; q < topic->head.queues; q++)
 		if (!in_range(mq_image_bookmarks(subscriber)[q].offset, 0,
-					  MAX_COUNTER))
+					  MQ_MAX_COUNTER))
 			return false;
 	return subscriber->group_name[NAMEDATALEN - 1] == '\0' &&
 		   subscriber->consumer[NAMEDATALEN - 1] == '\0';
@@ -179,7 +183,7 @@ upkeep_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	(void) topic;
 	return size >= sizeof(MqUpkeepImage) && size % sizeof(MqFileUsage) == 0 &&
 		   upkeep->settled_file <= upkeep->last_file &&
-		   upkeep->last_file <= MAX_COUNTER;
+		   upkeep->last_file <= MQ_MAX_COUNTER;
 }
 
 static bool
@@ -221,7 +225,7 @@ conversion_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 {
 	(void) topic;
 	return size == sizeof(int64) &&
-		   in_range(*(const int64 *) data, 0, MAX_COUNTER);
+		   in_range(*(const int64 *) data, 0, MQ_MAX_COUNTER);
 }
 
 static bool
@@ -237,8 +241,8 @@ passed_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 		if (!in_range(passed->queue, i > 0 ? passed[-1].queue : 0,
 					  topic->head.queues - 1) ||
 			!in_range(passed->from, follows ? passed[-1].to : 0,
-					  MAX_COUNTER) ||
-			!in_range(passed->to, passed->from + 1, MAX_COUNTER) ||
+					  MQ_MAX_COUNTER) ||
+			!in_range(passed->to, passed->from + 1, MQ_MAX_COUNTER) ||
 			(passed->from | passed->to) % MQ_PASSED_OFFSETS != 0)
 			return false;
 	}
@@ -315,7 +319,7 @@ mq_image_problem(const MqImage *image)
 		return problem;
 	if (!geometry_is_sound(&image->geometry) ||
 		image->log_start > image->decided || image->decided > image->log_end ||
-		image->log_end > MAX_COUNTER || image->log_end % 8 != 0)
+		image->log_end > MQ_MAX_COUNTER || image->log_end % 8 != 0)
 		return "its header is invalid";
 
 	mq_foreach_topic_image(topic, image)

@@ -37,6 +37,9 @@
 #define MQ_MIN_FILE_ENTRIES 100
 #define MQ_MAX_FILE_ENTRIES 100000000
 
+/* Keeps arithmetic on stored positions and offsets from overflowing. */
+#define MQ_MAX_COUNTER (INT64CONST(1) << 58)
+
 /* Fixed when the store is created. */
 typedef struct MqGeometry
 {

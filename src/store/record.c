@@ -15,6 +15,7 @@ StaticAssertDecl(sizeof(MqRoute) == 32, "MqRoute is part of the format");
 StaticAssertDecl(sizeof(MqMessageHead) == 48, "so is MqMessageHead");
 StaticAssertDecl(sizeof(MqPendingHead) == 56, "so is MqPendingHead");
 StaticAssertDecl(sizeof(MqPendingDetail) == 24, "so is MqPendingDetail");
+StaticAssertDecl(sizeof(MqVerdictHead) == 16, "so is MqVerdictHead");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
 
 static pg_crc32c

@@ -14,12 +14,12 @@
 StaticAssertDecl(sizeof(MqList) == 24, "MqList is part of the format");
 StaticAssertDecl(offsetof(MqSegmentHead, ends) == 72, "so is MqSegmentHead");
 StaticAssertDecl(sizeof(MqBlockEntry) == 88, "so is MqBlockEntry");
+StaticAssertDecl(sizeof(MqSlot) == 8, "so is MqSlot");
+StaticAssertDecl(sizeof(MqBucket) == 8, "so is MqBucket");
+StaticAssertDecl(sizeof(MqKey) == 8, "so is MqKey");
 StaticAssertDecl(MQ_BLOCK_BYTES / (sizeof(MqRecord) + sizeof(MqMessageHead)) <
 					 MQ_MAX_BLOCK_SLOTS,
 				 "a key must be able to name every slot");
-
-/* Keeps arithmetic on places and offsets from overflowing. */
-#define MAX_COUNTER (INT64CONST(1) << 58)
 
 static pg_crc32c
 list_crc(const MqList *list)
@@ -41,9 +41,10 @@ head_is_sound(const MqSegmentHead *head, const MqSegmentHead *previous,
 {
 	for (int q = 0; q < queues; q++)
 		if (head->ends[q] < (previous ? previous->ends[q] : 0) ||
-			head->ends[q] > MAX_COUNTER)
+			head->ends[q] > MQ_MAX_COUNTER)
 			return false;
-	return head->directory_at % 8 == 0 && head->directory_at <= MAX_COUNTER &&
+	return head->directory_at % 8 == 0 &&
+		   head->directory_at <= MQ_MAX_COUNTER &&
 		   head->blocks <= MQ_MAX_BLOCKS &&
 		   head->bucket_bits <= MQ_MAX_BUCKET_BITS;
 }
@@ -129,7 +130,7 @@ block_is_sound(const MqSegment *segment, const MqBlockEntry *block)
 		   block->first_offset <= block->last_offset &&
 		   block->last_offset < head->ends[block->queue] &&
 		   (uint64) block->first_state + block->count <= head->messages &&
-		   block->packing <= MQ_PACKED_ZSTD;
+		   block->packing < MQ_PACKINGS;
 }
 
 /* An entry of the directory, or NULL with damage. */

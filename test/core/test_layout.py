@@ -86,6 +86,11 @@ def test_topics_share_one_commitlog(cluster):
     assert len(written_files(cluster.store / "commitlog")) == 1
 
 
+def test_resource_managers_have_their_documented_names(db):
+    assert db.rows("SELECT rm_id, rm_name FROM pg_get_wal_resource_managers() WHERE NOT rm_builtin") == [
+        (203, "mqstore"), (204, "mqstore2")]
+
+
 def test_abort_marks_an_unclean_stop(cluster):
     abort = cluster.store / "abort"
     create_topic(cluster)

@@ -123,7 +123,7 @@ log_image(XLogRecPtr *lsn)
 		XLogBeginInsert();
 		XLogRegisterData((char *) image, image->size);
 		XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
-		*lsn = XLogInsert(MQ_MARK_RMGR_ID, MQ_WAL_MARK);
+		*lsn = XLogInsert(MQ_RMGR2_ID, MQ_WAL_MARK);
 		MQ_ALLOW_YIELDS();
 	}
 	PG_FINALLY();

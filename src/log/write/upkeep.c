@@ -53,6 +53,11 @@ typedef struct ExpireRecord
 	TimestampTz newest;
 } ExpireRecord;
 
+StaticAssertDecl(sizeof(FileRecord) == 24, "FileRecord is part of the format");
+StaticAssertDecl(sizeof(PublishRecord) == 32, "so is PublishRecord");
+StaticAssertDecl(sizeof(MqHandover) == 16, "so is MqHandover");
+StaticAssertDecl(sizeof(ExpireRecord) == 40, "so is ExpireRecord");
+
 static XLogRecPtr
 insert(uint8 info, const void *head, size_t head_length, const void *rest,
 	   size_t rest_length)
@@ -63,7 +68,7 @@ insert(uint8 info, const void *head, size_t head_length, const void *rest,
 	XLogRegisterData(unconstify(void *, head), head_length);
 	if (rest_length > 0)
 		XLogRegisterData(unconstify(void *, rest), rest_length);
-	lsn = XLogInsert(MQ_MARK_RMGR_ID, info);
+	lsn = XLogInsert(MQ_RMGR2_ID, info);
 
 	/* Nothing else may come to flush it, and a standby is to follow. */
 	XLogSetAsyncXactLSN(lsn);

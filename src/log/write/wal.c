@@ -362,6 +362,7 @@ identify(uint8 info)
 	}
 }
 
+/* The names show in pg_walinspect, and follow the server's Heap and Heap2. */
 void
 mq_wal_register(void)
 {
@@ -370,13 +371,13 @@ mq_wal_register(void)
 							   .rm_desc = describe,
 							   .rm_identify = identify,
 							   .rm_cleanup = end_redo};
-	static RmgrData mark_manager = {.rm_name = "mqstore_mark",
-									.rm_redo = redo,
-									.rm_desc = describe,
-									.rm_identify = identify};
+	static RmgrData manager2 = {.rm_name = "mqstore2",
+								.rm_redo = redo,
+								.rm_desc = describe,
+								.rm_identify = identify};
 
 	RegisterCustomRmgr(MQ_RMGR_ID, &manager);
-	RegisterCustomRmgr(MQ_MARK_RMGR_ID, &mark_manager);
+	RegisterCustomRmgr(MQ_RMGR2_ID, &manager2);
 }
 
 /* The server has no hook for checkpoints. */
