@@ -12,9 +12,9 @@
 
 #include "log/stir.h"
 #include "log/topic.h"
+#include "log/topic_set.h"
 #include "store/format.h"
 #include "yield.h"
-#include "log/topic_set.h"
 
 #define FREED_PER_YIELD 1000
 
@@ -47,10 +47,7 @@ relation_key(Oid database, Oid relation)
 static int
 compare_known(const void *a, const void *b)
 {
-	uint64 left = ((const Known *) a)->key;
-	uint64 right = ((const Known *) b)->key;
-
-	return (left > right) - (left < right);
+	return MQ_COMPARE(((const Known *) a)->key, ((const Known *) b)->key);
 }
 
 /* The index of the first entry whose key is not less than the given one. */
@@ -184,6 +181,7 @@ refresh(void)
 	known_drops = mq_shared->topic_drops;
 }
 
+/* These three are for the writer, or need topics_lock. */
 MqTopic *
 mq_topic_after(uint32 id)
 {

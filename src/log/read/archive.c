@@ -8,7 +8,8 @@
  * Whether a message is a hole is read from the segment every time.
  *
  * Readers take no lock.  Files go only after another list has replaced theirs,
- * so that is ruled out before anything is called damage.
+ * so that is ruled out before anything is called damage.  The writer makes its
+ * holes here too, since it finds their places as a reader does.
  */
 #include "postgres.h"
 
@@ -28,6 +29,19 @@
 #define KEPT_BYTES ((size_t) 4 * 1024 * 1024)
 
 #define BLOCKS_PER_MEASURE 256
+
+/* Where an offset is, or what stands in its place. */
+typedef struct Place
+{
+	MqSegment segment;
+	const MqBlockEntry *block;
+	const MqSlot *slots;
+	uint32 slot;
+
+	/* Without a message, the offsets around that are no different. */
+	int64 from;
+	int64 to;
+} Place;
 
 typedef struct CachedList
 {
@@ -105,14 +119,14 @@ mq_archive_list(MqTopic *topic, MqDamage *damage)
 }
 
 static int64
-offset_of_slot(const MqPlace *place, uint32 slot)
+offset_of_slot(const Place *place, uint32 slot)
 {
 	return place->block->first_offset + place->slots[slot].distance;
 }
 
 /* Narrow a place down to the sound blocks before a number, and from it on. */
 static void
-bound_by_blocks(MqPlace *place, int queue, int64 offset, uint32 number)
+bound_by_blocks(Place *place, int queue, int64 offset, uint32 number)
 {
 	const MqSegment *segment = &place->segment;
 	const MqBlockEntry *block = NULL;
@@ -131,7 +145,7 @@ bound_by_blocks(MqPlace *place, int queue, int64 offset, uint32 number)
 }
 
 static MqFound
-locate_in_block(MqPlace *place, int64 offset, MqDamage *damage)
+locate_in_block(Place *place, int64 offset, MqDamage *damage)
 {
 	const MqBlockEntry *block = place->block;
 
@@ -150,7 +164,7 @@ locate_in_block(MqPlace *place, int64 offset, MqDamage *damage)
 
 static MqFound
 locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
-			   MqPlace *place, MqDamage *damage)
+			   Place *place, MqDamage *damage)
 {
 	uint64 index = mq_list_find(list, queue, offset);
 	uint32 number;
@@ -179,9 +193,8 @@ locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
  * Find an archived offset's slot, whatever its state, without unpacking
  * anything.  An offset that no segment has is a hole.
  */
-MqFound
-mq_archive_locate(MqTopic *topic, int queue, int64 offset, MqPlace *place,
-				  MqDamage *damage)
+static MqFound
+locate(MqTopic *topic, int queue, int64 offset, Place *place, MqDamage *damage)
 {
 	MqFound found;
 	uint64 number;
@@ -192,7 +205,7 @@ mq_archive_locate(MqTopic *topic, int queue, int64 offset, MqPlace *place,
 		const MqList *list;
 
 		/* The writer publishes the list first, so read that second. */
-		*place = (MqPlace){.to = mq_queue_archived(topic, queue)};
+		*place = (Place){.to = mq_queue_archived(topic, queue)};
 		number = mq_get(&topic->archive.list);
 		list = mq_archive_list(topic, damage);
 		found = list ?
@@ -205,14 +218,14 @@ mq_archive_locate(MqTopic *topic, int queue, int64 offset, MqPlace *place,
 }
 
 static uint64
-state_at(const MqPlace *place)
+state_at(const Place *place)
 {
 	return mq_segment_states_at(place->segment.head) +
 		   place->block->first_state + place->slot;
 }
 
-uint8
-mq_place_state(const MqPlace *place)
+static uint8
+state_of(const Place *place)
 {
 	return ((const volatile uint8 *) place->segment.base)[state_at(place)];
 }
@@ -296,7 +309,7 @@ make_room(CachedBlock **cached, const MqBlockEntry *block)
 
 /* For a place that has just been located. */
 static bool
-unpack(MqTopic *topic, const MqPlace *place, MqDamage *damage)
+unpack(MqTopic *topic, const Place *place, MqDamage *damage)
 {
 	const MqBlockEntry *block = place->block;
 	CachedBlock **cached = cached_block(topic, block->queue);
@@ -316,7 +329,7 @@ unpack(MqTopic *topic, const MqPlace *place, MqDamage *damage)
 
 /* A short cut to an offset's place, if it is in the queue's unpacked block. */
 static bool
-locate_cached(MqTopic *topic, int queue, int64 offset, MqPlace *place)
+locate_cached(MqTopic *topic, int queue, int64 offset, Place *place)
 {
 	CachedBlock *cached = *cached_block(topic, queue);
 	const CachedList *list = cached_list(topic);
@@ -337,7 +350,7 @@ locate_cached(MqTopic *topic, int queue, int64 offset, MqPlace *place)
 
 static MqFound
 read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
-		   MqPlace *place, const MqRecord **record, MqDamage *damage)
+		   Place *place, const MqRecord **record, MqDamage *damage)
 {
 	bool is_cached = locate_cached(topic, queue, offset, place);
 	MqFound found = MQ_FOUND;
@@ -346,13 +359,13 @@ read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
 
 	*record = NULL;
 	if (!is_cached)
-		found = mq_archive_locate(topic, queue, offset, place, damage);
+		found = locate(topic, queue, offset, place, damage);
 	else if (offset_of_slot(place, place->slot) != offset)
 		found = MQ_FOUND_HOLE;
 	if (found != MQ_FOUND)
 		return found;
 
-	state = even_removed ? MQ_STATE_LIVE : mq_place_state(place);
+	state = even_removed ? MQ_STATE_LIVE : state_of(place);
 	if (state == MQ_STATE_HOLE)
 		return MQ_FOUND_HOLE;
 	if (state != MQ_STATE_LIVE)
@@ -374,7 +387,7 @@ MqFound
 mq_archive_read(MqTopic *topic, int queue, int64 offset, bool even_removed,
 				const MqRecord **record, MqDamage *damage)
 {
-	MqPlace place;
+	Place place;
 	MqFound found = read_place(topic, queue, offset, even_removed, &place,
 							   record, damage);
 
@@ -392,7 +405,7 @@ mq_archive_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 				 MqDamage *damage)
 {
 	const MqRecord *record;
-	MqPlace place;
+	Place place;
 	MqFound found = read_place(topic, queue, offset, false, &place, &record,
 							   damage);
 
@@ -409,11 +422,11 @@ mq_archive_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 bool
 mq_archive_has(MqTopic *topic, int queue, int64 offset)
 {
-	MqPlace place;
+	Place place;
 	MqDamage ignored;
-	MqFound found = mq_archive_locate(topic, queue, offset, &place, &ignored);
+	MqFound found = locate(topic, queue, offset, &place, &ignored);
 
-	return found == MQ_FOUND ? mq_place_state(&place) != MQ_STATE_HOLE :
+	return found == MQ_FOUND ? state_of(&place) != MQ_STATE_HOLE :
 							   found == MQ_FOUND_DAMAGE;
 }
 
@@ -424,13 +437,12 @@ mq_archive_has(MqTopic *topic, int queue, int64 offset)
 int64
 mq_archive_skip(MqTopic *topic, int queue, int64 offset, int direction)
 {
-	MqPlace place;
+	Place place;
 	MqDamage ignored;
 
 	if (!locate_cached(topic, queue, offset, &place) &&
-		(mq_archive_locate(topic, queue, offset, &place, &ignored) !=
-			 MQ_FOUND ||
-		 (mq_place_state(&place) == MQ_STATE_LIVE &&
+		(locate(topic, queue, offset, &place, &ignored) != MQ_FOUND ||
+		 (state_of(&place) == MQ_STATE_LIVE &&
 		  !unpack(topic, &place, &ignored))))
 		return direction > 0 ? place.to : Min(place.from, offset) - 1;
 
@@ -438,7 +450,7 @@ mq_archive_skip(MqTopic *topic, int queue, int64 offset, int direction)
 	if (direction < 0 || offset_of_slot(&place, place.slot) == offset)
 		place.slot += direction;
 	for (; place.slot < place.block->count; place.slot += direction)
-		if (mq_place_state(&place) != MQ_STATE_HOLE)
+		if (state_of(&place) != MQ_STATE_HOLE)
 			return offset_of_slot(&place, place.slot);
 	return direction > 0 ? place.block->last_offset + 1 :
 						   place.block->first_offset - 1;
@@ -449,12 +461,12 @@ TimestampTz
 mq_archive_time(MqTopic *topic, int queue, int64 offset)
 {
 	const MqRecord *record;
-	MqPlace place;
+	Place place;
 	MqDamage ignored;
 	MqFound found;
 
-	while ((found = mq_archive_locate(topic, queue, offset, &place,
-									  &ignored)) == MQ_FOUND_HOLE &&
+	while ((found = locate(topic, queue, offset, &place, &ignored)) ==
+			   MQ_FOUND_HOLE &&
 		   place.to < mq_queue_archived(topic, queue))
 		offset = place.to;
 	if (found != MQ_FOUND)
@@ -477,7 +489,7 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 	int64 offset = block->first_offset;
 	const MqRecord *record;
 	CachedBlock *cached;
-	MqPlace place;
+	Place place;
 	MqDamage ignored;
 
 	if (block->first_at >= time ||
@@ -549,7 +561,7 @@ mq_archive_offset_at(MqTopic *topic, int queue, TimestampTz time)
 
 /* Add the blocks that follow a place's, while they are whole.  Few pages. */
 static void
-measure_whole_blocks(MqPlace *place, int64 end, MqAmount *amount)
+measure_whole_blocks(Place *place, int64 end, MqAmount *amount)
 {
 	const MqSegment *segment = &place->segment;
 	const char *states = segment->base + mq_segment_states_at(segment->head);
@@ -577,17 +589,17 @@ int64
 mq_archive_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 				   MqAmount *amount)
 {
-	MqPlace place;
+	Place place;
 	MqDamage ignored;
 
-	if (mq_archive_locate(topic, queue, offset, &place, &ignored) != MQ_FOUND)
+	if (locate(topic, queue, offset, &place, &ignored) != MQ_FOUND)
 		return Min(place.to, end);
 	for (; place.slot < place.block->count &&
 		   offset_of_slot(&place, place.slot) < end;
 		 place.slot++)
 	{
 		amount->end = offset_of_slot(&place, place.slot) + 1;
-		if (mq_place_state(&place) == MQ_STATE_HOLE)
+		if (state_of(&place) == MQ_STATE_HOLE)
 			continue;
 		amount->messages++;
 		amount->bytes += place.slots[place.slot].size;
@@ -609,7 +621,7 @@ punch_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
 {
 	while (offset < end)
 	{
-		MqPlace place = {.to = end};
+		Place place = {.to = end};
 		MqDamage ignored;
 		MqFound found = locate_in_list(topic, list, queue, offset, &place,
 									   &ignored);

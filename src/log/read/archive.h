@@ -8,27 +8,11 @@
 #include "log/topic.h"
 #include "store/segment.h"
 
-/* Where an offset is, or what stands in its place. */
-typedef struct MqPlace
-{
-	MqSegment segment;
-	const MqBlockEntry *block;
-	const MqSlot *slots;
-	uint32 slot;
-
-	/* Without a message, the offsets around that are no different. */
-	int64 from;
-	int64 to;
-} MqPlace;
-
 /* Two problems that mq_verify() reports in the same words. */
 extern const char mq_invalid_state[];
 extern const char mq_archived_loss[];
 
 extern const MqList *mq_archive_list(MqTopic *topic, MqDamage *damage);
-extern MqFound mq_archive_locate(MqTopic *topic, int queue, int64 offset,
-								 MqPlace *place, MqDamage *damage);
-extern uint8 mq_place_state(const MqPlace *place);
 
 extern MqFound mq_archive_read(MqTopic *topic, int queue, int64 offset,
 							   bool even_removed, const MqRecord **record,

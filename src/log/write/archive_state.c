@@ -85,10 +85,7 @@ mq_archive_restore(MqTopic *topic, const MqTopicImage *topic_image)
 static int
 compare_numbers(const void *a, const void *b)
 {
-	uint64 left = *(const uint64 *) a;
-	uint64 right = *(const uint64 *) b;
-
-	return (left > right) - (left < right);
+	return MQ_COMPARE(*(const uint64 *) a, *(const uint64 *) b);
 }
 
 /* Those of the list and of its segments, sorted; NULL if it is damaged. */

@@ -331,7 +331,11 @@ catch_up(uint64 max_bytes)
 	return scan.position >= scan.end;
 }
 
-/* Across a yield of its own it leaves the work to the outer call. */
+/*
+ * Index the digest, and about so many bytes more; true if that was all.  For
+ * the writer, which holds no LWLock.  It yields when it begins a file, and a
+ * call from there leaves the work to this one.
+ */
 bool
 mq_indexer_catch_up(uint64 max_bytes)
 {
