@@ -98,6 +98,9 @@ COMMENT ON FUNCTION mq_reschedule IS
 
 -- Groups
 
+-- The library writes its tables as it would a catalog, so they must be heaps.
+ALTER TABLE mq_group_settings SET ACCESS METHOD heap;
+
 -- NULL stands for the default, so that a dump from 1.0 restores.
 ALTER TABLE mq_group_settings
     ADD COLUMN paused boolean,
@@ -110,6 +113,8 @@ ALTER TABLE mq_group_settings
     ADD COLUMN handler_runs_as name,
     ADD COLUMN handler_owned_by name,
     ADD CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id);
+COMMENT ON TABLE mq_group_settings IS
+    'the settings of groups; change them with mq_subscribe or mq_alter_group';
 
 -- 1.0 let its trigger be disabled or dropped.
 CREATE OR REPLACE TRIGGER mq_group_settings_changed
@@ -181,7 +186,7 @@ BEGIN
         COMMIT;
         FOR message IN
             SELECT * FROM @extschema@.mq_pull(topic, consumer_group, batch,
-                                              NULL, consumer)
+                                              NULL::interval, consumer)
         LOOP
             -- A nack, ours or the handler's, may have handed it back.
             CONTINUE WHEN NOT @extschema@.mq_in_hand(topic, consumer_group,
@@ -258,7 +263,7 @@ CREATE TABLE mq_dump.state (
     body_bytes bytea,
     sent_at timestamptz,
     CONSTRAINT stays_empty CHECK (false)
-);
+) USING heap;
 GRANT SELECT, INSERT ON mq_dump.state TO PUBLIC;    -- the functions check
 COMMENT ON TABLE mq_dump.state IS
     'always empty; in a dump, the places of groups and the waiting messages';
@@ -270,7 +275,7 @@ CREATE TABLE mq_dump.staged (
     line bigint,
     item mq_dump.state,
     PRIMARY KEY (topic, kind, due_at, line)
-);
+) USING heap;
 COMMENT ON TABLE mq_dump.staged IS
     'the state of topics whose messages or groups have yet to be restored';
 
@@ -347,6 +352,7 @@ RETURNS TABLE (leased bigint, retrying bigint, dead bigint,
                oldest_due_at timestamptz)
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
 COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
+COMMENT ON FUNCTION mq_stat_pending IS 'for the view mq_groups of version 1.0';
 
 CREATE FUNCTION mq_stat_memory()
 RETURNS TABLE (memory_limit bigint, memory_topics bigint,
@@ -419,3 +425,14 @@ JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
 WHERE g.handler IS NOT NULL;
 COMMENT ON VIEW mq_handlers IS 'each group that has a handler, and how it does';
 GRANT SELECT ON mq_handlers TO PUBLIC;
+
+-- Default privileges may keep new functions from PUBLIC, and whoever could use
+-- the views, mq_consume or pg_dump before the update now needs these.  All but
+-- mq_stat_memory check the caller's rights on the topic.
+GRANT EXECUTE ON FUNCTION mq_in_hand, mq_stat_disk, mq_stat_deliveries,
+    mq_stat_memory, mq_dump.state_rows TO PUBLIC;
+
+-- Operating
+
+COMMENT ON FUNCTION mq_expire IS
+    'apply retention and compaction now, and erase the bytes of what has gone';

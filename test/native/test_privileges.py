@@ -11,23 +11,28 @@ ACTIONS = {
     "send": [
         *(f"SELECT mq_send('t', '1'::{body})" for body in ("text", "json", "jsonb", "bytea")),
         "SELECT mq_send('t', 'b', delay => '1 h')", "INSERT INTO mq.t (body) VALUES ('b')",
+        "SELECT mq_send_once('t', 'once', 'b')",
     ],
     "read": [
         "SELECT * FROM mq.t", "SELECT * FROM mq_messages('t')", "SELECT mq_messages('t')",
         "SELECT * FROM mq_find_key('t', 'k')", "SELECT * FROM mq_pending('t')",
-        "SELECT * FROM mq_dead_letters('t', 'g')",
+        "SELECT * FROM mq_dead_letters('t', 'g')", "SELECT * FROM mq_trace('t', 'k')",
+        "SELECT * FROM mq_uncommitted('t')",
     ],
     "consume": [
         "SELECT * FROM mq_pull('t', 'g')", "SELECT * FROM mq_pull('t', 'g', lease => '1 min')",
         "SELECT mq_wait('t', 'g', '0')", f"SELECT mq_ack('t', 'g', {NIL})",
         f"SELECT mq_nack('t', 'g', {NIL}, attempt => 1)", f"SELECT mq_extend('t', 'g', {NIL}, '1 min')",
-        "CALL mq_consume('t', 'g', 'handler', idle_exit => '0')",
+        "CALL mq_consume('t', 'g', 'handler', idle_exit => '0')", "SELECT mq_wait_any('{t}', 'g', '0')",
+        f"SELECT mq_release('t', 'g', {NIL}, attempt => 1)", f"SELECT mq_in_hand('t', 'g', {NIL}, 0, 0)",
     ],
     "own": [
         "SELECT mq_subscribe('t', 'new')", "SELECT mq_subscribe('t', 'g', max_attempts => 3)",
         "SELECT mq_unsubscribe('t', 'g')", "SELECT mq_seek('t', 'g', 'latest')", f"SELECT mq_redrive('t', 'g', {NIL})",
         f"SELECT mq_discard('t', 'g', {NIL})", "SELECT mq_drop_consumer('t', 'fan', 'c')", "SELECT mq_drop_topic('t')",
         "SELECT mq_drop_topic('t', if_exists => true)", "DROP FOREIGN TABLE mq.t",
+        "SELECT mq_alter_topic('t', 'retention', '1 day')", "SELECT mq_alter_group('t', 'g', 'paused', true)",
+        "SELECT mq_finish_restore('t')",
     ],
     "monitor": ["SELECT * FROM mq_status", "SELECT * FROM mq_files", "SELECT * FROM mq_progress"],
     "operate": ["SELECT * FROM mq_verify()", "SELECT mq_rebuild()", "SELECT mq_flush()", "SELECT mq_expire()"],
@@ -91,6 +96,21 @@ def test_creator_owns_the_topic_and_default_privileges_apply(make_role):
     as_creator.execute("SELECT mq_create_topic('mine'), mq_subscribe('mine', 'g'), mq_send('mine', 'b')")
     assert as_reader.rows("SELECT topic, owner::text FROM mq_topics") == [("mine", creator)]
     assert as_creator.value("SELECT mq_drop_topic('mine')")
+
+
+def test_the_update_takes_nothing_away_where_new_functions_are_not_public(db, dbname, shared_cluster, make_role):
+    db.execute("""
+        DROP EXTENSION mqstore CASCADE; ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
+        CREATE EXTENSION mqstore VERSION '1.0';
+        SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'b');
+        CREATE FUNCTION handler(mq_message) RETURNS void LANGUAGE plpgsql AS 'BEGIN END'""")
+    name, user = make_role("user", "SELECT, UPDATE ON mq.t", "EXECUTE ON ALL ROUTINES IN SCHEMA public", "pg_monitor")
+    db.execute("ALTER EXTENSION mqstore UPDATE")
+    for view in [*VIEWS, "mq_status"]:
+        assert user.rows(f"SELECT * FROM {view}")
+    user.execute("CALL mq_consume('t', 'g', 'handler', idle_exit => '0')")
+    assert user.value("SELECT lag FROM mq_groups") == 0
+    assert "COPY mq_dump.state" in shared_cluster.run("pg_dump", "--username", name, dbname=dbname).stdout
 
 
 def test_role_of_a_group(db, make_role):

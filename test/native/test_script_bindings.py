@@ -1,4 +1,4 @@
-"""The extension's scripts bind nothing that another role has put in its schema."""
+"""The extension's scripts bind nothing that another role has put in its schema, nor follow a default that harms."""
 
 import re
 
@@ -102,3 +102,22 @@ def test_a_body_that_is_parsed_when_it_runs_sets_its_search_path(db):
         JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (p.tableoid, p.oid, 'e')
         WHERE lanname <> 'c' AND prosqlbody IS NULL
           AND NOT coalesce(proconfig @> '{"search_path=pg_catalog, pg_temp"}', false)""") == ["mq_consume"]
+
+
+def test_mq_consume_calls_no_overload_of_mq_pull(db):
+    db.execute("""
+        CREATE EXTENSION mqstore SCHEMA public;
+        SELECT public.mq_create_topic('t'), public.mq_subscribe('t', 'g'), public.mq_send('t', 'b');
+        CREATE FUNCTION public.handler(public.mq_message) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+        CREATE FUNCTION public.mq_pull(text, text, bigint, text, text) RETURNS SETOF public.mq_message
+        LANGUAGE plpgsql AS $$BEGIN RAISE 'a rival ran'; END$$""")
+    db.execute("CALL public.mq_consume('t', 'g', 'public.handler', idle_exit => '0')")
+    assert db.value("SELECT lag FROM public.mq_groups") == 0
+
+
+def test_the_tables_are_heaps_whatever_the_default(db):
+    db.execute("""CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler;
+                  SET default_table_access_method = other; CREATE EXTENSION mqstore SCHEMA public""")
+    assert db.column("""SELECT amname FROM pg_class c JOIN pg_am a ON a.oid = relam
+                        WHERE relkind = 'r' AND c.oid::regclass::text ~ 'mq_'""") == ["heap"] * 3
+    read_every_view(db)
