@@ -5,6 +5,7 @@ from concurrent import futures
 import psycopg
 import pytest
 from archiving import alter, archive, create, roll, segments, send_events, wait_until_older
+from consume.consuming import failing_commit
 from harness import raises, wait_until
 from segment_file import files_with
 
@@ -62,6 +63,19 @@ def rolled_back(db):
     yield
 
 
+def failed_commit(db):
+    with failing_commit(db):
+        send_secret(db)
+    yield
+
+
+def cancelled(db):
+    message = send_secret(db, "1 h")
+    db.execute("SELECT mq_reschedule('t', %s, '2 h')", [message])
+    yield
+    assert db.value("SELECT mq_cancel('t', %s)", [message])
+
+
 def dead(db):
     db.execute("SELECT mq_subscribe('t', 'g')")
     message = send_secret(db)
@@ -99,7 +113,8 @@ def db(cluster):
     return db
 
 
-@pytest.mark.parametrize("story", [queued, archived, delayed, prepared, rolled_back, dead, compacted, dropped])
+@pytest.mark.parametrize("story", [queued, archived, delayed, prepared, rolled_back, failed_commit, cancelled, dead,
+                                   compacted, dropped])
 def test_mq_expire_leaves_no_byte_on_primary_or_standby(cluster, db, story):
     standby = cluster.standby()
     steps = story(db)

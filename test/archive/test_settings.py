@@ -282,3 +282,29 @@ def test_max_bytes_refuses_sends_to_that_topic_until_its_group_has_read(db):
     db.execute("SELECT mq_expire()")
     assert len(db.rows("SELECT FROM mq_pull('t', 'slow')")) == 9
     assert db.value("SELECT expired_unread FROM mq_groups WHERE consumer_group = 'slow'") == 0
+
+
+def test_delayed_and_prepared_messages_join_above_max_bytes(db, dbname):
+    create(db, max_bytes="10kB")
+    db.execute("SELECT mq_subscribe('t', 'slow')")
+    db.execute(f"BEGIN; SELECT mq_send('t', repeat('p', 8000)); PREPARE TRANSACTION '{dbname}'")
+    db.execute("SELECT mq_alter_topic('t', 'max_bytes', '1kB')")
+    db.execute(f"COMMIT PREPARED '{dbname}'")
+    db.execute("SELECT mq_send('t', repeat('d', 8000), delay => '50 ms')")
+    wait_until(lambda: len(db.column(BODIES)) == 2, "both to join")
+    db.execute("SELECT mq_expire()")
+    assert sorted(db.column(BODIES)) == ["d" * 8000, "p" * 8000]
+
+
+@pytest.mark.parametrize("settings", [{"retention": "1 ms"}, {"retention": "1 ms", "max_retention": "1 ms"},
+                                      {"max_bytes": "1"}, {"compact_after": "0"}], ids=lambda each: [*each][-1])
+def test_pending_messages_outlive_each_setting(db, settings):
+    create(db, queues=1)
+    db.execute("""SELECT mq_subscribe('t', 'g', keep_unread => false);
+                  SELECT mq_send('t', body, key => 'k') FROM unnest('{dead,leased,retrying,""}'::text[]) body""")
+    db.execute("""SELECT mq_nack('t', 'g', id, '1 h', dead => body = 'dead')
+                  FROM mq_pull('t', 'g', 3, '1 h') WHERE body <> 'leased'""")
+    alter(db, "t", **settings)
+    wait_until(lambda: db.execute("SELECT mq_expire()") and not db.column(BODIES), "the topic to empty")
+    assert db.rows("SELECT state, body FROM mq_pending('t') ORDER BY 1") == [
+        (state, state) for state in ("dead", "leased", "retrying")]

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from consuming import LONG, Group
-from harness import raises
+from consuming import BRIEF, LONG, Group
+from harness import raises, wait_until
 
 SETTINGS = [("tags", "{a,b}", ["a", "b"], []), ("filter", "$.a == 1", '($."a" == 1)', "true"),
             ("start", "latest", "latest", "earliest"), ("ordered", True, True, False), ("max_attempts", 3, 3, 17),
@@ -52,6 +52,31 @@ def test_a_change_is_undone_with_its_transaction(group, how):
     with group.undone(how):
         group.alter("paused", True)
     assert not group.summary().paused
+
+
+def test_a_change_waits_for_no_sender_or_member_nor_they_for_it(group, peer):
+    group.send("a", "b")
+    for member in (group, peer):
+        member.db.execute("SET lock_timeout = '1 s'")
+    with peer.db.transaction():
+        peer.send("c")
+        assert peer.take(1) == ["a"]
+        group.alter("max_attempts", 3)
+    with group.db.transaction():
+        group.alter("paused", True)
+        peer.send("d")
+        assert len(peer.stored()) == 4 and peer.take() == ["b", "c", "d"]
+
+
+def test_leases_and_retention_go_on_during_a_pause(subscribe):
+    group = subscribe(keep_unread=False, max_attempts=1)
+    [leased] = group.lease("leased")
+    group.send("unread")
+    group.alter("paused", True)
+    assert group.extend(leased, BRIEF)
+    group.db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
+    wait_until(lambda: group.db.execute("SELECT mq_expire()") and not group.stored(), "both to expire")
+    assert group.states() == [("leased", "dead")] and group.summary().expired_unread == 1
 
 
 def test_a_member_may_subscribe_only_to_what_is_so(group, connect, dbname):

@@ -522,6 +522,18 @@ def test_truncate_keeps_groups_and_settings_and_nobody_misses_anything(db, subsc
     assert db.notices == []
 
 
+def test_truncate_logs_nothing_for_each_message(make_cluster):
+    db = make_cluster(tiny=False).connect()
+    db.execute("SELECT mq_create_topic('t', 1)")
+    db.execute("SELECT count(mq_send('t', 'x', delay => n % 2 * interval '1 h')) FROM generate_series(1, 50000) n")
+    wait_for_verdict(db)
+    before = db.value("SELECT log_end FROM mq_status")
+    db.execute("TRUNCATE mq.t")
+    wait_for_verdict(db)
+    assert db.row("SELECT messages, delayed FROM mq_topics") == (0, 0)
+    assert db.value("SELECT log_end FROM mq_status") - before < 2000
+
+
 def test_truncate_waits_for_a_prepared_sender(t, other, connect, dbname):
     t.db.execute(f"BEGIN; SELECT mq_send('t', 'prepared'); PREPARE TRANSACTION '{dbname}'")
     truncating = blocked(connect(), other, "truncate")
