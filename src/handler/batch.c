@@ -231,6 +231,9 @@ keep_in_hand(const MqHandlerBatch *batch, MqParcel *parcels, int count)
 {
 	int kept = 0;
 
+	/* A call has dropped the group: nothing would ever retire a nack's record. */
+	if (batch->member->last_drop != 0)
+		return 0;
 	for (int i = 0; i < count; i++)
 		if (!mq_is_removed(batch->topic, &parcels[i].delivery.address) &&
 			(batch->note->is_on_record ||

@@ -48,6 +48,17 @@ def test_a_handler_may_nack_or_delete_messages_of_its_batch(group):
     assert group.bodies(3) == ["a", "b", "d"]
 
 
+def test_a_handler_that_drops_its_group_gets_no_more_of_the_batch(group):
+    group.send("a", "bad", "b").start("IF m.body = 'a' THEN PERFORM mq_unsubscribe('t', 'g'); END IF;" + FAIL)
+    assert group.bodies(1) == ["a"] and group.calls() == 1
+
+
+def test_a_failed_call_that_dropped_its_group_ends_no_batch(group):
+    group.send("bad", "b").start("IF m.body = 'bad' THEN PERFORM mq_unsubscribe('t', 'g'); END IF;" + FAIL)
+    assert group.dead(1) == [("bad", "no good: bad", 2)]
+    assert [(row.body, row.attempt) for row in group.seen(1)] == [("b", 1)]
+
+
 @pytest.mark.parametrize("action, reason", [("RAISE 'too late'", "too late"), ("PERFORM pg_sleep(3600)", TIMED_OUT)])
 def test_a_failure_at_commit_is_that_of_its_message(group, db, shape, action, reason):
     db.execute(DEFERRED.format(action))
