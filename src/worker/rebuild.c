@@ -46,11 +46,19 @@ typedef struct Rebuild
 static MemoryContext context;
 static Rebuild *rebuild;
 static bool indexing;
+static uint64 successes;
 
 bool
 mq_rebuild_is_running(void)
 {
 	return rebuild != NULL || indexing;
+}
+
+/* How often this worker has gone through the queues without an ERROR. */
+uint64
+mq_rebuild_successes(void)
+{
+	return successes;
 }
 
 static void
@@ -221,6 +229,8 @@ mq_rebuild_queues(void)
 	{
 		if (!rebuild)
 		{
+			MQ_FAULT("rebuild_begin");
+
 			/* What we have mapped may have been deleted or replaced. */
 			mq_file_forget_each(NULL);
 			begin();
@@ -234,7 +244,10 @@ mq_rebuild_queues(void)
 	}
 	PG_END_TRY();
 	if (finished)
+	{
+		successes++;
 		end();
+	}
 	return finished;
 }
 

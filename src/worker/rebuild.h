@@ -8,5 +8,6 @@
 extern bool mq_rebuild_queues(void);
 extern bool mq_rebuild_store(bool asked);
 extern bool mq_rebuild_is_running(void);
+extern uint64 mq_rebuild_successes(void);
 
 #endif

@@ -9,7 +9,6 @@
  */
 #include "postgres.h"
 
-#include "log/usage.h"
 #include "log/write/upkeep.h"
 #include "settings.h"
 #include "store/files/directory.h"
@@ -122,10 +121,6 @@ restore_list(MqTopic *topic)
 	mq_transfer_cancel();
 	mq_upkeep_publish(topic, list ? list : list_from_trailers(topic, &damage),
 					  NULL);
-
-	/* While there was no list, every purge passed the topic by. */
-	if (!list)
-		mq_note_garbage(0, 0);
 }
 
 /* Write again each list that is damaged or missing.  Yields. */

@@ -1,5 +1,6 @@
 """Damage in the archive is reported, and costs no message but its own."""
 
+import contextlib
 import random
 from concurrent import futures
 
@@ -10,6 +11,7 @@ from harness import raises, wait_until
 from segment_file import ENTRY, Segment, files_with
 
 PLACES = "SELECT queue, queue_offset FROM mq.t"
+NOT_ERASED = "WARNING: could not erase from all of the archive"
 
 
 @pytest.fixture
@@ -144,10 +146,25 @@ def test_erasure_comes_back_to_a_topic_whose_list_was_lost(cluster, db):
     db.execute("DELETE FROM mq.t WHERE body = 's3cr3t'")
     db = lose_list(cluster)
     db.execute("SELECT mq_expire()")
-    assert files_with(cluster.store, "s3cr3t")
+    assert files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
     db.execute("SELECT mq_rebuild()")
     db.execute("SELECT mq_expire()")
-    assert not files_with(cluster.store, "s3cr3t")
+    assert not files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
+
+
+def test_erasure_comes_back_to_a_segment_that_was_away(cluster, db):
+    db.execute("SELECT mq_send('t', 's3cr3t')")
+    archive(db)
+    db.execute("DELETE FROM mq.t WHERE body = 's3cr3t'")
+    cluster.stop()
+    (path,) = segments(cluster)
+    away = path.rename(cluster.dir / "away")
+    db = cluster.start().connect()
+    db.execute("SELECT mq_expire()")
+    away.rename(path)
+    assert files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
+    db.execute("SELECT mq_expire()")
+    assert not files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
 
 
 def test_a_segment_that_is_put_back_revives_no_key_that_has_ended(cluster):
@@ -225,8 +242,27 @@ def test_a_damaged_record_is_still_reported_once_its_file_has_gone(cluster, db):
     assert len(rows) == 1499 and victim[:2] not in rows
 
 
+def damage_an_entry(cluster):
+    flip(sorted(cluster.store.glob("consumequeue/t-*/0/*"))[1], 20 * 7 + 2)
+
+
 def test_a_damaged_entry_is_mended_before_its_file_goes(cluster, db):
     everything = db.rows(PLACES)
-    flip(sorted(cluster.store.glob("consumequeue/t-*/0/*"))[1], 20 * 7 + 2)
+    damage_an_entry(cluster)
     archive(db)
     assert db.rows(PLACES) == everything
+
+
+def test_a_damaged_entry_is_not_given_up_because_its_rebuild_failed(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, retention="forever")
+    send_events(db, 1500)
+    everything = db.rows(PLACES)
+    damage_an_entry(fault_cluster)
+    fault_cluster.arm("rebuild_begin", "error")
+    # The worker may meet the failure in a run of its own.
+    with contextlib.suppress(psycopg.errors.DataCorrupted):
+        archive(db)
+    archive(db)
+    assert db.rows(PLACES) == everything
+    assert "could not mend a damaged consumequeue entry" in fault_cluster.log()

@@ -254,7 +254,7 @@ def test_a_segment_that_a_transaction_holds_up_gives_a_warning_and_is_soon_tried
         db.execute("SELECT mq_erase('t', %s::text)", [f"key {SECRET}"])
         cluster.configure({"mqstore.erase_within": "24s"})
         db.execute("SELECT mq_expire()")
-        assert db.notices == ["WARNING: an open transaction holds up erasure"]
+        assert db.notices == ["WARNING: could not erase from all of the archive"]
         assert files_with(cluster.store, SECRET)
         other.execute("COMMIT")
     wait_until(lambda: not files_with(cluster.store, SECRET), "erasure", 11)

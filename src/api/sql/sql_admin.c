@@ -296,9 +296,10 @@ mq_expire(PG_FUNCTION_ARGS)
 	if (mq_shared->purge_was_put_off)
 		ereport(
 			WARNING,
-			(errmsg("an open transaction holds up erasure"),
+			(errmsg("could not erase from all of the archive"),
 			 errdetail(
-				 "It holds a pending message of a segment that has to be written again."),
-			 errhint("Call mq_expire() again when it has ended.")));
+				 "An open transaction holds a pending message of a segment that has to be written again, or a file cannot be read."),
+			 errhint(
+				 "Call mq_expire() again when that transaction has ended, or see mq_verify().")));
 	PG_RETURN_VOID();
 }

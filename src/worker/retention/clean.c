@@ -64,8 +64,12 @@ typedef struct Cleaning
 
 static Cleaning cleaning;
 
-/* The start of the commitlog when a damaged entry last called for a rebuild. */
-static uint64 rebuilt_at = PG_UINT64_MAX;
+/* As of when a damaged entry last called for a rebuild. */
+static struct
+{
+	uint64 log_start;
+	uint64 successes;
+} rebuild = {.log_start = PG_UINT64_MAX};
 
 void
 mq_clean_reset(void)
@@ -204,9 +208,30 @@ choose(void)
 static MqOutcome
 ask_for_rebuild(void)
 {
-	rebuilt_at = mq_get(&mq_shared->log_start);
+	rebuild.log_start = mq_get(&mq_shared->log_start);
+	rebuild.successes = mq_rebuild_successes();
 	pg_atomic_fetch_add_u64(&mq_shared->requests[MQ_REQUEST_REBUILD].asked, 1);
 	return MQ_TASK_WAITING;
+}
+
+/* If so, an entry that is still damaged is past mending. */
+static bool
+has_been_rebuilt(void)
+{
+	if (rebuild.log_start != mq_get(&mq_shared->log_start))
+		return false;
+	if (rebuild.successes != mq_rebuild_successes())
+		return true;
+
+	/* The next run, after the pause that follows an ERROR, asks again. */
+	rebuild.log_start = PG_UINT64_MAX;
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_DATA_CORRUPTED),
+		 errmsg("could not mend a damaged consumequeue entry"),
+		 errdetail(
+			 "The rebuild failed, and commitlog files are kept until one succeeds."),
+		 errhint("The server log has the rebuild's error.")));
 }
 
 /*
@@ -234,7 +259,7 @@ archive_some(bool asked)
 	{
 		cleaning.topic = topic->id - 1;
 		mq_transfer_from_log(&cleaning, topic, cleaning.new_start,
-							 rebuilt_at == mq_get(&mq_shared->log_start));
+							 has_been_rebuilt());
 	}
 	if (!mq_transfer_is_for(&cleaning))
 		return MQ_TASK_WAITING;

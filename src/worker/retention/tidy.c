@@ -151,7 +151,14 @@ measure_garbage(MqTopic *topic, const MqSegment *segment)
 	return garbage;
 }
 
-/* One that cannot be opened is left as it is: its file may yet be restored. */
+/* A file that cannot be opened is left as it is: it may yet be restored. */
+static void
+pass_unreadable(void)
+{
+	if (tidy.duties & PURGE)
+		has_put_off = true;
+}
+
 static bool
 is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 {
@@ -164,8 +171,12 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 
 	if (has_expired_whole(topic, list, index))
 		return true;
-	if (!mq_segment_open(topic->dir, list, head, &segment, &ignored) ||
-		!may_have_garbage(topic, list, index, &segment))
+	if (!mq_segment_open(topic->dir, list, head, &segment, &ignored))
+	{
+		pass_unreadable();
+		return false;
+	}
+	if (!may_have_garbage(topic, list, index, &segment))
 		return false;
 	garbage = measure_garbage(topic, &segment);
 	if (garbage.messages == 0)
@@ -304,6 +315,8 @@ look(MqTopic *topic, bool asked)
 		tidy.segment = tidy.segments = topic->archive.dead_bytes = 0;
 	}
 	list = mq_archive_list(topic, &ignored);
+	if (!list && mq_get(&topic->archive.list) != 0)
+		pass_unreadable();
 	if (!list || tidy.segment >= list->segments)
 	{
 		leave_topic(topic->id);
