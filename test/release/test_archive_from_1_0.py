@@ -27,3 +27,24 @@ def test_its_messages_are_archived_compacted_and_erased(old_cluster):
         assert files_with(cluster.store, "s3cr3t") == []
         assert cluster.rows("SELECT * FROM mq_verify()") == []
         cluster.restart("kill")
+
+
+def test_its_messages_are_deleted_erased_and_truncated(old_cluster):
+    cluster = old_cluster
+    cluster.execute("SELECT mq_create_topic(name, 3) FROM unnest('{t, emptied}'::text[]) name")
+    cluster.execute("SELECT mq_send(topic, body, key => body) "
+                    "FROM (VALUES ('t', 'kept'), ('t', 's3cr3t deleted'), ('t', 's3cr3t erased'), "
+                    "('emptied', 's3cr3t truncated')) sent (topic, body)")
+    cluster.stop()
+    cluster.installation = stage()
+    cluster.start().execute("ALTER EXTENSION mqstore UPDATE")
+    assert files_with(cluster.store, "s3cr3t")
+
+    cluster.execute("DELETE FROM mq.t WHERE body LIKE '%deleted'; SELECT mq_erase('t', 's3cr3t erased'::text); "
+                    "TRUNCATE mq.emptied")
+    cluster.execute("SELECT mq_expire()")
+    for _ in ["as it is", "after a crash"]:
+        assert cluster.column("SELECT body FROM mq.t UNION ALL SELECT body FROM mq.emptied") == ["kept"]
+        assert files_with(cluster.store, "s3cr3t") == []
+        assert cluster.rows("SELECT * FROM mq_verify()") == []
+        cluster.restart("kill")
