@@ -8,7 +8,7 @@ import pytest
 from harness import raises, released_source, stage
 from sample_store import contents, fill
 
-RELEASED_VERSIONS = ["1.0"]
+RELEASED_VERSIONS = ["1.0", "1.1"]
 
 MEMBERS = """SELECT objid FROM pg_depend WHERE deptype = 'e' AND classid = '{}'::regclass
              AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'mqstore')"""

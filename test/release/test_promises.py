@@ -9,7 +9,11 @@ import pytest
 from harness import CHECKOUT, run_as_server
 from sample_store import SAMPLES, SETTINGS, alter_topic, contents, create_topic
 
-RELEASED_SCRIPTS = {"mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286"}
+RELEASED_SCRIPTS = {
+    "mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286",
+    "mqstore--1.0--1.1.sql": "7b834fd8da85441d9a15892f48a02c7a02fa8095fcb5fa0fd54261a1580193e5",
+    "mqstore_citus--1.1.sql": "571cdc2b7ddf5e09de0a80c599a8e20b12335d570934346cda6d0234b84e27b4",
+}
 
 
 @pytest.mark.parametrize("name", RELEASED_SCRIPTS)
