@@ -211,5 +211,5 @@ def test_a_handler_that_has_gone_keeps_no_memory(cluster, drop):
 def test_the_manuals_examples(cluster):
     page = (CHECKOUT / "docs/handlers.md").read_text()
     cluster.psql("".join(re.findall(r"(?ms)^```sql\n(.*?)^```", page)))
-    cluster.execute("SELECT mq_send('orders', '43')")
+    cluster.execute("SELECT mq_send('orders', '43', key => 42)")
     wait_until(lambda: cluster.column("SELECT event FROM invoices") == [{"id": 42}, 43], "both invoices")
