@@ -140,6 +140,21 @@ def test_a_lost_list_stops_cleaning_and_leaves_no_files_for_that(cluster, db):
     assert len(db.rows(PLACES)) == 1510
 
 
+def test_a_list_is_made_without_a_missing_segment_only_under_skip_damaged(cluster, db):
+    archive(db)
+    send_events(db, 10, first=2000)
+    archive(db)
+    segments(cluster)[0].unlink()
+    db = lose_list(cluster)
+    with raises("XX001", r"\.list"):
+        db.execute("SELECT mq_rebuild()")
+    cluster.configure({"mqstore.skip_damaged": "on"})
+    db.execute("SELECT mq_rebuild()")
+    cluster.configure({"mqstore.skip_damaged": None})
+    archive(db)
+    assert len(cluster.rows(PLACES)) == 10
+
+
 def test_erasure_comes_back_to_a_topic_whose_list_was_lost(cluster, db):
     db.execute("SELECT mq_send('t', 's3cr3t')")
     archive(db)
