@@ -124,7 +124,8 @@ def test_the_disk_follows_the_live_keys(fault_cluster, db):
     wait_until(lambda: status(db, "log_end - log_start") < 2 << 20, "the files to go")
     archive(db)
     assert len(db.rows(LEFT)) == 50
-    assert sum(path.stat().st_size for path in segments(fault_cluster)) < 20_000
+    limit = 20_000 if fault_cluster.compression_libraries() else 60_000
+    assert sum(path.stat().st_size for path in segments(fault_cluster)) < limit
 
 
 @pytest.mark.parametrize("mistake", ["wrong", ""])

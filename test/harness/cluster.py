@@ -258,6 +258,9 @@ class Cluster:
         """Runs a script that must not fail, and returns what it printed."""
         return self.run("psql", "-X", "-v", "ON_ERROR_STOP=1", *arguments, dbname=dbname, input=script).stdout
 
+    def compression_libraries(self) -> set[str]:
+        return {"lz4", "zstd"} & set(self.value("SELECT enumvals FROM pg_settings WHERE name = 'wal_compression'"))
+
     def worker_pid(self) -> int:
         """The worker's process id, once there is one."""
         query = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'mqstore worker'"

@@ -23,7 +23,7 @@ SEND = """SELECT count(mq_send('t', rpad(n::text, 20000), key => n %% 50, tag =>
 CONTENTS = {
     "messages": """SELECT md5(m::text) FROM mq.t m WHERE tag IS DISTINCT FROM 'delayed'""",
     "delayed": """SELECT id || body FROM mq.t WHERE tag = 'delayed' UNION
-                  SELECT id || body FROM mq_pending('t') WHERE tag = 'delayed'""",
+                  SELECT id || body FROM mq_pending('t') WHERE tag = 'delayed' ORDER BY 1""",
     "found": """SELECT n || ' ' || id FROM generate_series(1, 200) n, mq_find_key('t', 'é' || n) ORDER BY n""",
     "pending": """SELECT concat_ws(' ', id, queue, queue_offset, md5(body)) FROM mq_pending('t', 'g') ORDER BY id""",
     "dead": """SELECT concat_ws(' ', id, reason, attempt) FROM mq_dead_letters('t', 'g')""",

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import CHECKOUT, run_as_server
+from harness import CHECKOUT, raises, run_as_server
 from sample_store import SAMPLES, SETTINGS, alter_topic, contents, create_topic
 
 RELEASED_SCRIPTS = {
@@ -21,12 +21,11 @@ def test_a_released_script_is_unchanged(name):
     assert hashlib.sha256((CHECKOUT / "sql" / name).read_bytes()).hexdigest() == RELEASED_SCRIPTS[name]
 
 
-@pytest.fixture(params=sorted(SAMPLES.glob(f"*-{sys.byteorder}-endian.tar.xz")), ids=lambda path: path.name)
-def sample(request, make_cluster):
+def open_sample(make_cluster, path):
     """A cluster that has been given the sample's store, as after pg_upgrade; and what that held."""
     cluster = make_cluster(SETTINGS, start=False, initdb=["--encoding=UTF8", "--no-locale"])
-    archive = cluster.dir / request.param.name
-    archive.write_bytes(request.param.read_bytes())
+    archive = cluster.dir / path.name
+    archive.write_bytes(path.read_bytes())
     archive.chmod(0o644)
     run_as_server(["tar", "-xf", archive, "-C", cluster.dir])
     expected = json.loads((cluster.dir / "expected.json").read_text())
@@ -42,6 +41,14 @@ def sample(request, make_cluster):
     (cluster.dir / "mqstore").rename(cluster.store)
     assert all(expected["contents"].values())
     return cluster.start(), expected["contents"]
+
+
+@pytest.fixture(params=sorted(SAMPLES.glob(f"*-{sys.byteorder}-endian.tar.xz")), ids=lambda path: path.name)
+def sample(request, make_cluster):
+    cluster, expected = open_sample(make_cluster, request.param)
+    if "archived" in expected and "zstd" not in cluster.compression_libraries():
+        pytest.skip("the sample's archive needs zstd, which this server was built without")
+    return cluster, expected
 
 
 def test_a_released_store_opens_whole(sample):
@@ -60,3 +67,23 @@ def test_a_released_store_goes_on(sample):
     cluster.execute("SELECT mq_send('t', 'new', key => n) FROM generate_series(0, 49) n")
     assert cluster.column("SELECT DISTINCT count(DISTINCT queue) FROM mq.t WHERE key IS NOT NULL GROUP BY key") == [1]
     assert cluster.value("SELECT count(*) FROM mq_pull('t', 'g', 1000) WHERE attempt = 1") == unread + 50
+
+
+@pytest.mark.skipif(sys.byteorder != "little", reason="the sample is little-endian")
+def test_a_server_without_zstd_refuses_such_an_archive_and_keeps_it(make_cluster):
+    cluster, _ = open_sample(make_cluster, SAMPLES / "1.1-little-endian.tar.xz")
+    if "zstd" in cluster.compression_libraries():
+        pytest.skip("this server was built with zstd")
+    segments = {path: path.read_bytes() for path in cluster.store.glob("archive/*/*.seg")}
+    worker = cluster.worker_pid()
+    cluster.configure({"mqstore.skip_damaged": "on"})
+    with raises("0A000", "compressed with zstd"):
+        cluster.execute("SELECT body FROM mq.t")
+
+    alter_topic(cluster, {"compact_after": "0"})
+    with raises("0A000", "compressed with zstd"):
+        cluster.execute("SELECT mq_expire()")
+    cluster.execute("SELECT mq_create_topic('u'), mq_send('u', 'goes on')")
+    assert cluster.column("SELECT body FROM mq.u") == ["goes on"]
+    assert cluster.worker_pid() == worker
+    assert segments and segments == {path: path.read_bytes() for path in segments}

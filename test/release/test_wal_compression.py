@@ -17,7 +17,7 @@ EVERYTHING = """SELECT name, queue, queue_offset, log_offset, stored_at, id, key
 
 
 def compress_with(cluster, method):
-    if method not in cluster.value("SELECT enumvals FROM pg_settings WHERE name = 'wal_compression'"):
+    if method in METHODS and method not in cluster.compression_libraries():
         pytest.skip(f"this server was built without {method}")
     cluster.configure({"wal_compression": method})
 
