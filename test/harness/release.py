@@ -8,7 +8,10 @@ from pathlib import Path
 
 from .installation import CHECKOUT, Installation
 
-RELEASES = {"1.0": "733c354ca22d26c03f7e0715ddc52437ac112add"}
+RELEASES = {
+    "1.0": "733c354ca22d26c03f7e0715ddc52437ac112add",
+    "1.1": "78fc2568bd02707f08825da265dd714688bb8a90",
+}
 
 
 class NoHistory(Exception):
