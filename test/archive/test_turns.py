@@ -2,9 +2,12 @@
 
 import time
 
-from archiving import alter, create, wait_until_older
+import pytest
+from archiving import MB, alter, create, status, wait_until_older
+from harness import wait_until
 
 BYTES = "SELECT bytes FROM mq_topics WHERE topic = 't'"
+SEND = "SELECT mq_send(%s, repeat('x', 10000), queue => %s) FROM generate_series(1, %s)"
 
 
 def test_a_slice_takes_twice_as_much_over_max_bytes_as_has_arrived(fault_cluster):
@@ -51,3 +54,31 @@ def test_queues_that_a_group_holds_up_leave_time_for_the_last(fault_cluster):
     db.execute("SET statement_timeout = '20 s'")
     db.execute("SELECT mq_expire()")
     assert db.column("SELECT body FROM mq.t") == ["unread"] * 7
+
+
+@pytest.mark.parametrize("topic, queue", [("t", 1), ("later", 0)])
+def test_a_file_that_expiry_is_halfway_through_is_not_archived(fault_cluster, topic, queue):
+    db = fault_cluster.connect()
+    create(db, queues=2)
+    create(db, "later", queues=1)
+    db.execute(SEND, ["t", 0, 80])
+    db.execute(SEND, [topic, queue, 40])
+    with fault_cluster.paused("expire_step"):
+        fault_cluster.configure({"mqstore.retention": "1s"})
+        fault_cluster.wait_reached("expire_step")
+        time.sleep(1.1)  # Cleaning is then due when the slice ends, with three quarters of the file gone.
+    wait_until(lambda: status(db, "log_start") == MB, "the file to go")
+    assert not (fault_cluster.store / "archive").exists()
+
+
+def test_aged_files_go_while_a_topic_never_gets_down_to_max_bytes(fault_cluster):
+    db = fault_cluster.connect()
+    create(db, queues=1)
+    create(db, "capped", queues=1)
+    db.execute(SEND, ["capped", 0, 2])
+    fault_cluster.arm("expire_excess", "skip")
+    alter(db, "capped", max_bytes="1kB", retention="forever")
+    db.execute(SEND, ["t", 0, 220])
+    fault_cluster.configure({"mqstore.retention": "1s"})
+    wait_until(lambda: status(db, "log_start") == 2 * MB, "the files to go")
+    assert db.value("SELECT count(*) FROM mq.capped") == 2

@@ -50,7 +50,9 @@ typedef struct Run
 	uint32 topic; /* the one it is in, or else the least id that is left */
 	int queue;
 	int slices;		   /* that it has spent there */
+	bool by_file;	   /* that topic has no settings */
 	bool is_partial;   /* it has left a topic unfinished */
+	bool leaves_aged;  /* one without settings */
 	uint64 applied;	   /* when the last slice began */
 	int64 least_bytes; /* of any excess, for this one to take */
 	MqHeld held_here;  /* in that topic */
@@ -64,11 +66,23 @@ static Run run;
 static uint64 aged;
 static uint64 trimmed_at;
 
+/* Of the last run that finished every topic without settings. */
+static uint64 swept;
+
 /* Topics without settings want nothing before it that has been read. */
 uint64
 mq_aged_position(void)
 {
 	return aged;
+}
+
+/* Where the aged files begin that expiry is still at, or PG_UINT64_MAX. */
+uint64
+mq_expiring_position(void)
+{
+	uint64 position = Max(swept, mq_get(&mq_shared->log_start));
+
+	return position < run.aged ? position : PG_UINT64_MAX;
 }
 
 void
@@ -308,6 +322,8 @@ expire_topic(MqTopic *topic)
 	int64 max_bytes = mq_topic_max_bytes(topic);
 	int64 excess;
 
+	run.by_file = policy.by_file;
+
 	/* Appending may drop the topic, so it is looked up again. */
 	if (restore_has_stalled(topic))
 	{
@@ -371,6 +387,8 @@ static MqOutcome
 end_run(void)
 {
 	run.is_running = false;
+	if (!run.leaves_aged)
+		swept = run.aged;
 	if (run.is_partial)
 		return MQ_TASK_MORE;
 	aged = run.aged;
@@ -402,7 +420,8 @@ mq_apply_lifetimes(bool asked)
 		if (is_done || ++run.slices == SLICES_PER_TURN)
 		{
 			run.is_partial |= !is_done;
-			go_to_topic(topic->id + 1);
+			run.leaves_aged |= !is_done && run.by_file;
+			go_to_topic(run.topic + 1);
 		}
 		if (!is_done || mq_yield_is_due())
 			return MQ_TASK_MORE;
