@@ -2,8 +2,9 @@
 
 import time
 
+import psycopg
 import pytest
-from archiving import MB, alter, create, status, wait_until_older
+from archiving import MB, alter, archive, create, status, wait_until_older
 from harness import wait_until
 
 BYTES = "SELECT bytes FROM mq_topics WHERE topic = 't'"
@@ -82,3 +83,30 @@ def test_aged_files_go_while_a_topic_never_gets_down_to_max_bytes(fault_cluster)
     fault_cluster.configure({"mqstore.retention": "1s"})
     wait_until(lambda: status(db, "log_start") == 2 * MB, "the files to go")
     assert db.value("SELECT count(*) FROM mq.capped") == 2
+
+
+def test_dead_files_go_while_the_expiry_of_other_topics_keeps_failing(cluster):
+    db = cluster.connect()
+    for topic in ("failing", "failing_too"):
+        create(db, topic, queues=1)
+        db.execute("SELECT mq_send(%s, 'old') FROM generate_series(1, 2)", [topic])
+    archive(db)
+    create(db, queues=1)
+    db.execute(SEND, ["t", 0, 330])
+    end = status(db, "log_end") // MB * MB
+    time.sleep(1.1)  # The files are then aged from the first run on.
+    cluster.stop()
+    for path in cluster.store.glob("archive/failing*/*.seg"):
+        path.chmod(0)
+    cluster.configure({"mqstore.retention": "1s"})
+    db = cluster.start().connect()
+    db.execute("SELECT mq_drop_topic('t')")
+
+    def are_gone():
+        # Each call begins the run again, so that none reaches its end.
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            db.execute("SELECT mq_expire()")
+        time.sleep(0.9)
+        return status(db, "log_start") >= end
+
+    wait_until(are_gone, "the files to go")

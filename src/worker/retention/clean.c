@@ -191,19 +191,23 @@ choose(void)
 	uint64 goal = Min(Max(mq_aged_position(), log_start),
 					  cleaning.limit -
 						  cleaning.limit % mq_geometry->log_file_size);
-	uint64 limit = cleaning.limit;
-
-	/* A file that expiry is halfway through will soon need nothing moved. */
-	if (!mq_space_is_short())
-		limit = Min(limit, mq_expiring_position());
 
 	/* Only what a step has just freed is taken from a disk that is full. */
 	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
 		keep_spare();
-	cleaning.goal = short_of_prepared(end_of_dead_files(goal, limit));
+	cleaning.goal = short_of_prepared(end_of_dead_files(goal, cleaning.limit));
 	if (cleaning.goal <= log_start)
-		return limit < cleaning.limit ? MQ_TASK_WAITING : MQ_TASK_DONE;
-	cleaning.new_start = end_of_step(cleaning.goal);
+		return MQ_TASK_DONE;
+
+	/*
+	 * A file that expiry is halfway through will soon need nothing moved.  It
+	 * still counts as backlog, so that senders cannot keep expiry from it.
+	 */
+	goal = mq_space_is_short() ? cleaning.goal :
+								 Min(cleaning.goal, mq_expiring_position());
+	if (goal <= log_start)
+		return MQ_TASK_WAITING;
+	cleaning.new_start = end_of_step(goal);
 	cleaning.topic = 0;
 	cleaning.phase = ARCHIVE;
 	return MQ_TASK_MORE;

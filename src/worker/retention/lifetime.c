@@ -82,6 +82,9 @@ mq_expiring_position(void)
 {
 	uint64 position = Max(swept, mq_get(&mq_shared->log_start));
 
+	/* After an ERROR it rests, and nothing is about to expire. */
+	if (run.is_in_topic)
+		return PG_UINT64_MAX;
 	return position < run.aged ? position : PG_UINT64_MAX;
 }
 
