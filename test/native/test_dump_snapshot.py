@@ -103,6 +103,7 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
 
     def roll(cleans):
         if cleans:
+            db.execute("SELECT mq_expire()")  # Or the verdicts so far may be written into a file that stays.
             cluster.configure({"mqstore.retention": "1s"})
         before = db.value("SELECT log_end FROM mq_status")
         fill_log(db)
