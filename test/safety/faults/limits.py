@@ -100,6 +100,10 @@ def fill_shared_memory(pair: Pair) -> str:
 @fault(1, mounts=True)
 def fill_dev_shm(pair: Pair) -> str:
     """The store grows to its budget with nothing free there, and restarts with what the server itself needs."""
+    # Both disks have the same inode numbers, so their servers want the same System V key. A killed server that
+    # finds a lower key free than it had never frees its old segments. This one takes the lowest now.
+    pair.primary.restart()
+    pair.load.wait_for_progress(2)
     filler = fill(pair.dev_shm)
     hoarded = hoard(pair)
     assert shutil.disk_usage(pair.dev_shm).free < MB
