@@ -7,17 +7,17 @@
 #include "fmgr.h"
 #include "miscadmin.h"
 
-#include "api/catalog/ddl.h"
-#include "api/dump_load.h"
+#include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/stream_node.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
 #include "compat.h"
+#include "dump/load.h"
 #include "handler/board.h"
-#include "log/shared.h"
 #include "log/write/wal.h"
 #include "settings.h"
+#include "shared/shared.h"
 #include "worker/worker.h"
 
 MQ_MODULE_MAGIC;

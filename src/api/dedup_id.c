@@ -12,9 +12,9 @@
 #include "utils/memutils.h"
 #include "utils/resowner.h"
 
-#include "api/args.h"
 #include "api/dedup_id.h"
 #include "compat.h"
+#include "datum/args.h"
 
 PG_FUNCTION_INFO_V1(mq_id);
 

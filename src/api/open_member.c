@@ -12,11 +12,11 @@
 #include "miscadmin.h"
 #include "utils/inval.h"
 
-#include "api/args.h"
 #include "api/open_member.h"
 #include "backend/lock.h"
 #include "backend/xact.h"
 #include "compat.h"
+#include "datum/args.h"
 #include "log/request.h"
 
 typedef struct Opened

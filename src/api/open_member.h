@@ -5,7 +5,7 @@
 #ifndef MQ_OPEN_MEMBER_H
 #define MQ_OPEN_MEMBER_H
 
-#include "api/catalog/topics.h"
+#include "schema/topics.h"
 
 extern MqMember *mq_open_member(NullableDatum topic_name,
 								NullableDatum group_name, MqAccess access,

@@ -7,7 +7,7 @@
 
 #include "funcapi.h"
 
-#include "api/row.h"
+#include "datum/row.h"
 
 #define MQ_MAX_RESULT_COLUMNS 24
 

@@ -8,7 +8,7 @@
 #include "fmgr.h"
 #include "utils/snapshot.h"
 
-#include "api/row.h"
+#include "datum/row.h"
 
 #define MQ_MAX_LEADING_COLUMNS 4
 #define MQ_MAX_STREAM_COLUMNS (MQ_MAX_LEADING_COLUMNS + MQ_COLUMNS)

@@ -24,7 +24,7 @@
 #include "backend/consume/move.h"
 #include "backend/consume/pulled.h"
 #include "backend/consume/wait.h"
-#include "backend/removal.h"
+#include "backend/remove/remove.h"
 #include "backend/send/buffer.h"
 #include "backend/send/reserve.h"
 #include "backend/xact.h"

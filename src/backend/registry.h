@@ -7,7 +7,7 @@
 
 #include "nodes/pg_list.h"
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern MqTopic *mq_register_topic(const MqTopicHead *head, List *settings,
 								  List *groups);

@@ -96,7 +96,7 @@ static void
 check_prepared(Relation table, MqTopic *topic, Snapshot snapshot,
 			   const Pages *read)
 {
-	MqJudge judge = {.snapshot = snapshot};
+	MqVisibility visibility = {.snapshot = snapshot};
 	int64 offset;
 	int64 left;
 
@@ -108,7 +108,7 @@ check_prepared(Relation table, MqTopic *topic, Snapshot snapshot,
 	{
 		MqMessage message;
 		MqDamage ignored;
-		MqFate fate;
+		MqXactStatus status;
 		bool found;
 		bool is_relevant;
 
@@ -121,11 +121,11 @@ check_prepared(Relation table, MqTopic *topic, Snapshot snapshot,
 		left -= found;
 		if (!is_relevant)
 			continue;
-		fate = mq_fate_of_xid(&judge, message.xid);
-		if (fate == MQ_RUNNING)
+		status = mq_xact_status(&visibility, message.xid);
+		if (status == MQ_RUNNING)
 			CheckForSerializableConflictOut(table, (TransactionId) message.xid,
 											snapshot);
-		else if (fate == MQ_COMMITTED)
+		else if (status == MQ_COMMITTED)
 			refuse_incomplete_read(table);
 	}
 }
@@ -192,7 +192,7 @@ mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
 void
 mq_serializable_stopped(const MqCursor *cursor)
 {
-	Snapshot snapshot = cursor->judge->snapshot;
+	Snapshot snapshot = cursor->visibility->snapshot;
 	Relation table = open_if_watched(cursor->topic->head.relation, snapshot);
 	MqCursor rest = *cursor;
 	MqMessage message;

@@ -14,7 +14,7 @@
 #include "backend/citus.h"
 #include "backend/xact.h"
 #include "compat.h"
-#include "log/topic_set.h"
+#include "shared/topic_set.h"
 
 /* Of a new array; a power of two. */
 #define FIRST_ITEMS 16

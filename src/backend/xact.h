@@ -5,7 +5,7 @@
 #ifndef MQ_XACT_H
 #define MQ_XACT_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* Lives until the transaction ends. */
 extern MemoryContext mq_xact_context;

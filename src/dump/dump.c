@@ -49,10 +49,10 @@ typedef struct Dump
 	MqDumpTopic *out;
 	MqTopic *topic;
 	MqShown *shown; /* by the table, and then as MQ_ITEM_QUEUED */
-	MqJudge judge;
+	MqVisibility visibility;
 	TimestampTz now;
-	HTAB *waiting;	   /* the Identity of each that was emitted */
-	bool has_met_hole; /* in an internal queue, since the last wait */
+	HTAB *waiting;			/* the Identity of each that was emitted */
+	bool has_met_tombstone; /* in an internal queue, since the last wait */
 	bool has_lost_tail;
 	bool has_passed_tail; /* some group is beyond what the table showed */
 	MqPast *past;
@@ -109,7 +109,7 @@ emit_unshown(Dump *dump, const MqMessage *message, bool may_be_known)
 		mq_shown_add(dump->shown, message);
 }
 
-/* Not with a cursor, to which a fired delay may be running: see mq_fate(). */
+/* Not with a cursor, to which a fired delay may be running: see mq_message_status(). */
 static int64
 emit_one_from(Dump *dump, int queue, int64 offset)
 {
@@ -125,11 +125,11 @@ emit_one_from(Dump *dump, int queue, int64 offset)
 	found = mq_read_queued(dump->topic, queue, offset, &message, &damage);
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(&damage);
-	dump->has_met_hole |= found != MQ_FOUND && queue < 0;
+	dump->has_met_tombstone |= found != MQ_FOUND && queue < 0;
 	dump->has_lost_tail |= found == MQ_FOUND_EXPIRED && queue >= 0;
 	if (found != MQ_FOUND)
 		return mq_queue_skip(dump->topic, queue, offset, 1);
-	if (mq_fate_of_send(&dump->judge, &message, decided) == MQ_COMMITTED)
+	if (mq_sender_status(&dump->visibility, &message, decided) == MQ_COMMITTED)
 		emit_unshown(dump, &message,
 					 message.is_settled && queue != MQ_PREPARED_QUEUE);
 	return offset + 1;
@@ -166,13 +166,13 @@ wait_for_redo(void)
 	}
 }
 
-/* A message leaves its hole a moment before it is counted in its next queue. */
+/* A message leaves its tombstone a moment before it is counted in its next queue. */
 static int64
 queue_end(Dump *dump, int queue)
 {
-	if (dump->has_met_hole && RecoveryInProgress())
+	if (dump->has_met_tombstone && RecoveryInProgress())
 		wait_for_redo();
-	dump->has_met_hole = false;
+	dump->has_met_tombstone = false;
 	mq_wait_for_topic(dump->topic);
 	return mq_queue_next(dump->topic, queue);
 }
@@ -222,8 +222,8 @@ emit_cancelled(Dump *dump)
 		mq_begin_reading();
 		if (!mq_read_cancelled(past->cancelled[i], &message))
 			past->lacks_records = true;
-		else if (mq_fate_of_send(&dump->judge, &message, PG_UINT64_MAX) ==
-				 MQ_COMMITTED)
+		else if (mq_sender_status(&dump->visibility, &message,
+								  PG_UINT64_MAX) == MQ_COMMITTED)
 			emit_unshown(dump, &message, true);
 		mq_end_reading();
 	}
@@ -600,7 +600,7 @@ mq_dump_topics(const MqDumpRequest *request)
 						  .out = out,
 						  .topic = out->shown->topic,
 						  .shown = mq_shown_copy(out->shown),
-						  .judge.snapshot = request->snapshot,
+						  .visibility.snapshot = request->snapshot,
 						  .now = GetCurrentTimestamp()};
 		mq_meet_loss(dumps[i].topic, false);
 		emit_waiting(&dumps[i]);

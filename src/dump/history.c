@@ -17,8 +17,8 @@
 #include "utils/snapmgr.h"
 
 #include "dump/history.h"
-#include "log/fate.h"
 #include "log/request.h"
+#include "log/xact_status.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -32,7 +32,7 @@ typedef struct History
 {
 	List *pasts;
 	HTAB *by_topic;
-	MqJudge judge;
+	MqVisibility visibility;
 	uint64 xmin;
 	uint64 start; /* of the replay */
 	uint64 end;
@@ -98,7 +98,7 @@ is_too_new(const History *history, const MqRecord *record)
 {
 	return has_sender(record) && record->xid >= history->xmin &&
 		   XidInMVCCSnapshot((TransactionId) record->xid,
-							 history->judge.snapshot);
+							 history->visibility.snapshot);
 }
 
 /*
@@ -172,16 +172,16 @@ has_committed_since(const MqRecord *record)
 static void
 replay_ops(History *history, const MqRecord *record)
 {
-	MqFate fate = mq_fate_of_xid(&history->judge, record->xid);
+	MqXactStatus status = mq_xact_status(&history->visibility, record->xid);
 
-	if (fate == MQ_ABORTED ||
-		(fate == MQ_RUNNING && !has_committed_since(record)))
+	if (status == MQ_ABORTED ||
+		(status == MQ_RUNNING && !has_committed_since(record)))
 		return;
 	mq_foreach_op(op, record)
 	{
 		MqPast *past = past_of(history, op->topic);
 
-		if (past && fate == MQ_COMMITTED)
+		if (past && status == MQ_COMMITTED)
 			mq_past_redo(past, op, mq_op_version(record, op));
 		else if (past)
 			mq_past_undo(past, op);
@@ -203,7 +203,7 @@ replay(History *history)
 				 (past = past_of(history, record->topic)))
 			mq_past_add_pending(past, record,
 								!has_sender(record) ||
-									mq_fate_of_xid(&history->judge,
+									mq_xact_status(&history->visibility,
 												   record->xid) ==
 										MQ_COMMITTED);
 	}
@@ -261,7 +261,7 @@ begin_history(Snapshot snapshot, List *pasts)
 					   .entrysize = sizeof(Known),
 					   .hcxt = CurrentMemoryContext};
 	History history = {.pasts = pasts,
-					   .judge.snapshot = snapshot,
+					   .visibility.snapshot = snapshot,
 					   .xmin = mq_widen_xid(snapshot->xmin)};
 	ListCell *cell;
 

@@ -250,7 +250,7 @@ log_for_subscriber(MqPast *past, const MqOp *op, uint64 version,
 void
 mq_past_redo(MqPast *past, const MqOp *op, uint64 version)
 {
-	if (op->kind == MQ_OP_HOLE && op->queue == MQ_PENDING_QUEUE)
+	if (op->kind == MQ_OP_TOMBSTONE && op->queue == MQ_PENDING_QUEUE)
 		for (int64 i = 0; i < op->value; i++)
 			retire(past, op->offset + i);
 	else
@@ -267,7 +267,7 @@ want(MqSpans *wanted, int64 *missing, int64 offset)
 static void
 undo_retirement(MqPast *past, const MqOp *op)
 {
-	if (op->kind == MQ_OP_HOLE && op->queue == MQ_PENDING_QUEUE)
+	if (op->kind == MQ_OP_TOMBSTONE && op->queue == MQ_PENDING_QUEUE)
 	{
 		for (int64 at = op->offset; at < op->offset + op->value; at++)
 			if (!mq_spans_have(&past->unseen, at) && !pending_at(past, at))

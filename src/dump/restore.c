@@ -6,13 +6,13 @@
  *	  number.  If their digest differs, the groups read that queue again.
  * 2. Send the messages that the table did not show.  If a group has passed
  *	  some of those, the runs are found again, with them.
- * 3. Send those that are only left as pending ("held"), to become holes once
+ * 3. Send those that are only left as pending ("held"), to become tombstones once
  *	  the groups have them, as compaction would leave them.  If a group must get
  *	  one before later messages, move those behind it.
  * 4. Set bookmarks, pass what lies beyond them, and enter pending messages.
  *
  * These steps need offsets, so the transaction's sends are appended ahead of
- * the rest of its commit.  If that then fails, they become holes as usual.
+ * the rest of its commit.  If that then fails, they become tombstones as usual.
  */
 #include "postgres.h"
 
@@ -26,15 +26,15 @@
 #include "backend/consume/hold.h"
 #include "backend/consume/move.h"
 #include "backend/registry.h"
-#include "backend/removal.h"
+#include "backend/remove/remove.h"
 #include "backend/send/buffer.h"
 #include "backend/send/send.h"
 #include "backend/xact.h"
 #include "dump/restore.h"
 #include "group/take.h"
-#include "log/fate.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "log/xact_status.h"
 #include "store/files/readers.h"
 
 /* The note of when a topic was last loaded is renewed so often at most. */
@@ -63,7 +63,7 @@ struct MqRestore
 {
 	MqTopic *topic;
 	MemoryContext context;
-	MqJudge judge;
+	MqVisibility visibility;
 	uint64 xid;
 	List *groups; /* an MqGroup for each that may be moved */
 	const MqGroup *last_group;
@@ -128,7 +128,7 @@ mq_restore_begin(MqTopic *topic)
 
 	restore->topic = topic;
 	restore->context = CurrentMemoryContext;
-	restore->judge.snapshot = GetActiveSnapshot();
+	restore->visibility.snapshot = GetActiveSnapshot();
 	restore->xid = U64FromFullTransactionId(GetTopFullTransactionId());
 	for (int q = 0; q < topic->head.queues; q++)
 		restore->runs[q].first = MQ_NONE;
@@ -150,9 +150,10 @@ read_at(MqRestore *restore, int queue, int64 offset, MqMessage *message)
 	found = mq_read_queued(restore->topic, queue, offset, message, &damage);
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(&damage);
-	return found == MQ_FOUND && (message->xid == restore->xid ||
-								 mq_fate_of_send(&restore->judge, message,
-												 decided) == MQ_COMMITTED);
+	return found == MQ_FOUND &&
+		   (message->xid == restore->xid ||
+			mq_sender_status(&restore->visibility, message, decided) ==
+				MQ_COMMITTED);
 }
 
 static bool
@@ -239,7 +240,7 @@ check_run(MqRestore *restore, int queue)
 			 "Do not send or remove messages until a topic is restored.")));
 }
 
-/* Held messages do not count: they will be holes. */
+/* Held messages do not count: they will be tombstones. */
 static bool
 leads_queue(MqRestore *restore, int queue)
 {
@@ -302,7 +303,7 @@ mq_restore_begin_groups(MqRestore *restore, List *groups)
 {
 	ListCell *cell;
 
-	restore->judge = (MqJudge){.snapshot = GetActiveSnapshot()};
+	restore->visibility = (MqVisibility){.snapshot = GetActiveSnapshot()};
 	append_sends(restore);
 	for (int q = 0; q < restore->topic->head.queues; q++)
 	{
@@ -557,10 +558,10 @@ mq_restore_move(MqRestore *restore, const MqItem *item)
 void
 mq_restore_end_groups(MqRestore *restore)
 {
-	StringInfoData holes;
+	StringInfoData tombstones;
 	int last = -1;
 
-	initStringInfo(&holes);
+	initStringInfo(&tombstones);
 	for (int64 i = 0; i < restore->held_count; i++)
 	{
 		const MqAddress *address = &restore->held[i].address;
@@ -569,12 +570,12 @@ mq_restore_end_groups(MqRestore *restore)
 
 		if (mq_queue_entry(restore->topic, address->queue, address->offset,
 						   &entry, &ignored) == MQ_FOUND)
-			mq_op_add_hole(&holes, &last, restore->topic->id, address->queue,
-						   address->offset, entry.size);
-		if (holes.len < OPS_BYTES && i < restore->held_count - 1)
+			mq_op_add_tombstone(&tombstones, &last, restore->topic->id,
+								address->queue, address->offset, entry.size);
+		if (tombstones.len < OPS_BYTES && i < restore->held_count - 1)
 			continue;
-		mq_apply_now(&holes);
-		resetStringInfo(&holes);
+		mq_apply_now(&tombstones);
+		resetStringInfo(&tombstones);
 		last = -1;
 	}
 }

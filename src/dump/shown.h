@@ -7,7 +7,7 @@
 
 #include "nodes/pg_list.h"
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef struct MqShownQueue
 {

@@ -51,7 +51,7 @@ typedef struct MqSubscribers
 	int32 queues;
 	pg_atomic_uint32 wants_sweep;
 
-	/* See log/stir.c. */
+	/* See shared/notify.c. */
 	volatile bool has_handlers; /* or has had, since the server started */
 	pg_atomic_uint32 is_stirred;
 } MqSubscribers;

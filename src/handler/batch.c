@@ -21,12 +21,12 @@
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
 
-#include "api/args.h"
-#include "api/row.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/pull.h"
 #include "backend/consume/pulled.h"
 #include "backend/read/removed.h"
+#include "datum/args.h"
+#include "datum/row.h"
 #include "handler/batch.h"
 #include "handler/session.h"
 

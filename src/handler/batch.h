@@ -5,8 +5,8 @@
 #ifndef MQ_BATCH_H
 #define MQ_BATCH_H
 
-#include "api/catalog/handler_function.h"
 #include "handler/board.h"
+#include "schema/handler_function.h"
 
 /* A pulled message. */
 typedef struct MqParcel

@@ -7,7 +7,7 @@
 
 #include "utils/uuid.h"
 
-#include "log/shared.h"
+#include "shared/shared.h"
 #include "shmem/tree.h"
 
 /* A delivery that its own transaction could not settle. */

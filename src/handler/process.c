@@ -17,11 +17,11 @@
 #include "tcop/tcopprot.h"
 #include "utils/timestamp.h"
 
-#include "api/catalog/handler_function.h"
 #include "handler/process.h"
 #include "handler/session.h"
 #include "handler/turn.h"
 #include "log/request.h"
+#include "schema/handler_function.h"
 
 #define LINGER_MS 1000
 

@@ -9,11 +9,11 @@
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
-#include "api/catalog/handler_function.h"
-#include "api/catalog/topics.h"
 #include "api/result.h"
 #include "handler/board.h"
 #include "log/request.h"
+#include "schema/handler_function.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_handler);
 

@@ -14,8 +14,8 @@
 #include "group/pending.h"
 #include "handler/board.h"
 #include "handler/survey.h"
-#include "log/stir.h"
-#include "log/topic.h"
+#include "shared/notify.h"
+#include "shared/topic.h"
 
 /* A group with a handler, as it was seen under its own lock. */
 typedef struct Sighting

@@ -25,15 +25,15 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/wait.h"
 #include "backend/lock.h"
+#include "datum/args.h"
 #include "handler/batch.h"
 #include "handler/session.h"
 #include "handler/turn.h"
-#include "log/stir.h"
+#include "schema/topics.h"
+#include "shared/notify.h"
 
 /* While others wait, no batch begins later in a turn than this. */
 #define TURN_MS 50

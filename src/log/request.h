@@ -6,7 +6,7 @@
 #define MQ_REQUEST_H
 
 #include "log/ring.h"
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef enum MqWaitEvent
 {

@@ -5,7 +5,7 @@
 #ifndef MQ_RING_H
 #define MQ_RING_H
 
-#include "log/shared.h"
+#include "shared/shared.h"
 
 /* How far into the allocated space an append may go. */
 typedef enum MqPriority

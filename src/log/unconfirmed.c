@@ -29,8 +29,8 @@
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
-#include "log/topic.h"
 #include "log/unconfirmed.h"
+#include "shared/topic.h"
 
 /* One slice of a job may go into the WAL in a few pieces. */
 #define SPARE_BATCHES 4

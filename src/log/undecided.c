@@ -1,6 +1,6 @@
 /*
  * undecided.c
- *	  The records whose fate the commitlog does not tell yet.
+ *	  The records whose status the commitlog does not tell yet.
  *
  * They are those beyond "decided", and the sends of prepared transactions.
  * The worker deals with both long before vacuum truncates pg_xact, but after
@@ -14,9 +14,9 @@
 #include "miscadmin.h"
 #include "utils/builtins.h"
 
-#include "log/fate.h"
 #include "log/read/queue.h"
 #include "log/undecided.h"
+#include "log/xact_status.h"
 #include "store/commitlog.h"
 #include "store/outcomes.h"
 

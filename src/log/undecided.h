@@ -1,11 +1,11 @@
 /*
  * undecided.h
- *	  The records whose fate the commitlog does not tell yet.
+ *	  The records whose status the commitlog does not tell yet.
  */
 #ifndef MQ_UNDECIDED_H
 #define MQ_UNDECIDED_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* The record is good until the next file is read. */
 typedef void (*MqUndecidedCallback)(const MqRecord *record, void *argument);

@@ -3,7 +3,7 @@
  *	  One queue's array of entries that point into the commitlog.
  *
  * An entry has no checksum, so it is believed as far as its record confirms
- * it.  A hole has no record to ask, and carries a check value instead of the
+ * it.  A tombstone has no record to ask, and carries a check value instead of the
  * tag hash: no changed byte can make a message look like one.
  */
 #include "postgres.h"
@@ -18,7 +18,7 @@
 
 /* Never equal to a sign-extended tag hash: the top bits are 01. */
 static uint64
-hole_check(uint64 position, int64 offset)
+tombstone_check(uint64 position, int64 offset)
 {
 	uint64 mixed = (position ^
 					((uint64) offset << 32 | (uint64) offset >> 32)) *
@@ -71,7 +71,7 @@ mq_entry_read(const MqFileQueue *queue, int64 offset, MqEntry *entry,
 	if ((int64) tag == entry->tag_hash && entry->position % 8 == 0 &&
 		entry->size > sizeof(MqRecord) && entry->size <= MQ_MAX_RECORD_BYTES)
 		return true;
-	if (tag == hole_check(entry->position, offset))
+	if (tag == tombstone_check(entry->position, offset))
 	{
 		entry->size = 0;
 		entry->tag_hash = 0;
@@ -108,7 +108,7 @@ mq_entry_is_confirmed(const MqFileQueue *queue, int64 offset,
 	return record && belongs(queue, offset, entry, record);
 }
 
-/* The checked record of an entry that is not a hole. */
+/* The checked record of an entry that is not a tombstone. */
 const MqRecord *
 mq_entry_record(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
 				MqDamage *damage)
@@ -126,7 +126,7 @@ mq_entry_record(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
 
 /*
  * Readers take no lock, so to change an entry that they may be reading the
- * caller holds the hole lock.
+ * caller holds the tombstone lock.
  */
 void
 mq_entry_write(const MqFileQueue *queue, int64 offset, const MqEntry *entry)
@@ -135,13 +135,14 @@ mq_entry_write(const MqFileQueue *queue, int64 offset, const MqEntry *entry)
 										 MQ_ENTRY_BYTES);
 
 	put64(bytes, entry->position);
-	put64(bytes + TAG_AT, entry->size ? (uint64) (int64) entry->tag_hash :
-										hole_check(entry->position, offset));
+	put64(bytes + TAG_AT, entry->size ?
+							  (uint64) (int64) entry->tag_hash :
+							  tombstone_check(entry->position, offset));
 	*(uint32 *) (bytes + SIZE_AT) = pg_hton32(entry->size);
 }
 
 /*
- * Turn an entry into a hole, and return its position.  A lost one gives 0, and
+ * Turn an entry into a tombstone, and return its position.  A lost one gives 0, and
  * is left for a rebuild to restore.
  */
 uint64

@@ -13,7 +13,7 @@
 typedef struct MqEntry
 {
 	uint64 position;
-	uint32 size; /* 0 for a hole, which keeps its position */
+	uint32 size; /* 0 for a tombstone, which keeps its position */
 	int32 tag_hash;
 } MqEntry;
 

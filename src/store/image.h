@@ -74,7 +74,7 @@ typedef struct MqQueueImage
 {
 	int64 min_offset;
 	int64 next_offset;
-	int64 messages; /* holes not counted */
+	int64 messages; /* tombstones not counted */
 	int64 bytes;
 } MqQueueImage;
 

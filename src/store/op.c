@@ -10,7 +10,7 @@
 StaticAssertDecl(sizeof(MqOp) == 40, "MqOp is part of the format");
 
 static const MqOpRules rules[] = {
-	[MQ_OP_HOLE] = {.target = MQ_ON_ENTRIES},
+	[MQ_OP_TOMBSTONE] = {.target = MQ_ON_ENTRIES},
 	[MQ_OP_BOOKMARK] = {.target = MQ_ON_BOOKMARK},
 	[MQ_OP_ADVANCE] = {.target = MQ_ON_BOOKMARK},
 	[MQ_OP_GROUP] = {.target = MQ_ON_SUBSCRIBER, .with_topic = true},
@@ -61,17 +61,17 @@ mq_op_add(StringInfo ops, const MqOp *op, const char *name)
 	appendBinaryStringInfo(ops, padded, copy.name_size);
 }
 
-/* Add a hole, or widen the one at *last (-1 for none) if they touch. */
+/* Add a tombstone, or widen the one at *last (-1 for none) if they touch. */
 void
-mq_op_add_hole(StringInfo ops, int *last, uint32 topic, int queue,
-			   int64 offset, uint32 size)
+mq_op_add_tombstone(StringInfo ops, int *last, uint32 topic, int queue,
+					int64 offset, uint32 size)
 {
-	MqOp hole = {.kind = MQ_OP_HOLE,
-				 .queue = queue,
-				 .topic = topic,
-				 .id = size,
-				 .offset = offset,
-				 .value = 1};
+	MqOp tombstone = {.kind = MQ_OP_TOMBSTONE,
+					  .queue = queue,
+					  .topic = topic,
+					  .id = size,
+					  .offset = offset,
+					  .value = 1};
 	MqOp *previous = *last >= 0 ? (MqOp *) (ops->data + *last) : NULL;
 
 	if (previous && previous->topic == topic && previous->queue == queue &&
@@ -82,5 +82,5 @@ mq_op_add_hole(StringInfo ops, int *last, uint32 topic, int queue,
 		return;
 	}
 	*last = ops->len;
-	mq_op_add(ops, &hole, "");
+	mq_op_add(ops, &tombstone, "");
 }

@@ -14,7 +14,8 @@
 /* The numbers are part of the format. */
 typedef enum MqOpKind
 {
-	MQ_OP_HOLE = 1, /* value entries from offset, of "id" bytes, are void */
+	MQ_OP_TOMBSTONE =
+		1,			/* value entries from offset, of "id" bytes, are void */
 	MQ_OP_BOOKMARK, /* the next offset to read; value counts those missed */
 	MQ_OP_ADVANCE,	/* nothing before offset is for this group */
 	MQ_OP_GROUP,	/* value holds MQ_GROUP_* flags */
@@ -70,8 +71,8 @@ typedef struct MqOpRules
 extern const MqOpRules *mq_op_rules(int kind);
 extern bool mq_op_is_sound(const MqOp *op, size_t available);
 extern void mq_op_add(StringInfo ops, const MqOp *op, const char *name);
-extern void mq_op_add_hole(StringInfo ops, int *last, uint32 topic, int queue,
-						   int64 offset, uint32 size);
+extern void mq_op_add_tombstone(StringInfo ops, int *last, uint32 topic,
+								int queue, int64 offset, uint32 size);
 
 static inline const char *
 mq_op_name(const MqOp *op)

@@ -26,7 +26,7 @@
 
 /* A message's state: the only bytes of a segment that ever change. */
 #define MQ_STATE_LIVE 0x5A
-#define MQ_STATE_HOLE 0xA5
+#define MQ_STATE_TOMBSTONE 0xA5
 
 /* Followed by an MqSegmentHead for each segment. */
 typedef struct MqList
@@ -151,7 +151,7 @@ mq_segment_states_at(const MqSegmentHead *head)
 	return mq_segment_keys_at(head) + (uint64) head->keys * sizeof(MqKey);
 }
 
-/* One more state follows the messages': a hole, if any of them is. */
+/* One more state follows the messages': a tombstone, if any of them is. */
 static inline uint64
 mq_segment_summary_at(const MqSegmentHead *head)
 {

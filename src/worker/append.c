@@ -6,8 +6,8 @@
 #include "postgres.h"
 
 #include "log/ring.h"
-#include "log/topic.h"
 #include "log/unconfirmed.h"
+#include "shared/topic.h"
 #include "worker/append.h"
 #include "worker/space.h"
 

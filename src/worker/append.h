@@ -5,7 +5,7 @@
 #ifndef MQ_APPEND_H
 #define MQ_APPEND_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* A job appends about this much at a time. */
 #define MQ_BATCH_BYTES (256 * 1024)

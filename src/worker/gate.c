@@ -18,9 +18,9 @@
 
 #include "compat.h"
 #include "fault.h"
-#include "log/shared.h"
 #include "log/write/apply.h"
 #include "log/write/mark.h"
+#include "shared/shared.h"
 #include "store/checkpoint.h"
 #include "worker/gate.h"
 #include "worker/write_back.h"

@@ -10,8 +10,8 @@
 #include "postmaster/bgworker.h"
 #include "utils/memutils.h"
 
-#include "log/stir.h"
-#include "log/topic.h"
+#include "shared/notify.h"
+#include "shared/topic.h"
 #include "worker/launch.h"
 #include "worker/registration.h"
 

@@ -2,9 +2,9 @@
  * pending_records.c
  *	  The worker's care of the records of pending messages.
  *
- * Each ack leaves a hole in the pending queue, and one old dead letter would
+ * Each ack leaves a tombstone in the pending queue, and one old dead letter would
  * keep them all.  Opening the store and a standby's views read that queue from
- * end to end, so the oldest records are written again once the holes far
+ * end to end, so the oldest records are written again once the tombstones far
  * outnumber them.  The new record retires the old: a crash leaves exactly one.
  */
 #include "postgres.h"
@@ -163,7 +163,7 @@ move_to_end(MqTopic *topic, int64 offset, int *budget)
 								  &ignored);
 
 	if (found != MQ_FOUND)
-		return found == MQ_FOUND_HOLE;
+		return found == MQ_FOUND_TOMBSTONE;
 	group = group_with_id(topic, mq_record_delivery(record, &seen.delivery));
 	seen.place = (MqPendingPlace){record->position, offset, record->size};
 	(*budget)--;
@@ -171,7 +171,7 @@ move_to_end(MqTopic *topic, int64 offset, int *budget)
 		   mq_rewrite_pending(group, &seen, seen.delivery.address.position);
 }
 
-/* Retention then trims the holes that this leaves at the start. */
+/* Retention then trims the tombstones that this leaves at the start. */
 static void
 shorten_queue(MqTopic *topic, int *budget)
 {

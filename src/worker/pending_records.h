@@ -6,7 +6,7 @@
 #define MQ_PENDING_RECORDS_H
 
 #include "group/pending.h"
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern void mq_load_pending(MqTopic *topic);
 extern bool mq_rewrite_pending(MqSubscriber *group, const MqPendingInfo *seen,

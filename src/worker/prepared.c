@@ -4,7 +4,7 @@
  *
  * PREPARE logs a transaction's messages into the topic's prepared queue,
  * where they hold up nothing.  Once it has ended, the worker appends each
- * again to its real queue, or makes holes of them.
+ * again to its real queue, or makes tombstones of them.
  */
 #include "postgres.h"
 
@@ -14,11 +14,11 @@
 
 #include "fault.h"
 #include "log/read/queue.h"
-#include "log/removal_set.h"
 #include "log/write/apply.h"
+#include "shared/removal_set.h"
 #include "worker/append.h"
-#include "worker/judge.h"
 #include "worker/prepared.h"
+#include "worker/snapshot.h"
 #include "worker/space.h"
 #include "yield.h"
 
@@ -29,7 +29,7 @@ typedef struct Run
 	uint32 topic;
 	int64 from;
 	int64 to;
-	MqFate fate; /* kept, since a full disk can outlast pg_xact */
+	MqXactStatus status; /* kept, since a full disk can outlast pg_xact */
 	bool is_reported;
 } Run;
 
@@ -95,20 +95,20 @@ load(void)
 
 /* Deal with one batch of a run whose transaction has ended. */
 static void
-finish_some(Run *run, MqTopic *topic, MqFate fate)
+finish_some(Run *run, MqTopic *topic, MqXactStatus status)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	int budget = MQ_BATCH_RECORDS;
 	int64 offset;
 	StringInfoData records;
-	StringInfoData holes;
-	int last_hole = -1;
+	StringInfoData tombstones;
+	int last_tombstone = -1;
 
-	Assert(fate != MQ_RUNNING && run->from < run->to);
+	Assert(status != MQ_RUNNING && run->from < run->to);
 	initStringInfo(&records);
-	initStringInfo(&holes);
+	initStringInfo(&tombstones);
 	for (offset = run->from; offset < run->to && budget > 0 &&
-							 records.len + holes.len < MQ_BATCH_BYTES;
+							 records.len + tombstones.len < MQ_BATCH_BYTES;
 		 offset++)
 	{
 		const MqRecord *record =
@@ -117,37 +117,37 @@ finish_some(Run *run, MqTopic *topic, MqFate fate)
 
 		if (record && !mq_may_move(topic->id, MQ_PREPARED_QUEUE, offset))
 			break;
-		budget -= record && fate == MQ_COMMITTED ?
+		budget -= record && status == MQ_COMMITTED ?
 					  mq_release_cost(topic, record) :
 					  1;
-		if (record && fate == MQ_COMMITTED)
+		if (record && status == MQ_COMMITTED)
 			mq_add_successor(&records, record, route && route->time > now);
 		else if (record)
-			mq_op_add_hole(&holes, &last_hole, topic->id, MQ_PREPARED_QUEUE,
-						   offset, record->size);
+			mq_op_add_tombstone(&tombstones, &last_tombstone, topic->id,
+								MQ_PREPARED_QUEUE, offset, record->size);
 	}
 	MQ_FAULT("fire_before");
 	mq_worker_append(&records);
-	mq_worker_append_ops(&holes);
+	mq_worker_append_ops(&tombstones);
 	MQ_FAULT("fire_after");
 	mq_moving_is_over();
 	run->from = offset;
 }
 
 /* One whose outcome is unknown waits as if running, and holds up no other. */
-static MqFate
-fate_of(Run *run, MqJudge *judge)
+static MqXactStatus
+status_of(Run *run, MqVisibility *visibility)
 {
-	if (run->fate != MQ_RUNNING)
-		return run->fate;
-	if (!mq_fate_is_unknown(run->xid))
-		run->fate = mq_fate_of_xid(judge, run->xid);
+	if (run->status != MQ_RUNNING)
+		return run->status;
+	if (!mq_status_is_unknown(run->xid))
+		run->status = mq_xact_status(visibility, run->xid);
 	else if (!run->is_reported)
 	{
-		mq_report_unknown_fate(WARNING, run->xid);
+		mq_report_unknown_status(WARNING, run->xid);
 		run->is_reported = true;
 	}
-	return run->fate;
+	return run->status;
 }
 
 /*
@@ -158,7 +158,7 @@ bool
 mq_finish_prepared(bool asked)
 {
 	bool progressed = false;
-	MqJudge judge;
+	MqVisibility visibility;
 	ListCell *cell;
 
 	(void) asked;
@@ -168,16 +168,16 @@ mq_finish_prepared(bool asked)
 	if (runs == NIL)
 		return true;
 
-	judge = mq_worker_judge();
+	visibility = mq_worker_visibility();
 	foreach(cell, runs)
 	{
 		Run *run = lfirst(cell);
 		MqTopic *topic = mq_topic_by_id(run->topic);
-		MqFate fate = fate_of(run, &judge);
+		MqXactStatus status = status_of(run, &visibility);
 		int64 tried = -1;
 
-		if (topic && (fate == MQ_RUNNING ||
-					  (fate == MQ_COMMITTED && !mq_may_release_messages())))
+		if (topic && (status == MQ_RUNNING ||
+					  (status == MQ_COMMITTED && !mq_may_release_messages())))
 			continue;
 
 		/* A message that is being removed holds up the rest of its run. */
@@ -185,10 +185,10 @@ mq_finish_prepared(bool asked)
 		{
 			if (progressed &&
 				(mq_yield_is_due() ||
-				 (fate == MQ_COMMITTED && !mq_may_release_messages())))
+				 (status == MQ_COMMITTED && !mq_may_release_messages())))
 				return false;
 			tried = run->from;
-			finish_some(run, topic, fate);
+			finish_some(run, topic, status);
 			progressed |= run->from != tried;
 
 			/* Appending drains the ring, which may drop the topic. */

@@ -2,7 +2,7 @@
  * rebuild.c
  *	  Restoring consumequeue and index files from the commitlog.
  *
- * One scan learns which entries are holes; a second writes each entry that
+ * One scan learns which entries are tombstones; a second writes each entry that
  * differs from what it should be.  No wrong value is ever written, so readers,
  * crashes and backups may all happen in the middle.
  */
@@ -13,8 +13,8 @@
 #include "utils/memutils.h"
 
 #include "fault.h"
-#include "log/read/holes.h"
 #include "log/read/queue.h"
+#include "log/read/tombstones.h"
 #include "log/ring.h"
 #include "log/write/indexer.h"
 #include "store/commitlog.h"
@@ -35,7 +35,7 @@ typedef struct Rebuild
 {
 	MqLogScan learning;
 	MqLogScan writing;
-	MqHoles *holes;
+	MqTombstones *tombstones;
 
 	/* Stretches whose verdict was in a damaged record. */
 	List *undecided;
@@ -71,7 +71,7 @@ begin(void)
 		context = AllocSetContextCreate(TopMemoryContext, "mqstore rebuild",
 										ALLOCSET_DEFAULT_SIZES);
 	rebuild = MemoryContextAllocZero(context, sizeof(Rebuild));
-	rebuild->holes = mq_holes_create(context);
+	rebuild->tombstones = mq_tombstones_create(context);
 	rebuild->decided = log_start;
 	mq_log_scan_begin(&rebuild->learning, log_start, applied);
 	mq_log_scan_begin(&rebuild->writing, log_start, applied);
@@ -108,7 +108,7 @@ learn_damage(void)
 static void
 learn(const MqRecord *record)
 {
-	mq_holes_learn(rebuild->holes, record);
+	mq_tombstones_learn(rebuild->tombstones, record);
 	if (record->type == MQ_RECORD_VERDICT)
 	{
 		const MqVerdictHead *verdict = mq_record_payload(record);
@@ -157,19 +157,19 @@ restore_entry(const MqRecord *record, bool damaged)
 		return;
 	files = mq_queue_files(topic, record->queue);
 	sound = mq_entry_read(&files, record->offset, &present, &ignored);
-	if (mq_holes_contain(rebuild->holes, record->topic, record->queue,
-						 record->offset))
+	if (mq_tombstones_contain(rebuild->tombstones, record->topic,
+							  record->queue, record->offset))
 		right = (MqEntry){.position = record->position};
 	if (sound && (damaged || memcmp(&present, &right, sizeof(MqEntry)) == 0 ||
 				  (present.size == 0 && present.position == right.position)))
 		return;
 
-	LWLockAcquire(&mq_shared->hole_lock, LW_EXCLUSIVE);
+	LWLockAcquire(&mq_shared->tombstone_lock, LW_EXCLUSIVE);
 	mq_entry_write(&files, record->offset, &right);
-	LWLockRelease(&mq_shared->hole_lock);
+	LWLockRelease(&mq_shared->tombstone_lock);
 }
 
-/* Holes are still being made, so this scan keeps up with the log. */
+/* Tombstones are still being made, so this scan keeps up with the log. */
 static void
 learn_some(void)
 {
@@ -189,7 +189,7 @@ learn_some(void)
 	}
 }
 
-/* Does not yield: it must know every hole that has been made. */
+/* Does not yield: it must know every tombstone that has been made. */
 static void
 write_some(void)
 {

@@ -76,7 +76,7 @@ read_trailers(MqTopic *topic)
 	return trailers;
 }
 
-/* Segments that are missing too must go on being missed, not read as holes. */
+/* Segments that are missing too must go on being missed, not read as tombstones. */
 static MqList *
 list_from_trailers(MqTopic *topic, const MqDamage *loss)
 {

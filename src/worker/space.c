@@ -14,11 +14,11 @@
 #include "utils/timestamp.h"
 
 #include "log/ring.h"
-#include "log/topic.h"
 #include "log/unconfirmed.h"
 #include "log/write/apply.h"
 #include "log/write/sweep.h"
 #include "settings.h"
+#include "shared/topic.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
 #include "worker/space.h"

@@ -14,10 +14,10 @@
 
 #include "fault.h"
 #include "log/read/queue.h"
-#include "log/removal_set.h"
 #include "log/write/apply.h"
+#include "shared/removal_set.h"
 #include "worker/append.h"
-#include "worker/judge.h"
+#include "worker/snapshot.h"
 #include "worker/space.h"
 #include "worker/timers.h"
 #include "yield.h"
@@ -269,7 +269,7 @@ load(uint64 quota)
 
 /* Returns what it counts against the budget. */
 static int
-take_first(StringInfo records, MqJudge *judge, TimestampTz now)
+take_first(StringInfo records, MqVisibility *visibility, TimestampTz now)
 {
 	Timer timer = timers.heap.items[0];
 	MqTopic *topic = mq_topic_by_id(timer.topic);
@@ -277,27 +277,28 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 															 MQ_DELAYED_QUEUE,
 															 timer.offset) :
 									 NULL;
-	MqFate fate = MQ_ABORTED;
+	MqXactStatus status = MQ_ABORTED;
 	MqMessage message;
 	int cost = record ? mq_release_cost(topic, record) : 1;
 
 	if (record)
 	{
 		mq_record_message(record, &message);
-		fate = mq_fate(judge, &message, mq_get(&mq_shared->decided));
+		status = mq_message_status(visibility, &message,
+								   mq_get(&mq_shared->decided));
 	}
-	if (fate == MQ_RUNNING ||
-		(fate == MQ_COMMITTED &&
+	if (status == MQ_RUNNING ||
+		(status == MQ_COMMITTED &&
 		 !mq_may_move(timer.topic, MQ_DELAYED_QUEUE, timer.offset)))
 	{
 		if (timers.parked.count == 0)
 		{
-			timers.parked_xid = fate == MQ_RUNNING ? record->xid : 0;
+			timers.parked_xid = status == MQ_RUNNING ? record->xid : 0;
 			timers.parked_at = now;
 		}
 		add(&timers.parked, timer);
 	}
-	else if (fate == MQ_COMMITTED)
+	else if (status == MQ_COMMITTED)
 	{
 		mq_add_successor(records, record, false);
 		add(&timers.firing, timer);
@@ -308,10 +309,10 @@ take_first(StringInfo records, MqJudge *judge, TimestampTz now)
 
 /* One commit may be stalled for good, so the others are retried by time. */
 static bool
-parked_may_go(MqJudge *judge, TimestampTz now)
+parked_may_go(MqVisibility *visibility, TimestampTz now)
 {
 	return (timers.parked_xid != 0 &&
-			mq_fate_of_xid(judge, timers.parked_xid) != MQ_RUNNING) ||
+			mq_xact_status(visibility, timers.parked_xid) != MQ_RUNNING) ||
 		   TimestampDifferenceExceeds(timers.parked_at, now,
 									  PARKED_MS + timers.parked.count / 100);
 }
@@ -324,7 +325,7 @@ bool
 mq_fire_timers(bool asked)
 {
 	StringInfoData records;
-	MqJudge judge;
+	MqVisibility visibility;
 	TimestampTz now;
 	int budget = MQ_BATCH_RECORDS;
 
@@ -342,13 +343,13 @@ mq_fire_timers(bool asked)
 	if (timers.parked.count == 0 && timers.heap.items[0].due > now)
 		return true;
 
-	judge = mq_worker_judge();
-	if (timers.parked.count > 0 && parked_may_go(&judge, now))
+	visibility = mq_worker_visibility();
+	if (timers.parked.count > 0 && parked_may_go(&visibility, now))
 		put_back(&timers.parked);
 	initStringInfo(&records);
 	while (timers.heap.count > 0 && timers.heap.items[0].due <= now &&
 		   budget > 0 && records.len < MQ_BATCH_BYTES)
-		budget -= take_first(&records, &judge, now);
+		budget -= take_first(&records, &visibility, now);
 	if (records.len > 0)
 	{
 		MQ_FAULT("fire_before");

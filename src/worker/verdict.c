@@ -3,7 +3,7 @@
  *	  Writing down how transactions ended.
  *
  * A verdict covers the records up to the first of a running transaction.  It
- * repeats the operations that committed, and has a hole for each entry that
+ * repeats the operations that committed, and has a tombstone for each entry that
  * aborted or was removed.  After it, nobody needs pg_xact for those records.
  */
 #include "postgres.h"
@@ -15,22 +15,22 @@
 #include "group/offset_bits.h"
 #include "log/read/queue.h"
 #include "log/ring.h"
-#include "log/topic.h"
 #include "log/write/digest.h"
+#include "shared/topic.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
-#include "worker/judge.h"
+#include "worker/snapshot.h"
 #include "worker/verdict.h"
 #include "yield.h"
 
 #define WORK_PER_SLICE 200000
-#define WORK_PER_HOLE 4
+#define WORK_PER_TOMBSTONE 4
 
 typedef struct Verdict
 {
 	MqVerdictHead head;
 	StringInfoData ops;
-	int last_hole;
+	int last_tombstone;
 	int work; /* records and entries read */
 } Verdict;
 
@@ -49,10 +49,10 @@ add_removal(Verdict *verdict, MqTopic *topic, const MqOp *op)
 			continue;
 		found = mq_queue_entry(topic, op->queue, offset, &entry, &ignored);
 		if (found == MQ_FOUND || found == MQ_FOUND_DAMAGE)
-			mq_op_add_hole(&verdict->ops, &verdict->last_hole, topic->id,
-						   op->queue, offset,
-						   found == MQ_FOUND ? entry.size : 0);
-		verdict->work += WORK_PER_HOLE;
+			mq_op_add_tombstone(&verdict->ops, &verdict->last_tombstone,
+								topic->id, op->queue, offset,
+								found == MQ_FOUND ? entry.size : 0);
+		verdict->work += WORK_PER_TOMBSTONE;
 	}
 }
 
@@ -71,7 +71,7 @@ add_truncation(Verdict *verdict, MqTopic *topic, MqOp op)
 		offset = mq_queue_measure(topic, op.queue, offset,
 								  mq_queue_next(topic, op.queue), &stays);
 
-		/* A yield makes holes in the internal queues only. */
+		/* A yield makes tombstones in the internal queues only. */
 		if (op.queue >= 0 && offset < mq_queue_next(topic, op.queue))
 			mq_yield();
 	}
@@ -101,7 +101,7 @@ add_removals(Verdict *verdict, const MqRecord *stored)
 	pfree(record);
 }
 
-/* A restore makes holes of some of its own messages before it commits. */
+/* A restore makes tombstones of some of its own messages before it commits. */
 static void
 add_abort(Verdict *verdict, MqRecord header)
 {
@@ -111,20 +111,20 @@ add_abort(Verdict *verdict, MqRecord header)
 
 	if (topic && header.queue < topic->head.queues &&
 		mq_queue_entry(topic, header.queue, header.offset, &entry, &ignored) ==
-			MQ_FOUND_HOLE)
+			MQ_FOUND_TOMBSTONE)
 		return;
-	mq_op_add_hole(&verdict->ops, &verdict->last_hole, header.topic,
-				   header.queue, header.offset, header.size);
+	mq_op_add_tombstone(&verdict->ops, &verdict->last_tombstone, header.topic,
+						header.queue, header.offset, header.size);
 }
 
 static void
-add_effects(Verdict *verdict, const MqRecord *record, MqFate fate)
+add_effects(Verdict *verdict, const MqRecord *record, MqXactStatus status)
 {
 	bool removes = false;
 
-	if (fate == MQ_ABORTED && mq_record_is_queued(record))
+	if (status == MQ_ABORTED && mq_record_is_queued(record))
 		add_abort(verdict, *record);
-	if (fate != MQ_COMMITTED)
+	if (status != MQ_COMMITTED)
 		return;
 	mq_foreach_op(op, record)
 	{
@@ -154,12 +154,12 @@ report_running(uint64 xid)
 
 /* Step over a run that needs nothing said of it, without reading it. */
 static bool
-skip_run(MqLogScan *scan, MqJudge *judge)
+skip_run(MqLogScan *scan, MqVisibility *visibility)
 {
 	MqRun run;
 
 	if (!mq_digest_run_at(scan->position, &run) ||
-		(run.xid != 0 && mq_fate_of_xid(judge, run.xid) != MQ_COMMITTED))
+		(run.xid != 0 && mq_xact_status(visibility, run.xid) != MQ_COMMITTED))
 		return false;
 	scan->position = Min(run.to, scan->end);
 	return true;
@@ -167,18 +167,18 @@ skip_run(MqLogScan *scan, MqJudge *judge)
 
 /* Step over one record, or over damage.  False if its transaction is running. */
 static bool
-judge_record(Verdict *verdict, MqLogScan *scan, MqJudge *judge)
+judge_record(Verdict *verdict, MqLogScan *scan, MqVisibility *visibility)
 {
 	(void) mq_log_scan_next(scan);
 	if (scan->damaged)
 		mq_damage_report(WARNING, &scan->damage);
 	else if (!(scan->record->flags & MQ_SETTLED))
 	{
-		MqFate fate = mq_fate_of_xid(judge, scan->record->xid);
+		MqXactStatus status = mq_xact_status(visibility, scan->record->xid);
 
-		if (fate == MQ_RUNNING)
+		if (status == MQ_RUNNING)
 			return false;
-		add_effects(verdict, scan->record, fate);
+		add_effects(verdict, scan->record, status);
 	}
 	return true;
 }
@@ -190,14 +190,15 @@ judge_record(Verdict *verdict, MqLogScan *scan, MqJudge *judge)
 static bool
 collect(Verdict *verdict)
 {
-	MqJudge judge = mq_worker_judge();
+	MqVisibility visibility = mq_worker_visibility();
 	MqLogScan scan;
 
 	mq_log_scan_begin(&scan, verdict->head.from, mq_get(&mq_shared->applied));
 	scan.trusted = mq_get(&mq_shared->trusted);
 	for (int count = 0; scan.position < scan.end; count++)
 	{
-		if (!skip_run(&scan, &judge) && !judge_record(verdict, &scan, &judge))
+		if (!skip_run(&scan, &visibility) &&
+			!judge_record(verdict, &scan, &visibility))
 		{
 			report_running(scan.record->xid);
 			return true;
@@ -220,7 +221,7 @@ bool
 mq_decide(bool asked)
 {
 	MqRecord header = {.type = MQ_RECORD_VERDICT, .flags = MQ_SETTLED};
-	Verdict verdict = {.last_hole = -1};
+	Verdict verdict = {.last_tombstone = -1};
 	StringInfoData records;
 	bool finished;
 
@@ -253,25 +254,25 @@ mq_decide(bool asked)
 }
 
 static void
-settle_topic(MqTopic *topic, MqJudge *judge, StringInfo ops)
+settle_topic(MqTopic *topic, MqVisibility *visibility, StringInfo ops)
 {
 	uint64 creator;
 	bool committed;
-	MqFate fate;
+	MqXactStatus status;
 
 	if (topic->head.creator == InvalidTransactionId)
 		return;
 	creator = mq_widen_xid(topic->head.creator);
-	if (!judge->snapshot)
-		*judge = mq_worker_judge();
+	if (!visibility->snapshot)
+		*visibility = mq_worker_visibility();
 
 	/* In doubt it stays: mq_expire() can ask the catalog. */
-	fate = mq_find_outcome(creator, &committed) ?
-			   mq_fate_of_xid(judge, creator) :
-			   MQ_COMMITTED;
-	if (fate == MQ_COMMITTED)
+	status = mq_find_outcome(creator, &committed) ?
+				 mq_xact_status(visibility, creator) :
+				 MQ_COMMITTED;
+	if (status == MQ_COMMITTED)
 		topic->head.creator = InvalidTransactionId;
-	else if (fate == MQ_ABORTED && ops->len < MQ_BATCH_BYTES)
+	else if (status == MQ_ABORTED && ops->len < MQ_BATCH_BYTES)
 		mq_op_add(ops, &(MqOp){.kind = MQ_OP_DROP_TOPIC, .topic = topic->id},
 				  "");
 }
@@ -282,7 +283,7 @@ mq_settle_new_topics(bool asked)
 {
 	static uint32 settled_id; /* no topic up to it has a creator */
 	bool all_settled = true;
-	MqJudge judge = {0};
+	MqVisibility visibility = {0};
 	StringInfoData ops;
 
 	(void) asked;
@@ -290,7 +291,7 @@ mq_settle_new_topics(bool asked)
 	for (MqTopic *topic = mq_topic_after(settled_id); topic;
 		 topic = mq_topic_after(topic->id))
 	{
-		settle_topic(topic, &judge, &ops);
+		settle_topic(topic, &visibility, &ops);
 		all_settled &= topic->head.creator == InvalidTransactionId;
 		if (all_settled)
 			settled_id = topic->id;

@@ -43,7 +43,7 @@
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/registration.h"
-#include "worker/retention/carry.h"
+#include "worker/retention/relocate.h"
 #include "worker/retention/retention.h"
 #include "worker/space.h"
 #include "worker/timers.h"

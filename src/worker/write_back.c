@@ -11,9 +11,9 @@
 
 #include "utils/timestamp.h"
 
-#include "log/shared.h"
 #include "log/write/indexer.h"
 #include "settings.h"
+#include "shared/shared.h"
 #include "store/commitlog.h"
 #include "worker/write_back.h"
 

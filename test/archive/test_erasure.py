@@ -198,7 +198,7 @@ def test_erasure_does_not_go_by_estimated_bytes(cluster, db):
     db.execute("SELECT mq_send('t', 'small')")
     send_secret(db)
 
-    # One run of holes in both tiers: its bytes are shared out evenly.
+    # One run of tombstones in both tiers: its bytes are shared out evenly.
     db.execute("DELETE FROM mq.t WHERE queue_offset < 2")
     db.execute("SELECT mq_expire()")
     db.execute("TRUNCATE mq.t")

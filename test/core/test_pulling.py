@@ -22,7 +22,7 @@ def test_a_stalled_commit_is_not_skipped_and_holds_up_only_its_queue(fault_clust
     assert pull(db) == []
 
 
-def test_a_commit_that_fails_after_its_append_leaves_a_hole(fault_cluster):
+def test_a_commit_that_fails_after_its_append_leaves_a_tombstone(fault_cluster):
     db = fault_cluster.connect()
     create_topic(db)
     send_numbers(db, 1, 1)

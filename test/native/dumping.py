@@ -65,7 +65,7 @@ def assert_finished(db):
 
 
 def fill(db, other):
-    """Topic t, with holes, and a group of every kind somewhere in it."""
+    """Topic t, with tombstones, and a group of every kind somewhere in it."""
     db.execute("""
         SELECT mq_create_topic('t', 2);
         SELECT mq_subscribe('t', name) FROM unnest('{plain,shared,by_key,idle}'::text[]) name;

@@ -239,7 +239,7 @@ def test_group_whose_tags_stepped_over_a_running_commit(cluster):
 
 
 def restore_all_but_groups_of_a_dead_letter(cluster, db):
-    """Its message has been compacted away, so the last part will make a hole."""
+    """Its message has been compacted away, so the last part will make a tombstone."""
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'old', 'k')")
     db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
                   SELECT mq_send('t', 'new', 'k'), mq_alter_topic('t', 'compact_after', '0')""")

@@ -163,7 +163,7 @@ def test_a_store_that_fits_nowhere_opens_far_enough_to_drop_a_group(make_cluster
     assert cluster.rows("SELECT consumer_group, leased FROM mq_groups") == [("other", 5)]
 
 
-def test_one_old_dead_letter_does_not_keep_the_holes_of_all_later_acks(make_cluster):
+def test_one_old_dead_letter_does_not_keep_the_tombstones_of_all_later_acks(make_cluster):
     primary = make_cluster({"mqstore.consumequeue_file_entries": 1000, "mqstore.commitlog_file_size": "64MB",
                             "mqstore.index_entries": 100_000})
     db = primary.connect()

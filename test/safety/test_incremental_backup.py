@@ -102,7 +102,7 @@ def test_pgbackrest_under_load_and_across_quiet_spells(archived, make_cluster):
 
 
 @pytest.mark.extended
-def test_pgbackrest_while_segments_are_replaced_and_get_holes(archived, make_cluster):
+def test_pgbackrest_while_segments_are_replaced_and_get_tombstones(archived, make_cluster):
     cluster, backrest = archived
     for statement in (history.SCHEMA, history.START, history.ROUND, history.ROUND):
         cluster.execute(statement)
@@ -126,7 +126,7 @@ def test_pgbackrest_while_segments_are_replaced_and_get_holes(archived, make_clu
 
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", ["incr", "diff"])
-def test_pgbackrest_after_holes_that_were_made_during_the_full_backup(archived, make_cluster, kind):
+def test_pgbackrest_after_tombstones_that_were_made_during_the_full_backup(archived, make_cluster, kind):
     """They only change pages that are dirty already, in files that do not grow."""
     cluster, backrest = archived
     cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g')")

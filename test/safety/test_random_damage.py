@@ -42,7 +42,7 @@ def fill(cluster):
                       SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g')""")
         for first in range(1, 500, 100):
             db.execute(SEND, [first, first + 99])
-            # An abort after the append leaves holes.
+            # An abort after the append leaves tombstones.
             with pytest.raises(psycopg.errors.InternalError_):
                 cluster.arm("commit_before", "error")
                 db.execute(SEND, [1, 5])

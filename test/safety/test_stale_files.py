@@ -7,8 +7,8 @@ import pytest
 from harness import wait_until
 from mishaps import files
 
-IN_USE = "the entry is in use, but the commitlog has made a hole of it"
-NO_REASON = "the entry is a hole, but nothing in the commitlog has made it one"
+IN_USE = "the entry is in use, but the commitlog has made a tombstone of it"
+NO_REASON = "the entry is a tombstone, but nothing in the commitlog has made it one"
 
 
 def snapshot(cluster):
@@ -63,7 +63,7 @@ def put_back(path, content):
 
 
 @pytest.mark.parametrize("queue", ["pend", "delay", "prep"])
-def test_verify_finds_an_entry_that_should_be_a_hole(cluster, leased, queue):
+def test_verify_finds_an_entry_that_should_be_a_tombstone(cluster, leased, queue):
     # The first of each stays, so that the queue still begins there.
     cluster.execute("SELECT mq_send('t', 'far', delay => '1 h')")
     for gid in ["stays", "ends"]:
@@ -85,7 +85,7 @@ def test_verify_finds_an_entry_that_should_be_a_hole(cluster, leased, queue):
     assert cluster.rows("SELECT * FROM mq_verify()") == []
 
 
-def test_verify_finds_a_hole_that_should_be_an_entry(cluster, leased):
+def test_verify_finds_a_tombstone_that_should_be_an_entry(cluster, leased):
     settle(cluster, cluster)
     copy = cluster.copy().start()
     cluster.execute("SELECT mq_ack('t', 'g', %s)", [leased[1]])
@@ -102,7 +102,7 @@ def test_verify_finds_a_hole_that_should_be_an_entry(cluster, leased):
     assert sorted(copy.column("SELECT id FROM mq_pending('t', 'g')")) == sorted(leased)
 
 
-def test_holes_that_are_made_during_a_verify_are_no_fault(cluster, load):
+def test_tombstones_that_are_made_during_a_verify_are_no_fault(cluster, load):
     standby = cluster.standby()
     with load, cluster.connect() as primary, standby.connect() as replica:
         while load.counts["ack"] < 100:

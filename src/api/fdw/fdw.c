@@ -12,17 +12,17 @@
 #include "utils/rel.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/extension.h"
-#include "api/catalog/topic_options.h"
-#include "api/catalog/topics.h"
-#include "api/dump_load.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/fdw/fdw_remove.h"
 #include "api/fdw/fdw_scan.h"
-#include "api/row.h"
 #include "backend/send/once.h"
 #include "compat.h"
+#include "datum/args.h"
+#include "datum/row.h"
+#include "dump/load.h"
+#include "schema/extension.h"
+#include "schema/topic_options.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_fdw_handler);
 PG_FUNCTION_INFO_V1(mq_fdw_validator);

@@ -11,8 +11,8 @@
 #include "access/stratnum.h"
 #include "nodes/primnodes.h"
 
-#include "api/row.h"
 #include "backend/read/scan.h"
+#include "datum/row.h"
 
 /* column <strategy> value, or column = ANY (value). */
 typedef struct MqCondition

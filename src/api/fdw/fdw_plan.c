@@ -22,11 +22,11 @@
 #include "utils/selfuncs.h"
 #include "utils/typcache.h"
 
-#include "api/catalog/topics.h"
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_plan.h"
 #include "compat.h"
 #include "log/request.h"
+#include "schema/topics.h"
 
 #define ROWS_PER_KEY 4
 #define TAG_SELECTIVITY 0.2

@@ -13,10 +13,10 @@
 #include "storage/predicate.h"
 #include "utils/rel.h"
 
-#include "api/catalog/topics.h"
 #include "api/fdw/fdw_remove.h"
-#include "api/row.h"
-#include "backend/removal.h"
+#include "backend/remove/remove.h"
+#include "datum/row.h"
+#include "schema/topics.h"
 
 #define QUEUE_JUNK "mq_queue"
 #define OFFSET_JUNK "mq_queue_offset"

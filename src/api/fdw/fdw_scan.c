@@ -13,13 +13,13 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "api/catalog/topics.h"
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_scan.h"
 #include "backend/read/lookup.h"
 #include "backend/serializable.h"
 #include "compat.h"
 #include "dump/shown.h"
+#include "schema/topics.h"
 #include "store/files/readers.h"
 
 typedef struct Key

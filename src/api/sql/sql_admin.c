@@ -12,12 +12,12 @@
 #include "storage/procarray.h"
 #include "tcop/utility.h"
 
-#include "api/catalog/orphans.h"
 #include "api/result.h"
 #include "backend/read/verify.h"
 #include "backend/registry.h"
 #include "log/request.h"
 #include "log/write/state.h"
+#include "schema/orphans.h"
 #include "store/files/directory.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_store);

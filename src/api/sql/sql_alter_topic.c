@@ -23,10 +23,10 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#include "api/args.h"
-#include "api/catalog/topic_options.h"
-#include "api/catalog/topics.h"
 #include "backend/consume/move.h"
+#include "datum/args.h"
+#include "schema/topic_options.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_alter_topic);
 

@@ -10,8 +10,6 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "api/open_member.h"
 #include "api/result.h"
 #include "backend/consume/client.h"
@@ -20,6 +18,8 @@
 #include "backend/consume/pulled.h"
 #include "backend/lock.h"
 #include "backend/read/removed.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_pull);
 PG_FUNCTION_INFO_V1(mq_ack);

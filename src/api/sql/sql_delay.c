@@ -4,9 +4,9 @@
  */
 #include "postgres.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "backend/send/delay.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_cancel);
 PG_FUNCTION_INFO_V1(mq_reschedule);

@@ -22,15 +22,15 @@
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
-#include "api/dump_load.h"
-#include "api/dump_staged.h"
 #include "api/result.h"
 #include "backend/lock.h"
 #include "compat.h"
+#include "datum/args.h"
 #include "dump/dump.h"
+#include "dump/load.h"
+#include "dump/staged.h"
 #include "log/request.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_dump_rows);
 PG_FUNCTION_INFO_V1(mq_dump_stage);
@@ -270,7 +270,7 @@ mq_stat_restore(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* The commit does the work: see dump_load.c. */
+/* The commit does the work: see dump/load.c. */
 Datum
 mq_finish_restore(PG_FUNCTION_ARGS)
 {

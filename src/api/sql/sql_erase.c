@@ -6,9 +6,9 @@
 
 #include "utils/snapmgr.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
-#include "backend/remove_key.h"
+#include "backend/remove/erase_key.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_erase);
 

@@ -14,15 +14,15 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
-#include "api/args.h"
-#include "api/catalog/group_options.h"
-#include "api/catalog/topics.h"
 #include "api/open_member.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/move.h"
 #include "backend/lock.h"
 #include "compat.h"
+#include "datum/args.h"
 #include "log/request.h"
+#include "schema/group_options.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_subscribe);
 PG_FUNCTION_INFO_V1(mq_alter_group);

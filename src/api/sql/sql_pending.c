@@ -11,13 +11,13 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/groups.h"
-#include "api/catalog/topics.h"
 #include "api/sql/sql_pending.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
+#include "datum/args.h"
 #include "log/request.h"
+#include "schema/groups.h"
+#include "schema/topics.h"
 #include "store/files/readers.h"
 
 PG_FUNCTION_INFO_V1(mq_pending);
@@ -28,7 +28,7 @@ typedef struct Listing
 	MqStream stream;
 	MemoryContext context;
 	MqTopic *topic;
-	MqJudge judge;
+	MqVisibility visibility;
 	TimestampTz now;
 	bool only_dead;
 	MqCursor delayed;
@@ -80,7 +80,7 @@ begin_listing(FunctionCallInfo fcinfo, bool only_dead)
 	{
 		mq_wait_for_topic(topic.store);
 		mq_cursor_open(&listing->delayed, topic.store, MQ_DELAYED_QUEUE, 0,
-					   NULL, &listing->judge);
+					   NULL, &listing->visibility);
 		foreach(cell, mq_group_rows(topic.relation, NULL))
 			add_group(listing, &((MqGroupRow *) lfirst(cell))->group);
 	}
@@ -137,7 +137,8 @@ read_entry(Listing *listing, MqAddress address, Row *row)
 	state = mq_delivery_state(&shown, listing->now);
 	if ((listing->only_dead && state != MQ_DEAD) ||
 		!mq_pending_scan_read(listing->scan, &info, &row->message) ||
-		mq_fate(&listing->judge, &row->message, PG_UINT64_MAX) == MQ_RUNNING)
+		mq_message_status(&listing->visibility, &row->message,
+						  PG_UINT64_MAX) == MQ_RUNNING)
 		return false;
 	row->state = mq_pending_state_name(state);
 	row->due_at = state == MQ_DEAD ? DT_NOEND : shown.due_at;
@@ -196,7 +197,7 @@ fill_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	Listing *listing = (Listing *) stream;
 	Row row;
 
-	listing->judge.snapshot = snapshot;
+	listing->visibility.snapshot = snapshot;
 	if (!next_listed(listing, &row))
 		return false;
 	if (!listing->only_dead)

@@ -7,12 +7,12 @@
 #include "utils/builtins.h"
 #include "utils/snapmgr.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "api/sql/sql_read.h"
 #include "backend/read/lookup.h"
 #include "backend/read/scan.h"
 #include "backend/serializable.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 #include "store/files/readers.h"
 
 PG_FUNCTION_INFO_V1(mq_messages);

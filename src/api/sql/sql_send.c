@@ -7,14 +7,14 @@
 #include "access/xact.h"
 #include "miscadmin.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "api/dedup_id.h"
-#include "api/jsonb_text.h"
-#include "api/row.h"
 #include "backend/send/once.h"
 #include "backend/xact.h"
 #include "compat.h"
+#include "datum/args.h"
+#include "datum/jsonb_text.h"
+#include "datum/row.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_send_text);
 PG_FUNCTION_INFO_V1(mq_send_jsonb);

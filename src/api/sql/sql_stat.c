@@ -10,14 +10,14 @@
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
-#include "api/catalog/topics.h"
 #include "api/result.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/removed.h"
 #include "log/read/times.h"
 #include "log/request.h"
+#include "schema/topics.h"
 
-/* So many may be read for one group, to leave holes out of its lag. */
+/* So many may be read for one group, to leave tombstones out of its lag. */
 #define LAG_ENTRIES 65536
 
 PG_FUNCTION_INFO_V1(mq_stat_topic);
@@ -127,7 +127,7 @@ mq_stat_queues(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* What was passed out of turn may be holes too, so each count is a bound. */
+/* What was passed out of turn may be tombstones too, so each count is a bound. */
 static int64
 lag_of(MqTopic *topic, int queue, const MqOffsetInfo *info, int64 *budget)
 {

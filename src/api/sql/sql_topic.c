@@ -13,12 +13,12 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
-#include "api/row.h"
 #include "backend/lock.h"
 #include "compat.h"
+#include "datum/args.h"
+#include "datum/row.h"
 #include "log/request.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_create_topic);
 PG_FUNCTION_INFO_V1(mq_drop_topic);

@@ -7,12 +7,12 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "api/result.h"
 #include "backend/consume/inspect.h"
 #include "backend/consume/trace.h"
 #include "backend/read/cursor.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_trace);
 

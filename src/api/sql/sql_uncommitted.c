@@ -7,10 +7,10 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "api/result.h"
 #include "backend/send/buffer.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_uncommitted);
 

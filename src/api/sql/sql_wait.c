@@ -7,10 +7,10 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "api/args.h"
-#include "api/catalog/topics.h"
 #include "backend/consume/wait.h"
 #include "backend/lock.h"
+#include "datum/args.h"
+#include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_wait);
 PG_FUNCTION_INFO_V1(mq_wait_any);

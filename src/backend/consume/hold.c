@@ -3,7 +3,7 @@
  *	  This transaction's changes to pending messages, and their records.
  *
  * At commit the last hold on an entry gets a new PENDING record, unless the
- * message is done with, and the entry's old record becomes a hole.  A crash in
+ * message is done with, and the entry's old record becomes a tombstone.  A crash in
  * between leaves records that the first verdict voids.
  */
 #include "postgres.h"
@@ -95,11 +95,11 @@ append_records(uint64 xid, int first, StringInfo buffer)
 }
 
 static void
-append_holes(uint64 xid, StringInfo buffer)
+append_tombstones(uint64 xid, StringInfo buffer)
 {
 	MqRecord header = {.type = MQ_RECORD_CONTROL, .xid = xid};
 	StringInfoData ops;
-	int last_hole = -1;
+	int last_tombstone = -1;
 
 	initStringInfo(&ops);
 	for (int i = 0; i < holder.count; i++)
@@ -107,9 +107,9 @@ append_holes(uint64 xid, StringInfo buffer)
 		const MqHold *hold = mq_sorted_hold(&holder, i);
 
 		if (!hold->replaced && hold->old_place.size != 0)
-			mq_op_add_hole(&ops, &last_hole, hold->group->topic,
-						   MQ_PENDING_QUEUE, hold->old_place.offset,
-						   hold->old_place.size);
+			mq_op_add_tombstone(&ops, &last_tombstone, hold->group->topic,
+								MQ_PENDING_QUEUE, hold->old_place.offset,
+								hold->old_place.size);
 		if (ops.len == 0 || (ops.len < BATCH_BYTES && i < holder.count - 1))
 			continue;
 		CHECK_FOR_INTERRUPTS();
@@ -117,7 +117,7 @@ append_holes(uint64 xid, StringInfo buffer)
 		mq_record_add(buffer, &header, NULL, NULL, 0, ops.data, ops.len);
 		mq_append(buffer->data, buffer->len, MQ_FOR_CONSUMING);
 		resetStringInfo(&ops);
-		last_hole = -1;
+		last_tombstone = -1;
 	}
 }
 
@@ -135,7 +135,7 @@ mq_holds_append(uint64 xid)
 	initStringInfo(&buffer);
 	for (int i = 0; i < holder.count;)
 		i = append_records(xid, i, &buffer);
-	append_holes(xid, &buffer);
+	append_tombstones(xid, &buffer);
 }
 
 /* After a commit, and before its moves: a lease is there once it is passed. */

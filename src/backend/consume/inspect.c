@@ -3,7 +3,7 @@
  *	  Looking at bookmarks and pending messages, own changes included.
  *
  * Until the store has opened, as on a standby, pending messages are in the
- * files alone.  The primary keeps their queue short: see worker/retention/carry.c.
+ * files alone.  The primary keeps their queue short: see worker/retention/relocate.c.
  */
 #include "postgres.h"
 

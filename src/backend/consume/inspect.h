@@ -6,7 +6,7 @@
 #define MQ_INSPECT_H
 
 #include "group/pending.h"
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef struct MqOffsetInfo
 {

@@ -112,7 +112,7 @@ mq_dead_letter_end(MqMember *member, const pg_uuid_t *id, bool redrive)
 
 /*
  * Whether the last hold is the first on a message that compaction has taken.
- * The worker looks for holds after it has made a hole, so one sees the other.
+ * The worker looks for holds after it has made a tombstone, so one sees the other.
  */
 static bool
 came_too_late(MqMember *member, const MqAddress *address)

@@ -7,7 +7,7 @@
 
 #include "group/claim.h"
 #include "group/pending.h"
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* The numbers count from 1, and are 0 for none. */
 typedef struct MqMemberQueue

@@ -40,7 +40,7 @@ typedef struct Pull
 	const MqPullRequest *request;
 	MqMember *member;
 	MqHolder *holder;
-	MqJudge judge;
+	MqVisibility visibility;
 	TimestampTz now;
 	int64 messages;
 	uint64 bytes;
@@ -114,7 +114,8 @@ deliver_again(Pull *pull, MqChange *change)
 		change->delivery.state = MQ_NOT_PENDING;
 		return true;
 	}
-	if (mq_fate(&pull->judge, &message, PG_UINT64_MAX) == MQ_RUNNING ||
+	if (mq_message_status(&pull->visibility, &message, PG_UINT64_MAX) ==
+			MQ_RUNNING ||
 		!has_room_for(pull, &message))
 	{
 		mq_holds_truncate(pull->holder->count - 1, pull->holder->range_count);
@@ -345,7 +346,7 @@ pull_from_queue(Pull *pull, int queue)
 	pull->has_waited = false;
 	mq_cursor_open(&cursor, pull->topic, queue,
 				   mq_queue_min(pull->topic, queue), &pull->group->filter,
-				   &pull->judge);
+				   &pull->visibility);
 	cursor.is_for_pull = true;
 	is_open = !pull->group->ordered || pull_due_in_order(pull, queue);
 	if (taker.is_alone)
@@ -467,7 +468,7 @@ mq_pull_messages(MqTopic *topic, const MqGroup *group,
 				 .request = request,
 				 .member = mq_group_member(topic, group, request->consumer),
 				 .holder = mq_holder(),
-				 .judge = {.snapshot = request->snapshot},
+				 .visibility = {.snapshot = request->snapshot},
 				 .now = GetCurrentTimestamp()};
 
 	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);

@@ -16,9 +16,9 @@
 #include "backend/consume/inspect.h"
 #include "backend/consume/trace.h"
 #include "backend/read/removed.h"
-#include "log/fate.h"
 #include "log/read/queue.h"
 #include "log/read/search.h"
+#include "log/xact_status.h"
 
 /* A message, whichever queue it is in, or a place in a numbered queue. */
 typedef struct Seen
@@ -32,7 +32,7 @@ typedef struct Trace
 {
 	MqTopic *topic;
 	const MqTraceRequest *request;
-	MqJudge judge;
+	MqVisibility visibility;
 	List *scans; /* of each group's pending messages */
 	HTAB *seen;
 	MemoryContext scratch; /* for one message */
@@ -116,7 +116,8 @@ next_visible(Trace *trace, MqSearch *search, MqMessage *message)
 
 		if (!mq_search_next(search, message))
 			return false;
-		if (mq_fate(&trace->judge, message, decided) == MQ_COMMITTED &&
+		if (mq_message_status(&trace->visibility, message, decided) ==
+				MQ_COMMITTED &&
 			!mq_is_removed(trace->topic, &message->address))
 			return true;
 	}
@@ -152,7 +153,7 @@ trace_queued(Trace *trace, MqSearch *search)
 							HASH_ENTER);
 }
 
-/* Only a removal makes a hole of a logged entry, and it ends the deliveries. */
+/* Only a removal makes a tombstone of a logged entry, and it ends the deliveries. */
 static bool
 has_left_queue(MqTopic *topic, const MqAddress *address)
 {
@@ -168,8 +169,8 @@ is_wanted(Trace *trace, const MqSearch *search, MqPendingScan *scan,
 	MqMessage message;
 	bool wanted = mq_pending_scan_read(scan, info, &message) &&
 				  mq_search_matches(search, &message) &&
-				  mq_fate(&trace->judge, &message, PG_UINT64_MAX) !=
-					  MQ_RUNNING;
+				  mq_message_status(&trace->visibility, &message,
+									PG_UINT64_MAX) != MQ_RUNNING;
 
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(trace->scratch);
@@ -203,7 +204,7 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 					   .hcxt = CurrentMemoryContext};
 	Trace trace = {.topic = topic,
 				   .request = request,
-				   .judge = {.snapshot = request->snapshot}};
+				   .visibility = {.snapshot = request->snapshot}};
 	MqSearch *search;
 	ListCell *cell;
 

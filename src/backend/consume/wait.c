@@ -116,7 +116,7 @@ static bool
 finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 			  int64 to)
 {
-	MqJudge judge = {0};
+	MqVisibility visibility = {0};
 	MqCursor cursor;
 	MqMessage message;
 	bool found;
@@ -127,15 +127,15 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 		mq_wait_for_topic(look->topic);
 
 	/* What a later statement will see. */
-	judge.snapshot = RegisterSnapshot(GetLatestSnapshot());
+	visibility.snapshot = RegisterSnapshot(GetLatestSnapshot());
 	mq_cursor_open(&cursor, look->topic, queue, *from, &look->group->filter,
-				   &judge);
+				   &visibility);
 	cursor.end = Min(cursor.end, to);
 	cursor.is_for_pull = true;
 	mq_begin_reading();
 	found = mq_cursor_find(&cursor, &message);
 	*from = cursor.offset;
-	UnregisterSnapshot(judge.snapshot);
+	UnregisterSnapshot(visibility.snapshot);
 	found = found &&
 			!(look->group->ordered_by_key &&
 			  mq_stops_queue(member->subscriber, mq_holder_so_far(), &message,

@@ -50,14 +50,14 @@ is_ruled_out(const MqCursor *cursor)
 /* It will read what the files hold now: see mq_wait_for_topic(). */
 void
 mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
-			   const MqFilter *filter, MqJudge *judge)
+			   const MqFilter *filter, MqVisibility *visibility)
 {
 	*cursor = (MqCursor){.topic = topic,
 						 .queue = queue,
 						 .offset = offset,
 						 .end = mq_queue_next(topic, queue),
 						 .filter = filter,
-						 .judge = judge};
+						 .visibility = visibility};
 }
 
 /* Go on from the message at the cursor, even one that has blocked it. */
@@ -143,12 +143,12 @@ static bool
 step_over_removed(MqCursor *cursor)
 {
 	MqRemover remover;
-	MqRemoved removed = mq_find_removal(cursor->topic, cursor->queue,
-										cursor->offset,
-										cursor->is_for_pull ?
-											MQ_ALL_COMMANDS :
-											cursor->judge->snapshot->curcid,
-										&remover);
+	MqRemoved removed =
+		mq_find_removal(cursor->topic, cursor->queue, cursor->offset,
+						cursor->is_for_pull ?
+							MQ_ALL_COMMANDS :
+							cursor->visibility->snapshot->curcid,
+						&remover);
 
 	if (removed == MQ_REMOVED)
 		cursor->offset = cursor->is_backward ? cursor->offset - 1 :
@@ -177,14 +177,16 @@ read_message(MqCursor *cursor, MqMessage *message)
 						   message, &damage);
 	if (found == MQ_FOUND)
 	{
-		MqFate fate = mq_fate(cursor->judge, message, decided);
+		MqXactStatus status = mq_message_status(cursor->visibility, message,
+												decided);
 
-		if (fate == MQ_RUNNING)
+		if (status == MQ_RUNNING)
 		{
 			cursor->blocked = true;
 			return false;
 		}
-		if (fate == MQ_COMMITTED && mq_filter_matches(cursor->filter, message))
+		if (status == MQ_COMMITTED &&
+			mq_filter_matches(cursor->filter, message))
 		{
 			cursor->blocked = cursor->is_for_pull && cursor->remover != 0;
 			return !cursor->blocked;
@@ -197,7 +199,7 @@ read_message(MqCursor *cursor, MqMessage *message)
 /*
  * Read the message at the cursor, which stays there; or return false, with the
  * cursor past it or blocked.  The entry is read again, because a verdict may
- * have made a hole of it: "decided" must be read first.
+ * have made a tombstone of it: "decided" must be read first.
  */
 bool
 mq_cursor_read(MqCursor *cursor, MqMessage *message)
@@ -227,7 +229,7 @@ mq_cursor_find(MqCursor *cursor, MqMessage *message)
 
 /* The end of a queue, short of any undecided message that a judge sees running. */
 int64
-mq_readable_end(MqTopic *topic, int queue, MqJudge *judge)
+mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 {
 	uint64 decided = mq_get(&mq_shared->decided);
 	int64 end = mq_queue_next(topic, queue);
@@ -241,13 +243,13 @@ mq_readable_end(MqTopic *topic, int queue, MqJudge *judge)
 		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 
 		CHECK_FOR_INTERRUPTS();
-		if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+		if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
 			entry.position < decided)
 			break;
 		if (found == MQ_FOUND &&
 			mq_read_queued(topic, queue, offset, &message, &ignored) ==
 				MQ_FOUND &&
-			mq_fate(judge, &message, decided) == MQ_RUNNING)
+			mq_message_status(visibility, &message, decided) == MQ_RUNNING)
 			end = offset;
 	}
 	return end;
@@ -258,5 +260,5 @@ int64
 mq_offset_of_latest(MqTopic *topic, int queue)
 {
 	return mq_readable_end(topic, queue,
-						   &(MqJudge){.snapshot = GetLatestSnapshot()});
+						   &(MqVisibility){.snapshot = GetLatestSnapshot()});
 }

@@ -6,8 +6,8 @@
 #define MQ_CURSOR_H
 
 #include "backend/read/filter.h"
-#include "log/fate.h"
 #include "log/read/reader.h"
+#include "log/xact_status.h"
 
 typedef struct MqCursor
 {
@@ -17,7 +17,7 @@ typedef struct MqCursor
 	int64 end; /* the first offset, in its direction, that it does not read */
 	bool is_backward;
 	const MqFilter *filter; /* or NULL */
-	MqJudge *judge;
+	MqVisibility *visibility;
 	bool is_for_pull; /* a message that is being removed blocks it */
 
 	MqEntry entry;	/* after mq_cursor_peek(), the one at offset */
@@ -30,13 +30,14 @@ extern void mq_meet_loss(MqTopic *topic, bool is_pull);
 
 extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
 						   int64 offset, const MqFilter *filter,
-						   MqJudge *judge);
+						   MqVisibility *visibility);
 extern void mq_cursor_step(MqCursor *cursor);
 extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
-extern int64 mq_readable_end(MqTopic *topic, int queue, MqJudge *judge);
+extern int64 mq_readable_end(MqTopic *topic, int queue,
+							 MqVisibility *visibility);
 extern int64 mq_offset_of_latest(MqTopic *topic, int queue);
 
 #endif

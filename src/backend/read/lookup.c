@@ -7,14 +7,14 @@
 #include "backend/read/lookup.h"
 #include "backend/read/removed.h"
 #include "backend/serializable.h"
-#include "log/fate.h"
 #include "log/read/queue.h"
+#include "log/xact_status.h"
 
 struct MqLookup
 {
 	MqTopic *topic;
 	MqSearch *search;
-	MqJudge judge;
+	MqVisibility visibility;
 };
 
 /* The topic is NULL if the store has never heard of it. */
@@ -35,7 +35,7 @@ mq_lookup_begin(MqTopic *topic, MqSearchKind kind, const char *key,
 static bool
 is_removed(MqLookup *lookup, const MqAddress *address, uint64 decided)
 {
-	Snapshot snapshot = lookup->judge.snapshot;
+	Snapshot snapshot = lookup->visibility.snapshot;
 	MqRemover remover;
 	MqRemoved removed = mq_find_removal(lookup->topic, address->queue,
 										address->offset, snapshot->curcid,
@@ -52,19 +52,19 @@ is_removed(MqLookup *lookup, const MqAddress *address, uint64 decided)
 bool
 mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 {
-	lookup->judge.snapshot = snapshot;
+	lookup->visibility.snapshot = snapshot;
 	for (;;)
 	{
 		uint64 decided = mq_get(&mq_shared->decided);
-		MqFate fate;
+		MqXactStatus status;
 
 		if (!lookup->search || !mq_search_next(lookup->search, message))
 			return false;
-		fate = mq_fate(&lookup->judge, message, decided);
-		if (fate == MQ_COMMITTED &&
+		status = mq_message_status(&lookup->visibility, message, decided);
+		if (status == MQ_COMMITTED &&
 			!is_removed(lookup, &message->address, decided))
 			return true;
-		if (fate == MQ_RUNNING)
+		if (status == MQ_RUNNING)
 			mq_serializable_missed(lookup->topic, snapshot, message);
 	}
 }

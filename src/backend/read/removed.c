@@ -14,48 +14,48 @@
 
 #include "backend/read/removed.h"
 #include "backend/xact.h"
-#include "log/fate.h"
 #include "log/read/queue.h"
 #include "log/request.h"
+#include "log/xact_status.h"
 #include "settings.h"
 
 #define TALLY_TRIES 3
 
 /* As of now, and not as of a snapshot. */
-static MqFate
-fate_of(uint64 xid)
+static MqXactStatus
+status_of(uint64 xid)
 {
-	static MqJudge last;
+	static MqVisibility last;
 	bool committed;
 
 	if (xid == last.xid)
-		return last.fate;
+		return last.status;
 	if (TransactionIdIsInProgress((TransactionId) xid))
 		return MQ_RUNNING;
-	if (mq_fate_is_unknown(xid))
-		mq_report_unknown_fate(ERROR, xid);
+	if (mq_status_is_unknown(xid))
+		mq_report_unknown_status(ERROR, xid);
 	if (!mq_find_outcome(xid, &committed))
 		return mq_unknown_outcome == MQ_ASSUME_COMMITTED ? MQ_COMMITTED :
 														   MQ_ABORTED;
-	last = (MqJudge){.xid = xid,
-					 .fate = committed ? MQ_COMMITTED : MQ_ABORTED};
-	return last.fate;
+	last = (MqVisibility){.xid = xid,
+						  .status = committed ? MQ_COMMITTED : MQ_ABORTED};
+	return last.status;
 }
 
 static MqRemoved
 effect_of(const MqRemoval *removal, CommandId command)
 {
-	MqFate fate;
+	MqXactStatus status;
 
 	if (removal->owner == mq_me())
 		return removal->command < command ? MQ_REMOVED : MQ_NOT_REMOVED;
-	fate = removal->position == 0 ? MQ_RUNNING : fate_of(removal->xid);
-	if (fate == MQ_COMMITTED)
+	status = removal->position == 0 ? MQ_RUNNING : status_of(removal->xid);
+	if (status == MQ_COMMITTED)
 		return MQ_REMOVED;
 
 	/* One that has aborted is in the way until its backend has let go. */
-	return fate == MQ_RUNNING || removal->owner != 0 ? MQ_BEING_REMOVED :
-													   MQ_NOT_REMOVED;
+	return status == MQ_RUNNING || removal->owner != 0 ? MQ_BEING_REMOVED :
+														 MQ_NOT_REMOVED;
 }
 
 typedef struct Finding
@@ -287,7 +287,7 @@ messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
 }
 
 /*
- * How many messages a queue has from an offset on.  Where it has holes, that
+ * How many messages a queue has from an offset on.  Where it has tombstones, that
  * takes reading entries; past a budget of those, the result is an upper bound.
  */
 int64

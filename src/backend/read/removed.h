@@ -5,8 +5,8 @@
 #ifndef MQ_REMOVED_H
 #define MQ_REMOVED_H
 
-#include "log/removal_set.h"
-#include "log/topic.h"
+#include "shared/removal_set.h"
+#include "shared/topic.h"
 
 /* Each outranks those before it. */
 typedef enum MqRemoved

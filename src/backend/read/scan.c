@@ -17,7 +17,7 @@
 struct MqScan
 {
 	MqScanBounds bounds;
-	MqJudge judge;
+	MqVisibility visibility;
 	binaryheap *heap; /* of cursors that stand at an entry */
 	bool is_backward;
 	bool first_is_used;
@@ -125,7 +125,8 @@ static void
 turn_round(MqCursor *cursor)
 {
 	int64 from = cursor->offset;
-	int64 end = mq_readable_end(cursor->topic, cursor->queue, cursor->judge);
+	int64 end = mq_readable_end(cursor->topic, cursor->queue,
+								cursor->visibility);
 
 	if (end >= from && end < cursor->end)
 	{
@@ -148,7 +149,8 @@ open_queue(MqScan *scan, MqTopic *topic, int queue)
 
 	if (mq_queue_end(topic, queue) > mq_queue_next(topic, queue))
 		mq_wait_for_topic(topic);
-	mq_cursor_open(cursor, topic, queue, 0, &bounds->filter, &scan->judge);
+	mq_cursor_open(cursor, topic, queue, 0, &bounds->filter,
+				   &scan->visibility);
 	find_range(topic, queue, bounds, &cursor->offset, &cursor->end);
 	if (scan->is_backward && cursor->offset < cursor->end)
 		turn_round(cursor);
@@ -165,7 +167,7 @@ begin(MqTopic *topic, const MqScanBounds *bounds, Snapshot backward_snapshot)
 
 	scan->bounds = *bounds;
 	scan->is_backward = backward_snapshot != NULL;
-	scan->judge.snapshot = backward_snapshot;
+	scan->visibility.snapshot = backward_snapshot;
 	scan->heap = binaryheap_allocate(queues, compare_cursors, scan);
 	for (int q = 0; q < queues; q++)
 		if (includes(bounds, q))
@@ -195,7 +197,8 @@ move_first(MqScan *scan, MqCursor *cursor, const MqMessage *message)
 {
 	if (cursor->blocked && (scan->is_backward || scan->bounds.passes_running))
 	{
-		mq_serializable_missed(cursor->topic, scan->judge.snapshot, message);
+		mq_serializable_missed(cursor->topic, scan->visibility.snapshot,
+							   message);
 		mq_cursor_step(cursor);
 	}
 	else if (cursor->blocked)
@@ -210,7 +213,7 @@ move_first(MqScan *scan, MqCursor *cursor, const MqMessage *message)
 bool
 mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 {
-	scan->judge.snapshot = snapshot;
+	scan->visibility.snapshot = snapshot;
 	while (!binaryheap_empty(scan->heap))
 	{
 		MqCursor *cursor = (MqCursor *) DatumGetPointer(

@@ -2,7 +2,7 @@
  * verify.c
  *	  Checking the store's files, while it runs.
  *
- * Checked are every record, every queue entry against its record, every hole
+ * Checked are every record, every queue entry against its record, every tombstone
  * against the record that makes it, that undecided records can be judged,
  * every index entry and slot, the archive (verify_archive.c), and the
  * checkpoint files; not what is written or expires meanwhile.
@@ -18,11 +18,11 @@
 #include "backend/read/verify.h"
 #include "backend/read/verify_archive.h"
 #include "backend/registry.h"
-#include "log/fate.h"
-#include "log/read/holes.h"
 #include "log/read/queue.h"
+#include "log/read/tombstones.h"
 #include "log/request.h"
 #include "log/undecided.h"
+#include "log/xact_status.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/index.h"
@@ -35,9 +35,10 @@ typedef struct Verify
 	uint64 done;
 
 	/* What the commitlog says, up to a position. */
-	MqHoles *holes;
+	MqTombstones *tombstones;
 	uint64 learned;
-	uint64 damaged_to; /* the reason for a hole before it may be unreadable */
+	uint64
+		damaged_to; /* the reason for a tombstone before it may be unreadable */
 } Verify;
 
 /* A stretch of entries with one problem is one fault. */
@@ -87,7 +88,7 @@ verify_commitlog(Verify *verify)
 		 at = scan.position)
 	{
 		if (!scan.damaged)
-			mq_holes_learn(verify->holes, scan.record);
+			mq_tombstones_learn(verify->tombstones, scan.record);
 		else if (at >= mq_get(&mq_shared->log_start))
 		{
 			report(verify, &scan.damage);
@@ -100,7 +101,7 @@ verify_commitlog(Verify *verify)
 	verify->learned = scan.position;
 }
 
-/* A hole shows a moment before "applied" passes the record that makes it. */
+/* A tombstone shows a moment before "applied" passes the record that makes it. */
 static void
 wait_for_writer(void)
 {
@@ -125,20 +126,20 @@ static const char *
 disagreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
 			 const MqEntry *entry)
 {
-	if (mq_holes_contain(verify->holes, topic->id, queue, offset))
+	if (mq_tombstones_contain(verify->tombstones, topic->id, queue, offset))
 		return entry->size == 0 ?
 				   NULL :
-				   "the entry is in use, but the commitlog has made a hole of it";
+				   "the entry is in use, but the commitlog has made a tombstone of it";
 	if (entry->size > 0)
 		return NULL;
 
 	wait_for_writer();
 	verify_commitlog(verify);
-	if (mq_holes_contain(verify->holes, topic->id, queue, offset) ||
+	if (mq_tombstones_contain(verify->tombstones, topic->id, queue, offset) ||
 		entry->position <
 			Max(verify->damaged_to, mq_get(&mq_shared->log_start)))
 		return NULL;
-	return "the entry is a hole, but nothing in the commitlog has made it one";
+	return "the entry is a tombstone, but nothing in the commitlog has made it one";
 }
 
 static void
@@ -149,7 +150,7 @@ verify_agreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
 	MqFileQueue files = mq_queue_files(topic, queue);
 	MqDamage damage;
 
-	/* An entry that has expired or been archived gets no more holes. */
+	/* An entry that has expired or been archived gets no more tombstones. */
 	if (!problem || offset < mq_queue_logged(topic, queue))
 		return;
 	mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES, problem, &damage);
@@ -203,7 +204,7 @@ verify_queue(Verify *verify, MqTopic *topic, int queue)
 		}
 		else if (found == MQ_FOUND_DAMAGE)
 			report(verify, &damage);
-		if (found == MQ_FOUND || found == MQ_FOUND_HOLE)
+		if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
 			verify_agreement(verify, topic, queue, offset, &entry);
 	}
 }
@@ -298,7 +299,7 @@ verify_files(Verify *verify)
 
 	/* Look at the files that are there now, not at old mappings. */
 	mq_file_forget_all();
-	verify->holes = mq_holes_create(CurrentMemoryContext);
+	verify->tombstones = mq_tombstones_create(CurrentMemoryContext);
 	verify_commitlog(verify);
 	foreach(cell, mq_store_topics(InvalidOid))
 	{
@@ -310,7 +311,7 @@ verify_files(Verify *verify)
 		mq_each_prepared(topic, verify_outcome, verify);
 	}
 	mq_each_undecided(verify_outcome, verify);
-	hash_destroy(verify->holes);
+	hash_destroy(verify->tombstones);
 	verify_index(verify);
 }
 

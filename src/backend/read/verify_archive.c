@@ -76,8 +76,8 @@ messages_are_sound(MqTopic *topic, const MqSegment *segment,
 		uint8 state = segment->base[at + i];
 
 		pg_read_barrier();
-		if (state == MQ_STATE_HOLE ?
-				(uint8) segment->base[summary_at] != MQ_STATE_HOLE :
+		if (state == MQ_STATE_TOMBSTONE ?
+				(uint8) segment->base[summary_at] != MQ_STATE_TOMBSTONE :
 				state != MQ_STATE_LIVE)
 			mq_damage_set(damage, segment->path, at + i, mq_invalid_state);
 		else if ((record->flags & MQ_ERASED) && state == MQ_STATE_LIVE &&

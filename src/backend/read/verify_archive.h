@@ -5,7 +5,7 @@
 #ifndef MQ_VERIFY_ARCHIVE_H
 #define MQ_VERIFY_ARCHIVE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* Called with each fault, or with none and the bytes that were checked. */
 typedef void (*MqArchiveChecked)(const MqDamage *damage, uint64 bytes,

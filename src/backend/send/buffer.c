@@ -25,7 +25,7 @@
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "log/request.h"
-#include "log/topic_set.h"
+#include "shared/topic_set.h"
 
 #define SPILL_BYTES (3 * 1024 * 1024)
 #define READ_BYTES ((size_t) 1024 * 1024)
@@ -369,7 +369,7 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 			&((const MqMessageHead *) mq_record_payload(record))->id);
 		count(record);
 
-		/* No verdict must wait for it: the worker watches its fate itself. */
+		/* No verdict must wait for it: the worker watches its status itself. */
 		if (prepared)
 		{
 			record->queue = MQ_PREPARED_QUEUE;

@@ -5,7 +5,7 @@
 #ifndef MQ_BUFFER_H
 #define MQ_BUFFER_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* What a savepoint goes back to. */
 typedef struct MqBufferMark

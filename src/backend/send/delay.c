@@ -2,7 +2,7 @@
  * delay.c
  *	  Cancelling and moving a message that is still delayed.
  *
- * Both remove it, which settles any race with its timer: see removal.c.  To be
+ * Both remove it, which settles any race with its timer: see remove.c.  To be
  * moved it is then sent again, with its id, queue and sent_at, and so stays at
  * its old time if the transaction does not commit.
  */
@@ -13,7 +13,7 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "backend/removal.h"
+#include "backend/remove/remove.h"
 #include "backend/send/buffer.h"
 #include "backend/send/delay.h"
 #include "backend/send/once.h"
@@ -57,14 +57,14 @@ take_own(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
 static bool
 has_committed(const MqMessage *message, uint64 decided)
 {
-	MqFate fate = mq_fate_in(GetLatestSnapshot(), message, decided);
+	MqXactStatus status = mq_status_in(GetLatestSnapshot(), message, decided);
 
-	if (fate == MQ_RUNNING && message->address.queue == MQ_DELAYED_QUEUE)
+	if (status == MQ_RUNNING && message->address.queue == MQ_DELAYED_QUEUE)
 	{
 		XactLockTableWait((TransactionId) message->xid, NULL, NULL, XLTW_None);
-		fate = mq_fate_in(GetLatestSnapshot(), message, decided);
+		status = mq_status_in(GetLatestSnapshot(), message, decided);
 	}
-	return fate == MQ_COMMITTED;
+	return status == MQ_COMMITTED;
 }
 
 /* A prepared send that has committed may still await the worker. */

@@ -5,7 +5,7 @@
 #ifndef MQ_DELAY_H
 #define MQ_DELAY_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* False if no message with the id is delayed.  May wait, like a DELETE. */
 extern bool mq_delay_cancel(MqTopic *topic, const pg_uuid_t *id);

@@ -41,10 +41,11 @@ typedef struct Inquiry
 } Inquiry;
 
 /* Of its sender. */
-MqFate
-mq_fate_in(Snapshot snapshot, const MqMessage *message, uint64 decided)
+MqXactStatus
+mq_status_in(Snapshot snapshot, const MqMessage *message, uint64 decided)
 {
-	return mq_fate_of_send(&(MqJudge){.snapshot = snapshot}, message, decided);
+	return mq_sender_status(&(MqVisibility){.snapshot = snapshot}, message,
+							decided);
 }
 
 /* A transaction with one snapshot cannot act on a message outside it. */
@@ -52,7 +53,7 @@ void
 mq_require_visible(const MqTopic *topic, const MqMessage *message)
 {
 	if (IsolationUsesXactSnapshot() &&
-		mq_fate_in(GetTransactionSnapshot(), message, PG_UINT64_MAX) ==
+		mq_status_in(GetTransactionSnapshot(), message, PG_UINT64_MAX) ==
 			MQ_RUNNING)
 		ereport(
 			ERROR,
@@ -67,12 +68,12 @@ mq_require_visible(const MqTopic *topic, const MqMessage *message)
 static void
 weigh(Inquiry *inquiry, const MqMessage *message, uint64 decided)
 {
-	MqFate fate = mq_fate_in(GetLatestSnapshot(), message, decided);
+	MqXactStatus status = mq_status_in(GetLatestSnapshot(), message, decided);
 	TransactionId remover;
 
-	if (fate == MQ_RUNNING)
+	if (status == MQ_RUNNING)
 		inquiry->rival = (TransactionId) message->xid;
-	if (fate != MQ_COMMITTED)
+	if (status != MQ_COMMITTED)
 		return;
 	switch (mq_removed(inquiry->topic, &message->address, &remover))
 	{

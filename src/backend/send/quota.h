@@ -5,7 +5,7 @@
 #ifndef MQ_QUOTA_H
 #define MQ_QUOTA_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern void mq_check_quota(MqTopic *topic, uint64 size, uint64 buffered);
 

@@ -5,7 +5,7 @@
 #ifndef MQ_RESERVE_H
 #define MQ_RESERVE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern bool mq_reserve_id(MqTopic *topic, const pg_uuid_t *id,
 						  TransactionId *rival);

@@ -5,7 +5,7 @@
 #ifndef MQ_SEND_H
 #define MQ_SEND_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 #define MQ_ANY_QUEUE (-1)
 

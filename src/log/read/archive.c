@@ -5,11 +5,11 @@
  * Shared memory has only the number of each topic's list.  Lists and segments
  * never change, so a process keeps the lists that it has read, and for each
  * queue the block that it last unpacked, for as long as that number stands.
- * Whether a message is a hole is read from the segment every time.
+ * Whether a message is a tombstone is read from the segment every time.
  *
  * Readers take no lock.  Files go only after another list has replaced theirs,
  * so that is ruled out before anything is called damage.  The writer makes its
- * holes here too, since it finds their places as a reader does.
+ * tombstones here too, since it finds their places as a reader does.
  */
 #include "postgres.h"
 
@@ -159,7 +159,7 @@ locate_in_block(Place *place, int64 offset, MqDamage *damage)
 		return MQ_FOUND;
 	place->from = offset_of_slot(place, place->slot - 1) + 1;
 	place->to = offset_of_slot(place, place->slot);
-	return MQ_FOUND_HOLE;
+	return MQ_FOUND_TOMBSTONE;
 }
 
 static MqFound
@@ -172,7 +172,7 @@ locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
 	if (index > 0)
 		place->from = mq_list_segment(list, index - 1)->ends[queue];
 	if (index == list->segments)
-		return MQ_FOUND_HOLE;
+		return MQ_FOUND_TOMBSTONE;
 	place->to = mq_list_segment(list, index)->ends[queue];
 	if (!mq_segment_open(topic->dir, list, mq_list_segment(list, index),
 						 &place->segment, damage))
@@ -185,13 +185,13 @@ locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
 	place->block = NULL;
 	return number == place->segment.head->blocks ||
 				   mq_segment_block(&place->segment, number, damage) ?
-			   MQ_FOUND_HOLE :
+			   MQ_FOUND_TOMBSTONE :
 			   MQ_FOUND_DAMAGE;
 }
 
 /*
  * Find an archived offset's slot, whatever its state, without unpacking
- * anything.  An offset that no segment has is a hole.
+ * anything.  An offset that no segment has is a tombstone.
  */
 static MqFound
 locate(MqTopic *topic, int queue, int64 offset, Place *place, MqDamage *damage)
@@ -361,13 +361,13 @@ read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
 	if (!is_cached)
 		found = locate(topic, queue, offset, place, damage);
 	else if (offset_of_slot(place, place->slot) != offset)
-		found = MQ_FOUND_HOLE;
+		found = MQ_FOUND_TOMBSTONE;
 	if (found != MQ_FOUND)
 		return found;
 
 	state = even_removed ? MQ_STATE_LIVE : state_of(place);
-	if (state == MQ_STATE_HOLE)
-		return MQ_FOUND_HOLE;
+	if (state == MQ_STATE_TOMBSTONE)
+		return MQ_FOUND_TOMBSTONE;
 	if (state != MQ_STATE_LIVE)
 	{
 		mq_damage_set(damage, place->segment.path, state_at(place),
@@ -399,7 +399,7 @@ mq_archive_read(MqTopic *topic, int queue, int64 offset, bool even_removed,
 	return MQ_FOUND_DAMAGE;
 }
 
-/* What the consumequeue had.  A hole's position is not known, and is 0. */
+/* What the consumequeue had.  A tombstone's position is not known, and is 0. */
 MqFound
 mq_archive_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 				 MqDamage *damage)
@@ -426,7 +426,7 @@ mq_archive_has(MqTopic *topic, int queue, int64 offset)
 	MqDamage ignored;
 	MqFound found = locate(topic, queue, offset, &place, &ignored);
 
-	return found == MQ_FOUND ? state_of(&place) != MQ_STATE_HOLE :
+	return found == MQ_FOUND ? state_of(&place) != MQ_STATE_TOMBSTONE :
 							   found == MQ_FOUND_DAMAGE;
 }
 
@@ -450,7 +450,7 @@ mq_archive_skip(MqTopic *topic, int queue, int64 offset, int direction)
 	if (direction < 0 || offset_of_slot(&place, place.slot) == offset)
 		place.slot += direction;
 	for (; place.slot < place.block->count; place.slot += direction)
-		if (state_of(&place) != MQ_STATE_HOLE)
+		if (state_of(&place) != MQ_STATE_TOMBSTONE)
 			return offset_of_slot(&place, place.slot);
 	return direction > 0 ? place.block->last_offset + 1 :
 						   place.block->first_offset - 1;
@@ -466,7 +466,7 @@ mq_archive_time(MqTopic *topic, int queue, int64 offset)
 	MqFound found;
 
 	while ((found = locate(topic, queue, offset, &place, &ignored)) ==
-			   MQ_FOUND_HOLE &&
+			   MQ_FOUND_TOMBSTONE &&
 		   place.to < mq_queue_archived(topic, queue))
 		offset = place.to;
 	if (found != MQ_FOUND)
@@ -576,7 +576,8 @@ measure_whole_blocks(Place *place, int64 end, MqAmount *amount)
 													 &ignored);
 
 		if (!block || block->queue != queue || block->last_offset >= end ||
-			memchr(states + block->first_state, MQ_STATE_HOLE, block->count))
+			memchr(states + block->first_state, MQ_STATE_TOMBSTONE,
+				   block->count))
 			break;
 		amount->end = place->to = block->last_offset + 1;
 		amount->messages += block->count;
@@ -599,7 +600,7 @@ mq_archive_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 		 place.slot++)
 	{
 		amount->end = offset_of_slot(&place, place.slot) + 1;
-		if (state_of(&place) == MQ_STATE_HOLE)
+		if (state_of(&place) == MQ_STATE_TOMBSTONE)
 			continue;
 		amount->messages++;
 		amount->bytes += place.slots[place.slot].size;
@@ -612,7 +613,7 @@ mq_archive_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 static void
 set_state(const MqSegment *segment, uint64 at)
 {
-	*(volatile uint8 *) mq_segment_writable(segment, at) = MQ_STATE_HOLE;
+	*(volatile uint8 *) mq_segment_writable(segment, at) = MQ_STATE_TOMBSTONE;
 }
 
 static void
@@ -662,10 +663,10 @@ segments_on_disk(MqTopic *topic)
 }
 
 /*
- * Make holes of a range of offsets.  For the writer.
+ * Make tombstones of a range of offsets.  For the writer.
  *
  * A backup can lack a file that was deleted while it ran.  Such a segment is
- * passed over, since the WAL that follows has its successor, holes and all.  A
+ * passed over, since the WAL that follows has its successor, tombstones and all.  A
  * list's successor names the same segments, so those are found without it.
  */
 void

@@ -5,7 +5,7 @@
 #ifndef MQ_ARCHIVE_H
 #define MQ_ARCHIVE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 #include "store/segment.h"
 
 /* Two problems that mq_verify() reports in the same words. */

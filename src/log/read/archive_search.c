@@ -46,18 +46,18 @@ read_key(MqArchiveSearch *search, const MqSegment *segment, const MqKey *key,
 	if (slot >= block->count || block->first_position >= search->before ||
 		block->last_at < search->since || block->first_at >= search->until ||
 		block->last_offset < mq_queue_min(search->topic, block->queue))
-		return MQ_FOUND_HOLE;
+		return MQ_FOUND_TOMBSTONE;
 	slots = mq_segment_slots(segment, block, damage);
 	if (!slots)
 		return MQ_FOUND_DAMAGE;
 	offset = block->first_offset + slots[slot].distance;
 	if (offset < mq_queue_min(search->topic, block->queue))
-		return MQ_FOUND_HOLE;
+		return MQ_FOUND_TOMBSTONE;
 	return mq_archive_read(search->topic, block->queue, offset, false, record,
 						   damage);
 }
 
-/* Try one key, or finish with one segment.  A hole stands for "not this". */
+/* Try one key, or finish with one segment.  A tombstone stands for "not this". */
 static MqFound
 step(MqArchiveSearch *search, const MqList *list, const MqRecord **record,
 	 MqDamage *damage)
@@ -71,7 +71,7 @@ step(MqArchiveSearch *search, const MqList *list, const MqRecord **record,
 
 	if (head->first_position >= search->before ||
 		head->last_at < search->since || head->first_at >= search->until)
-		return next_segment(search, MQ_FOUND_HOLE);
+		return next_segment(search, MQ_FOUND_TOMBSTONE);
 	if (!mq_segment_open(search->topic->dir, list, head, &segment, damage))
 		return next_segment(search, MQ_FOUND_DAMAGE);
 
@@ -82,7 +82,7 @@ step(MqArchiveSearch *search, const MqList *list, const MqRecord **record,
 		return next_segment(search, MQ_FOUND_DAMAGE);
 	key = next_key(search, keys, count);
 	if (!key)
-		return next_segment(search, MQ_FOUND_HOLE);
+		return next_segment(search, MQ_FOUND_TOMBSTONE);
 	return read_key(search, &segment, key, record, damage);
 }
 

@@ -76,7 +76,7 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 		CHECK_FOR_INTERRUPTS();
 	}
 
-	/* A verdict can stop between a new record and the old one's hole. */
+	/* A verdict can stop between a new record and the old one's tombstone. */
 	*count = mq_pending_keep_newest(all, *count);
 	return all;
 }

@@ -6,7 +6,7 @@
 #define MQ_PENDING_QUEUE_H
 
 #include "group/pending.h"
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef struct MqStoredPending
 {

@@ -2,7 +2,7 @@
  * queue.c
  *	  Reading a queue, in either tier, while the writer is changing it.
  *
- * Readers take no lock.  What looks damaged may be a hole half written or a
+ * Readers take no lock.  What looks damaged may be a tombstone half written or a
  * file that has just expired or been archived, so those are ruled out before
  * it is called that.  A backend that gets a record from here keeps it inside a
  * bracket of its own: see store/files/readers.h.
@@ -29,12 +29,12 @@ read_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 	sound = mq_entry_read(&files, offset, entry, damage);
 	if (unlikely(!sound))
 	{
-		LWLockAcquire(&mq_shared->hole_lock, LW_SHARED);
+		LWLockAcquire(&mq_shared->tombstone_lock, LW_SHARED);
 		sound = mq_entry_read(&files, offset, entry, damage);
-		LWLockRelease(&mq_shared->hole_lock);
+		LWLockRelease(&mq_shared->tombstone_lock);
 	}
 	if (sound)
-		return entry->size > 0 ? MQ_FOUND : MQ_FOUND_HOLE;
+		return entry->size > 0 ? MQ_FOUND : MQ_FOUND_TOMBSTONE;
 	return offset < mq_queue_logged(topic, queue) ? MQ_FOUND_EXPIRED :
 													MQ_FOUND_DAMAGE;
 }
@@ -46,7 +46,7 @@ is_archived(MqTopic *topic, int queue, int64 offset)
 		   offset >= mq_queue_min(topic, queue);
 }
 
-/* The archive drops what has expired, and that must not pass for a hole. */
+/* The archive drops what has expired, and that must not pass for a tombstone. */
 static MqFound
 unless_expired(MqTopic *topic, int queue, int64 offset, MqFound found)
 {
@@ -98,8 +98,8 @@ mq_queue_record(MqTopic *topic, int queue, int64 offset, const MqEntry *entry,
 	if (offset < mq_queue_archived(topic, queue))
 		return read_archived(topic, queue, offset, record, damage);
 
-	LWLockAcquire(&mq_shared->hole_lock, LW_SHARED);
-	LWLockRelease(&mq_shared->hole_lock);
+	LWLockAcquire(&mq_shared->tombstone_lock, LW_SHARED);
+	LWLockRelease(&mq_shared->tombstone_lock);
 	found = mq_queue_entry(topic, queue, offset, &again, &ignored);
 	if (found != MQ_FOUND)
 		return found;

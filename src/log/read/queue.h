@@ -5,7 +5,7 @@
 #ifndef MQ_QUEUE_H
 #define MQ_QUEUE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern MqFound mq_queue_entry(MqTopic *topic, int queue, int64 offset,
 							  MqEntry *entry, MqDamage *damage);

@@ -45,7 +45,7 @@ static MqFound
 read_archived_pending(MqTopic *topic, const MqAddress *address,
 					  const MqRecord **record, MqDamage *damage)
 {
-	MqFound found = MQ_FOUND_HOLE;
+	MqFound found = MQ_FOUND_TOMBSTONE;
 
 	if (address->queue >= 0 &&
 		address->offset < mq_queue_archived(topic, address->queue))
@@ -127,7 +127,7 @@ mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end)
 	if (offset < mq_queue_archived(topic, queue) || offset + 1 >= end)
 		return;
 	found = mq_queue_entry(topic, queue, offset + 1, &next, &ignored);
-	if (found != MQ_FOUND && found != MQ_FOUND_HOLE)
+	if (found != MQ_FOUND && found != MQ_FOUND_TOMBSTONE)
 		return;
 	mq_commitlog_read_ahead(next.position, mq_get(&mq_shared->applied));
 	mq_commitlog_prefetch(next.position, next.size);
@@ -171,7 +171,7 @@ time_at_offset(MqTopic *topic, int queue, int64 offset)
 			(void) mq_queue_record(topic, queue, offset, &entry, &record,
 								   &ignored);
 			break;
-		case MQ_FOUND_HOLE:
+		case MQ_FOUND_TOMBSTONE:
 			record = mq_commitlog_read(entry.position, &ignored);
 			break;
 		default:
@@ -181,7 +181,7 @@ time_at_offset(MqTopic *topic, int queue, int64 offset)
 }
 
 /*
- * When the entry at an offset was stored, hole or not; DT_NOEND if unknown.
+ * When the entry at an offset was stored, tombstone or not; DT_NOEND if unknown.
  * For one that the archive has dropped, it is the time of the next.
  */
 TimestampTz

@@ -420,7 +420,7 @@ read_old(MqSearch *search, const MqRecord **record)
 	if (offset >= mq_queue_next(search->topic, queue))
 		return false;
 	found = mq_queue_entry(search->topic, queue, offset, &entry, &damage);
-	if ((found == MQ_FOUND || found == MQ_FOUND_HOLE) &&
+	if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
 		entry.position >= waiting->from)
 		return false;
 	waiting->old_offset = offset + 1;

@@ -5,7 +5,7 @@
 #ifndef MQ_SEARCH_H
 #define MQ_SEARCH_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef enum MqSearchKind
 {

@@ -5,7 +5,7 @@
 #ifndef MQ_TIMES_H
 #define MQ_TIMES_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern void mq_note_newest_time(MqQueue *queue, int64 offset,
 								TimestampTz time);

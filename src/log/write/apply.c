@@ -12,12 +12,12 @@
 
 #include "fault.h"
 #include "log/read/times.h"
-#include "log/removal_set.h"
-#include "log/topic.h"
-#include "log/usage.h"
 #include "log/write/apply.h"
 #include "log/write/digest.h"
 #include "log/write/discard.h"
+#include "shared/removal_set.h"
+#include "shared/topic.h"
+#include "shared/usage.h"
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
@@ -123,14 +123,14 @@ apply_to_topic(MqTopic *topic, const MqOp *op)
 static void
 apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 {
-	MqPunch holes = punch_of(op);
+	MqPunch tombstones = punch_of(op);
 
 	switch (mq_op_rules(op->kind)->target)
 	{
 		case MQ_ON_ENTRIES:
-			/* A verdict has holes in place of MQ_OP_REMOVE. */
-			if (op->kind == MQ_OP_HOLE)
-				mq_punch(topic, &holes, lsn);
+			/* A verdict has tombstones in place of MQ_OP_REMOVE. */
+			if (op->kind == MQ_OP_TOMBSTONE)
+				mq_punch(topic, &tombstones, lsn);
 			else if (op->kind == MQ_OP_TRUNCATE)
 				mq_truncate(topic, op->queue,
 							&(MqAmount){op->offset, op->value, op->id});
@@ -162,10 +162,10 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 	mq_foreach_op(op, record)
 	{
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
-		MqPunch holes = punch_of(op);
+		MqPunch tombstones = punch_of(op);
 
-		if (topic && op->kind == MQ_OP_HOLE)
-			mq_uncount(topic, &holes);
+		if (topic && op->kind == MQ_OP_TOMBSTONE)
+			mq_uncount(topic, &tombstones);
 	}
 }
 
@@ -229,7 +229,7 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 
 /*
  * Apply sealed records that begin at "applied" and lie within one file.  Once
- * the WAL is flushed to lsn, all among them that make holes are durable.
+ * the WAL is flushed to lsn, all among them that make tombstones are durable.
  *
  * For the writer, which holds no topic's lock.  A crash may leave any part of
  * them in the files: redo writes them again, or the tail is cut off.

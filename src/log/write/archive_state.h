@@ -5,7 +5,7 @@
 #ifndef MQ_ARCHIVE_STATE_H
 #define MQ_ARCHIVE_STATE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern void mq_archive_capture(StringInfo buffer, MqTopic *topic);
 extern void mq_archive_restore(MqTopic *topic, const MqTopicImage *image);

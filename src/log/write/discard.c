@@ -1,6 +1,6 @@
 /*
  * discard.c
- *	  The ways in which messages go: as holes, below a queue's first offset,
+ *	  The ways in which messages go: as tombstones, below a queue's first offset,
  *	  and with their topic.  For the writer, in the worker and in redo alike.
  *
  * Each hides the messages from readers at once, in either tier.  Their bytes
@@ -11,9 +11,9 @@
 #include "access/xlog.h"
 
 #include "log/read/archive.h"
-#include "log/usage.h"
 #include "log/write/discard.h"
 #include "log/write/excuse.h"
+#include "shared/usage.h"
 #include "store/commitlog.h"
 
 /* To the end, for any copy of the message and the reason of any nack. */
@@ -26,35 +26,39 @@ note_garbage_from(uint64 position)
 
 /* Returns the position of the first, or 0 if that is not known. */
 static uint64
-punch_entries(MqTopic *topic, const MqPunch *holes, int64 offset, int64 end)
+punch_entries(MqTopic *topic, const MqPunch *tombstones, int64 offset,
+			  int64 end)
 {
-	MqFileQueue files = mq_queue_files(topic, holes->queue);
-	bool is_dead = !holes->is_retired && holes->queue != MQ_PENDING_QUEUE;
+	MqFileQueue files = mq_queue_files(topic, tombstones->queue);
+	bool is_dead = !tombstones->is_retired &&
+				   tombstones->queue != MQ_PENDING_QUEUE;
 	uint64 first = PG_UINT64_MAX;
 
-	LWLockAcquire(&mq_shared->hole_lock, LW_EXCLUSIVE);
+	LWLockAcquire(&mq_shared->tombstone_lock, LW_EXCLUSIVE);
 	for (; offset < end; offset++)
 	{
 		uint64 position = mq_entry_punch(&files, offset);
 
-		mq_usage_subtract(position, holes->bytes / holes->count, is_dead);
+		mq_usage_subtract(position, tombstones->bytes / tombstones->count,
+						  is_dead);
 		first = Min(first, position);
 	}
-	LWLockRelease(&mq_shared->hole_lock);
+	LWLockRelease(&mq_shared->tombstone_lock);
 	return first;
 }
 
 /*
- * Make the holes.  They cannot be taken back, so the WAL is first flushed to
+ * Make the tombstones.  They cannot be taken back, so the WAL is first flushed to
  * their record.  It may be done again after an ERROR.  The next mark syncs
  * them, in a segment as in a consumequeue file.
  */
 void
-mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn)
+mq_punch(MqTopic *topic, const MqPunch *tombstones, XLogRecPtr lsn)
 {
-	int queue = holes->queue;
-	int64 from = Max(holes->offset, mq_queue_min(topic, queue));
-	int64 end = Min(holes->offset + holes->count, mq_queue_next(topic, queue));
+	int queue = tombstones->queue;
+	int64 from = Max(tombstones->offset, mq_queue_min(topic, queue));
+	int64 end = Min(tombstones->offset + tombstones->count,
+					mq_queue_next(topic, queue));
 	int64 middle = Min(Max(from, mq_queue_archived(topic, queue)), end);
 	uint64 position = 0;
 
@@ -62,7 +66,7 @@ mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn)
 		return;
 	XLogFlush(lsn);
 	if (middle < end)
-		position = punch_entries(topic, holes, middle, end);
+		position = punch_entries(topic, tombstones, middle, end);
 	if (from < middle)
 	{
 		mq_archive_punch(topic, queue, from, middle);
@@ -70,7 +74,7 @@ mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn)
 	}
 	if (queue >= 0)
 		topic->archive.punches++;
-	if (!holes->is_retired && queue != MQ_PENDING_QUEUE)
+	if (!tombstones->is_retired && queue != MQ_PENDING_QUEUE)
 		note_garbage_from(position);
 }
 
@@ -82,32 +86,33 @@ uncount_archived(MqTopic *topic, MqQueue *queue, int64 bytes)
 	topic->archive.dead_bytes += bytes;
 }
 
-/* The bytes of those of the holes that are before an offset, about. */
+/* The bytes of those of the tombstones that are before an offset, about. */
 static int64
-bytes_before(const MqPunch *holes, int64 offset)
+bytes_before(const MqPunch *tombstones, int64 offset)
 {
-	if (offset >= holes->offset + holes->count)
-		return holes->bytes;
-	return Max(offset - holes->offset, 0) * (holes->bytes / holes->count);
+	if (offset >= tombstones->offset + tombstones->count)
+		return tombstones->bytes;
+	return Max(offset - tombstones->offset, 0) *
+		   (tombstones->bytes / tombstones->count);
 }
 
 /* Once for each mq_punch() that succeeded.  Cannot fail. */
 void
-mq_uncount(MqTopic *topic, const MqPunch *holes)
+mq_uncount(MqTopic *topic, const MqPunch *tombstones)
 {
-	MqQueue *queue = mq_queue(topic, holes->queue);
-	int64 min = mq_queue_min(topic, holes->queue);
-	int64 count = holes->count - Max(min - holes->offset, 0);
+	MqQueue *queue = mq_queue(topic, tombstones->queue);
+	int64 min = mq_queue_min(topic, tombstones->queue);
+	int64 count = tombstones->count - Max(min - tombstones->offset, 0);
 	int64 expired;
 
 	if (count <= 0)
 		return;
-	expired = bytes_before(holes, min);
+	expired = bytes_before(tombstones, min);
 	queue->messages = Max(queue->messages - count, 0);
-	queue->bytes = Max(queue->bytes - (holes->bytes - expired), 0);
+	queue->bytes = Max(queue->bytes - (tombstones->bytes - expired), 0);
 	uncount_archived(topic, queue,
-					 bytes_before(holes,
-								  mq_queue_logged(topic, holes->queue)) -
+					 bytes_before(tombstones,
+								  mq_queue_logged(topic, tombstones->queue)) -
 						 expired);
 }
 
@@ -165,7 +170,8 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 		queue->truncated = end;
 	}
 	else
-		mq_excuse_holes(topic, number, &(MqAmount){end, amount->messages, 0});
+		mq_excuse_tombstones(topic, number,
+							 &(MqAmount){end, amount->messages, 0});
 	uncount_archived(topic, queue, archived);
 
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);

@@ -1,6 +1,6 @@
 /*
  * discard.h
- *	  The ways in which messages go: as holes, below a queue's first offset,
+ *	  The ways in which messages go: as tombstones, below a queue's first offset,
  *	  and with their topic.  For the writer, in the worker and in redo alike.
  */
 #ifndef MQ_DISCARD_H
@@ -8,9 +8,9 @@
 
 #include "access/xlogdefs.h"
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
-/* Consecutive entries, none of which was a hole. */
+/* Consecutive entries, none of which was a tombstone. */
 typedef struct MqPunch
 {
 	int queue;
@@ -20,8 +20,9 @@ typedef struct MqPunch
 	bool is_retired; /* the message lives on in a later record */
 } MqPunch;
 
-extern void mq_punch(MqTopic *topic, const MqPunch *holes, XLogRecPtr lsn);
-extern void mq_uncount(MqTopic *topic, const MqPunch *holes);
+extern void mq_punch(MqTopic *topic, const MqPunch *tombstones,
+					 XLogRecPtr lsn);
+extern void mq_uncount(MqTopic *topic, const MqPunch *tombstones);
 extern void mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount);
 extern void mq_truncate(MqTopic *topic, int queue, const MqAmount *amount);
 extern void mq_discard_topic(MqTopic *topic);

@@ -14,11 +14,11 @@
 #include "log/read/queue.h"
 #include "log/write/excuse.h"
 
-/* Where a bookmark stands, and the holes from there to the end. */
+/* Where a bookmark stands, and the tombstones from there to the end. */
 typedef struct Start
 {
 	int64 offset;
-	int64 holes;
+	int64 tombstones;
 } Start;
 
 typedef struct Excuse
@@ -26,7 +26,7 @@ typedef struct Excuse
 	int queue;
 	int64 min;
 	int64 end;
-	int64 holes;
+	int64 tombstones;
 	StringInfoData starts; /* those between min and end */
 } Excuse;
 
@@ -50,7 +50,7 @@ note_start(const MqSubscriber *subscriber, void *argument)
 
 /* Reads each entry once, however many subscribers there are. */
 static void
-count_holes(MqTopic *topic, Excuse *excuse)
+count_tombstones(MqTopic *topic, Excuse *excuse)
 {
 	Start *starts = (Start *) excuse->starts.data;
 	size_t count = excuse->starts.len / sizeof(Start);
@@ -65,41 +65,41 @@ count_holes(MqTopic *topic, Excuse *excuse)
 		for (int64 at = starts[count].offset; at < to;)
 			at = mq_queue_measure(topic, excuse->queue, at, to, &amount);
 		to = starts[count].offset;
-		starts[count].holes = excuse->end - to - amount.messages;
+		starts[count].tombstones = excuse->end - to - amount.messages;
 	}
 }
 
 /* A bookmark that has moved since is that of a group which is reading. */
 static int64
-holes_from(int64 offset, void *argument)
+tombstones_from(int64 offset, void *argument)
 {
 	const Excuse *excuse = argument;
 	const Start *start;
 
 	if (offset <= excuse->min)
-		return excuse->holes;
+		return excuse->tombstones;
 	start = bsearch(&(Start){offset, 0}, excuse->starts.data,
 					excuse->starts.len / sizeof(Start), sizeof(Start),
 					compare_starts);
-	return start ? start->holes : 0;
+	return start ? start->tombstones : 0;
 }
 
 /* The amount has the messages that expire. */
 void
-mq_excuse_holes(MqTopic *topic, int queue, const MqAmount *amount)
+mq_excuse_tombstones(MqTopic *topic, int queue, const MqAmount *amount)
 {
 	Excuse excuse = {.queue = queue,
 					 .min = mq_queue_min(topic, queue),
 					 .end = amount->end};
 
-	excuse.holes = excuse.end - excuse.min - amount->messages;
-	if (queue < 0 || excuse.holes <= 0)
+	excuse.tombstones = excuse.end - excuse.min - amount->messages;
+	if (queue < 0 || excuse.tombstones <= 0)
 		return;
 	initStringInfo(&excuse.starts);
 	mq_subscribers_visit_all(&topic->subscribers, note_start, &excuse);
-	count_holes(topic, &excuse);
-	mq_subscribers_excuse(&topic->subscribers, queue, excuse.end, holes_from,
-						  &excuse);
+	count_tombstones(topic, &excuse);
+	mq_subscribers_excuse(&topic->subscribers, queue, excuse.end,
+						  tombstones_from, &excuse);
 	pfree(excuse.starts.data);
 }
 

@@ -5,10 +5,11 @@
 #ifndef MQ_EXCUSE_H
 #define MQ_EXCUSE_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* For the writer, just before it raises the queue's first offset to the end. */
-extern void mq_excuse_holes(MqTopic *topic, int queue, const MqAmount *amount);
+extern void mq_excuse_tombstones(MqTopic *topic, int queue,
+								 const MqAmount *amount);
 extern void mq_excuse_all(MqTopic *topic, int queue, int64 end);
 
 #endif

@@ -13,9 +13,9 @@
 #include "access/xlog.h"
 
 #include "fault.h"
-#include "log/shared.h"
 #include "log/write/digest.h"
 #include "log/write/indexer.h"
+#include "shared/shared.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
 #include "store/files/readers.h"

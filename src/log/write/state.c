@@ -9,15 +9,15 @@
 
 #include "utils/timestamp.h"
 
-#include "log/fate.h"
-#include "log/removal_set.h"
-#include "log/topic.h"
-#include "log/usage.h"
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"
 #include "log/write/indexer.h"
 #include "log/write/state.h"
 #include "log/write/topic_dir.h"
+#include "log/xact_status.h"
+#include "shared/removal_set.h"
+#include "shared/topic.h"
+#include "shared/usage.h"
 #include "store/checkpoint.h"
 #include "store/files/directory.h"
 

@@ -9,12 +9,12 @@
 #include <ctype.h>
 
 #include "fault.h"
-#include "log/topic.h"
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"
 #include "log/write/indexer.h"
 #include "log/write/sweep.h"
 #include "settings.h"
+#include "shared/topic.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
 #include "store/files/readers.h"

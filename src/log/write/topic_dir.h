@@ -5,7 +5,7 @@
 #ifndef MQ_TOPIC_DIR_H
 #define MQ_TOPIC_DIR_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern bool mq_is_same_topic_dir(const char *a, const char *b);
 extern void mq_topic_dir_restore(MqTopic *topic, const char *named);

@@ -5,7 +5,7 @@
  *
  * So they need no room there, when it is room that they are to make.  Each has
  * one function that gives it its effect, in the worker and in redo.  They are
- * in order with every hole, since only the worker's records make holes, and it
+ * in order with every tombstone, since only the worker's records make tombstones, and it
  * applies those as it appends them.
  *
  * The archive's files are numbered by one counter, and one job writes them at

@@ -7,7 +7,7 @@
 
 #include "access/xlogdefs.h"
 
-#include "log/topic.h"
+#include "shared/topic.h"
 #include "store/archive_file.h"
 
 /* What the archive takes over of one queue. */

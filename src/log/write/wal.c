@@ -20,9 +20,7 @@
 #include "utils/memutils.h"
 
 #include "fault.h"
-#include "log/removal_set.h"
 #include "log/rmgr.h"
-#include "log/shared.h"
 #include "log/undecided.h"
 #include "log/write/apply.h"
 #include "log/write/indexer.h"
@@ -31,6 +29,8 @@
 #include "log/write/sweep.h"
 #include "log/write/upkeep.h"
 #include "log/write/wal.h"
+#include "shared/removal_set.h"
+#include "shared/shared.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/packed_append.h"

@@ -7,10 +7,10 @@
  *
  * 1. Learn the keys of the old messages from there on, until the map is full.
  * 2. If one of them ends its key, see whether a young message revives it.
- * 3. Make holes of all earlier messages that they supersede, oldest first, so
+ * 3. Make tombstones of all earlier messages that they supersede, oldest first, so
  *	  that no reader finds a value without the message that ended it.
  *
- * Holes are all that it makes: cleaning and tidying then free the space, and
+ * Tombstones are all that it makes: cleaning and tidying then free the space, and
  * pending messages are copied forward before that.  A crash repeats a pass.
  */
 #include "postgres.h"
@@ -20,10 +20,10 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "log/fate.h"
 #include "log/read/archive.h"
 #include "log/read/reader.h"
-#include "log/removal_set.h"
+#include "log/xact_status.h"
+#include "shared/removal_set.h"
 #include "worker/append.h"
 #include "worker/retention/compact.h"
 #include "worker/retention/key_map.h"
@@ -62,7 +62,7 @@ typedef struct Compaction
 	MqKeyMap *map;
 	bool has_keys;
 	bool has_endings;
-	uint64 punches;		 /* the topic's, as long as no other has made a hole */
+	uint64 punches; /* the topic's, as long as no other has made a tombstone */
 	bool has_lost_key;	 /* a latest message was removed: learn them again */
 	bool has_met_damage; /* in this phase, of a kind that may be mended */
 } Compaction;
@@ -327,30 +327,31 @@ static void
 punch_some(MqTopic *topic)
 {
 	uint64 punches = topic->archive.punches;
-	StringInfoData holes;
-	int last_hole = -1;
+	StringInfoData tombstones;
+	int last_tombstone = -1;
 	MqMessage message;
 
 	compaction.passed = Min(compaction.passed,
 							first_unread(topic, compaction.queue));
 	compaction.end = Min(compaction.end, compaction.passed);
-	initStringInfo(&holes);
-	for (int step = 1; holes.len < OPS_BYTES && goes_on(step); step++)
+	initStringInfo(&tombstones);
+	for (int step = 1; tombstones.len < OPS_BYTES && goes_on(step); step++)
 	{
 		const MqRecord *record = read_or_skip(topic, &message);
 
 		if (!record)
 			continue;
 		if (is_superseded(topic, &message))
-			mq_op_add_hole(&holes, &last_hole, topic->id, compaction.queue,
-						   compaction.offset, record->size);
+			mq_op_add_tombstone(&tombstones, &last_tombstone, topic->id,
+								compaction.queue, compaction.offset,
+								record->size);
 		compaction.offset++;
 	}
 	MQ_FAULT("compact_before");
-	mq_worker_append_ops(&holes);
+	mq_worker_append_ops(&tombstones);
 	MQ_FAULT("compact_after");
 	compaction.punches += topic->archive.punches - punches;
-	pfree(holes.data);
+	pfree(tombstones.data);
 	if (compaction.offset >= compaction.end)
 		end_pass(topic);
 }

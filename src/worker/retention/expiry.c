@@ -17,7 +17,7 @@
 
 #define ENTRIES_PER_LOOK 1024
 
-/* Nothing may have become a hole since the amount was measured. */
+/* Nothing may have become a tombstone since the amount was measured. */
 void
 mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 {
@@ -136,7 +136,7 @@ mq_expire_entries(MqTopic *topic, int queue, uint64 position)
 }
 
 /*
- * Most entries of an internal queue soon become holes: forget the first.
+ * Most entries of an internal queue soon become tombstones: forget the first.
  * Yields.
  */
 void
@@ -144,14 +144,15 @@ mq_trim_internal_queues(MqTopic *topic)
 {
 	for (int q = MQ_FIRST_QUEUE; q < 0; q++)
 	{
-		MqAmount holes = {.end = mq_queue_min(topic, q)};
+		MqAmount tombstones = {.end = mq_queue_min(topic, q)};
 		int64 end = mq_queue_next(topic, q);
 		MqEntry entry;
 		MqDamage ignored;
 
-		while (holes.end < end && mq_queue_entry(topic, q, holes.end, &entry,
-												 &ignored) == MQ_FOUND_HOLE)
-			mq_yield_at_step(holes.end++);
-		mq_expire_amount(topic, q, &holes);
+		while (tombstones.end < end &&
+			   mq_queue_entry(topic, q, tombstones.end, &entry, &ignored) ==
+				   MQ_FOUND_TOMBSTONE)
+			mq_yield_at_step(tombstones.end++);
+		mq_expire_amount(topic, q, &tombstones);
 	}
 }

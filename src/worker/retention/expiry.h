@@ -5,7 +5,7 @@
 #ifndef MQ_EXPIRY_H
 #define MQ_EXPIRY_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 extern void mq_expire_amount(MqTopic *topic, int queue,
 							 const MqAmount *amount);

@@ -5,7 +5,7 @@
 #ifndef MQ_HELD_H
 #define MQ_HELD_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef struct MqHeld
 {

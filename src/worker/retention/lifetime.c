@@ -16,9 +16,9 @@
 #include "log/read/archive.h"
 #include "log/read/reader.h"
 #include "log/read/times.h"
-#include "log/removal_set.h"
 #include "log/write/upkeep.h"
 #include "settings.h"
+#include "shared/removal_set.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/retention/expiry.h"
@@ -357,7 +357,7 @@ begin_run(void)
 {
 	uint64 applied = mq_get(&mq_shared->applied);
 
-	/* Only applying a record makes a hole, so an idle store has none to trim. */
+	/* Only applying a record makes a tombstone, so an idle store has none to trim. */
 	run = (Run){.is_running = true,
 				.topic = 1,
 				.applied = applied,

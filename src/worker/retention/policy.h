@@ -5,7 +5,7 @@
 #ifndef MQ_POLICY_H
 #define MQ_POLICY_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 /* A message stored before one of the times may go; DT_NOBEGIN is for none. */
 typedef struct MqPolicy

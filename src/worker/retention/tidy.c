@@ -138,7 +138,8 @@ measure_garbage(MqTopic *topic, const MqSegment *segment)
 		if (!block)
 			continue;
 		for (int i = 0; i < block->count; i++)
-			gone += states[block->first_state + i] == (char) MQ_STATE_HOLE;
+			gone += states[block->first_state + i] ==
+					(char) MQ_STATE_TOMBSTONE;
 		if (block->last_offset < min)
 			gone = block->count;
 		else if (block->first_offset < min)

@@ -7,7 +7,7 @@
  * 1. Read the messages that are left, in order of position, and write them.
  * 2. If segments are replaced, copy forward the pending messages that only
  *	  they still have.  That is also tried first, in case it is blocked.
- * 3. In one slice, carry over the holes made meanwhile, and publish.
+ * 3. In one slice, carry over the tombstones made meanwhile, and publish.
  *
  * There is one transfer at a time.  A crash or an ERROR before the end leaves
  * a file that no list names, and a later mark deletes it.
@@ -20,10 +20,10 @@
 #include "fault.h"
 #include "log/read/archive.h"
 #include "log/ring.h"
-#include "log/usage.h"
 #include "log/write/upkeep.h"
+#include "shared/usage.h"
 #include "store/segment_builder.h"
-#include "worker/retention/carry.h"
+#include "worker/retention/relocate.h"
 #include "worker/retention/transfer.h"
 #include "worker/retention/walk.h"
 #include "yield.h"
@@ -388,7 +388,7 @@ is_unchanged(MqTopic *topic, const MqBlockEntry *block)
 	return left.messages == block->count && left.bytes == (int64) block->bytes;
 }
 
-/* Make holes of a block's messages that have gone since; true if any has. */
+/* Make tombstones of a block's messages that have gone since; true if any has. */
 static bool
 update_block(MqTopic *topic, uint32 number)
 {
@@ -404,7 +404,7 @@ update_block(MqTopic *topic, uint32 number)
 		bool stays = mq_queue_has(topic, block.queue,
 								  block.first_offset + slots[i].distance);
 
-		states[i] = stays ? MQ_STATE_LIVE : (char) MQ_STATE_HOLE;
+		states[i] = stays ? MQ_STATE_LIVE : (char) MQ_STATE_TOMBSTONE;
 		if (stays)
 			continue;
 		transfer->handovers[block.queue].bytes -= slots[i].size;
@@ -425,16 +425,16 @@ anything_has_gone(MqTopic *topic)
 	return transfer->punches != topic->archive.punches;
 }
 
-/* It may yield, since that makes no hole in a numbered queue. */
+/* It may yield, since that makes no tombstone in a numbered queue. */
 static void
 update_states(MqTopic *topic)
 {
 	const MqSegmentHead *head = mq_builder_head(transfer->builder);
-	const char hole = (char) MQ_STATE_HOLE;
+	const char tombstone = (char) MQ_STATE_TOMBSTONE;
 	bool any = false;
 
 	/*
-	 * A job that has just failed may have left holes in the ring.  Redo meets
+	 * A job that has just failed may have left tombstones in the ring.  Redo meets
 	 * those before this segment is published, so they must be written into it.
 	 */
 	mq_ring_drain();
@@ -447,7 +447,7 @@ update_states(MqTopic *topic)
 	}
 	if (any)
 	{
-		write_states(topic, head->messages, &hole, 1);
+		write_states(topic, head->messages, &tombstone, 1);
 		mq_note_garbage(0, 0);
 	}
 }

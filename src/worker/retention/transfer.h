@@ -5,7 +5,7 @@
 #ifndef MQ_TRANSFER_H
 #define MQ_TRANSFER_H
 
-#include "log/topic.h"
+#include "shared/topic.h"
 
 typedef enum MqTransferred
 {

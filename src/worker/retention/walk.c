@@ -76,7 +76,7 @@ is_beyond(const MqWalk *walk, MqTopic *topic, MqStep *step)
 
 	if (step->entry.position < walk->position)
 		return false;
-	if (step->found == MQ_FOUND_HOLE ||
+	if (step->found == MQ_FOUND_TOMBSTONE ||
 		step->offset < mq_queue_archived(topic, step->queue) ||
 		mq_entry_is_confirmed(&files, step->offset, &step->entry))
 		return true;
@@ -103,12 +103,12 @@ mq_walk_step(MqWalk *walk, MqTopic *topic, MqStep *step)
 
 	if (step->found != MQ_FOUND_DAMAGE && is_beyond(walk, topic, step))
 	{
-		step->found = MQ_FOUND_HOLE;
+		step->found = MQ_FOUND_TOMBSTONE;
 		place->end = place->offset;
 	}
 	else if (step->found == MQ_FOUND && !place->is_known)
 	{
-		step->found = MQ_FOUND_HOLE;
+		step->found = MQ_FOUND_TOMBSTONE;
 		place->position = step->entry.position;
 		place->is_known = true;
 		binaryheap_replace_first(walk->heap, PointerGetDatum(place));

@@ -1,0 +1,294 @@
+/*
+ * ddl.c
+ *	  Following the DDL that touches topics.
+ *
+ * mq_create_topic() and a restored dump both come here as CREATE FOREIGN
+ * TABLE, and every way of dropping one comes through the object access hook.
+ * That hook names the very object, and at the moment of the change.  Before
+ * or after the statement, an event trigger may have done anything.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/relation.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_foreign_table.h"
+#include "foreign/foreign.h"
+#include "miscadmin.h"
+#include "tcop/utility.h"
+#include "utils/rel.h"
+
+#include "api/ddl/ddl.h"
+#include "api/ddl/ddl_guard.h"
+#include "api/ddl/group_writes.h"
+#include "backend/commit.h"
+#include "backend/consume/move.h"
+#include "backend/registry.h"
+#include "datum/row.h"
+#include "dump/load.h"
+#include "dump/staged.h"
+#include "log/request.h"
+#include "log/unconfirmed.h"
+#include "schema/topic_options.h"
+#include "schema/topics.h"
+
+/* The innermost utility statement that is running. */
+typedef struct Running
+{
+	NodeTag tag;
+	Node *statement; /* a procedure that rolls back may free its own */
+	Oid new_topic;
+} Running;
+
+static object_access_hook_type next_access_hook;
+static ProcessUtility_hook_type next_utility_hook;
+static Running running;
+
+static void
+refuse_new_topic(const CreateForeignTableStmt *statement)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		 errmsg("foreign table \"%s\" cannot be a topic",
+				statement->base.relation->relname),
+		 errdetail(
+			 "A topic is in schema \"%s\", on server \"%s\", and has just the columns of mq_message.",
+			 MQ_SCHEMA, MQ_SERVER),
+		 errhint("Use mq_create_topic().")));
+}
+
+static void
+check_columns(Oid relation, const CreateForeignTableStmt *statement)
+{
+	Relation table = try_relation_open(relation, AccessShareLock);
+	TupleDesc descriptor;
+
+	/* An event trigger has dropped it again. */
+	if (!table)
+		return;
+	descriptor = RelationGetDescr(table);
+	if (!mq_has_message_columns(descriptor, 0) || descriptor->constr)
+		refuse_new_topic(statement);
+	for (int i = 0; i < MQ_COLUMNS; i++)
+		if (strcmp(NameStr(TupleDescAttr(descriptor, i)->attname),
+				   mq_column_name(i)) != 0)
+			refuse_new_topic(statement);
+	relation_close(table, NoLock);
+}
+
+static bool
+has_topics(void)
+{
+	Relation catalog = table_open(ForeignTableRelationId, AccessShareLock);
+	SysScanDesc scan = systable_beginscan(catalog, InvalidOid, false, NULL, 0,
+										  NULL);
+	HeapTuple tuple;
+	bool found = false;
+
+	while (!found && (tuple = systable_getnext(scan)) != NULL)
+		found = mq_is_topic(
+			((Form_pg_foreign_table) GETSTRUCT(tuple))->ftrelid);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return found;
+}
+
+/* The catalog does not show the table yet. */
+static void
+register_topic(Oid relation, const CreateForeignTableStmt *statement)
+{
+	MqTopicHead head = {.database = MyDatabaseId,
+						.relation = relation,
+						.queues = mq_queues_option(statement->options),
+						.creator = GetCurrentTransactionId()};
+	MqTopic *orphan;
+
+	mq_require_library();
+
+	/* A new store would make topics whose store is lost look merely empty. */
+	if (mq_state() == MQ_ABSENT && !has_topics())
+		(void) mq_request(MQ_REQUEST_CREATE, ERROR);
+	mq_require_open();
+
+	/* The OID was free, so an earlier table that had it is gone. */
+	orphan = mq_topic_pin(MyDatabaseId, relation);
+	if (orphan)
+		mq_forget_now(list_make1(orphan));
+	mq_group_rows_delete(relation, NULL);
+
+	strlcpy(head.name, statement->base.relation->relname, NAMEDATALEN);
+	(void) mq_register_topic(&head, mq_setting_ops(statement->options), NIL);
+	mq_move_note_ddl();
+}
+
+static void
+foreign_table_created(Oid relation, const CreateForeignTableStmt *statement)
+{
+	const ForeignServer *server = GetForeignServerByName(statement->servername,
+														 true);
+
+	if (!server || !mq_is_our_wrapper(server->fdwid))
+		return;
+	if (strcmp(server->servername, MQ_SERVER) != 0 ||
+		statement->base.inhRelations != NIL ||
+		RangeVarGetCreationNamespace(statement->base.relation) !=
+			get_namespace_oid(MQ_SCHEMA, true))
+		refuse_new_topic(statement);
+	register_topic(relation, statement);
+	running.new_topic = relation;
+}
+
+/* Tell the store at commit, if it knows the topic. */
+static void
+topic_changed(Oid relation, MqOpKind kind, const char *name)
+{
+	MqTopic *topic;
+
+	mq_require_library();
+	topic = mq_topic_pin(MyDatabaseId, relation);
+	if (topic)
+		mq_move_add(topic, &(MqOp){.kind = kind}, name);
+	else
+		mq_move_note_ddl();
+}
+
+/* The catalog still shows the old options. */
+static void
+options_changed(Oid relation, const AlterTableStmt *statement)
+{
+	MqTopic *topic = mq_topic_for_writing(relation);
+	ListCell *cell;
+
+	foreach(cell, mq_altered_settings(statement))
+		mq_move_add(topic, lfirst(cell), "");
+}
+
+static void
+database_dropped(Oid database)
+{
+	ListCell *cell;
+
+	mq_require_library();
+	foreach(cell, mq_store_topics(database))
+		mq_move_add(lfirst(cell), &(MqOp){.kind = MQ_OP_DROP_TOPIC}, "");
+}
+
+static void
+on_relation_access(ObjectAccessType access, Oid relation)
+{
+	if (access == OAT_POST_CREATE && running.tag == T_CreateForeignTableStmt)
+		foreign_table_created(relation,
+							  (CreateForeignTableStmt *) running.statement);
+	else if (access == OAT_POST_ALTER && running.tag == T_RenameStmt &&
+			 mq_is_topic(relation))
+		topic_changed(relation, MQ_OP_RENAME_TOPIC,
+					  ((RenameStmt *) running.statement)->newname);
+	else if (access == OAT_DROP && mq_is_topic(relation))
+	{
+		mq_group_rows_delete(relation, NULL);
+		mq_staged_delete(relation, MQ_STAGED_ANY);
+		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
+	}
+	else if (access == OAT_TRUNCATE)
+		mq_table_will_be_truncated(relation);
+}
+
+static void
+on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
+				 void *argument)
+{
+	if (next_access_hook)
+		next_access_hook(access, catalog, object, part, argument);
+	if (part != 0)
+		return;
+
+	if (access == OAT_POST_ALTER &&
+		(running.tag == T_RenameStmt || running.tag == T_AlterFdwStmt ||
+		 running.tag == T_AlterObjectSchemaStmt))
+		mq_guard_alteration(catalog, object);
+	if (catalog == RelationRelationId)
+		on_relation_access(access, object);
+	else if (catalog == ForeignTableRelationId && access == OAT_POST_ALTER &&
+			 running.tag == T_AlterTableStmt && mq_is_topic(object))
+		options_changed(object, (AlterTableStmt *) running.statement);
+	else if (catalog == DatabaseRelationId && access == OAT_DROP)
+		database_dropped(object);
+	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE &&
+			 mq_store_is_open())
+		mq_forget_now(mq_store_topics(object));
+}
+
+static bool
+is_commit_prepared(const Node *statement)
+{
+	return IsA(statement, TransactionStmt) &&
+		   ((const TransactionStmt *) statement)->kind ==
+			   TRANS_STMT_COMMIT_PREPARED;
+}
+
+static void
+after_statement(void)
+{
+	if (OidIsValid(running.new_topic))
+	{
+		CommandCounterIncrement();
+		check_columns(running.new_topic,
+					  (CreateForeignTableStmt *) running.statement);
+	}
+	else if (running.tag == T_AlterTableStmt)
+		mq_guard_own_trigger((AlterTableStmt *) running.statement);
+	else if (running.tag == T_CopyStmt)
+		mq_load_after_copy((CopyStmt *) running.statement);
+
+	/* So that the session's next send comes after the prepared ones. */
+	else if (running.tag == T_TransactionStmt &&
+			 is_commit_prepared(running.statement) &&
+			 mq_shared->has_prepared && mq_state() == MQ_OPEN)
+	{
+		mq_request_briefly(MQ_REQUEST_PREPARED);
+		mq_wait_for_confirmation();
+	}
+}
+
+static void
+on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
+		   ProcessUtilityContext context, ParamListInfo parameters,
+		   QueryEnvironment *environment, DestReceiver *destination,
+		   QueryCompletion *completion)
+{
+	ProcessUtility_hook_type run = next_utility_hook ? next_utility_hook :
+													   standard_ProcessUtility;
+	Running outer = running;
+
+	mq_guard_statement(plan->utilityStmt);
+	if (is_commit_prepared(plan->utilityStmt))
+		mq_commit_prepared_begins();
+	running = (Running){nodeTag(plan->utilityStmt), plan->utilityStmt,
+						InvalidOid};
+	PG_TRY();
+	{
+		run(plan, query, read_only_tree, context, parameters, environment,
+			destination, completion);
+		after_statement();
+	}
+	PG_FINALLY();
+	{
+		running = outer;
+	}
+	PG_END_TRY();
+}
+
+void
+mq_ddl_install(void)
+{
+	next_access_hook = object_access_hook;
+	object_access_hook = on_object_access;
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = on_utility;
+}

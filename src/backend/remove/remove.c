@@ -1,0 +1,445 @@
+/*
+ * remove.c
+ *	  The messages that this transaction removes.
+ *
+ * 1. Enter each in the shared set, after waiting for any rival there.  From
+ *	  then on pulls stop at it, and the worker leaves it where it is.
+ * 2. See that it is still in its queue.  Of several removers, one finds it so.
+ * 3. At the end of the statement, wait for the open pulls that got there first,
+ *	  and then end the messages in every group that has them pending.
+ * 4. Log them before the commit record.  The verdict makes the tombstones.
+ *
+ * A truncation is one entry for each queue.  Its caller is alone with the topic
+ * but for the worker.  A crash before the commit record leaves records that the
+ * first verdict ignores.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/memutils.h"
+
+#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
+#include "backend/consume/move.h"
+#include "backend/lock.h"
+#include "backend/remove/remove.h"
+#include "backend/send/buffer.h"
+#include "backend/serializable.h"
+#include "backend/xact.h"
+#include "fault.h"
+#include "group/open_pull.h"
+#include "log/read/queue.h"
+#include "log/request.h"
+#include "store/files/readers.h"
+
+/* The verdict may need 32 operations for each, and must fit any file. */
+#define OPS_PER_RECORD 100
+
+typedef struct Own
+{
+	MqTopic *topic;
+	MqRemoval *removal;
+} Own;
+
+static struct
+{
+	Own *own;
+	MqRemovalMark mark; /* how many there are, and have had step 3 */
+
+	/* The open pulls of a topic, as of the statement's first message. */
+	MqTopic *pulled_topic;
+	List *pulls;
+} state;
+
+/* NULL if another removal has the offset. */
+static MqRemoval *
+enter(MqTopic *topic, MqRemoval wanted)
+{
+	MqRemoval *removal;
+
+	mq_xact_will_change(topic);
+	state.own = mq_xact_grow(state.own, state.mark.count, sizeof(Own));
+	wanted.topic = topic->id;
+	wanted.subxid = GetCurrentTransactionId();
+	wanted.xid = U64FromFullTransactionId(GetTopFullTransactionId());
+	wanted.owner = mq_me();
+	wanted.number = state.mark.count + 1;
+	removal = mq_removal_enter(&wanted, state.mark.finished);
+	if (removal && removal->number == wanted.number)
+		state.own[state.mark.count++] = (Own){topic, removal};
+	return removal;
+}
+
+/* Step 1.  NULL if the message has been removed. */
+static MqRemoval *
+take(MqTopic *topic, const MqAddress *address, CommandId command)
+{
+	MqRemoval wanted = {.queue = address->queue,
+						.first = mq_word_start(address->offset),
+						.bits = mq_offset_bit(address->offset),
+						.command = command};
+	MqRemoval *removal = NULL;
+
+	while (!removal)
+	{
+		MqRemover rival;
+		MqRemoved removed = mq_find_removal(topic, address->queue,
+											address->offset, MQ_ALL_COMMANDS,
+											&rival);
+
+		CHECK_FOR_INTERRUPTS();
+		if (removed == MQ_REMOVED)
+			return NULL;
+		if (removed == MQ_BEING_REMOVED)
+			XactLockTableWait(rival.subxid, NULL, NULL, XLTW_None);
+		else
+			removal = enter(topic, wanted);
+	}
+	return removal;
+}
+
+/* Returns the pulls that it has not waited for. */
+static List *
+wait_for_pulls(List *pulls, int queue, int64 first, uint64 bits)
+{
+	ListCell *cell;
+
+	foreach(cell, pulls)
+	{
+		const MqOpenPull *pull = lfirst(cell);
+
+		if (!mq_open_pull_has(pull, queue, first, bits))
+			continue;
+		mq_wait_for_transaction(pull->transaction);
+		pulls = foreach_delete_current(pulls, cell);
+	}
+	return pulls;
+}
+
+static void
+forget_pulls(void)
+{
+	state.pulled_topic = NULL;
+	state.pulls = NIL;
+}
+
+/*
+ * Step 3 would do, but a consumer may go on to delete what it has pulled, and
+ * should not find that we have taken it.
+ */
+static void
+wait_for_known_pulls(MqTopic *topic, const MqAddress *address)
+{
+	if (state.pulled_topic != topic)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(CurTransactionContext);
+
+		state.pulls = mq_open_pulls_of_others(topic->id);
+		state.pulled_topic = topic;
+		MemoryContextSwitchTo(caller);
+	}
+	state.pulls = wait_for_pulls(state.pulls, address->queue,
+								 mq_word_start(address->offset),
+								 mq_offset_bit(address->offset));
+}
+
+/* The worker may have chosen a waiting message before we entered it. */
+static void
+wait_for_worker(void)
+{
+	if (mq_worker_is_moving())
+		(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
+}
+
+static void
+check_conflicts(MqTopic *topic, const MqAddress *address)
+{
+	MqMessage message;
+	MqDamage ignored;
+
+	if (!IsolationIsSerializable() || address->queue < 0)
+		return;
+	mq_begin_reading();
+	if (mq_read_queued(topic, address->queue, address->offset, &message,
+					   &ignored) == MQ_FOUND)
+		mq_serializable_wrote(topic, &message);
+	mq_end_reading();
+}
+
+/*
+ * False if it has left its queue, which a delayed or prepared one may have done
+ * for another.  Waits, and reads files.  The caller ends its statement with
+ * mq_removals_finish().
+ */
+bool
+mq_remove_message(MqTopic *topic, const MqAddress *address, CommandId command)
+{
+	MqRemoval *removal;
+	MqEntry entry;
+	MqDamage ignored;
+	MqFound found;
+
+	mq_xact_join();
+	if (address->queue >= 0)
+		wait_for_known_pulls(topic, address);
+	removal = take(topic, address, command);
+	if (!removal)
+		return false;
+	MQ_FAULT("remove_after_take");
+	if (address->queue < 0)
+		wait_for_worker();
+	check_conflicts(topic, address);
+
+	found = mq_queue_entry(topic, address->queue, address->offset, &entry,
+						   &ignored);
+	if (found == MQ_FOUND)
+		removal->bytes += entry.size;
+	else if (found != MQ_FOUND_DAMAGE)
+		mq_removal_take_back(removal, address->offset);
+	return found == MQ_FOUND || found == MQ_FOUND_DAMAGE;
+}
+
+static void
+note_if_pending(const MqSubscriber *group, void *argument)
+{
+	List **groups = argument;
+
+	if (group->pending.total > 0 || group->pending.is_unloaded)
+		*groups = lappend(*groups,
+						  memcpy(palloc(sizeof(MqSubscriberImage)),
+								 &group->durable, sizeof(MqSubscriberImage)));
+}
+
+/* MqSubscriber pointers: pinned, and locked against a seek or a drop. */
+List *
+mq_groups_with_pending(MqTopic *topic)
+{
+	List *found = NIL;
+	List *groups = NIL;
+	ListCell *cell;
+
+	mq_subscribers_visit_all(&topic->subscribers, note_if_pending, &found);
+	foreach(cell, found)
+	{
+		const MqSubscriberImage *group = lfirst(cell);
+		MqMember *member;
+
+		mq_lock_group(topic->head.relation, group->group_name, MQ_USE_GROUP);
+		member = mq_member_if_known(topic, group->group);
+		if (member)
+			groups = lappend(groups, member->subscriber);
+	}
+	list_free_deep(found);
+	return groups;
+}
+
+/* Returns how many entries there were. */
+static int
+end_pending(List *groups, int queue, int64 first, uint64 bits)
+{
+	int count = 0;
+	ListCell *cell;
+
+	foreach(cell, groups)
+	{
+		mq_pending_require(lfirst(cell));
+		count += mq_pending_remove(lfirst(cell), mq_holder(), queue, first,
+								   bits);
+	}
+	return count;
+}
+
+/* For a message that has left its queue.  False if no group has it any more. */
+bool
+mq_remove_pending(MqTopic *topic, const MqAddress *address, CommandId command)
+{
+	MqRemoval *removal = take(topic, address, command);
+	List *groups;
+	int count;
+
+	if (!removal)
+		return false;
+	groups = mq_groups_with_pending(topic);
+	count = end_pending(groups, address->queue, removal->first,
+						mq_offset_bit(address->offset));
+	list_free(groups);
+	if (count == 0)
+		mq_removal_take_back(removal, address->offset);
+	return count > 0;
+}
+
+static bool
+may_be_in_use(const MqRemoval *removal)
+{
+	return removal->queue >= 0 && removal->first != MQ_TRUNCATION;
+}
+
+/* Step 3, for a run of one topic's removals. */
+static void
+finish_run(const Own *from, const Own *to)
+{
+	List *pulls = mq_open_pulls_of_others(from->topic->id);
+	List *groups;
+
+	for (const Own *own = from; own < to && pulls != NIL; own++)
+		if (may_be_in_use(own->removal))
+			pulls = wait_for_pulls(pulls, own->removal->queue,
+								   own->removal->first, own->removal->bits);
+
+	/* Only now: those pulls may have leased or nacked. */
+	groups = mq_groups_with_pending(from->topic);
+	for (const Own *own = from; own < to && groups != NIL; own++)
+		if (may_be_in_use(own->removal))
+			(void) end_pending(groups, own->removal->queue,
+							   own->removal->first, own->removal->bits);
+	list_free(groups);
+	list_free_deep(pulls);
+}
+
+/* Step 3, for all that have not had it.  Waits. */
+void
+mq_removals_finish(void)
+{
+	forget_pulls();
+	while (state.mark.finished < state.mark.count)
+	{
+		const Own *from = &state.own[state.mark.finished];
+		const Own *to = from + 1;
+
+		while (to < state.own + state.mark.count && to->topic == from->topic)
+			to++;
+		if (may_be_in_use(from->removal))
+			finish_run(from, to);
+		else
+			to = from + 1;
+		state.mark.finished = to - state.own;
+	}
+}
+
+static void
+withdraw_sends(MqTopic *topic)
+{
+	MqBufferScan scan = {0};
+	MqOwnSend send;
+
+	while (mq_buffer_next(&scan, &send))
+		if (send.topic == topic->id)
+			mq_buffer_withdraw(send.place);
+}
+
+static void
+truncate_queue(MqTopic *topic, int queue, CommandId command)
+{
+	int64 end = mq_queue_end(topic, queue);
+
+	if (end > mq_first_offset(topic, queue))
+		(void) enter(topic, (MqRemoval){.queue = queue,
+										.first = MQ_TRUNCATION,
+										.end = end,
+										.command = command});
+}
+
+/*
+ * The caller has the table's AccessExclusiveLock.  Each queue is cut once the
+ * worker can move nothing more into it.
+ */
+void
+mq_remove_all(MqTopic *topic)
+{
+	CommandId command = GetCurrentCommandId(true);
+	ListCell *cell;
+
+	mq_move_note_ddl(); /* no PREPARE, even if the topic is empty */
+	withdraw_sends(topic);
+	foreach(cell, mq_groups_with_pending(topic))
+		mq_pending_forget(lfirst(cell), mq_holder(), NULL);
+	truncate_queue(topic, MQ_PENDING_QUEUE, command);
+
+	for (int q = MQ_PREPARED_QUEUE; q <= MQ_DELAYED_QUEUE; q++)
+		while (mq_first_offset(topic, q) < mq_queue_end(topic, q))
+		{
+			truncate_queue(topic, q, command);
+			wait_for_worker();
+		}
+	for (int q = 0; q < topic->head.queues; q++)
+		truncate_queue(topic, q, command);
+	mq_wait_for_topic(topic);
+}
+
+MqRemovalMark
+mq_removal_mark(void)
+{
+	return state.mark;
+}
+
+void
+mq_removals_roll_back(MqRemovalMark mark)
+{
+	while (state.mark.count > mark.count)
+		mq_removal_release(state.own[--state.mark.count].removal, false);
+	state.mark = mark;
+	forget_pulls();
+}
+
+static bool
+is_empty(const MqRemoval *removal)
+{
+	return removal->first != MQ_TRUNCATION && removal->bits == 0;
+}
+
+bool
+mq_has_removed(void)
+{
+	for (int i = 0; i < state.mark.count; i++)
+		if (!is_empty(state.own[i].removal))
+			return true;
+	return false;
+}
+
+static void
+append_record(uint64 xid, const Own *from, const Own *to)
+{
+	MqRecord header = {.type = MQ_RECORD_CONTROL, .xid = xid};
+	MqOp ops[OPS_PER_RECORD];
+	StringInfoData buffer;
+	const MqRecord *record;
+	int count = 0;
+
+	for (const Own *own = from; own < to; own++)
+		if (!is_empty(own->removal))
+			ops[count++] = mq_removal_op(own->removal);
+	if (count == 0)
+		return;
+	initStringInfo(&buffer);
+	record = mq_record_add(&buffer, &header, NULL, NULL, 0, ops,
+						   count * sizeof(MqOp));
+	mq_append(buffer.data, buffer.len, MQ_FOR_CONSUMING);
+	for (const Own *own = from; own < to; own++)
+		if (!is_empty(own->removal))
+			mq_removal_logged(own->removal, record->position);
+	pfree(buffer.data);
+}
+
+/* After the moves, whose bookmarks a truncation may carry forward. */
+void
+mq_removals_append(uint64 xid)
+{
+	Assert(state.mark.finished == state.mark.count);
+	for (int i = 0; i < state.mark.count; i += OPS_PER_RECORD)
+	{
+		CHECK_FOR_INTERRUPTS();
+		append_record(xid, state.own + i,
+					  state.own + Min(i + OPS_PER_RECORD, state.mark.count));
+	}
+}
+
+/* After the holds have been published.  Cannot fail. */
+void
+mq_removals_end(bool committed)
+{
+	for (int i = 0; i < state.mark.count; i++)
+		mq_removal_release(state.own[i].removal, committed);
+	memset(&state, 0, sizeof(state));
+}

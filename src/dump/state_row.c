@@ -1,0 +1,321 @@
+/*
+ * state_row.c
+ *	  Between a dump's items and rows of mq_dump.state.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_type.h"
+#include "mb/pg_wchar.h"
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+
+#include "compat.h"
+#include "datum/args.h"
+#include "datum/row.h"
+#include "dump/state_row.h"
+
+/* Far beyond any count, and low enough to be added to an offset. */
+#define MAX_COUNT (PG_INT64_MAX / 8)
+
+enum
+{
+	COL_TOPIC,
+	COL_LINE,
+	COL_KIND,
+	COL_GROUP,
+	COL_CONSUMER,
+	COL_QUEUE,
+	COL_RANK,
+	COL_NUMBER,
+	COL_ID,
+	COL_DUE_AT,
+	COL_CHANGED_AT,
+	COL_ATTEMPT,
+	COL_FAILURES,
+	COL_REASON,
+	COL_INEXACT,
+	COL_KEY,
+	COL_EXTRA_KEYS,
+	COL_TAG,
+	COL_HEADERS,
+	COL_BODY,
+	COL_BODY_BYTES,
+	COL_SENT_AT,
+	COLUMNS
+};
+
+static const Oid column_types[COLUMNS] = {
+	[COL_TOPIC] = REGCLASSOID,
+	[COL_LINE] = INT8OID,
+	[COL_KIND] = TEXTOID,
+	[COL_GROUP] = TEXTOID,
+	[COL_CONSUMER] = TEXTOID,
+	[COL_QUEUE] = INT4OID,
+	[COL_RANK] = INT8OID,
+	[COL_NUMBER] = INT8OID,
+	[COL_ID] = UUIDOID,
+	[COL_DUE_AT] = TIMESTAMPTZOID,
+	[COL_CHANGED_AT] = TIMESTAMPTZOID,
+	[COL_ATTEMPT] = INT4OID,
+	[COL_FAILURES] = INT4OID,
+	[COL_REASON] = TEXTOID,
+	[COL_INEXACT] = BOOLOID,
+	[COL_KEY] = TEXTOID,
+	[COL_EXTRA_KEYS] = TEXTARRAYOID,
+	[COL_TAG] = TEXTOID,
+	[COL_HEADERS] = JSONBOID,
+	[COL_BODY] = TEXTOID,
+	[COL_BODY_BYTES] = BYTEAOID,
+	[COL_SENT_AT] = TIMESTAMPTZOID,
+};
+
+/* Those from COL_KEY on, in mq_message. */
+static const MqColumn message_columns[COLUMNS - COL_KEY] =
+	{MQ_COL_KEY,  MQ_COL_EXTRA_KEYS, MQ_COL_TAG,	MQ_COL_HEADERS,
+	 MQ_COL_BODY, MQ_COL_BODY_BYTES, MQ_COL_SENT_AT};
+
+/* What an item of some kind cannot do without. */
+#define GROUP 0x01
+#define QUEUE 0x02
+#define RANK 0x04
+#define NUMBER 0x08
+#define ID 0x10
+#define MESSAGE 0x20
+#define DELIVERY 0x40
+
+static const struct
+{
+	const char *name;
+	int needs;
+} kinds[MQ_ITEM_KINDS] = {
+	[MQ_ITEM_QUEUE] = {"queue", QUEUE | RANK | NUMBER | ID},
+	[MQ_ITEM_TAIL] = {"tail", QUEUE | RANK | NUMBER | ID},
+	[MQ_ITEM_GROUP] = {"group", GROUP},
+	[MQ_ITEM_QUEUED] = {"queued", QUEUE | ID | MESSAGE},
+	[MQ_ITEM_DELAYED] = {"delayed", QUEUE | ID | MESSAGE},
+	[MQ_ITEM_HELD] = {"held", QUEUE | ID | MESSAGE},
+	[MQ_ITEM_BOOKMARK] = {"bookmark", GROUP | QUEUE | RANK | NUMBER},
+	[MQ_ITEM_PASSED] = {"passed", GROUP | QUEUE | RANK | NUMBER},
+	[MQ_ITEM_RETRYING] = {"retrying", GROUP | QUEUE | ID | DELIVERY},
+	[MQ_ITEM_DEAD] = {"dead", GROUP | QUEUE | ID | DELIVERY},
+	[MQ_ITEM_END] = {"end", NUMBER | ID},
+};
+
+typedef struct Values
+{
+	Datum values[COLUMNS];
+	bool nulls[COLUMNS];
+} Values;
+
+static void
+check_columns(TupleDesc descriptor)
+{
+	bool is_same = descriptor->natts == COLUMNS;
+
+	for (int i = 0; is_same && i < COLUMNS; i++)
+		is_same = TupleDescAttr(descriptor, i)->atttypid == column_types[i];
+	if (!is_same)
+		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+						errmsg("the columns of table \"%s\" have been changed",
+							   "mq_dump.state")));
+}
+
+static void
+set(Values *row, int column, Datum value, bool is_present)
+{
+	row->values[column] = value;
+	row->nulls[column] = !is_present;
+}
+
+static void
+set_text(Values *row, int column, const char *text)
+{
+	set(row, column, text ? CStringGetTextDatum(text) : 0, text != NULL);
+}
+
+static void
+set_message(Values *row, const MqMessage *message)
+{
+	Datum values[MQ_COLUMNS] = {0};
+	bool nulls[MQ_COLUMNS];
+
+	memset(nulls, true, sizeof(nulls));
+	if (message)
+		mq_row_of(message, &(MqRowSource){.columns = MQ_ALL_COLUMNS}, values,
+				  nulls);
+	for (int i = COL_KEY; i < COLUMNS; i++)
+		set(row, i, values[message_columns[i - COL_KEY]],
+			!nulls[message_columns[i - COL_KEY]]);
+}
+
+HeapTuple
+mq_dump_tuple_of(Oid topic, int64 line, const MqItem *item,
+				 TupleDesc descriptor)
+{
+	int needs = kinds[item->kind].needs;
+	Values row;
+
+	check_columns(descriptor);
+	set(&row, COL_TOPIC, ObjectIdGetDatum(topic), true);
+	set(&row, COL_LINE, Int64GetDatum(line), true);
+	set_text(&row, COL_KIND, kinds[item->kind].name);
+	set_text(&row, COL_GROUP, item->group);
+	set_text(&row, COL_CONSUMER, item->consumer);
+	set(&row, COL_QUEUE, Int32GetDatum(item->queue), needs & QUEUE);
+	set(&row, COL_RANK, Int64GetDatum(item->rank), item->rank != MQ_NONE);
+	set(&row, COL_NUMBER, Int64GetDatum(item->number),
+		item->number != MQ_NONE);
+	set(&row, COL_ID, PointerGetDatum(&item->id), needs & ID);
+	set(&row, COL_DUE_AT, TimestampTzGetDatum(item->due_at),
+		item->due_at != 0);
+	set(&row, COL_CHANGED_AT, TimestampTzGetDatum(item->changed_at),
+		item->changed_at != 0);
+	set(&row, COL_ATTEMPT, Int32GetDatum(item->attempt), needs & DELIVERY);
+	set(&row, COL_FAILURES, Int32GetDatum(item->failures), needs & DELIVERY);
+	set_text(&row, COL_REASON, item->reason);
+	set(&row, COL_INEXACT, BoolGetDatum(true), item->is_inexact);
+	set_message(&row, item->message);
+	return heap_form_tuple(descriptor, row.values, row.nulls);
+}
+
+Oid
+mq_dump_tuple_topic(HeapTuple tuple, TupleDesc descriptor)
+{
+	NullableDatum topic;
+
+	check_columns(descriptor);
+	topic.value = heap_getattr(tuple, COL_TOPIC + 1, descriptor,
+							   &topic.isnull);
+	return DatumGetObjectId(mq_required(topic, "topic"));
+}
+
+static NullableDatum
+get(const Values *row, int column)
+{
+	return (NullableDatum){row->values[column], row->nulls[column]};
+}
+
+static int64
+get_int(const Values *row, int column, const char *what, int min, int max)
+{
+	NullableDatum value = get(row, column);
+
+	value.value = Int64GetDatum(DatumGetInt32(value.value));
+	return mq_integer_arg(value, what, min, max);
+}
+
+static int64
+get_count(const Values *row, int column, const char *what, bool is_needed,
+		  int64 max)
+{
+	return is_needed || !row->nulls[column] ?
+			   mq_integer_arg(get(row, column), what, 0, max) :
+			   MQ_NONE;
+}
+
+static const char *
+get_name(const Values *row, int column, const char *what, bool is_needed)
+{
+	Name name;
+
+	if (!is_needed && row->nulls[column])
+		return NULL;
+	name = palloc(sizeof(NameData));
+	mq_name_arg(get(row, column), what, name);
+	return NameStr(*name);
+}
+
+static TimestampTz
+get_time(const Values *row, int column, const char *what)
+{
+	TimestampTz time = mq_optional_time_arg(get(row, column), 0);
+
+	if (TIMESTAMP_NOT_FINITE(time))
+		mq_invalid_argument(errmsg("%s must be finite", what));
+	return time;
+}
+
+static MqItemKind
+get_kind(const Values *row)
+{
+	const char *name = TextDatumGetCString(
+		mq_required(get(row, COL_KIND), "kind"));
+
+	for (int kind = 0; kind < MQ_ITEM_KINDS; kind++)
+		if (strcmp(kinds[kind].name, name) == 0)
+			return kind;
+	mq_invalid_argument(errmsg("invalid kind \"%s\"", name),
+						errhint("The dump may be from a later version."));
+}
+
+static void
+get_delivery(const Values *row, MqItem *item)
+{
+	if ((item->rank == MQ_NONE) == (item->number == MQ_NONE))
+		mq_invalid_argument(
+			errmsg("exactly one of rank and number must be given"));
+	item->changed_at = get_time(row, COL_CHANGED_AT, "changed_at");
+	item->attempt = get_int(row, COL_ATTEMPT, "attempt", 1, PG_INT32_MAX);
+	item->failures = get_int(row, COL_FAILURES, "failures", 0, PG_INT32_MAX);
+	if (!row->nulls[COL_REASON])
+	{
+		char *reason = TextDatumGetCString(row->values[COL_REASON]);
+
+		/* It may have grown in another encoding. */
+		reason[pg_mbcliplen(reason, strlen(reason), MQ_MAX_REASON_BYTES)] =
+			'\0';
+		item->reason = reason;
+	}
+}
+
+static void
+get_message(const Values *row, const MqItem *item, MqSend *send)
+{
+	mq_set_either_body(send, get(row, COL_BODY), get(row, COL_BODY_BYTES));
+	mq_set_key(send, get(row, COL_KEY), TEXTOID);
+	mq_set_extra_keys(send, get(row, COL_EXTRA_KEYS));
+	mq_set_tag(send, get(row, COL_TAG));
+	mq_set_headers(send, get(row, COL_HEADERS));
+	send->message.head.id = item->id;
+	send->message.head.queue = item->queue;
+	send->message.head.sent_at = DatumGetTimestampTz(
+		mq_required(get(row, COL_SENT_AT), "sent_at"));
+}
+
+/* Checks all that one row can show.  The result points into the tuple. */
+void
+mq_dump_row_of(HeapTuple tuple, TupleDesc descriptor, int queues,
+			   MqDumpRow *result)
+{
+	MqItem *item = &result->item;
+	Values row;
+	int needs;
+
+	*result = (MqDumpRow){.topic = mq_dump_tuple_topic(tuple, descriptor)};
+	heap_deform_tuple(tuple, descriptor, row.values, row.nulls);
+	result->line = mq_integer_arg(get(&row, COL_LINE), "line", 1, MAX_COUNT);
+	item->kind = get_kind(&row);
+	needs = kinds[item->kind].needs;
+	item->group = get_name(&row, COL_GROUP, "consumer_group", needs & GROUP);
+	item->consumer = get_name(&row, COL_CONSUMER, "consumer", false);
+	item->rank = get_count(&row, COL_RANK, "rank", needs & RANK, MAX_COUNT);
+	item->number = get_count(&row, COL_NUMBER, "number", needs & NUMBER,
+							 item->kind <= MQ_ITEM_TAIL ? PG_INT64_MAX :
+														  MAX_COUNT);
+	item->due_at = get_time(&row, COL_DUE_AT, "due_at");
+	item->is_inexact = mq_optional_bool_arg(get(&row, COL_INEXACT), false);
+	if (item->kind <= MQ_ITEM_TAIL && item->rank == 0)
+		mq_invalid_argument(errmsg("a queue's rank must not be 0"));
+	if (needs & QUEUE)
+		item->queue = get_int(&row, COL_QUEUE, "queue", 0, queues - 1);
+	if (needs & ID)
+		item->id = *DatumGetUUIDP(mq_required(get(&row, COL_ID), "id"));
+	if (needs & DELIVERY)
+		get_delivery(&row, item);
+	if (needs & MESSAGE)
+	{
+		get_message(&row, item, &result->send);
+		item->message = &result->send.message;
+	}
+}

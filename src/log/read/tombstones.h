@@ -1,0 +1,20 @@
+/*
+ * tombstones.h
+ *	  Which queue entries the commitlog says are tombstones.
+ */
+#ifndef MQ_TOMBSTONES_H
+#define MQ_TOMBSTONES_H
+
+#include "utils/hsearch.h"
+
+#include "store/record.h"
+
+typedef struct HTAB MqTombstones;
+
+extern MqTombstones *mq_tombstones_create(MemoryContext context);
+extern void mq_tombstones_learn(MqTombstones *tombstones,
+								const MqRecord *record);
+extern bool mq_tombstones_contain(MqTombstones *tombstones, uint32 topic,
+								  int queue, int64 offset);
+
+#endif

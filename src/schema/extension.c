@@ -1,0 +1,81 @@
+/*
+ * extension.c
+ *	  The extension itself in this database's catalog.
+ *
+ * The library also runs in databases that lack it, or have an older version.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/dependency.h"
+#include "catalog/pg_extension.h"
+#include "commands/extension.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/rel.h"
+
+#include "schema/extension.h"
+#include "schema/names.h"
+
+/* Zeros if it is not installed. */
+typedef struct Installed
+{
+	Oid schema;
+	bool is_at_1_0;
+} Installed;
+
+static Installed
+read_catalog(void)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	Installed installed = {0};
+	SysScanDesc scan;
+	ScanKeyData name;
+	HeapTuple tuple;
+
+	ScanKeyInit(&name, Anum_pg_extension_extname, BTEqualStrategyNumber,
+				F_NAMEEQ, CStringGetDatum(MQ_SERVER));
+	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1,
+							  &name);
+	tuple = systable_getnext(scan);
+	if (tuple)
+	{
+		bool is_null;
+		Datum value = heap_getattr(tuple, Anum_pg_extension_extversion,
+								   RelationGetDescr(catalog), &is_null);
+		char *version = is_null ? pstrdup("") : TextDatumGetCString(value);
+
+		installed.schema =
+			((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
+		installed.is_at_1_0 = strcmp(version, "1.0") == 0;
+		pfree(version);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return installed;
+}
+
+/* InvalidOid if it is not installed. */
+Oid
+mq_extension_schema(void)
+{
+	return read_catalog().schema;
+}
+
+bool
+mq_extension_is_at_1_0(void)
+{
+	return read_catalog().is_at_1_0;
+}
+
+/* Whether an object is one of its members. */
+bool
+mq_extension_has(Oid catalog, Oid object)
+{
+	Oid extension = getExtensionOfObject(catalog, object);
+
+	return OidIsValid(extension) &&
+		   extension == get_extension_oid(MQ_SERVER, true);
+}

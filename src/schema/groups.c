@@ -1,0 +1,327 @@
+/*
+ * groups.c
+ *	  The table mq_group_settings.
+ *
+ * It is used like a system catalog: by the extension alone, whatever the
+ * caller's privileges on it, and as last committed.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "catalog/indexing.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/jsonpath.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/timestamp.h"
+
+#include "compat.h"
+#include "datum/args.h"
+#include "schema/extension.h"
+#include "schema/groups.h"
+
+#define TABLE_NAME "mq_group_settings"
+#define COLUMNS_OF_1_0 (COL_ROLE + 1)
+
+enum
+{
+	COL_TOPIC,
+	COL_NAME,
+	COL_ID,
+	COL_TAGS,
+	COL_FILTER,
+	COL_START_LATEST,
+	COL_BROADCAST,
+	COL_ORDERED,
+	COL_MAX_ATTEMPTS,
+	COL_RETRY_DELAYS,
+	COL_KEEP_UNREAD,
+	COL_ROLE,
+
+	/* From version 1.1 on.  NULL is the default, as in a dump from 1.0. */
+	COL_PAUSED,
+	COL_ORDERED_BY_KEY,
+	COL_HANDLER,
+	COL_WORKERS,
+	COL_BATCH,
+	COL_HANDLER_TIMEOUT,
+	COL_HANDLER_DATABASE, /* in any other, the group is paused */
+	COL_HANDLER_RUNS_AS,
+	COL_HANDLER_OWNED_BY,
+	COLUMNS
+};
+
+static const Oid column_types[COLUMNS] = {
+	[COL_TOPIC] = REGCLASSOID,
+	[COL_NAME] = NAMEOID,
+	[COL_ID] = INT8OID,
+	[COL_TAGS] = TEXTARRAYOID,
+	[COL_FILTER] = JSONPATHOID,
+	[COL_START_LATEST] = BOOLOID,
+	[COL_BROADCAST] = BOOLOID,
+	[COL_ORDERED] = BOOLOID,
+	[COL_MAX_ATTEMPTS] = INT4OID,
+	[COL_RETRY_DELAYS] = INTERVALARRAYOID,
+	[COL_KEEP_UNREAD] = BOOLOID,
+	[COL_ROLE] = NAMEOID,
+	[COL_PAUSED] = BOOLOID,
+	[COL_ORDERED_BY_KEY] = BOOLOID,
+	[COL_HANDLER] = TEXTOID,
+	[COL_WORKERS] = INT4OID,
+	[COL_BATCH] = INT4OID,
+	[COL_HANDLER_TIMEOUT] = INTERVALOID,
+	[COL_HANDLER_DATABASE] = OIDOID,
+	[COL_HANDLER_RUNS_AS] = NAMEOID,
+	[COL_HANDLER_OWNED_BY] = NAMEOID,
+};
+
+static void
+check_columns(TupleDesc descriptor)
+{
+	for (int i = 0; i < descriptor->natts; i++)
+		if ((descriptor->natts != COLUMNS &&
+			 descriptor->natts != COLUMNS_OF_1_0) ||
+			TupleDescAttr(descriptor, i)->atttypid != column_types[i])
+			ereport(ERROR,
+					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					 errmsg("the columns of table \"%s\" have been changed",
+							TABLE_NAME)));
+}
+
+/* InvalidOid in a database without the extension. */
+Oid
+mq_group_table(void)
+{
+	return get_relname_relid(TABLE_NAME, mq_extension_schema());
+}
+
+/* NULL while the extension is being dropped. */
+static Relation
+open_table(LOCKMODE mode)
+{
+	Oid relation = mq_group_table();
+	Relation table = OidIsValid(relation) ? try_table_open(relation, mode) :
+											NULL;
+
+	if (table)
+		check_columns(RelationGetDescr(table));
+	return table;
+}
+
+/* Over one group of a topic; all its groups for NULL; all for InvalidOid. */
+static SysScanDesc
+begin_scan(Relation table, Oid topic, const char *name)
+{
+	List *indexes = RelationGetIndexList(table);
+	ScanKeyData keys[2];
+
+	ScanKeyInit(&keys[0], COL_TOPIC + 1, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(topic));
+	ScanKeyInit(&keys[1], COL_NAME + 1, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum(name));
+	list_free(indexes);
+	return systable_beginscan(table, table->rd_pkindex,
+							  OidIsValid(table->rd_pkindex), NULL,
+							  name ? 2 : OidIsValid(topic), keys);
+}
+
+static bool
+is_always_true(Datum filter)
+{
+	JsonPathItem item;
+
+	jspInit(&item, DatumGetJsonPathP(filter));
+	return item.type == jpiBool && !jspHasNext(&item) && jspGetBool(&item);
+}
+
+static void
+derive_settings(MqGroupRow *row)
+{
+	MqGroup *group = &row->group;
+	Datum *delays =
+		mq_array_arg((NullableDatum){PointerGetDatum(row->retry_delays),
+									 false},
+					 "retry_delays", &group->retry_delay_count);
+
+	group->retry_delays = palloc0(Max(group->retry_delay_count, 1) *
+								  sizeof(Interval));
+	for (int i = 0; i < group->retry_delay_count; i++)
+		group->retry_delays[i] = *DatumGetIntervalP(delays[i]);
+	group->retry_delay_count = Max(group->retry_delay_count, 1);
+	if (ARR_NDIM(row->tags) > 0)
+		mq_filter_set_tags(&group->filter, row->tags);
+	if (!is_always_true(row->filter))
+		group->filter.predicate = row->filter;
+}
+
+static void
+read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
+{
+	MqHandlerSettings *handler = &row->handler;
+
+	handler->workers = nulls[COL_WORKERS] ? 1 :
+											DatumGetInt32(values[COL_WORKERS]);
+	handler->batch = nulls[COL_BATCH] ? 100 : DatumGetInt32(values[COL_BATCH]);
+	handler->timeout = nulls[COL_HANDLER_TIMEOUT] ?
+						   (Interval){.time = USECS_PER_MINUTE} :
+						   *DatumGetIntervalP(values[COL_HANDLER_TIMEOUT]);
+	if (nulls[COL_HANDLER])
+		return;
+	handler->name = TextDatumGetCString(values[COL_HANDLER]);
+	if (!nulls[COL_HANDLER_RUNS_AS])
+		handler->runs_as = *DatumGetName(values[COL_HANDLER_RUNS_AS]);
+	if (!nulls[COL_HANDLER_OWNED_BY])
+		handler->owned_by = *DatumGetName(values[COL_HANDLER_OWNED_BY]);
+	row->group.has_handler = true;
+
+	/* No code of ours runs when a template's rows are copied. */
+	row->group.paused |= nulls[COL_HANDLER_DATABASE] ||
+						 DatumGetObjectId(values[COL_HANDLER_DATABASE]) !=
+							 MyDatabaseId;
+}
+
+MqGroupRow *
+mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
+{
+	MqGroupRow *row = palloc0(sizeof(MqGroupRow));
+	Datum values[COLUMNS];
+	bool nulls[COLUMNS];
+
+	check_columns(descriptor);
+	memset(nulls, true, sizeof(nulls));
+	heap_deform_tuple(tuple, descriptor, values, nulls);
+	for (int i = 0; i < COL_ROLE; i++)
+		(void) mq_required((NullableDatum){values[i], nulls[i]},
+						   "a group's setting");
+
+	row->topic = DatumGetObjectId(values[COL_TOPIC]);
+	strlcpy(row->group.name, NameStr(*DatumGetName(values[COL_NAME])),
+			NAMEDATALEN);
+	row->group.id = DatumGetInt64(values[COL_ID]);
+	row->tags = DatumGetArrayTypePCopy(values[COL_TAGS]);
+	row->filter = PointerGetDatum(PG_DETOAST_DATUM_COPY(values[COL_FILTER]));
+	row->group.start_latest = DatumGetBool(values[COL_START_LATEST]);
+	row->group.broadcast = DatumGetBool(values[COL_BROADCAST]);
+	row->group.ordered = DatumGetBool(values[COL_ORDERED]);
+	row->group.max_attempts = DatumGetInt32(values[COL_MAX_ATTEMPTS]);
+	row->retry_delays = DatumGetArrayTypePCopy(values[COL_RETRY_DELAYS]);
+	row->group.keep_unread = DatumGetBool(values[COL_KEEP_UNREAD]);
+	if (!nulls[COL_ROLE])
+		row->role = *DatumGetName(values[COL_ROLE]);
+	row->group.paused = !nulls[COL_PAUSED] && DatumGetBool(values[COL_PAUSED]);
+	row->group.ordered_by_key = !nulls[COL_ORDERED_BY_KEY] &&
+								DatumGetBool(values[COL_ORDERED_BY_KEY]);
+	read_handler(row, values, nulls);
+	derive_settings(row);
+	return row;
+}
+
+/* An MqGroupRow for each that begin_scan() finds, in the current context. */
+List *
+mq_group_rows(Oid topic, const char *name)
+{
+	Relation table = open_table(AccessShareLock);
+	List *rows = NIL;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	if (!table)
+		return NIL;
+	scan = begin_scan(table, topic, name);
+	while ((tuple = systable_getnext(scan)) != NULL)
+		rows = lappend(rows, mq_group_row_of(tuple, RelationGetDescr(table)));
+	systable_endscan(scan);
+	table_close(table, AccessShareLock);
+	return rows;
+}
+
+static void
+write_handler(const MqHandlerSettings *handler, Datum *values, bool *nulls)
+{
+	values[COL_WORKERS] = Int32GetDatum(handler->workers);
+	values[COL_BATCH] = Int32GetDatum(handler->batch);
+	values[COL_HANDLER_TIMEOUT] = PointerGetDatum(&handler->timeout);
+	nulls[COL_HANDLER] = nulls[COL_HANDLER_DATABASE] =
+		nulls[COL_HANDLER_RUNS_AS] = nulls[COL_HANDLER_OWNED_BY] =
+			!handler->name;
+	if (!handler->name)
+		return;
+	values[COL_HANDLER] = CStringGetTextDatum(handler->name);
+	values[COL_HANDLER_DATABASE] = ObjectIdGetDatum(MyDatabaseId);
+	values[COL_HANDLER_RUNS_AS] = PointerGetDatum(&handler->runs_as);
+	values[COL_HANDLER_OWNED_BY] = PointerGetDatum(&handler->owned_by);
+}
+
+static HeapTuple
+tuple_of(const MqGroupRow *row, TupleDesc descriptor)
+{
+	NameData name;
+	bool nulls[COLUMNS] = {[COL_ROLE] = NameStr(row->role)[0] == '\0'};
+	Datum values[COLUMNS] =
+		{[COL_TOPIC] = ObjectIdGetDatum(row->topic),
+		 [COL_NAME] = PointerGetDatum(&name),
+		 [COL_ID] = Int64GetDatum(row->group.id),
+		 [COL_TAGS] = PointerGetDatum(row->tags),
+		 [COL_FILTER] = row->filter,
+		 [COL_START_LATEST] = BoolGetDatum(row->group.start_latest),
+		 [COL_BROADCAST] = BoolGetDatum(row->group.broadcast),
+		 [COL_ORDERED] = BoolGetDatum(row->group.ordered),
+		 [COL_MAX_ATTEMPTS] = Int32GetDatum(row->group.max_attempts),
+		 [COL_RETRY_DELAYS] = PointerGetDatum(row->retry_delays),
+		 [COL_KEEP_UNREAD] = BoolGetDatum(row->group.keep_unread),
+		 [COL_ROLE] = PointerGetDatum(&row->role),
+		 [COL_PAUSED] = BoolGetDatum(row->group.paused),
+		 [COL_ORDERED_BY_KEY] = BoolGetDatum(row->group.ordered_by_key)};
+
+	namestrcpy(&name, row->group.name);
+	write_handler(&row->handler, values, nulls);
+	return heap_form_tuple(descriptor, values, nulls);
+}
+
+/* Insert or update.  The caller has locked the group. */
+void
+mq_group_row_store(const MqGroupRow *row)
+{
+	Relation table = open_table(RowExclusiveLock);
+	SysScanDesc scan;
+	HeapTuple old;
+
+	if (!table)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_TABLE),
+						errmsg("table \"%s\" does not exist", TABLE_NAME)));
+	scan = begin_scan(table, row->topic, row->group.name);
+	old = systable_getnext(scan);
+	if (old)
+		CatalogTupleUpdate(table, &old->t_self,
+						   tuple_of(row, RelationGetDescr(table)));
+	else
+		CatalogTupleInsert(table, tuple_of(row, RelationGetDescr(table)));
+	systable_endscan(scan);
+	table_close(table, NoLock);
+	CacheInvalidateRelcacheByRelid(row->topic);
+	CommandCounterIncrement();
+}
+
+/* The caller invalidates the topic, if that stays. */
+void
+mq_group_rows_delete(Oid topic, const char *name)
+{
+	Relation table = open_table(RowExclusiveLock);
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	if (!table)
+		return;
+	scan = begin_scan(table, topic, name);
+	while ((tuple = systable_getnext(scan)) != NULL)
+		CatalogTupleDelete(table, &tuple->t_self);
+	systable_endscan(scan);
+	table_close(table, NoLock);
+}

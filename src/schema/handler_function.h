@@ -1,0 +1,28 @@
+/*
+ * handler_function.h
+ *	  The function that a group's handler setting names, and who may choose it.
+ */
+#ifndef MQ_HANDLER_FUNCTION_H
+#define MQ_HANDLER_FUNCTION_H
+
+#include "schema/groups.h"
+
+#define MQ_MAX_HANDLER_WORKERS 1024
+#define MQ_MAX_HANDLER_BATCH 1000000
+
+typedef struct MqHandlerFunction
+{
+	Oid function;
+	Oid message_type;
+	bool takes_array;
+	const char *problem; /* why it cannot be called, or NULL */
+} MqHandlerFunction;
+
+extern Oid mq_topic_owner(Oid topic);
+extern Oid mq_message_type(void);
+extern void mq_require_acting_as_owner(const MqGroupRow *row);
+extern void mq_choose_handler(MqGroupRow *row, const char *name);
+extern void mq_check_handler(const MqGroupRow *row);
+extern MqHandlerFunction mq_find_handler(const MqGroupRow *row);
+
+#endif

@@ -1,0 +1,463 @@
+/*
+ * topics.c
+ *	  Finding, locking and checking the topic and group that a call names.
+ *
+ * What the catalog says of them is cached.  Whoever changes a group sends an
+ * invalidation for its topic's table, and any such empties the whole cache.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_foreign_table.h"
+#include "foreign/foreign.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "storage/lmgr.h"
+#include "tcop/utility.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
+#include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/syscache.h"
+
+#include "backend/lock.h"
+#include "backend/registry.h"
+#include "compat.h"
+#include "datum/args.h"
+#include "log/request.h"
+#include "schema/topic_options.h"
+#include "schema/topics.h"
+
+typedef struct Cached
+{
+	Oid relation;
+	int queues; /* 0 if it is no topic, -1 if not known yet */
+	List *groups;
+} Cached;
+
+/* The last topic that a user was allowed some kind of access to. */
+typedef struct Resolved
+{
+	MqTopicRef topic;
+	Oid user;
+	uint64 changes;
+} Resolved;
+
+static const struct
+{
+	const char *command; /* if it cannot be done read-only */
+	const char *needs;
+	AclMode privileges;
+	LOCKMODE lock;
+} rules[] = {
+	[MQ_ACCESS_READ] = {NULL, "SELECT", ACL_SELECT, AccessShareLock},
+	[MQ_ACCESS_SEND] = {"mq_send()", "INSERT", ACL_INSERT, RowExclusiveLock},
+	[MQ_ACCESS_WAIT] = {NULL, "SELECT and UPDATE", ACL_SELECT | ACL_UPDATE,
+						RowShareLock},
+	[MQ_ACCESS_CONSUME] = {"a call that consumes messages",
+						   "SELECT and UPDATE", ACL_SELECT | ACL_UPDATE,
+						   RowShareLock},
+	[MQ_ACCESS_REMOVE] = {"a call that removes messages", "DELETE", ACL_DELETE,
+						  RowExclusiveLock},
+	[MQ_ACCESS_OWN] = {"a call that changes a group", NULL, 0, RowShareLock},
+};
+
+/* Grows whenever a name or a privilege may have come to mean something else. */
+uint64 mq_catalog_changes;
+
+static MemoryContext cache_context;
+static HTAB *cache;
+static bool cache_is_stale;
+static Resolved resolved[lengthof(rules)];
+
+static void
+invalidate_relation(Datum argument, Oid relation)
+{
+	(void) argument;
+	if (cache && (!OidIsValid(relation) ||
+				  hash_search(cache, &relation, HASH_FIND, NULL)))
+	{
+		cache_is_stale = true;
+		mq_catalog_changes++;
+	}
+}
+
+static void
+invalidate_privileges(Datum argument, int cache_id, uint32 hash)
+{
+	(void) argument;
+	(void) cache_id;
+	(void) hash;
+	mq_catalog_changes++;
+}
+
+static void
+reset_cache(void)
+{
+	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Cached)};
+
+	if (!cache_context)
+	{
+		cache_context = AllocSetContextCreate(TopMemoryContext,
+											  "mqstore catalog",
+											  ALLOCSET_SMALL_SIZES);
+		CacheRegisterRelcacheCallback(invalidate_relation, 0);
+		CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, invalidate_privileges,
+									  0);
+		CacheRegisterSyscacheCallback(AUTHOID, invalidate_privileges, 0);
+		CacheRegisterSyscacheCallback(DATABASEOID, invalidate_privileges, 0);
+		CacheRegisterSyscacheCallback(NAMESPACEOID, invalidate_privileges, 0);
+	}
+	cache = NULL;
+	MemoryContextReset(cache_context);
+	control.hcxt = cache_context;
+	cache = hash_create("mqstore topics", 32, &control,
+						HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	cache_is_stale = false;
+	mq_catalog_changes++;
+}
+
+/* Good until the next call. */
+static Cached *
+cached(Oid relation)
+{
+	Cached *entry;
+	bool found;
+
+	if (!cache || cache_is_stale)
+		reset_cache();
+	entry = hash_search(cache, &relation, HASH_ENTER, &found);
+	if (!found)
+		*entry = (Cached){relation, -1, NIL};
+	return entry;
+}
+
+bool
+mq_is_our_wrapper(Oid wrapper)
+{
+	return strcmp(GetForeignDataWrapper(wrapper)->fdwname, MQ_SERVER) == 0;
+}
+
+static int
+read_queues(Oid relation)
+{
+	ForeignTable *table;
+
+	if (!SearchSysCacheExists1(FOREIGNTABLEREL, ObjectIdGetDatum(relation)))
+		return 0;
+	table = GetForeignTable(relation);
+	if (!mq_is_our_wrapper(GetForeignServer(table->serverid)->fdwid))
+		return 0;
+	return mq_queues_option(table->options);
+}
+
+/* 0 if the relation is not a topic. */
+int
+mq_topic_queues(Oid relation)
+{
+	Cached *entry = cached(relation);
+
+	if (entry->queues < 0)
+		entry->queues = read_queues(relation);
+	return entry->queues;
+}
+
+/* For any relation: only foreign tables enter the cache. */
+bool
+mq_is_topic(Oid relation)
+{
+	return get_rel_relkind(relation) == RELKIND_FOREIGN_TABLE &&
+		   mq_topic_queues(relation) > 0;
+}
+
+/* NULL if there is none.  Good until the next call into this file. */
+const MqGroupRow *
+mq_cached_group(Oid relation, const char *name)
+{
+	Cached *entry = cached(relation);
+	MemoryContext caller;
+	ListCell *cell;
+	List *rows;
+
+	foreach(cell, entry->groups)
+		if (strcmp(((MqGroupRow *) lfirst(cell))->group.name, name) == 0)
+			return lfirst(cell);
+
+	/* Read twice, so that asking for a missing group leaks nothing. */
+	if (mq_group_rows(relation, name) == NIL)
+		return NULL;
+	caller = MemoryContextSwitchTo(cache_context);
+	rows = mq_group_rows(relation, name);
+	entry->groups = list_concat(entry->groups, rows);
+	MemoryContextSwitchTo(caller);
+	return rows ? linitial(rows) : NULL;
+}
+
+static MqTopic *
+pin_topic(Oid relation)
+{
+	MqTopic *topic = mq_topic_pin(MyDatabaseId, relation);
+
+	mq_notice_file_changes();
+	if (topic && topic->head.queues != mq_topic_queues(relation))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "topic \"%s\" has %d queues in the catalog, but %d in the message store",
+				 get_rel_name(relation), mq_topic_queues(relation),
+				 topic->head.queues),
+			 errhint(
+				 "It was altered without the library, or the store is another cluster's.")));
+	return topic;
+}
+
+MqTopic *
+mq_topic_for_reading(Oid relation)
+{
+	mq_require_readable();
+	return pin_topic(relation);
+}
+
+/* The store learns of a topic on first use: a template's copies have no CREATE. */
+MqTopic *
+mq_topic_for_writing(Oid relation)
+{
+	MqTopicHead head = {.database = MyDatabaseId, .relation = relation};
+	MqTopic *topic;
+
+	mq_require_open();
+	topic = pin_topic(relation);
+	if (likely(topic != NULL))
+		return topic;
+	head.queues = mq_topic_queues(relation);
+	if (head.queues == 0)
+		ereport(ERROR, (errcode(ERRCODE_WRONG_OBJECT_TYPE),
+						errmsg("foreign table \"%s\" is not a topic",
+							   get_rel_name(relation)),
+						errhint("Use mq_create_topic().")));
+	strlcpy(head.name, get_rel_name(relation), NAMEDATALEN);
+	return mq_register_topic(&head,
+							 mq_setting_ops(
+								 GetForeignTable(relation)->options),
+							 mq_group_rows(relation, NULL));
+}
+
+/* False for a table that has just gone. */
+bool
+mq_may_read(Oid relation)
+{
+	bool is_missing = false;
+
+	return pg_class_aclcheck_ext(relation, GetUserId(), ACL_SELECT,
+								 &is_missing) == ACLCHECK_OK;
+}
+
+/* Whether the views show the topic. */
+bool
+mq_may_monitor(Oid relation)
+{
+	return has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_STATS) ||
+		   mq_may_read(relation);
+}
+
+/* True also for a table that has just gone: the lookup will be repeated. */
+static bool
+has_privileges(Oid relation, AclMode needed)
+{
+	for (AclMode rest = needed; rest != 0; rest &= rest - 1)
+	{
+		bool is_missing = false;
+
+		if (pg_class_aclcheck_ext(relation, GetUserId(), rest & -rest,
+								  &is_missing) != ACLCHECK_OK &&
+			!is_missing)
+			return false;
+	}
+	return true;
+}
+
+/* Called before the lock is taken, so that a stranger cannot queue for it. */
+static void
+check_access(const RangeVar *name, Oid relation, Oid old_relation,
+			 void *argument)
+{
+	MqAccess access = *(MqAccess *) argument;
+
+	(void) old_relation;
+	if (!OidIsValid(relation) || mq_topic_queues(relation) == 0)
+		return;
+	if (access == MQ_ACCESS_OWN && !mq_owns_relation(relation, GetUserId()))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("must be owner of topic \"%s\"", name->relname)));
+	if (access != MQ_ACCESS_OWN &&
+		!has_privileges(relation, rules[access].privileges))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("permission denied for topic \"%s\"", name->relname),
+				 errhint("This needs %s on %s.", rules[access].needs,
+						 quote_qualified_identifier(MQ_SCHEMA,
+													name->relname))));
+}
+
+/* Finds, checks and locks it, leaving the store's side to the caller. */
+static void
+resolve(MqTopicRef *topic, MqAccess access)
+{
+	RangeVar table = {.type = T_RangeVar,
+					  .schemaname = MQ_SCHEMA,
+					  .relname = NameStr(topic->name),
+					  .relpersistence = RELPERSISTENCE_PERMANENT,
+					  .location = -1};
+
+	topic->relation = RangeVarGetRelidExtended(&table, rules[access].lock,
+											   RVR_MISSING_OK, check_access,
+											   &access);
+	topic->queues = OidIsValid(topic->relation) ?
+						mq_topic_queues(topic->relation) :
+						0;
+	if (topic->queues == 0)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_UNDEFINED_OBJECT),
+			 errmsg("topic \"%s\" does not exist", NameStr(topic->name)),
+			 errhint(
+				 "Create it with mq_create_topic(). Names are exact and have no schema; mq_topics lists them.")));
+}
+
+/* Taking the lock reads the invalidations that would void the last answer. */
+static bool
+resolve_again(MqTopicRef *topic, MqAccess access)
+{
+	const Resolved *last = &resolved[access];
+
+	if (last->user != GetUserId() || last->changes != mq_catalog_changes ||
+		strcmp(NameStr(last->topic.name), NameStr(topic->name)) != 0)
+		return false;
+	*topic = last->topic;
+	LockRelationOid(topic->relation, rules[access].lock);
+	if (last->changes == mq_catalog_changes)
+		return true;
+	mq_unlock_topic(topic, access);
+	return false;
+}
+
+void
+mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+{
+	ResourceOwner caller;
+
+	mq_require_library();
+	mq_name_arg(name, "topic", &topic->name);
+	if (rules[access].command)
+		PreventCommandIfReadOnly(rules[access].command);
+	if (access == MQ_ACCESS_WAIT)
+		PreventCommandDuringRecovery("mq_wait()");
+
+	caller = mq_lock_for_transaction();
+	if (!resolve_again(topic, access))
+	{
+		uint64 changes = mq_catalog_changes;
+
+		resolve(topic, access);
+		resolved[access] = (Resolved){*topic, GetUserId(), changes};
+	}
+	CurrentResourceOwner = caller;
+	topic->store = access == MQ_ACCESS_READ ?
+					   mq_topic_for_reading(topic->relation) :
+					   mq_topic_for_writing(topic->relation);
+}
+
+/* The same, or false where that would have to wait for the table's lock. */
+bool
+mq_try_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+{
+	Oid relation;
+
+	mq_name_arg(name, "topic", &topic->name);
+	relation = get_relname_relid(NameStr(topic->name),
+								 get_namespace_oid(MQ_SCHEMA, true));
+	if (OidIsValid(relation) &&
+		!ConditionalLockRelationOid(relation, rules[access].lock))
+		return false;
+	mq_open_topic(name, access, topic);
+	if (OidIsValid(relation))
+		UnlockRelationOid(relation, rules[access].lock);
+	return true;
+}
+
+void
+mq_unlock_topic(const MqTopicRef *topic, MqAccess access)
+{
+	ResourceOwner caller = mq_lock_for_transaction();
+
+	UnlockRelationOid(topic->relation, rules[access].lock);
+	CurrentResourceOwner = caller;
+}
+
+static void
+check_role(const MqGroupRow *row)
+{
+	Oid role;
+
+	if (NameStr(row->role)[0] == '\0' || superuser())
+		return;
+	role = get_role_oid(NameStr(row->role), true);
+	if (!OidIsValid(role) || !is_member_of_role(GetUserId(), role))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("permission denied for group \"%s\"", row->group.name),
+				 errdetail("Only members of role \"%s\" may consume for it.",
+						   NameStr(row->role))));
+}
+
+static void
+refuse_missing_group(const MqTopicRef *topic, const char *name)
+{
+	ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT),
+					errmsg("group \"%s\" of topic \"%s\" does not exist", name,
+						   NameStr(topic->name)),
+					errhint("Create it with mq_subscribe().")));
+}
+
+/* The result is good until the next call into this file. */
+const MqGroup *
+mq_open_group(const MqTopicRef *topic, NullableDatum name, MqAccess access,
+			  LOCKMODE mode)
+{
+	const MqGroupRow *row;
+	NameData group;
+
+	mq_name_arg(name, "consumer_group", &group);
+	if (mode != NoLock)
+		mq_lock_group(topic->relation, NameStr(group), mode);
+	row = mq_cached_group(topic->relation, NameStr(group));
+	if (!row)
+		refuse_missing_group(topic, NameStr(group));
+	if (access == MQ_ACCESS_WAIT || access == MQ_ACCESS_CONSUME)
+		check_role(row);
+	return &row->group;
+}
+
+/*
+ * A copy of a group's row, to change and store.  It is not from the cache, which
+ * hears of a direct write to the table only when that statement ends.
+ */
+MqGroupRow *
+mq_open_group_row(const MqTopicRef *topic, NullableDatum name)
+{
+	NameData group;
+	List *rows;
+
+	mq_name_arg(name, "consumer_group", &group);
+	mq_lock_group(topic->relation, NameStr(group), MQ_CONFIGURE_GROUP);
+	rows = mq_group_rows(topic->relation, NameStr(group));
+	if (rows == NIL)
+		refuse_missing_group(topic, NameStr(group));
+	return linitial(rows);
+}

@@ -1,0 +1,15 @@
+/*
+ * notify.h
+ *	  Telling the launcher of handlers which topics have changed.
+ */
+#ifndef MQ_NOTIFY_H
+#define MQ_NOTIFY_H
+
+#include "group/subscriber.h"
+#include "shared/shared.h"
+
+extern void mq_stir(MqSubscribers *all);
+extern void mq_unstir(MqSubscribers *all);
+extern uint32 mq_stirs_take(uint32 *topics);
+
+#endif

@@ -1,0 +1,155 @@
+/*
+ * shared.c
+ *	  Setting up shared memory, and attaching to it.
+ *
+ * Topics and groups are in the area (shmem/area.c), which the postmaster does
+ * not use: the first process that needs the checkpoint file loads it.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/shmem.h"
+
+#include "group/open_pull.h"
+#include "shared/removal_set.h"
+#include "shared/shared.h"
+#include "store/files/mapped_file.h"
+#include "store/files/readers.h"
+
+MqShared *mq_shared;
+char *mq_ring;
+NameData *mq_consumer_labels;
+
+static uint64 known_file_generation;
+static shmem_request_hook_type next_request_hook;
+static shmem_startup_hook_type next_startup_hook;
+
+static Size
+shared_size(void)
+{
+	return CACHELINEALIGN(sizeof(MqShared)) + MQ_RING_BYTES + mq_area_size() +
+		   MaxBackends * sizeof(NameData);
+}
+
+static void
+request_memory(void)
+{
+	if (next_request_hook)
+		next_request_hook();
+	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
+						   mq_open_pulls_size() + mq_readers_size());
+}
+
+static void
+init_progress(MqProgress *progress)
+{
+	pg_atomic_init_u32(&progress->pid, 0);
+	pg_atomic_init_u64(&progress->done, 0);
+	pg_atomic_init_u64(&progress->total, 0);
+}
+
+static void
+init_shared(MqShared *s)
+{
+	pg_atomic_uint64 *const counters[] =
+		{&s->reserved,		 &s->log_start,		  &s->decided,
+		 &s->expire_decided, &s->applied,		  &s->allocated,
+		 &s->flushed,		 &s->trusted,		  &s->derived_bytes,
+		 &s->free_bytes,	 &s->indexed,		  &s->index_version,
+		 &s->topics_version, &s->file_generation, &s->ring_waits};
+	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
+							 &s->topics_lock, &s->load_lock};
+
+	memset(s, 0, sizeof(MqShared));
+	for (size_t i = 0; i < lengthof(counters); i++)
+		pg_atomic_init_u64(counters[i], 0);
+	pg_atomic_init_u32(&s->state, MQ_UNLOADED);
+	pg_atomic_init_u32(&s->is_paused, 0);
+	pg_atomic_init_u32(&s->apply_failing, 0);
+	pg_atomic_init_u32(&s->space_is_ample, 0);
+	pg_atomic_init_u32(&s->finishers, 0);
+	for (int i = 0; i < MQ_REQUESTS; i++)
+	{
+		pg_atomic_init_u64(&s->requests[i].asked, 0);
+		pg_atomic_init_u64(&s->requests[i].served, 0);
+	}
+	init_progress(&s->verify);
+	init_progress(&s->rebuild);
+
+	s->tranche = LWLockNewTrancheId();
+	s->topic_tranche = LWLockNewTrancheId();
+	s->group_tranche = LWLockNewTrancheId();
+	LWLockInitialize(&s->append_lock, LWLockNewTrancheId());
+	for (size_t i = 0; i < lengthof(locks); i++)
+		LWLockInitialize(locks[i], s->tranche);
+	ConditionVariableInit(&s->progress);
+	SpinLockInit(&s->mutex);
+	SpinLockInit(&s->stirs.mutex);
+}
+
+static void
+start_memory(void)
+{
+	char *area_place;
+	bool found;
+
+	if (next_startup_hook)
+		next_startup_hook();
+	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
+	mq_shared = ShmemInitStruct("mqstore", shared_size(), &found);
+	mq_ring = (char *) mq_shared + CACHELINEALIGN(sizeof(MqShared));
+	area_place = mq_ring + MQ_RING_BYTES;
+	mq_consumer_labels = (NameData *) (area_place + mq_area_size());
+	mq_geometry = &mq_shared->geometry;
+	if (!found)
+		init_shared(mq_shared);
+	mq_area_start(area_place, found, mq_shared->tranche);
+	mq_removals_start(mq_shared->tranche);
+	mq_open_pulls_start();
+	mq_readers_start();
+	LWLockRelease(AddinShmemInitLock);
+
+	LWLockRegisterTranche(mq_shared->tranche, "MqstoreState");
+	LWLockRegisterTranche(mq_shared->topic_tranche, "MqstoreTopic");
+	LWLockRegisterTranche(mq_shared->group_tranche, "MqstoreGroup");
+	LWLockRegisterTranche(mq_shared->append_lock.tranche, "MqstoreAppend");
+}
+
+void
+mq_shared_install(void)
+{
+	next_request_hook = shmem_request_hook;
+	shmem_request_hook = request_memory;
+	next_startup_hook = shmem_startup_hook;
+	shmem_startup_hook = start_memory;
+	mq_readers_install();
+}
+
+/* Drop stale mappings.  The caller holds no pointer into any file. */
+void
+mq_notice_file_changes(void)
+{
+	uint64 generation = mq_get(&mq_shared->file_generation);
+
+	if (generation != known_file_generation)
+		mq_file_forget_all();
+	known_file_generation = generation;
+}
+
+void
+mq_announce_file_changes(void)
+{
+	pg_atomic_fetch_add_u64(&mq_shared->file_generation, 1);
+}
+
+MqStatus
+mq_status(void)
+{
+	MqStatus status;
+
+	SpinLockAcquire(&mq_shared->mutex);
+	status = mq_shared->status;
+	SpinLockRelease(&mq_shared->mutex);
+	return status;
+}
