@@ -26,6 +26,7 @@
 
 #include "backend/lock.h"
 #include "backend/registry.h"
+#include "backend/xact.h"
 #include "compat.h"
 #include "datum/args.h"
 #include "log/request.h"
@@ -39,13 +40,24 @@ typedef struct Cached
 	List *groups;
 } Cached;
 
-/* The last topic that a user was allowed some kind of access to. */
-typedef struct Resolved
+/*
+ * The topic that was last opened for one kind of access.  Sends and acks come
+ * by the thousand, and finding, checking, locking and pinning it for each would
+ * cost more than the rest of the call.
+ */
+typedef struct LastOpened
 {
+	/* Found and checked: true until the catalog or the user changes. */
 	MqTopicRef topic;
 	Oid user;
-	uint64 changes;
-} Resolved;
+	uint64 catalog_changes;
+
+	/* Locked and pinned: true while mq_xact_epoch stays the same. */
+	bool is_locked;
+	uint64 epoch;
+	const MqGroup *group; /* NULL unless mq_open_member() has locked one too */
+	MqMember *member;
+} LastOpened;
 
 static const struct
 {
@@ -72,7 +84,7 @@ uint64 mq_catalog_changes;
 static MemoryContext cache_context;
 static HTAB *cache;
 static bool cache_is_stale;
-static Resolved resolved[lengthof(rules)];
+static LastOpened last_opened[lengthof(rules)];
 
 static void
 invalidate_relation(Datum argument, Oid relation)
@@ -330,27 +342,43 @@ resolve(MqTopicRef *topic, MqAccess access)
 				 "Create it with mq_create_topic(). Names are exact and have no schema; mq_topics lists them.")));
 }
 
-/* Taking the lock reads the invalidations that would void the last answer. */
-static bool
-resolve_again(MqTopicRef *topic, MqAccess access)
+static inline bool
+is_named(NullableDatum arg, const char *name)
 {
-	const Resolved *last = &resolved[access];
+	const text *value = arg.isnull ? NULL : DatumGetTextPP(arg.value);
+	size_t length = strlen(name);
 
-	if (last->user != GetUserId() || last->changes != mq_catalog_changes ||
-		strcmp(NameStr(last->topic.name), NameStr(topic->name)) != 0)
-		return false;
-	*topic = last->topic;
-	LockRelationOid(topic->relation, rules[access].lock);
-	if (last->changes == mq_catalog_changes)
-		return true;
-	mq_unlock_topic(topic, access);
-	return false;
+	return value && VARSIZE_ANY_EXHDR(value) == length &&
+		   memcmp(VARDATA_ANY(value), name, length) == 0;
 }
 
+/* Find the topic, check the privileges on it, lock it and pin it. */
 void
 mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 {
+	LastOpened *last = &last_opened[access];
+	bool is_known = last->user == GetUserId() &&
+					last->catalog_changes == mq_catalog_changes &&
+					is_named(name, NameStr(last->topic.name));
+	uint64 changes = mq_catalog_changes;
 	ResourceOwner caller;
+
+	/* 1. This transaction has it open already. */
+	if (is_known && last->is_locked && last->epoch == mq_xact_epoch &&
+		!(XactReadOnly && rules[access].command))
+	{
+		*topic = last->topic;
+
+		/* A send only fills a buffer; its commit looks at the store. */
+		if (access == MQ_ACCESS_SEND)
+			return;
+		if (access == MQ_ACCESS_READ)
+			mq_require_readable();
+		else
+			mq_require_open();
+		mq_notice_file_changes();
+		return;
+	}
 
 	mq_require_library();
 	mq_name_arg(name, "topic", &topic->name);
@@ -359,18 +387,35 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 	if (access == MQ_ACCESS_WAIT)
 		PreventCommandDuringRecovery("mq_wait()");
 
+	/*
+	 * 2. An earlier transaction has found it.  Taking the lock reads the
+	 * invalidations, so only afterwards do we know that the answer stands.
+	 */
 	caller = mq_lock_for_transaction();
-	if (!resolve_again(topic, access))
+	if (is_known)
 	{
-		uint64 changes = mq_catalog_changes;
+		*topic = last->topic;
+		LockRelationOid(topic->relation, rules[access].lock);
+		is_known = changes == mq_catalog_changes;
+		if (!is_known)
+			UnlockRelationOid(topic->relation, rules[access].lock);
+	}
 
+	/* 3. Ask the catalog. */
+	if (!is_known)
+	{
+		changes = mq_catalog_changes;
 		resolve(topic, access);
-		resolved[access] = (Resolved){*topic, GetUserId(), changes};
 	}
 	CurrentResourceOwner = caller;
 	topic->store = access == MQ_ACCESS_READ ?
 					   mq_topic_for_reading(topic->relation) :
 					   mq_topic_for_writing(topic->relation);
+	*last = (LastOpened){.topic = *topic,
+						 .user = GetUserId(),
+						 .catalog_changes = changes,
+						 .is_locked = topic->store != NULL,
+						 .epoch = mq_xact_epoch};
 }
 
 /* The same, or false where that would have to wait for the table's lock. */
@@ -396,6 +441,7 @@ mq_unlock_topic(const MqTopicRef *topic, MqAccess access)
 {
 	ResourceOwner caller = mq_lock_for_transaction();
 
+	last_opened[access].is_locked = false;
 	UnlockRelationOid(topic->relation, rules[access].lock);
 	CurrentResourceOwner = caller;
 }
@@ -442,6 +488,32 @@ mq_open_group(const MqTopicRef *topic, NullableDatum name, MqAccess access,
 	if (access == MQ_ACCESS_WAIT || access == MQ_ACCESS_CONSUME)
 		check_role(row);
 	return &row->group;
+}
+
+/*
+ * Open a group for a call on one of its pending messages.  *group is good until
+ * the next call into this file.
+ */
+MqMember *
+mq_open_member(NullableDatum topic_name, NullableDatum group_name,
+			   MqAccess access, const MqGroup **group)
+{
+	LastOpened *last = &last_opened[access];
+	MqTopicRef topic;
+
+	/* Neither a REVOKE nor a change of settings waits for our locks. */
+	if (last->group && last->epoch == mq_xact_epoch)
+		AcceptInvalidationMessages();
+	mq_open_topic(topic_name, access, &topic);
+	if (last->group && is_named(group_name, last->group->name))
+		*group = last->group;
+	else
+	{
+		*group = mq_open_group(&topic, group_name, access, MQ_USE_GROUP);
+		last->member = mq_group_member(topic.store, *group, "");
+		last->group = *group;
+	}
+	return last->member;
 }
 
 /*

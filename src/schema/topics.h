@@ -46,6 +46,9 @@ extern const MqGroupRow *mq_cached_group(Oid relation, const char *name);
 extern const MqGroup *mq_open_group(const MqTopicRef *topic,
 									NullableDatum name, MqAccess access,
 									LOCKMODE mode);
+extern MqMember *mq_open_member(NullableDatum topic_name,
+								NullableDatum group_name, MqAccess access,
+								const MqGroup **group);
 extern MqGroupRow *mq_open_group_row(const MqTopicRef *topic,
 									 NullableDatum name);
 

@@ -10,7 +10,6 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "api/open_member.h"
 #include "api/result.h"
 #include "backend/consume/client.h"
 #include "backend/consume/lease.h"

@@ -14,7 +14,6 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
-#include "api/open_member.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/move.h"
 #include "backend/lock.h"

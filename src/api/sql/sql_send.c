@@ -4,12 +4,8 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-#include "miscadmin.h"
-
 #include "api/dedup_id.h"
 #include "backend/send/once.h"
-#include "backend/xact.h"
 #include "compat.h"
 #include "datum/args.h"
 #include "datum/jsonb_text.h"
@@ -37,33 +33,6 @@ typedef enum Argument
 #define NUMBER_OF(argument) (PG_NARGS() - SHARED_ARGS + (argument))
 #define ARG(argument) MQ_ARG(NUMBER_OF(argument))
 
-/* A batch opens its topic once: while we hold the lock, nothing has changed. */
-static const MqTopicRef *
-open_topic(NullableDatum name)
-{
-	static MqTopicRef last;
-	static size_t last_length;
-	static uint64 epoch;
-	static uint64 changes;
-	static Oid user;
-	text *value = DatumGetTextPP(mq_required(name, "topic"));
-	size_t length = VARSIZE_ANY_EXHDR(value);
-
-	if (user == GetUserId() && epoch == mq_xact_epoch &&
-		changes == mq_catalog_changes && !XactReadOnly &&
-		length == last_length &&
-		memcmp(VARDATA_ANY(value), NameStr(last.name), length) == 0)
-		return &last;
-
-	user = InvalidOid;
-	epoch = mq_xact_epoch;
-	changes = mq_catalog_changes;
-	mq_open_topic(name, MQ_ACCESS_SEND, &last);
-	last_length = length;
-	user = GetUserId();
-	return &last;
-}
-
 static Oid
 key_type(FunctionCallInfo fcinfo)
 {
@@ -83,10 +52,11 @@ static Datum
 send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 		  bool binary)
 {
-	const MqTopicRef *topic = open_topic(MQ_ARG(0));
+	MqTopicRef topic;
 	pg_uuid_t *id = palloc(sizeof(pg_uuid_t));
 	MqSend send = {.has_id = NUMBER_OF(ARG_BODY) > 1};
 
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_SEND, &topic);
 	if (send.has_id)
 		mq_dedup_id(MQ_ARG(1), &send.message.head.id);
 	mq_set_body(&send, body, length, binary);
@@ -96,12 +66,12 @@ send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 	mq_set_headers(&send, ARG(ARG_HEADERS));
 	mq_set_extra_keys(&send, ARG(ARG_EXTRA_KEYS));
 	send.queue = mq_optional_integer_arg(ARG(ARG_QUEUE), "queue", 0,
-										 topic->queues - 1, MQ_ANY_QUEUE);
+										 topic.queues - 1, MQ_ANY_QUEUE);
 	send.due_at = mq_due_time_arg(ARG(ARG_DELAY), ARG(ARG_DELIVER_AT));
 
 	if (!send.has_id)
-		mq_send_message(topic->store, &send);
-	else if (!mq_send_unless_present(topic->store, &send))
+		mq_send_message(topic.store, &send);
+	else if (!mq_send_unless_present(topic.store, &send))
 		PG_RETURN_NULL();
 	*id = send.message.head.id;
 	PG_RETURN_UUID_P(id);
