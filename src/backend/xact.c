@@ -16,9 +16,6 @@
 #include "compat.h"
 #include "shared/topic_set.h"
 
-/* Of a new array; a power of two. */
-#define FIRST_ITEMS 16
-
 MemoryContext mq_xact_context;
 uint64 mq_xact_epoch;
 
@@ -52,10 +49,7 @@ mq_xact_join(void)
 void *
 mq_xact_grow(void *array, size_t count, size_t item_size)
 {
-	if (!array)
-		return MemoryContextAlloc(mq_xact_context, FIRST_ITEMS * item_size);
-	return count < FIRST_ITEMS ? array :
-								 mq_grow_array(array, count, item_size);
+	return mq_grow_array(mq_xact_context, array, count, item_size);
 }
 
 /* Call before adding to any of the lists.  The topic may be NULL. */

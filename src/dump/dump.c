@@ -328,7 +328,8 @@ collect_held(Dump *dump)
 
 		if (mq_was_shown(dump->shown, &stored->info.delivery.address))
 			continue;
-		dump->held = mq_grow_array(dump->held, dump->held_count, sizeof(Held));
+		dump->held = mq_grow_array(CurrentMemoryContext, dump->held,
+								   dump->held_count, sizeof(Held));
 		dump->held[dump->held_count++] =
 			(Held){stored,
 				   (group->ordered || group->ordered_by_key) &&

@@ -126,7 +126,8 @@ mq_past_begin(const MqShown *shown, List *groups)
 static void
 append_pending(MqPast *past, const MqStoredPending *stored)
 {
-	past->pending = mq_grow_array(past->pending, past->pending_count,
+	past->pending = mq_grow_array(CurrentMemoryContext, past->pending,
+								  past->pending_count,
 								  sizeof(MqStoredPending));
 	past->pending[past->pending_count++] = *stored;
 }
@@ -384,8 +385,8 @@ mq_past_offer_record(MqPast *past, const MqRecord *record)
 	else if (record->queue == MQ_DELAYED_QUEUE &&
 			 mq_spans_have(&past->wanted_delayed, record->offset))
 	{
-		past->cancelled = mq_grow_array(past->cancelled, past->cancelled_count,
-										sizeof(uint64));
+		past->cancelled = mq_grow_array(CurrentMemoryContext, past->cancelled,
+										past->cancelled_count, sizeof(uint64));
 		past->cancelled[past->cancelled_count++] = record->position;
 		past->missing_delayed--;
 	}

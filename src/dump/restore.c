@@ -320,8 +320,8 @@ mq_restore_send_held(MqRestore *restore, const MqItem *item)
 {
 	MemoryContext caller = MemoryContextSwitchTo(restore->context);
 
-	restore->held = mq_grow_array(restore->held, restore->held_count,
-								  sizeof(Held));
+	restore->held = mq_grow_array(CurrentMemoryContext, restore->held,
+								  restore->held_count, sizeof(Held));
 	MemoryContextSwitchTo(caller);
 	restore->held[restore->held_count++] = (Held){item->id,
 												  {.queue = item->queue}};

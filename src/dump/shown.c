@@ -68,8 +68,8 @@ stretch_for(MqShown *shown, MqShownQueue *queue, int64 offset)
 		offset <= queue->stretches[queue->stretch_count - 1].end)
 		return &queue->stretches[queue->stretch_count - 1];
 	caller = MemoryContextSwitchTo(GetMemoryChunkContext(shown));
-	queue->stretches = mq_grow_array(queue->stretches, queue->stretch_count,
-									 sizeof(MqStretch));
+	queue->stretches = mq_grow_array(CurrentMemoryContext, queue->stretches,
+									 queue->stretch_count, sizeof(MqStretch));
 	MemoryContextSwitchTo(caller);
 	stretch = &queue->stretches[queue->stretch_count++];
 	stretch->first = mq_word_start(offset);
@@ -150,7 +150,8 @@ mq_shown_copy(const MqShown *shown)
 		queue->stretches = NULL;
 		for (size_t i = 0; i < queue->stretch_count; i++)
 		{
-			queue->stretches = mq_grow_array(queue->stretches, i,
+			queue->stretches = mq_grow_array(CurrentMemoryContext,
+											 queue->stretches, i,
 											 sizeof(MqStretch));
 			queue->stretches[i] = shown->queues[q].stretches[i];
 		}

@@ -21,7 +21,8 @@ mq_spans_add(MqSpans *spans, int64 from, int64 to, uint64 version)
 		last->to = Max(last->to, to);
 		return;
 	}
-	spans->items = mq_grow_array(spans->items, spans->count, sizeof(MqSpan));
+	spans->items = mq_grow_array(CurrentMemoryContext, spans->items,
+								 spans->count, sizeof(MqSpan));
 	spans->items[spans->count++] = (MqSpan){from, to, version};
 }
 

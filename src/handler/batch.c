@@ -21,6 +21,7 @@
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
 
+#include "array.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/pull.h"
 #include "backend/consume/pulled.h"
@@ -36,7 +37,6 @@ typedef struct Gathering
 	TupleDesc descriptor;
 	Datum topic;
 	MemoryContext scratch;
-	int capacity;
 } Gathering;
 
 /* NULL for none. */
@@ -69,9 +69,8 @@ gather(const MqMessage *message, int32 attempt, void *argument)
 			  &(MqRowSource){gathering->topic, attempt, MQ_ALL_COLUMNS},
 			  values, nulls);
 	MemoryContextSwitchTo(batch->context);
-	if (batch->count == gathering->capacity)
-		batch->parcels = repalloc(batch->parcels, (gathering->capacity *= 2) *
-													  sizeof(MqParcel));
+	batch->parcels = mq_grow_array(batch->context, batch->parcels,
+								   batch->count, sizeof(MqParcel));
 	batch->parcels[batch->count++] =
 		(MqParcel){{.id = message->head.id,
 					.address = message->address,
@@ -90,8 +89,7 @@ mq_batch_pull(MqHandlerBatch *batch, int max, int64 lease_us)
 						   CStringGetTextDatum(
 							   get_rel_name(batch->row->topic)),
 						   AllocSetContextCreate(batch->context, "mqstore row",
-												 ALLOCSET_DEFAULT_SIZES),
-						   16};
+												 ALLOCSET_DEFAULT_SIZES)};
 	MqPullRequest request = {.max_messages = max,
 							 .lease_us = lease_us,
 							 .consumer = "handler",
@@ -99,8 +97,7 @@ mq_batch_pull(MqHandlerBatch *batch, int max, int64 lease_us)
 							 .argument = &gathering};
 
 	mq_check_message_columns(gathering.descriptor, 0);
-	batch->parcels = MemoryContextAlloc(batch->context,
-										gathering.capacity * sizeof(MqParcel));
+	batch->parcels = NULL;
 	PushActiveSnapshot(GetTransactionSnapshot());
 	request.snapshot = GetActiveSnapshot();
 	mq_pull_messages(batch->topic, &batch->row->group, &request);

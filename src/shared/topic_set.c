@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "array.h"
 #include "shared/topic_set.h"
 
 /* Most transactions have one or two, and should not pay for a hash table. */
@@ -40,26 +41,17 @@ find(const MqTopicSet *set, struct MqTopic *topic)
 }
 
 static void
-grow(MqTopicSet *set, MemoryContext context)
+begin_numbers(MqTopicSet *set, MemoryContext context)
 {
-	int capacity = Max(2 * set->capacity, FEW_TOPICS);
-	size_t bytes = capacity * sizeof(struct MqTopic *);
+	HASHCTL control = {.keysize = sizeof(struct MqTopic *),
+					   .entrysize = sizeof(Numbered),
+					   .hcxt = context};
+	HTAB *numbers = hash_create("mqstore topic set", 2L * FEW_TOPICS, &control,
+								HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 
-	if (capacity > FEW_TOPICS && !set->numbers)
-	{
-		HASHCTL control = {.keysize = sizeof(struct MqTopic *),
-						   .entrysize = sizeof(Numbered),
-						   .hcxt = context};
-		HTAB *numbers = hash_create("mqstore topic set", capacity, &control,
-									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-
-		for (int i = 0; i < set->count; i++)
-			enter(numbers, set->topics[i], i);
-		set->numbers = numbers;
-	}
-	set->topics = set->topics ? repalloc(set->topics, bytes) :
-								MemoryContextAlloc(context, bytes);
-	set->capacity = capacity;
+	for (int i = 0; i < set->count; i++)
+		enter(numbers, set->topics[i], i);
+	set->numbers = numbers;
 }
 
 /* A topic's number, from 0; the next if it is new.  An ERROR adds nothing. */
@@ -70,8 +62,10 @@ mq_topic_set_add(MqTopicSet *set, struct MqTopic *topic, MemoryContext context)
 
 	if (number >= 0)
 		return number;
-	if (set->count == set->capacity)
-		grow(set, context);
+	set->topics = mq_grow_array(context, set->topics, set->count,
+								sizeof(struct MqTopic *));
+	if (set->count == FEW_TOPICS && !set->numbers)
+		begin_numbers(set, context);
 	if (set->numbers)
 		enter(set->numbers, topic, set->count);
 	set->topics[set->count] = topic;

@@ -12,7 +12,6 @@ typedef struct MqTopicSet
 {
 	struct MqTopic **topics;
 	int count;
-	int capacity;
 	HTAB *numbers; /* once there are too many to search */
 } MqTopicSet;
 

@@ -12,6 +12,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "array.h"
 #include "fault.h"
 #include "log/read/queue.h"
 #include "log/write/apply.h"
@@ -22,7 +23,7 @@
 #include "worker/timers.h"
 #include "yield.h"
 
-#define MIN_CAPACITY 1024
+#define MANY_TIMERS 1024
 #define COUNT_STALE_MS 250
 #define PARKED_MS 10
 
@@ -38,7 +39,7 @@ typedef struct TimerList
 {
 	Timer *items;
 	size_t count;
-	size_t capacity;
+	size_t most; /* the highest count since the array was last cut down */
 } TimerList;
 
 typedef struct Timers
@@ -62,22 +63,22 @@ typedef struct Timers
 static Timers timers;
 
 static void
-resize(TimerList *list, size_t capacity)
-{
-	size_t bytes = capacity * sizeof(Timer);
-
-	list->items = list->items ?
-					  repalloc_huge(list->items, bytes) :
-					  MemoryContextAllocHuge(TopMemoryContext, bytes);
-	list->capacity = capacity;
-}
-
-static void
 add(TimerList *list, Timer timer)
 {
-	if (list->count == list->capacity)
-		resize(list, Max(list->capacity + list->capacity / 8, MIN_CAPACITY));
+	list->items = mq_grow_array(TopMemoryContext, list->items, list->count,
+								sizeof(Timer));
 	list->items[list->count++] = timer;
+	list->most = Max(list->most, list->count);
+}
+
+/* Give back the memory of timers that have gone, if they are many. */
+static void
+shrink(TimerList *list)
+{
+	if (list->most <= list->count + list->count / 3 + MANY_TIMERS)
+		return;
+	list->items = mq_shrink_array(list->items, list->count, sizeof(Timer));
+	list->most = list->count;
 }
 
 static inline bool
@@ -129,8 +130,7 @@ put_back(TimerList *list)
 {
 	for (; list->count > 0; list->count--)
 		push(list->items[list->count - 1]);
-	if (list->capacity > (size_t) 8 * MIN_CAPACITY)
-		resize(list, MIN_CAPACITY);
+	shrink(list);
 }
 
 void
@@ -168,7 +168,7 @@ consider_purge(void)
 	stale = count_stale();
 	timers.left_stale = Min(timers.left_stale, Max(stale, 0));
 	if (stale - timers.left_stale <=
-		(int64) timers.heap.count / 8 + MIN_CAPACITY)
+		(int64) timers.heap.count / 8 + MANY_TIMERS)
 		return;
 	timers.left_stale = stale;
 	timers.unpurged = timers.heap.count;
@@ -191,7 +191,7 @@ purge(void)
 {
 	size_t unpurged;
 
-	if (timers.heap.count <= MIN_CAPACITY)
+	if (timers.heap.count <= MANY_TIMERS)
 		timers.left_stale = 0;
 	else if (timers.unpurged == 0)
 		consider_purge();
@@ -209,15 +209,6 @@ purge(void)
 		unpurged = Min(unpurged, timers.heap.count);
 	}
 	timers.unpurged = unpurged;
-}
-
-static void
-shrink(void)
-{
-	if (timers.heap.capacity >
-		timers.heap.count + timers.heap.count / 3 + MIN_CAPACITY)
-		resize(&timers.heap,
-			   timers.heap.count + timers.heap.count / 8 + MIN_CAPACITY);
 }
 
 /*
@@ -335,7 +326,7 @@ mq_fire_timers(bool asked)
 	mq_timers_wanted = false;
 	put_back(&timers.firing);
 	purge();
-	shrink();
+	shrink(&timers.heap);
 	if ((timers.heap.count == 0 && timers.parked.count == 0) ||
 		!mq_may_release_messages())
 		return true;

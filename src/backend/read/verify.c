@@ -311,7 +311,7 @@ verify_files(Verify *verify)
 		mq_each_prepared(topic, verify_outcome, verify);
 	}
 	mq_each_undecided(verify_outcome, verify);
-	hash_destroy(verify->tombstones);
+	mq_tombstones_free(verify->tombstones);
 	verify_index(verify);
 }
 

@@ -28,7 +28,7 @@ link_item(MqPlaces *places, uint32 index)
 	*bucket = index + 1;
 }
 
-/* An ERROR leaves it as it was. */
+/* Double the buckets.  An ERROR leaves it as it was. */
 static void
 grow(MqPlaces *places)
 {
@@ -40,11 +40,6 @@ grow(MqPlaces *places)
 						errmsg("too many messages in one transaction"),
 						errhint("Commit more often.")));
 	mq_xact_join();
-	places->items = places->items ?
-						repalloc_huge(places->items,
-									  capacity * sizeof(MqPlaceItem)) :
-						MemoryContextAlloc(mq_xact_context,
-										   capacity * sizeof(MqPlaceItem));
 	buckets = MemoryContextAllocExtended(mq_xact_context,
 										 capacity * sizeof(uint32),
 										 MCXT_ALLOC_HUGE | MCXT_ALLOC_ZERO);
@@ -61,6 +56,8 @@ mq_places_add(MqPlaces *places, uint32 hash, uint64 place)
 {
 	if (places->count == places->capacity)
 		grow(places);
+	places->items = mq_xact_grow(places->items, places->count,
+								 sizeof(MqPlaceItem));
 	places->items[places->count] = (MqPlaceItem){.place = place, .hash = hash};
 	link_item(places, places->count++);
 }

@@ -18,7 +18,7 @@ typedef struct MqPlaces
 	MqPlaceItem *items; /* in the order in which they were added */
 	uint32 *buckets;
 	uint32 count;
-	uint32 capacity; /* of both arrays */
+	uint32 capacity; /* of the buckets */
 } MqPlaces;
 
 extern void mq_places_add(MqPlaces *places, uint32 hash, uint64 place);

@@ -8,6 +8,7 @@
 #include "lib/qunique.h"
 #include "miscadmin.h"
 
+#include "array.h"
 #include "log/read/pending_queue.h"
 #include "log/read/queue.h"
 #include "store/commitlog.h"
@@ -49,8 +50,8 @@ mq_pending_keep_newest(MqStoredPending *all, size_t count)
 MqStoredPending *
 mq_pending_read_all(MqTopic *topic, size_t *count)
 {
-	size_t capacity = 64;
-	MqStoredPending *all = palloc(capacity * sizeof(MqStoredPending));
+	MqStoredPending *all = mq_grow_array(CurrentMemoryContext, NULL, 0,
+										 sizeof(MqStoredPending));
 	uint64 decided = mq_get(&mq_shared->decided);
 	int64 end = mq_queue_next(topic, MQ_PENDING_QUEUE);
 
@@ -68,9 +69,8 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 		found.group = mq_record_delivery(record, &found.info.delivery);
 		found.info.place = (MqPendingPlace){record->position, offset,
 											record->size};
-		if (*count == capacity)
-			all = repalloc_huge(all,
-								(capacity *= 2) * sizeof(MqStoredPending));
+		all = mq_grow_array(CurrentMemoryContext, all, *count,
+							sizeof(MqStoredPending));
 		if (found.info.delivery.address.queue < topic->head.queues)
 			all[(*count)++] = found;
 		CHECK_FOR_INTERRUPTS();

@@ -17,6 +17,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "array.h"
 #include "fault.h"
 #include "log/read/archive_search.h"
 #include "log/read/reader.h"
@@ -61,7 +62,6 @@ struct MqSearch
 	uint64 indexed;
 	uint64 *tail; /* candidates beyond the index, oldest first */
 	size_t tail_count;
-	size_t tail_capacity;
 	int file;	   /* in the chain; -1 when there are no more */
 	bool in_file;  /* else its slot has yet to be read */
 	uint32 number; /* the next entry */
@@ -175,16 +175,8 @@ is_wanted(const MqSearch *search, const MqRecord *record)
 static void
 add_to_tail(MqSearch *search, uint64 position)
 {
-	if (search->tail_count == search->tail_capacity)
-	{
-		size_t bytes = Max(search->tail_capacity * 2, 16) * sizeof(uint64);
-
-		search->tail = search->tail ?
-						   repalloc_huge(search->tail, bytes) :
-						   MemoryContextAlloc(GetMemoryChunkContext(search),
-											  bytes);
-		search->tail_capacity = bytes / sizeof(uint64);
-	}
+	search->tail = mq_grow_array(GetMemoryChunkContext(search), search->tail,
+								 search->tail_count, sizeof(uint64));
 	search->tail[search->tail_count++] = position;
 }
 

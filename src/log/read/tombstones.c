@@ -4,50 +4,69 @@
  *
  * The record that makes a tombstone stands after the entry's own, so a scan from
  * any position learns of all tombstones among the entries from there on.  Whatever
- * apply.c makes a tombstone of must be known here, to rebuild and to verify.  The
- * set takes at most a byte for each entry.
+ * apply.c makes a tombstone of must be known here, to rebuild and to verify.
  */
 #include "postgres.h"
 
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
 #include "log/read/tombstones.h"
+#include "offset_set.h"
 #include "store/op.h"
 
-#define WORD_BITS 64
-
-typedef struct TombstoneKey
+typedef struct QueueKey
 {
 	uint32 topic;
 	int32 queue;
-	int64 word;
-} TombstoneKey;
+} QueueKey;
 
-typedef struct TombstoneWord
+typedef struct QueueTombstones
 {
-	TombstoneKey key;
-	uint64 bits;
-} TombstoneWord;
+	QueueKey key;
+	MqOffsetSet offsets;
+} QueueTombstones;
 
-/* It lasts as long as the context. */
+struct MqTombstones
+{
+	MemoryContext context;
+	HTAB *queues;
+};
+
 MqTombstones *
-mq_tombstones_create(MemoryContext context)
+mq_tombstones_create(MemoryContext parent)
 {
-	HASHCTL control = {.keysize = sizeof(TombstoneKey),
-					   .entrysize = sizeof(TombstoneWord),
+	MemoryContext context = AllocSetContextCreate(parent, "mqstore tombstones",
+												  ALLOCSET_DEFAULT_SIZES);
+	MqTombstones *tombstones = MemoryContextAlloc(context,
+												  sizeof(MqTombstones));
+	HASHCTL control = {.keysize = sizeof(QueueKey),
+					   .entrysize = sizeof(QueueTombstones),
 					   .hcxt = context};
 
-	return hash_create("mqstore tombstones", 1024, &control,
-					   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	tombstones->context = context;
+	tombstones->queues = hash_create("mqstore tombstones", 64, &control,
+									 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	return tombstones;
+}
+
+void
+mq_tombstones_free(MqTombstones *tombstones)
+{
+	MemoryContextDelete(tombstones->context);
 }
 
 static void
-add(MqTombstones *tombstones, uint32 topic, int queue, int64 offset)
+add(MqTombstones *tombstones, QueueKey key, int64 offset, int64 count)
 {
-	TombstoneKey key = {topic, queue, offset / WORD_BITS};
 	bool found;
-	TombstoneWord *word = hash_search(tombstones, &key, HASH_ENTER, &found);
+	QueueTombstones *queue = hash_search(tombstones->queues, &key, HASH_ENTER,
+										 &found);
 
-	word->bits = (found ? word->bits : 0) | UINT64CONST(1)
-												<< (offset % WORD_BITS);
+	if (!found)
+		queue->offsets = (MqOffsetSet){0};
+	mq_offset_set_add(&queue->offsets, tombstones->context, offset,
+					  offset + count);
 }
 
 /* Add the tombstones that a sound record makes. */
@@ -59,19 +78,21 @@ mq_tombstones_learn(MqTombstones *tombstones, const MqRecord *record)
 	if (!(record->flags & MQ_SETTLED))
 		return;
 	if (route && route->source_queue != 0)
-		add(tombstones, record->topic, route->source_queue,
-			route->source_offset);
+		add(tombstones, (QueueKey){record->topic, route->source_queue},
+			route->source_offset, 1);
 	mq_foreach_op(op, record)
-		for (int64 i = 0; op->kind == MQ_OP_TOMBSTONE && i < op->value; i++)
-			add(tombstones, op->topic, op->queue, op->offset + i);
+		if (op->kind == MQ_OP_TOMBSTONE)
+			add(tombstones, (QueueKey){op->topic, op->queue}, op->offset,
+				op->value);
 }
 
 bool
 mq_tombstones_contain(MqTombstones *tombstones, uint32 topic, int queue,
 					  int64 offset)
 {
-	TombstoneKey key = {topic, queue, offset / WORD_BITS};
-	TombstoneWord *word = hash_search(tombstones, &key, HASH_FIND, NULL);
+	QueueKey key = {topic, queue};
+	QueueTombstones *found = hash_search(tombstones->queues, &key, HASH_FIND,
+										 NULL);
 
-	return word && (word->bits >> (offset % WORD_BITS) & 1);
+	return found && mq_offset_set_has(&found->offsets, offset);
 }

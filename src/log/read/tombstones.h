@@ -5,13 +5,12 @@
 #ifndef MQ_TOMBSTONES_H
 #define MQ_TOMBSTONES_H
 
-#include "utils/hsearch.h"
-
 #include "store/record.h"
 
-typedef struct HTAB MqTombstones;
+typedef struct MqTombstones MqTombstones;
 
-extern MqTombstones *mq_tombstones_create(MemoryContext context);
+extern MqTombstones *mq_tombstones_create(MemoryContext parent);
+extern void mq_tombstones_free(MqTombstones *tombstones);
 extern void mq_tombstones_learn(MqTombstones *tombstones,
 								const MqRecord *record);
 extern bool mq_tombstones_contain(MqTombstones *tombstones, uint32 topic,
