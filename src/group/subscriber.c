@@ -41,7 +41,7 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->topic = topic;
 	all->queues = queues;
 	all->has_handlers = false;
-	pg_atomic_init_u32(&all->is_stirred, 0);
+	pg_atomic_init_u32(&all->is_notified, 0);
 	pg_atomic_init_u32(&all->wants_sweep, 0);
 }
 

@@ -53,7 +53,7 @@ typedef struct MqSubscribers
 
 	/* See shared/notify.c. */
 	volatile bool has_handlers; /* or has had, since the server started */
-	pg_atomic_uint32 is_stirred;
+	pg_atomic_uint32 is_notified;
 } MqSubscribers;
 
 /* The first offset of a queue that a keep_unread group has yet to read. */

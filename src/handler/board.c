@@ -82,7 +82,7 @@ mq_board_install(void)
 void
 mq_wake_launcher(void)
 {
-	Latch *latch = mq_shared->stirs.launcher;
+	Latch *latch = mq_shared->notifications.launcher;
 
 	if (latch)
 		SetLatch(latch);

@@ -228,21 +228,21 @@ step_down(int code, Datum argument)
 	(void) code;
 	(void) argument;
 	mq_topics_unpin_all();
-	mq_shared->stirs.launcher = NULL;
+	mq_shared->notifications.launcher = NULL;
 }
 
 /* A store's worker that was restarted may have asked for a second. */
 static bool
 take_office(void)
 {
-	MqStirs *stirs = &mq_shared->stirs;
+	MqNotifications *notifications = &mq_shared->notifications;
 	bool is_vacant;
 
-	SpinLockAcquire(&stirs->mutex);
-	is_vacant = stirs->launcher == NULL;
+	SpinLockAcquire(&notifications->mutex);
+	is_vacant = notifications->launcher == NULL;
 	if (is_vacant)
-		stirs->launcher = MyLatch;
-	SpinLockRelease(&stirs->mutex);
+		notifications->launcher = MyLatch;
+	SpinLockRelease(&notifications->mutex);
 	if (is_vacant)
 		before_shmem_exit(step_down, 0);
 	return is_vacant;

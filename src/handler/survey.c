@@ -92,7 +92,8 @@ update_duty(MqTopic *topic, const Sighting *sighting)
 		duty->database = topic->head.database;
 		duty->relation = topic->head.relation;
 		duty->needs_care = mq_board->follows_crash &&
-						   group->settings_version < mq_shared->stirs.began_at;
+						   group->settings_version <
+							   mq_shared->notifications.began_at;
 	}
 	if (duty->settings_version != group->settings_version)
 	{
@@ -146,7 +147,7 @@ survey_topic(uint32 id)
 
 	if (survey.topic && survey.topic->id == id)
 	{
-		mq_unstir(&survey.topic->subscribers);
+		mq_rearm_notification(&survey.topic->subscribers);
 		mq_groups_visit(&survey.topic->subscribers, sight, &survey);
 	}
 	foreach(cell, survey.sightings)
@@ -183,11 +184,11 @@ topic_after(uint32 id)
 bool
 mq_survey(bool everything)
 {
-	uint32 topics[MQ_MAX_STIRS];
-	uint32 count = mq_stirs_take(topics);
+	uint32 topics[MQ_MAX_NOTIFIED];
+	uint32 count = mq_notifications_take(topics);
 	bool has_room = true;
 
-	if (everything || count == MQ_ALL_STIRRED)
+	if (everything || count == MQ_ALL_NOTIFIED)
 		for (uint32 id = topic_after(0); id != 0; id = topic_after(id))
 			has_room &= survey_topic(id);
 	else

@@ -289,7 +289,7 @@ pull_and_handle(Turn *turn)
 
 	/* What this pull has left may be worth another process. */
 	if (turn->seen.running < batch->row->handler.workers)
-		mq_stir(&batch->topic->subscribers);
+		mq_notify_launcher(&batch->topic->subscribers);
 	if (!is_careful)
 	{
 		mq_batch_run(batch);

@@ -2,8 +2,8 @@
  * notify.c
  *	  Telling the launcher of handlers which topics have changed.
  *
- * Whatever would wake a topic's waiters stirs it, if one of its groups has had
- * a handler.  It is listed once, until the launcher comes to look at it.
+ * Whatever wakes a topic's waiters also notifies the launcher, if one of its
+ * groups has had a handler.  It is listed once, until the launcher looks at it.
  */
 #include "postgres.h"
 
@@ -11,19 +11,19 @@
 
 /* Cannot fail. */
 void
-mq_stir(MqSubscribers *all)
+mq_notify_launcher(MqSubscribers *all)
 {
-	MqStirs *stirs = &mq_shared->stirs;
+	MqNotifications *notifications = &mq_shared->notifications;
 	Latch *launcher;
 
-	if (!all->has_handlers || pg_atomic_exchange_u32(&all->is_stirred, 1))
+	if (!all->has_handlers || pg_atomic_exchange_u32(&all->is_notified, 1))
 		return;
-	SpinLockAcquire(&stirs->mutex);
-	if (stirs->count < MQ_MAX_STIRS)
-		stirs->topics[stirs->count] = all->topic;
-	stirs->count = Min(stirs->count + 1, MQ_ALL_STIRRED);
-	launcher = stirs->launcher;
-	SpinLockRelease(&stirs->mutex);
+	SpinLockAcquire(&notifications->mutex);
+	if (notifications->count < MQ_MAX_NOTIFIED)
+		notifications->topics[notifications->count] = all->topic;
+	notifications->count = Min(notifications->count + 1, MQ_ALL_NOTIFIED);
+	launcher = notifications->launcher;
+	SpinLockRelease(&notifications->mutex);
 	if (launcher)
 		SetLatch(launcher);
 	else
@@ -32,22 +32,23 @@ mq_stir(MqSubscribers *all)
 
 /* Before the look, so that no later change goes unnoticed. */
 void
-mq_unstir(MqSubscribers *all)
+mq_rearm_notification(MqSubscribers *all)
 {
-	(void) pg_atomic_exchange_u32(&all->is_stirred, 0);
+	(void) pg_atomic_exchange_u32(&all->is_notified, 0);
 }
 
-/* Empty the list into MQ_MAX_STIRS ids.  Returns how many, or MQ_ALL_STIRRED. */
+/* Empty the list into MQ_MAX_NOTIFIED ids.  Returns how many, or MQ_ALL_NOTIFIED. */
 uint32
-mq_stirs_take(uint32 *topics)
+mq_notifications_take(uint32 *topics)
 {
-	MqStirs *stirs = &mq_shared->stirs;
+	MqNotifications *notifications = &mq_shared->notifications;
 	uint32 count;
 
-	SpinLockAcquire(&stirs->mutex);
-	count = stirs->count;
-	memcpy(topics, stirs->topics, Min(count, MQ_MAX_STIRS) * sizeof(uint32));
-	stirs->count = 0;
-	SpinLockRelease(&stirs->mutex);
+	SpinLockAcquire(&notifications->mutex);
+	count = notifications->count;
+	memcpy(topics, notifications->topics,
+		   Min(count, MQ_MAX_NOTIFIED) * sizeof(uint32));
+	notifications->count = 0;
+	SpinLockRelease(&notifications->mutex);
 	return count;
 }

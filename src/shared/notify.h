@@ -8,8 +8,8 @@
 #include "group/subscriber.h"
 #include "shared/shared.h"
 
-extern void mq_stir(MqSubscribers *all);
-extern void mq_unstir(MqSubscribers *all);
-extern uint32 mq_stirs_take(uint32 *topics);
+extern void mq_notify_launcher(MqSubscribers *all);
+extern void mq_rearm_notification(MqSubscribers *all);
+extern uint32 mq_notifications_take(uint32 *topics);
 
 #endif

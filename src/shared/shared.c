@@ -85,7 +85,7 @@ init_shared(MqShared *s)
 		LWLockInitialize(locks[i], s->tranche);
 	ConditionVariableInit(&s->progress);
 	SpinLockInit(&s->mutex);
-	SpinLockInit(&s->stirs.mutex);
+	SpinLockInit(&s->notifications.mutex);
 }
 
 static void

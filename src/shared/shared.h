@@ -96,22 +96,22 @@ typedef struct MqUnconfirmed
 	MqBatch batches[MQ_MAX_UNCONFIRMED];
 } MqUnconfirmed;
 
-#define MQ_MAX_STIRS 256
-#define MQ_ALL_STIRRED (MQ_MAX_STIRS + 1)
+#define MQ_MAX_NOTIFIED 256
+#define MQ_ALL_NOTIFIED (MQ_MAX_NOTIFIED + 1)
 
 /* Topics for the launcher of handlers to look at; see notify.c. */
-typedef struct MqStirs
+typedef struct MqNotifications
 {
 	slock_t mutex; /* covers the next three */
 	Latch *volatile launcher;
 	uint32 count;
-	uint32 topics[MQ_MAX_STIRS];
+	uint32 topics[MQ_MAX_NOTIFIED];
 
 	/* Set by the worker. */
 	bool needs_launcher;
 	bool has_begun;
 	uint64 began_at; /* the position at which the store first opened */
-} MqStirs;
+} MqNotifications;
 
 typedef struct MqShared
 {
@@ -190,7 +190,7 @@ typedef struct MqShared
 	slock_t mutex;
 	MqStatus status;
 	MqUnconfirmed unconfirmed;
-	MqStirs stirs;
+	MqNotifications notifications;
 } MqShared;
 
 extern MqShared *mq_shared;

@@ -466,5 +466,5 @@ void
 mq_topic_wake(MqTopic *topic)
 {
 	mq_waiters_wake(&topic->waiters);
-	mq_stir(&topic->subscribers);
+	mq_notify_launcher(&topic->subscribers);
 }

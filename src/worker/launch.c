@@ -41,24 +41,24 @@ start_launcher(void)
 bool
 mq_keep_launcher(bool asked)
 {
-	MqStirs *stirs = &mq_shared->stirs;
+	MqNotifications *notifications = &mq_shared->notifications;
 	pid_t pid;
 
 	(void) asked;
-	if (!stirs->has_begun)
+	if (!notifications->has_begun)
 	{
-		stirs->began_at = mq_get(&mq_shared->reserved);
-		stirs->has_begun = true;
+		notifications->began_at = mq_get(&mq_shared->reserved);
+		notifications->has_begun = true;
 		mq_foreach_topic(topic)
-			mq_stir(&topic->subscribers);
+			mq_notify_launcher(&topic->subscribers);
 	}
-	stirs->needs_launcher |= stirs->count > 0;
+	notifications->needs_launcher |= notifications->count > 0;
 	if (handle && GetBackgroundWorkerPid(handle, &pid) == BGWH_STOPPED)
 	{
 		pfree(handle);
 		handle = NULL;
 	}
-	if (stirs->needs_launcher && !handle && !stirs->launcher)
+	if (notifications->needs_launcher && !handle && !notifications->launcher)
 		start_launcher();
 	return true;
 }
