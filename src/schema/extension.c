@@ -24,6 +24,7 @@ typedef struct Installed
 {
 	Oid schema;
 	bool is_at_1_0;
+	bool is_updated; /* to this library's version */
 } Installed;
 
 static Installed
@@ -50,6 +51,7 @@ read_catalog(void)
 		installed.schema =
 			((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
 		installed.is_at_1_0 = strcmp(version, "1.0") == 0;
+		installed.is_updated = strcmp(version, MQ_VERSION) == 0;
 		pfree(version);
 	}
 	systable_endscan(scan);
@@ -68,6 +70,26 @@ bool
 mq_extension_is_at_1_0(void)
 {
 	return read_catalog().is_at_1_0;
+}
+
+/* False also if it is not installed.  Reads the catalog at each call. */
+bool
+mq_extension_is_updated(void)
+{
+	return read_catalog().is_updated;
+}
+
+/* For whatever needs an object that an earlier version's script lacks. */
+void
+mq_report_update_needed(void)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		 errmsg(
+			 "extension \"mqstore\" has not been updated to version %s in this database",
+			 MQ_VERSION),
+		 errhint("Run ALTER EXTENSION mqstore UPDATE.")));
 }
 
 /* Whether an object is one of its members. */

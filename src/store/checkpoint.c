@@ -81,18 +81,15 @@ replace(const char *path, const MqImage *image, int elevel)
 bool
 mq_checkpoint_write(const MqImage *image, int elevel)
 {
-	const MqImage *stored = mq_image_encode(image);
 	bool written;
 
 	mq_prepare_directory_of(MQ_CHECKPOINT_FILE);
-	written = replace(copies[0], stored, elevel);
-	if (written && !replace(copies[1], stored, LOG))
+	written = replace(copies[0], image, elevel);
+	if (written && !replace(copies[1], image, LOG))
 		(void) durable_unlink(copies[1], DEBUG1);
 	if (written)
 		(void) mq_preallocate(NEXT_FILE,
 							  image->size + image->size / 2 + SPARE_BYTES);
-	if (stored != image)
-		pfree(unconstify(MqImage *, stored));
 	return written;
 }
 

@@ -229,6 +229,13 @@ conversion_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 }
 
 static bool
+old_format_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) topic;
+	return size == sizeof(uint32) && in_range(*(const uint32 *) data, 1, 2);
+}
+
+static bool
 passed_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 {
 	const MqPassedImage *all = data;
@@ -257,6 +264,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
 	[MQ_SECTION_CONVERSION] = {MQ_SECTION_IMAGE, conversion_is_sound},
 	[MQ_SECTION_PASSED] = {MQ_SECTION_SUBSCRIBER, passed_is_sound},
+	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

@@ -8,9 +8,9 @@ import pytest
 from harness import raises, wait_until
 
 
-@pytest.fixture(params=["1.0", "current"])
-def version(request):
-    return request.param
+@pytest.fixture
+def version():
+    return "current"
 
 
 @pytest.fixture
@@ -35,7 +35,9 @@ def group_id(db, name="g"):
 
 def store_remembers(db, group):
     """Whether the group with that id, which is like g, still has its lease or its position."""
-    return db.value("""SELECT p.leased + o.next_offset > 0 FROM mq_stat_pending('mq.t'::regclass, %(id)s) p,
+    db.execute("ALTER EXTENSION mqstore UPDATE")
+    return db.value("""SELECT p.leased + o.next_offset > 0
+                       FROM mq_stat_deliveries('mq.t'::regclass, %(id)s, false, false) p,
                        mq_stat_offsets('mq.t'::regclass, %(id)s, false) o""", {"id": group})
 
 
@@ -258,7 +260,6 @@ def test_a_group_that_is_renamed_keeps_its_place(db):
     assert db.column("SELECT body FROM mq_pull('t', 'h')") == ["unread"]
 
 
-@pytest.mark.parametrize("version", ["current"])
 @pytest.mark.parametrize("statement", ["DELETE FROM mq_group_settings",
                                        "UPDATE mq_group_settings SET consumer_group = 'h'"])
 def test_a_group_cannot_be_altered_by_the_statement_that_takes_its_row_away(db, statement):
@@ -270,7 +271,6 @@ def test_a_group_cannot_be_altered_by_the_statement_that_takes_its_row_away(db, 
     assert_intact(db)
 
 
-@pytest.mark.parametrize("version", ["current"])
 def test_a_copied_row_cannot_share_a_groups_id(db):
     row = {**db.value("SELECT to_json(g) FROM mq_group_settings g"), "consumer_group": "copy"}
     with raises("23505"):

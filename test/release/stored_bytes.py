@@ -12,6 +12,10 @@ PAGE_HEADER_BYTES = 24
 WAL_HEADER_BYTES = 24
 LONG_DATA = 254
 
+FORMAT = 3
+FIRST_SECTION = 88
+OLD_FORMAT_SECTION = 8
+
 # For Cluster.expect_crash(), where the startup process is meant to raise FATAL.
 STOPPED_RECOVERY = "startup process .* exited with exit code 1"
 
@@ -26,10 +30,19 @@ def crc32c(data: bytes) -> int:
 
 
 def format_of(cluster: Cluster) -> int:
-    return struct.unpack_from("=I", (cluster.store / "checkpoint").read_bytes(), 4)[0]
+    """That of the last MARK which the checkpoint file reflects."""
+    image = (cluster.store / "checkpoint").read_bytes()
+    place = FIRST_SECTION
+    version, = struct.unpack_from("=I", image, 4)
+    while version == FORMAT and place < len(image):
+        kind, size, first_word = struct.unpack_from("=III", image, place)
+        if kind == OLD_FORMAT_SECTION:
+            return first_word
+        place += 8 + (size + 7) // 8 * 8
+    return version
 
 
-def sealed(image: bytes, version: int = 2) -> bytes:
+def sealed(image: bytes, version: int = FORMAT) -> bytes:
     rest = struct.pack("=I", len(image)) + image[16:]
     version_bytes = struct.pack("=I", version)
     return image[:4] + version_bytes + struct.pack("=I", crc32c(version_bytes + rest)) + rest

@@ -5,10 +5,9 @@ import struct
 import pytest
 
 from harness import raises
-from stored_bytes import STOPPED_RECOVERY, WalRecord, sealed, wal_records
+from stored_bytes import FIRST_SECTION, FORMAT, STOPPED_RECOVERY, WalRecord, sealed, wal_records
 
 HINT = r"(?s)FATAL: .*newer version of mqstore.*HINT: +Upgrade mqstore"
-FIRST_SECTION = 88
 TOPIC = 1
 RECORD_HEADER_BYTES = 48
 TYPE_AT = 8
@@ -17,7 +16,7 @@ UNKNOWN = 200
 
 
 def newer_version(image):
-    image[:] = sealed(image, 3)
+    image[:] = sealed(image, FORMAT + 1)
 
 
 def topic_section(image):
@@ -133,7 +132,7 @@ def test_a_newer_checkpoint_file_leaves_the_store_closed_and_unchanged(small, ed
 def test_a_newer_checkpoint_file_stops_recovery_before_it_is_overwritten(killed):
     cluster, _, _ = killed
     path = cluster.store / "checkpoint"
-    newer = sealed(path.read_bytes(), 3)
+    newer = sealed(path.read_bytes(), FORMAT + 1)
     path.write_bytes(newer)
     cluster.expect_crash(STOPPED_RECOVERY)
     with pytest.raises(RuntimeError, match=HINT):
@@ -141,7 +140,7 @@ def test_a_newer_checkpoint_file_stops_recovery_before_it_is_overwritten(killed)
     assert path.read_bytes() == newer
 
 
-@pytest.mark.parametrize("version", [0, 1, 3])
+@pytest.mark.parametrize("version", [0, 1, 2, FORMAT + 1])
 def test_a_changed_version_byte_is_damage(small, version):
     small.stop()
     path = small.store / "checkpoint"

@@ -16,7 +16,7 @@ from mixed_load import MixedLoad
 
 DRIVERS = Path(__file__).parent / "fuzz"
 WORK = CHECKOUT / "build/fuzz"
-SOURCES = {"record": ["record", "op"], "image": ["image", "format"],
+SOURCES = {"record": ["record", "op"], "image": ["image", "format", "old_format"],
            "segment": ["segment", "pack", "record", "op", "layout"],
            "append": ["packed_append", "pack", "record", "op"]}
 MAX_INPUT_BYTES = 4096

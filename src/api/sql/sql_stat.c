@@ -24,7 +24,6 @@ PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_disk);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
 PG_FUNCTION_INFO_V1(mq_stat_offsets);
-PG_FUNCTION_INFO_V1(mq_stat_pending);
 PG_FUNCTION_INFO_V1(mq_stat_deliveries);
 
 /* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
@@ -188,8 +187,8 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-static Datum
-stat_pending(FunctionCallInfo fcinfo, bool with_due)
+Datum
+mq_stat_deliveries(PG_FUNCTION_ARGS)
 {
 	MqResult result;
 	MqTopic *topic;
@@ -197,28 +196,12 @@ stat_pending(FunctionCallInfo fcinfo, bool with_due)
 
 	if (begin_topic(&result, fcinfo, &topic) == 0)
 		return (Datum) 0;
-	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1),
-								with_due && PG_GETARG_BOOL(2),
-								with_due && PG_GETARG_BOOL(3),
-								GetCurrentTimestamp());
+	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1), PG_GETARG_BOOL(2),
+								PG_GETARG_BOOL(3), GetCurrentTimestamp());
 	mq_result_bigint(&result, pending.counts[MQ_LEASED]);
 	mq_result_bigint(&result, pending.counts[MQ_RETRYING]);
 	mq_result_bigint(&result, pending.counts[MQ_DEAD]);
-	if (with_due)
-		mq_result_time(&result, pending.oldest_due_at);
+	mq_result_time(&result, pending.oldest_due_at);
 	mq_result_end_row(&result);
 	return (Datum) 0;
-}
-
-/* For the view of version 1.0. */
-Datum
-mq_stat_pending(PG_FUNCTION_ARGS)
-{
-	return stat_pending(fcinfo, false);
-}
-
-Datum
-mq_stat_deliveries(PG_FUNCTION_ARGS)
-{
-	return stat_pending(fcinfo, true);
 }

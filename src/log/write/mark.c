@@ -92,7 +92,7 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 }
 
 /*
- * The first MARK of format 2 ends at lsn.  Once it is flushed, no older library
+ * The first MARK of this format ends at lsn.  Once it is flushed, no older library
  * can recover past it, and so none will meet what is written from now on.
  */
 static void

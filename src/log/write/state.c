@@ -54,6 +54,9 @@ capture_conversion(StringInfo buffer)
 {
 	uint64 position = mq_shared->converted_at;
 
+	if (mq_shared->format != MQ_FORMAT_VERSION)
+		mq_section_add(buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
+					   sizeof(uint32));
 	if (mq_shared->format == MQ_FORMAT_1)
 		return;
 	position = Min(position, mq_get(&mq_shared->applied));
@@ -69,7 +72,7 @@ restore_conversion(const MqImage *image)
 	const uint64 *position = mq_section_find(mq_image_sections(image),
 											 MQ_SECTION_CONVERSION);
 
-	if (image->format == MQ_FORMAT_1)
+	if (mq_shared->format == MQ_FORMAT_1)
 		mq_shared->converted_at = PG_UINT64_MAX;
 	else
 		mq_shared->converted_at = position ? *position : 0;
@@ -98,7 +101,7 @@ mq_state_capture(void)
 		capture_topic(&buffer, topic);
 		((MqImage *) buffer.data)->topics++;
 	}
-	return mq_image_seal(&buffer, mq_shared->format);
+	return mq_image_seal(&buffer);
 }
 
 static void
@@ -153,7 +156,10 @@ drop_other_topics(const MqImage *image)
 void
 mq_state_restore(const MqImage *image)
 {
-	mq_shared->format = image->format;
+	const uint32 *old_format = mq_section_find(mq_image_sections(image),
+											   MQ_SECTION_OLD_FORMAT);
+
+	mq_shared->format = old_format ? *old_format : MQ_FORMAT_VERSION;
 	mq_shared->geometry = image->geometry;
 	drop_other_topics(image);
 	(void) mq_topic_after(0); /* so that mq_topic_pinned() forgets them */

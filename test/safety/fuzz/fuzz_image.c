@@ -47,18 +47,19 @@ try_as(uint32 format, MqImage *stored, size_t size)
 {
 	StringInfoData buffer = {.data = (char *) stored, .len = size};
 	const char *problem;
-	const MqImage *image = mq_image_decode(mq_image_seal(&buffer, format),
-										   size, &problem);
-	const MqImage *again;
+	const MqImage *image;
 
+	mq_image_seal(&buffer)->format = format;
+	stored->crc = mq_image_crc(stored);
+	image = mq_image_decode(stored, size, &problem);
 	REQUIRE(!image == (problem != NULL));
 	if (!image)
 		return;
 	read_sections(mq_image_sections(image));
 	mq_foreach_topic_image(topic, image)
 		read_topic(topic);
-	again = mq_image_encode(image);
-	REQUIRE(again->size == size && memcmp(again, stored, size) == 0);
+	REQUIRE(image->format == MQ_FORMAT_VERSION &&
+			image->crc == mq_image_crc(image));
 
 	/* One changed bit is damage, and never a newer format. */
 	buffer.data[(uint64) stored->flushed_at % size] ^= 1;
