@@ -7,7 +7,7 @@
 
 #include <time.h>
 
-/* Microseconds, above 0.  The same in all processes, until the machine boots. */
+/* Microseconds; 0 is long ago.  The same in all processes, until a reboot. */
 typedef int64 MqInstant;
 
 #define MQ_NEVER PG_INT64_MAX
@@ -19,8 +19,15 @@ mq_instant(void)
 {
 	struct timespec now;
 
+	/* It counts from the machine's start, which is too close to 0. */
 	(void) clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * INT64CONST(1000000) + now.tv_nsec / 1000;
+	return ((int64) now.tv_sec + PG_INT32_MAX) * 1000000 + now.tv_nsec / 1000;
+}
+
+static inline int64
+mq_ms_since(MqInstant then)
+{
+	return (mq_instant() - then) / 1000;
 }
 
 #endif

@@ -5,14 +5,14 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "portability/instr_time.h"
 
+#include "clock.h"
 #include "yield.h"
 
 #define SLICE_MS 10
 
 static void (*run_urgent)(void);
-static instr_time slice_began;
+static MqInstant slice_began;
 
 /* Have this process yield to a function from now on, or to none. */
 void
@@ -24,20 +24,16 @@ mq_yield_to(void (*urgent)(void))
 void
 mq_begin_slice(void)
 {
-	INSTR_TIME_SET_CURRENT(slice_began);
+	slice_began = mq_instant();
 }
 
 bool
 mq_yield_is_due(void)
 {
-	instr_time elapsed;
-
 	/* Each LWLock holds off interrupts. */
 	if (!run_urgent || InterruptHoldoffCount > 0 || CritSectionCount > 0)
 		return false;
-	INSTR_TIME_SET_CURRENT(elapsed);
-	INSTR_TIME_SUBTRACT(elapsed, slice_began);
-	return INSTR_TIME_GET_MILLISEC(elapsed) >= SLICE_MS;
+	return mq_ms_since(slice_began) >= SLICE_MS;
 }
 
 void

@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import QUICK, TINY, Cluster, scratch_dir  # noqa: E402
+from harness import QUICK, TINY, Clock, Cluster, scratch_dir  # noqa: E402
 
 database_numbers = itertools.count()
 
@@ -108,3 +108,9 @@ def scratch():
     path = scratch_dir()
     yield path
     shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def clock(scratch):
+    """The wall clock of each cluster that is made with env=clock.env."""
+    return Clock(scratch)

@@ -10,9 +10,9 @@
 
 #include "access/xlog.h"
 #include "miscadmin.h"
-#include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "clock.h"
 #include "compat.h"
 #include "fault.h"
 #include "log/request.h"
@@ -85,15 +85,13 @@ report_not_ready(int elevel)
  * to help, or 0; false once that is too long ago.
  */
 static bool
-nap(MqWaitEvent event, bool trouble, TimestampTz *trouble_since)
+nap(MqWaitEvent event, bool trouble, MqInstant *trouble_since)
 {
 	if (!trouble)
 		*trouble_since = 0;
 	else if (*trouble_since == 0)
-		*trouble_since = GetCurrentTimestamp();
-	else if (!IsUnderPostmaster ||
-			 TimestampDifferenceExceeds(*trouble_since, GetCurrentTimestamp(),
-										PATIENCE_MS))
+		*trouble_since = mq_instant();
+	else if (!IsUnderPostmaster || mq_ms_since(*trouble_since) >= PATIENCE_MS)
 		return false;
 	(void) ConditionVariableTimedSleep(&mq_shared->progress, NAP_MS,
 									   mq_wait_event(event));
@@ -149,7 +147,7 @@ is_open(void)
 static bool
 wait_until(bool (*ready)(void))
 {
-	TimestampTz since = 0;
+	MqInstant since = 0;
 
 	while (!ready() && nap(MQ_WAIT_WORKER, true, &since))
 		;
@@ -194,7 +192,7 @@ mq_store_is_open(void)
 static bool
 wait_for_position(uint64 position)
 {
-	TimestampTz since = 0;
+	MqInstant since = 0;
 	bool patient = true;
 
 	if (mq_get(&mq_shared->applied) >= position)
@@ -240,7 +238,7 @@ mq_request(MqRequest request, int elevel)
 {
 	MqRequestQueue *queue = &mq_shared->requests[request];
 	uint64 ticket = pg_atomic_add_fetch_u64(&queue->asked, 1);
-	TimestampTz since = 0;
+	MqInstant since = 0;
 	char error[MQ_ERROR_SIZE];
 	int sqlstate;
 
@@ -280,12 +278,11 @@ mq_request_briefly(MqRequest request)
 {
 	MqRequestQueue *queue = &mq_shared->requests[request];
 	uint64 ticket = pg_atomic_add_fetch_u64(&queue->asked, 1);
-	TimestampTz start = GetCurrentTimestamp();
+	MqInstant start = mq_instant();
 
 	mq_wake_worker();
 	HOLD_CANCEL_INTERRUPTS();
-	while (mq_get(&queue->served) < ticket &&
-		   !TimestampDifferenceExceeds(start, GetCurrentTimestamp(), 1000))
+	while (mq_get(&queue->served) < ticket && mq_ms_since(start) < 1000)
 		(void) ConditionVariableTimedSleep(&mq_shared->progress, NAP_MS,
 										   mq_wait_event(MQ_WAIT_WORKER));
 	RESUME_CANCEL_INTERRUPTS();

@@ -26,9 +26,9 @@
 #include "replication/syncrep.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
-#include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
+#include "clock.h"
 #include "log/unconfirmed.h"
 #include "shared/topic.h"
 
@@ -38,7 +38,7 @@
 #define BACKEND_PATIENCE_MS 1000
 
 /* The worker's: when the list last began or moved. */
-static TimestampTz progressed_at;
+static MqInstant progressed_at;
 
 static bool
 has_synchronous_standbys(void)
@@ -97,15 +97,14 @@ mq_is_unconfirmed(uint64 position)
 void
 mq_wait_for_confirmation(void)
 {
-	TimestampTz start = GetCurrentTimestamp();
+	MqInstant start = mq_instant();
 	MqBatch last;
 
 	if (!find_batch(PG_UINT64_MAX, &last))
 		return;
 	HOLD_CANCEL_INTERRUPTS();
 	while (mq_is_unconfirmed(last.from) &&
-		   !TimestampDifferenceExceeds(start, GetCurrentTimestamp(),
-									   BACKEND_PATIENCE_MS))
+		   mq_ms_since(start) < BACKEND_PATIENCE_MS)
 		(void) ConditionVariableTimedSleep(&mq_shared->progress,
 										   BACKEND_PATIENCE_MS / 10,
 										   WAIT_EVENT_SYNC_REP);
@@ -136,7 +135,7 @@ mq_unconfirmed_add(uint64 from, uint64 to)
 	if (!wants_confirmation())
 		return;
 	if (list->count == 0)
-		progressed_at = GetCurrentTimestamp();
+		progressed_at = mq_instant();
 	SpinLockAcquire(&mq_shared->mutex);
 	if (list->count == MQ_MAX_UNCONFIRMED)
 		batch.from = list->batches[--list->count].from;
@@ -168,7 +167,7 @@ mq_note_confirmations(bool asked)
 	memmove(list->batches, list->batches + done,
 			list->count * sizeof(MqBatch));
 	SpinLockRelease(&mq_shared->mutex);
-	progressed_at = GetCurrentTimestamp();
+	progressed_at = mq_instant();
 
 	ConditionVariableBroadcast(&mq_shared->progress);
 	mq_foreach_topic(topic)
@@ -183,8 +182,5 @@ mq_confirmation_sleep_ms(void)
 {
 	if (mq_shared->unconfirmed.count == 0)
 		return LONG_MAX;
-	return TimestampDifferenceMilliseconds(progressed_at,
-										   GetCurrentTimestamp()) /
-			   4 +
-		   1;
+	return mq_ms_since(progressed_at) / 4 + 1;
 }

@@ -8,6 +8,7 @@
 #ifndef MQ_TOPIC_H
 #define MQ_TOPIC_H
 
+#include "clock.h"
 #include "group/subscriber.h"
 #include "group/waiters.h"
 #include "shared/shared.h"
@@ -59,7 +60,7 @@ typedef struct MqQueue
 	/* See compact.c.  Only the first outlasts a restart. */
 	int64 compacted;
 	int64 compared; /* the last pass knew the keys before it */
-	TimestampTz compact_at;
+	MqInstant compact_at;
 } MqQueue;
 
 /* What senders have taken; apart, to keep it off the writer's cache lines. */

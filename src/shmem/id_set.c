@@ -2,9 +2,9 @@
  * id_set.c
  *	  The ids of one topic that open transactions have reserved.
  *
- * They are in a table with linear probing, which is at most half full and is
- * freed with its last entry.  dshash would allocate each entry, and raise an
- * error where the budget has no room; here the caller then gets all ids, which
+ * They are in a simplehash table, which is at most half full and is freed with
+ * its last entry.  It is resized here and never by itself, since without room
+ * in the budget there must be no error: the caller then gets all ids, which
  * takes no memory.
  */
 #include "postgres.h"
@@ -23,8 +23,22 @@
 typedef struct Entry
 {
 	pg_uuid_t id;
-	MqIdOwner owner;
+	TransactionId xid;
+	uint32 process : 24; /* as in MqIdOwner */
+	uint32 status : 8;
 } Entry;
+
+#define SH_PREFIX ids
+#define SH_ELEMENT_TYPE Entry
+#define SH_KEY_TYPE pg_uuid_t
+#define SH_KEY id
+#define SH_HASH_KEY(table, key) mq_id_hash(&(key))
+#define SH_EQUAL(table, a, b) (memcmp(&(a), &(b), UUID_LEN) == 0)
+#define SH_GROW_MIN_FILLFACTOR 2 /* never reached */
+#define SH_SCOPE static pg_attribute_unused()
+#define SH_DECLARE
+#define SH_DEFINE
+#include "lib/simplehash.h"
 
 typedef struct Table
 {
@@ -39,22 +53,35 @@ table_size(uint32 capacity)
 	return offsetof(Table, entries) + capacity * sizeof(Entry);
 }
 
-static inline uint32
-home_of(const Table *table, const pg_uuid_t *id)
+/* Made for each use: the entries' address can differ between processes. */
+static ids_hash
+hash_over(Table *table)
 {
-	return mq_id_hash(id) & (table->capacity - 1);
+	return (ids_hash){.size = table->capacity,
+					  .sizemask = table->capacity - 1,
+					  .grow_threshold = PG_UINT32_MAX,
+					  .data = table->entries};
 }
 
-/* The id's entry, or the free one where it would go. */
 static Entry *
-probe(Table *table, const pg_uuid_t *id)
+find(const MqIdSet *set, const pg_uuid_t *id)
 {
-	uint32 at = home_of(table, id);
+	ids_hash hash;
 
-	while (table->entries[at].owner.process != 0 &&
-		   memcmp(&table->entries[at].id, id, UUID_LEN) != 0)
-		at = (at + 1) & (table->capacity - 1);
-	return &table->entries[at];
+	if (set->count == 0)
+		return NULL;
+	hash = hash_over(mq_area_address(set->table));
+	return ids_lookup(&hash, *id);
+}
+
+static void
+insert(Table *table, Entry entry)
+{
+	ids_hash hash = hash_over(table);
+	bool found;
+
+	entry.status = ids_SH_IN_USE;
+	*ids_insert(&hash, entry.id, &found) = entry;
 }
 
 static void
@@ -80,29 +107,26 @@ resize(MqIdSet *set, const Table *old, uint32 capacity)
 		return false;
 	table->capacity = capacity;
 	for (uint32 i = 0; old && i < old->capacity; i++)
-		if (old->entries[i].owner.process != 0)
-			*probe(table, &old->entries[i].id) = old->entries[i];
+		if (old->entries[i].status == ids_SH_IN_USE)
+			insert(table, old->entries[i]);
 	replace_table(set, table);
 	return true;
 }
 
-/* The id has no entry, and would go into the given one.  False without room. */
+/* For an id that has no entry.  False if there is no room. */
 static bool
-add(MqIdSet *set, Table *table, Entry *entry, Entry wanted)
+add(MqIdSet *set, const pg_uuid_t *id, int32 process)
 {
+	Table *table = mq_area_address(set->table);
 	uint32 capacity = table ? table->capacity : 0;
-	bool is_full = !entry || 2 * set->count >= capacity;
-	bool is_sparse = capacity > MIN_CAPACITY &&
-					 2 * FACTOR * FACTOR * set->count < capacity;
 
-	if ((is_full || is_sparse) &&
-		resize(set, table,
-			   Max(is_full ? capacity * FACTOR : capacity / FACTOR,
-				   MIN_CAPACITY)))
-		entry = probe(mq_area_address(set->table), &wanted.id);
-	else if (is_full)
+	if (2 * set->count >= capacity &&
+		!resize(set, table, Max(capacity * FACTOR, MIN_CAPACITY)))
 		return false;
-	*entry = wanted;
+	if (capacity > MIN_CAPACITY && 2 * FACTOR * FACTOR * set->count < capacity)
+		(void) resize(set, table, capacity / FACTOR);
+	insert(mq_area_address(set->table),
+		   (Entry){.id = *id, .process = process});
 	set->count++;
 	return true;
 }
@@ -118,16 +142,14 @@ mq_id_set_take(MqIdSet *set, const pg_uuid_t *id, int32 process,
 	MqIdOwner me = {process, InvalidTransactionId};
 	MqIdGrant grant = MQ_GOT_ID;
 	MqIdOwner owner;
-	Table *table;
-	Entry *entry;
+	const Entry *entry;
 
 	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
-	table = mq_area_address(set->table);
-	entry = table ? probe(table, id) : NULL;
-	owner = entry && entry->owner.process != 0 ? entry->owner : set->whole;
+	entry = find(set, id);
+	owner = entry ? (MqIdOwner){entry->process, entry->xid} : set->whole;
 	if (owner.process != 0)
 		grant = owner.process == process ? MQ_HAD_ID : MQ_ID_IS_TAKEN;
-	else if (wants_all || !add(set, table, entry, (Entry){*id, me}))
+	else if (wants_all || !add(set, id, process))
 	{
 		set->whole = me;
 		grant = MQ_GOT_ALL_IDS;
@@ -140,34 +162,12 @@ mq_id_set_take(MqIdSet *set, const pg_uuid_t *id, int32 process,
 void
 mq_id_set_confirm(MqIdSet *set, const pg_uuid_t *id, TransactionId xid)
 {
-	MqIdOwner *owner;
-
 	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
-	owner = id ? &probe(mq_area_address(set->table), id)->owner : &set->whole;
-	Assert(owner->process != 0 && !TransactionIdIsValid(owner->xid));
-	owner->xid = xid;
+	if (id)
+		find(set, id)->xid = xid;
+	else
+		set->whole.xid = xid;
 	LWLockRelease(&set->lock);
-}
-
-/* Later entries of its run move up, so that no probe stops short of them. */
-static void
-remove_entry(Table *table, const Entry *entry)
-{
-	uint32 mask = table->capacity - 1;
-	uint32 gap = entry - table->entries;
-
-	Assert(entry->owner.process != 0);
-	for (uint32 at = (gap + 1) & mask; table->entries[at].owner.process != 0;
-		 at = (at + 1) & mask)
-	{
-		uint32 home = home_of(table, &table->entries[at].id);
-
-		if (((at - home) & mask) < ((at - gap) & mask))
-			continue;
-		table->entries[gap] = table->entries[at];
-		gap = at;
-	}
-	table->entries[gap].owner = (MqIdOwner){0};
 }
 
 /* For the owner of so many single ids: all at once, if they are all there are. */
@@ -198,9 +198,9 @@ mq_id_set_release(MqIdSet *set, const pg_uuid_t *id)
 		replace_table(set, NULL);
 	else
 	{
-		Table *table = mq_area_address(set->table);
+		ids_hash hash = hash_over(mq_area_address(set->table));
 
-		remove_entry(table, probe(table, id));
+		(void) ids_delete(&hash, *id);
 	}
 	LWLockRelease(&set->lock);
 }

@@ -13,7 +13,7 @@
 #define MQ_ARCHIVE_DIR MQ_DIR "/archive"
 #define MQ_CONFIG_DIR MQ_DIR "/config"
 #define MQ_CHECKPOINT_FILE MQ_DIR "/checkpoint"
-#define MQ_BALLAST_FILE MQ_DIR "/ballast"
+#define MQ_RESERVE_FILE MQ_DIR "/ballast"
 #define MQ_SPARE_FILE MQ_DIR "/spare"
 #define MQ_ABORT_FILE MQ_DIR "/abort"
 

@@ -14,8 +14,8 @@
 #include "pgstat.h"
 #include "storage/proc.h"
 #include "storage/sinvaladt.h"
-#include "utils/timestamp.h"
 
+#include "clock.h"
 #include "compat.h"
 #include "fault.h"
 #include "log/write/apply.h"
@@ -34,7 +34,7 @@ typedef struct Gate
 {
 	bool is_closed;
 	XLogRecPtr marked_redo; /* the redo pointer before the last mark */
-	TimestampTz marked_at;
+	MqInstant marked_at;
 	int failed_marks; /* in a row, since that pointer moved */
 } Gate;
 
@@ -48,9 +48,9 @@ mq_gate_is_closed(void)
 
 /* A checkpoint that has just had its mark will soon wait again. */
 bool
-mq_gate_is_in_a_hurry(TimestampTz now)
+mq_gate_is_in_a_hurry(void)
 {
-	return !TimestampDifferenceExceeds(gate.marked_at, now, HURRY_MS);
+	return mq_ms_since(gate.marked_at) < HURRY_MS;
 }
 
 static void
@@ -95,7 +95,7 @@ mq_gate_mark(void)
 	pgstat_report_wal(false);
 	gate.failed_marks = 0;
 	gate.marked_redo = redo;
-	gate.marked_at = GetCurrentTimestamp();
+	gate.marked_at = mq_instant();
 }
 
 static bool
@@ -103,9 +103,7 @@ mark_is_due(void)
 {
 	if (GetRedoRecPtr() != gate.marked_redo && !MQ_FAULT_SKIPS("gate"))
 		return true;
-	return mq_mark_wanted &&
-		   TimestampDifferenceExceeds(gate.marked_at, GetCurrentTimestamp(),
-									  MARK_SPACING_MS);
+	return mq_mark_wanted && mq_ms_since(gate.marked_at) >= MARK_SPACING_MS;
 }
 
 /* A job.  A checkpoint passes only here, and only once it has had its mark. */

@@ -10,7 +10,7 @@
 extern void mq_gate_close(void);
 extern bool mq_gate_is_closed(void);
 extern bool mq_gate_round(bool asked);
-extern bool mq_gate_is_in_a_hurry(TimestampTz now);
+extern bool mq_gate_is_in_a_hurry(void);
 extern void mq_gate_mark(void);
 extern void mq_gate_leave(void);
 

@@ -8,8 +8,7 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
+#include "clock.h"
 #include "log/read/reader.h"
 #include "log/ring.h"
 #include "worker/id_filters.h"
@@ -105,7 +104,7 @@ review(MqTopic *topic)
 /*
  * Add one message, or move on.  The queues are read in the order in which a
  * message passes through them, and the delayed one to its very end, since its
- * messages may be carried there.
+ * messages may be relocated there.
  */
 static void
 step(MqTopic *topic)
@@ -148,13 +147,12 @@ is_filling(const MqIdFilter *filter)
 bool
 mq_tend_id_filters(bool asked)
 {
-	static TimestampTz reviewed_at;
-	TimestampTz now = GetCurrentTimestamp();
+	static MqInstant reviewed_at;
+	MqInstant now = mq_instant();
 	uint64 steps = 0;
 
 	(void) asked;
-	if (now < reviewed_at ||
-		TimestampDifferenceExceeds(reviewed_at, now, REVIEW_MS))
+	if (mq_ms_since(reviewed_at) >= REVIEW_MS)
 	{
 		reviewed_at = now;
 		mq_foreach_topic(topic)

@@ -23,7 +23,7 @@
 #include "worker/rebuild.h"
 #include "worker/relist.h"
 #include "worker/retention/tidy.h"
-#include "worker/retention/transfer.h"
+#include "worker/retention/write_segment.h"
 #include "worker/timers.h"
 #include "worker/write_back.h"
 #include "yield.h"
@@ -301,7 +301,7 @@ mq_rebuild_store(bool asked)
 		mq_indexer_reset();
 
 		/* Cleaning waits for us, and would never finish its own. */
-		mq_transfer_cancel();
+		mq_segment_job_cancel();
 		mq_tidy_begin_repair();
 	}
 

@@ -13,7 +13,7 @@
 #include "settings.h"
 #include "store/files/directory.h"
 #include "worker/relist.h"
-#include "worker/retention/transfer.h"
+#include "worker/retention/write_segment.h"
 #include "yield.h"
 
 static const MqSegmentHead *
@@ -118,7 +118,7 @@ restore_list(MqTopic *topic)
 	}
 	if (sound == MQ_LIST_COPIES)
 		return;
-	mq_transfer_cancel();
+	mq_segment_job_cancel();
 	mq_upkeep_publish(topic, list ? list : list_from_trailers(topic, &damage),
 					  NULL);
 }

@@ -5,14 +5,13 @@
  * A full disk must stop the sender, never the worker with a full ring.  So an
  * append can only take commitlog space that exists, and, once the disk runs
  * low, only queue entries that exist.  Should it fill all at once, deleting a
- * ballast file makes room for the entries of what is in the ring.
+ * reserve file makes room for the entries of what is in the ring.
  */
 #include "postgres.h"
 
 #include <sys/statvfs.h>
 
-#include "utils/timestamp.h"
-
+#include "clock.h"
 #include "log/ring.h"
 #include "log/unconfirmed.h"
 #include "log/write/apply.h"
@@ -27,21 +26,21 @@
 #define MEASURE_FILES_MS 1000
 #define AMPLE_BYTES (1024 * MQ_MEGABYTE)
 #define AMPLE_INODES 16384
-#define BALLAST_BYTES (16 * MQ_MEGABYTE)
+#define RESERVE_FILE_BYTES (16 * MQ_MEGABYTE)
 
 /* Under a quota, the filesystem goes on saying that there is space. */
 #define DISTRUST_MS 60000
 
-static bool has_ballast;
-static TimestampTz released_at;
+static bool has_reserve_file;
+static MqInstant released_at;
 
 void
-mq_release_ballast(void)
+mq_release_reserve_file(void)
 {
 	pg_atomic_write_u32(&mq_shared->space_is_ample, 0);
-	mq_remove_tree(MQ_BALLAST_FILE);
-	has_ballast = false;
-	released_at = GetCurrentTimestamp();
+	mq_remove_tree(MQ_RESERVE_FILE);
+	has_reserve_file = false;
+	released_at = mq_instant();
 }
 
 static uint64
@@ -58,11 +57,11 @@ measure_free_bytes(void)
 				   (fs.f_files == 0 || fs.f_favail >= AMPLE_INODES);
 	}
 	mq_publish(&mq_shared->free_bytes, bytes);
-	if (is_ample && !has_ballast &&
-		TimestampDifferenceExceeds(released_at, GetCurrentTimestamp(),
-								   DISTRUST_MS))
-		has_ballast = mq_preallocate(MQ_BALLAST_FILE, BALLAST_BYTES);
-	pg_atomic_write_u32(&mq_shared->space_is_ample, is_ample && has_ballast);
+	if (is_ample && !has_reserve_file &&
+		mq_ms_since(released_at) >= DISTRUST_MS)
+		has_reserve_file = mq_preallocate(MQ_RESERVE_FILE, RESERVE_FILE_BYTES);
+	pg_atomic_write_u32(&mq_shared->space_is_ample,
+						is_ample && has_reserve_file);
 	return bytes;
 }
 
@@ -70,16 +69,15 @@ measure_free_bytes(void)
 bool
 mq_measure_space(bool asked)
 {
-	static TimestampTz measured_at;
+	static MqInstant measured_at;
 	static uint64 measured_progress;
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 	uint64 progress = mq_get(&mq_shared->applied) +
 					  mq_get(&mq_shared->indexed);
 
 	(void) measure_free_bytes();
-	if (asked ||
-		(progress != measured_progress &&
-		 TimestampDifferenceExceeds(measured_at, now, MEASURE_FILES_MS)))
+	if (asked || (progress != measured_progress &&
+				  mq_ms_since(measured_at) >= MEASURE_FILES_MS))
 	{
 		mq_measure_derived_files();
 		measured_at = now;

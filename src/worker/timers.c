@@ -13,6 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "array.h"
+#include "clock.h"
 #include "fault.h"
 #include "log/read/queue.h"
 #include "log/write/apply.h"
@@ -47,7 +48,7 @@ typedef struct Timers
 	TimerList heap;
 	uint64 loaded_at; /* "applied" when entries were last loaded */
 
-	TimestampTz counted_at;
+	MqInstant counted_at;
 	int64 left_stale; /* by the last purge */
 	size_t unpurged;  /* the heap before this index has yet to be searched */
 
@@ -57,7 +58,7 @@ typedef struct Timers
 	/* Due, but their senders are still committing, or they are being removed. */
 	TimerList parked;
 	uint64 parked_xid; /* the first one's sender, if it waits for that */
-	TimestampTz parked_at;
+	MqInstant parked_at;
 } Timers;
 
 static Timers timers;
@@ -158,13 +159,11 @@ count_stale(void)
 static void
 consider_purge(void)
 {
-	TimestampTz now = GetCurrentTimestamp();
 	int64 stale;
 
-	if (now >= timers.counted_at &&
-		!TimestampDifferenceExceeds(timers.counted_at, now, COUNT_STALE_MS))
+	if (mq_ms_since(timers.counted_at) < COUNT_STALE_MS)
 		return;
-	timers.counted_at = now;
+	timers.counted_at = mq_instant();
 	stale = count_stale();
 	timers.left_stale = Min(timers.left_stale, Max(stale, 0));
 	if (stale - timers.left_stale <=
@@ -260,7 +259,7 @@ load(uint64 quota)
 
 /* Returns what it counts against the budget. */
 static int
-take_first(StringInfo records, MqVisibility *visibility, TimestampTz now)
+take_first(StringInfo records, MqVisibility *visibility)
 {
 	Timer timer = timers.heap.items[0];
 	MqTopic *topic = mq_topic_by_id(timer.topic);
@@ -285,7 +284,7 @@ take_first(StringInfo records, MqVisibility *visibility, TimestampTz now)
 		if (timers.parked.count == 0)
 		{
 			timers.parked_xid = status == MQ_RUNNING ? record->xid : 0;
-			timers.parked_at = now;
+			timers.parked_at = mq_instant();
 		}
 		add(&timers.parked, timer);
 	}
@@ -300,12 +299,12 @@ take_first(StringInfo records, MqVisibility *visibility, TimestampTz now)
 
 /* One commit may be stalled for good, so the others are retried by time. */
 static bool
-parked_may_go(MqVisibility *visibility, TimestampTz now)
+parked_may_go(MqVisibility *visibility)
 {
 	return (timers.parked_xid != 0 &&
 			mq_xact_status(visibility, timers.parked_xid) != MQ_RUNNING) ||
-		   TimestampDifferenceExceeds(timers.parked_at, now,
-									  PARKED_MS + timers.parked.count / 100);
+		   mq_ms_since(timers.parked_at) >=
+			   PARKED_MS + (int64) timers.parked.count / 100;
 }
 
 /*
@@ -335,12 +334,12 @@ mq_fire_timers(bool asked)
 		return true;
 
 	visibility = mq_worker_visibility();
-	if (timers.parked.count > 0 && parked_may_go(&visibility, now))
+	if (timers.parked.count > 0 && parked_may_go(&visibility))
 		put_back(&timers.parked);
 	initStringInfo(&records);
 	while (timers.heap.count > 0 && timers.heap.items[0].due <= now &&
 		   budget > 0 && records.len < MQ_BATCH_BYTES)
-		budget -= take_first(&records, &visibility, now);
+		budget -= take_first(&records, &visibility);
 	if (records.len > 0)
 	{
 		MQ_FAULT("fire_before");

@@ -15,7 +15,7 @@
 #include "group/offset_bits.h"
 #include "log/read/queue.h"
 #include "log/ring.h"
-#include "log/write/digest.h"
+#include "log/write/recent.h"
 #include "shared/topic.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
@@ -152,22 +152,23 @@ report_running(uint64 xid)
 	previous = xid;
 }
 
-/* Step over a run that needs nothing said of it, without reading it. */
+/* Step over a stretch that needs nothing said of it, without reading it. */
 static bool
-skip_run(MqLogScan *scan, MqVisibility *visibility)
+skip_stretch(MqLogScan *scan, MqVisibility *visibility)
 {
-	MqRun run;
+	MqRecentStretch stretch;
 
-	if (!mq_digest_run_at(scan->position, &run) ||
-		(run.xid != 0 && mq_xact_status(visibility, run.xid) != MQ_COMMITTED))
+	if (!mq_recent_stretch_at(scan->position, &stretch) ||
+		(stretch.xid != 0 &&
+		 mq_xact_status(visibility, stretch.xid) != MQ_COMMITTED))
 		return false;
-	scan->position = Min(run.to, scan->end);
+	scan->position = Min(stretch.to, scan->end);
 	return true;
 }
 
 /* Step over one record, or over damage.  False if its transaction is running. */
 static bool
-judge_record(Verdict *verdict, MqLogScan *scan, MqVisibility *visibility)
+decide_record(Verdict *verdict, MqLogScan *scan, MqVisibility *visibility)
 {
 	(void) mq_log_scan_next(scan);
 	if (scan->damaged)
@@ -185,7 +186,7 @@ judge_record(Verdict *verdict, MqLogScan *scan, MqVisibility *visibility)
 
 /*
  * True if it stopped at the end or at a running transaction.  A yield may
- * renew the judge's snapshot, which only lets more transactions end.
+ * renew the snapshot, which only lets more transactions end.
  */
 static bool
 collect(Verdict *verdict)
@@ -197,8 +198,8 @@ collect(Verdict *verdict)
 	scan.trusted = mq_get(&mq_shared->trusted);
 	for (int count = 0; scan.position < scan.end; count++)
 	{
-		if (!skip_run(&scan, &visibility) &&
-			!judge_record(verdict, &scan, &visibility))
+		if (!skip_stretch(&scan, &visibility) &&
+			!decide_record(verdict, &scan, &visibility))
 		{
 			report_running(scan.record->xid);
 			return true;
@@ -215,7 +216,7 @@ collect(Verdict *verdict)
 
 /*
  * A job: append one verdict.  Yields.  It is one record, so after a crash its
- * stretch is either decided or judged again.
+ * stretch is either decided or gone through again.
  */
 bool
 mq_decide(bool asked)

@@ -28,6 +28,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "clock.h"
 #include "log/request.h"
 #include "log/ring.h"
 #include "log/unconfirmed.h"
@@ -84,8 +85,7 @@ typedef struct Job
 
 typedef struct JobState
 {
-	TimestampTz ran_at;
-	TimestampTz due;
+	MqInstant due;
 	uint64 ticket;		   /* the requests that this run answers */
 	MemoryContext context; /* reset after each run */
 	bool running;
@@ -185,7 +185,7 @@ recover_from_error(const JobState *state)
 	XLogResetInsertion();
 	needs_cleanup = true;
 	if (error->sqlerrcode == ERRCODE_DISK_FULL)
-		mq_release_ballast();
+		mq_release_reserve_file();
 
 	SpinLockAcquire(&mq_shared->mutex);
 	strlcpy(mq_shared->status.last_error, error->message, MQ_ERROR_SIZE);
@@ -232,14 +232,13 @@ is_asked(const Job *job, const JobState *state)
 }
 
 static void
-run_job(const Job *job, JobState *state, TimestampTz now)
+run_job(const Job *job, JobState *state, MqInstant now)
 {
 	bool asked = is_asked(job, state);
 	ErrorData *error;
 
 	if (!asked && !state->unfinished &&
-		(job->interval_ms == WHEN_ASKED ||
-		 (now >= state->ran_at && now < state->due)))
+		(job->interval_ms == WHEN_ASKED || now < state->due))
 		return;
 	if (job->activity)
 		pgstat_report_activity(STATE_RUNNING, job->activity);
@@ -252,10 +251,8 @@ run_job(const Job *job, JobState *state, TimestampTz now)
 	if (job->run == drain && state->failed != (error != NULL))
 		pg_atomic_write_u32(&mq_shared->apply_failing, error != NULL);
 	state->failed = error != NULL;
-	state->ran_at = now;
-	state->due = TimestampTzPlusMilliseconds(now, error && job->run != drain ?
-													  RETRY_MS :
-													  job->interval_ms);
+	state->due = now + MQ_MS(error && job->run != drain ? RETRY_MS :
+														  job->interval_ms);
 	MemoryContextReset(state->context);
 }
 
@@ -279,7 +276,7 @@ takes_part(size_t number, bool only_urgent)
 static void
 run_jobs(bool only_urgent)
 {
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 
 	/* Before the drain, so that an answer covers what its asker appended. */
 	for (size_t i = 0; i < lengthof(jobs); i++)
@@ -333,7 +330,7 @@ run_round(void)
 		return RETRY_MS;
 
 	now = GetCurrentTimestamp();
-	sleep_ms = mq_gate_is_in_a_hurry(now) ? HURRIED_ROUND_MS : ROUND_MS;
+	sleep_ms = mq_gate_is_in_a_hurry() ? HURRIED_ROUND_MS : ROUND_MS;
 	sleep_ms = Min(sleep_ms, mq_flush_interval_ms);
 	sleep_ms = Min(sleep_ms, mq_confirmation_sleep_ms());
 	if (mq_next_timer() < TimestampTzPlusMilliseconds(now, sleep_ms))

@@ -9,8 +9,7 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
+#include "clock.h"
 #include "log/write/indexer.h"
 #include "settings.h"
 #include "shared/shared.h"
@@ -71,7 +70,7 @@ portion_of(uint64 backlog)
 bool
 mq_write_back(bool asked)
 {
-	static TimestampTz started_at;
+	static MqInstant started_at;
 	static uint64 goal;
 	uint64 backlog = backlog_bytes();
 
@@ -80,11 +79,9 @@ mq_write_back(bool asked)
 		return true;
 	if (goal <= written)
 	{
-		TimestampTz now = GetCurrentTimestamp();
-
-		if (!TimestampDifferenceExceeds(started_at, now, mq_flush_interval_ms))
+		if (mq_ms_since(started_at) < mq_flush_interval_ms)
 			return true;
-		started_at = now;
+		started_at = mq_instant();
 		goal = written + portion_of(backlog);
 		mq_indexer_write_back();
 	}

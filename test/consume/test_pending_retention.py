@@ -52,7 +52,7 @@ def test_every_state_outlives_its_file_again_and_again(cluster):
         play_scene_out(server.connect())
 
 
-@pytest.mark.parametrize("point", ["carry_before", "carry_after", "expire_before_mark", "delete_after"])
+@pytest.mark.parametrize("point", ["relocate_before", "relocate_after", "expire_before_mark", "delete_after"])
 def test_a_crash_while_copying_forward_loses_and_doubles_nothing(cluster, point):
     set_scene(cluster.connect())
     before = what_waits(cluster)
@@ -68,7 +68,7 @@ def test_a_crash_while_copying_forward_loses_and_doubles_nothing(cluster, point)
     play_scene_out(cluster.connect())
 
 
-@pytest.mark.parametrize("point", ["carry_before", "carry_after"])
+@pytest.mark.parametrize("point", ["relocate_before", "relocate_after"])
 def test_an_ack_during_the_copy_is_not_undone_by_it(cluster, point):
     group = Group(cluster.connect()).create()
     acknowledged, nacked = group.lease("acknowledged", "nacked")

@@ -118,10 +118,10 @@ def test_a_message_that_the_worker_is_carrying_is_erased_where_it_lands(fault_cl
         t.bury("a", key="k")
         t.db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
         wait_until(lambda: not t.table())
-    with fault_cluster.paused("carry_before"):
+    with fault_cluster.paused("relocate_before"):
         fill_files(t.db)
         expiring = in_background(fault_cluster.execute, "SELECT mq_expire()")
-        fault_cluster.wait_reached("carry_before")
+        fault_cluster.wait_reached("relocate_before")
         if state == "delayed":
             erasing = blocked(fault_cluster.connect(), t, "erase", "k")
         else:

@@ -1,6 +1,7 @@
 """Private PostgreSQL clusters with mqstore, for the tests, the demo and the benchmark."""
 
 from .checks import raises, wait_until
+from .clock import Clock
 from .cluster import QUICK, TINY, Cluster
 from .connection import Connection
 from .installation import CHECKOUT, Installation, give_to_server, run_as_server, scratch_dir, stage
@@ -8,6 +9,6 @@ from .ledger import Ledger
 from .release import NoHistory, released, released_source
 
 __all__ = [
-    "CHECKOUT", "QUICK", "TINY", "Cluster", "Connection", "Installation", "Ledger", "NoHistory",
+    "CHECKOUT", "QUICK", "TINY", "Clock", "Cluster", "Connection", "Installation", "Ledger", "NoHistory",
     "give_to_server", "raises", "released", "released_source", "run_as_server", "scratch_dir", "stage", "wait_until",
 ]

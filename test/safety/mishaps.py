@@ -19,8 +19,8 @@ POINTS = {
            "file_create", "file_extend", "index_roll", "fire_before", "fire_after"],
     "CHECKPOINT": ["mark_before", "mark_ring_paused", "mark_after_wal", "mark_after_sync", "mark_after_checkpoint",
                    "checkpoint_before_rename"],
-    "SELECT mq_expire()": ["expire_step", "expire_before_mark", "delete_before", "delete_after", "carry_before",
-                           "carry_after"],
+    "SELECT mq_expire()": ["expire_step", "expire_before_mark", "delete_before", "delete_after",
+                           "relocate_before", "relocate_after"],
     "SELECT mq_rebuild()": ["rebuild_slice"],
 }
 PROVOCATION = {point: statement for statement, points in POINTS.items() for point in points}

@@ -110,7 +110,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	reserved = mq_get(&mq_shared->reserved);
 	blocked_by = status.blocked_by_xid != 0 ?
 					 BackendXidGetPid((TransactionId) status.blocked_by_xid) :
-					 status.carry_blocked_by;
+					 status.relocation_blocked_by;
 
 	mq_result_text(&result, state_name());
 	mq_result_int(&result, status.worker_pid, status.worker_pid == 0);

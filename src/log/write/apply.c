@@ -13,8 +13,8 @@
 #include "fault.h"
 #include "log/read/times.h"
 #include "log/write/apply.h"
-#include "log/write/digest.h"
 #include "log/write/discard.h"
+#include "log/write/recent.h"
 #include "shared/removal_set.h"
 #include "shared/topic.h"
 #include "shared/usage.h"
@@ -33,7 +33,7 @@ void
 mq_apply_restart(void)
 {
 	done = 0;
-	mq_digest_forget();
+	mq_recent_forget();
 }
 
 /* By how many entries a queue of some length grows at a time. */
@@ -256,7 +256,7 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 			mq_usage_add(&usage->live, record->size);
 		done = mq_commitlog_after(record);
 	}
-	mq_digest_add(data, length);
+	mq_recent_add(data, length);
 
 	/* Senders may overwrite the ring as soon as they see this. */
 	pg_memory_barrier();

@@ -6,15 +6,15 @@
  * has not reached.  So nothing about it is logged, a full disk only makes it
  * lag, and repairing it means cutting it back and letting it catch up.
  *
- * While it keeps up, its keys come from the digest and it reads no record.
+ * While it keeps up, its keys come from recent.c and it reads no record.
  */
 #include "postgres.h"
 
 #include "access/xlog.h"
 
 #include "fault.h"
-#include "log/write/digest.h"
 #include "log/write/indexer.h"
+#include "log/write/recent.h"
 #include "shared/shared.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
@@ -255,29 +255,29 @@ first_unindexed(void)
 	return Max(mq_get(&mq_shared->indexed), mq_get(&mq_shared->log_start));
 }
 
-/* Add the digest's keys if they come next, and need no new file. */
+/* Add the keys that recent.c has noted if they come next, and need no new file. */
 static void
-add_digest(void)
+add_recent_keys(void)
 {
-	MqKeyDigest digest = mq_digest_take_keys();
-	const MqIndexKey *keys = digest.keys;
+	MqRecentKeys recent = mq_recent_take_keys();
+	const MqIndexKey *keys = recent.keys;
 	uint32 at = 0;
 
-	if (!indexer.is_open || digest.from == digest.to ||
-		digest.from != first_unindexed() || needs_new_file(digest.count))
+	if (!indexer.is_open || recent.from == recent.to ||
+		recent.from != first_unindexed() || needs_new_file(recent.count))
 		return;
-	Assert(digest.to <= mq_get(&mq_shared->applied));
+	Assert(recent.to <= mq_get(&mq_shared->applied));
 	do
 	{
-		uint32 end = Min(at + BATCH_KEYS, digest.count);
+		uint32 end = Min(at + BATCH_KEYS, recent.count);
 
-		while (end < digest.count &&
+		while (end < recent.count &&
 			   keys[end].position == keys[end - 1].position)
 			end++;
 		add_keys(keys + at, end - at,
-				 end < digest.count ? keys[end].position : digest.to);
+				 end < recent.count ? keys[end].position : recent.to);
 		at = end;
-	} while (at < digest.count);
+	} while (at < recent.count);
 }
 
 /*
@@ -332,7 +332,7 @@ catch_up(uint64 max_bytes)
 }
 
 /*
- * Index the digest, and about so many bytes more; true if that was all.  For
+ * Index the noted keys, and about so many bytes more; true if that was all.  For
  * the writer, which holds no LWLock.  It yields when it begins a file, and a
  * call from there leaves the work to this one.
  */
@@ -346,7 +346,7 @@ mq_indexer_catch_up(uint64 max_bytes)
 	indexer.is_busy = true;
 	PG_TRY();
 	{
-		add_digest();
+		add_recent_keys();
 		caught_up = catch_up(max_bytes);
 	}
 	PG_CATCH();

@@ -4,8 +4,8 @@
  *
  * 1. Choose a new start: past the files that are older than mqstore.retention,
  *	  and past those in which most of the messages have gone.
- * 2. Move each topic's remaining messages there to its archive (transfer.c).
- * 3. Copy forward what is still waiting there (carry.c).
+ * 2. Move each topic's remaining messages there to its archive (write_segment.c).
+ * 3. Copy forward what is still waiting there (relocate.c).
  * 4. Move log_start, and make a mark, which deletes the files.
  *
  * A crash before the mark leaves the old start, with segments that have taken
@@ -13,8 +13,7 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
+#include "clock.h"
 #include "fault.h"
 #include "log/write/apply.h"
 #include "shared/usage.h"
@@ -28,8 +27,8 @@
 #include "worker/retention/lifetime.h"
 #include "worker/retention/policy.h"
 #include "worker/retention/relocate.h"
-#include "worker/retention/transfer.h"
 #include "worker/retention/walk.h"
+#include "worker/retention/write_segment.h"
 #include "worker/write_back.h"
 #include "yield.h"
 
@@ -46,7 +45,7 @@ typedef enum Phase
 {
 	CHOOSE,
 	ARCHIVE,
-	CARRY,
+	RELOCATE,
 	MARK
 } Phase;
 
@@ -58,8 +57,8 @@ typedef struct Cleaning
 	Phase phase;
 	uint64 new_start;
 	uint32 topic; /* those up to it have been archived */
-	TimestampTz archived_at;
-	MqCarry carry;
+	MqInstant archived_at;
+	MqRelocation relocation;
 } Cleaning;
 
 static Cleaning cleaning;
@@ -74,8 +73,8 @@ static struct
 void
 mq_clean_reset(void)
 {
-	if (mq_transfer_is_for(&cleaning))
-		mq_transfer_cancel();
+	if (mq_segment_job_is_for(&cleaning))
+		mq_segment_job_cancel();
 	cleaning = (Cleaning){0};
 }
 
@@ -251,51 +250,51 @@ static MqOutcome
 archive_some(bool asked)
 {
 	MqTopic *topic = mq_topic_after(cleaning.topic);
-	MqTransferred result;
+	MqSegmentResult result;
 
-	if (!topic && !mq_transfer_is_for(&cleaning))
+	if (!topic && !mq_segment_job_is_for(&cleaning))
 	{
-		cleaning.phase = CARRY;
-		cleaning.carry = mq_carry_logged(cleaning.new_start);
-		cleaning.archived_at = GetCurrentTimestamp();
+		cleaning.phase = RELOCATE;
+		cleaning.relocation = mq_relocation_of_logged(cleaning.new_start);
+		cleaning.archived_at = mq_instant();
 		return MQ_TASK_MORE;
 	}
 
 	/* Under mq_expire(), nobody would finish one that a failed rebuild left. */
-	if (asked && !mq_transfer_is_free() && !mq_transfer_is_for(&cleaning))
-		mq_transfer_cancel();
-	if (mq_transfer_is_free())
+	if (asked && !mq_segment_job_is_free() &&
+		!mq_segment_job_is_for(&cleaning))
+		mq_segment_job_cancel();
+	if (mq_segment_job_is_free())
 	{
 		cleaning.topic = topic->id - 1;
-		mq_transfer_from_log(&cleaning, topic, cleaning.new_start,
-							 has_been_rebuilt());
+		mq_write_segment_from_log(&cleaning, topic, cleaning.new_start,
+								  has_been_rebuilt());
 	}
-	if (!mq_transfer_is_for(&cleaning))
+	if (!mq_segment_job_is_for(&cleaning))
 		return MQ_TASK_WAITING;
-	result = mq_transfer_step();
-	if (result == MQ_TRANSFER_DONE)
+	result = mq_segment_job_step();
+	if (result == MQ_SEGMENT_JOB_DONE)
 		cleaning.topic++;
-	else if (result == MQ_TRANSFER_GIVEN_UP &&
+	else if (result == MQ_SEGMENT_JOB_GIVEN_UP &&
 			 mq_topic_by_id(cleaning.topic + 1))
 		return ask_for_rebuild();
 	return MQ_TASK_MORE;
 }
 
 static MqOutcome
-carry_some(void)
+relocate_some(void)
 {
-	MqCarried carried = mq_carry_some(&cleaning.carry);
+	MqRelocated relocated = mq_relocate_some(&cleaning.relocation);
 
-	if (carried == MQ_CARRIED_ALL)
+	if (relocated == MQ_RELOCATED_ALL)
 		cleaning.phase = MARK;
-	return carried == MQ_CARRY_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
+	return relocated == MQ_RELOCATION_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
 }
 
 static MqOutcome
 move_start(bool asked)
 {
-	if (!asked && !TimestampDifferenceExceeds(cleaning.archived_at,
-											  GetCurrentTimestamp(), GRACE_MS))
+	if (!asked && mq_ms_since(cleaning.archived_at) < GRACE_MS)
 		return MQ_TASK_WAITING;
 	if (!mq_write_back_for_mark())
 		return MQ_TASK_MORE;
@@ -331,8 +330,8 @@ run_phase(bool asked)
 			return choose();
 		case ARCHIVE:
 			return archive_some(asked);
-		case CARRY:
-			return carry_some();
+		case RELOCATE:
+			return relocate_some();
 		default:
 			return move_start(asked);
 	}

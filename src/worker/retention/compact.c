@@ -17,8 +17,8 @@
 
 #include "storage/procarray.h"
 #include "utils/memutils.h"
-#include "utils/timestamp.h"
 
+#include "clock.h"
 #include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/reader.h"
@@ -51,7 +51,7 @@ typedef struct Compaction
 	uint32 topic; /* the one it is in, or else the least id that is left */
 	int queue;
 	Phase phase;
-	TimestampTz began_at;
+	MqInstant began_at;
 	uint64 setting; /* the version of compact_after that it goes by */
 
 	int64 old_end; /* the messages before it are old enough to count */
@@ -121,7 +121,7 @@ is_worth_a_pass(MqTopic *topic, int number, int64 passed, bool asked)
 
 	return fresh > 0 && passed > min &&
 		   (asked || fresh >= queue->messages / NEW_FRACTION ||
-			GetCurrentTimestamp() >= queue->compact_at);
+			mq_instant() >= queue->compact_at);
 }
 
 static bool
@@ -152,7 +152,7 @@ choose_queue(MqTopic *topic, bool asked)
 		if (!is_worth_a_pass(topic, q, unread[q].offset, asked))
 			continue;
 		compaction.passed = unread[q].offset;
-		compaction.began_at = GetCurrentTimestamp();
+		compaction.began_at = mq_instant();
 		compaction.has_lost_key = false;
 		begin_pass(topic, mq_queue(topic, q)->compacted);
 		return true;
@@ -305,7 +305,7 @@ static void
 end_pass(MqTopic *topic)
 {
 	MqQueue *queue = mq_queue(topic, compaction.queue);
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 
 	if (!compaction.has_lost_key)
 		queue->compacted = Max(queue->compacted,

@@ -28,7 +28,7 @@
 
 /* False if there was nothing to move. */
 static bool
-carry_delayed(MqCarry *carry, MqTopic *topic)
+relocate_delayed(MqRelocation *relocation, MqTopic *topic)
 {
 	int64 end;
 	uint64 last = 0;
@@ -52,11 +52,11 @@ carry_delayed(MqCarry *carry, MqTopic *topic)
 			break;
 		if (!record)
 			continue;
-		if (record->position >= carry->to)
+		if (record->position >= relocation->to)
 			break;
 		if (!mq_may_move(topic->id, MQ_DELAYED_QUEUE, offset))
 		{
-			carry->is_blocked = true;
+			relocation->is_blocked = true;
 			break;
 		}
 		mq_add_successor(&records, record, true);
@@ -65,9 +65,9 @@ carry_delayed(MqCarry *carry, MqTopic *topic)
 	}
 	if (count == 0)
 		return false;
-	MQ_FAULT("carry_before");
+	MQ_FAULT("relocate_before");
 	mq_worker_append(&records);
-	MQ_FAULT("carry_after");
+	MQ_FAULT("relocate_after");
 	mq_moving_is_over();
 	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
 	return true;
@@ -80,15 +80,15 @@ carry_delayed(MqCarry *carry, MqTopic *topic)
 bool
 mq_index_old_delays(bool asked)
 {
-	MqCarry carry = {.to = mq_shared->converted_at};
+	MqRelocation relocation = {.to = mq_shared->converted_at};
 
 	(void) asked;
 	if (!mq_shared->wants_delays_indexed || !mq_may_release_messages())
 		return true;
 	mq_foreach_topic(topic)
-		if (carry_delayed(&carry, topic))
+		if (relocate_delayed(&relocation, topic))
 			return false;
-	mq_shared->wants_delays_indexed = carry.is_blocked;
+	mq_shared->wants_delays_indexed = relocation.is_blocked;
 	return true;
 }
 
@@ -118,8 +118,8 @@ copy_message(const MqRecord *message)
 
 /* A message that cannot be read cannot be kept; its consumers are told. */
 static void
-carry_one(MqCarry *carry, MqTopic *topic, MqSubscriber *group,
-		  const MqPendingInfo *seen, bool needs_copy)
+relocate_one(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group,
+			 const MqPendingInfo *seen, bool needs_copy)
 {
 	uint64 position = seen->delivery.address.position;
 	const MqRecord *record;
@@ -130,63 +130,67 @@ carry_one(MqCarry *carry, MqTopic *topic, MqSubscriber *group,
 	{
 		mq_note_loss(topic, &damage);
 		mq_pending_abandon(group, seen);
-		carry->is_incomplete = true;
+		relocation->is_incomplete = true;
 		return;
 	}
 	if (needs_copy)
 		position = copy_message(record);
-	MQ_FAULT("carry_before");
+	MQ_FAULT("relocate_before");
 	if (!mq_rewrite_pending(group, seen, position))
-		carry->is_incomplete = true;
-	MQ_FAULT("carry_after");
+		relocation->is_incomplete = true;
+	MQ_FAULT("relocate_after");
 }
 
 /* What its queue still has is in the archive, or in the segment to come. */
 static bool
-is_about_to_go(const MqCarry *carry, MqTopic *topic, const MqAddress *address)
+is_about_to_go(const MqRelocation *relocation, MqTopic *topic,
+			   const MqAddress *address)
 {
-	return address->position >= carry->from && address->position < carry->to &&
+	return address->position >= relocation->from &&
+		   address->position < relocation->to &&
 		   !mq_queue_has(topic, address->queue, address->offset);
 }
 
 /* False if there was nothing to do. */
 static bool
-carry_entry(MqCarry *carry, MqTopic *topic, MqSubscriber *group,
-			const MqPendingInfo *info)
+relocate_entry(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group,
+			   const MqPendingInfo *info)
 {
-	bool needs_copy = is_about_to_go(carry, topic, &info->delivery.address);
+	bool needs_copy = is_about_to_go(relocation, topic,
+									 &info->delivery.address);
 
-	if (!needs_copy && (carry->only_topic != 0 || info->place.size == 0 ||
-						info->place.position >= carry->to))
+	if (!needs_copy && (relocation->only_topic != 0 || info->place.size == 0 ||
+						info->place.position >= relocation->to))
 		return false;
 	if (info->holder == 0)
-		carry_one(carry, topic, group, info, needs_copy);
+		relocate_one(relocation, topic, group, info, needs_copy);
 	else
 	{
-		carry->is_blocked = true;
-		carry->holder = info->holder;
+		relocation->is_blocked = true;
+		relocation->holder = info->holder;
 	}
 	return true;
 }
 
 /* False if the slice is over before the group's end. */
 static bool
-carry_group(MqCarry *carry, MqTopic *topic, MqSubscriber *group)
+relocate_group(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group)
 {
 	MqPendingInfo batch[BATCH];
-	MqAddress listed = carry->after;
+	MqAddress listed = relocation->after;
 	int count;
 
-	carry->is_blocked |= group->pending.is_unloaded;
+	relocation->is_blocked |= group->pending.is_unloaded;
 	while (
 		(count = mq_pending_list(group, NULL, false, &listed, batch, BATCH)))
 	{
 		mq_ring_drain();
 		for (int i = 0; i < count; i++)
 		{
-			bool was_work = carry_entry(carry, topic, group, &batch[i]);
+			bool was_work = relocate_entry(relocation, topic, group,
+										   &batch[i]);
 
-			carry->after = batch[i].delivery.address;
+			relocation->after = batch[i].delivery.address;
 			if ((was_work || i == count - 1) && mq_yield_is_due())
 				return false;
 		}
@@ -227,99 +231,101 @@ needs_old_records(MqTopic *topic, uint64 position)
 
 /* False if the slice is over before the topic's end. */
 static bool
-carry_topic(MqCarry *carry, MqTopic *topic)
+relocate_topic(MqRelocation *relocation, MqTopic *topic)
 {
 	MqSubscriber *group;
 
-	if (carry->only_topic == 0 && carry_delayed(carry, topic))
+	if (relocation->only_topic == 0 && relocate_delayed(relocation, topic))
 		return false;
-	carry->is_blocked |= mq_new_group_has_pending(&topic->subscribers);
-	while ((group = mq_group_from(&topic->subscribers, carry->group)))
+	relocation->is_blocked |= mq_new_group_has_pending(&topic->subscribers);
+	while ((group = mq_group_from(&topic->subscribers, relocation->group)))
 	{
-		if (group->durable.group != carry->group)
-			carry->after = MQ_BEFORE_ALL;
-		carry->group = group->durable.group;
-		if (!carry_group(carry, topic, group))
+		if (group->durable.group != relocation->group)
+			relocation->after = MQ_BEFORE_ALL;
+		relocation->group = group->durable.group;
+		if (!relocate_group(relocation, topic, group))
 			return false;
-		carry->after = MQ_BEFORE_ALL;
-		if (++carry->group == 0)
+		relocation->after = MQ_BEFORE_ALL;
+		if (++relocation->group == 0)
 			break;
 	}
 	mq_ring_drain();
-	if (carry->only_topic == 0 && !carry->is_blocked && !carry->is_incomplete)
-		carry->is_blocked = needs_old_records(topic, carry->to);
+	if (relocation->only_topic == 0 && !relocation->is_blocked &&
+		!relocation->is_incomplete)
+		relocation->is_blocked = needs_old_records(topic, relocation->to);
 	return true;
 }
 
-static MqCarry
+static MqRelocation
 begin_walk(uint64 from, uint64 to, uint32 only_topic)
 {
-	return (MqCarry){.from = from,
-					 .to = to,
-					 .only_topic = only_topic,
-					 .topic = Max(only_topic, 1),
-					 .after = MQ_BEFORE_ALL};
+	return (MqRelocation){.from = from,
+						  .to = to,
+						  .only_topic = only_topic,
+						  .topic = Max(only_topic, 1),
+						  .after = MQ_BEFORE_ALL};
 }
 
 /*
  * For the commitlog before a position, whose messages have all been archived or
  * have gone.  One that has gone can no longer become pending.
  */
-MqCarry
-mq_carry_logged(uint64 position)
+MqRelocation
+mq_relocation_of_logged(uint64 position)
 {
 	return begin_walk(mq_get(&mq_shared->log_start), position, 0);
 }
 
 /* For the segments with some positions, which are to lose what has gone. */
-MqCarry
-mq_carry_archived(const MqTopic *topic, uint64 from, uint64 to)
+MqRelocation
+mq_relocation_of_archived(const MqTopic *topic, uint64 from, uint64 to)
 {
 	return begin_walk(from, to, topic->id);
 }
 
-static MqCarried
-end_walk(MqCarry *carry)
+static MqRelocated
+end_walk(MqRelocation *relocation)
 {
-	MqCarry ended = *carry;
+	MqRelocation ended = *relocation;
 	int pid = ended.holder > 0 ? GetPGProcByNumber(ended.holder - 1)->pid : 0;
 
-	*carry = begin_walk(ended.from, ended.to, ended.only_topic);
+	*relocation = begin_walk(ended.from, ended.to, ended.only_topic);
 	SpinLockAcquire(&mq_shared->mutex);
-	mq_shared->status.carry_blocked_by = pid;
+	mq_shared->status.relocation_blocked_by = pid;
 	SpinLockRelease(&mq_shared->mutex);
 	if (ended.is_blocked)
-		return MQ_CARRY_BLOCKED;
-	return ended.is_incomplete ? MQ_CARRIED_SOME : MQ_CARRIED_ALL;
+		return MQ_RELOCATION_BLOCKED;
+	return ended.is_incomplete ? MQ_RELOCATED_SOME : MQ_RELOCATED_ALL;
 }
 
-/* One slice.  After MQ_CARRIED_ALL, another call walks again. */
-MqCarried
-mq_carry_some(MqCarry *carry)
+/* One slice.  After MQ_RELOCATED_ALL, another call walks again. */
+MqRelocated
+mq_relocate_some(MqRelocation *relocation)
 {
 	MqTopic *topic;
 
 	/* If applying failed, a message may have fired and not be a tombstone yet. */
 	mq_ring_drain();
-	while ((topic = mq_topic_after(carry->topic - 1)) &&
-		   (carry->only_topic == 0 || topic->id == carry->only_topic))
+	while (
+		(topic = mq_topic_after(relocation->topic - 1)) &&
+		(relocation->only_topic == 0 || topic->id == relocation->only_topic))
 	{
 		bool is_done;
 
-		if (topic->id != carry->topic)
+		if (topic->id != relocation->topic)
 		{
-			carry->topic = topic->id;
-			carry->group = 0;
-			carry->after = MQ_BEFORE_ALL;
+			relocation->topic = topic->id;
+			relocation->group = 0;
+			relocation->after = MQ_BEFORE_ALL;
 		}
-		is_done = carry_topic(carry, topic);
+		is_done = relocate_topic(relocation, topic);
 		mq_ring_drain();
 		if (!is_done)
-			return MQ_CARRIED_SOME;
-		carry->topic++;
-		carry->group = 0;
+			return MQ_RELOCATED_SOME;
+		relocation->topic++;
+		relocation->group = 0;
 		if (mq_yield_is_due())
-			return MQ_CARRIED_SOME;
+			return MQ_RELOCATED_SOME;
 	}
-	return end_walk(carry);
+	return end_walk(relocation);
 }

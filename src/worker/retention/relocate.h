@@ -7,15 +7,15 @@
 
 #include "shared/topic.h"
 
-typedef enum MqCarried
+typedef enum MqRelocated
 {
-	MQ_CARRIED_ALL,
-	MQ_CARRIED_SOME,
-	MQ_CARRY_BLOCKED
-} MqCarried;
+	MQ_RELOCATED_ALL,
+	MQ_RELOCATED_SOME,
+	MQ_RELOCATION_BLOCKED
+} MqRelocated;
 
 /* One walk over pending messages, which goes on from call to call. */
-typedef struct MqCarry
+typedef struct MqRelocation
 {
 	uint64 from; /* the positions that are to go */
 	uint64 to;
@@ -28,11 +28,12 @@ typedef struct MqCarry
 	bool is_incomplete; /* an entry changed while it was being moved */
 	bool is_blocked;
 	int32 holder; /* of one that has to move */
-} MqCarry;
+} MqRelocation;
 
-extern MqCarry mq_carry_logged(uint64 position);
-extern MqCarry mq_carry_archived(const MqTopic *topic, uint64 from, uint64 to);
-extern MqCarried mq_carry_some(MqCarry *carry);
+extern MqRelocation mq_relocation_of_logged(uint64 position);
+extern MqRelocation mq_relocation_of_archived(const MqTopic *topic,
+											  uint64 from, uint64 to);
+extern MqRelocated mq_relocate_some(MqRelocation *relocation);
 extern bool mq_index_old_delays(bool asked);
 
 #endif

@@ -13,8 +13,7 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
+#include "clock.h"
 #include "fault.h"
 #include "log/write/apply.h"
 #include "worker/gate.h"
@@ -25,7 +24,7 @@
 #include "worker/retention/policy.h"
 #include "worker/retention/retention.h"
 #include "worker/retention/tidy.h"
-#include "worker/retention/transfer.h"
+#include "worker/retention/write_segment.h"
 #include "worker/verdict.h"
 #include "worker/write_back.h"
 #include "yield.h"
@@ -69,7 +68,7 @@ static const Task tasks[] = {
 
 typedef struct TaskState
 {
-	TimestampTz ran_at;
+	MqInstant ran_at;
 	int wait_ms;
 	bool has_failed;   /* since it was last done */
 	int retry_ms;	   /* 0 once a whole run has passed without an ERROR */
@@ -83,14 +82,14 @@ typedef struct Retention
 
 	/* For mq_expire(). */
 	bool is_asked;
-	TimestampTz asked_at;
+	MqInstant asked_at;
 	uint64 awaited; /* the tasks begin once this is decided; then 0 */
 	size_t next_task;
 
-	TimestampTz sampled_at;
+	MqInstant sampled_at;
 	uint64 sampled_position;
 	bool is_busy;
-	TimestampTz worked_until;
+	MqInstant worked_until;
 	int64 rest_us; /* earned by that work, should senders be busy */
 } Retention;
 
@@ -101,21 +100,20 @@ static void
 begin_once(void)
 {
 	if (!retention.has_begun)
-		mq_transfer_cancel();
+		mq_segment_job_cancel();
 	retention.has_begun = true;
 }
 
 static bool
-senders_are_busy(TimestampTz now)
+senders_are_busy(MqInstant now)
 {
 	uint64 applied = mq_get(&mq_shared->applied);
 	int64 elapsed_ms = (now - retention.sampled_at) / 1000;
 
-	if (elapsed_ms < 0 || elapsed_ms >= BUSY_SAMPLE_MS)
+	if (elapsed_ms >= BUSY_SAMPLE_MS)
 	{
-		retention.is_busy = elapsed_ms > 0 &&
-							applied - retention.sampled_position >
-								(uint64) elapsed_ms * BUSY_BYTES;
+		retention.is_busy = applied - retention.sampled_position >
+							(uint64) elapsed_ms * BUSY_BYTES;
 		retention.sampled_at = now;
 		retention.sampled_position = applied;
 	}
@@ -123,17 +121,16 @@ senders_are_busy(TimestampTz now)
 }
 
 static bool
-is_due(const TaskState *state, TimestampTz now)
+is_due(const TaskState *state, MqInstant now)
 {
-	return now < state->ran_at ||
-		   now >= TimestampTzPlusMilliseconds(state->ran_at, state->wait_ms) ||
+	return now >= state->ran_at + MQ_MS(state->wait_ms) ||
 		   (state->retry_ms > 0 &&
 			mq_get(&mq_shared->free_bytes) / 2 > state->free_bytes);
 }
 
 /* The state is first set for an ERROR, which would not come back here. */
 static MqOutcome
-run_task(const Task *task, TaskState *state, TimestampTz now)
+run_task(const Task *task, TaskState *state, MqInstant now)
 {
 	int retry_ms = state->retry_ms;
 	bool had_failed = state->has_failed;
@@ -152,7 +149,7 @@ run_task(const Task *task, TaskState *state, TimestampTz now)
 }
 
 static bool
-senders_come_first(TimestampTz now)
+senders_come_first(MqInstant now)
 {
 	return senders_are_busy(now) && !mq_space_is_short() &&
 		   !mq_clean_is_behind() && !mq_erase_is_behind();
@@ -160,7 +157,7 @@ senders_come_first(TimestampTz now)
 
 /* A slice of each of some tasks that is due; true if any has more to do. */
 static bool
-run_tasks(size_t first, size_t end, TimestampTz now)
+run_tasks(size_t first, size_t end, MqInstant now)
 {
 	bool has_more = false;
 
@@ -176,10 +173,9 @@ run_tasks(size_t first, size_t end, TimestampTz now)
 }
 
 static bool
-is_resting(TimestampTz now)
+is_resting(MqInstant now)
 {
-	return (now >= retention.worked_until &&
-			now < retention.worked_until + retention.rest_us) ||
+	return now < retention.worked_until + retention.rest_us ||
 		   MQ_FAULT_SKIPS("no_time");
 }
 
@@ -191,7 +187,7 @@ is_resting(TimestampTz now)
 bool
 mq_retain(bool asked)
 {
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 	size_t count = !retention.is_asked ? lengthof(tasks) :
 										 Min(retention.next_task, 1);
 	bool gives_way = senders_come_first(now);
@@ -201,18 +197,17 @@ mq_retain(bool asked)
 	begin_once();
 
 	/* Under mq_expire() too, or a purge would need room for a second archive. */
-	if (mq_transfer_has_left_files(
-			TimestampTzPlusMilliseconds(now, -GRACE_MS)))
+	if (mq_segment_job_has_left_files(now - MQ_MS(GRACE_MS)))
 		mq_mark_wanted = true;
 	has_more = run_tasks(0, Min(count, 1), now);
 	if (gives_way && is_resting(now) && !mq_clean_is_writing_back())
 		return true;
 
-	now = GetCurrentTimestamp();
+	now = mq_instant();
 	has_more |= run_tasks(1, count, now);
-	retention.worked_until = GetCurrentTimestamp();
+	retention.worked_until = mq_instant();
 	retention.rest_us = Min((retention.worked_until - now) * (BUSY_SHARE - 1),
-							MAX_REST_MS * INT64CONST(1000));
+							MQ_MS(MAX_REST_MS));
 	return !has_more || gives_way;
 }
 
@@ -223,13 +218,10 @@ mq_retain(bool asked)
 static bool
 catch_up_on_outcomes(void)
 {
-	TimestampTz now = GetCurrentTimestamp();
-
 	while (mq_get(&mq_shared->decided) < retention.awaited && !mq_decide(true))
 		mq_yield();
 	if (mq_get(&mq_shared->decided) < retention.awaited &&
-		now >= retention.asked_at &&
-		!TimestampDifferenceExceeds(retention.asked_at, now, VERDICT_WAIT_MS))
+		mq_ms_since(retention.asked_at) < VERDICT_WAIT_MS)
 		return false;
 	(void) mq_settle_new_topics(true);
 	pg_atomic_write_u64(&mq_shared->expire_decided,
@@ -242,7 +234,7 @@ static void
 begin_asked_run(void)
 {
 	begin_once();
-	retention.asked_at = GetCurrentTimestamp();
+	retention.asked_at = mq_instant();
 	retention.awaited = mq_get(&mq_shared->applied);
 	for (size_t i = 0; i < lengthof(tasks); i++)
 		tasks[i].reset();
@@ -276,6 +268,6 @@ mq_expire_now(bool asked)
 	if (retention.is_asked)
 		return false;
 	mq_gate_mark();
-	(void) mq_transfer_has_left_files(DT_NOEND);
+	(void) mq_segment_job_has_left_files(MQ_NEVER);
 	return true;
 }

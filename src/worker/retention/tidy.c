@@ -15,7 +15,7 @@
 #include "store/segment_builder.h"
 #include "worker/retention/policy.h"
 #include "worker/retention/tidy.h"
-#include "worker/retention/transfer.h"
+#include "worker/retention/write_segment.h"
 #include "yield.h"
 
 #define MIN_MERGED 4
@@ -33,7 +33,7 @@
 typedef struct Tidy
 {
 	bool is_running;
-	int duties;		 /* those of this run */
+	int purposes;	 /* those of this run */
 	uint32 topic;	 /* those up to it are done */
 	bool in_topic;	 /* and the next has been begun */
 	uint64 segment;	 /* the next of that topic to look at */
@@ -43,7 +43,7 @@ typedef struct Tidy
 
 static Tidy tidy;
 
-/* Duties, each until a run that began after it was asked for has ended. */
+/* Purposes, each until a run that began after it was asked for has ended. */
 static int wanted;
 
 /* Since the last purge was asked for. */
@@ -52,8 +52,8 @@ static bool has_put_off;
 void
 mq_tidy_reset(void)
 {
-	if (mq_transfer_is_for(&tidy))
-		mq_transfer_cancel();
+	if (mq_segment_job_is_for(&tidy))
+		mq_segment_job_cancel();
 	tidy = (Tidy){0};
 }
 
@@ -156,7 +156,7 @@ measure_garbage(MqTopic *topic, const MqSegment *segment)
 static void
 pass_unreadable(void)
 {
-	if (tidy.duties & PURGE)
+	if (tidy.purposes & PURGE)
 		has_put_off = true;
 }
 
@@ -187,7 +187,7 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 		   mq_get(&mq_shared->free_bytes) + mq_spare_bytes();
 
 	/* To try would take the disk's last space, which the WAL may need. */
-	if ((tidy.duties & PURGE) && !fits)
+	if ((tidy.purposes & PURGE) && !fits)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_DISK_FULL),
@@ -195,7 +195,7 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 				 "not enough free disk space to erase messages from file \"%s\"",
 				 segment.path),
 			 errdetail("It has to be written again without them.")));
-	return fits && ((tidy.duties & PURGE) ||
+	return fits && ((tidy.purposes & PURGE) ||
 					gone >= (mq_space_is_short() ? 0.125 : 0.5));
 }
 
@@ -269,7 +269,7 @@ choose(MqTopic *topic, const MqList *list, uint64 first)
 		count = count_mergeable(topic, list, first);
 	if (count == 0 &&
 		(is_worth_rewriting(topic, list, first) ||
-		 ((tidy.duties & REPAIR) && can_be_repaired(topic, list, first))))
+		 ((tidy.purposes & REPAIR) && can_be_repaired(topic, list, first))))
 		count = 1;
 	return count;
 }
@@ -281,7 +281,7 @@ needs_a_look(MqTopic *topic, bool asked)
 
 	if (mq_get(&topic->archive.list) == 0)
 		return false;
-	if (tidy.duties != 0 || !topic->archive.is_tidy)
+	if (tidy.purposes != 0 || !topic->archive.is_tidy)
 		return true;
 	if (topic->archive.dead_bytes == 0)
 		return false;
@@ -298,7 +298,7 @@ leave_topic(uint32 id)
 	tidy.in_topic = false;
 }
 
-/* Look at one topic or segment, and perhaps begin a transfer. */
+/* Look at one topic or segment, and perhaps begin to write a segment. */
 static void
 look(MqTopic *topic, bool asked)
 {
@@ -331,7 +331,7 @@ look(MqTopic *topic, bool asked)
 		return;
 	}
 	tidy.later = list->segments - tidy.segment - count;
-	mq_transfer_segments(&tidy, topic, tidy.segment, count);
+	mq_write_segment_replacing(&tidy, topic, tidy.segment, count);
 }
 
 /* What could not be done is still to erase, and waits for a later run. */
@@ -342,7 +342,7 @@ put_off(void)
 
 	if (topic)
 		topic->archive.is_tidy = false;
-	if (topic && (tidy.duties & PURGE))
+	if (topic && (tidy.purposes & PURGE))
 		has_put_off = true;
 
 	/* It may be the list itself that cannot be read. */
@@ -352,15 +352,15 @@ put_off(void)
 
 /* The new segment is not looked at again, or a run might never end. */
 static void
-continue_transfer(MqTopic *topic)
+continue_segment(MqTopic *topic)
 {
-	MqTransferred result = mq_transfer_step();
+	MqSegmentResult result = mq_segment_job_step();
 	const MqList *list;
 	MqDamage ignored;
 
-	if (result == MQ_TRANSFER_GIVEN_UP)
+	if (result == MQ_SEGMENT_JOB_GIVEN_UP)
 		put_off();
-	else if (result == MQ_TRANSFER_DONE &&
+	else if (result == MQ_SEGMENT_JOB_DONE &&
 			 (list = mq_archive_list(topic, &ignored)) != NULL)
 		tidy.segment = list->segments - tidy.later;
 }
@@ -373,14 +373,14 @@ run_slice(bool asked)
 		MqTopic *topic = mq_topic_after(tidy.topic);
 
 		/* Then return, since cleaning may be waiting for its turn. */
-		if (mq_transfer_is_for(&tidy))
+		if (mq_segment_job_is_for(&tidy))
 		{
-			continue_transfer(topic);
+			continue_segment(topic);
 			return MQ_TASK_MORE;
 		}
 		if (!topic)
 			return MQ_TASK_DONE;
-		if (!mq_transfer_is_free())
+		if (!mq_segment_job_is_free())
 			return MQ_TASK_WAITING;
 		look(topic, asked);
 	} while (!mq_yield_is_due());
@@ -396,14 +396,14 @@ mq_tidy(bool asked)
 	if (!tidy.is_running && tidy.in_topic)
 		put_off();
 	else if (!tidy.is_running)
-		tidy = (Tidy){.duties = wanted};
+		tidy = (Tidy){.purposes = wanted};
 	tidy.is_running = false;
 	outcome = run_slice(asked);
 	tidy.is_running = outcome != MQ_TASK_DONE;
 	if (!tidy.is_running)
 	{
 		tidy.in_topic = false;
-		wanted &= ~tidy.duties;
+		wanted &= ~tidy.purposes;
 	}
 	return outcome;
 }

@@ -1,5 +1,5 @@
 /*
- * transfer.c
+ * write_segment.c
  *	  Writing one new segment, from the commitlog or from older segments.
  *
  * Archiving, merging, and dropping what has gone are all this:
@@ -7,16 +7,16 @@
  * 1. Read the messages that are left, in order of position, and write them.
  * 2. If segments are replaced, copy forward the pending messages that only
  *	  they still have.  That is also tried first, in case it is blocked.
- * 3. In one slice, carry over the tombstones made meanwhile, and publish.
+ * 3. In one slice, repeat in it the tombstones made meanwhile, and publish.
  *
- * There is one transfer at a time.  A crash or an ERROR before the end leaves
+ * One segment is written at a time.  A crash or an ERROR before the end leaves
  * a file that no list names, and a later mark deletes it.
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
-#include "utils/timestamp.h"
 
+#include "clock.h"
 #include "fault.h"
 #include "log/read/archive.h"
 #include "log/ring.h"
@@ -24,8 +24,8 @@
 #include "shared/usage.h"
 #include "store/segment_builder.h"
 #include "worker/retention/relocate.h"
-#include "worker/retention/transfer.h"
 #include "worker/retention/walk.h"
+#include "worker/retention/write_segment.h"
 #include "yield.h"
 
 #define OUTPUT_BYTES (256 * 1024)
@@ -33,14 +33,14 @@
 
 typedef enum Phase
 {
-	CARRY_FIRST,
+	RELOCATE_FIRST,
 	COPY,
 	FINISH,
-	CARRY_LAST,
+	RELOCATE_LAST,
 	PUBLISH
 } Phase;
 
-typedef struct Transfer
+typedef struct SegmentJob
 {
 	const void *owner;
 	uint32 topic;
@@ -49,7 +49,7 @@ typedef struct Transfer
 	/* The segments that it replaces, and their positions; or none. */
 	uint64 first;
 	uint64 count;
-	MqCarry carry;
+	MqRelocation relocation;
 	bool damage_is_final;
 
 	MqWalk *walk;
@@ -63,29 +63,29 @@ typedef struct Transfer
 	MqBuilder *builder; /* NULL until there is a message */
 	StringInfoData output;
 	uint64 written;
-} Transfer;
+} SegmentJob;
 
 static MemoryContext context;
-static Transfer *transfer;
+static SegmentJob *job;
 
 /* When files last became garbage, if no mark has been asked for since. */
-static TimestampTz left_files_at;
+static MqInstant left_files_at;
 
 bool
-mq_transfer_is_free(void)
+mq_segment_job_is_free(void)
 {
-	return transfer == NULL;
+	return job == NULL;
 }
 
 bool
-mq_transfer_is_for(const void *owner)
+mq_segment_job_is_for(const void *owner)
 {
-	return transfer && transfer->owner == owner;
+	return job && job->owner == owner;
 }
 
 /* Whether files have waited for a mark since before a time.  Says so once. */
 bool
-mq_transfer_has_left_files(TimestampTz before)
+mq_segment_job_has_left_files(MqInstant before)
 {
 	bool is_time = left_files_at != 0 && left_files_at <= before;
 
@@ -98,8 +98,8 @@ static void
 end(bool has_left_files)
 {
 	if (has_left_files && left_files_at == 0)
-		left_files_at = GetCurrentTimestamp();
-	transfer = NULL;
+		left_files_at = mq_instant();
+	job = NULL;
 	if (context)
 		MemoryContextReset(context);
 	mq_archive_release();
@@ -107,7 +107,7 @@ end(bool has_left_files)
 
 /* Also for what an earlier worker left. */
 void
-mq_transfer_cancel(void)
+mq_segment_job_cancel(void)
 {
 	bool has_written = mq_shared->upkeep.settled_file !=
 					   mq_shared->upkeep.last_file;
@@ -127,20 +127,20 @@ list_of(MqTopic *topic)
 	return list;
 }
 
-static Transfer *
+static SegmentJob *
 create(const void *owner, MqTopic *topic)
 {
 	int queues = topic->head.queues;
 	MemoryContext caller;
-	Transfer *new;
+	SegmentJob *new;
 
-	Assert(!transfer);
+	Assert(!job);
 	if (!context)
-		context = AllocSetContextCreate(TopMemoryContext, "mqstore transfer",
+		context = AllocSetContextCreate(TopMemoryContext, "mqstore segment",
 										ALLOCSET_DEFAULT_SIZES);
 	MemoryContextReset(context);
 	caller = MemoryContextSwitchTo(context);
-	new = palloc0(sizeof(Transfer));
+	new = palloc0(sizeof(SegmentJob));
 	new->owner = owner;
 	new->topic = topic->id;
 	new->starts = palloc0(queues * sizeof(int64));
@@ -153,24 +153,24 @@ create(const void *owner, MqTopic *topic)
 }
 
 static void
-begin(Transfer *new, MqTopic *topic, uint64 position)
+begin(SegmentJob *new, MqTopic *topic, uint64 position)
 {
 	MemoryContext caller = MemoryContextSwitchTo(context);
 
 	new->walk = mq_walk_begin(topic, new->starts, new->ends, position);
 	MemoryContextSwitchTo(caller);
-	transfer = new;
+	job = new;
 }
 
 /*
  * Begin to archive what the commitlog has of a topic before a position.  Unless
- * damage is final, the transfer is given up at an entry that may be repaired.
+ * damage is final, the job is given up at an entry that may be repaired.
  */
 void
-mq_transfer_from_log(const void *owner, MqTopic *topic, uint64 position,
-					 bool damage_is_final)
+mq_write_segment_from_log(const void *owner, MqTopic *topic, uint64 position,
+						  bool damage_is_final)
 {
-	Transfer *new = create(owner, topic);
+	SegmentJob *new = create(owner, topic);
 
 	Assert(position <= mq_get(&mq_shared->decided));
 	new->phase = COPY;
@@ -186,21 +186,21 @@ mq_transfer_from_log(const void *owner, MqTopic *topic, uint64 position,
 
 /* Begin to replace some neighbours in a topic's list, with one or with none. */
 void
-mq_transfer_segments(const void *owner, MqTopic *topic, uint64 first,
-					 uint64 count)
+mq_write_segment_replacing(const void *owner, MqTopic *topic, uint64 first,
+						   uint64 count)
 {
-	Transfer *new = create(owner, topic);
+	SegmentJob *new = create(owner, topic);
 	const MqList *list = list_of(topic);
 	const MqSegmentHead *oldest = mq_list_segment(list, first);
 	const MqSegmentHead *newest = mq_list_segment(list, first + count - 1);
 
 	Assert(count > 0 && first + count <= list->segments);
-	new->phase = CARRY_FIRST;
+	new->phase = RELOCATE_FIRST;
 	new->first = first;
 	new->count = count;
 	new->damage_is_final = true;
-	new->carry = mq_carry_archived(topic, oldest->first_position,
-								   newest->last_position + 1);
+	new->relocation = mq_relocation_of_archived(topic, oldest->first_position,
+												newest->last_position + 1);
 	new->last.position = oldest->first_position;
 	new->last.stored_at = oldest->first_at;
 	for (int q = 0; q < topic->head.queues; q++)
@@ -215,34 +215,33 @@ mq_transfer_segments(const void *owner, MqTopic *topic, uint64 first,
 static void
 write_output(MqTopic *topic)
 {
-	StringInfo output = &transfer->output;
+	StringInfo output = &job->output;
 
 	mq_upkeep_write(topic, MQ_SEGMENT_FILE,
-					mq_builder_head(transfer->builder)->number,
-					transfer->written, output->data, output->len);
-	transfer->written += output->len;
+					mq_builder_head(job->builder)->number, job->written,
+					output->data, output->len);
+	job->written += output->len;
 	resetStringInfo(output);
 }
 
 static void
 add(MqTopic *topic, const MqRecord *record, uint32 size)
 {
-	if (!transfer->builder)
+	if (!job->builder)
 	{
 		MemoryContext caller;
 
 		/* Fail now: without a sound list, no mark deletes what we would leave. */
 		(void) list_of(topic);
 		caller = MemoryContextSwitchTo(context);
-		transfer->builder = mq_builder_begin(topic->id, topic->head.queues,
-											 mq_upkeep_new_file(),
-											 &transfer->output);
+		job->builder = mq_builder_begin(topic->id, topic->head.queues,
+										mq_upkeep_new_file(), &job->output);
 		MemoryContextSwitchTo(caller);
 	}
-	mq_builder_add(transfer->builder, record, size);
-	transfer->handovers[record->queue].bytes += size;
-	transfer->last = *record;
-	if (transfer->output.len >= OUTPUT_BYTES)
+	mq_builder_add(job->builder, record, size);
+	job->handovers[record->queue].bytes += size;
+	job->last = *record;
+	if (job->output.len >= OUTPUT_BYTES)
 		write_output(topic);
 }
 
@@ -259,8 +258,8 @@ add_loss(MqTopic *topic, const MqStep *step)
 			   .flags = MQ_ERASED,
 			   .queue = step->queue,
 			   .topic = topic->id,
-			   .position = transfer->last.position,
-			   .stored_at = transfer->last.stored_at,
+			   .position = job->last.position,
+			   .stored_at = job->last.stored_at,
 			   .offset = step->offset},
 			  {.queue = step->queue, .tag_hash = step->entry.tag_hash}};
 
@@ -274,7 +273,7 @@ is_beyond_repair(MqTopic *topic, const MqStep *step)
 {
 	MqFileQueue files = mq_queue_files(topic, step->queue);
 
-	return transfer->damage_is_final ||
+	return job->damage_is_final ||
 		   (step->entry.size > 0 &&
 			mq_entry_is_confirmed(&files, step->offset, &step->entry));
 }
@@ -300,44 +299,43 @@ copy_one(MqTopic *topic, MqStep *step)
 	return true;
 }
 
-static MqTransferred
+static MqSegmentResult
 copy_some(MqTopic *topic)
 {
 	MqStep step;
 
-	for (int steps = 1; !transfer->is_cut; steps++)
+	for (int steps = 1; !job->is_cut; steps++)
 	{
-		if (!mq_walk_step(transfer->walk, topic, &step))
+		if (!mq_walk_step(job->walk, topic, &step))
 			break;
 		if (!copy_one(topic, &step))
-			return MQ_TRANSFER_GIVEN_UP;
-		transfer->is_cut = transfer->count == 0 && transfer->builder &&
-						   mq_builder_is_full(transfer->builder);
+			return MQ_SEGMENT_JOB_GIVEN_UP;
+		job->is_cut = job->count == 0 && job->builder &&
+					  mq_builder_is_full(job->builder);
 		if (steps % STEPS_PER_LOOK == 0 && mq_yield_is_due())
-			return MQ_TRANSFER_RUNNING;
+			return MQ_SEGMENT_JOB_RUNNING;
 	}
 	for (int q = 0; q < topic->head.queues; q++)
-		transfer->handovers[q].end = transfer->ends[q] =
-			mq_walk_offset(transfer->walk, q);
-	transfer->phase = FINISH;
-	return MQ_TRANSFER_RUNNING;
+		job->handovers[q].end = job->ends[q] = mq_walk_offset(job->walk, q);
+	job->phase = FINISH;
+	return MQ_SEGMENT_JOB_RUNNING;
 }
 
 static void
 finish_some(MqTopic *topic)
 {
-	bool is_whole = !transfer->builder;
+	bool is_whole = !job->builder;
 
 	while (!is_whole && !mq_yield_is_due())
 	{
-		is_whole = mq_builder_finish(transfer->builder, transfer->ends);
-		if (is_whole || transfer->output.len >= OUTPUT_BYTES)
+		is_whole = mq_builder_finish(job->builder, job->ends);
+		if (is_whole || job->output.len >= OUTPUT_BYTES)
 			write_output(topic);
 	}
 	if (!is_whole)
 		return;
 	MQ_FAULT("archive_written");
-	transfer->phase = transfer->count > 0 ? CARRY_LAST : PUBLISH;
+	job->phase = job->count > 0 ? RELOCATE_LAST : PUBLISH;
 }
 
 /* Copies of a block of the new segment, and of its slots. */
@@ -350,8 +348,8 @@ read_back(MqTopic *topic, uint32 number, MqSlot *slots)
 	MqSegment segment;
 	MqDamage damage;
 
-	if (mq_segment_open(topic->dir, &of_topic,
-						mq_builder_head(transfer->builder), &segment, &damage))
+	if (mq_segment_open(topic->dir, &of_topic, mq_builder_head(job->builder),
+						&segment, &damage))
 		block = mq_segment_block(&segment, number, &damage);
 	if (block)
 		stored = mq_segment_slots(&segment, block, &damage);
@@ -367,7 +365,7 @@ read_back(MqTopic *topic, uint32 number, MqSlot *slots)
 static void
 write_states(MqTopic *topic, uint32 first, const char *states, uint32 count)
 {
-	const MqSegmentHead *head = mq_builder_head(transfer->builder);
+	const MqSegmentHead *head = mq_builder_head(job->builder);
 
 	mq_upkeep_write(topic, MQ_SEGMENT_FILE, head->number,
 					mq_segment_states_at(head) + first, states, count);
@@ -380,7 +378,7 @@ is_unchanged(MqTopic *topic, const MqBlockEntry *block)
 
 	if (block->first_offset < mq_queue_min(topic, block->queue))
 		return false;
-	if (transfer->punches == topic->archive.punches)
+	if (job->punches == topic->archive.punches)
 		return true;
 	for (int64 offset = block->first_offset; offset <= block->last_offset;)
 		offset = mq_queue_measure(topic, block->queue, offset,
@@ -407,7 +405,7 @@ update_block(MqTopic *topic, uint32 number)
 		states[i] = stays ? MQ_STATE_LIVE : (char) MQ_STATE_TOMBSTONE;
 		if (stays)
 			continue;
-		transfer->handovers[block.queue].bytes -= slots[i].size;
+		job->handovers[block.queue].bytes -= slots[i].size;
 		topic->archive.dead_bytes += slots[i].size;
 		any = true;
 	}
@@ -420,16 +418,16 @@ static bool
 anything_has_gone(MqTopic *topic)
 {
 	for (int q = 0; q < topic->head.queues; q++)
-		if (mq_queue_min(topic, q) > transfer->starts[q])
+		if (mq_queue_min(topic, q) > job->starts[q])
 			return true;
-	return transfer->punches != topic->archive.punches;
+	return job->punches != topic->archive.punches;
 }
 
 /* It may yield, since that makes no tombstone in a numbered queue. */
 static void
 update_states(MqTopic *topic)
 {
-	const MqSegmentHead *head = mq_builder_head(transfer->builder);
+	const MqSegmentHead *head = mq_builder_head(job->builder);
 	const char tombstone = (char) MQ_STATE_TOMBSTONE;
 	bool any = false;
 
@@ -458,9 +456,9 @@ make_list(MqTopic *topic)
 	const MqList *old = list_of(topic);
 	int queues = topic->head.queues;
 	uint64 size = mq_segment_head_size(queues);
-	uint64 first = transfer->count > 0 ? transfer->first : old->segments;
-	uint64 later = old->segments - first - transfer->count;
-	uint64 added = transfer->builder ? 1 : 0;
+	uint64 first = job->count > 0 ? job->first : old->segments;
+	uint64 later = old->segments - first - job->count;
+	uint64 added = job->builder ? 1 : 0;
 	MqList *list = palloc(mq_list_size(queues, first + added + later));
 	char *heads = (char *) (list + 1);
 
@@ -469,89 +467,89 @@ make_list(MqTopic *topic)
 					 .segments = first + added + later};
 	memcpy(heads, old + 1, first * size);
 	if (added)
-		memcpy(heads + first * size, mq_builder_head(transfer->builder), size);
+		memcpy(heads + first * size, mq_builder_head(job->builder), size);
 	memcpy(heads + (first + added) * size,
-		   (const char *) (old + 1) + (first + transfer->count) * size,
+		   (const char *) (old + 1) + (first + job->count) * size,
 		   later * size);
 	return list;
 }
 
-static MqTransferred
+static MqSegmentResult
 publish(MqTopic *topic)
 {
-	bool is_cut = transfer->is_cut;
-	bool has_list = transfer->builder || transfer->count > 0;
+	bool is_cut = job->is_cut;
+	bool has_list = job->builder || job->count > 0;
 	bool has_moved = false;
 
-	if (transfer->builder)
+	if (job->builder)
 		update_states(topic);
 	for (int q = 0; q < topic->head.queues; q++)
-		has_moved |= transfer->ends[q] > mq_queue_logged(topic, q);
+		has_moved |= job->ends[q] > mq_queue_logged(topic, q);
 	if (has_list || has_moved)
 		mq_upkeep_publish(topic, has_list ? make_list(topic) : NULL,
-						  transfer->count == 0 ? transfer->handovers : NULL);
-	if (transfer->builder)
+						  job->count == 0 ? job->handovers : NULL);
+	if (job->builder)
 		topic->archive.is_tidy = false;
-	end(transfer->count > 0);
-	return is_cut ? MQ_TRANSFER_CUT : MQ_TRANSFER_DONE;
+	end(job->count > 0);
+	return is_cut ? MQ_SEGMENT_JOB_CUT : MQ_SEGMENT_JOB_DONE;
 }
 
-static MqTransferred
+static MqSegmentResult
 run_phase(MqTopic *topic)
 {
-	MqCarried carried;
+	MqRelocated relocated;
 
-	switch (transfer->phase)
+	switch (job->phase)
 	{
 		case COPY:
 			return copy_some(topic);
 		case FINISH:
 			finish_some(topic);
-			return MQ_TRANSFER_RUNNING;
+			return MQ_SEGMENT_JOB_RUNNING;
 		case PUBLISH:
 			return publish(topic);
 		default:
-			carried = mq_carry_some(&transfer->carry);
-			if (carried == MQ_CARRY_BLOCKED)
-				return MQ_TRANSFER_GIVEN_UP;
-			if (carried == MQ_CARRIED_ALL)
-				transfer->phase++;
-			return MQ_TRANSFER_RUNNING;
+			relocated = mq_relocate_some(&job->relocation);
+			if (relocated == MQ_RELOCATION_BLOCKED)
+				return MQ_SEGMENT_JOB_GIVEN_UP;
+			if (relocated == MQ_RELOCATED_ALL)
+				job->phase++;
+			return MQ_SEGMENT_JOB_RUNNING;
 	}
 }
 
-static MqTransferred
+static MqSegmentResult
 run_slice(void)
 {
-	MqTransferred result;
+	MqSegmentResult result;
 
 	do
 	{
-		MqTopic *topic = mq_topic_by_id(transfer->topic);
+		MqTopic *topic = mq_topic_by_id(job->topic);
 
-		result = topic ? run_phase(topic) : MQ_TRANSFER_GIVEN_UP;
-	} while (result == MQ_TRANSFER_RUNNING && !mq_yield_is_due());
+		result = topic ? run_phase(topic) : MQ_SEGMENT_JOB_GIVEN_UP;
+	} while (result == MQ_SEGMENT_JOB_RUNNING && !mq_yield_is_due());
 	return result;
 }
 
-/* One slice.  With any other result, or an ERROR, the transfer is over. */
-MqTransferred
-mq_transfer_step(void)
+/* One slice.  With any other result, or an ERROR, the job is over. */
+MqSegmentResult
+mq_segment_job_step(void)
 {
-	volatile MqTransferred result = MQ_TRANSFER_GIVEN_UP;
+	volatile MqSegmentResult result = MQ_SEGMENT_JOB_GIVEN_UP;
 
-	Assert(transfer);
+	Assert(job);
 	PG_TRY();
 	{
 		result = run_slice();
 	}
 	PG_CATCH();
 	{
-		mq_transfer_cancel();
+		mq_segment_job_cancel();
 		PG_RE_THROW();
 	}
 	PG_END_TRY();
-	if (result == MQ_TRANSFER_GIVEN_UP)
-		mq_transfer_cancel();
+	if (result == MQ_SEGMENT_JOB_GIVEN_UP)
+		mq_segment_job_cancel();
 	return result;
 }

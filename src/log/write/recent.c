@@ -1,10 +1,10 @@
 /*
- * digest.c
+ * recent.c
  *	  What the writer remembers of the records that it has just applied.
  *
  * The indexer and the verdicts come to a record after it has left the
  * processor's cache, and would fault its page in to read a few bytes.  So
- * those bytes are noted while it is applied: its index keys, and the run of one
+ * those bytes are noted while it is applied: its index keys, and the stretch of one
  * transaction's records that it belongs to.
  *
  * The notes are private, bounded and never needed.  Each says which positions
@@ -15,30 +15,30 @@
 
 #include "utils/memutils.h"
 
-#include "log/write/digest.h"
+#include "log/write/recent.h"
 #include "store/commitlog.h"
 
 /* Enough for a full ring of keyed messages of 400 bytes. */
 #define MAX_KEYS ((size_t) 128 * 1024)
 
 /* Enough for 80,000 transactions a second. */
-#define MAX_RUNS 4096
+#define MAX_STRETCHES 4096
 
-typedef struct Digest
+typedef struct Recent
 {
-	MqKeyDigest keys;
+	MqRecentKeys keys;
 
-	/* A circle, in order of position; there may be gaps between runs. */
-	MqRun runs[MAX_RUNS];
-	uint64 first_run;
-	uint64 end_run;
-} Digest;
+	/* A circle, in order of position; there may be gaps between stretches. */
+	MqRecentStretch stretches[MAX_STRETCHES];
+	uint64 first_stretch;
+	uint64 end_stretch;
+} Recent;
 
-static Digest digest;
+static Recent recent;
 
 /* Once a record is left out, so are all until the keys have been taken. */
 static void
-add_keys(MqKeyDigest *keys, const MqRecord *record, uint64 after)
+add_keys(MqRecentKeys *keys, const MqRecord *record, uint64 after)
 {
 	uint32 hashes[MQ_MAX_INDEX_KEYS];
 	int count;
@@ -56,10 +56,11 @@ add_keys(MqKeyDigest *keys, const MqRecord *record, uint64 after)
 }
 
 static void
-add_to_runs(const MqRecord *record, uint64 after)
+add_to_stretches(const MqRecord *record, uint64 after)
 {
-	MqRun *last = &digest.runs[(digest.end_run - 1) % MAX_RUNS];
-	uint64 count = digest.end_run - digest.first_run;
+	MqRecentStretch *last =
+		&recent.stretches[(recent.end_stretch - 1) % MAX_STRETCHES];
+	uint64 count = recent.end_stretch - recent.first_stretch;
 	bool is_settled = (record->flags & MQ_SETTLED) != 0;
 	uint64 xid = is_settled ? 0 : record->xid;
 
@@ -68,17 +69,17 @@ add_to_runs(const MqRecord *record, uint64 after)
 		return;
 	if (count > 0 && last->to == record->position && last->xid == xid)
 		last->to = after;
-	else if (count < MAX_RUNS)
-		digest.runs[digest.end_run++ % MAX_RUNS] = (MqRun){record->position,
-														   after, xid};
+	else if (count < MAX_STRETCHES)
+		recent.stretches[recent.end_stretch++ % MAX_STRETCHES] =
+			(MqRecentStretch){record->position, after, xid};
 }
 
 /* For records that have had their effect, once each and in order. */
 void
-mq_digest_add(char *data, size_t length)
+mq_recent_add(char *data, size_t length)
 {
-	if (!digest.keys.keys)
-		digest.keys.keys = MemoryContextAllocExtended(TopMemoryContext,
+	if (!recent.keys.keys)
+		recent.keys.keys = MemoryContextAllocExtended(TopMemoryContext,
 													  MAX_KEYS *
 														  sizeof(MqIndexKey),
 													  MCXT_ALLOC_NO_OOM);
@@ -86,38 +87,38 @@ mq_digest_add(char *data, size_t length)
 	{
 		uint64 after = mq_commitlog_after(record);
 
-		add_keys(&digest.keys, record, after);
-		add_to_runs(record, after);
+		add_keys(&recent.keys, record, after);
+		add_to_stretches(record, after);
 	}
 }
 
 /* The positions may come to hold other records. */
 void
-mq_digest_forget(void)
+mq_recent_forget(void)
 {
-	(void) mq_digest_take_keys();
-	digest.first_run = digest.end_run;
+	(void) mq_recent_take_keys();
+	recent.first_stretch = recent.end_stretch;
 }
 
 /* The keys noted since the last call.  They are good until the next apply. */
-MqKeyDigest
-mq_digest_take_keys(void)
+MqRecentKeys
+mq_recent_take_keys(void)
 {
-	MqKeyDigest taken = digest.keys;
+	MqRecentKeys taken = recent.keys;
 
-	digest.keys = (MqKeyDigest){.keys = taken.keys};
+	recent.keys = (MqRecentKeys){.keys = taken.keys};
 	return taken;
 }
 
-/* The run that holds a position, if one does.  Forgets those before it. */
+/* The stretch that holds a position, if one does.  Forgets those before it. */
 bool
-mq_digest_run_at(uint64 position, MqRun *run)
+mq_recent_stretch_at(uint64 position, MqRecentStretch *stretch)
 {
-	for (; digest.first_run < digest.end_run; digest.first_run++)
+	for (; recent.first_stretch < recent.end_stretch; recent.first_stretch++)
 	{
-		*run = digest.runs[digest.first_run % MAX_RUNS];
-		if (run->to > position)
-			return run->from <= position;
+		*stretch = recent.stretches[recent.first_stretch % MAX_STRETCHES];
+		if (stretch->to > position)
+			return stretch->from <= position;
 	}
 	return false;
 }

@@ -1,4 +1,4 @@
-"""The worker indexes and judges records from its notes, and from the commitlog where it has none."""
+"""The worker indexes and decides records from its notes, and from the commitlog where it has none."""
 
 import contextlib
 import re
