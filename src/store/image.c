@@ -15,7 +15,6 @@ StaticAssertDecl(sizeof(MqBookmarkImage) == 32, "so is MqBookmarkImage");
 StaticAssertDecl(sizeof(MqUpkeepImage) == 40, "so is MqUpkeepImage");
 StaticAssertDecl(sizeof(MqFileUsage) == 8, "so is MqFileUsage");
 StaticAssertDecl(sizeof(MqSetting) == 24, "so is MqSetting");
-StaticAssertDecl(MQ_TOPIC_SETTINGS == 5, "so is the number of settings");
 StaticAssertDecl(sizeof(MqArchiveImage) == 24, "so is MqArchiveImage");
 StaticAssertDecl(sizeof(MqArchivedImage) == 24, "so is MqArchivedImage");
 StaticAssertDecl(sizeof(MqPassedImage) == 56, "so is MqPassedImage");
@@ -192,9 +191,10 @@ settings_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	const MqSetting *settings = data;
 
 	(void) topic;
-	if (size != MQ_TOPIC_SETTINGS * sizeof(MqSetting))
+	if (size == 0 || size % sizeof(MqSetting) != 0 ||
+		size > MQ_TOPIC_SETTINGS * sizeof(MqSetting))
 		return false;
-	for (int i = 0; i < MQ_TOPIC_SETTINGS; i++)
+	for (size_t i = 0; i < size / sizeof(MqSetting); i++)
 		if (!mq_setting_is_sound(settings[i].months, settings[i].value))
 			return false;
 	return true;

@@ -12,7 +12,10 @@ typedef enum MqTopicSetting
 	MQ_SET_MAX_RETENTION,
 	MQ_SET_MAX_BYTES,
 	MQ_SET_COMPACT_AFTER,
-	MQ_SET_RESTORING, /* not the owner's: when a restore last loaded it */
+
+	/* These are not the owner's. */
+	MQ_SET_RESTORING,	 /* when a restore last loaded it */
+	MQ_SET_KEY_ENCODING, /* see backend/send/key_queue.c */
 	MQ_TOPIC_SETTINGS
 } MqTopicSetting;
 

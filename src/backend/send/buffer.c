@@ -363,7 +363,8 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 
 	mq_foreach_record(record, data, length)
 	{
-		record->xid = xid;
+		if (xid != 0)
+			record->xid = xid;
 		delayed |= record->queue == MQ_DELAYED_QUEUE;
 		filtered |= mq_id_is_filtered(
 			&((const MqMessageHead *) mq_record_payload(record))->id);
@@ -381,6 +382,18 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 		mq_wake_worker();
 	if (filtered)
 		add_to_filters(data, length);
+}
+
+/*
+ * Append messages that never enter the buffer, as a restore's do not.  Each
+ * has its (sub)transaction's id already, and is given its offset in place.
+ */
+void
+mq_append_unbuffered(char *data, size_t length)
+{
+	append(data, length, 0, false);
+	if (IsolationIsSerializable())
+		check_conflicts(data, length);
 }
 
 void

@@ -37,6 +37,7 @@ extern bool mq_buffer_next(MqBufferScan *scan, MqOwnSend *send);
 extern bool mq_buffer_find(uint32 topic, const pg_uuid_t *id, uint64 before,
 						   MqOwnSend *send);
 extern void mq_buffer_withdraw(uint64 place);
+extern void mq_append_unbuffered(char *data, size_t length);
 
 /* For commit.c. */
 extern MqBufferMark mq_buffer_mark(void);

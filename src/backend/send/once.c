@@ -199,17 +199,23 @@ obtain_id(MqTopic *topic, const pg_uuid_t *id)
 	}
 }
 
+/* False if the topic has the id.  Else nobody else can send it until we end. */
+bool
+mq_reserve_absent_id(MqTopic *topic, const pg_uuid_t *id)
+{
+	MqOwnSend own;
+
+	mq_id_filter_prefetch(&topic->id_filter, id);
+	return !mq_buffer_find(topic->id, id, PG_UINT64_MAX, &own) &&
+		   obtain_id(topic, id);
+}
+
 /* The send has an id.  May wait for other transactions, like an INSERT. */
 bool
 mq_send_unless_present(MqTopic *topic, MqSend *send)
 {
-	const pg_uuid_t *id = &send->message.head.id;
-	MqOwnSend own;
-
 	Assert(send->has_id);
-	mq_id_filter_prefetch(&topic->id_filter, id);
-	if (mq_buffer_find(topic->id, id, PG_UINT64_MAX, &own) ||
-		!obtain_id(topic, id))
+	if (!mq_reserve_absent_id(topic, &send->message.head.id))
 		return false;
 	mq_send_message(topic, send);
 	return true;

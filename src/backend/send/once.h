@@ -8,6 +8,7 @@
 #include "backend/send/send.h"
 #include "log/xact_status.h"
 
+extern bool mq_reserve_absent_id(MqTopic *topic, const pg_uuid_t *id);
 extern bool mq_send_unless_present(MqTopic *topic, MqSend *send);
 
 extern MqXactStatus mq_status_in(Snapshot snapshot, const MqMessage *message,

@@ -10,12 +10,12 @@
 
 #include "backend/read/filter.h"
 #include "backend/send/buffer.h"
+#include "backend/send/key_queue.h"
 #include "backend/send/quota.h"
 #include "backend/send/send.h"
 #include "backend/xact.h"
 #include "log/request.h"
 #include "settings.h"
-#include "store/hash.h"
 
 #define UNIX_EPOCH_US \
 	((int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY)
@@ -67,8 +67,7 @@ choose_queue(const MqTopic *topic, const MqMessage *message)
 	uint32 *turn = &turns[topic->id % TURNS];
 
 	if (message->key)
-		return mq_key_hash(message->key, message->head.key_length) %
-			   topic->head.queues;
+		return mq_queue_of_key(topic, message, mq_key_encoding(topic));
 	if (*turn == 0)
 		*turn = pg_prng_uint32(random_state());
 	return (*turn)++ % topic->head.queues;
@@ -130,10 +129,8 @@ mq_refuse_large_body(size_t bytes, bool is_all_of_it)
 
 /* It must still fit into a file when it is appended again, with a route. */
 static void
-check_size(const MqMessageHead *head, uint64 record_bytes)
+check_size(uint64 record_bytes)
 {
-	if (head->body_length > (uint32) mq_max_message_bytes)
-		mq_refuse_large_body(head->body_length, true);
 	if (record_bytes > mq_geometry->log_file_size)
 		ereport(
 			ERROR,
@@ -145,25 +142,36 @@ check_size(const MqMessageHead *head, uint64 record_bytes)
 			 errhint("Send a reference to the data instead.")));
 }
 
+/* Refuse a message unless it fits, behind so many bytes not yet appended. */
+void
+mq_check_room(const MqMessageHead *head, uint64 buffered)
+{
+	uint64 size = sizeof(MqRecord) + sizeof(MqRoute) + mq_message_bytes(head);
+
+	check_size(size);
+	if (buffered == 0 ||
+		buffered / CHECK_EVERY_BYTES != (buffered + size) / CHECK_EVERY_BYTES)
+		check_limits(buffered + size);
+}
+
 /* Completes the message's head, where the caller finds the id. */
 void
 mq_send_message(MqTopic *topic, MqSend *send)
 {
 	MqMessage *message = &send->message;
 	MqMessageHead *head = &message->head;
-	uint64 size = sizeof(MqRecord) + sizeof(MqRoute) + mq_message_bytes(head);
 	uint64 buffered = mq_buffer_length();
 	TimestampTz now = GetCurrentTimestamp();
 	bool delayed = send->due_at > now;
 	MqRecord header = {.type = MQ_RECORD_MESSAGE, .topic = topic->id};
 	MqRoute route = {.time = send->due_at};
 
-	check_size(head, size);
-	if (buffered == 0 ||
-		buffered / CHECK_EVERY_BYTES != (buffered + size) / CHECK_EVERY_BYTES)
-		check_limits(buffered + size);
+	if (head->body_length > (uint32) mq_max_message_bytes)
+		mq_refuse_large_body(head->body_length, true);
+	mq_check_room(head, buffered);
 	if (unlikely(mq_topic_max_bytes(topic) > 0) && !delayed)
-		mq_check_quota(topic, size - sizeof(MqRoute), buffered);
+		mq_check_quota(topic, sizeof(MqRecord) + mq_message_bytes(head),
+					   buffered);
 
 	if (!send->has_id)
 		make_id(&head->id, now);

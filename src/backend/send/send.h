@@ -20,6 +20,7 @@ typedef struct MqSend
 } MqSend;
 
 extern void mq_send_message(MqTopic *topic, MqSend *send);
+extern void mq_check_room(const MqMessageHead *head, uint64 buffered);
 extern const char *mq_full_reason(uint64 more_bytes);
 extern void mq_refuse_large_body(size_t bytes, bool is_all_of_it);
 

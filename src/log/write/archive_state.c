@@ -63,8 +63,9 @@ mq_archive_restore(MqTopic *topic, const MqTopicImage *topic_image)
 	MqArchiveImage image = stored ? *stored : (MqArchiveImage){0};
 	bool has_queues = mq_section_size(stored) > sizeof(image);
 
-	for (int i = 0; i < MQ_TOPIC_SETTINGS; i++)
-		topic->settings[i] = settings ? settings[i] : (MqSetting){0};
+	memset(topic->settings, 0, sizeof(topic->settings));
+	if (settings)
+		memcpy(topic->settings, settings, mq_section_size(settings));
 	topic->archive.is_swept &= image.list == mq_get(&topic->archive.list);
 	mq_publish(&topic->archive.list, image.list);
 	topic->archive.disk_bytes = image.disk_bytes;
