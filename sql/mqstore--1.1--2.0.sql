@@ -14,6 +14,14 @@
 
 -- Consuming
 
+CREATE OR REPLACE
+       PROCEDURE mq_consume(topic text, consumer_group text, handler text,
+                            batch bigint DEFAULT 32,
+                            idle_exit interval DEFAULT NULL,
+                            consumer text DEFAULT NULL)
+AS 'MODULE_PATHNAME' LANGUAGE c;
+DROP FUNCTION mq_handler_call, mq_in_hand;
+
 -- Dump and restore
 
 -- Looking

@@ -363,110 +363,11 @@ CREATE FUNCTION mq_discard(topic text, consumer_group text, id uuid)
 RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION mq_discard IS 'forget a dead letter';
 
-CREATE FUNCTION mq_handler_call(handler regprocedure)
-RETURNS text LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    IF NOT has_function_privilege(handler, 'EXECUTE') THEN
-        RAISE insufficient_privilege
-            USING MESSAGE = format('permission denied for handler %s', handler);
-    END IF;
-    RETURN (SELECT format('%s %s.%I($1)',
-                          CASE prokind WHEN 'p' THEN 'CALL' ELSE 'SELECT' END,
-                          pronamespace::regnamespace, proname)
-            FROM pg_proc WHERE oid = handler);
-END
-$$;
-COMMENT ON FUNCTION mq_handler_call IS
-    'the statement with which mq_consume calls a handler';
-
-CREATE FUNCTION mq_in_hand(topic text, consumer_group text, id uuid,
-                           queue bigint, queue_offset bigint)
-RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
-COMMENT ON FUNCTION mq_in_hand IS
-    'for mq_consume: whether a pulled message would still count as consumed';
-
--- A procedure that commits cannot set search_path, and the handler should
--- have the caller's, so every name here is qualified.
 CREATE PROCEDURE mq_consume(topic text, consumer_group text, handler text,
                             batch bigint DEFAULT 32,
                             idle_exit interval DEFAULT NULL,
                             consumer text DEFAULT NULL)
-LANGUAGE plpgsql
-AS $$
-DECLARE
-    routine pg_catalog.regprocedure;
-    call_handler pg_catalog.text;
-    message @extschema@.mq_message;
-    nap interval;
-    idle_since pg_catalog.timestamptz := pg_catalog.clock_timestamp();
-BEGIN
-    IF handler IS NULL THEN
-        RAISE null_value_not_allowed USING MESSAGE = 'handler must not be null';
-    END IF;
-    IF idle_exit OPERATOR(pg_catalog.<) interval '0' THEN
-        RAISE invalid_parameter_value
-            USING MESSAGE = 'idle_exit must not be negative';
-    END IF;
-    routine := pg_catalog.to_regprocedure(pg_catalog.format('%s(%s)',
-        pg_catalog.regexp_replace(handler, '[(][^()"]*mq_message[)]$', ''),
-        pg_catalog.pg_typeof(message)));
-    IF routine IS NULL THEN
-        RAISE undefined_function
-            USING MESSAGE = pg_catalog.format(
-                      'handler %s(mq_message) does not exist', handler),
-                  HINT = 'Name a function that takes one mq_message.';
-    END IF;
-    call_handler := @extschema@.mq_handler_call(routine);
-
-    LOOP
-        COMMIT;
-        FOR message IN
-            SELECT * FROM @extschema@.mq_pull(topic, consumer_group, batch,
-                                              NULL::interval, consumer)
-        LOOP
-            -- A nack, ours or the handler's, may have handed it back.
-            CONTINUE WHEN NOT @extschema@.mq_in_hand(topic, consumer_group,
-                message.id, message.queue::bigint, message.queue_offset);
-            BEGIN
-                EXECUTE call_handler USING message;
-
-                -- Try the deferred constraints, and leave them deferred.
-                BEGIN
-                    SET CONSTRAINTS ALL IMMEDIATE;
-                    RAISE SQLSTATE 'MQ000';
-                EXCEPTION WHEN SQLSTATE 'MQ000' THEN
-                    NULL;
-                END;
-            EXCEPTION WHEN OTHERS OR assert_failure THEN
-                IF (SELECT s.broadcast FROM @extschema@.mq_group_settings s
-                    WHERE s.topic::pg_catalog.oid OPERATOR(pg_catalog.=)
-                              pg_catalog.to_regclass(pg_catalog.format(
-                                  'mq.%I', mq_consume.topic))::pg_catalog.oid
-                      AND s.consumer_group OPERATOR(pg_catalog.=)
-                              mq_consume.consumer_group) THEN
-                    RAISE;
-                END IF;
-                PERFORM @extschema@.mq_nack(topic, consumer_group, message.id,
-                                            reason => SQLERRM);
-            END;
-        END LOOP;
-
-        IF FOUND THEN
-            idle_since := pg_catalog.clock_timestamp();
-            CONTINUE;
-        END IF;
-
-        -- In short naps, since a waiting statement holds a snapshot.
-        COMMIT;
-        nap := idle_exit OPERATOR(pg_catalog.-)
-            (pg_catalog.clock_timestamp() OPERATOR(pg_catalog.-) idle_since);
-        EXIT WHEN nap OPERATOR(pg_catalog.<=) interval '0';
-        PERFORM @extschema@.mq_wait(topic, consumer_group,
-                                    least(nap, interval '5 s'), consumer);
-    END LOOP;
-END
-$$;
+AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON PROCEDURE mq_consume IS
     'call a handler for each message of a group, committing each batch';
 
@@ -731,9 +632,9 @@ GRANT EXECUTE ON FUNCTION mq_stat_store, mq_stat_files, mq_stat_progress
     TO pg_monitor;
 GRANT SELECT ON mq_status, mq_files, mq_progress TO pg_monitor;
 
--- The views, mq_consume and pg_dump need these, whatever the default
--- privileges.  All but mq_stat_memory check the caller's rights on the topic.
-GRANT EXECUTE ON FUNCTION mq_in_hand, mq_stat_disk, mq_stat_deliveries,
+-- The views and pg_dump need these, whatever the default privileges.
+-- All but mq_stat_memory check the caller's rights on the topic.
+GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_deliveries,
     mq_stat_memory, mq_dump.state_rows TO PUBLIC;
 
 -- Operating

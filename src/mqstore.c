@@ -14,7 +14,7 @@
 #include "backend/commit.h"
 #include "compat.h"
 #include "dump/load.h"
-#include "handler/board.h"
+#include "handler/tasks.h"
 #include "log/write/wal.h"
 #include "settings.h"
 #include "shared/shared.h"
@@ -37,7 +37,7 @@ _PG_init(void)
 	if (IsBinaryUpgrade)
 		return;
 	mq_shared_install();
-	mq_board_install();
+	mq_task_list_install();
 	mq_wal_watch_checkpoints();
 	mq_worker_register();
 	mq_commit_install();

@@ -2,18 +2,16 @@
  * batch.c
  *	  Calling a handler for the messages of one transaction.
  *
- * Each call has a subtransaction, and one that fails is followed by a nack.
- * If it had several messages, their halves are tried instead.  What cannot be
- * dealt with here is raised, and undoes the whole batch: a function that has
- * gone, an error in a deferred trigger, and the cases in ends_batch().
+ * This is the loop of the server's processes (run.c) and of mq_consume
+ * (consume.c).  Each call has a subtransaction, and one that fails is followed
+ * by a nack.  If it had several messages, their halves are tried instead.  An
+ * error that is more than a failure of its call is raised, and undoes the batch.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "commands/trigger.h"
 #include "funcapi.h"
 #include "miscadmin.h"
-#include "pgstat.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
@@ -26,10 +24,19 @@
 #include "backend/consume/pull.h"
 #include "backend/consume/pulled.h"
 #include "backend/read/removed.h"
-#include "datum/args.h"
 #include "datum/row.h"
 #include "handler/batch.h"
-#include "handler/session.h"
+#include "schema/handler_function.h"
+
+/* A lease has to last from one transaction to the next. */
+#define MIN_LEASE_US (2 * USECS_PER_SEC)
+
+/* A pulled message. */
+typedef struct Pulled
+{
+	MqDelivery delivery; /* its id, address and attempt */
+	Datum row;
+} Pulled;
 
 typedef struct Gathering
 {
@@ -37,23 +44,54 @@ typedef struct Gathering
 	TupleDesc descriptor;
 	Datum topic;
 	MemoryContext scratch;
+	Pulled *messages;
+	int count;
 } Gathering;
 
-/* NULL for none. */
-void
-mq_note_suspect(MqProgressNote *note, const MqParcel *parcel)
+/* Only a new transaction gets past it, with a new snapshot and no locks. */
+bool
+mq_is_conflict(const ErrorData *error)
 {
-	note->suspect.attempt = parcel ? parcel->delivery.attempt : 0;
-	if (parcel)
-		note->suspect.id = parcel->delivery.id;
+	return error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE ||
+		   error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED;
 }
 
-/* A leased message stays the suspect, for its lease has to be ended. */
-static void
-acquit(MqProgressNote *note)
+/* NULL for none.  A leased message stays it, for its lease has to be ended. */
+void
+mq_batch_suspect(MqHandlerBatch *batch, const MqDelivery *delivery)
 {
-	if (!note->is_on_record)
-		mq_note_suspect(note, NULL);
+	MqLostCall *suspect = &batch->progress.suspect;
+
+	if (batch->progress.is_leased)
+		return;
+	suspect->attempt = delivery ? delivery->attempt : 0;
+	if (delivery)
+		suspect->id = delivery->id;
+}
+
+/* In each transaction.  The caller has locked the group, and owns the row. */
+void
+mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic, const MqGroupRow *row)
+{
+	batch->topic = topic;
+	batch->row = row;
+	batch->member = mq_group_member(topic, &row->group, batch->consumer);
+}
+
+/* Nack the lost call's message, if it is leased or we have pulled it again. */
+static void
+settle_lost_call(MqHandlerBatch *batch)
+{
+	const MqLostCall *lost = &batch->lost;
+	MqNack nack = {.attempt = lost->attempt,
+				   .reason = lost->reason,
+				   .is_release = lost->is_release};
+
+	if (lost->attempt == 0 || batch->progress.has_settled ||
+		!mq_lease_nack(batch->member, &batch->row->group, &lost->id, &nack))
+		return;
+	batch->progress.has_settled = true;
+	batch->progress.failed += !lost->is_release;
 }
 
 static void
@@ -69,162 +107,50 @@ gather(const MqMessage *message, int32 attempt, void *argument)
 			  &(MqRowSource){gathering->topic, attempt, MQ_ALL_COLUMNS},
 			  values, nulls);
 	MemoryContextSwitchTo(batch->context);
-	batch->parcels = mq_grow_array(batch->context, batch->parcels,
-								   batch->count, sizeof(MqParcel));
-	batch->parcels[batch->count++] =
-		(MqParcel){{.id = message->head.id,
-					.address = message->address,
-					.attempt = attempt},
-				   HeapTupleGetDatum(
-					   heap_form_tuple(gathering->descriptor, values, nulls))};
+	gathering->messages = mq_grow_array(batch->context, gathering->messages,
+										gathering->count, sizeof(Pulled));
+	batch->progress.last = (MqDelivery){.id = message->head.id,
+										.address = message->address,
+										.attempt = attempt};
+	batch->progress.pulled++;
+	gathering->messages[gathering->count++] =
+		(Pulled){batch->progress.last,
+				 HeapTupleGetDatum(
+					 heap_form_tuple(gathering->descriptor, values, nulls))};
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(gathering->scratch);
 }
 
-void
-mq_batch_pull(MqHandlerBatch *batch, int max, int64 lease_us)
+static Pulled *
+pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
 {
-	Gathering gathering = {batch,
-						   lookup_rowtype_tupdesc(mq_message_type(), -1),
-						   CStringGetTextDatum(
-							   get_rel_name(batch->row->topic)),
-						   AllocSetContextCreate(batch->context, "mqstore row",
-												 ALLOCSET_DEFAULT_SIZES)};
-	MqPullRequest request = {.max_messages = max,
+	Gathering gathering =
+		{.batch = batch,
+		 .descriptor = lookup_rowtype_tupdesc(mq_message_type(), -1),
+		 .topic = CStringGetTextDatum(get_rel_name(batch->row->topic)),
+		 .scratch = AllocSetContextCreate(batch->context, "mqstore row",
+										  ALLOCSET_DEFAULT_SIZES)};
+	MqPullRequest request = {.max_messages = max_messages,
 							 .lease_us = lease_us,
-							 .consumer = "handler",
+							 .consumer = batch->consumer,
 							 .emit = gather,
 							 .argument = &gathering};
 
 	mq_check_message_columns(gathering.descriptor, 0);
-	batch->parcels = NULL;
 	PushActiveSnapshot(GetTransactionSnapshot());
 	request.snapshot = GetActiveSnapshot();
 	mq_pull_messages(batch->topic, &batch->row->group, &request);
 	PopActiveSnapshot();
 	ReleaseTupleDesc(gathering.descriptor);
-}
-
-void
-mq_batch_find_function(MqHandlerBatch *batch)
-{
-	batch->function = mq_find_handler(batch->row);
-	if (!batch->function.problem)
-		return;
-	batch->note->is_blameless = true;
-	ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					errmsg_internal("%s", batch->function.problem)));
-}
-
-static Datum
-argument_of(const MqHandlerBatch *batch, const MqParcel *parcels, int count)
-{
-	Datum *rows;
-
-	if (!batch->function.takes_array)
-		return parcels[0].row;
-	rows = palloc(count * sizeof(Datum));
-	for (int i = 0; i < count; i++)
-		rows[i] = parcels[i].row;
-	return PointerGetDatum(construct_array(rows, count,
-										   batch->function.message_type, -1,
-										   false, TYPALIGN_DOUBLE));
-}
-
-/* By OID: a name could have come to mean a function that nobody has checked. */
-static void
-invoke(const MqHandlerBatch *batch, Datum argument)
-{
-	LOCAL_FCINFO(fcinfo, 1);
-	PgStat_FunctionCallUsage usage;
-	FmgrInfo function;
-	int level = mq_call_begin(mq_duration_us(&batch->row->handler.timeout));
-
-	fmgr_info(batch->function.function, &function);
-	InitFunctionCallInfoData(*fcinfo, &function, 1, InvalidOid, NULL, NULL);
-	fcinfo->args[0] = (NullableDatum){argument, false};
-	pgstat_init_function_usage(fcinfo, &usage);
-	(void) FunctionCallInvoke(fcinfo);
-	pgstat_end_function_usage(&usage, true);
-	mq_call_end(level);
-}
-
-/* Only a new transaction gets past it, with a new snapshot and no locks. */
-bool
-mq_is_conflict(int sqlstate)
-{
-	return sqlstate == ERRCODE_T_R_SERIALIZATION_FAILURE ||
-		   sqlstate == ERRCODE_T_R_DEADLOCK_DETECTED;
-}
-
-/*
- * Whether the error at hand is more than a failure of its call.  If one timeout
- * followed another, the batch would keep its process and its locks for hours.
- */
-static bool
-ends_batch(const MqHandlerBatch *batch)
-{
-	if (batch->seat->must_stop)
-		return true;
-	if (batch->note->is_on_record)
-		return false;
-	if (mq_call_timed_out())
-		return ++batch->note->timeouts > 1;
-	return geterrcode() == ERRCODE_QUERY_CANCELED ||
-		   mq_is_conflict(geterrcode());
-}
-
-/* In a PG_CATCH.  Returns the reason, in the current context. */
-static const char *
-undo_call(const MqHandlerBatch *batch)
-{
-	MemoryContext caller = CurrentMemoryContext;
-	const ErrorData *error;
-
-	if (ends_batch(batch))
-	{
-		acquit(batch->note);
-		PG_RE_THROW();
-	}
-	error = CopyErrorData();
-	FlushErrorState();
-	RollbackAndReleaseCurrentSubTransaction();
-	MemoryContextSwitchTo(caller);
-	mq_call_failed();
-	return mq_call_timed_out() ? MQ_TIMED_OUT :
-		   error->message	   ? error->message :
-								 "";
-}
-
-/* Why the call has failed, or NULL. */
-static const char *
-try_call(const MqHandlerBatch *batch, const MqParcel *parcels, int count)
-{
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	const char *volatile reason = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		invoke(batch, argument_of(batch, parcels, count));
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		reason = undo_call(batch);
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
-	return reason;
+	settle_lost_call(batch);
+	if (gathering.count > 0)
+		batch->caller->prepare(batch);
+	return gathering.messages;
 }
 
 /* Drop those that a nack, ours or the handler's, or a removal has taken. */
 static int
-keep_in_hand(const MqHandlerBatch *batch, MqParcel *parcels, int count)
+keep_in_hand(const MqHandlerBatch *batch, Pulled *messages, int count)
 {
 	int kept = 0;
 
@@ -232,93 +158,159 @@ keep_in_hand(const MqHandlerBatch *batch, MqParcel *parcels, int count)
 	if (batch->member->last_drop != 0)
 		return 0;
 	for (int i = 0; i < count; i++)
-		if (!mq_is_removed(batch->topic, &parcels[i].delivery.address) &&
-			(batch->note->is_on_record ||
-			 mq_pulled_is_in_hand(batch->member, &parcels[i].delivery)))
-			parcels[kept++] = parcels[i];
+		if (!mq_is_removed(batch->topic, &messages[i].delivery.address) &&
+			(batch->progress.is_leased || batch->row->group.broadcast ||
+			 mq_pulled_is_in_hand(batch->member, &messages[i].delivery)))
+			messages[kept++] = messages[i];
 	return kept;
 }
 
-static void
-fail(MqHandlerBatch *batch, const MqDelivery *delivery, const char *reason)
+static Datum
+argument_of(const MqHandlerBatch *batch, const Pulled *messages, int count)
 {
-	MqNack nack = {.attempt = delivery->attempt, .reason = reason};
+	Datum *rows;
 
-	/* Only now is it certain that the fault was the message's. */
-	AcceptInvalidationMessages();
-	if (mq_find_handler(batch->row).function != batch->function.function)
+	if (!batch->takes_array)
+		return messages[0].row;
+	rows = palloc(count * sizeof(Datum));
+	for (int i = 0; i < count; i++)
+		rows[i] = messages[i].row;
+	return PointerGetDatum(
+		construct_array(rows, count,
+						HeapTupleHeaderGetTypeId(
+							(HeapTupleHeader) DatumGetPointer(rows[0])),
+						-1, false, TYPALIGN_DOUBLE));
+}
+
+/* One call, in a subtransaction.  Returns its error, or NULL. */
+static ErrorData *
+try_call(MqHandlerBatch *batch, const Pulled *messages, int count)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	int level = GetCurrentTransactionNestLevel();
+	ErrorData *volatile error = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
 	{
-		batch->note->is_blameless = true;
-		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-						errmsg("handler %s was dropped while it was in use",
-							   batch->row->handler.name)));
+		batch->caller->call(batch, argument_of(batch, messages, count));
+		ReleaseCurrentSubTransaction();
 	}
-	(void) mq_lease_nack(batch->member, &batch->row->group, &delivery->id,
-						 &nack);
-	batch->note->failed++;
-	mq_note_message(batch->note->error, reason);
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+		while (GetCurrentTransactionNestLevel() > level)
+			RollbackAndReleaseCurrentSubTransaction();
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return error;
 }
 
-/* Returns how many of them are left to be tried in parts. */
-static int
-call_for(MqHandlerBatch *batch, MqParcel *parcels, int count)
-{
-	const char *reason;
-
-	CHECK_FOR_INTERRUPTS();
-	count = keep_in_hand(batch, parcels, count);
-	if (count == 0)
-		return 0;
-	batch->note->has_called = true;
-	mq_note_suspect(batch->note, count == 1 ? parcels : NULL);
-	reason = try_call(batch, parcels, count);
-	acquit(batch->note);
-	if (!reason)
-		batch->note->handled += count;
-	else if (count == 1)
-		fail(batch, &parcels[0].delivery, reason);
-	else
-		return count;
-	return 0;
-}
-
-/* Halving bounds the depth by 20. */
+/* Resets the current memory context.  Halving bounds the recursion by 20. */
 static void
-handle(MqHandlerBatch *batch, MqParcel *parcels, int count)
+handle(MqHandlerBatch *batch, Pulled *messages, int count)
 {
-	count = call_for(batch, parcels, count);
+	MqBatchProgress *progress = &batch->progress;
+	ErrorData *error;
+	MqNack nack;
+
+	/* 1. Call the handler.  Should the process end, the suspect is to blame. */
+	CHECK_FOR_INTERRUPTS();
 	MemoryContextReset(CurrentMemoryContext);
+	count = keep_in_hand(batch, messages, count);
 	if (count == 0)
 		return;
-	handle(batch, parcels, count / 2);
-	handle(batch, parcels + count / 2, count - count / 2);
+	progress->has_called = true;
+	mq_batch_suspect(batch, count == 1 ? &messages[0].delivery : NULL);
+	error = try_call(batch, messages, count);
+	mq_batch_suspect(batch, NULL);
+	if (!error)
+	{
+		progress->handled += count;
+		return;
+	}
+
+	/* 2. It may not be the messages' fault: the function may have gone, say. */
+	AcceptInvalidationMessages();
+	if (batch->caller->ends_batch(batch, error))
+		ReThrowError(error);
+
+	/* 3. Find the message that fails. */
+	if (count > 1)
+	{
+		handle(batch, messages, count / 2);
+		handle(batch, messages + count / 2, count - count / 2);
+		return;
+	}
+
+	/* 4. Nack it.  A group that keeps order takes back those behind it. */
+	nack = (MqNack){.attempt = messages[0].delivery.attempt,
+					.reason = error->message ? error->message : ""};
+	(void) mq_lease_nack(batch->member, &batch->row->group,
+						 &messages[0].delivery.id, &nack);
+	progress->failed++;
+	mq_copy_message(progress->error, nack.reason);
 }
 
-/* Here and not in the commit, so that the timeout and the reset cover them. */
-static void
-fire_deferred_triggers(const MqHandlerBatch *batch)
+static MemoryContext
+enter_call_context(const MqHandlerBatch *batch)
 {
-	int level = mq_call_begin(mq_duration_us(&batch->row->handler.timeout));
-
-	AfterTriggerFireDeferred();
-	mq_call_end(level);
-}
-
-void
-mq_batch_run(MqHandlerBatch *batch)
-{
-	MemoryContext caller = MemoryContextSwitchTo(
+	return MemoryContextSwitchTo(
 		AllocSetContextCreate(batch->context, "mqstore call",
 							  ALLOCSET_DEFAULT_SIZES));
-	int step = batch->function.takes_array ? batch->count : 1;
+}
 
-	for (int i = 0; i < batch->count; i += step)
-		handle(batch, &batch->parcels[i], step);
-	if (batch->count == 1 && batch->note->handled == 1)
-		mq_note_suspect(batch->note, batch->parcels);
-	fire_deferred_triggers(batch);
+/* Pull without a lease, and call the handler. */
+void
+mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
+{
+	Pulled *messages = pull(batch, max_messages, 0);
+	int count = batch->progress.pulled;
+	int step = batch->takes_array ? count : 1;
+	MemoryContext caller = enter_call_context(batch);
 
-	/* A commit fails for many reasons: blame it only after a second try. */
-	acquit(batch->note);
+	for (int i = 0; i < count; i += step)
+		handle(batch, &messages[i], step);
 	MemoryContextSwitchTo(caller);
+}
+
+/*
+ * Lease one message, for the next transaction to handle.  Whatever ends that
+ * one, even a crash of the server, can then be counted as the message's failure.
+ */
+void
+mq_batch_lease(MqHandlerBatch *batch)
+{
+	int64 delay_us = mq_interval_us(&batch->row->group.retry_delays[0]);
+	const Pulled *message = pull(batch, 1, Max(delay_us, MIN_LEASE_US));
+
+	if (!message)
+		return;
+	batch->leased = message->delivery;
+	batch->leased_row = message->row;
+}
+
+/* Call the handler for that message, and acknowledge it unless it has failed. */
+void
+mq_batch_run_leased(MqHandlerBatch *batch)
+{
+	Pulled message = {batch->leased, batch->leased_row};
+	const MqDelivery *delivery = &message.delivery;
+	MemoryContext caller;
+
+	/* The extension is never committed; it holds the message for us. */
+	if (!mq_lease_extend(batch->member, &delivery->id, delivery->attempt,
+						 USECS_PER_DAY))
+		return;
+	batch->caller->prepare(batch);
+	caller = enter_call_context(batch);
+	handle(batch, &message, 1);
+	MemoryContextSwitchTo(caller);
+	(void) mq_lease_end(batch->member, &delivery->id, delivery->attempt);
 }

@@ -5,50 +5,70 @@
 #ifndef MQ_BATCH_H
 #define MQ_BATCH_H
 
-#include "handler/board.h"
-#include "schema/handler_function.h"
+#include "handler/tasks.h"
+#include "schema/groups.h"
 
-/* A pulled message. */
-typedef struct MqParcel
-{
-	MqDelivery delivery; /* its id, address and attempt */
-	Datum row;
-} MqParcel;
+/* So many conflicts in a row are put down to other transactions. */
+#define MQ_MAX_CONFLICTS 5
 
-/* What the process is doing, for whoever has to clear up after it. */
-typedef struct MqProgressNote
+typedef struct MqHandlerBatch MqHandlerBatch;
+
+/* What differs between the server's processes and mq_consume. */
+typedef struct MqCaller
 {
-	bool has_called;   /* user code has run in this transaction */
-	bool is_on_record; /* the suspect is leased */
-	bool is_blameless; /* the handler could not be called */
-	bool has_conflict; /* with another transaction, which has ended this one */
-	int timeouts;
+	/* Before the first call: find the function, or raise an error. */
+	void (*prepare)(MqHandlerBatch *batch);
+
+	/* In a subtransaction, with an mq_message or an array of them. */
+	void (*call)(MqHandlerBatch *batch, Datum argument);
+
+	/*
+	 * After a call was undone: whether its error is to end the transaction.  If
+	 * not, its message, which this may change, is the reason for the nack.
+	 */
+	bool (*ends_batch)(MqHandlerBatch *batch, ErrorData *error);
+} MqCaller;
+
+/* How far a transaction has got, for whoever commits it or clears up. */
+typedef struct MqBatchProgress
+{
+	int64 pulled;
+	bool has_called;	/* user code has run */
+	bool is_leased;		/* the suspect is, by an earlier transaction */
+	bool has_settled;	/* the lost call was nacked */
 	MqLostCall suspect; /* the only message that can be at fault, if any */
-	int handled;		/* if the transaction commits */
-	int failed;
+	MqDelivery last;	/* the last that was pulled */
+	int64 handled;
+	int64 failed;
 	char error[MQ_ERROR_SIZE]; /* of the last that failed */
-} MqProgressNote;
+} MqBatchProgress;
 
-typedef struct MqHandlerBatch
+struct MqHandlerBatch
 {
+	const MqCaller *caller;
 	MemoryContext context; /* outlasts the transaction */
-	const MqSeat *seat;
-	MqProgressNote *note;
+	const char *consumer;
+	MqLostCall lost; /* to be nacked, and not called again */
 
 	/* Good for one transaction. */
 	MqTopic *topic;
 	const MqGroupRow *row;
 	MqMember *member;
-	MqHandlerFunction function;
+	bool takes_array;
+	MqBatchProgress progress;
 
-	MqParcel *parcels;
-	int count;
-} MqHandlerBatch;
+	/* From mq_batch_lease() to mq_batch_run_leased(). */
+	MqDelivery leased;
+	Datum leased_row;
+};
 
-extern void mq_batch_pull(MqHandlerBatch *batch, int max, int64 lease_us);
-extern void mq_batch_find_function(MqHandlerBatch *batch);
-extern void mq_batch_run(MqHandlerBatch *batch);
-extern void mq_note_suspect(MqProgressNote *note, const MqParcel *parcel);
-extern bool mq_is_conflict(int sqlstate);
+extern void mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic,
+						   const MqGroupRow *row);
+extern void mq_batch_run(MqHandlerBatch *batch, int64 max_messages);
+extern void mq_batch_lease(MqHandlerBatch *batch);
+extern void mq_batch_run_leased(MqHandlerBatch *batch);
+extern void mq_batch_suspect(MqHandlerBatch *batch,
+							 const MqDelivery *delivery);
+extern bool mq_is_conflict(const ErrorData *error);
 
 #endif

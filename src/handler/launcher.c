@@ -2,14 +2,13 @@
  * launcher.c
  *	  The process that shares out the handlers' processes.
  *
- * Groups that may have work stand in one line.  The first gets an idle process
- * of its database and owner, or a new one.  If there is neither, an idle one
- * of another kind is retired, and the busy ones end their turns and so go to
- * the end of the line.  Starting a process costs as much as many turns, so a
- * young one may serve groups of its own kind out of turn.
+ * A tenant is a database and an owner of topics.  The next process goes to the
+ * tenant that has the fewest, to equals in rotation, and within a tenant to the
+ * task that has waited longest.  While a task waits, the busy processes commit
+ * after their current call and ask again, so the wait is about one call.
  *
  * The launcher connects to no database and runs no user code.  All that it
- * knows is on the board, so after an error it exits, and the store's worker
+ * knows is on the task list, so after an error it exits, and the store's worker
  * starts another.  With no process and nobody in line, it has no timeout.
  */
 #include "postgres.h"
@@ -23,207 +22,272 @@
 #include "utils/timestamp.h"
 
 #include "handler/launcher.h"
-#include "handler/seats.h"
+#include "handler/slots.h"
 #include "handler/survey.h"
 #include "log/request.h"
 #include "settings.h"
 
-#define POLL_MS 100 /* for a database's lock, and for a free worker slot */
+/* For a database's lock, an overdue call, and a free worker slot. */
+#define POLL_MS 100
+
+/* Also the longest sleep while a task waits for a time on the system's clock. */
+#define CLOCK_STEP_MS 1000
+
 #define MEMORY_RETRY_MS 1000
-#define MAX_SLEEP_MS 60000 /* so that a jump of the clock is noticed */
-#define YOUTH_MS 200
-#define MAX_OVERTAKEN 1000
+#define WARNING_INTERVAL_MS 60000
+
+/* A process costs as much to start as many runs, so it stays at least so long. */
+#define MIN_LIFE_MS 200
+
+/* How long a tenant without a process waits for another's calls to end. */
+#define PREEMPT_MS 5000
 
 typedef struct Launcher
 {
-	TimestampTz now;
-	TimestampTz wake_at;
-	TimestampTz survey_at; /* of everything */
-	TimestampTz poll_at;
+	MqInstant now;
+	MqInstant wake_at;
+	MqInstant survey_at; /* of all topics */
+	MqInstant poll_at;
+	MqInstant warn_at;
+	MqInstant preempt_at;
+	int64 clock_offset; /* of the system's clock from the monotonic one */
 	int processes;
-	TimestampTz warned_at;
+	MqTenant last_served;
 } Launcher;
 
-static TimestampTz
-in_ms(const Launcher *launcher, int milliseconds)
+static bool
+is_idle(const MqSlot *slot)
 {
-	return TimestampTzPlusMilliseconds(launcher->now, milliseconds);
+	return slot->is_taken && !slot->is_leaving &&
+		   !DsaPointerIsValid(slot->task);
 }
 
-static bool
-is_idle(const MqSeat *seat)
+/* How many processes are working for a tenant. */
+static int
+share_of(const MqTenant *tenant)
 {
-	return seat->is_taken && !seat->is_leaving &&
-		   !DsaPointerIsValid(seat->duty);
+	int share = 0;
+
+	mq_foreach_slot(slot)
+	{
+		const MqTask *task = mq_area_address(slot->task);
+
+		share += task && mq_tenant_compare(&task->tenant, tenant) == 0;
+	}
+	return share;
 }
 
-/* Where an owner is not known, the process finds out. */
-static bool
-suits(const MqSeat *seat, const MqDuty *duty)
+/* The task that is to get the next process; NULL if none is ready yet. */
+static MqTask *
+choose_task(Launcher *launcher)
 {
-	return seat->database == duty->database &&
-		   (seat->owner == duty->owner || !OidIsValid(seat->owner) ||
-			!OidIsValid(duty->owner));
-}
+	MqTask *best = NULL;
+	int best_rank = PG_INT32_MAX;
 
-/* Always the first that suits, so that those not needed come to exit. */
-static bool
-give_to_idle(MqDuty *duty)
-{
-	mq_foreach_seat(seat)
-		if (is_idle(seat) && suits(seat, duty))
+	for (MqTask *task = mq_first_of_next_tenant(NULL); task;
+		 task = mq_first_of_next_tenant(task))
+	{
+		int rank;
+
+		if (task->ready_at > launcher->now)
 		{
-			mq_seat_assign(seat, duty);
-			return true;
+			launcher->wake_at = Min(launcher->wake_at,
+									Min(task->ready_at,
+										launcher->now + MQ_MS(CLOCK_STEP_MS)));
+			continue;
 		}
-	return false;
+
+		/* Among equal shares, those after the last one served come first. */
+		rank = 2 * share_of(&task->tenant) +
+			   (mq_tenant_compare(&task->tenant, &launcher->last_served) <= 0);
+		if (rank < best_rank)
+		{
+			best = task;
+			best_rank = rank;
+		}
+	}
+	return best;
 }
 
-static void
-warn_of_shortage(Launcher *launcher)
+/*
+ * Give a task an idle process of its tenant, or a new one.  False if there is
+ * neither.  Lets go of the lock for a moment; only the launcher drops tasks.
+ */
+static bool
+serve(Launcher *launcher, MqTask *task)
 {
-	if (!TimestampDifferenceExceeds(launcher->warned_at, launcher->now,
-									MAX_SLEEP_MS))
-		return;
-	launcher->warned_at = launcher->now;
-	ereport(WARNING,
+	Oid database = task->tenant.database;
+	bool is_locked;
+
+	/*
+	 * Always the first that suits, so that those not needed come to exit.  If
+	 * the task's owner is not known yet, any process can find it out.
+	 */
+	mq_foreach_slot(slot) if (is_idle(slot) &&
+							  slot->tenant.database == database &&
+							  (slot->tenant.owner == task->tenant.owner ||
+							   !OidIsValid(task->tenant.owner)))
+	{
+		mq_slot_assign(slot, task);
+		return true;
+	}
+	if (launcher->processes >= mq_max_handler_workers)
+		return false;
+
+	LWLockRelease(&mq_task_list->lock);
+	is_locked = mq_database_is_locked(database);
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	if (is_locked)
+	{
+		task->not_before = launcher->now + MQ_MS(POLL_MS);
+		mq_task_line_up(task);
+		return true;
+	}
+	if (mq_slot_start(task))
+	{
+		launcher->processes++;
+		return true;
+	}
+
+	launcher->wake_at = Min(launcher->wake_at, launcher->now + MQ_MS(POLL_MS));
+	if (launcher->warn_at <= launcher->now)
+	{
+		launcher->warn_at = launcher->now + MQ_MS(WARNING_INTERVAL_MS);
+		ereport(
+			WARNING,
 			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
 			 errmsg(
 				 "could not start an mqstore handler: no worker slot is free"),
 			 errhint("Raise \"max_worker_processes\".")));
-}
-
-/* Lets go of the lock for a moment.  Only the launcher drops duties. */
-static bool
-give_to_new(Launcher *launcher, MqDuty *duty)
-{
-	bool is_locked;
-
-	if (launcher->processes >= mq_max_handler_workers)
-		return false;
-	LWLockRelease(&mq_board->lock);
-	is_locked = mq_database_is_locked(duty->database);
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	if (is_locked)
-	{
-		duty->not_before = in_ms(launcher, POLL_MS);
-		mq_duty_line_up(duty);
 	}
-	else if (mq_seat_start(duty))
-		launcher->processes++;
-	else
-	{
-		launcher->wake_at = Min(launcher->wake_at, in_ms(launcher, POLL_MS));
-		warn_of_shortage(launcher);
-		return false;
-	}
-	return true;
+	return false;
 }
 
+/* Let an idle process go on with its own tenant's work, if there is any. */
 static void
-serve_out_of_turn(const Launcher *launcher, MqSeat *seat)
+keep_busy(const Launcher *launcher, MqSlot *slot)
 {
-	MqDuty *duty = mq_next_in_line(NULL);
+	MqTask *task = mq_first_of_tenant(slot->tenant);
 
-	for (int i = 0;
-		 duty && duty->ready_at <= launcher->now && i < MAX_OVERTAKEN;
-		 i++, duty = mq_next_in_line(duty))
-		if (suits(seat, duty))
-		{
-			mq_seat_assign(seat, duty);
-			return;
-		}
+	if (!task || task->ready_at > launcher->now)
+		task = mq_first_of_tenant(
+			(MqTenant){slot->tenant.database, InvalidOid});
+	if (task && task->ready_at <= launcher->now)
+		mq_slot_assign(slot, task);
 }
 
-/* The first in line suits no idle process: see that one of them exits. */
+/* See that a process exits, for a task that no idle one suits. */
 static void
-make_room(const Launcher *launcher)
+make_room(Launcher *launcher, const MqTask *task)
 {
 	bool is_coming = false;
+	MqSlot *victim = NULL;
 
-	mq_foreach_seat(seat)
-		is_coming |= seat->is_leaving && !DsaPointerIsValid(seat->duty);
-	mq_foreach_seat(seat)
+	/* 1. Retire one idle process, unless one is exiting anyway. */
+	mq_foreach_slot(slot)
+		is_coming |= slot->must_stop ||
+					 (slot->is_leaving && !DsaPointerIsValid(slot->task));
+	mq_foreach_slot(slot)
 	{
-		if (is_idle(seat) &&
-			(is_coming ||
-			 !TimestampDifferenceExceeds(seat->taken_at, launcher->now,
-										 YOUTH_MS)))
-			serve_out_of_turn(launcher, seat);
-		if (is_idle(seat) && !is_coming)
+		if (is_idle(slot) &&
+			(is_coming || launcher->now - slot->taken_at < MQ_MS(MIN_LIFE_MS)))
+			keep_busy(launcher, slot);
+		if (is_idle(slot) && !is_coming)
 		{
-			mq_seat_retire(seat);
+			mq_slot_retire(slot);
 			is_coming = true;
 		}
 	}
-}
 
-/* Takes the board's lock, which the functions that it calls need. */
-static void
-serve_line(Launcher *launcher)
-{
-	MqDuty *first;
-
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	launcher->processes = mq_seats_tidy();
-	launcher->now = GetCurrentTimestamp();
-	while ((first = mq_next_in_line(NULL)) &&
-		   first->ready_at <= launcher->now &&
-		   (give_to_idle(first) || give_to_new(launcher, first)))
-		;
-	mq_board->is_contended = first && first->ready_at <= launcher->now;
-	if (mq_board->is_contended)
-		make_room(launcher);
-	else if (first)
-		launcher->wake_at = Min(launcher->wake_at,
-								Min(first->ready_at,
-									in_ms(launcher, MAX_SLEEP_MS)));
-	LWLockRelease(&mq_board->lock);
-}
-
-static void
-survey(Launcher *launcher)
-{
-	bool everything = launcher->survey_at <= launcher->now;
-	bool was_short = launcher->survey_at != DT_NOEND &&
-					 launcher->survey_at != DT_NOBEGIN;
-
-	if (everything)
-		launcher->survey_at = DT_NOEND;
-	if (mq_survey(everything) || launcher->survey_at != DT_NOEND)
+	/*
+	 * 2. An owner can make a call last for ever.  So after a while, take a
+	 * process from a tenant that has several: the one with the least to undo.
+	 */
+	if (is_coming || share_of(&task->tenant) > 0)
+		launcher->preempt_at = MQ_NEVER;
+	else if (launcher->preempt_at == MQ_NEVER)
+		launcher->preempt_at = launcher->now + MQ_MS(PREEMPT_MS);
+	if (launcher->preempt_at > launcher->now)
 		return;
-	launcher->survey_at = in_ms(launcher, MEMORY_RETRY_MS);
-	if (!was_short)
-		ereport(WARNING,
-				(errcode(ERRCODE_OUT_OF_MEMORY),
-				 errmsg("some mqstore handlers wait for shared memory"),
-				 errhint("Raise \"mqstore.shared_memory\".")));
+	mq_foreach_slot(slot)
+	{
+		const MqTask *running = mq_area_address(slot->task);
+
+		if (running && share_of(&running->tenant) > 1 &&
+			(!victim || slot->batch_began_at > victim->batch_began_at))
+			victim = slot;
+	}
+	if (victim)
+		mq_slot_stop(victim);
 }
 
-/* Returns how long the launcher may sleep, or -1. */
+/* Returns how long the launcher may sleep, in milliseconds, or -1. */
 static long
 run_round(Launcher *launcher)
 {
-	launcher->now = GetCurrentTimestamp();
-	survey(launcher);
-	launcher->wake_at = launcher->survey_at;
-	if (launcher->poll_at <= launcher->now ||
-		launcher->poll_at > in_ms(launcher, POLL_MS))
+	int64 clock_offset = GetCurrentTimestamp() - mq_instant();
+	bool was_short = launcher->survey_at != MQ_NEVER &&
+					 launcher->survey_at != 0;
+	bool surveys_all;
+	MqTask *task;
+
+	/*
+	 * 1. Look at the topics that have changed.  Retries fall due by the system's
+	 * clock, so when that has been set, look at them all.
+	 */
+	launcher->now = mq_instant();
+	surveys_all = launcher->survey_at <= launcher->now ||
+				  llabs(clock_offset - launcher->clock_offset) >
+					  MQ_MS(CLOCK_STEP_MS);
+	if (surveys_all)
 	{
-		mq_seats_make_way();
-		launcher->poll_at = in_ms(launcher, POLL_MS);
+		launcher->survey_at = MQ_NEVER;
+		launcher->clock_offset = clock_offset;
 	}
-	serve_line(launcher);
+	if (!mq_survey(surveys_all) && launcher->survey_at == MQ_NEVER)
+	{
+		launcher->survey_at = launcher->now + MQ_MS(MEMORY_RETRY_MS);
+		if (!was_short)
+			ereport(WARNING,
+					(errcode(ERRCODE_OUT_OF_MEMORY),
+					 errmsg("some mqstore handlers wait for shared memory"),
+					 errhint("Raise \"mqstore.shared_memory\".")));
+	}
+	launcher->wake_at = launcher->survey_at;
+
+	/* 2. Look after the processes. */
+	if (launcher->poll_at <= launcher->now)
+	{
+		mq_slots_poll();
+		launcher->poll_at = launcher->now + MQ_MS(POLL_MS);
+	}
+
+	/* 3. Hand them out. */
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	launcher->processes = mq_slots_tidy();
+	launcher->now = mq_instant();
+	while ((task = choose_task(launcher)) && serve(launcher, task))
+	{
+		launcher->last_served = task->tenant;
+		launcher->preempt_at = MQ_NEVER;
+	}
+	mq_task_list->is_contended = task != NULL;
+	if (task)
+		make_room(launcher, task);
+	else
+		launcher->preempt_at = MQ_NEVER;
+	LWLockRelease(&mq_task_list->lock);
+
 	if (launcher->processes > 0)
 		launcher->wake_at = Min(launcher->wake_at, launcher->poll_at);
-	return launcher->wake_at == DT_NOEND ?
-			   -1 :
-			   TimestampDifferenceMilliseconds(launcher->now,
-											   launcher->wake_at);
+	if (launcher->wake_at == MQ_NEVER)
+		return -1;
+	return (Max(launcher->wake_at - launcher->now, 0) + MQ_MS(1) - 1) /
+		   MQ_MS(1);
 }
 
 static void
-step_down(int code, Datum argument)
+unregister_launcher(int code, Datum argument)
 {
 	(void) code;
 	(void) argument;
@@ -233,7 +297,7 @@ step_down(int code, Datum argument)
 
 /* A store's worker that was restarted may have asked for a second. */
 static bool
-take_office(void)
+register_launcher(void)
 {
 	MqNotifications *notifications = &mq_shared->notifications;
 	bool is_vacant;
@@ -244,14 +308,14 @@ take_office(void)
 		notifications->launcher = MyLatch;
 	SpinLockRelease(&notifications->mutex);
 	if (is_vacant)
-		before_shmem_exit(step_down, 0);
+		before_shmem_exit(unregister_launcher, 0);
 	return is_vacant;
 }
 
 void
 mq_launcher_main(Datum argument)
 {
-	Launcher launcher = {.survey_at = DT_NOBEGIN};
+	Launcher launcher = {.preempt_at = MQ_NEVER};
 
 	(void) argument;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
@@ -261,7 +325,7 @@ mq_launcher_main(Datum argument)
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	pgstat_report_appname("mqstore");
 	mq_require_library();
-	if (!take_office())
+	if (!register_launcher())
 		return;
 
 	while (!ShutdownRequestPending)

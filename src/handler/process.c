@@ -2,8 +2,8 @@
  * process.c
  *	  A process that runs handlers, for one database and one owner.
  *
- * It takes the turns that the launcher gives it, and exits after a second
- * without one.  However it ends, short of a crash, it leaves word on the board
+ * It runs the tasks that the launcher gives it, and exits after a second
+ * without one.  However it ends, short of a crash, it leaves word on the task list
  * of what it was doing.
  */
 #include "postgres.h"
@@ -15,110 +15,113 @@
 #include "postmaster/interrupt.h"
 #include "storage/ipc.h"
 #include "tcop/tcopprot.h"
-#include "utils/timestamp.h"
 
 #include "handler/process.h"
 #include "handler/session.h"
-#include "handler/turn.h"
+#include "handler/run.h"
 #include "log/request.h"
 #include "schema/handler_function.h"
 
 #define LINGER_MS 1000
 
-static MqSeat *seat;
-static emit_log_hook_type next_log_hook;
-static char last_words[MQ_ERROR_SIZE] = "the handler's process was terminated";
+/* What the hooks below have to find. */
+static struct
+{
+	MqRun run;
+	emit_log_hook_type next_log_hook;
+	char last_error[MQ_ERROR_SIZE];
+} process = {.last_error = "the handler's process was terminated"};
 
-/* Outside a turn, an ERROR ends the process too. */
+/* Outside a run, an ERROR ends the process too. */
 static void
 on_log(ErrorData *error)
 {
 	if (error->message && error->elevel >= ERROR)
-		mq_note_message(last_words, error->message);
-	if (next_log_hook)
-		next_log_hook(error);
+		mq_copy_message(process.last_error, error->message);
+	if (process.next_log_hook)
+		process.next_log_hook(error);
 }
 
 /* Runs after the transaction has been aborted. */
 static void
-leave_seat(int code, Datum argument)
+leave_slot(int code, Datum argument)
 {
+	MqSlot *slot = (MqSlot *) DatumGetPointer(argument);
+
 	(void) code;
-	(void) argument;
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	seat->is_leaving = true;
-	LWLockRelease(&mq_board->lock);
-	mq_turn_cut_short(seat, last_words);
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	seat->pid = 0;
-	seat->latch = NULL;
-	LWLockRelease(&mq_board->lock);
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	slot->is_leaving = true;
+	LWLockRelease(&mq_task_list->lock);
+	mq_run_abandon(&process.run, process.last_error);
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	slot->pid = 0;
+	slot->latch = NULL;
+	LWLockRelease(&mq_task_list->lock);
 	mq_wake_launcher();
 }
 
-/* False if a new launcher has given the seat up. */
+/* False if a new launcher has given the slot up. */
 static bool
-take_seat(int number)
+take_slot(MqSlot *slot)
 {
 	uint32 generation;
 	bool is_ours;
 
 	memcpy(&generation, MyBgworkerEntry->bgw_extra, sizeof(generation));
-	seat = &mq_board->seats[number];
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	is_ours = seat->is_taken && seat->generation == generation;
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	is_ours = slot->is_taken && slot->generation == generation;
 	if (is_ours)
 	{
-		seat->pid = MyProcPid;
-		seat->latch = MyLatch;
-		before_shmem_exit(leave_seat, 0);
+		slot->pid = MyProcPid;
+		slot->latch = MyLatch;
+		process.run.slot = slot;
+		before_shmem_exit(leave_slot, PointerGetDatum(slot));
 	}
-	LWLockRelease(&mq_board->lock);
+	LWLockRelease(&mq_task_list->lock);
 	return is_ours;
 }
 
-/* That of the first duty's topic, unless it has gone. */
+/* Become the owner of the first task's topic, unless it has gone. */
 static void
-become_owner(void)
+become_owner(MqSlot *slot)
 {
-	const MqDuty *duty = mq_area_address(seat->duty);
+	const MqTask *task = mq_area_address(slot->task);
 	Oid owner;
 
 	StartTransactionCommand();
-	owner = mq_topic_owner(duty->relation);
+	owner = mq_topic_owner(task->relation);
 	if (OidIsValid(owner))
 		mq_session_become(owner);
 	CommitTransactionCommand();
 
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	seat->owner = owner;
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	slot->tenant.owner = owner;
 	if (!OidIsValid(owner))
 	{
-		seat->is_leaving = true;
-		mq_seat_relieve(seat, DT_NOEND);
+		slot->is_leaving = true;
+		mq_slot_end_run(slot, MQ_NEVER);
 	}
-	LWLockRelease(&mq_board->lock);
+	LWLockRelease(&mq_task_list->lock);
 }
 
 /* False if it is time to exit. */
 static bool
-wait_for_duty(void)
+wait_for_task(MqSlot *slot)
 {
-	TimestampTz since = GetCurrentTimestamp();
+	MqInstant exit_at = mq_instant() + MQ_MS(LINGER_MS);
 
 	for (;;)
 	{
-		bool is_late = TimestampDifferenceExceeds(since, GetCurrentTimestamp(),
-												  LINGER_MS);
-		bool has_duty;
+		bool is_late = mq_instant() >= exit_at;
+		bool has_task;
 		bool is_leaving;
 
-		LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-		has_duty = DsaPointerIsValid(seat->duty);
-		is_leaving = seat->is_leaving |= is_late && !has_duty;
-		LWLockRelease(&mq_board->lock);
-		if (has_duty || is_leaving)
-			return has_duty;
+		LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+		has_task = DsaPointerIsValid(slot->task);
+		is_leaving = slot->is_leaving |= is_late && !has_task;
+		LWLockRelease(&mq_task_list->lock);
+		if (has_task || is_leaving)
+			return has_task;
 
 		pgstat_report_activity(STATE_IDLE, NULL);
 		(void) WaitLatch(MyLatch,
@@ -133,16 +136,18 @@ wait_for_duty(void)
 void
 mq_handler_main(Datum argument)
 {
+	MqSlot *slot = &mq_task_list->slots[DatumGetInt32(argument)];
+
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
 	mq_area_attach();
-	if (!take_seat(DatumGetInt32(argument)))
+	if (!take_slot(slot))
 		return;
-	next_log_hook = emit_log_hook;
+	process.next_log_hook = emit_log_hook;
 	emit_log_hook = on_log;
-	mq_session_connect(seat->database);
-	become_owner();
-	while (wait_for_duty())
-		mq_take_turn(seat);
+	mq_session_connect(slot);
+	become_owner(slot);
+	while (wait_for_task(slot))
+		mq_run_task(&process.run);
 }

@@ -25,8 +25,6 @@
 #include "utils/guc.h"
 #include "utils/portal.h"
 #include "utils/snapmgr.h"
-#include "utils/timeout.h"
-#include "utils/timestamp.h"
 
 #include "compat.h"
 #include "handler/session.h"
@@ -34,33 +32,57 @@
 /* From cancelling a call that is too slow to ending its process. */
 #define GRACE_MS 1000
 
-static TimeoutId call_timer;
-static volatile sig_atomic_t has_timed_out;
-
-/* In a signal handler. */
-static void
-on_timeout(void)
+static struct
 {
-	if (has_timed_out)
-		ProcDiePending = true;
-	has_timed_out = true;
-	QueryCancelPending = true;
-	InterruptPending = true;
-	SetLatch(MyLatch);
+	MqSlot *slot;
+	volatile MqInstant deadline; /* MQ_NEVER between calls */
+	volatile sig_atomic_t has_timed_out;
+} call = {.deadline = MQ_NEVER};
+
+/*
+ * The launcher signals for as long as a call is overdue.  By the time that a
+ * signal arrives the next call may have begun, so look at the clock again.
+ */
+static void
+on_overdue(SIGNAL_ARGS)
+{
+	int saved_errno = errno;
+	MqInstant now = mq_instant();
+
+	(void) postgres_signal_arg;
+	if (now >= call.deadline)
+	{
+		if (!call.has_timed_out)
+			QueryCancelPending = true;
+		else if (now - call.deadline >= MQ_MS(GRACE_MS))
+			ProcDiePending = true;
+		call.has_timed_out = InterruptPending = true;
+		SetLatch(MyLatch);
+	}
+	errno = saved_errno;
+}
+
+static void
+set_deadline(MqInstant deadline)
+{
+	call.deadline = deadline;
+	pg_atomic_write_u64(&call.slot->call_deadline, deadline);
 }
 
 /* Without the settings that ALTER ROLE has given the superuser. */
 void
-mq_session_connect(Oid database)
+mq_session_connect(MqSlot *slot)
 {
 	Size size = EstimateGUCStateSpace();
 	char *settings = palloc(size);
 
 	SerializeGUCState(size, settings);
-	BackgroundWorkerInitializeConnectionByOid(database, InvalidOid, 0);
+	BackgroundWorkerInitializeConnectionByOid(slot->tenant.database,
+											  InvalidOid, 0);
 	RestoreGUCState(settings);
 	pfree(settings);
-	call_timer = RegisterTimeout(USER_TIMEOUT, on_timeout);
+	call.slot = slot;
+	pqsignal(SIGUSR2, on_overdue);
 }
 
 /* Those that a login of the role would have. */
@@ -100,7 +122,7 @@ mq_session_become(Oid owner)
 void
 mq_session_begin(void)
 {
-	has_timed_out = false;
+	call.has_timed_out = false;
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
 	SetUserIdAndSecContext(GetSessionUserId(), SECURITY_LOCAL_USERID_CHANGE);
@@ -133,11 +155,10 @@ mq_session_abort(void)
 int
 mq_call_begin(int64 timeout_us)
 {
-	has_timed_out = false;
+	call.has_timed_out = false;
 	CommandCounterIncrement();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	enable_timeout_every(call_timer, GetCurrentTimestamp() + timeout_us,
-						 GRACE_MS);
+	set_deadline(mq_instant() + timeout_us);
 	return NewGUCNestLevel();
 }
 
@@ -145,8 +166,8 @@ mq_call_begin(int64 timeout_us)
 void
 mq_call_end(int settings_level)
 {
-	disable_timeout(call_timer, false);
-	if (has_timed_out)
+	set_deadline(MQ_NEVER);
+	if (call.has_timed_out)
 		ereport(ERROR,
 				(errcode(ERRCODE_QUERY_CANCELED), errmsg(MQ_TIMED_OUT)));
 	AtEOXact_GUC(false, settings_level);
@@ -162,7 +183,7 @@ mq_call_end(int settings_level)
 void
 mq_call_failed(void)
 {
-	disable_timeout(call_timer, false);
+	set_deadline(MQ_NEVER);
 	QueryCancelPending = false;
 	drop_lasting_state();
 }
@@ -171,5 +192,5 @@ mq_call_failed(void)
 bool
 mq_call_timed_out(void)
 {
-	return has_timed_out;
+	return call.has_timed_out;
 }

@@ -5,7 +5,9 @@
 #ifndef MQ_SESSION_H
 #define MQ_SESSION_H
 
-extern void mq_session_connect(Oid database);
+#include "handler/tasks.h"
+
+extern void mq_session_connect(MqSlot *slot);
 extern void mq_session_become(Oid owner);
 
 extern void mq_session_begin(void);

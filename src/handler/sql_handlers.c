@@ -10,52 +10,51 @@
 #include "utils/timestamp.h"
 
 #include "api/result.h"
-#include "handler/board.h"
+#include "handler/tasks.h"
 #include "log/request.h"
 #include "schema/handler_function.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_handler);
 
-typedef struct Standing
+typedef struct Status
 {
-	MqDuty duty; /* zeros until the launcher has seen the group */
+	MqTask task; /* zeros until the launcher has seen the group */
 	Datum *pids;
 	int processes;
-} Standing;
+} Status;
 
-static Standing
-standing_of(const MqGroupRow *row)
+static Status
+status_of(const MqGroupRow *row)
 {
 	const MqTopic *topic = mq_topic_pin(MyDatabaseId, row->topic);
-	Standing standing = {.pids = palloc(max_worker_processes * sizeof(Datum))};
-	const MqDuty *duty;
+	Status status = {.pids = palloc(max_worker_processes * sizeof(Datum))};
+	const MqTask *task;
 
-	LWLockAcquire(&mq_board->lock, LW_SHARED);
-	duty = topic ? mq_duty_find(topic->id, row->group.id) : NULL;
-	if (duty)
+	LWLockAcquire(&mq_task_list->lock, LW_SHARED);
+	task = topic ? mq_task_find(topic->id, row->group.id) : NULL;
+	if (task)
 	{
-		standing.duty = *duty;
-		mq_foreach_seat(seat)
-			if (seat->duty == duty->block.self && seat->pid != 0)
-				standing.pids[standing.processes++] = Int32GetDatum(seat->pid);
+		status.task = *task;
+		mq_foreach_slot(slot) if (slot->task == task->block.self &&
+								  slot->pid != 0)
+			status.pids[status.processes++] = Int32GetDatum(slot->pid);
 	}
-	LWLockRelease(&mq_board->lock);
-	return standing;
+	LWLockRelease(&mq_task_list->lock);
+	return status;
 }
 
 static const char *
-state_of(const MqGroupRow *row, const Standing *standing, bool is_broken)
+state_of(const MqGroupRow *row, const Status *status, bool is_broken)
 {
 	if (row->group.paused)
 		return "paused";
 	if (is_broken)
 		return "broken";
-	if (standing->processes > 0)
+	if (status->processes > 0)
 		return "running";
 	if (!RecoveryInProgress() &&
-		(standing->duty.running > 0 ||
-		 standing->duty.wanted_at <= GetCurrentTimestamp()))
+		(status->task.running > 0 || status->task.wanted_at <= mq_instant()))
 		return "waiting";
 	return "idle";
 }
@@ -64,24 +63,23 @@ static void
 add_row(MqResult *result, const MqGroupRow *row)
 {
 	const char *problem = mq_find_handler(row).problem;
-	Standing standing = standing_of(row);
-	const MqDuty *duty = &standing.duty;
+	Status status = status_of(row);
+	const MqTask *task = &status.task;
 
-	mq_result_text(result, state_of(row, &standing, problem != NULL));
+	mq_result_text(result, state_of(row, &status, problem != NULL));
 	mq_result_add(result,
-				  PointerGetDatum(construct_array(standing.pids,
-												  standing.processes, INT4OID,
-												  sizeof(int32), true,
-												  TYPALIGN_INT)),
+				  PointerGetDatum(
+					  construct_array(status.pids, status.processes, INT4OID,
+									  sizeof(int32), true, TYPALIGN_INT)),
 				  false);
-	mq_result_bigint(result, duty->handled);
-	mq_result_bigint(result, duty->failed);
+	mq_result_bigint(result, task->handled);
+	mq_result_bigint(result, task->failed);
 
 	/* An error may quote a message, which pg_monitor is not to see. */
-	if (!problem && duty->last_error_at != 0 && mq_may_read(row->topic))
-		problem = duty->last_error;
+	if (!problem && task->last_error_at != 0 && mq_may_read(row->topic))
+		problem = task->last_error;
 	mq_result_text(result, problem);
-	mq_result_time(result, duty->last_error_at);
+	mq_result_time(result, task->last_error_at);
 	mq_result_end_row(result);
 }
 

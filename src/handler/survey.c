@@ -1,10 +1,10 @@
 /*
  * survey.c
- *	  Keeping the duties in step with the groups, and noticing their work.
+ *	  Keeping the tasks in step with the groups, and noticing their work.
  *
  * The launcher has no catalog, so it knows neither filters nor order.  It may
- * therefore want a process for nothing, but never overlooks a message.  A turn
- * that finds nothing stirs no topic, so that ends there.
+ * therefore want a process for nothing, but never overlooks a message.  A run
+ * that finds nothing does not notify it again, so that ends there.
  */
 #include "postgres.h"
 
@@ -12,27 +12,27 @@
 
 #include "group/claim.h"
 #include "group/pending.h"
-#include "handler/board.h"
+#include "handler/tasks.h"
 #include "handler/survey.h"
 #include "shared/notify.h"
 #include "shared/topic.h"
 
 /* A group with a handler, as it was seen under its own lock. */
-typedef struct Sighting
+typedef struct Seen
 {
 	MqSubscriberImage group;
 	bool has_pending;
 	TimestampTz work_at;
-} Sighting;
+} Seen;
 
 typedef struct Survey
 {
 	MqTopic *topic;
 	TimestampTz now;
-	List *sightings; /* by group */
+	List *groups; /* a Seen for each, in order of id */
 } Survey;
 
-/* Whoever has a claim stirs the topic as it lets go. */
+/* A claimed queue can wait: whoever has it notifies us as it lets go. */
 static bool
 has_unread(MqTopic *topic, const MqSubscriber *group)
 {
@@ -49,91 +49,89 @@ has_unread(MqTopic *topic, const MqSubscriber *group)
 }
 
 static void
-sight(const MqSubscriber *group, void *argument)
+note_group(const MqSubscriber *group, void *argument)
 {
 	Survey *survey = argument;
-	Sighting *sighting;
+	Seen *seen;
 
 	if (!group->exists || !(group->durable.flags & MQ_GROUP_HANDLER))
 		return;
-	sighting = palloc(sizeof(Sighting));
-	*sighting = (Sighting){group->durable, group->pending.total > 0,
-						   has_unread(survey->topic, group) ? survey->now :
-															  DT_NOEND};
-	survey->sightings = lappend(survey->sightings, sighting);
+	seen = palloc(sizeof(Seen));
+	*seen = (Seen){group->durable, group->pending.total > 0,
+				   has_unread(survey->topic, group) ? survey->now : DT_NOEND};
+	survey->groups = lappend(survey->groups, seen);
 }
 
 static void
-look_at_pending(const Survey *survey, Sighting *sighting)
+look_at_pending(const Survey *survey, Seen *seen)
 {
 	MqSubscribers *all = &survey->topic->subscribers;
-	MqSubscriber *group = mq_subscriber_pin(all, sighting->group.group, "",
-											false);
+	MqSubscriber *group = mq_subscriber_pin(all, seen->group.group, "", false);
 	TimestampTz due_at;
 
 	if (!group)
 		return;
 	due_at = mq_pending_next_due(group, survey->now);
 	mq_subscriber_unpin(all, group);
-	sighting->work_at = Min(sighting->work_at, Max(due_at, survey->now));
+	seen->work_at = Min(seen->work_at, Max(due_at, survey->now));
 }
 
-/* Needs the board's lock, exclusive.  False if a new duty finds no memory. */
+/* Needs the task list's lock, exclusive.  False if a new task finds no memory. */
 static bool
-update_duty(MqTopic *topic, const Sighting *sighting)
+update_task(MqTopic *topic, const Seen *seen)
 {
-	const MqSubscriberImage *group = &sighting->group;
-	MqDuty *duty = mq_duty_find(topic->id, group->group);
+	const MqSubscriberImage *group = &seen->group;
+	MqTask *task = mq_task_find(topic->id, group->group);
 
-	if (!duty)
+	if (!task)
 	{
-		if (!(duty = mq_duty_add(topic->id, group->group)))
+		if (!(task = mq_task_add(topic->id, group->group)))
 			return false;
-		duty->database = topic->head.database;
-		duty->relation = topic->head.relation;
-		duty->needs_care = mq_board->follows_crash &&
+		task->tenant.database = topic->head.database;
+		task->relation = topic->head.relation;
+		task->needs_care = mq_task_list->follows_crash &&
 						   group->settings_version <
 							   mq_shared->notifications.began_at;
 	}
-	if (duty->settings_version != group->settings_version)
+	if (task->settings_version != group->settings_version)
 	{
-		duty->settings_version = group->settings_version;
-		memcpy(&duty->name, group->group_name, NAMEDATALEN);
-		duty->is_paused = (group->flags & MQ_GROUP_PAUSED) != 0;
-		duty->not_before = duty->setbacks = 0;
+		task->settings_version = group->settings_version;
+		memcpy(&task->name, group->group_name, NAMEDATALEN);
+		task->is_paused = (group->flags & MQ_GROUP_PAUSED) != 0;
+		task->not_before = task->setbacks = 0;
 	}
 
 	/* With nothing to do, it had nothing under way. */
-	if (sighting->work_at == DT_NOEND && duty->last_error_at == 0 &&
-		duty->running == 0)
-		duty->needs_care = false;
-	duty->wanted_at = Min(duty->wanted_at, sighting->work_at);
-	mq_duty_line_up(duty);
+	if (seen->work_at == DT_NOEND && task->last_error_at == 0 &&
+		task->running == 0)
+		task->needs_care = false;
+	task->wanted_at = Min(task->wanted_at, mq_instant_at(seen->work_at));
+	mq_task_line_up(task);
 	return true;
 }
 
 /*
- * Drop a topic's duties but for those sighted.  Both are in order of group.
- * Needs the board's lock, exclusive.
+ * Drop a topic's tasks but for those of the groups seen.  Both are in order of group.
+ * Needs the task list's lock, exclusive.
  */
 static void
-drop_others(uint32 topic, const List *sightings)
+drop_others(uint32 topic, const List *groups)
 {
-	MqDuty *next;
+	MqTask *next;
 	int i = 0;
 
-	for (MqDuty *duty = mq_duty_from(topic, 0); duty && duty->topic == topic;
-		 duty = next)
+	for (MqTask *task = mq_task_from(topic, 0); task && task->topic == topic;
+		 task = next)
 	{
-		uint64 seen = 0;
+		uint64 id = 0;
 
-		next = mq_duty_after(duty);
-		for (; i < list_length(sightings); i++)
-			if ((seen = ((Sighting *) list_nth(sightings, i))->group.group) >=
-				duty->group)
+		next = mq_task_after(task);
+		for (; i < list_length(groups); i++)
+			if ((id = ((Seen *) list_nth(groups, i))->group.group) >=
+				task->group)
 				break;
-		if (i == list_length(sightings) || seen != duty->group)
-			mq_duty_drop(duty);
+		if (i == list_length(groups) || id != task->group)
+			mq_task_drop(task);
 	}
 }
 
@@ -148,36 +146,36 @@ survey_topic(uint32 id)
 	if (survey.topic && survey.topic->id == id)
 	{
 		mq_rearm_notification(&survey.topic->subscribers);
-		mq_groups_visit(&survey.topic->subscribers, sight, &survey);
+		mq_groups_visit(&survey.topic->subscribers, note_group, &survey);
 	}
-	foreach(cell, survey.sightings)
-		if (((Sighting *) lfirst(cell))->has_pending)
+	foreach(cell, survey.groups)
+		if (((Seen *) lfirst(cell))->has_pending)
 			look_at_pending(&survey, lfirst(cell));
 
-	LWLockAcquire(&mq_board->lock, LW_EXCLUSIVE);
-	drop_others(id, survey.sightings);
-	foreach(cell, survey.sightings)
-		has_room &= update_duty(survey.topic, lfirst(cell));
-	LWLockRelease(&mq_board->lock);
-	list_free_deep(survey.sightings);
+	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
+	drop_others(id, survey.groups);
+	foreach(cell, survey.groups)
+		has_room &= update_task(survey.topic, lfirst(cell));
+	LWLockRelease(&mq_task_list->lock);
+	list_free_deep(survey.groups);
 	mq_topics_unpin_all();
 	return has_room;
 }
 
-/* The next that is in the store or has duties; 0 for none. */
+/* The next that is in the store or has tasks; 0 for none. */
 static uint32
 topic_after(uint32 id)
 {
 	MqTopic *topic = mq_topic_pin_after(id);
 	uint32 next = topic ? topic->id : 0;
-	const MqDuty *duty;
+	const MqTask *task;
 
 	mq_topics_unpin_all();
-	LWLockAcquire(&mq_board->lock, LW_SHARED);
-	duty = mq_duty_from(id + 1, 0);
-	if (duty && (next == 0 || duty->topic < next))
-		next = duty->topic;
-	LWLockRelease(&mq_board->lock);
+	LWLockAcquire(&mq_task_list->lock, LW_SHARED);
+	task = mq_task_from(id + 1, 0);
+	if (task && (next == 0 || task->topic < next))
+		next = task->topic;
+	LWLockRelease(&mq_task_list->lock);
 	return next;
 }
 

@@ -92,38 +92,68 @@ is_callable(const FormData_pg_proc *proc)
 			proc->prokind == PROKIND_PROCEDURE);
 }
 
-/* By the caller's search path. */
+/* By the caller's search path.  InvalidOid if there is none for that type. */
 static Oid
-function_named(const char *name)
+function_named(const char *name, Oid type)
 {
-	List *parts = parts_of(bare_name(name));
-	Oid type = mq_message_type();
-	Oid array_type = get_array_type(type);
-	Oid found = InvalidOid;
-
 	for (FuncCandidateList candidate =
-			 FuncnameGetCandidates(parts, 1, NIL, false, false, false, true);
+			 FuncnameGetCandidates(parts_of(bare_name(name)), 1, NIL, false,
+								   false, false, true);
 		 candidate; candidate = candidate->next)
-	{
-		if (candidate->args[0] != type && candidate->args[0] != array_type)
-			continue;
-		if (OidIsValid(found))
-			mq_invalid_argument(
-				errmsg("%s exists both for mq_message and for mq_message[]",
-					   NameListToString(parts)));
-		found = candidate->oid;
-	}
-	if (!OidIsValid(found))
-		mq_invalid_argument(errmsg("function %s(mq_message) does not exist",
-								   NameListToString(parts)));
-	return found;
+		if (candidate->args[0] == type)
+			return candidate->oid;
+	return InvalidOid;
+}
+
+/* For mq_consume. */
+Oid
+mq_function_for_message(const char *name)
+{
+	Oid function = function_named(name, mq_message_type());
+
+	if (!OidIsValid(function))
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_FUNCTION),
+				 errmsg("handler %s(mq_message) does not exist",
+						bare_name(name)),
+				 errhint("Name a function that takes one mq_message.")));
+	return function;
+}
+
+/* With its schema, and quoted. */
+const char *
+mq_function_name(Oid function)
+{
+	const char *name = get_func_name(function);
+
+	if (!name)
+		elog(ERROR, "cache lookup failed for function %u", function);
+	return quote_qualified_identifier(get_namespace_name_or_temp(
+										  get_func_namespace(function)),
+									  name);
+}
+
+static Oid
+function_for_either(const char *name)
+{
+	Oid for_one = function_named(name, mq_message_type());
+	Oid for_array = function_named(name, get_array_type(mq_message_type()));
+
+	if (OidIsValid(for_one) && OidIsValid(for_array))
+		mq_invalid_argument(
+			errmsg("%s exists both for mq_message and for mq_message[]",
+				   bare_name(name)));
+	if (!OidIsValid(for_one) && !OidIsValid(for_array))
+		mq_invalid_argument(
+			errmsg("function %s(mq_message) does not exist", bare_name(name)));
+	return OidIsValid(for_one) ? for_one : for_array;
 }
 
 /* Put a function that the caller names into the row. */
 void
 mq_choose_handler(MqGroupRow *row, const char *name)
 {
-	Oid function = function_named(name);
+	Oid function = function_for_either(name);
 	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
 	MqHandlerSettings *handler = &row->handler;
 	const FormData_pg_proc *proc;
@@ -137,9 +167,7 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 	if (!is_callable(proc))
 		mq_invalid_argument(
 			errmsg("%s is temporary, an aggregate, or returns a set", name));
-	handler->name = quote_qualified_identifier(get_namespace_name(
-												   proc->pronamespace),
-											   NameStr(proc->proname));
+	handler->name = mq_function_name(function);
 	namestrcpy(&handler->runs_as, GetUserNameFromId(owner, false));
 
 	/* To vouch for one who has the right would outlast a REVOKE of it. */

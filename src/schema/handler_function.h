@@ -20,6 +20,8 @@ typedef struct MqHandlerFunction
 
 extern Oid mq_topic_owner(Oid topic);
 extern Oid mq_message_type(void);
+extern Oid mq_function_for_message(const char *name);
+extern const char *mq_function_name(Oid function);
 extern void mq_require_acting_as_owner(const MqGroupRow *row);
 extern void mq_choose_handler(MqGroupRow *row, const char *name);
 extern void mq_check_handler(const MqGroupRow *row);

@@ -183,3 +183,73 @@ def test_a_handler_that_deletes_its_own_message_and_fails_is_retried(subscribe):
     group.send("poison", "a")
     group.consume("purge")
     assert handled(group.db) == ["a"] and group.states() == [("poison", "retrying")]
+
+
+@pytest.mark.parametrize("error", ["serialization_failure", "deadlock_detected"])
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_conflict_undoes_the_batch_and_is_no_failure(subscribe, error, broadcast):
+    group = subscribe(max_attempts=1, broadcast=broadcast)
+    group.db.execute(f"""CREATE SEQUENCE tries; CREATE FUNCTION clash(m mq_message) RETURNS void LANGUAGE plpgsql AS $$
+        BEGIN PERFORM handle(m); IF m.body = 'b' AND nextval('tries') <= 5 THEN RAISE {error}; END IF; END $$""")
+    group.send(*"abc")
+    group.consume("clash", consumer="c")
+    assert group.db.rows("SELECT body, attempt FROM handled ORDER BY n") == [("a", 1), ("b", 1), ("c", 1)]
+    assert (group.pending(), group.db.value("SELECT count(DISTINCT xid) FROM handled")) == ([], 1)
+
+
+def test_a_commit_that_cannot_be_serialized_is_tried_again(subscribe, connect):
+    group = subscribe(max_attempts=1)
+    group.db.execute("""SET default_transaction_isolation = serializable;
+        CREATE TABLE a (n int); CREATE TABLE b (n int);
+        CREATE FUNCTION skew(m mq_message) RETURNS void LANGUAGE sql
+        AS 'INSERT INTO b SELECT count(*) FROM a; SELECT pg_advisory_xact_lock(1)'""")
+    group.send("m")
+    rival = connect()
+    rival.execute("SELECT pg_advisory_lock(1)")
+    call = in_background(group.consume, "skew")
+    wait_until(lambda: rival.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
+    rival.execute("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO a SELECT count(*) FROM b; COMMIT")
+    rival.execute("SELECT pg_advisory_unlock(1)")
+    call.result(PATIENCE)
+    assert (group.db.column("TABLE b"), group.pending()) == ([1], [])
+
+
+def test_a_message_that_always_conflicts_fails_in_the_end(subscribe):
+    group = subscribe(max_attempts=2, retry_delays="{0}")
+    group.db.execute("""CREATE FUNCTION clash(m mq_message) RETURNS void LANGUAGE plpgsql AS $$
+        BEGIN IF m.body LIKE 'bad%' THEN RAISE serialization_failure; END IF; PERFORM handle(m); END $$""")
+    group.send("a", "bad 1", "b", "bad 2")
+    group.consume("clash")
+    assert group.db.rows("SELECT body, attempt FROM handled ORDER BY n") == [("a", 1), ("b", 1)]
+    assert attempts(group.dead_letters()) == [("bad 1", 2), ("bad 2", 2)]
+
+    fan = subscribe("fan", broadcast=True)
+    with raises("40001"):
+        fan.consume("clash", consumer="c")
+    assert fan.take(consumer="c") == ["a", "bad 1", "b", "bad 2"]
+
+
+def test_it_follows_a_rename_and_a_drop_fails_no_message(subscribe, connect):
+    group = subscribe(max_attempts=1)
+    call = blocked(group.db, group.on(connect()), "consume", "handle", None)
+    group.db.execute("ALTER FUNCTION handle RENAME TO renamed")
+    group.send("a")
+    wait_until(lambda: handled(group.db) == ["a"], "the call under the new name")
+    group.db.execute("DROP FUNCTION renamed")
+    group.send("b")
+    with raises("42883"):
+        call.result(PATIENCE)
+    assert attempts(group.pull()) == [("b", 1)]
+
+
+@pytest.mark.parametrize("name, kind, body", [
+    ("pg_temp.f", "FUNCTION {}(m mq_message) RETURNS void", "SELECT handle(m)"),
+    ("f", "FUNCTION {}(m mq_message) RETURNS SETOF int", "SELECT handle(m); VALUES (1), (2)"),
+    ("f", "PROCEDURE {}(INOUT m mq_message)", "SELECT handle(m); SELECT m")])
+def test_any_routine_will_do_and_a_procedure_may_make_the_call(group, name, kind, body):
+    group.db.execute(f"CREATE {kind.format(name)} LANGUAGE sql AS '{body}'")
+    group.send("a", "b")
+    group.db.execute(f"""DO $$ BEGIN FOR i IN 1..2 LOOP
+                             CALL mq_consume('t', 'g', '{name}', batch => 1, idle_exit => '0'); COMMIT;
+                         END LOOP; END $$""")
+    assert handled(group.db) == ["a", "b"]

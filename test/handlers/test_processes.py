@@ -66,6 +66,30 @@ def test_busy_groups_take_turns_with_one_process(make_cluster):
             group.until(lambda row: row.handled > before)
 
 
+def test_an_owner_with_many_groups_gets_no_more_turns_than_one_with_few(make_cluster):
+    cluster = make_cluster({"mqstore.max_handler_workers": 1})
+    db = cluster.connect()
+    many = Handled(db).create().define(GATE + "PERFORM pg_sleep(0.06); note := clock_timestamp();")
+    few = Handled(database(cluster, "other")).create().define("note := clock_timestamp();")
+    db.execute("""SELECT pg_advisory_lock(7);
+                  SELECT mq_subscribe('t', 'g' || g), mq_alter_group('t', 'g' || g, 'handler', 'handle'::text)
+                  FROM generate_series(1, 100) g""")
+    many.send("a").blocked("advisory")
+    few.alter(handler="handle").send("b").until(state="waiting")
+    db.execute("SELECT pg_advisory_unlock(7)")
+    assert db.value("SELECT count(*) FROM seen WHERE note::timestamptz < %s", [few.seen(1)[0].note]) < 10
+
+
+def test_calls_that_never_end_do_not_keep_every_process(make_cluster):
+    cluster = make_cluster({"mqstore.max_handler_workers": 2})
+    greedy = Handled(cluster.connect()).create(queues=2, workers=2, batch=1, handler_timeout="1 day", max_attempts=1)
+    greedy.db.execute("SELECT mq_send('t', 'bad', queue => q) FROM generate_series(0, 1) q")
+    before = greedy.start(HANG).blocked(count=2)
+    assert Handled(database(cluster, "other")).create().start().send("a").bodies(1) == ["a"]
+    assert len(set(greedy.blocked(count=2)) & set(before)) == 1
+    assert (greedy.row().failed, greedy.row().last_error, greedy.dead()) == (0, None, [])
+
+
 def test_the_limit_can_be_changed_and_zero_turns_handlers_off(make_cluster):
     cluster = make_cluster({"mqstore.max_handler_workers": 0})
     group = Handled(cluster).create().start(ENDLESS).send("a")

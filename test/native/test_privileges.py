@@ -24,7 +24,7 @@ ACTIONS = {
         "SELECT mq_wait('t', 'g', '0')", f"SELECT mq_ack('t', 'g', {NIL})",
         f"SELECT mq_nack('t', 'g', {NIL}, attempt => 1)", f"SELECT mq_extend('t', 'g', {NIL}, '1 min')",
         "CALL mq_consume('t', 'g', 'handler', idle_exit => '0')", "SELECT mq_wait_any('{t}', 'g', '0')",
-        f"SELECT mq_release('t', 'g', {NIL}, attempt => 1)", f"SELECT mq_in_hand('t', 'g', {NIL}, 0, 0)",
+        f"SELECT mq_release('t', 'g', {NIL}, attempt => 1)",
     ],
     "own": [
         "SELECT mq_subscribe('t', 'new')", "SELECT mq_subscribe('t', 'g', max_attempts => 3)",

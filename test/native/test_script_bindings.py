@@ -95,13 +95,12 @@ def test_the_upgrade_mends_the_views_of_1_0(db):
 
 
 def test_a_body_that_is_parsed_when_it_runs_sets_its_search_path(db):
-    """But for mq_consume, which commits and so cannot; test_search_path.py runs it among decoys."""
     db.execute("CREATE EXTENSION mqstore SCHEMA public")
     assert db.column("""
         SELECT proname FROM pg_proc p JOIN pg_language l ON l.oid = prolang
         JOIN pg_depend d ON (d.classid, d.objid, d.deptype) = (p.tableoid, p.oid, 'e')
         WHERE lanname <> 'c' AND prosqlbody IS NULL
-          AND NOT coalesce(proconfig @> '{"search_path=pg_catalog, pg_temp"}', false)""") == ["mq_consume"]
+          AND NOT coalesce(proconfig @> '{"search_path=pg_catalog, pg_temp"}', false)""") == []
 
 
 def test_mq_consume_calls_no_overload_of_mq_pull(db):

@@ -14,9 +14,7 @@
 #include "backend/consume/client.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/pull.h"
-#include "backend/consume/pulled.h"
 #include "backend/lock.h"
-#include "backend/read/removed.h"
 #include "datum/args.h"
 #include "schema/topics.h"
 
@@ -25,7 +23,6 @@ PG_FUNCTION_INFO_V1(mq_ack);
 PG_FUNCTION_INFO_V1(mq_extend);
 PG_FUNCTION_INFO_V1(mq_nack);
 PG_FUNCTION_INFO_V1(mq_release);
-PG_FUNCTION_INFO_V1(mq_in_hand);
 
 #define MIN_KEPT_HEAP_BYTES ((size_t) 1024 * 1024)
 #define MAX_KEPT_HEAP_BYTES ((size_t) 8 * 1024 * 1024)
@@ -195,26 +192,4 @@ mq_release(PG_FUNCTION_ARGS)
 	MqNack nack = {.attempt = attempt_arg(MQ_ARG(4)), .is_release = true};
 
 	PG_RETURN_BOOL(hand_back(fcinfo, nack));
-}
-
-/* For mq_consume, whose handler may have nacked, removed or sought back. */
-Datum
-mq_in_hand(PG_FUNCTION_ARGS)
-{
-	MqDelivery delivery = {.id = *DatumGetUUIDP(mq_required(MQ_ARG(2), "id"))};
-	const MqGroup *group;
-	MqTopicRef topic;
-
-	delivery.address.queue = mq_integer_arg(MQ_ARG(3), "queue", 0,
-											MQ_MAX_QUEUES);
-	delivery.address.offset = mq_integer_arg(MQ_ARG(4), "queue_offset", 0,
-											 PG_INT64_MAX);
-	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
-	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
-	if (mq_is_removed(topic.store, &delivery.address))
-		PG_RETURN_BOOL(false);
-	PG_RETURN_BOOL(
-		group->broadcast ||
-		mq_pulled_is_in_hand(mq_group_member(topic.store, group, ""),
-							 &delivery));
 }

@@ -22,4 +22,5 @@
 	} \
 	extern int no_such_variable
 
+RETIRED(mq_in_hand);
 RETIRED(mq_stat_pending);

@@ -7,6 +7,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "api/sql/sql_wait.h"
 #include "backend/consume/wait.h"
 #include "backend/lock.h"
 #include "datum/args.h"
@@ -172,6 +173,19 @@ mq_wait(PG_FUNCTION_ARGS)
 	Wanted topic = {.name = MQ_ARG(ARG_TOPICS)};
 
 	PG_RETURN_BOOL(wait_for_any(fcinfo, &topic, 1) != NONE);
+}
+
+void
+mq_wait_as_handler(NullableDatum topic, NullableDatum group,
+				   NullableDatum consumer, int64 timeout_us)
+{
+	LOCAL_FCINFO(fcinfo, ARG_CONSUMER + 1);
+	Interval timeout = {.time = timeout_us};
+
+	MQ_ARG(ARG_GROUP) = group;
+	MQ_ARG(ARG_TIMEOUT) = (NullableDatum){IntervalPGetDatum(&timeout), false};
+	MQ_ARG(ARG_CONSUMER) = consumer;
+	(void) wait_for_any(fcinfo, &(Wanted){.name = topic}, 1);
 }
 
 Datum
