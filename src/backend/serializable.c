@@ -22,7 +22,6 @@
 #include "backend/serializable.h"
 #include "log/request.h"
 #include "store/files/readers.h"
-#include "store/hash.h"
 
 /* Those of a message, or of a lookup.  A scan has none. */
 typedef struct Pages
@@ -160,31 +159,28 @@ mq_serializable_will_scan(Oid relation, MqTopic *topic, Snapshot snapshot)
 /* Call before mq_lookup_begin(). */
 void
 mq_serializable_will_look_up(Oid relation, MqTopic *topic, Snapshot snapshot,
-							 MqSearchKind kind, const char *key, size_t length)
+							 const MqSought *sought)
 {
 	Pages pages;
-	pg_uuid_t id;
 
 	if (!IsolationIsSerializable())
 		return;
 	pages.count = 0;
-	add_page(&pages, key, length);
-	if (kind == MQ_BY_ANY_KEY && mq_key_is_uuid(key, length, &id))
-		add_page(&pages, &id, UUID_LEN);
+	add_page(&pages, sought->key, sought->length);
+	if (sought->kind == MQ_BY_ANY_KEY && sought->has_id)
+		add_page(&pages, &sought->id, UUID_LEN);
 	will_read(relation, topic, snapshot, &pages);
 }
 
-/* For a message that a read wants, but whose sender it sees as running. */
+/* For a sender or remover whose change a read would show, but for its snapshot. */
 void
-mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
-					   const MqMessage *message)
+mq_serializable_missed(MqTopic *topic, Snapshot snapshot, uint64 xid)
 {
 	Relation table = open_if_watched(topic->head.relation, snapshot);
 
 	if (!table)
 		return;
-	CheckForSerializableConflictOut(table, (TransactionId) message->xid,
-									snapshot);
+	CheckForSerializableConflictOut(table, (TransactionId) xid, snapshot);
 	RelationClose(table);
 }
 

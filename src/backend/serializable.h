@@ -8,15 +8,15 @@
 #define MQ_SERIALIZABLE_H
 
 #include "backend/read/cursor.h"
-#include "log/read/search.h"
+#include "log/read/sought.h"
 
 extern void mq_serializable_will_scan(Oid relation, MqTopic *topic,
 									  Snapshot snapshot);
 extern void mq_serializable_will_look_up(Oid relation, MqTopic *topic,
-										 Snapshot snapshot, MqSearchKind kind,
-										 const char *key, size_t length);
+										 Snapshot snapshot,
+										 const MqSought *sought);
 extern void mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
-								   const MqMessage *message);
+								   uint64 xid);
 extern void mq_serializable_stopped(const MqCursor *cursor);
 extern void mq_serializable_wrote(MqTopic *topic, const MqMessage *message);
 

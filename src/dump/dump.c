@@ -109,11 +109,10 @@ emit_unshown(Dump *dump, const MqMessage *message, bool may_be_known)
 		mq_shown_add(dump->shown, message);
 }
 
-/* Not with a cursor, to which a fired delay may be running: see mq_message_status(). */
+/* Not with a cursor, to which a fired delay may be running: see mq_sender_status(). */
 static int64
 emit_one_from(Dump *dump, int queue, int64 offset)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
 	MqMessage message;
 	MqDamage damage;
 	MqFound found;
@@ -129,7 +128,7 @@ emit_one_from(Dump *dump, int queue, int64 offset)
 	dump->has_lost_tail |= found == MQ_FOUND_EXPIRED && queue >= 0;
 	if (found != MQ_FOUND)
 		return mq_queue_skip(dump->topic, queue, offset, 1);
-	if (mq_sender_status(&dump->visibility, &message, decided) == MQ_COMMITTED)
+	if (mq_sender_status(&dump->visibility, &message) == MQ_COMMITTED)
 		emit_unshown(dump, &message,
 					 message.is_settled && queue != MQ_PREPARED_QUEUE);
 	return offset + 1;
@@ -220,11 +219,14 @@ emit_cancelled(Dump *dump)
 		MqMessage message;
 
 		mq_begin_reading();
-		if (!mq_read_cancelled(past->cancelled[i], &message))
+		if (mq_read_cancelled(past->cancelled[i], &message))
+		{
+			message.decided = MQ_ALL_DECIDED;
+			if (mq_sender_status(&dump->visibility, &message) == MQ_COMMITTED)
+				emit_unshown(dump, &message, true);
+		}
+		else
 			past->lacks_records = true;
-		else if (mq_sender_status(&dump->visibility, &message,
-								  PG_UINT64_MAX) == MQ_COMMITTED)
-			emit_unshown(dump, &message, true);
 		mq_end_reading();
 	}
 }
@@ -602,6 +604,7 @@ mq_dump_topics(const MqDumpRequest *request)
 						  .topic = out->shown->topic,
 						  .shown = mq_shown_copy(out->shown),
 						  .visibility.snapshot = request->snapshot,
+						  .visibility.ignores_standbys = true,
 						  .now = GetCurrentTimestamp()};
 		mq_meet_loss(dumps[i].topic, false);
 		emit_waiting(&dumps[i]);

@@ -129,6 +129,7 @@ mq_restore_begin(MqTopic *topic)
 	restore->topic = topic;
 	restore->context = CurrentMemoryContext;
 	restore->visibility.snapshot = GetActiveSnapshot();
+	restore->visibility.ignores_standbys = true;
 	restore->xid = U64FromFullTransactionId(GetTopFullTransactionId());
 	for (int q = 0; q < topic->head.queues; q++)
 		restore->runs[q].first = MQ_NONE;
@@ -139,7 +140,6 @@ mq_restore_begin(MqTopic *topic)
 static bool
 read_at(MqRestore *restore, int queue, int64 offset, MqMessage *message)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
 	MqDamage damage;
 	MqFound found;
 
@@ -152,8 +152,7 @@ read_at(MqRestore *restore, int queue, int64 offset, MqMessage *message)
 		mq_meet_damage(&damage);
 	return found == MQ_FOUND &&
 		   (message->xid == restore->xid ||
-			mq_sender_status(&restore->visibility, message, decided) ==
-				MQ_COMMITTED);
+			mq_sender_status(&restore->visibility, message) == MQ_COMMITTED);
 }
 
 static bool

@@ -13,6 +13,7 @@
 
 #include "access/slru.h"
 #include "access/transam.h"
+#include "access/xact.h"
 #include "storage/lwlock.h"
 #include "utils/snapmgr.h"
 
@@ -138,49 +139,63 @@ did_commit(uint64 xid)
 	return committed;
 }
 
+/* What this transaction has appended, as a restore does early, counts. */
 MqXactStatus
 mq_xact_status(MqVisibility *visibility, uint64 xid)
 {
-	if (xid != visibility->xid)
-	{
-		if (is_running(xid, visibility->snapshot))
-			visibility->status = MQ_RUNNING;
-		else
-			visibility->status = did_commit(xid) ? MQ_COMMITTED : MQ_ABORTED;
-		visibility->xid = xid;
-	}
+	if (xid == visibility->xid)
+		return visibility->status;
+	if (TransactionIdIsCurrentTransactionId((TransactionId) xid) &&
+		is_recent(xid))
+		visibility->status = MQ_COMMITTED;
+	else if (is_running(xid, visibility->snapshot))
+		visibility->status = MQ_RUNNING;
+	else
+		visibility->status = did_commit(xid) ? MQ_COMMITTED : MQ_ABORTED;
+	visibility->xid = xid;
 	return visibility->status;
 }
 
 /*
- * For a message whose entry was not a tombstone when read after "decided": before
- * that position, it can only be too new for the snapshot.  No verdict speaks of
- * a prepared one.
+ * Whether a stored message has been sent, for a snapshot.  Backends, which must
+ * mind removals too, ask mq_message_visibility().
  */
 MqXactStatus
-mq_sender_status(MqVisibility *visibility, const MqMessage *message,
-				 uint64 decided)
+mq_sender_status(MqVisibility *visibility, const MqMessage *message)
 {
-	if ((message->address.position >= decided && !message->is_settled) ||
-		message->address.queue == MQ_PREPARED_QUEUE)
+	const MqAddress *address = &message->address;
+
+	Assert(!message->is_own_send);
+
+	/* No verdict speaks of a prepared send. */
+	if (address->queue == MQ_PREPARED_QUEUE ||
+		(!message->is_settled &&
+		 !mq_was_decided(message->decided, address->position, message->xid)))
 		return mq_xact_status(visibility, message->xid);
+
+	/* An offset that the worker gave out must first reach the standbys. */
+	if (message->is_settled && address->queue >= 0 &&
+		!visibility->ignores_standbys && mq_is_unconfirmed(address->position))
+		return MQ_RUNNING;
+
+	/*
+	 * Had it aborted, its entry would have been a tombstone.  So pg_xact, which
+	 * may have forgotten it, is not needed: it can only be too new.
+	 */
 	if (message->xid == visibility->xid && visibility->status == MQ_COMMITTED)
 		return MQ_COMMITTED;
-	if (message->xid != 0 && is_running(message->xid, visibility->snapshot))
-		return MQ_RUNNING;
-	return MQ_COMMITTED;
+	return message->xid != 0 &&
+				   is_running(message->xid, visibility->snapshot) ?
+			   MQ_RUNNING :
+			   MQ_COMMITTED;
 }
 
-/*
- * The same for one who will show the message's offset.  MQ_RUNNING may then
- * mean that its sender has ended, but a synchronous standby lacks the offset.
- */
 MqXactStatus
 mq_message_status(MqVisibility *visibility, const MqMessage *message,
 				  uint64 decided)
 {
-	if (message->is_settled && message->address.queue >= 0 &&
-		mq_is_unconfirmed(message->address.position))
-		return MQ_RUNNING;
-	return mq_sender_status(visibility, message, decided);
+	MqMessage copy = *message;
+
+	copy.decided.position = decided;
+	return mq_sender_status(visibility, &copy);
 }

@@ -7,6 +7,7 @@
 
 #include "utils/snapshot.h"
 
+#include "shared/shared.h"
 #include "store/message.h"
 
 typedef enum MqXactStatus
@@ -20,13 +21,43 @@ typedef enum MqXactStatus
 typedef struct MqVisibility
 {
 	Snapshot snapshot;
+	bool ignores_standbys; /* the caller shows no offsets: see unconfirmed.c */
 	uint64 xid;
 	MqXactStatus status;
 } MqVisibility;
 
+/*
+ * Take this before reading a queue entry, and put it into the message.  A
+ * verdict makes the tombstones of aborted messages before it counts here, so in
+ * the other order we could take such a message for a committed one.
+ */
+static inline MqDecided
+mq_decided(void)
+{
+	return (MqDecided){mq_get(&mq_shared->decided)};
+}
+
+/* For a message that is known to have committed, such as a pending one. */
+#define MQ_ALL_DECIDED ((MqDecided){PG_UINT64_MAX})
+
+/* Whether a verdict had then dealt with a transaction's record. */
+static inline bool
+mq_was_decided(MqDecided decided, uint64 position, uint64 xid)
+{
+	(void) xid;
+	return position < decided.position;
+}
+
+/* Whether there has been a verdict since.  Never after MQ_ALL_DECIDED. */
+static inline bool
+mq_has_decided_since(MqDecided decided)
+{
+	return decided.position < mq_decided().position;
+}
+
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);
 extern MqXactStatus mq_sender_status(MqVisibility *visibility,
-									 const MqMessage *message, uint64 decided);
+									 const MqMessage *message);
 extern MqXactStatus mq_message_status(MqVisibility *visibility,
 									  const MqMessage *message,
 									  uint64 decided);

@@ -42,6 +42,12 @@ typedef struct MqAddress
 	int32 queue; /* an internal one while it waits */
 } MqAddress;
 
+/* How far the verdicts had got at some moment: see log/xact_status.h. */
+typedef struct MqDecided
+{
+	uint64 position;
+} MqDecided;
+
 /*
  * An absent part is NULL.  In a message that was read, the parts point into
  * the store's own memory, and are good until the next one is read.
@@ -58,9 +64,11 @@ typedef struct MqMessage
 	/* The rest is given by the store, and unused in a send. */
 	MqAddress address;
 	TimestampTz stored_at;
-	TimestampTz due_at;		   /* if it is in the delayed queue */
-	uint64 xid;				   /* of the sender, with its epoch */
-	bool is_settled;		   /* it waits for no verdict */
+	TimestampTz due_at; /* if it is in the delayed queue */
+	uint64 xid;			/* of the sender, with its epoch */
+	bool is_settled;	/* it waits for no verdict */
+	bool is_own_send;	/* in this transaction's buffer, at address.position */
+	MqDecided decided;	/* just before its queue entry was read */
 	const uint8 *record_flags; /* for mq_confirm_message() */
 } MqMessage;
 

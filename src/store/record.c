@@ -118,6 +118,8 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 	message->due_at = route && !is_copy ? route->time : 0;
 	message->xid = record->xid;
 	message->is_settled = (record->flags & MQ_SETTLED) != 0;
+	message->is_own_send = false;
+	message->decided = (MqDecided){0};
 	message->record_flags = &record->flags;
 }
 

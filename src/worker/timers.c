@@ -274,8 +274,8 @@ take_first(StringInfo records, MqVisibility *visibility)
 	if (record)
 	{
 		mq_record_message(record, &message);
-		status = mq_message_status(visibility, &message,
-								   mq_get(&mq_shared->decided));
+		message.decided = mq_decided(); /* only we make verdicts */
+		status = mq_sender_status(visibility, &message);
 	}
 	if (status == MQ_RUNNING ||
 		(status == MQ_COMMITTED &&

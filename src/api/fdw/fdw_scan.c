@@ -177,6 +177,7 @@ next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
 	{
 		MemoryContext caller;
 		const Key *key;
+		MqSought sought;
 
 		if (scan->lookup && mq_lookup_next(scan->lookup, snapshot, message))
 			return true;
@@ -185,11 +186,12 @@ next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
 		key = &scan->keys[--scan->keys_left];
 		MemoryContextReset(scan->lookup_context);
 		caller = MemoryContextSwitchTo(scan->lookup_context);
+		sought = mq_sought(kind, key->bytes, key->length);
+		sought.since = scan->bounds.since;
+		sought.until = scan->bounds.until;
 		mq_serializable_will_look_up(scan->relation, scan->topic, snapshot,
-									 kind, key->bytes, key->length);
-		scan->lookup = mq_lookup_begin(scan->topic, kind, key->bytes,
-									   key->length, scan->bounds.since,
-									   scan->bounds.until);
+									 &sought);
+		scan->lookup = mq_lookup_begin(scan->topic, &sought);
 		MemoryContextSwitchTo(caller);
 	}
 }

@@ -88,15 +88,14 @@ begin_find_key(FunctionCallInfo fcinfo)
 	Reading *reading = begin_reading(fcinfo, &topic);
 	int length;
 	const char *key = mq_sought_key_arg(fcinfo, 1, &length);
+	MqSought sought = mq_sought(MQ_BY_ANY_KEY, pnstrdup(key, length), length);
 
 	reading->remaining = limit_arg(MQ_ARG(4));
+	sought.since = mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN);
+	sought.until = mq_optional_time_arg(MQ_ARG(3), DT_NOEND);
 	mq_serializable_will_look_up(topic.relation, topic.store,
-								 GetActiveSnapshot(), MQ_BY_ANY_KEY, key,
-								 length);
-	reading->lookup =
-		mq_lookup_begin(topic.store, MQ_BY_ANY_KEY, pnstrdup(key, length),
-						length, mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN),
-						mq_optional_time_arg(MQ_ARG(3), DT_NOEND));
+								 GetActiveSnapshot(), &sought);
+	reading->lookup = mq_lookup_begin(topic.store, &sought);
 	return &reading->stream;
 }
 

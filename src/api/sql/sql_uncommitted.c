@@ -31,7 +31,6 @@ add_row(MqResult *rows, uint32 topic_id, const MqMessage *message)
 {
 	MemoryContext caller = MemoryContextSwitchTo(rows->row_context);
 	Datum name = name_if_readable(topic_id);
-	bool *nulls;
 
 	MemoryContextSwitchTo(caller);
 	if (!name)
@@ -40,12 +39,7 @@ add_row(MqResult *rows, uint32 topic_id, const MqMessage *message)
 		return;
 	}
 	mq_result_time(rows, message->due_at);
-	nulls = &rows->nulls[rows->count];
 	mq_result_message(rows, message, name, 1);
-
-	/* These are given at commit. */
-	nulls[MQ_COL_QUEUE_OFFSET] = nulls[MQ_COL_STORED_AT] = true;
-	nulls[MQ_COL_LOG_OFFSET] = true;
 	mq_result_end_row(rows);
 }
 
@@ -54,14 +48,16 @@ mq_uncommitted(PG_FUNCTION_ARGS)
 {
 	MqBufferScan scan = {0};
 	MqTopicRef only;
-	MqOwnSend send;
+	MqMessage message;
+	uint32 topic;
 	MqResult rows;
 
 	mq_result_begin(&rows, fcinfo);
 	if (!PG_ARGISNULL(0))
 		mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &only);
-	while (mq_buffer_next(&scan, &send))
-		if (PG_ARGISNULL(0) || (only.store && only.store->id == send.topic))
-			add_row(&rows, send.topic, &send.message);
+	while (mq_buffer_next(&scan, &topic, &message))
+		if ((PG_ARGISNULL(0) || (only.store && only.store->id == topic)) &&
+			mq_buffer_shows(&message, InvalidCommandId))
+			add_row(&rows, topic, &message);
 	return (Datum) 0;
 }

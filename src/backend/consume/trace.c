@@ -2,23 +2,18 @@
  * trace.c
  *	  What has become of the messages with a key, in each group.
  *
- * Delayed messages come first, then those in the queues, then those that only
- * a group still has.  A message moves on in that order, so it cannot be missed,
- * and those that could be met again are remembered.  No index has the last
- * kind, so all pending entries are walked, and those below their queues read.
+ * A message that moves on during the search can be found twice, so those that
+ * could be met again are remembered.
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
 #include "backend/consume/inspect.h"
 #include "backend/consume/trace.h"
-#include "backend/read/removed.h"
-#include "log/read/queue.h"
-#include "log/read/search.h"
-#include "log/xact_status.h"
+#include "backend/read/locator.h"
+#include "backend/read/visibility.h"
 
 /* A message, whichever queue it is in, or a place in a numbered queue. */
 typedef struct Seen
@@ -32,7 +27,6 @@ typedef struct Trace
 {
 	MqTopic *topic;
 	const MqTraceRequest *request;
-	MqVisibility visibility;
 	List *scans; /* of each group's pending messages */
 	HTAB *seen;
 	MemoryContext scratch; /* for one message */
@@ -107,92 +101,43 @@ emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 	return is_pending;
 }
 
+/* The store can still have the entries of a group that has been dropped. */
 static bool
-next_visible(Trace *trace, MqSearch *search, MqMessage *message)
+has_group(const Trace *trace, uint64 id)
 {
-	for (;;)
-	{
-		uint64 decided = mq_get(&mq_shared->decided);
+	ListCell *cell;
 
-		if (!mq_search_next(search, message))
-			return false;
-		if (mq_message_status(&trace->visibility, message, decided) ==
-				MQ_COMMITTED &&
-			!mq_is_removed(trace->topic, &message->address))
+	foreach(cell, trace->request->groups)
+		if (((MqGroup *) lfirst(cell))->id == id)
 			return true;
-	}
+	return false;
 }
 
 static void
-trace_delayed(Trace *trace)
+trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 {
 	const MqTraceRequest *request = trace->request;
-	MqSearch *search = mq_search_waiting(trace->topic, MQ_BY_ANY_KEY,
-										 request->key, request->length);
-	MqMessage message;
+	Seen pending = as_pending(&message->head.id, &message->address);
 
-	while (next_visible(trace, search, &message))
-		if (message.due_at != 0 &&
-			!was_seen(trace, as_delayed(&message), HASH_ENTER))
-			request->emit(&(MqTraceRow){.id = &message.head.id,
-										.queue = message.head.queue,
-										.due_at = message.due_at},
-						  request->argument);
-}
-
-static void
-trace_queued(Trace *trace, MqSearch *search)
-{
-	MqMessage message;
-
-	while (next_visible(trace, search, &message))
-		if (!was_seen(trace, as_delayed(&message), HASH_FIND) &&
-			emit_groups(trace, message.head.id, message.address, true))
-			(void) was_seen(trace,
-							as_pending(&message.head.id, &message.address),
-							HASH_ENTER);
-}
-
-/* Only a removal makes a tombstone of a logged entry, and it ends the deliveries. */
-static bool
-has_left_queue(MqTopic *topic, const MqAddress *address)
-{
-	return address->offset < mq_queue_logged(topic, address->queue) &&
-		   !mq_queue_has(topic, address->queue, address->offset);
-}
-
-static bool
-is_wanted(Trace *trace, const MqSearch *search, MqPendingScan *scan,
-		  MqPendingInfo *info)
-{
-	MemoryContext caller = MemoryContextSwitchTo(trace->scratch);
-	MqMessage message;
-	bool wanted = mq_pending_scan_read(scan, info, &message) &&
-				  mq_search_matches(search, &message) &&
-				  mq_message_status(&trace->visibility, &message,
-									PG_UINT64_MAX) != MQ_RUNNING;
-
-	MemoryContextSwitchTo(caller);
-	MemoryContextReset(trace->scratch);
-	return wanted;
-}
-
-static void
-trace_left_over(Trace *trace, const MqSearch *search, MqPendingScan *scan)
-{
-	MqPendingInfo info;
-
-	while (mq_pending_scan_next(scan, &info))
+	if (locator->place == MQ_WAITING)
 	{
-		const MqDelivery *delivery = &info.delivery;
-
-		CHECK_FOR_INTERRUPTS();
-		if (has_left_queue(trace->topic, &delivery->address) &&
-			is_wanted(trace, search, scan, &info) &&
-			!was_seen(trace, as_pending(&delivery->id, &delivery->address),
-					  HASH_ENTER))
-			(void) emit_groups(trace, delivery->id, delivery->address, false);
+		if (message->due_at != 0 &&
+			!was_seen(trace, as_delayed(message), HASH_ENTER))
+			request->emit(&(MqTraceRow){.id = &message->head.id,
+										.queue = message->head.queue,
+										.due_at = message->due_at},
+						  request->argument);
 	}
+	else if (locator->place == MQ_QUEUED)
+	{
+		if (!was_seen(trace, as_delayed(message), HASH_FIND) &&
+			emit_groups(trace, message->head.id, message->address, true))
+			(void) was_seen(trace, pending, HASH_ENTER);
+	}
+	else if (locator->pending.info.delivery.state != MQ_NOT_PENDING &&
+			 has_group(trace, locator->pending.group) &&
+			 !was_seen(trace, pending, HASH_ENTER))
+		(void) emit_groups(trace, message->head.id, message->address, false);
 }
 
 /* What it allocates stays in the current context. */
@@ -202,10 +147,12 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 	HASHCTL control = {.keysize = sizeof(Seen),
 					   .entrysize = sizeof(Seen),
 					   .hcxt = CurrentMemoryContext};
-	Trace trace = {.topic = topic,
-				   .request = request,
-				   .visibility = {.snapshot = request->snapshot}};
-	MqSearch *search;
+	Trace trace = {.topic = topic, .request = request};
+	MqVisibility visibility = {.snapshot = request->snapshot};
+	MqSought sought = mq_sought(MQ_BY_ANY_KEY, request->key, request->length);
+	MqLocator locator;
+	MqMessage message;
+	MqRemover ignored;
 	ListCell *cell;
 
 	trace.seen = hash_create("mqstore trace", 16, &control,
@@ -219,10 +166,10 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 					mq_pending_scan_begin(topic,
 										  ((MqGroup *) lfirst(cell))->id,
 										  false));
-	trace_delayed(&trace);
-	search = mq_search_begin(topic, MQ_BY_ANY_KEY, request->key,
-							 request->length, DT_NOBEGIN, DT_NOEND);
-	trace_queued(&trace, search);
-	foreach(cell, trace.scans)
-		trace_left_over(&trace, search, lfirst(cell));
+	mq_locator_begin(&locator, topic, &sought,
+					 MQ_WAITING | MQ_QUEUED | MQ_LEFT_OVER);
+	while (mq_locator_next(&locator, &message))
+		if (mq_message_visibility(&visibility, MQ_ALL_COMMANDS, topic,
+								  &message, &ignored) == MQ_VISIBLE)
+			trace_message(&trace, &locator, &message);
 }

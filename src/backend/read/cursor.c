@@ -11,7 +11,7 @@
 #include "utils/snapmgr.h"
 
 #include "backend/read/cursor.h"
-#include "backend/read/removed.h"
+#include "backend/read/visibility.h"
 #include "log/read/archive.h"
 #include "log/request.h"
 #include "settings.h"
@@ -138,78 +138,48 @@ mq_cursor_peek(MqCursor *cursor)
 	return is_found;
 }
 
-/* Comes before the entry is read: see removal_set.c. */
-static bool
-step_over_removed(MqCursor *cursor)
+/*
+ * Read the message at the cursor, which stays there; or return false, with the
+ * cursor past it or blocked.  The entry is read again, because a verdict may
+ * have made a tombstone of it since mq_cursor_peek().
+ */
+bool
+mq_cursor_read(MqCursor *cursor, MqMessage *message)
 {
-	MqRemover remover;
-	MqRemoved removed =
-		mq_find_removal(cursor->topic, cursor->queue, cursor->offset,
-						cursor->is_for_pull ?
+	CommandId command = cursor->is_for_pull ?
 							MQ_ALL_COMMANDS :
-							cursor->visibility->snapshot->curcid,
-						&remover);
-
-	if (removed == MQ_REMOVED)
-		cursor->offset = cursor->is_backward ? cursor->offset - 1 :
-											   remover.next;
-	else if (removed == MQ_BEING_REMOVED)
-		cursor->remover = remover.xid;
-	return removed == MQ_REMOVED;
-}
-
-static bool
-read_message(MqCursor *cursor, MqMessage *message)
-{
-	uint64 decided = mq_get(&mq_shared->decided);
+							cursor->visibility->snapshot->curcid;
+	MqRemover remover = {.next = cursor->offset + 1};
+	MqSight sight = MQ_GONE;
 	MqDamage damage;
 	MqFound found;
 
 	CHECK_FOR_INTERRUPTS();
-	cursor->remover = 0;
-	if (unlikely(mq_may_have_removals(cursor->topic->id)) &&
-		step_over_removed(cursor))
-		return false;
+	mq_begin_reading();
 	if (!cursor->is_backward)
 		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
 					 cursor->end);
 	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
 						   message, &damage);
 	if (found == MQ_FOUND)
-	{
-		MqXactStatus status = mq_message_status(cursor->visibility, message,
-												decided);
+		sight = mq_message_visibility(cursor->visibility, command,
+									  cursor->topic, message, &remover);
+	else if (found == MQ_FOUND_DAMAGE &&
+			 mq_find_removal(cursor->topic, cursor->queue, cursor->offset,
+							 command, &remover) == MQ_REMOVED)
+		found = MQ_FOUND; /* nobody misses what has been removed */
+	if (sight == MQ_VISIBLE && !mq_filter_matches(cursor->filter, message))
+		sight = MQ_GONE;
+	else if (sight == MQ_GONE && found == MQ_FOUND && !cursor->is_backward)
+		cursor->offset = remover.next - 1; /* all of a truncation at once */
 
-		if (status == MQ_RUNNING)
-		{
-			cursor->blocked = true;
-			return false;
-		}
-		if (status == MQ_COMMITTED &&
-			mq_filter_matches(cursor->filter, message))
-		{
-			cursor->blocked = cursor->is_for_pull && cursor->remover != 0;
-			return !cursor->blocked;
-		}
-	}
-	step_over(cursor, found, &damage);
-	return false;
-}
-
-/*
- * Read the message at the cursor, which stays there; or return false, with the
- * cursor past it or blocked.  The entry is read again, because a verdict may
- * have made a tombstone of it: "decided" must be read first.
- */
-bool
-mq_cursor_read(MqCursor *cursor, MqMessage *message)
-{
-	bool result;
-
-	mq_begin_reading();
-	result = read_message(cursor, message);
+	cursor->remover = sight == MQ_VISIBLE ? remover.xid : 0;
+	cursor->blocked = sight == MQ_NOT_YET ||
+					  (cursor->is_for_pull && cursor->remover != 0);
+	if (sight == MQ_GONE)
+		step_over(cursor, found, &damage);
 	mq_end_reading();
-	return result;
+	return sight == MQ_VISIBLE && !cursor->blocked;
 }
 
 /* Read the next matching message, if any, and leave the cursor at it. */
@@ -227,11 +197,11 @@ mq_cursor_find(MqCursor *cursor, MqMessage *message)
 	return false;
 }
 
-/* The end of a queue, short of any undecided message that a judge sees running. */
+/* The end of a queue, short of any undecided message that a snapshot sees as running. */
 int64
 mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
+	MqDecided decided = mq_decided();
 	int64 end = mq_queue_next(topic, queue);
 
 	for (int64 offset = end - 1; offset >= mq_queue_logged(topic, queue);
@@ -244,12 +214,12 @@ mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 
 		CHECK_FOR_INTERRUPTS();
 		if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
-			entry.position < decided)
+			mq_was_decided(decided, entry.position, PG_UINT64_MAX))
 			break;
 		if (found == MQ_FOUND &&
 			mq_read_queued(topic, queue, offset, &message, &ignored) ==
 				MQ_FOUND &&
-			mq_message_status(visibility, &message, decided) == MQ_RUNNING)
+			mq_sender_status(visibility, &message) == MQ_RUNNING)
 			end = offset;
 	}
 	return end;

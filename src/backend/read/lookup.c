@@ -5,66 +5,44 @@
 #include "postgres.h"
 
 #include "backend/read/lookup.h"
-#include "backend/read/removed.h"
+#include "backend/read/visibility.h"
 #include "backend/serializable.h"
-#include "log/read/queue.h"
-#include "log/xact_status.h"
 
 struct MqLookup
 {
-	MqTopic *topic;
-	MqSearch *search;
+	MqLocator locator;
 	MqVisibility visibility;
 };
 
 /* The topic is NULL if the store has never heard of it. */
 MqLookup *
-mq_lookup_begin(MqTopic *topic, MqSearchKind kind, const char *key,
-				size_t length, TimestampTz since, TimestampTz until)
+mq_lookup_begin(MqTopic *topic, const MqSought *sought)
 {
 	MqLookup *lookup = palloc0(sizeof(MqLookup));
 
-	lookup->topic = topic;
-	if (topic)
-		lookup->search = mq_search_begin(topic, kind, key, length, since,
-										 until);
+	mq_locator_begin(&lookup->locator, topic, sought, topic ? MQ_QUEUED : 0);
 	return lookup;
-}
-
-/* Its entry was read after "decided": see removal_set.c. */
-static bool
-is_removed(MqLookup *lookup, const MqAddress *address, uint64 decided)
-{
-	Snapshot snapshot = lookup->visibility.snapshot;
-	MqRemover remover;
-	MqRemoved removed = mq_find_removal(lookup->topic, address->queue,
-										address->offset, snapshot->curcid,
-										&remover);
-
-	if (removed == MQ_BEING_REMOVED)
-		mq_serializable_missed(lookup->topic, snapshot,
-							   &(MqMessage){.xid = remover.xid});
-	return removed == MQ_REMOVED ||
-		   (decided != mq_get(&mq_shared->decided) &&
-			!mq_queue_has(lookup->topic, address->queue, address->offset));
 }
 
 bool
 mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 {
-	lookup->visibility.snapshot = snapshot;
-	for (;;)
-	{
-		uint64 decided = mq_get(&mq_shared->decided);
-		MqXactStatus status;
+	MqTopic *topic = lookup->locator.topic;
 
-		if (!lookup->search || !mq_search_next(lookup->search, message))
-			return false;
-		status = mq_message_status(&lookup->visibility, message, decided);
-		if (status == MQ_COMMITTED &&
-			!is_removed(lookup, &message->address, decided))
+	lookup->visibility.snapshot = snapshot;
+	while (mq_locator_next(&lookup->locator, message))
+	{
+		MqRemover remover;
+		MqSight sight = mq_message_visibility(&lookup->visibility,
+											  snapshot->curcid, topic, message,
+											  &remover);
+
+		if (sight == MQ_NOT_YET)
+			mq_serializable_missed(topic, snapshot, message->xid);
+		else if (sight == MQ_VISIBLE && remover.xid != 0)
+			mq_serializable_missed(topic, snapshot, remover.xid);
+		if (sight == MQ_VISIBLE)
 			return true;
-		if (status == MQ_RUNNING)
-			mq_serializable_missed(lookup->topic, snapshot, message);
 	}
+	return false;
 }

@@ -7,13 +7,11 @@
 
 #include "utils/snapshot.h"
 
-#include "log/read/search.h"
+#include "backend/read/locator.h"
 
 typedef struct MqLookup MqLookup;
 
-extern MqLookup *mq_lookup_begin(MqTopic *topic, MqSearchKind kind,
-								 const char *key, size_t length,
-								 TimestampTz since, TimestampTz until);
+extern MqLookup *mq_lookup_begin(MqTopic *topic, const MqSought *sought);
 extern bool mq_lookup_next(MqLookup *lookup, Snapshot snapshot,
 						   MqMessage *message);
 

@@ -84,8 +84,8 @@ find_offset(const MqRemoval *removal, void *argument)
 }
 
 /*
- * Own removals count if they were made before the command.  The caller reads
- * the entry afterwards, or watches "decided": see removal_set.c.
+ * Own removals count if they were made before the command.  The removal leaves
+ * the set with its verdict, so the caller reads the entry afterwards.
  */
 MqRemoved
 mq_find_removal(MqTopic *topic, int queue, int64 offset, CommandId command,
@@ -96,19 +96,6 @@ mq_find_removal(MqTopic *topic, int queue, int64 offset, CommandId command,
 	mq_removals_visit(topic->id, queue, offset, offset + 1, find_offset,
 					  &finding);
 	return finding.removed;
-}
-
-/* For a message that was in its queue: to have left it counts as removed. */
-MqRemoved
-mq_removed(MqTopic *topic, const MqAddress *address, TransactionId *rival)
-{
-	MqRemover remover = {0};
-	MqRemoved removed = mq_find_removal(topic, address->queue, address->offset,
-										MQ_ALL_COMMANDS, &remover);
-
-	*rival = remover.subxid;
-	return mq_queue_has(topic, address->queue, address->offset) ? removed :
-																  MQ_REMOVED;
 }
 
 /* For a pending message, which may have outlived its entry. */
@@ -166,7 +153,7 @@ count_removed(const MqRemoval *removal, void *argument)
 
 	if (removal->first == MQ_TRUNCATION ||
 		(removal->position != 0 &&
-		 removal->position < mq_get(&mq_shared->decided)))
+		 mq_was_decided(mq_decided(), removal->position, removal->xid)))
 		return;
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,
@@ -204,14 +191,14 @@ measure(MqTopic *topic, int queue, int64 from, int64 to)
 /* The counts and the set are read apart, so a verdict can come in between. */
 typedef struct Tally
 {
-	uint64 decided;
+	MqDecided decided;
 	int tries_left;
 } Tally;
 
 static Tally
 begin_tally(const MqTopic *topic)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
+	MqDecided decided = mq_decided();
 
 	return (Tally){decided, mq_may_have_removals(topic->id) ? TALLY_TRIES : 0};
 }
@@ -219,13 +206,13 @@ begin_tally(const MqTopic *topic)
 static bool
 is_spoilt(Tally *tally)
 {
-	uint64 before = tally->decided;
-
 	if (tally->tries_left-- == 0)
 		return false;
 	mq_wait_for_ring();
-	tally->decided = mq_get(&mq_shared->decided);
-	return tally->decided != before;
+	if (!mq_has_decided_since(tally->decided))
+		return false;
+	tally->decided = mq_decided();
+	return true;
 }
 
 static MqAmount

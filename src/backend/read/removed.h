@@ -28,8 +28,6 @@ typedef struct MqRemover
 
 extern MqRemoved mq_find_removal(MqTopic *topic, int queue, int64 offset,
 								 CommandId command, MqRemover *remover);
-extern MqRemoved mq_removed(MqTopic *topic, const MqAddress *address,
-							TransactionId *rival);
 extern bool mq_is_removed(MqTopic *topic, const MqAddress *address);
 
 extern int64 mq_first_offset(MqTopic *topic, int queue);

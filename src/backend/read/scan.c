@@ -198,7 +198,7 @@ move_first(MqScan *scan, MqCursor *cursor, const MqMessage *message)
 	if (cursor->blocked && (scan->is_backward || scan->bounds.passes_running))
 	{
 		mq_serializable_missed(cursor->topic, scan->visibility.snapshot,
-							   message);
+							   message->xid);
 		mq_cursor_step(cursor);
 	}
 	else if (cursor->blocked)
@@ -224,8 +224,7 @@ mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 		scan->first_is_used = !scan->first_is_used &&
 							  mq_cursor_read(cursor, message);
 		if (scan->first_is_used && cursor->remover != 0)
-			mq_serializable_missed(cursor->topic, snapshot,
-								   &(MqMessage){.xid = cursor->remover});
+			mq_serializable_missed(cursor->topic, snapshot, cursor->remover);
 		if (!scan->first_is_used)
 			move_first(scan, cursor, message);
 		else if (message->stored_at >= scan->bounds.since &&

@@ -319,14 +319,14 @@ mq_removals_finish(void)
 }
 
 static void
-withdraw_sends(MqTopic *topic)
+withdraw_sends(MqTopic *topic, CommandId command)
 {
-	MqBufferScan scan = {0};
-	MqOwnSend send;
+	MqBufferSearch search;
+	MqMessage message;
 
-	while (mq_buffer_next(&scan, &send))
-		if (send.topic == topic->id)
-			mq_buffer_withdraw(send.place);
+	mq_buffer_search_begin(&search, topic->id, NULL);
+	while (mq_buffer_search_next(&search, &message))
+		(void) mq_buffer_withdraw(message.address.position, command);
 }
 
 static void
@@ -352,7 +352,7 @@ mq_remove_all(MqTopic *topic)
 	ListCell *cell;
 
 	mq_move_note_ddl(); /* no PREPARE, even if the topic is empty */
-	withdraw_sends(topic);
+	withdraw_sends(topic, command);
 	foreach(cell, mq_groups_with_pending(topic))
 		mq_pending_forget(lfirst(cell), mq_holder(), NULL);
 	truncate_queue(topic, MQ_PENDING_QUEUE, command);

@@ -7,7 +7,9 @@
  * be left half written by an error that a savepoint survives.
  *
  * A record never changes.  One that is taken back is only noted as withdrawn,
- * which a savepoint can undo, and is left out when the rest are appended.
+ * which a savepoint can undo, and is left out when the rest are appended.  Both
+ * changes have their command, as a row's have, so that a statement sees neither
+ * its own nor later ones.
  */
 #include "postgres.h"
 
@@ -41,44 +43,65 @@ typedef struct Sent
 	uint64 bytes;
 } Sent;
 
+/* An index is only brought up to date by a search that needs it. */
+typedef struct SendIndex
+{
+	MqPlaces places;
+	uint64 end; /* it has the records before this place */
+} SendIndex;
+
+typedef enum IndexKind
+{
+	BY_ID,
+	BY_KEY, /* and extra key */
+	BY_TOPIC,
+	INDEXES
+} IndexKind;
+
+typedef struct SendBuffer
+{
+	File file;		/* or -1 */
+	uint64 spilled; /* bytes in it */
+	SendIndex indexes[INDEXES];
+	MqPlaces withdrawn;
+	CommandId *withdrawn_by; /* for each item of those */
+
+	/* Counted while appending, and added to the topics' counters at commit. */
+	MqTopicSet sent_to;
+	Sent *sent; /* by number in that set */
+	int last_sent_to;
+} SendBuffer;
+
+static SendBuffer buffer = {.file = -1};
+
+/* What follows the file.  Its space outlasts the transaction. */
 static StringInfoData memory;
-static File file = -1;
-static uint64 spilled;
-static MqPlaces withdrawn;
-
-/* Of the records before a place.  Only a search by id makes it catch up. */
-static MqPlaces by_id;
-static uint64 indexed;
-
-/* Counted while appending, and added to the topics' counters at commit. */
-static MqTopicSet sent_to;
-static Sent *sent; /* by number in that set */
-static int last_sent_to;
 
 static void
 spill(void)
 {
-	if (file < 0)
+	if (buffer.file < 0)
 	{
 		ResourceOwner caller = CurrentResourceOwner;
 
 		PrepareTempTablespaces();
 		CurrentResourceOwner = TopTransactionResourceOwner;
-		file = OpenTemporaryFile(false);
+		buffer.file = OpenTemporaryFile(false);
 		CurrentResourceOwner = caller;
 	}
 	for (int done = 0; done < memory.len;)
 	{
-		int written = FileWrite(file, memory.data + done, memory.len - done,
-								spilled + done, WAIT_EVENT_BUFFILE_WRITE);
+		int written = FileWrite(buffer.file, memory.data + done,
+								memory.len - done, buffer.spilled + done,
+								WAIT_EVENT_BUFFILE_WRITE);
 
 		if (written <= 0)
 			ereport(ERROR, (errcode_for_file_access(),
 							errmsg("could not write to file \"%s\": %m",
-								   FilePathName(file))));
+								   FilePathName(buffer.file))));
 		done += written;
 	}
-	spilled += memory.len;
+	buffer.spilled += memory.len;
 	memory.len = 0;
 }
 
@@ -86,6 +109,8 @@ void
 mq_buffer_add(const MqRecord *header, const MqRoute *route,
 			  const MqMessage *message)
 {
+	CommandId command = GetCurrentCommandId(true);
+
 	if (!memory.data)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
@@ -95,13 +120,15 @@ mq_buffer_add(const MqRecord *header, const MqRoute *route,
 	}
 	if (memory.len >= SPILL_BYTES)
 		spill();
-	mq_record_add_message(&memory, header, route, message);
+
+	/* The record has no offset until the commit, so that field is free. */
+	mq_record_add_message(&memory, header, route, message)->offset = command;
 }
 
 uint64
 mq_buffer_length(void)
 {
-	return spilled + memory.len;
+	return buffer.spilled + memory.len;
 }
 
 /* Read whole records from the file: about so many bytes, and at least one. */
@@ -111,18 +138,18 @@ read_back(StringInfo into, uint64 from, size_t wanted)
 	if (!into->data)
 		initStringInfo(into);
 	resetStringInfo(into);
-	for (wanted = Min(wanted, spilled - from); into->len == 0;
+	for (wanted = Min(wanted, buffer.spilled - from); into->len == 0;
 		 wanted = MQ_ALIGN(((MqRecord *) into->data)->size))
 	{
 		size_t whole = 0;
 
 		enlargeStringInfo(into, wanted);
 		errno = EIO; /* for a short read */
-		if (FileRead(file, into->data, wanted, from,
+		if (FileRead(buffer.file, into->data, wanted, from,
 					 WAIT_EVENT_BUFFILE_READ) != (int) wanted)
 			ereport(ERROR, (errcode_for_file_access(),
 							errmsg("could not read file \"%s\": %m",
-								   FilePathName(file))));
+								   FilePathName(buffer.file))));
 		while (whole + sizeof(MqRecord) <= wanted &&
 			   whole + ((MqRecord *) (into->data + whole))->size <= wanted)
 			whole += MQ_ALIGN(((MqRecord *) (into->data + whole))->size);
@@ -130,28 +157,151 @@ read_back(StringInfo into, uint64 from, size_t wanted)
 	}
 }
 
-/* Read the next record, withdrawn or not. */
-static void
-step(MqBufferScan *scan, size_t read_ahead, MqOwnSend *send)
+/* Read the record at scan->next, and return its topic. */
+static uint32
+step(MqBufferScan *scan, size_t read_ahead, MqMessage *message)
 {
+	uint64 place = scan->next;
 	const MqRecord *record;
 
-	Assert(scan->next < mq_buffer_length());
+	Assert(place < mq_buffer_length());
 	CHECK_FOR_INTERRUPTS();
-	if (scan->next < spilled &&
-		scan->next >= scan->part_place + scan->part.len)
+	if (place >= buffer.spilled)
+		record = (const MqRecord *) (memory.data + (place - buffer.spilled));
+	else
 	{
-		scan->part_place = scan->next;
-		read_back(&scan->part, scan->next, read_ahead);
+		if (place < scan->part_place ||
+			place >= scan->part_place + scan->part.len)
+		{
+			scan->part_place = place;
+			read_back(&scan->part, place, read_ahead);
+		}
+		record = (const MqRecord *) (scan->part.data +
+									 (place - scan->part_place));
 	}
-	record = (const MqRecord *) (scan->next < spilled ?
-									 scan->part.data +
-										 (scan->next - scan->part_place) :
-									 memory.data + (scan->next - spilled));
-	send->place = scan->next;
-	send->topic = record->topic;
-	mq_record_message(record, &send->message);
+	mq_record_message(record, message);
+	message->is_own_send = true;
+	message->address.position = place;
 	scan->next += MQ_ALIGN(record->size);
+	return record->topic;
+}
+
+/* Oldest first.  What it allocates is in the context of the first call. */
+bool
+mq_buffer_next(MqBufferScan *scan, uint32 *topic, MqMessage *message)
+{
+	if (scan->next >= mq_buffer_length())
+		return false;
+	if (!scan->part.data)
+		initStringInfo(&scan->part);
+	*topic = step(scan, READ_BYTES, message);
+	return true;
+}
+
+static uint32
+hash_of(uint32 topic, const void *key, size_t length)
+{
+	return hash_bytes(key, length) ^ topic;
+}
+
+static void
+add_to_index(IndexKind kind, uint32 topic, const MqMessage *message)
+{
+	MqPlaces *places = &buffer.indexes[kind].places;
+	uint64 place = message->address.position;
+
+	if (kind == BY_TOPIC)
+		mq_places_add(places, topic, place);
+	else if (kind == BY_ID)
+		mq_places_add(places, hash_of(topic, &message->head.id, UUID_LEN),
+					  place);
+	else
+	{
+		if (message->key)
+			mq_places_add(places,
+						  hash_of(topic, message->key,
+								  message->head.key_length),
+						  place);
+		mq_foreach_extra_key(key, message)
+			mq_places_add(places, hash_of(topic, key, strlen(key)), place);
+	}
+}
+
+/* The newest item with a hash, after catching up with the sends. */
+static uint32
+search_index(IndexKind kind, uint32 hash)
+{
+	SendIndex *index = &buffer.indexes[kind];
+	MqBufferScan scan = {.next = index->end};
+
+	for (; index->end < mq_buffer_length(); index->end = scan.next)
+	{
+		MqMessage message;
+		uint32 topic = step(&scan, READ_BYTES, &message);
+
+		add_to_index(kind, topic, &message);
+	}
+	if (scan.part.data)
+		pfree(scan.part.data);
+	return mq_places_newest(&index->places, hash);
+}
+
+/* Among the sends so far.  Its memory is the current context's. */
+void
+mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,
+					   const MqSought *sought)
+{
+	*search = (MqBufferSearch){.topic = topic,
+							   .sought = sought,
+							   .before = mq_buffer_length(),
+							   .context = CurrentMemoryContext};
+	if (search->before == 0)
+		return;
+	if (!sought)
+		search->next_by_topic = search_index(BY_TOPIC, topic);
+	if (sought && sought->has_id)
+		search->next_by_id = search_index(BY_ID, hash_of(topic, &sought->id,
+														 UUID_LEN));
+	if (sought && sought->kind != MQ_BY_ID)
+		search->next_by_key = search_index(BY_KEY, hash_of(topic, sought->key,
+														   sought->length));
+}
+
+/* Move along a chain to a place before another, and raise *best to it. */
+static void
+follow_chain(IndexKind kind, uint32 *number, uint64 before, int64 *best)
+{
+	const MqPlaces *places = &buffer.indexes[kind].places;
+
+	while (*number != 0 && places->items[*number - 1].place >= before)
+		*number = mq_places_older(places, *number);
+	if (*number != 0)
+		*best = Max(*best, (int64) places->items[*number - 1].place);
+}
+
+/* Newest first. */
+bool
+mq_buffer_search_next(MqBufferSearch *search, MqMessage *message)
+{
+	for (;;)
+	{
+		MemoryContext caller;
+		int64 place = -1;
+		uint32 topic;
+
+		follow_chain(BY_ID, &search->next_by_id, search->before, &place);
+		follow_chain(BY_KEY, &search->next_by_key, search->before, &place);
+		follow_chain(BY_TOPIC, &search->next_by_topic, search->before, &place);
+		if (place < 0)
+			return false;
+		search->reader.next = search->before = place;
+		caller = MemoryContextSwitchTo(search->context);
+		topic = step(&search->reader, PEEK_BYTES, message);
+		MemoryContextSwitchTo(caller);
+		if (topic == search->topic &&
+			(!search->sought || mq_is_sought(search->sought, message)))
+			return true;
+	}
 }
 
 static uint32
@@ -160,102 +310,72 @@ hash_of_place(uint64 place)
 	return murmurhash32(place / 8);
 }
 
+/* InvalidCommandId, which follows all others, if it is not withdrawn. */
+static CommandId
+withdrawn_by(uint64 place)
+{
+	for (uint32 number =
+			 mq_places_newest(&buffer.withdrawn, hash_of_place(place));
+		 number != 0; number = mq_places_older(&buffer.withdrawn, number))
+		if (buffer.withdrawn.items[number - 1].place == place)
+			return buffer.withdrawn_by[number - 1];
+	return InvalidCommandId;
+}
+
 static bool
 is_withdrawn(uint64 place)
 {
-	const MqPlaceItem *item = NULL;
-
-	while ((item = mq_places_find(&withdrawn, hash_of_place(place), item)))
-		if (item->place == place)
-			return true;
-	return false;
+	return withdrawn_by(place) != InvalidCommandId;
 }
 
-/* Oldest first.  The message is good until the next call, or the next send. */
+/* Whether it was sent before a command, and not withdrawn before it. */
 bool
-mq_buffer_next(MqBufferScan *scan, MqOwnSend *send)
+mq_buffer_shows(const MqMessage *message, CommandId command)
 {
-	while (scan->next < mq_buffer_length())
-	{
-		step(scan, READ_BYTES, send);
-		if (!is_withdrawn(send->place))
-			return true;
-	}
-	return false;
+	return (CommandId) message->address.offset < command &&
+		   withdrawn_by(message->address.position) >= command;
 }
 
-static uint32
-hash_of_id(uint32 topic, const pg_uuid_t *id)
-{
-	return hash_bytes(id->data, UUID_LEN) ^ topic;
-}
-
-static void
-index_ids(void)
-{
-	MqBufferScan scan = {.next = indexed};
-	MqOwnSend send;
-
-	for (; indexed < mq_buffer_length(); indexed = scan.next)
-	{
-		step(&scan, READ_BYTES, &send);
-		mq_places_add(&by_id, hash_of_id(send.topic, &send.message.head.id),
-					  send.place);
-	}
-	if (scan.part.data)
-		pfree(scan.part.data);
-}
-
-/*
- * The newest send with an id before a place.  The message may be in new memory
- * of the current context, and is good until the next send.
- */
+/* Take back a send.  False if that has been done already. */
 bool
-mq_buffer_find(uint32 topic, const pg_uuid_t *id, uint64 before,
-			   MqOwnSend *send)
+mq_buffer_withdraw(uint64 place, CommandId command)
 {
-	uint32 hash = hash_of_id(topic, id);
-	const MqPlaceItem *item = NULL;
-
-	index_ids();
-	while ((item = mq_places_find(&by_id, hash, item)))
-	{
-		if (item->place >= before || is_withdrawn(item->place))
-			continue;
-		step(&(MqBufferScan){.next = item->place}, PEEK_BYTES, send);
-		if (send->topic == topic &&
-			memcmp(&send->message.head.id, id, UUID_LEN) == 0)
-			return true;
-	}
-	return false;
-}
-
-/* Take back a send that was found, or that a scan has returned. */
-void
-mq_buffer_withdraw(uint64 place)
-{
-	Assert(place < mq_buffer_length() && !is_withdrawn(place));
+	Assert(place < mq_buffer_length());
+	if (is_withdrawn(place))
+		return false;
 	mq_xact_will_change(NULL);
-	mq_places_add(&withdrawn, hash_of_place(place), place);
+	buffer.withdrawn_by = mq_xact_grow(buffer.withdrawn_by,
+									   buffer.withdrawn.count,
+									   sizeof(CommandId));
+	buffer.withdrawn_by[buffer.withdrawn.count] = command;
+	mq_places_add(&buffer.withdrawn, hash_of_place(place), place);
+	return true;
 }
 
 MqBufferMark
 mq_buffer_mark(void)
 {
-	return (MqBufferMark){mq_buffer_length(), withdrawn.count};
+	return (MqBufferMark){mq_buffer_length(), buffer.withdrawn.count};
 }
 
 /* Cannot fail. */
 void
 mq_buffer_roll_back(MqBufferMark mark)
 {
-	spilled = Min(spilled, mark.length);
-	memory.len = mark.length - spilled;
-	indexed = Min(indexed, mark.length);
-	while (by_id.count > 0 && by_id.items[by_id.count - 1].place >= indexed)
-		mq_places_pop(&by_id);
-	while (withdrawn.count > mark.withdrawn)
-		mq_places_pop(&withdrawn);
+	buffer.spilled = Min(buffer.spilled, mark.length);
+	memory.len = mark.length - buffer.spilled;
+	for (SendIndex *index = buffer.indexes; index < buffer.indexes + INDEXES;
+		 index++)
+	{
+		MqPlaces *places = &index->places;
+
+		index->end = Min(index->end, mark.length);
+		while (places->count > 0 &&
+			   places->items[places->count - 1].place >= index->end)
+			mq_places_pop(places);
+	}
+	while (buffer.withdrawn.count > mark.withdrawn)
+		mq_places_pop(&buffer.withdrawn);
 }
 
 /* Close the gaps among the records from a place on; returns their length. */
@@ -264,7 +384,7 @@ drop_withdrawn(char *data, size_t length, uint64 place)
 {
 	size_t kept = 0;
 
-	if (withdrawn.count == 0)
+	if (buffer.withdrawn.count == 0)
 		return length;
 	for (size_t at = 0, size; at < length; at += size)
 	{
@@ -281,7 +401,7 @@ static int
 number_of(uint32 topic_id)
 {
 	MqTopic *topic = mq_topic_pinned(topic_id);
-	int count = sent_to.count;
+	int count = buffer.sent_to.count;
 
 	if (!topic)
 		ereport(
@@ -289,19 +409,19 @@ number_of(uint32 topic_id)
 			(errcode(ERRCODE_UNDEFINED_OBJECT),
 			 errmsg(
 				 "a topic that this transaction sent to has been dropped")));
-	sent = mq_xact_grow(sent, count, sizeof(Sent));
-	sent[count] = (Sent){0};
-	return mq_topic_set_add(&sent_to, topic, mq_xact_context);
+	buffer.sent = mq_xact_grow(buffer.sent, count, sizeof(Sent));
+	buffer.sent[count] = (Sent){0};
+	return mq_topic_set_add(&buffer.sent_to, topic, mq_xact_context);
 }
 
 static void
 count(const MqRecord *record)
 {
-	if (sent_to.count == 0 ||
-		sent_to.topics[last_sent_to]->id != record->topic)
-		last_sent_to = number_of(record->topic);
-	sent[last_sent_to].messages++;
-	sent[last_sent_to].bytes +=
+	if (buffer.sent_to.count == 0 ||
+		buffer.sent_to.topics[buffer.last_sent_to]->id != record->topic)
+		buffer.last_sent_to = number_of(record->topic);
+	buffer.sent[buffer.last_sent_to].messages++;
+	buffer.sent[buffer.last_sent_to].bytes +=
 		((const MqMessageHead *) mq_record_payload(record))->body_length;
 }
 
@@ -365,6 +485,7 @@ append(char *data, size_t length, uint64 xid, bool prepared)
 	{
 		if (xid != 0)
 			record->xid = xid;
+		record->offset = 0;
 		delayed |= record->queue == MQ_DELAYED_QUEUE;
 		filtered |= mq_id_is_filtered(
 			&((const MqMessageHead *) mq_record_payload(record))->id);
@@ -401,7 +522,7 @@ mq_buffer_append(uint64 xid, bool prepared)
 {
 	StringInfoData part = {0};
 
-	for (uint64 done = 0; done < spilled; done += part.len)
+	for (uint64 done = 0; done < buffer.spilled; done += part.len)
 	{
 		read_back(&part, done, READ_BYTES);
 		append(part.data, drop_withdrawn(part.data, part.len, done), xid,
@@ -410,7 +531,7 @@ mq_buffer_append(uint64 xid, bool prepared)
 	}
 	if (part.data)
 		pfree(part.data);
-	memory.len = drop_withdrawn(memory.data, memory.len, spilled);
+	memory.len = drop_withdrawn(memory.data, memory.len, buffer.spilled);
 	append(memory.data, memory.len, xid, prepared);
 }
 
@@ -422,7 +543,7 @@ mq_buffer_check_conflicts(void)
 
 	if (!IsolationIsSerializable())
 		return;
-	for (uint64 done = 0; done < spilled; done += part.len)
+	for (uint64 done = 0; done < buffer.spilled; done += part.len)
 	{
 		read_back(&part, done, READ_BYTES);
 		check_conflicts(part.data, drop_withdrawn(part.data, part.len, done));
@@ -437,9 +558,9 @@ mq_buffer_check_conflicts(void)
 void
 mq_buffer_close(void)
 {
-	File closing = file;
+	File closing = buffer.file;
 
-	file = -1;
+	buffer.file = -1;
 	if (closing >= 0)
 		FileClose(closing);
 }
@@ -448,17 +569,14 @@ mq_buffer_close(void)
 void
 mq_buffer_end(bool committed)
 {
-	for (int i = 0; committed && i < sent_to.count; i++)
+	for (int i = 0; committed && i < buffer.sent_to.count; i++)
 	{
-		pg_atomic_fetch_add_u64(&sent_to.topics[i]->sent_messages,
-								sent[i].messages);
-		pg_atomic_fetch_add_u64(&sent_to.topics[i]->sent_bytes, sent[i].bytes);
+		pg_atomic_fetch_add_u64(&buffer.sent_to.topics[i]->sent_messages,
+								buffer.sent[i].messages);
+		pg_atomic_fetch_add_u64(&buffer.sent_to.topics[i]->sent_bytes,
+								buffer.sent[i].bytes);
 	}
-	sent = NULL;
-	sent_to = (MqTopicSet){0};
-	by_id = withdrawn = (MqPlaces){0};
-	file = -1;
-	spilled = indexed = 0;
+	buffer = (SendBuffer){.file = -1};
 	memory.len = 0;
 	if (memory.maxlen > KEEP_BYTES)
 	{

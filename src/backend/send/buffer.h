@@ -5,6 +5,7 @@
 #ifndef MQ_BUFFER_H
 #define MQ_BUFFER_H
 
+#include "log/read/sought.h"
 #include "shared/topic.h"
 
 /* What a savepoint goes back to. */
@@ -14,15 +15,7 @@ typedef struct MqBufferMark
 	uint32 withdrawn;
 } MqBufferMark;
 
-/* Its message has no offset, position or store time yet. */
-typedef struct MqOwnSend
-{
-	uint64 place; /* in the buffer */
-	uint32 topic;
-	MqMessage message;
-} MqOwnSend;
-
-/* Begins as zeros.  Nothing may be sent or rolled back while it is in use. */
+/* Begins as zeros. */
 typedef struct MqBufferScan
 {
 	uint64 next;
@@ -30,14 +23,34 @@ typedef struct MqBufferScan
 	uint64 part_place;
 } MqBufferScan;
 
+typedef struct MqBufferSearch
+{
+	uint32 topic;
+	const MqSought *sought; /* NULL for all of the topic's */
+	uint32 next_by_id;		/* items of the indexes, or 0 */
+	uint32 next_by_key;
+	uint32 next_by_topic;
+	uint64 before; /* the place last tried */
+	MemoryContext context;
+	MqBufferScan reader;
+} MqBufferSearch;
+
 extern void mq_buffer_add(const MqRecord *header, const MqRoute *route,
 						  const MqMessage *message);
 extern uint64 mq_buffer_length(void);
-extern bool mq_buffer_next(MqBufferScan *scan, MqOwnSend *send);
-extern bool mq_buffer_find(uint32 topic, const pg_uuid_t *id, uint64 before,
-						   MqOwnSend *send);
-extern void mq_buffer_withdraw(uint64 place);
 extern void mq_append_unbuffered(char *data, size_t length);
+extern bool mq_buffer_withdraw(uint64 place, CommandId command);
+
+/*
+ * These return withdrawn sends too.  A message's place in the buffer is its
+ * address.position, and it is good until the next call or the next send.
+ */
+extern bool mq_buffer_next(MqBufferScan *scan, uint32 *topic,
+						   MqMessage *message);
+extern void mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,
+								   const MqSought *sought);
+extern bool mq_buffer_search_next(MqBufferSearch *search, MqMessage *message);
+extern bool mq_buffer_shows(const MqMessage *message, CommandId command);
 
 /* For commit.c. */
 extern MqBufferMark mq_buffer_mark(void);

@@ -4,10 +4,8 @@
  *
  * 1. Reserve the id.  A rival's message is then either in the log or not going
  *	  to be: a reservation is given up only after its message was appended.
- * 2. Look among the waiting messages, then in the queues, then among the
- *	  pending ones.  A message only ever moves on in that order, so none slips
- *	  through between two of the searches.  A busy topic's id filter spares
- *	  most new ids the first two.
+ * 2. Look for a message with the id.  A busy topic's id filter spares most new
+ *	  ids the search of the index.
  * 3. If the answer depends on an open transaction, let go of the id, wait for
  *	  that transaction, and begin again.
  *
@@ -15,146 +13,59 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
-#include "utils/snapmgr.h"
 
-#include "backend/consume/hold.h"
-#include "backend/read/removed.h"
-#include "backend/send/buffer.h"
+#include "backend/read/locator.h"
+#include "backend/read/visibility.h"
 #include "backend/send/once.h"
 #include "backend/send/reserve.h"
-#include "log/read/reader.h"
-#include "log/read/search.h"
 #include "log/request.h"
 
 /* For a rival who has no xid yet, because it is still searching. */
 #define NAP_MS 1
 
-typedef struct Inquiry
+/*
+ * Whether a message in one of the places has the id.  If none has, *rival is a
+ * transaction whose end may change that, or invalid.
+ */
+static bool
+is_present(MqTopic *topic, const MqSought *sought, int places,
+		   TransactionId *rival)
 {
-	MqTopic *topic;
-	const pg_uuid_t *id;
-	bool is_present;
-	TransactionId rival; /* who is sending or removing one */
-} Inquiry;
-
-/* Of its sender. */
-MqXactStatus
-mq_status_in(Snapshot snapshot, const MqMessage *message, uint64 decided)
-{
-	return mq_sender_status(&(MqVisibility){.snapshot = snapshot}, message,
-							decided);
-}
-
-/* A transaction with one snapshot cannot act on a message outside it. */
-void
-mq_require_visible(const MqTopic *topic, const MqMessage *message)
-{
-	if (IsolationUsesXactSnapshot() &&
-		mq_status_in(GetTransactionSnapshot(), message, PG_UINT64_MAX) ==
-			MQ_RUNNING)
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-			 errmsg("could not serialize access to topic \"%s\"",
-					topic->head.name),
-			 errdetail(
-				 "A concurrent transaction has sent or rescheduled the message with that id."),
-			 errhint("The transaction might succeed if retried.")));
-}
-
-static void
-weigh(Inquiry *inquiry, const MqMessage *message, uint64 decided)
-{
-	MqXactStatus status = mq_status_in(GetLatestSnapshot(), message, decided);
-	TransactionId remover;
-
-	if (status == MQ_RUNNING)
-		inquiry->rival = (TransactionId) message->xid;
-	if (status != MQ_COMMITTED)
-		return;
-	switch (mq_removed(inquiry->topic, &message->address, &remover))
-	{
-		case MQ_NOT_REMOVED:
-			mq_require_visible(inquiry->topic, message);
-			inquiry->is_present = true;
-			break;
-		case MQ_BEING_REMOVED:
-			inquiry->rival = remover;
-			break;
-		case MQ_REMOVED:
-			break;
-	}
-}
-
-static void
-look_through(Inquiry *inquiry, MqSearch *search)
-{
-	while (!inquiry->is_present)
-	{
-		uint64 decided = mq_get(&mq_shared->decided);
-		MqMessage message;
-
-		if (!mq_search_next(search, &message))
-			break;
-		weigh(inquiry, &message, decided);
-	}
-}
-
-/* An entry that an open pull has made counts: it may become a lease. */
-static void
-weigh_pending(Inquiry *inquiry, const MqPendingMatch *match)
-{
-	const MqPendingInfo *info = &match->info;
+	MqLocator locator;
+	const MqPendingMatch *pending = &locator.pending;
 	MqMessage message;
-	MqDamage ignored;
 
-	if (TransactionIdIsValid(match->rival))
-		inquiry->rival = match->rival;
-	else if ((!info->is_own || info->delivery.state != MQ_NOT_PENDING) &&
-			 !mq_is_removed(inquiry->topic, &info->delivery.address))
+	*rival = InvalidTransactionId;
+	mq_locator_begin(&locator, topic, sought, places);
+	while (mq_locator_next(&locator, &message))
 	{
-		if (IsolationUsesXactSnapshot() &&
-			mq_read_pending(inquiry->topic, &info->delivery.address, &message,
-							&ignored) == MQ_FOUND)
-			mq_require_visible(inquiry->topic, &message);
-		inquiry->is_present = true;
+		MqRemover remover;
+		MqSight sight = mq_visibility_now(topic, &message, &remover);
+		bool is_left_over = locator.place == MQ_LEFT_OVER;
+
+		/*
+		 * We may have acknowledged it.  Another's entry counts whatever its
+		 * state, since an open pull may yet make a lease of it.
+		 */
+		if (sight == MQ_GONE ||
+			(is_left_over && pending->info.is_own &&
+			 pending->info.delivery.state == MQ_NOT_PENDING))
+			continue;
+		if (sight == MQ_NOT_YET)
+			*rival = (TransactionId) message.xid;
+		else if (remover.xid != 0)
+			*rival = remover.subxid;
+		else if (is_left_over && TransactionIdIsValid(pending->rival))
+			*rival = pending->rival;
+		else
+		{
+			mq_require_in_snapshot(topic, &message);
+			return true;
+		}
 	}
-}
-
-static void
-look_among_pending(Inquiry *inquiry)
-{
-	List *matches = mq_pending_with_id(&inquiry->topic->subscribers,
-									   mq_holder_so_far(), inquiry->id);
-	ListCell *cell;
-
-	foreach(cell, matches)
-		weigh_pending(inquiry, lfirst(cell));
-	list_free_deep(matches);
-}
-
-static void
-search_store(Inquiry *inquiry)
-{
-	const char *id = (const char *) inquiry->id;
-
-	look_through(inquiry,
-				 mq_search_waiting(inquiry->topic, MQ_BY_ID, id, UUID_LEN));
-	if (!inquiry->is_present)
-		look_through(inquiry, mq_search_begin(inquiry->topic, MQ_BY_ID, id,
-											  UUID_LEN, DT_NOBEGIN, DT_NOEND));
-}
-
-static void
-look(Inquiry *inquiry)
-{
-	if (!mq_id_filter_lacks(&inquiry->topic->id_filter, inquiry->id))
-		search_store(inquiry);
-	if (!inquiry->is_present)
-		look_among_pending(inquiry);
+	return false;
 }
 
 static void
@@ -172,42 +83,40 @@ wait_for(TransactionId rival)
 	CHECK_FOR_INTERRUPTS();
 }
 
-/* False if it is in use.  After an ERROR, the rollback lets go of it. */
-static bool
-obtain_id(MqTopic *topic, const pg_uuid_t *id)
-{
-	int reserved = mq_reservation_count();
-
-	for (;;)
-	{
-		Inquiry inquiry = {.topic = topic, .id = id};
-		TransactionId owner;
-		bool is_ours = mq_reserve_id(topic, id, &owner);
-
-		/* Without it too: a duplicate need not wait for a large batch. */
-		look(&inquiry);
-		if (is_ours && !inquiry.is_present &&
-			!TransactionIdIsValid(inquiry.rival))
-		{
-			mq_reservations_confirm(reserved);
-			return true;
-		}
-		mq_reservations_truncate(reserved);
-		if (inquiry.is_present)
-			return false;
-		wait_for(is_ours ? inquiry.rival : owner);
-	}
-}
-
-/* False if the topic has the id.  Else nobody else can send it until we end. */
+/*
+ * False if the topic has the id.  Else nobody else can send it until we end.
+ * After an ERROR, the rollback lets go of it.
+ */
 bool
 mq_reserve_absent_id(MqTopic *topic, const pg_uuid_t *id)
 {
-	MqOwnSend own;
+	MqSought sought = mq_sought(MQ_BY_ID, id, UUID_LEN);
+	int reserved = mq_reservation_count();
+	TransactionId rival;
 
 	mq_id_filter_prefetch(&topic->id_filter, id);
-	return !mq_buffer_find(topic->id, id, PG_UINT64_MAX, &own) &&
-		   obtain_id(topic, id);
+	if (is_present(topic, &sought, MQ_IN_BUFFER, &rival))
+		return false;
+	for (;;)
+	{
+		TransactionId owner;
+		bool is_ours = mq_reserve_id(topic, id, &owner);
+		int places = mq_id_filter_lacks(&topic->id_filter, id) ?
+						 MQ_LEFT_OVER :
+						 MQ_WAITING | MQ_QUEUED | MQ_LEFT_OVER;
+
+		/* Look without the id too: a duplicate need not wait for a large batch. */
+		bool is_duplicate = is_present(topic, &sought, places, &rival);
+
+		if (is_ours && !is_duplicate && !TransactionIdIsValid(rival))
+			break;
+		mq_reservations_truncate(reserved);
+		if (is_duplicate)
+			return false;
+		wait_for(is_ours ? rival : owner);
+	}
+	mq_reservations_confirm(reserved);
+	return true;
 }
 
 /* The send has an id.  May wait for other transactions, like an INSERT. */

@@ -6,13 +6,8 @@
 #define MQ_ONCE_H
 
 #include "backend/send/send.h"
-#include "log/xact_status.h"
 
 extern bool mq_reserve_absent_id(MqTopic *topic, const pg_uuid_t *id);
 extern bool mq_send_unless_present(MqTopic *topic, MqSend *send);
-
-extern MqXactStatus mq_status_in(Snapshot snapshot, const MqMessage *message,
-								 uint64 decided);
-extern void mq_require_visible(const MqTopic *topic, const MqMessage *message);
 
 #endif

@@ -73,16 +73,29 @@ mq_places_pop(MqPlaces *places)
 	places->count--;
 }
 
-/* The newest item with a hash, or the next older one; NULL for none. */
-const MqPlaceItem *
-mq_places_find(const MqPlaces *places, uint32 hash, const MqPlaceItem *after)
+static uint32
+first_with_hash(const MqPlaces *places, uint32 number, uint32 hash)
 {
-	uint32 number;
-
-	if (places->count == 0)
-		return NULL;
-	number = after ? after->previous : *bucket_of(places, hash);
 	while (number != 0 && places->items[number - 1].hash != hash)
 		number = places->items[number - 1].previous;
-	return number != 0 ? &places->items[number - 1] : NULL;
+	return number;
+}
+
+/* The number of the newest item with a hash, from 1; or 0. */
+uint32
+mq_places_newest(const MqPlaces *places, uint32 hash)
+{
+	return places->count == 0 ?
+			   0 :
+			   first_with_hash(places, *bucket_of(places, hash), hash);
+}
+
+/* The next older item with the same hash.  Newer ones may have been added. */
+uint32
+mq_places_older(const MqPlaces *places, uint32 number)
+{
+	const MqPlaceItem *item = &places->items[number - 1];
+
+	Assert(number <= places->count);
+	return first_with_hash(places, item->previous, item->hash);
 }

@@ -23,7 +23,7 @@ typedef struct MqPlaces
 
 extern void mq_places_add(MqPlaces *places, uint32 hash, uint64 place);
 extern void mq_places_pop(MqPlaces *places);
-extern const MqPlaceItem *mq_places_find(const MqPlaces *places, uint32 hash,
-										 const MqPlaceItem *after);
+extern uint32 mq_places_newest(const MqPlaces *places, uint32 hash);
+extern uint32 mq_places_older(const MqPlaces *places, uint32 number);
 
 #endif

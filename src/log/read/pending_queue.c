@@ -11,6 +11,7 @@
 #include "array.h"
 #include "log/read/pending_queue.h"
 #include "log/read/queue.h"
+#include "log/xact_status.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -52,7 +53,7 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 {
 	MqStoredPending *all = mq_grow_array(CurrentMemoryContext, NULL, 0,
 										 sizeof(MqStoredPending));
-	uint64 decided = mq_get(&mq_shared->decided);
+	MqDecided decided = mq_decided();
 	int64 end = mq_queue_next(topic, MQ_PENDING_QUEUE);
 
 	*count = 0;
@@ -64,7 +65,8 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 		MqStoredPending found = {0};
 
 		if (!record ||
-			(record->position >= decided && !(record->flags & MQ_SETTLED)))
+			(!mq_was_decided(decided, record->position, record->xid) &&
+			 !(record->flags & MQ_SETTLED)))
 			continue;
 		found.group = mq_record_delivery(record, &found.info.delivery);
 		found.info.place = (MqPendingPlace){record->position, offset,

@@ -12,6 +12,7 @@
 
 #include "log/read/archive.h"
 #include "log/read/reader.h"
+#include "log/xact_status.h"
 #include "settings.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
@@ -28,6 +29,7 @@ MqFound
 mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
 			   MqDamage *damage)
 {
+	MqDecided decided = mq_decided();
 	const MqRecord *record;
 	MqFound found;
 
@@ -35,7 +37,10 @@ mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
 	mq_begin_reading();
 	found = mq_queue_read(topic, queue, offset, &record, damage);
 	if (found == MQ_FOUND)
+	{
 		mq_record_message(record, message);
+		message->decided = decided;
+	}
 	mq_end_reading();
 	return found;
 }
@@ -92,7 +97,10 @@ mq_read_pending(MqTopic *topic, const MqAddress *address, MqMessage *message,
 	mq_begin_reading();
 	found = mq_read_pending_record(topic, address, &record, damage);
 	if (found == MQ_FOUND)
+	{
 		mq_record_message(record, message);
+		message->decided = MQ_ALL_DECIDED;
+	}
 	mq_end_reading();
 	return found;
 }

@@ -23,6 +23,7 @@
 #include "log/read/reader.h"
 #include "log/read/search.h"
 #include "log/request.h"
+#include "log/xact_status.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 #include "store/hash.h"
@@ -44,14 +45,8 @@ typedef struct Waiting
 struct MqSearch
 {
 	MqTopic *topic;
-	MqSearchKind kind;
-	const char *key;
-	size_t length;
-	bool by_id;
-	pg_uuid_t id;
+	MqSought sought;
 	uint32 hash;
-	TimestampTz since;
-	TimestampTz until;
 	uint64 before;		/* everything from here on has been tried */
 	MqRecordCopy *copy; /* NULL until it is needed */
 	Waiting *waiting;	/* NULL for a search of the numbered queues */
@@ -113,49 +108,17 @@ refresh_chain(void)
 }
 
 MqSearch *
-mq_search_begin(MqTopic *topic, MqSearchKind kind, const char *key,
-				size_t length, TimestampTz since, TimestampTz until)
+mq_search_begin(MqTopic *topic, const MqSought *sought)
 {
 	MqSearch *search = palloc(sizeof(MqSearch));
 
 	mq_wait_for_topic(topic);
 	*search = (MqSearch){.topic = topic,
-						 .kind = kind,
-						 .key = key,
-						 .length = length,
-						 .since = since,
-						 .until = until,
+						 .sought = *sought,
+						 .hash = mq_index_hash(topic->id, sought->key,
+											   sought->length),
 						 .before = mq_get(&mq_shared->applied)};
-	search->hash = mq_index_hash(topic->id, key, length);
-	search->by_id = kind == MQ_BY_ID ||
-					(kind == MQ_BY_ANY_KEY &&
-					 mq_key_is_uuid(key, length, &search->id));
-	if (kind == MQ_BY_ID)
-		memcpy(&search->id, key, UUID_LEN);
 	return search;
-}
-
-static bool
-is_key(const MqSearch *search, const char *key, size_t length)
-{
-	return key && length == search->length &&
-		   memcmp(key, search->key, length) == 0;
-}
-
-/* Whether a message, from wherever, has the id or key. */
-bool
-mq_search_matches(const MqSearch *search, const MqMessage *message)
-{
-	if (search->by_id && memcmp(&message->head.id, &search->id, UUID_LEN) == 0)
-		return true;
-	if (search->kind != MQ_BY_ID &&
-		is_key(search, message->key, message->head.key_length))
-		return true;
-	if (search->kind == MQ_BY_ANY_KEY)
-		mq_foreach_extra_key(key, message)
-			if (is_key(search, key, strlen(key)))
-				return true;
-	return false;
 }
 
 static bool
@@ -169,7 +132,7 @@ is_wanted(const MqSearch *search, const MqRecord *record)
 		record->queue >= search->topic->head.queues)
 		return false;
 	mq_record_message(record, &message);
-	return mq_search_matches(search, &message);
+	return mq_is_sought(&search->sought, &message);
 }
 
 static void
@@ -214,9 +177,9 @@ is_relevant(const MqSearch *search)
 	const MqIndexHeader *header = &chain.files[search->file].header;
 
 	return header->begin_position < search->before &&
-		   header->begin_time < search->until &&
+		   header->begin_time < search->sought.until &&
 		   (search->file == chain.count - 1 ||
-			(header->end_time >= search->since &&
+			(header->end_time >= search->sought.since &&
 			 header->end_position > mq_get(&mq_shared->log_start)));
 }
 
@@ -249,7 +212,7 @@ step(MqSearch *search, uint64 *position)
 	if (!sound && is_relevant(search))
 		mq_meet_damage(&damage);
 
-	if (!sound || search->number == 0 || entry.latest < search->since ||
+	if (!sound || search->number == 0 || entry.latest < search->sought.since ||
 		entry.position < mq_get(&mq_shared->log_start))
 	{
 		search->file--;
@@ -258,7 +221,8 @@ step(MqSearch *search, uint64 *position)
 	}
 	search->number = entry.previous;
 	*position = entry.position;
-	return entry.hash == search->hash && entry.earliest < search->until &&
+	return entry.hash == search->hash &&
+		   entry.earliest < search->sought.until &&
 		   entry.position < Min(search->before, search->indexed);
 }
 
@@ -288,8 +252,9 @@ next_candidate(MqSearch *search, uint64 *position)
 static bool
 is_in_time_and_wanted(const MqSearch *search, const MqRecord *record)
 {
-	return is_wanted(search, record) && record->stored_at >= search->since &&
-		   record->stored_at < search->until;
+	return is_wanted(search, record) &&
+		   record->stored_at >= search->sought.since &&
+		   record->stored_at < search->sought.until;
 }
 
 static bool
@@ -322,7 +287,8 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 		mq_meet_damage(&damage);
 
 	/* Whoever reschedules a message sends it again under its id. */
-	if (search->waiting && (found != MQ_FOUND || search->kind == MQ_BY_ID))
+	if (search->waiting &&
+		(found != MQ_FOUND || search->sought.kind == MQ_BY_ID))
 		search->waiting->may_have_moved = true;
 	return found == MQ_FOUND;
 }
@@ -377,8 +343,7 @@ is_empty(MqTopic *topic, int queue)
  * appended again.
  */
 MqSearch *
-mq_search_waiting(MqTopic *topic, MqSearchKind kind, const char *key,
-				  size_t length)
+mq_search_waiting(MqTopic *topic, const MqSought *sought)
 {
 	uint64 converted_at = mq_shared->converted_at;
 	MqSearch *search;
@@ -387,7 +352,7 @@ mq_search_waiting(MqTopic *topic, MqSearchKind kind, const char *key,
 	if (is_empty(topic, MQ_PREPARED_QUEUE) &&
 		is_empty(topic, MQ_DELAYED_QUEUE))
 		return NULL;
-	search = mq_search_begin(topic, kind, key, length, DT_NOBEGIN, DT_NOEND);
+	search = mq_search_begin(topic, sought);
 	search->hash = mq_waiting_hash(search->hash);
 	search->waiting = palloc0(sizeof(Waiting));
 	if (converted_at > mq_get(&mq_shared->log_start))
@@ -498,8 +463,8 @@ next_message(MqSearch *search, MqMessage *message)
 	if (!search->archive.topic)
 		search->archive = (MqArchiveSearch){.topic = search->topic,
 											.hash = search->hash,
-											.since = search->since,
-											.until = search->until,
+											.since = search->sought.since,
+											.until = search->sought.until,
 											.before = search->before};
 	return next_archived(search, message);
 }
@@ -511,10 +476,12 @@ next_message(MqSearch *search, MqMessage *message)
 bool
 mq_search_next(MqSearch *search, MqMessage *message)
 {
+	MqDecided decided = mq_decided();
 	bool result;
 
 	mq_begin_reading();
 	result = next_message(search, message);
+	message->decided = decided;
 	mq_end_reading();
 	return result;
 }

@@ -1,15 +1,19 @@
 /*
- * sql_delay.c
- *	  mq_cancel and mq_reschedule.
+ * sql_remove.c
+ *	  mq_cancel, mq_reschedule and mq_erase.
  */
 #include "postgres.h"
 
-#include "backend/send/delay.h"
+#include "utils/snapmgr.h"
+
+#include "backend/remove/cancel.h"
+#include "backend/remove/erase_key.h"
 #include "datum/args.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_cancel);
 PG_FUNCTION_INFO_V1(mq_reschedule);
+PG_FUNCTION_INFO_V1(mq_erase);
 
 Datum
 mq_cancel(PG_FUNCTION_ARGS)
@@ -30,4 +34,16 @@ mq_reschedule(PG_FUNCTION_ARGS)
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
 	PG_RETURN_BOOL(
 		mq_delay_move(topic.store, id, mq_due_time_arg(MQ_ARG(2), MQ_ARG(3))));
+}
+
+Datum
+mq_erase(PG_FUNCTION_ARGS)
+{
+	int length;
+	const char *key = mq_sought_key_arg(fcinfo, 1, &length);
+	MqTopicRef topic;
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
+	PG_RETURN_INT64(
+		mq_remove_key(topic.store, key, length, GetActiveSnapshot()));
 }

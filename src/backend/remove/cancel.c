@@ -1,5 +1,5 @@
 /*
- * delay.c
+ * cancel.c
  *	  Cancelling and moving a message that is still delayed.
  *
  * Both remove it, which settles any race with its timer: see remove.c.  To be
@@ -10,14 +10,13 @@
 
 #include "access/xact.h"
 #include "storage/lmgr.h"
-#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
+#include "backend/read/locator.h"
+#include "backend/read/visibility.h"
+#include "backend/remove/cancel.h"
 #include "backend/remove/remove.h"
-#include "backend/send/buffer.h"
-#include "backend/send/delay.h"
-#include "backend/send/once.h"
-#include "log/read/search.h"
+#include "backend/send/send.h"
 #include "store/files/readers.h"
 
 /* Give a message parts of its own, which outlast reading and sending. */
@@ -33,80 +32,62 @@ detach(MqMessage *message)
 					  message);
 }
 
-static bool
-take_own(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
-{
-	MqOwnSend send = {.place = PG_UINT64_MAX};
-
-	while (mq_buffer_find(topic->id, id, send.place, &send))
-	{
-		if (send.message.address.queue != MQ_DELAYED_QUEUE)
-			continue;
-		*message = send.message;
-		detach(message);
-		mq_buffer_withdraw(send.place);
-		return true;
-	}
-	return false;
-}
-
-/*
- * A sender in the middle of its commit is waited for: it may be moving a
- * message that has already been passed over as removed.
- */
-static bool
-has_committed(const MqMessage *message, uint64 decided)
-{
-	MqXactStatus status = mq_status_in(GetLatestSnapshot(), message, decided);
-
-	if (status == MQ_RUNNING && message->address.queue == MQ_DELAYED_QUEUE)
-	{
-		XactLockTableWait((TransactionId) message->xid, NULL, NULL, XLTW_None);
-		status = mq_status_in(GetLatestSnapshot(), message, decided);
-	}
-	return status == MQ_COMMITTED;
-}
-
 /* A prepared send that has committed may still await the worker. */
 static bool
 is_delayed(const MqMessage *message)
 {
 	return message->address.queue == MQ_DELAYED_QUEUE ||
-		   message->due_at > GetCurrentTimestamp();
+		   (message->address.queue == MQ_PREPARED_QUEUE &&
+			message->due_at > GetCurrentTimestamp());
 }
 
+/* Remove the newest delayed message with an id, and return a copy of it. */
 static bool
-take_stored(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
+take(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
 {
-	MqSearch *search = mq_search_waiting(topic, MQ_BY_ID, (const char *) id,
-										 UUID_LEN);
+	MqSought sought = mq_sought(MQ_BY_ID, id, UUID_LEN);
+	MqLocator locator;
 
+	mq_locator_begin(&locator, topic, &sought, MQ_IN_BUFFER | MQ_WAITING);
 	for (;;)
 	{
-		uint64 decided = mq_get(&mq_shared->decided);
+		MqRemover ignored;
+		MqSight sight;
 		bool found;
 
 		mq_begin_reading();
-		found = mq_search_next(search, message);
-		if (found)
+		found = mq_locator_next(&locator, message);
+		if (found && is_delayed(message))
 			detach(message);
 		mq_end_reading();
 		if (!found)
 			return false;
-		if (is_delayed(message) && has_committed(message, decided) &&
-			mq_remove_message(topic, &message->address,
+		if (!is_delayed(message))
+			continue;
+
+		/*
+		 * Wait for a sender in the middle of its commit.  It may be moving a
+		 * message that we would otherwise pass over as removed.
+		 */
+		sight = mq_visibility_now(topic, message, &ignored);
+		if (sight == MQ_NOT_YET && message->address.queue == MQ_DELAYED_QUEUE)
+		{
+			XactLockTableWait((TransactionId) message->xid, NULL, NULL,
+							  XLTW_None);
+			sight = mq_visibility_now(topic, message, &ignored);
+		}
+		if (sight != MQ_VISIBLE)
+			continue;
+		if (message->is_own_send)
+			return mq_buffer_withdraw(message->address.position,
+									  GetCurrentCommandId(true));
+		if (mq_remove_message(topic, &message->address,
 							  GetCurrentCommandId(true)))
 			break;
 	}
-	mq_require_visible(topic, message);
+	mq_require_in_snapshot(topic, message);
 	mq_removals_finish();
 	return true;
-}
-
-static bool
-take(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
-{
-	return take_own(topic, id, message) || take_stored(topic, id, message);
 }
 
 bool

@@ -1,9 +1,9 @@
 /*
- * delay.h
+ * cancel.h
  *	  Cancelling and moving a message that is still delayed.
  */
-#ifndef MQ_DELAY_H
-#define MQ_DELAY_H
+#ifndef MQ_CANCEL_H
+#define MQ_CANCEL_H
 
 #include "shared/topic.h"
 

@@ -1,0 +1,175 @@
+/*
+ * left_over.c
+ *	  Finding pending messages that have left their queues, by id or key.
+ *
+ * A lease, retry or dead letter outlives retention and compaction, and then no
+ * index has its message.  A group knows its entries by id.  For a key, each
+ * group's entries are walked, and the messages that no queue has are read.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
+#include "backend/read/left_over.h"
+#include "log/read/pending_queue.h"
+#include "log/read/reader.h"
+#include "store/files/readers.h"
+
+#define BATCH 128
+
+struct MqLeftOver
+{
+	MqTopic *topic;
+	MqSought sought;
+
+	/* The entries to try are in one of these three. */
+	List *with_id;			 /* of MqPendingMatch */
+	MqStoredPending *stored; /* where shared memory lacks them */
+	MqPendingInfo *batch;	 /* of the last of "groups" */
+	size_t next;
+	size_t count;
+
+	List *groups; /* of uint64: the ids of those that are still to be walked */
+	MqAddress after;
+	bool needs_files;
+};
+
+static void
+note_group(const MqSubscriber *group, void *argument)
+{
+	MqLeftOver *search = argument;
+
+	search->needs_files |= group->pending.is_unloaded;
+	if (group->pending.total > 0)
+		search->groups = lappend(search->groups, memcpy(palloc(sizeof(uint64)),
+														&group->durable.group,
+														sizeof(uint64)));
+}
+
+MqLeftOver *
+mq_left_over_begin(MqTopic *topic, const MqSought *sought)
+{
+	MqLeftOver *search = palloc(sizeof(MqLeftOver));
+
+	*search = (MqLeftOver){.topic = topic,
+						   .sought = *sought,
+						   .after = MQ_BEFORE_ALL,
+						   .needs_files = !mq_shared->was_opened};
+	if (sought->kind == MQ_BY_ID && !search->needs_files)
+	{
+		search->with_id = mq_pending_with_id(&topic->subscribers,
+											 mq_holder_so_far(), &sought->id);
+		search->count = list_length(search->with_id);
+		return search;
+	}
+	mq_subscribers_visit_all(&topic->subscribers, note_group, search);
+	if (search->needs_files)
+		search->stored = mq_pending_read_all(topic, &search->count);
+	else if (search->groups != NIL)
+		search->batch = palloc(BATCH * sizeof(MqPendingInfo));
+	return search;
+}
+
+/* Pinned; NULL if it has gone. */
+static MqSubscriber *
+group_with_id(MqLeftOver *search, uint64 group)
+{
+	MqMember *member = mq_member_if_known(search->topic, group);
+
+	return member ? member->subscriber : NULL;
+}
+
+static bool
+fill_batch(MqLeftOver *search)
+{
+	while (search->batch && search->groups != NIL)
+	{
+		MqSubscriber *group = group_with_id(search,
+											*(uint64 *) llast(search->groups));
+
+		search->next = 0;
+		search->count = group ? mq_pending_list(group, mq_holder_so_far(),
+												false, &search->after,
+												search->batch, BATCH) :
+								0;
+		if (search->count > 0)
+			return true;
+		search->groups = list_delete_last(search->groups);
+		search->after = MQ_BEFORE_ALL;
+	}
+	return false;
+}
+
+static bool
+next_entry(MqLeftOver *search, MqPendingMatch *match)
+{
+	if (search->next == search->count && !fill_batch(search))
+		return false;
+	if (search->with_id != NIL)
+		*match = *(MqPendingMatch *) list_nth(search->with_id, search->next);
+	else if (search->stored)
+		*match = (MqPendingMatch){.group = search->stored[search->next].group,
+								  .info = search->stored[search->next].info};
+	else
+		*match = (MqPendingMatch){.group = *(uint64 *) llast(search->groups),
+								  .info = search->batch[search->next]};
+	search->next++;
+	return true;
+}
+
+/* The worker may be copying it forward, and then the entry has its new place. */
+static bool
+read_message(MqLeftOver *search, MqPendingMatch *match, MqMessage *message)
+{
+	MqAddress *address = &match->info.delivery.address;
+
+	for (;;)
+	{
+		uint64 tried = address->position;
+		MqSubscriber *group;
+		MqDamage damage;
+		MqFound found = mq_read_pending(search->topic, address, message,
+										&damage);
+
+		if (found == MQ_FOUND)
+			return true;
+		group = search->stored ? NULL : group_with_id(search, match->group);
+		if (!search->stored &&
+			!(group && mq_pending_refresh(group, &match->info)))
+			return false;
+		if (address->position != tried)
+			continue;
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		return false;
+	}
+}
+
+/*
+ * A message comes once for each group that has an entry for it, which is in
+ * *match.  That may be one that an open transaction is making or ending, with
+ * the state MQ_NOT_PENDING.  Only a search by id names a rival.
+ */
+bool
+mq_left_over_next(MqLeftOver *search, MqMessage *message,
+				  MqPendingMatch *match)
+{
+	const MqAddress *address = &match->info.delivery.address;
+	bool found = false;
+
+	while (!found && next_entry(search, match))
+	{
+		CHECK_FOR_INTERRUPTS();
+		mq_begin_reading();
+		found = !mq_queue_has(search->topic, address->queue,
+							  address->offset) &&
+				read_message(search, match, message) &&
+				mq_is_sought(&search->sought, message);
+		mq_end_reading();
+	}
+	if (found)
+		message->address = *address;
+	return found;
+}

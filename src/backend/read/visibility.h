@@ -1,0 +1,27 @@
+/*
+ * visibility.h
+ *	  Whether a message exists, for a snapshot.
+ */
+#ifndef MQ_VISIBILITY_H
+#define MQ_VISIBILITY_H
+
+#include "backend/read/removed.h"
+#include "log/xact_status.h"
+
+typedef enum MqSight
+{
+	MQ_VISIBLE,
+	MQ_NOT_YET, /* its commit is under way, or too new for the snapshot */
+	MQ_GONE		/* it has aborted, or has been removed */
+} MqSight;
+
+extern MqSight mq_message_visibility(MqVisibility *visibility,
+									 CommandId command, MqTopic *topic,
+									 const MqMessage *message,
+									 MqRemover *remover);
+extern MqSight mq_visibility_now(MqTopic *topic, const MqMessage *message,
+								 MqRemover *remover);
+extern void mq_require_in_snapshot(const MqTopic *topic,
+								   const MqMessage *message);
+
+#endif
