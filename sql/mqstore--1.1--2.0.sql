@@ -6,6 +6,21 @@
 
 -- Topics
 
+-- A duration needs a unit now.  These mean what they did, so the store need not
+-- hear of it, and no topic is locked.
+UPDATE pg_catalog.pg_foreign_table
+SET ftoptions = ARRAY(
+    SELECT CASE WHEN option ~ '^(retention|max_retention|compact_after)=[^A-Za-z:]*$'::text
+                 AND option ~ '[1-9]'::text AND option !~ '[0-9]-'::text
+                THEN pg_catalog.regexp_replace(option, '=[^0-9.]*([0-9.]+).*'::text,
+                                               E'=\\1 seconds'::text)
+                ELSE option END
+    FROM pg_catalog.unnest(ftoptions) WITH ORDINALITY o (option, place)
+    ORDER BY place)
+WHERE ftoptions IS NOT NULL
+  AND ftserver = (SELECT oid FROM pg_catalog.pg_foreign_server
+                  WHERE srvname = 'mqstore'::name);
+
 -- Sending
 
 -- Reading without consuming

@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "access/detoast.h"
 #include "catalog/pg_type.h"
+#include "mb/pg_wchar.h"
 #include "parser/parse_coerce.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -15,6 +17,7 @@
 #include "datum/args.h"
 
 #define HORIZON_YEARS 10
+#define EXCERPT_BYTES 80
 
 /* Stands for any longer interval, infinite ones included. */
 #define CENTURY_US (USECS_PER_DAY * 36500)
@@ -28,22 +31,69 @@ mq_required(NullableDatum arg, const char *what)
 	return arg.value;
 }
 
+/* A caller's text for an error message, which must not flood the log. */
+const char *
+mq_excerpt(const char *string)
+{
+	int length = strnlen(string, EXCERPT_BYTES + MAX_MULTIBYTE_CHAR_LEN);
+
+	if (length <= EXCERPT_BYTES)
+		return string;
+	return psprintf("%s...", pnstrdup(string, pg_mbcliplen(string, length,
+														   EXCERPT_BYTES)));
+}
+
+/* The start of a text, without copying or unpacking the rest. */
+char *
+mq_text_prefix(Datum value, int max_bytes)
+{
+	text *start = (text *) PG_DETOAST_DATUM_SLICE(value, 0,
+												  max_bytes +
+													  MAX_MULTIBYTE_CHAR_LEN);
+
+	return pnstrdup(VARDATA_ANY(start),
+					pg_mbcliplen(VARDATA_ANY(start), VARSIZE_ANY_EXHDR(start),
+								 max_bytes));
+}
+
+static size_t
+bytes_of(Datum value)
+{
+	return toast_raw_datum_size(value) - VARHDRSZ;
+}
+
+static void
+check_text_length(Datum value, const char *what, int max_bytes, int sqlstate)
+{
+	if (bytes_of(value) > (size_t) max_bytes)
+		ereport(ERROR,
+				(errcode(sqlstate),
+				 errmsg("%s \"%s\" is too long", what,
+						mq_excerpt(mq_text_prefix(value, 2 * EXCERPT_BYTES))),
+				 errdetail("It has %zu bytes, and can have %d.",
+						   bytes_of(value), max_bytes)));
+}
+
+char *
+mq_short_text_arg(NullableDatum arg, const char *what, int max_bytes,
+				  int sqlstate)
+{
+	check_text_length(mq_required(arg, what), what, max_bytes, sqlstate);
+	return TextDatumGetCString(arg.value);
+}
+
 void
 mq_name_arg(NullableDatum arg, const char *what, NameData *name)
 {
-	text *value = DatumGetTextPP(mq_required(arg, what));
-	int length = VARSIZE_ANY_EXHDR(value);
+	text *value;
 
-	if (length == 0)
+	check_text_length(mq_required(arg, what), what, NAMEDATALEN - 1,
+					  ERRCODE_NAME_TOO_LONG);
+	value = DatumGetTextPP(arg.value);
+	if (VARSIZE_ANY_EXHDR(value) == 0)
 		mq_invalid_argument(errmsg("%s must not be empty", what));
-	if (length >= NAMEDATALEN)
-		ereport(ERROR,
-				(errcode(ERRCODE_NAME_TOO_LONG),
-				 errmsg("%s \"%s\" is too long", what, text_to_cstring(value)),
-				 errdetail("It has %d bytes, and a name can have %d.", length,
-						   NAMEDATALEN - 1)));
 	memset(name, 0, sizeof(NameData));
-	memcpy(NameStr(*name), VARDATA_ANY(value), length);
+	memcpy(NameStr(*name), VARDATA_ANY(value), VARSIZE_ANY_EXHDR(value));
 }
 
 /* NULL gives the empty name. */
@@ -159,7 +209,8 @@ mq_due_time_arg(NullableDatum delay, NullableDatum deliver_at)
 bool
 mq_starts_latest(NullableDatum arg)
 {
-	const char *start = TextDatumGetCString(mq_required(arg, "start"));
+	const char *start = mq_short_text_arg(arg, "start", NAMEDATALEN - 1,
+										  ERRCODE_INVALID_PARAMETER_VALUE);
 
 	if (strcmp(start, "earliest") != 0 && strcmp(start, "latest") != 0)
 		mq_invalid_argument(errmsg("invalid start \"%s\"", start),
@@ -196,7 +247,8 @@ numeric_key(Datum value, int *length)
 
 	*length = strlen(digits);
 	if (strspn(digits, "-0123456789") != (size_t) *length)
-		mq_invalid_argument(errmsg("key %s is not an integer", digits),
+		mq_invalid_argument(errmsg("key %s is not an integer",
+								   mq_excerpt(digits)),
 							errhint("Cast it to text."));
 	return digits;
 }
@@ -279,18 +331,46 @@ mq_array_arg(NullableDatum arg, const char *what, int *count)
 	return elements;
 }
 
-/* An argument of any type as it prints, or NULL. */
-char *
-mq_text_of_arg(FunctionCallInfo fcinfo, int number)
+void
+mq_check_setting_size(Datum value, Oid type, const char *name)
 {
+	if (TypeCategory(type) == TYPCATEGORY_STRING && get_typlen(type) == -1)
+		check_text_length(value, psprintf("value for %s", name),
+						  MQ_MAX_SETTING_BYTES,
+						  ERRCODE_INVALID_PARAMETER_VALUE);
+	else if (get_typlen(type) == -1 && bytes_of(value) > MQ_MAX_SETTING_BYTES)
+		mq_invalid_argument(errmsg("value for %s is too long", name),
+							errdetail("It has %zu bytes, and can have %d.",
+									  bytes_of(value), MQ_MAX_SETTING_BYTES));
+}
+
+/* A setting's value, of any type, as it prints; or NULL. */
+char *
+mq_setting_value_arg(FunctionCallInfo fcinfo, int number, const char *name)
+{
+	Oid type = get_fn_expr_argtype(fcinfo->flinfo, number);
 	Oid output;
 	bool is_varlena;
 
 	if (PG_ARGISNULL(number))
 		return NULL;
-	getTypeOutputInfo(get_fn_expr_argtype(fcinfo->flinfo, number), &output,
-					  &is_varlena);
+	mq_check_setting_size(PG_GETARG_DATUM(number), type, name);
+	getTypeOutputInfo(type, &output, &is_varlena);
 	return OidOutputFunctionCall(output, PG_GETARG_DATUM(number));
+}
+
+/*
+ * Whether an interval's text is a number other than 0, with no unit.  The server
+ * takes that for seconds, where the caller may well have meant days.
+ */
+bool
+mq_is_bare_number(const char *duration)
+{
+	for (const char *c = duration; *c != '\0'; c++)
+		if (isalpha((unsigned char) c[0]) || c[0] == ':' ||
+			(isdigit((unsigned char) c[0]) && c[1] == '-'))
+			return false;
+	return strpbrk(duration, "123456789") != NULL;
 }
 
 void

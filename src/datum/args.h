@@ -15,10 +15,17 @@
 
 #define MQ_ARG(number) (fcinfo->args[number])
 
+/* The largest value of a setting, such as a list of tags. */
+#define MQ_MAX_SETTING_BYTES (1024 * 1024)
+
 #define mq_invalid_argument(...) \
 	ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE), __VA_ARGS__))
 
 extern Datum mq_required(NullableDatum arg, const char *what);
+extern const char *mq_excerpt(const char *string);
+extern char *mq_text_prefix(Datum value, int max_bytes);
+extern char *mq_short_text_arg(NullableDatum arg, const char *what,
+							   int max_bytes, int sqlstate);
 extern void mq_name_arg(NullableDatum arg, const char *what, NameData *name);
 extern void mq_optional_name_arg(NullableDatum arg, const char *what,
 								 NameData *name);
@@ -41,7 +48,10 @@ extern const char *mq_sought_key_arg(FunctionCallInfo fcinfo, int number,
 									 int *length);
 extern Datum *mq_array_arg(NullableDatum arg, const char *what, int *count);
 extern void mq_check_key_length(int length, const char *what);
-extern char *mq_text_of_arg(FunctionCallInfo fcinfo, int number);
+extern void mq_check_setting_size(Datum value, Oid type, const char *name);
+extern char *mq_setting_value_arg(FunctionCallInfo fcinfo, int number,
+								  const char *name);
+extern bool mq_is_bare_number(const char *duration);
 extern void mq_consumer_arg(NullableDatum arg, const MqGroup *group,
 							NameData *consumer);
 

@@ -269,8 +269,9 @@ mq_consume(PG_FUNCTION_ARGS)
 	MqInstant idle_since = mq_instant();
 
 	mq_require_library();
-	consume.handler = TextDatumGetCString(
-		mq_required(MQ_ARG(ARG_HANDLER), "handler"));
+	consume.handler = mq_short_text_arg(MQ_ARG(ARG_HANDLER), "handler",
+										MQ_MAX_HANDLER_NAME,
+										ERRCODE_NAME_TOO_LONG);
 	if (idle_us < 0)
 		mq_invalid_argument(errmsg("idle_exit must not be negative"));
 	check_function(&consume);

@@ -7,6 +7,7 @@
 #include "catalog/pg_type.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/jsonpath.h"
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
@@ -16,6 +17,7 @@
 #include "schema/handler_function.h"
 
 #define NOT_IN_SUBSCRIBE 0
+#define MAX_MESSAGE_BYTES 256
 
 typedef struct Option
 {
@@ -41,7 +43,7 @@ set_tags(MqGroupRow *row, NullableDatum arg)
 		mq_check_key_length(strlen(tag), "tag");
 		if (strcmp(tag, "*") == 0 || strstr(tag, "||"))
 			mq_invalid_argument(
-				errmsg("tag \"%s\" looks like an expression", tag),
+				errmsg("tag \"%s\" looks like an expression", mq_excerpt(tag)),
 				errhint(
 					"List the tags, as in tags => '{a,b}', or pass '{}' for all."));
 	}
@@ -83,8 +85,8 @@ set_filter(MqGroupRow *row, NullableDatum arg)
 	if (!is_predicate(item.type) || jspHasNext(&item))
 		mq_invalid_argument(
 			errmsg("filter '%s' is not a predicate",
-				   DatumGetCString(
-					   DirectFunctionCall1(jsonpath_out, arg.value))),
+				   mq_excerpt(DatumGetCString(
+					   DirectFunctionCall1(jsonpath_out, arg.value)))),
 			errhint(
 				"Write a condition, such as '$.region == \"eu\"' or 'exists($.trace)'."));
 	row->filter = PointerGetDatum(filter);
@@ -136,7 +138,10 @@ set_handler(MqGroupRow *row, NullableDatum arg)
 	row->handler.name = NULL;
 	row->group.has_handler = false;
 	if (!arg.isnull)
-		mq_choose_handler(row, TextDatumGetCString(arg.value));
+		mq_choose_handler(row,
+						  mq_short_text_arg(arg, "handler",
+											MQ_MAX_HANDLER_NAME,
+											ERRCODE_INVALID_PARAMETER_VALUE));
 }
 
 static void
@@ -191,17 +196,39 @@ static const Option options[] = {
 	{"batch", INT8OID, NOT_IN_SUBSCRIBE, "100",
 	 "an integer from 1 to 1000000", set_batch, 0},
 	{"handler_timeout", INTERVALOID, NOT_IN_SUBSCRIBE, "1 min",
-	 "an interval greater than zero", set_handler_timeout, 0},
+	 "an interval greater than zero, such as 30s", set_handler_timeout, 0},
 };
 /* clang-format on */
 
 static void
 set_value(const Option *option, NullableDatum value, MqGroupRow *row)
 {
+	if (!value.isnull)
+		mq_check_setting_size(value.value, option->type, option->name);
 	if (option->set)
 		option->set(row, value);
 	else
 		*(bool *) ((char *) row + option->flag) = DatumGetBool(value.value);
+}
+
+static void
+require_unit(const char *duration)
+{
+	if (mq_is_bare_number(duration))
+		mq_invalid_argument(
+			errmsg("\"%s\" has no unit", mq_excerpt(duration)));
+}
+
+static void
+require_units(const char *list)
+{
+	Datum array = OidInputFunctionCall(F_ARRAY_IN, pstrdup(list), TEXTOID, -1);
+	int count;
+	Datum *durations = mq_array_arg((NullableDatum){array, false},
+									"a list of durations", &count);
+
+	for (int i = 0; i < count; i++)
+		require_unit(TextDatumGetCString(durations[i]));
 }
 
 /* NULL gives the default. */
@@ -218,6 +245,10 @@ set_text(const Option *option, const char *text, MqGroupRow *row)
 			OidInputFunctionCall(input, pstrdup(text ? text : option->initial),
 								 element, -1);
 	set_value(option, value, row);
+	if (text && option->type == INTERVALOID)
+		require_unit(text);
+	if (text && option->type == INTERVALARRAYOID)
+		require_units(text);
 }
 
 /* With the default settings. */
@@ -297,8 +328,12 @@ mq_take_group_option(const char *name, const char *value, MqGroupRow *row)
 			PG_RE_THROW();
 		error = CopyErrorData();
 		FlushErrorState();
+
+		/* The input functions quote the whole value. */
 		mq_invalid_argument(errmsg("invalid value for %s: %s", name,
-								   error->message),
+								   strlen(error->message) > MAX_MESSAGE_BYTES ?
+									   mq_excerpt(error->message) :
+									   error->message),
 							errhint("Give %s.", option->valid));
 	}
 	PG_END_TRY();

@@ -199,10 +199,11 @@ mq_check_handler(const MqGroupRow *row)
 						   "handler_timeout", false);
 	if (!handler->name)
 		return;
-	if (list_length(parts_of(handler->name)) != 2)
+	if (strlen(handler->name) > MQ_MAX_HANDLER_NAME ||
+		list_length(parts_of(handler->name)) != 2)
 		mq_invalid_argument(
 			errmsg("handler \"%s\" is not of the form schema.name",
-				   handler->name));
+				   mq_excerpt(handler->name)));
 	if (row->group.broadcast)
 		mq_invalid_argument(
 			errmsg("broadcast group \"%s\" cannot have a handler",

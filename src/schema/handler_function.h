@@ -10,6 +10,9 @@
 #define MQ_MAX_HANDLER_WORKERS 1024
 #define MQ_MAX_HANDLER_BATCH 1000000
 
+/* Bytes, with room for a schema, quotes and an argument list. */
+#define MQ_MAX_HANDLER_NAME 1024
+
 typedef struct MqHandlerFunction
 {
 	Oid function;

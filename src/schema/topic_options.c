@@ -17,6 +17,7 @@
 #include "store/setting.h"
 
 #define FOREVER "forever"
+#define MAX_VALUE_BYTES 256
 
 typedef struct Rule
 {
@@ -44,6 +45,16 @@ static const Rule rules[] = {
 		 .may_be_zero = true},
 };
 
+/* Before an input function copies it, or quotes all of it. */
+static const char *
+short_value(const char *name, const char *value)
+{
+	if (strnlen(value, MAX_VALUE_BYTES + 1) > MAX_VALUE_BYTES)
+		mq_invalid_argument(errmsg("value for %s \"%s\" is too long", name,
+								   mq_excerpt(value)));
+	return value;
+}
+
 int
 mq_queues_option(List *options)
 {
@@ -52,7 +63,8 @@ mq_queues_option(List *options)
 
 	foreach(cell, options)
 		if (strcmp(lfirst_node(DefElem, cell)->defname, MQ_QUEUES_OPTION) == 0)
-			queues = pg_strtoint64(defGetString(lfirst(cell)));
+			queues = pg_strtoint64(
+				short_value(MQ_QUEUES_OPTION, defGetString(lfirst(cell))));
 	return mq_integer_arg((NullableDatum){Int64GetDatum(queues), false},
 						  MQ_QUEUES_OPTION, 1, MQ_MAX_QUEUES);
 }
@@ -85,6 +97,7 @@ parse(const Rule *rule, const char *value)
 {
 	volatile Datum result = 0;
 
+	(void) short_value(rule->name, value);
 	PG_TRY();
 	{
 		result = rule->is_size ?
@@ -152,6 +165,37 @@ mq_setting_op(const char *name, const char *value)
 				  .value = setting.value};
 }
 
+/*
+ * For a value that a caller gives now.  One that version 1.1 has stored, or put
+ * into a dump, goes on meaning seconds.
+ */
+void
+mq_require_unit(const char *name, const char *value)
+{
+	for (size_t i = 0; i < lengthof(rules); i++)
+		if (value && strcmp(rules[i].name, name) == 0 && !rules[i].is_size &&
+			mq_is_bare_number(value))
+			mq_invalid_argument(
+				errmsg(
+					"invalid value for topic setting \"%s\": \"%s\" has no unit",
+					name, value),
+				errhint("%s", rules[i].hint));
+}
+
+void
+mq_require_units(List *options)
+{
+	ListCell *cell;
+
+	foreach(cell, options)
+	{
+		DefElem *option = lfirst_node(DefElem, cell);
+
+		if (option->defaction != DEFELEM_DROP)
+			mq_require_unit(option->defname, defGetString(option));
+	}
+}
+
 static bool
 is_queues(const DefElem *option)
 {
@@ -215,8 +259,10 @@ mq_altered_settings(const AlterTableStmt *statement)
 	{
 		const AlterTableCmd *command = lfirst_node(AlterTableCmd, cell);
 
-		if (command->subtype == AT_GenericOptions)
-			ops = add_ops(ops, castNode(List, command->def));
+		if (command->subtype != AT_GenericOptions)
+			continue;
+		ops = add_ops(ops, castNode(List, command->def));
+		mq_require_units(castNode(List, command->def));
 	}
 	return ops;
 }

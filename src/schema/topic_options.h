@@ -11,6 +11,8 @@
 
 extern int mq_queues_option(List *options);
 extern MqOp mq_setting_op(const char *name, const char *value);
+extern void mq_require_unit(const char *name, const char *value);
+extern void mq_require_units(List *options);
 extern List *mq_setting_ops(List *options);
 extern bool mq_names_queues(List *options);
 extern List *mq_altered_settings(const AlterTableStmt *statement);

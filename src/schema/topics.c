@@ -342,13 +342,16 @@ resolve(MqTopicRef *topic, MqAccess access)
 				 "Create it with mq_create_topic(). Names are exact and have no schema; mq_topics lists them.")));
 }
 
+/* False also for a toasted value, which may be too large to unpack. */
 static inline bool
 is_named(NullableDatum arg, const char *name)
 {
-	const text *value = arg.isnull ? NULL : DatumGetTextPP(arg.value);
+	const text *value = (text *) DatumGetPointer(arg.value);
 	size_t length = strlen(name);
 
-	return value && VARSIZE_ANY_EXHDR(value) == length &&
+	return !arg.isnull && !VARATT_IS_EXTERNAL(value) &&
+		   !VARATT_IS_COMPRESSED(value) &&
+		   VARSIZE_ANY_EXHDR(value) == length &&
 		   memcmp(VARDATA_ANY(value), name, length) == 0;
 }
 

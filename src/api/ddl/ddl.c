@@ -21,6 +21,7 @@
 #include "foreign/foreign.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
+#include "utils/guc.h"
 #include "utils/rel.h"
 
 #include "api/ddl/ddl.h"
@@ -107,9 +108,14 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 						.relation = relation,
 						.queues = mq_queues_option(statement->options),
 						.creator = GetCurrentTransactionId()};
+	List *settings = mq_setting_ops(statement->options);
 	MqTopic *orphan;
 
 	mq_require_library();
+
+	/* Every dump turns this off, and an older one may have bare numbers. */
+	if (check_function_bodies)
+		mq_require_units(statement->options);
 
 	/* A new store would make topics whose store is lost look merely empty. */
 	if (mq_state() == MQ_ABSENT && !has_topics())
@@ -123,7 +129,7 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 	mq_group_rows_delete(relation, NULL);
 
 	strlcpy(head.name, statement->base.relation->relname, NAMEDATALEN);
-	(void) mq_register_topic(&head, mq_setting_ops(statement->options), NIL);
+	(void) mq_register_topic(&head, settings, NIL);
 	mq_move_note_ddl();
 }
 

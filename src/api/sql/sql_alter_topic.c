@@ -76,15 +76,17 @@ store_options(Oid relation, Datum options)
 Datum
 mq_alter_topic(PG_FUNCTION_ARGS)
 {
-	char *name = TextDatumGetCString(
-		mq_required(MQ_ARG(ARG_SETTING), "setting"));
-	char *value = mq_text_of_arg(fcinfo, ARG_VALUE);
+	char *name = mq_short_text_arg(MQ_ARG(ARG_SETTING), "setting",
+								   NAMEDATALEN - 1,
+								   ERRCODE_INVALID_PARAMETER_VALUE);
+	char *value = mq_setting_value_arg(fcinfo, ARG_VALUE, name);
 	MqTopicRef topic;
 	MqOp op;
 
 	PreventCommandIfReadOnly("mq_alter_topic()");
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
 	op = mq_setting_op(name, value);
+	mq_require_unit(name, value);
 
 	/* Keeps out only others who change the table. */
 	LockRelationOid(topic.relation, ShareUpdateExclusiveLock);

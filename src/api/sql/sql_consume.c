@@ -182,7 +182,7 @@ mq_nack(PG_FUNCTION_ARGS)
 				   .dead = DatumGetBool(mq_required(MQ_ARG(5), "dead"))};
 
 	if (!PG_ARGISNULL(4))
-		nack.reason = TextDatumGetCString(PG_GETARG_DATUM(4));
+		nack.reason = mq_text_prefix(PG_GETARG_DATUM(4), MQ_MAX_REASON_BYTES);
 	PG_RETURN_BOOL(hand_back(fcinfo, nack));
 }
 

@@ -162,9 +162,10 @@ mq_unsubscribe(PG_FUNCTION_ARGS)
 Datum
 mq_alter_group(PG_FUNCTION_ARGS)
 {
-	const char *setting = TextDatumGetCString(
-		mq_required(MQ_ARG(ARG_SETTING), "setting"));
-	const char *value = mq_text_of_arg(fcinfo, ARG_VALUE);
+	const char *setting = mq_short_text_arg(MQ_ARG(ARG_SETTING), "setting",
+											NAMEDATALEN - 1,
+											ERRCODE_INVALID_PARAMETER_VALUE);
+	const char *value = mq_setting_value_arg(fcinfo, ARG_VALUE, setting);
 	MqTopicRef topic;
 	MqGroupRow *row;
 	bool was_by_key;
