@@ -23,7 +23,6 @@
 typedef struct Installed
 {
 	Oid schema;
-	bool is_at_1_0;
 	bool is_updated; /* to this library's version */
 } Installed;
 
@@ -50,7 +49,6 @@ read_catalog(void)
 
 		installed.schema =
 			((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
-		installed.is_at_1_0 = strcmp(version, "1.0") == 0;
 		installed.is_updated = strcmp(version, MQ_VERSION) == 0;
 		pfree(version);
 	}
@@ -64,12 +62,6 @@ Oid
 mq_extension_schema(void)
 {
 	return read_catalog().schema;
-}
-
-bool
-mq_extension_is_at_1_0(void)
-{
-	return read_catalog().is_at_1_0;
 }
 
 /* False also if it is not installed.  Reads the catalog at each call. */

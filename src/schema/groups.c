@@ -28,7 +28,6 @@
 #include "schema/groups.h"
 
 #define TABLE_NAME "mq_group_settings"
-#define COLUMNS_OF_1_0 (COL_ROLE + 1)
 
 enum
 {
@@ -45,7 +44,7 @@ enum
 	COL_KEEP_UNREAD,
 	COL_ROLE,
 
-	/* From version 1.1 on.  NULL is the default, as in a dump from 1.0. */
+	/* NULL is the default, so that older dumps restore. */
 	COL_PAUSED,
 	COL_ORDERED_BY_KEY,
 	COL_HANDLER,
@@ -85,9 +84,10 @@ static const Oid column_types[COLUMNS] = {
 static void
 check_columns(TupleDesc descriptor)
 {
+	if (!mq_extension_is_updated())
+		mq_report_update_needed();
 	for (int i = 0; i < descriptor->natts; i++)
-		if ((descriptor->natts != COLUMNS &&
-			 descriptor->natts != COLUMNS_OF_1_0) ||
+		if (descriptor->natts != COLUMNS ||
 			TupleDescAttr(descriptor, i)->atttypid != column_types[i])
 			ereport(ERROR,
 					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -107,12 +107,8 @@ static Relation
 open_table(LOCKMODE mode)
 {
 	Oid relation = mq_group_table();
-	Relation table = OidIsValid(relation) ? try_table_open(relation, mode) :
-											NULL;
 
-	if (table)
-		check_columns(RelationGetDescr(table));
-	return table;
+	return OidIsValid(relation) ? try_table_open(relation, mode) : NULL;
 }
 
 /* Over one group of a topic; all its groups for NULL; all for InvalidOid. */
@@ -195,7 +191,6 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	bool nulls[COLUMNS];
 
 	check_columns(descriptor);
-	memset(nulls, true, sizeof(nulls));
 	heap_deform_tuple(tuple, descriptor, values, nulls);
 	for (int i = 0; i < COL_ROLE; i++)
 		(void) mq_required((NullableDatum){values[i], nulls[i]},
@@ -296,6 +291,7 @@ mq_group_row_store(const MqGroupRow *row)
 	if (!table)
 		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_TABLE),
 						errmsg("table \"%s\" does not exist", TABLE_NAME)));
+	check_columns(RelationGetDescr(table));
 	scan = begin_scan(table, row->topic, row->group.name);
 	old = systable_getnext(scan);
 	if (old)

@@ -162,11 +162,8 @@ typedef struct MqShared
 	LWLock index_lock;
 	pg_atomic_uint64 indexed;
 	pg_atomic_uint64 index_version;
-	uint64 last_index_name; /* 0 for none */
-
-	/* Waiting messages before this position may have no index entries. */
-	uint64 converted_at;
-	bool wants_delays_indexed; /* a search has had to read through them */
+	uint64 last_index_name;	 /* 0 for none */
+	bool index_is_condemned; /* see mq_indexer_condemn() */
 	char writer_padding[PG_CACHE_LINE_SIZE];
 
 	LWLock topics_lock;

@@ -221,7 +221,7 @@ archive_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 }
 
 static bool
-conversion_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+reindex_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 {
 	(void) topic;
 	return size == sizeof(int64) &&
@@ -262,7 +262,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_UPKEEP] = {MQ_SECTION_IMAGE, upkeep_is_sound},
 	[MQ_SECTION_SETTINGS] = {MQ_SECTION_TOPIC, settings_are_sound},
 	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
-	[MQ_SECTION_CONVERSION] = {MQ_SECTION_IMAGE, conversion_is_sound},
+	[MQ_SECTION_REINDEX] = {MQ_SECTION_IMAGE, reindex_is_sound},
 	[MQ_SECTION_PASSED] = {MQ_SECTION_SUBSCRIBER, passed_is_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 };

@@ -42,7 +42,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_UPKEEP,
 	MQ_SECTION_SETTINGS, /* an MqSetting for each MqTopicSetting */
 	MQ_SECTION_ARCHIVE,
-	MQ_SECTION_CONVERSION, /* the position at which format 1 ends */
+	MQ_SECTION_REINDEX, /* the index files are not to be used */
 	MQ_SECTION_PASSED,
 	MQ_SECTION_OLD_FORMAT, /* that of the last MARK, if a release before wrote it */
 	MQ_SECTION_KINDS

@@ -59,6 +59,10 @@ mq_image_convert(const MqImage *old, StringInfo buffer)
 				   sizeof(old->format));
 	if (old->format == MQ_FORMAT_2)
 		return copy_bytes(&input, input.end - input.start, buffer);
+
+	/* 1.0 did not index delayed and prepared messages. */
+	mq_section_add(buffer, MQ_SECTION_REINDEX, &old->log_end,
+				   sizeof(old->log_end));
 	while (input.start < input.end)
 		if (!convert_topic_1(&input, buffer))
 			return false;

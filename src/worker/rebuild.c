@@ -298,6 +298,10 @@ mq_rebuild_store(bool asked)
 			return false;
 		look_at_waiting_messages_again();
 		mq_restore_lists();
+
+		/* Tell the backups that are under way, before any file goes. */
+		mq_indexer_condemn();
+		mq_gate_mark();
 		mq_indexer_reset();
 
 		/* Cleaning waits for us, and would never finish its own. */

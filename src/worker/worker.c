@@ -44,7 +44,6 @@
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/registration.h"
-#include "worker/retention/relocate.h"
 #include "worker/retention/retention.h"
 #include "worker/space.h"
 #include "worker/timers.h"
@@ -108,7 +107,6 @@ static const Job jobs[] = {
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
-	{mq_index_old_delays, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
 	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
 	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},

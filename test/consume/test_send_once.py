@@ -160,12 +160,10 @@ def test_a_plain_insert_still_repeats_an_id_and_a_conflict_target_is_refused(sen
         sender.db.execute("INSERT INTO mq.t (id, body) VALUES (mq_id('k'), '3') ON CONFLICT (id) DO NOTHING")
 
 
-def test_on_conflict_begins_to_count_when_the_extension_is_updated(db):
+def test_on_conflict_counts_before_the_extension_is_updated(db):
     db.execute("DROP EXTENSION mqstore; CREATE EXTENSION mqstore VERSION '1.0'; SELECT mq_create_topic('t')")
     sender = Sender(db)
-    assert [sender.insert(id_of("k")) for _ in range(8)] == [1] * 8
-    db.execute("ALTER EXTENSION mqstore UPDATE")
-    assert sender.insert(id_of("k")) == 0
+    assert [sender.insert(id_of("k")) for _ in range(2)] == [1, 0]
 
 
 def test_a_duplicate_takes_no_transaction_id(sender):

@@ -10,7 +10,7 @@ from .installation import CHECKOUT, Installation
 
 RELEASES = {
     "1.0": "733c354ca22d26c03f7e0715ddc52437ac112add",
-    "1.1": "78fc2568bd02707f08825da265dd714688bb8a90",
+    "1.1": "28ac7acfd02a7a44dde8d0090a693f031280ff42",
 }
 
 

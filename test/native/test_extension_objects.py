@@ -9,14 +9,7 @@ from harness import raises, wait_until
 
 
 @pytest.fixture
-def version():
-    return "current"
-
-
-@pytest.fixture
-def db(db, version):
-    if version != "current":
-        db.execute(f"DROP EXTENSION mqstore; CREATE EXTENSION mqstore VERSION '{version}'")
+def db(db):
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'leased'), mq_send('t', 'unread')")
     db.execute("SELECT mq_pull('t', 'g', 1, lease => '1 h')")
     db.execute("SELECT mq_expire()")  # Or the topic is new enough to be spared whatever happens.
@@ -35,7 +28,6 @@ def group_id(db, name="g"):
 
 def store_remembers(db, group):
     """Whether the group with that id, which is like g, still has its lease or its position."""
-    db.execute("ALTER EXTENSION mqstore UPDATE")
     return db.value("""SELECT p.leased + o.next_offset > 0
                        FROM mq_stat_deliveries('mq.t'::regclass, %(id)s, false, false) p,
                        mq_stat_offsets('mq.t'::regclass, %(id)s, false) o""", {"id": group})
@@ -278,8 +270,8 @@ def test_a_copied_row_cannot_share_a_groups_id(db):
                    [json.dumps(row)])
 
 
-@pytest.mark.parametrize("version", ["1.0"])
 def test_the_upgrade_restores_the_trigger(db):
+    db.execute("DROP EXTENSION mqstore CASCADE; CREATE EXTENSION mqstore VERSION '1.0'")
     db.execute("SET allow_system_table_mods = on; DROP TRIGGER mq_group_settings_changed ON mq_group_settings")
     db.execute("RESET ALL; ALTER EXTENSION mqstore UPDATE")
     assert db.column("SELECT tgenabled::text FROM pg_trigger WHERE tgrelid = 'mq_group_settings'::regclass") == ["A"]

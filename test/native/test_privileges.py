@@ -102,10 +102,10 @@ def test_the_update_takes_nothing_away_where_new_functions_are_not_public(db, db
     db.execute("""
         DROP EXTENSION mqstore CASCADE; ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
         CREATE EXTENSION mqstore VERSION '1.0';
-        SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'b');
+        SELECT mq_create_topic('t', 1), mq_send('t', 'b');
         CREATE FUNCTION handler(mq_message) RETURNS void LANGUAGE plpgsql AS 'BEGIN END'""")
     name, user = make_role("user", "SELECT, UPDATE ON mq.t", "EXECUTE ON ALL ROUTINES IN SCHEMA public", "pg_monitor")
-    db.execute("ALTER EXTENSION mqstore UPDATE")
+    db.execute("ALTER EXTENSION mqstore UPDATE; SELECT mq_subscribe('t', 'g')")
     for view in [*VIEWS, "mq_status"]:
         assert user.rows(f"SELECT * FROM {view}")
     user.execute("CALL mq_consume('t', 'g', 'handler', idle_exit => '0')")

@@ -27,7 +27,8 @@ CONTENTS = {
     "found": """SELECT n || ' ' || id FROM generate_series(1, 200) n, mq_find_key('t', 'é' || n) ORDER BY n""",
     "pending": """SELECT concat_ws(' ', id, queue, queue_offset, md5(body)) FROM mq_pending('t', 'g') ORDER BY id""",
     "dead": """SELECT concat_ws(' ', id, reason, attempt) FROM mq_dead_letters('t', 'g')""",
-    "offsets": """SELECT concat_ws(' ', consumer_group, consumer, queue, next_offset) FROM mq_offsets ORDER BY 1""",
+    "offsets": """SELECT concat_ws(' ', consumer_group, consumer, queue, next_offset) FROM mq_offsets
+                  WHERE topic = 't' ORDER BY 1""",
 }
 
 # What format 2 adds. The queries are rolled back.

@@ -99,7 +99,7 @@ def use_every_object(db):
     """Makes a view on each of the extension's views and row sources, and grants something on each object."""
     db.execute("CREATE ROLE app LOGIN; CREATE SCHEMA mine; GRANT USAGE ON SCHEMA mine TO app")
     sources = {name: name for name in db.column(f"SELECT relname FROM pg_class WHERE oid IN {RELATIONS} "
-                                                "AND relkind IN ('r', 'v')")}
+                                                "AND relkind IN ('r', 'v') AND pg_table_is_visible(oid)")}
     sources.update(topic="mq.t", messages="mq_messages('t')", pending="mq_pending('t')", faults="mq_verify()",
                    dead="mq_dead_letters('t', 'g')", found="mq_find_key('t', 1)")
     for name, source in sources.items():
@@ -110,6 +110,7 @@ def use_every_object(db):
     return list(sources)
 
 
+@pytest.mark.parametrize("version", RELEASED_VERSIONS)
 def test_alter_extension_update_keeps_views_grants_and_messages(old_cluster):
     def privileges(db):
         return set(db.rows("SELECT oid, proacl::text FROM pg_proc WHERE proname LIKE 'mq%' "

@@ -1,9 +1,9 @@
-"""The messages that 1.0 delayed or prepared have no index entries, and are found all the same."""
+"""The messages that 1.0 delayed or prepared had no index entries, and get them at the conversion."""
 
 import pytest
 
-from harness import raises, wait_until
-from test_from_1_0 import upgrade
+from harness import raises, released
+from test_upgrading import update, upgrade
 
 TRACE = "SELECT state FROM mq_trace('t', %s)"
 INSERT = "INSERT INTO mq.t (id, body) VALUES (%s, 'again') ON CONFLICT DO NOTHING RETURNING id"
@@ -20,36 +20,31 @@ def leave_waiting_messages(cluster):
     return delayed, prepared
 
 
-def oldest_delayed(cluster):
-    return cluster.value("SELECT min(log_offset) FROM mq_pending('t')")
-
-
-@pytest.mark.parametrize("stop", ["fast", "kill"])
-def test_they_are_found_before_and_after_the_worker_has_indexed_them(old_cluster, stop):
+@pytest.mark.parametrize("way", ["fast", "kill", "through 1.1"])
+def test_they_are_found_on_the_primary_and_on_its_standbys(old_cluster, way):
     cluster = old_cluster
     delayed, prepared = leave_waiting_messages(cluster)
-    before = cluster.rows("SELECT id, key, due_at FROM mq_pending('t')")
-    end_of_1_0 = cluster.value("SELECT log_end FROM mq_status")
-    if stop == "kill":
+    before = cluster.rows("SELECT id, key, due_at, log_offset FROM mq_pending('t')")
+    early_standby = upgrade(cluster.standby()).start()
+    if way == "kill":
         cluster.kill()
-    upgrade(cluster).start().execute("ALTER EXTENSION mqstore UPDATE")
-    cluster.restart(stop)
-    standby = cluster.standby()
-    assert oldest_delayed(cluster) < end_of_1_0
+    elif way == "through 1.1":
+        cluster.stop()
+        cluster.installation = released("1.1")
+        cluster.start().execute("SELECT mq_flush()")
+    update(upgrade(cluster).start())
+    standbys = [early_standby, cluster.standby()]
 
-    def check(cancelled):
+    for cancelled in range(2):
         assert cluster.value("SELECT mq_cancel('t', %s)", [delayed[cancelled]])
         assert cluster.column(INSERT, [delayed[7]]) == []
         with cluster.connect(options="-c lock_timeout=10ms") as db, raises("55P03"):
             db.execute(INSERT, [prepared])
-        standby.wait_for_replay(cluster)
-        assert standby.column(TRACE, [300]) == cluster.column(TRACE, [delayed[7]]) == ["delayed"]
-
-    assert standby.column(TRACE, [1]) == ["delayed"]
-    check(cancelled=0)
-    wait_until(lambda: oldest_delayed(cluster) >= end_of_1_0, "the worker to append them again")
-    check(cancelled=1)
-    assert cluster.rows("SELECT id, key, due_at FROM mq_pending('t')") == before[2:]
+        for standby in standbys:
+            standby.wait_for_replay(cluster)
+            assert standby.column(TRACE, [300]) == cluster.column(TRACE, [delayed[7]]) == ["delayed"]
+        cluster.restart("kill")
+    assert cluster.rows("SELECT id, key, due_at, log_offset FROM mq_pending('t')") == before[2:]
     cluster.execute("COMMIT PREPARED 'open'")
     assert cluster.value("SELECT mq_erase('t', 'prepared'::text)") == 1
     assert cluster.rows("SELECT * FROM mq_verify()") == []

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import stage, wait_until
+from harness import wait_until
+from test_upgrading import update, upgrade
 
 NAMES = ["pgsql_tmp_jobs", "pgsql_tmp", "pgsql tmp.1", "pg_internal.init", "pg_stat_tmp", "pg_wal", "backup_label"]
 
@@ -28,12 +29,6 @@ def assert_whole(cluster, *bodies):
 
 def skipped_names(cluster):
     return list(cluster.store.rglob("pgsql_tmp*"))
-
-
-def upgrade(cluster, **build):
-    cluster.stop()
-    cluster.installation = stage(**build)
-    return cluster
 
 
 def test_in_a_base_backup_and_through_pg_rewind(make_cluster):
@@ -63,7 +58,7 @@ def test_made_by_1_0(old_cluster):
 
     with standby.connect() as reader:
         assert reader.column("SELECT body FROM mq.pgsql_tmp_jobs") == ["leased", "first"]
-        send(upgrade(old_cluster).start(), "second")
+        send(update(upgrade(old_cluster).start()), "second")
         standby.wait_for_replay(old_cluster)
         assert reader.column("SELECT body FROM mq.pgsql_tmp_jobs") == ["leased", "first", "second"]
     assert skipped_names(old_cluster) == skipped_names(standby) == []
@@ -83,7 +78,7 @@ def test_made_by_1_0_with_a_crash_in_the_middle_of_renaming(old_cluster, point):
     upgrade(old_cluster, faults=True).arm(point, "crash")
     since = old_cluster.log_position()
     old_cluster.start(wait=False).wait_recovered(since)
-    send(old_cluster, "second")
+    send(update(old_cluster), "second")
     assert skipped_names(old_cluster) == []
     assert_whole(old_cluster, "first", "second")
     assert_whole(old_cluster.standby(), "first", "second")

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from harness import give_to_server, wait_until
+from harness import give_to_server, run_as_server, wait_until
 from mishaps import files, send_many, status
 from mixed_load import MixedLoad
 
@@ -108,3 +108,22 @@ def test_a_new_store_is_small_in_a_backup(scratch, make_cluster):
     cluster.base_backup(scratch / "tar", "--format=tar", "--wal-method=none")
     with tarfile.open(scratch / "tar/base.tar") as tar:
         assert 0 < sum(member.size for member in tar if member.name.lstrip("./").startswith("mqstore/")) < 100e6
+
+
+def test_a_rebuild_during_a_backup(make_cluster, cluster):
+    """pg_basebackup fills up with zeros a file that is emptied while it is being read."""
+    cluster.execute("SELECT mq_create_topic('t')")
+    cluster.execute("SELECT mq_send('t', 'x', key => n) FROM generate_series(1, 300) n")
+    copy = make_cluster(start=False, init=False)
+    with cluster.connect() as db:
+        db.execute("SELECT pg_backup_start('by hand', true)")
+        run_as_server(["cp", "-a", cluster.data, copy.data])
+        db.execute("SELECT mq_rebuild()")
+        label = db.value("SELECT labelfile FROM pg_backup_stop(false)")
+    for path in files(copy, "index")[:2]:
+        path.write_bytes(path.read_bytes()[:200].ljust(path.stat().st_size, b"\0"))
+    run_as_server(["cp", "-a", cluster.data / "pg_wal", copy.data])
+    copy.write_file("backup_label", label)
+    copy.configure()
+    assert copy.start().value("SELECT count(*) FROM generate_series(1, 300) n, mq_find_key('t', n)") == 300
+    assert copy.rows("SELECT * FROM mq_verify()") == []

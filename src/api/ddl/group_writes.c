@@ -120,8 +120,9 @@ mq_group_settings_changed(PG_FUNCTION_ARGS)
 }
 
 /*
- * Not a trigger, which a database at version 1.0 would lack.  The server calls
- * this before it has checked privileges or locked the table.
+ * Not a trigger, which would fire with the table locked, and deadlock with a
+ * member that holds one group and looks up another.  The server calls this
+ * before it has checked privileges.
  */
 void
 mq_table_will_be_truncated(Oid relation)

@@ -20,7 +20,6 @@
 #include "datum/args.h"
 #include "datum/row.h"
 #include "dump/load.h"
-#include "schema/extension.h"
 #include "schema/topic_options.h"
 #include "schema/topics.h"
 
@@ -90,15 +89,14 @@ sent_row(EState *estate, ResultRelInfo *target, const TupleTableSlot *given,
 	return slot;
 }
 
-/* COPY has no plan.  1.0 accepted ON CONFLICT DO NOTHING, and ignored it. */
+/* COPY has no plan. */
 static void
 begin_insert(ModifyTableState *modify, ResultRelInfo *target)
 {
 	const ModifyTable *plan = (const ModifyTable *) modify->ps.plan;
 	Inserting *state = palloc0(sizeof(Inserting));
 
-	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING &&
-						!mq_extension_is_at_1_0();
+	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING;
 	target->ri_FdwState = state;
 }
 

@@ -9,8 +9,7 @@
  *
  * Delayed and prepared messages have hashes, and a search, of their own.  One
  * may be appended again meanwhile, above where the search began, so it then
- * makes another pass over what is new.  Those that format 1 left have no index
- * entries: their queues are read, until the worker has appended them again.
+ * makes another pass over what is new.
  */
 #include "postgres.h"
 
@@ -37,9 +36,6 @@ typedef struct Waiting
 	uint64 log_start; /* when it began */
 	int64 delayed_end;
 	bool may_have_moved;
-
-	int old_queue; /* being read for what has no index entry; 0 at the end */
-	int64 old_offset;
 } Waiting;
 
 struct MqSearch
@@ -345,7 +341,6 @@ is_empty(MqTopic *topic, int queue)
 MqSearch *
 mq_search_waiting(MqTopic *topic, const MqSought *sought)
 {
-	uint64 converted_at = mq_shared->converted_at;
 	MqSearch *search;
 
 	/* In the order in which a message passes through them. */
@@ -355,65 +350,9 @@ mq_search_waiting(MqTopic *topic, const MqSought *sought)
 	search = mq_search_begin(topic, sought);
 	search->hash = mq_waiting_hash(search->hash);
 	search->waiting = palloc0(sizeof(Waiting));
-	if (converted_at > mq_get(&mq_shared->log_start))
-		search->waiting->old_queue = MQ_PREPARED_QUEUE;
-	begin_pass(search, converted_at);
+	begin_pass(search, 0);
 	MQ_FAULT("search_waiting");
 	return search;
-}
-
-/* One step along the old part of a queue; false at its end. */
-static bool
-read_old(MqSearch *search, const MqRecord **record)
-{
-	Waiting *waiting = search->waiting;
-	int queue = waiting->old_queue;
-	int64 offset = Max(waiting->old_offset,
-					   mq_queue_min(search->topic, queue));
-	MqEntry entry;
-	MqDamage damage;
-	MqFound found;
-
-	if (offset >= mq_queue_next(search->topic, queue))
-		return false;
-	found = mq_queue_entry(search->topic, queue, offset, &entry, &damage);
-	if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
-		entry.position >= waiting->from)
-		return false;
-	waiting->old_offset = offset + 1;
-	if (mq_queue_read(search->topic, queue, offset, record, &damage) ==
-		MQ_FOUND_DAMAGE)
-		mq_meet_damage(&damage);
-	return true;
-}
-
-static bool
-next_old(MqSearch *search, MqMessage *message)
-{
-	Waiting *waiting = search->waiting;
-
-	while (waiting->old_queue != 0)
-	{
-		const MqRecord *record = NULL;
-
-		CHECK_FOR_INTERRUPTS();
-		waiting->may_have_moved = true;
-		if (!read_old(search, &record))
-		{
-			waiting->old_queue = waiting->old_queue == MQ_PREPARED_QUEUE ?
-									 MQ_DELAYED_QUEUE :
-									 0;
-			waiting->old_offset = 0;
-		}
-		if (record && record->queue == MQ_DELAYED_QUEUE)
-			mq_shared->wants_delays_indexed = true;
-		if (record && is_wanted(search, record))
-		{
-			mq_record_message(record, message);
-			return true;
-		}
-	}
-	return false;
 }
 
 static bool
@@ -439,11 +378,9 @@ next_waiting(MqSearch *search, MqMessage *message)
 		while (next_candidate(search, &position) && position >= waiting->from)
 			if (examine(search, position, message))
 				return true;
-		if (next_old(search, message))
-			return true;
 		if (!needs_another_pass(search))
 			return false;
-		begin_pass(search, Max(waiting->from, waiting->to));
+		begin_pass(search, waiting->to);
 	}
 }
 

@@ -50,6 +50,27 @@ publish_chain(uint64 last_name, uint64 indexed)
 	mq_publish(&mq_shared->indexed, indexed);
 }
 
+/*
+ * Have the next mq_indexer_open() or mq_indexer_reset() delete every file.
+ * Images say so until then, for the sake of whoever starts from one: a backup
+ * may have copied a file while it was being deleted.
+ */
+void
+mq_indexer_condemn(void)
+{
+	mq_shared->index_is_condemned = true;
+}
+
+/* The files that can be used, from a position on. */
+static void
+find_chain(uint64 position, MqIndexChain *chain)
+{
+	if (mq_shared->index_is_condemned)
+		*chain = (MqIndexChain){0};
+	else
+		mq_index_chain(position, chain);
+}
+
 /* Tell readers how far the files go, without changing them. */
 void
 mq_indexer_load(void)
@@ -59,7 +80,7 @@ mq_indexer_load(void)
 	MqIndexFile last = {0};
 	MqIndexChain chain;
 
-	mq_index_chain(log_start, &chain);
+	find_chain(log_start, &chain);
 	if (chain.count > 0)
 		last = chain.files[chain.count - 1];
 	publish_chain(last.name,
@@ -129,7 +150,7 @@ mq_indexer_open(bool repair)
 	Assert(mq_file_is_writer());
 	indexer.is_open = false;
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
-	mq_index_chain(oldest, &chain);
+	find_chain(oldest, &chain);
 	while (chain.count > 0 &&
 		   chain.files[chain.count - 1].header.begin_position >= applied)
 		chain.count--;
@@ -138,6 +159,7 @@ mq_indexer_open(bool repair)
 	publish_chain(0, mq_get(&mq_shared->log_start));
 	if (delete_outside(0, indexer.current.name))
 		repair = true;
+	mq_shared->index_is_condemned = false;
 	if (indexer.current.name &&
 		(repair || indexer.current.header.end_position > applied))
 		mq_index_recover(&indexer.current, applied);
@@ -167,6 +189,7 @@ mq_indexer_reset(void)
 
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	(void) delete_outside(1, 0);
+	mq_shared->index_is_condemned = false;
 	LWLockRelease(&mq_shared->index_lock);
 	indexer.is_open = true;
 }

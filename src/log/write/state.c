@@ -48,36 +48,6 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 	mq_section_end(buffer, start);
 }
 
-/* The first image of a converted store fixes the position. */
-static void
-capture_conversion(StringInfo buffer)
-{
-	uint64 position = mq_shared->converted_at;
-
-	if (mq_shared->format != MQ_FORMAT_VERSION)
-		mq_section_add(buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
-					   sizeof(uint32));
-	if (mq_shared->format == MQ_FORMAT_1)
-		return;
-	position = Min(position, mq_get(&mq_shared->applied));
-	mq_shared->converted_at = position;
-	if (position > mq_get(&mq_shared->log_start))
-		mq_section_add(buffer, MQ_SECTION_CONVERSION, &position,
-					   sizeof(position));
-}
-
-static void
-restore_conversion(const MqImage *image)
-{
-	const uint64 *position = mq_section_find(mq_image_sections(image),
-											 MQ_SECTION_CONVERSION);
-
-	if (mq_shared->format == MQ_FORMAT_1)
-		mq_shared->converted_at = PG_UINT64_MAX;
-	else
-		mq_shared->converted_at = position ? *position : 0;
-}
-
 /* The state at "applied".  For the writer only. */
 MqImage *
 mq_state_capture(void)
@@ -95,7 +65,12 @@ mq_state_capture(void)
 	initStringInfo(&buffer);
 	append_struct(&buffer, image);
 	mq_usage_capture(&buffer);
-	capture_conversion(&buffer);
+	if (mq_shared->format != MQ_FORMAT_VERSION)
+		mq_section_add(&buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
+					   sizeof(uint32));
+	if (mq_shared->index_is_condemned)
+		mq_section_add(&buffer, MQ_SECTION_REINDEX, &image.log_end,
+					   sizeof(uint64));
 	mq_foreach_topic(topic)
 	{
 		capture_topic(&buffer, topic);
@@ -177,7 +152,6 @@ mq_state_restore(const MqImage *image)
 	}
 
 	mq_usage_restore(image);
-	restore_conversion(image);
 	mq_shared->next_topic_id = image->next_topic_id;
 	mq_shared->last_stored_at = image->last_stored_at;
 	mq_publish(&mq_shared->log_start, image->log_start);
@@ -244,6 +218,8 @@ load_checkpoint(void)
 	mq_publish(&mq_shared->flushed, image->log_end);
 	mq_publish(&mq_shared->trusted, image->log_end);
 	mq_removals_load(image->decided, image->log_end);
+	if (mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
+		mq_indexer_condemn();
 	pfree(unconstify(MqImage *, image));
 	mq_indexer_load();
 	mq_shared->needs_repair = mq_path_exists(MQ_ABORT_FILE);

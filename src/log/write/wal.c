@@ -38,6 +38,7 @@
 static MemoryContext redo_context;
 static bool replaying;		/* a MARK has given us the state */
 static bool index_stalled;	/* until the next MARK */
+static bool reindexed;		/* this recovery has made the index afresh */
 static XLogRecPtr unsynced; /* the last record not in the checkpoint file */
 static void (*server_redo)(XLogReaderState *record);
 
@@ -121,7 +122,13 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	mq_state_restore(image);
 	if (first)
 		mq_removals_load(image->decided, image->log_end);
-	update_index(first);
+
+	/* Once recovery is consistent, the index is no longer somebody's copy. */
+	if (!reachedConsistency && !reindexed &&
+		mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
+		mq_indexer_condemn();
+	reindexed |= mq_shared->index_is_condemned;
+	update_index(first || mq_shared->index_is_condemned);
 	mq_set_state(MQ_RECOVERING);
 	replaying = true;
 

@@ -73,25 +73,6 @@ relocate_delayed(MqRelocation *relocation, MqTopic *topic)
 	return true;
 }
 
-/*
- * A job.  The delayed messages of format 1 have no index entries, and get them
- * by being appended again, once a search has had to do without.
- */
-bool
-mq_index_old_delays(bool asked)
-{
-	MqRelocation relocation = {.to = mq_shared->converted_at};
-
-	(void) asked;
-	if (!mq_shared->wants_delays_indexed || !mq_may_release_messages())
-		return true;
-	mq_foreach_topic(topic)
-		if (relocate_delayed(&relocation, topic))
-			return false;
-	mq_shared->wants_delays_indexed = relocation.is_blocked;
-	return true;
-}
-
 /* Returns where the copy is. */
 static uint64
 copy_message(const MqRecord *message)

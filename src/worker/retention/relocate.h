@@ -34,6 +34,5 @@ extern MqRelocation mq_relocation_of_logged(uint64 position);
 extern MqRelocation mq_relocation_of_archived(const MqTopic *topic,
 											  uint64 from, uint64 to);
 extern MqRelocated mq_relocate_some(MqRelocation *relocation);
-extern bool mq_index_old_delays(bool asked);
 
 #endif
