@@ -27,6 +27,26 @@ WHERE ftoptions IS NOT NULL
 
 -- Groups
 
+ALTER TABLE mq_group_settings
+    ADD COLUMN role_id oid,
+    ADD COLUMN handler_runs_as_id oid,
+    ADD COLUMN handler_owned_by_id oid,
+    ADD COLUMN row_version smallint;
+
+-- Roles go by OID, 0 for one that is gone, and a false ordered_by_key was the
+-- default.  The store knows neither setting, so the trigger has nothing to do.
+ALTER TABLE mq_group_settings DISABLE TRIGGER mq_group_settings_changed;
+UPDATE mq_group_settings
+SET role_id = CASE WHEN role IS NOT NULL THEN coalesce(
+        (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = role), 0) END,
+    handler_runs_as_id =
+        (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = handler_runs_as),
+    handler_owned_by_id =
+        (SELECT oid FROM pg_catalog.pg_roles WHERE rolname = handler_owned_by),
+    ordered_by_key = CASE WHEN ordered_by_key THEN true END,
+    row_version = 2;
+ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_group_settings_changed;
+
 -- Consuming
 
 CREATE OR REPLACE
@@ -39,7 +59,56 @@ DROP FUNCTION mq_handler_call, mq_in_hand;
 
 -- Dump and restore
 
+-- A dump names each role as it is called then, and has no role's OID.
+CREATE FUNCTION mq_dump.group_rows() RETURNS SETOF mq_group_settings STABLE
+BEGIN ATOMIC
+    SELECT pg_catalog.jsonb_populate_record(g, pg_catalog.jsonb_build_object(
+        'role', pg_catalog.pg_get_userbyid(g.role_id),
+        'handler_runs_as', pg_catalog.pg_get_userbyid(g.handler_runs_as_id),
+        'handler_owned_by', pg_catalog.pg_get_userbyid(g.handler_owned_by_id),
+        'role_id', NULL, 'handler_runs_as_id', NULL, 'handler_owned_by_id', NULL))
+    FROM mq_group_settings g
+    WHERE g.topic::oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
+END;
+GRANT EXECUTE ON FUNCTION mq_dump.group_rows TO PUBLIC;
+COMMENT ON FUNCTION mq_dump.group_rows IS
+    'for pg_dump: the rows of mq_group_settings';
+SELECT pg_catalog.pg_extension_config_dump('mq_group_settings',
+    'WHERE false UNION ALL SELECT * FROM mq_dump.group_rows()');
+
 -- Looking
+
+CREATE OR REPLACE VIEW mq_groups AS
+SELECT c.relname::text COLLATE "default" AS topic,
+       g.consumer_group::text COLLATE "default" AS consumer_group,
+       coalesce(o.lag, 0) AS lag,
+       pg_catalog.clock_timestamp() - o.oldest_unread_at AS oldest_unread_age,
+       p.leased, p.retrying, p.dead,
+       coalesce(o.expired_unread, 0) AS expired_unread,
+       g.tags, g.filter,
+       CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
+       g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
+       pg_catalog.pg_get_userbyid(g.role_id) AS role,
+       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
+       g.paused IS TRUE OR (g.handler IS NOT NULL AND NOT EXISTS (
+           SELECT FROM pg_catalog.pg_database d
+           WHERE d.oid = g.handler_database
+             AND d.datname = pg_catalog.current_database())) AS paused,
+       g.ordered_by_key, g.handler,
+       coalesce(g.workers, 1) AS workers, coalesce(g.batch, 100) AS batch,
+       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout
+FROM mq_group_settings g
+JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
+     mq_stat_deliveries(c.oid, g.id, g.ordered,
+                        coalesce(g.ordered_by_key,
+                                 g.handler IS NOT NULL AND NOT g.ordered)) p,
+     LATERAL (SELECT max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
+                     sum(expired_unread)::bigint AS expired_unread
+              FROM (SELECT sum(lag)::bigint AS lag,
+                           min(oldest_unread_at) AS oldest_unread_at,
+                           sum(expired_unread) AS expired_unread
+                    FROM mq_stat_offsets(c.oid, g.id, g.broadcast)
+                    GROUP BY consumer) each_consumer) o;
 
 DROP FUNCTION mq_stat_pending;
 

@@ -230,14 +230,17 @@ CREATE TABLE mq_group_settings (
     handler_database oid,
     handler_runs_as name,
     handler_owned_by name,
+    -- The three roles above.  Their names are those of when they were set.
+    role_id oid,
+    handler_runs_as_id oid,
+    handler_owned_by_id oid,
+    row_version smallint,   -- tells the rows of older dumps
     PRIMARY KEY (topic, consumer_group),
     CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id)
 ) USING heap;
 GRANT SELECT ON mq_group_settings TO PUBLIC;    -- for pg_dump
 COMMENT ON TABLE mq_group_settings IS
     'the settings of groups; change them with mq_subscribe or mq_alter_group';
-SELECT pg_catalog.pg_extension_config_dump('mq_group_settings',
-    'WHERE topic IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table)');
 
 CREATE FUNCTION mq_group_settings_changed()
 RETURNS trigger AS 'MODULE_PATHNAME' LANGUAGE c;
@@ -419,6 +422,23 @@ CREATE TABLE mq_dump.staged (
 COMMENT ON TABLE mq_dump.staged IS
     'the state of topics whose messages or groups have yet to be restored';
 
+-- A dump names each role as it is called then, and has no role's OID.
+CREATE FUNCTION mq_dump.group_rows() RETURNS SETOF mq_group_settings STABLE
+BEGIN ATOMIC
+    SELECT pg_catalog.jsonb_populate_record(g, pg_catalog.jsonb_build_object(
+        'role', pg_catalog.pg_get_userbyid(g.role_id),
+        'handler_runs_as', pg_catalog.pg_get_userbyid(g.handler_runs_as_id),
+        'handler_owned_by', pg_catalog.pg_get_userbyid(g.handler_owned_by_id),
+        'role_id', NULL, 'handler_runs_as_id', NULL, 'handler_owned_by_id', NULL))
+    FROM mq_group_settings g
+    WHERE g.topic::oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
+END;
+GRANT EXECUTE ON FUNCTION mq_dump.group_rows TO PUBLIC;
+COMMENT ON FUNCTION mq_dump.group_rows IS
+    'for pg_dump: the rows of mq_group_settings';
+SELECT pg_catalog.pg_extension_config_dump('mq_group_settings',
+    'WHERE false UNION ALL SELECT * FROM mq_dump.group_rows()');
+
 CREATE FUNCTION mq_dump.state_rows()
 RETURNS SETOF mq_dump.state AS 'MODULE_PATHNAME', 'mq_dump_rows' LANGUAGE c;
 COMMENT ON FUNCTION mq_dump.state_rows IS
@@ -542,18 +562,20 @@ SELECT c.relname::text COLLATE "default" AS topic,
        g.tags, g.filter,
        CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
-       g.role,
+       pg_catalog.pg_get_userbyid(g.role_id) AS role,
        pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
        g.paused IS TRUE OR (g.handler IS NOT NULL AND NOT EXISTS (
            SELECT FROM pg_catalog.pg_database d
            WHERE d.oid = g.handler_database
              AND d.datname = pg_catalog.current_database())) AS paused,
-       g.ordered_by_key IS TRUE AS ordered_by_key, g.handler,
+       g.ordered_by_key, g.handler,
        coalesce(g.workers, 1) AS workers, coalesce(g.batch, 100) AS batch,
        coalesce(g.handler_timeout, interval '1 min') AS handler_timeout
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     mq_stat_deliveries(c.oid, g.id, g.ordered, g.ordered_by_key IS TRUE) p,
+     mq_stat_deliveries(c.oid, g.id, g.ordered,
+                        coalesce(g.ordered_by_key,
+                                 g.handler IS NOT NULL AND NOT g.ordered)) p,
      LATERAL (SELECT max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
                      sum(expired_unread)::bigint AS expired_unread
               FROM (SELECT sum(lag)::bigint AS lag,

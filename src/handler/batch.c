@@ -71,8 +71,9 @@ mq_batch_suspect(MqHandlerBatch *batch, const MqDelivery *delivery)
 
 /* In each transaction.  The caller has locked the group, and owns the row. */
 void
-mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic, const MqGroupRow *row)
+mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic, MqGroupRow *row)
 {
+	mq_use_handlers_order(&row->group);
 	batch->topic = topic;
 	batch->row = row;
 	batch->member = mq_group_member(topic, &row->group, batch->consumer);

@@ -63,7 +63,7 @@ struct MqHandlerBatch
 };
 
 extern void mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic,
-						   const MqGroupRow *row);
+						   MqGroupRow *row);
 extern void mq_batch_run(MqHandlerBatch *batch, int64 max_messages);
 extern void mq_batch_lease(MqHandlerBatch *batch);
 extern void mq_batch_run_leased(MqHandlerBatch *batch);

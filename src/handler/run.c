@@ -135,7 +135,7 @@ begin_transaction(MqRun *run)
 	MqTask *task = run->task;
 	Oid relation = run->seen.relation;
 	const char *name = NameStr(run->seen.name);
-	const MqGroupRow *row;
+	MqGroupRow *row;
 	MqTopic *topic;
 	List *rows;
 	Oid owner;

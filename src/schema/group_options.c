@@ -115,8 +115,7 @@ set_role(MqGroupRow *row, NullableDatum arg)
 		mq_invalid_argument(
 			errmsg("role must not be empty"),
 			errhint("To open the group to all again, pass 'public'."));
-	namestrcpy(&row->role,
-			   get_role_oid_or_public(name) == ACL_ID_PUBLIC ? "" : name);
+	row->role = mq_role_ref(get_role_oid_or_public(name));
 }
 
 static void
@@ -130,6 +129,13 @@ set_max_attempts(MqGroupRow *row, NullableDatum arg)
 {
 	row->group.max_attempts = mq_integer_arg(arg, "max_attempts", 1,
 											 PG_INT32_MAX);
+}
+
+static void
+set_ordered_by_key(MqGroupRow *row, NullableDatum arg)
+{
+	row->group.by_key_is_unset = arg.isnull;
+	row->group.ordered_by_key = mq_optional_bool_arg(arg, false);
 }
 
 static void
@@ -186,8 +192,8 @@ static const Option options[] = {
 	{"role", NAMEOID, 10, "public",
 	 "the name of a role, or public", set_role, 0},
 	{"paused", BOOLOID, NOT_IN_SUBSCRIBE, "false", FLAG(paused)},
-	{"ordered_by_key", BOOLOID, NOT_IN_SUBSCRIBE, "false",
-	 FLAG(ordered_by_key)},
+	{"ordered_by_key", BOOLOID, NOT_IN_SUBSCRIBE, NULL,
+	 "true or false", set_ordered_by_key, 0},
 	{"handler", TEXTOID, NOT_IN_SUBSCRIBE, NULL,
 	 "the name of a function that takes mq_message or mq_message[]",
 	 set_handler, 0},
@@ -337,6 +343,14 @@ mq_take_group_option(const char *name, const char *value, MqGroupRow *row)
 							errhint("Give %s.", option->valid));
 	}
 	PG_END_TRY();
+}
+
+/* If so, the change must wait for open pulls, which keep keys or do not. */
+bool
+mq_order_by_key_differs(const MqGroup *a, const MqGroup *b)
+{
+	return a->ordered_by_key != b->ordered_by_key ||
+		   a->by_key_is_unset != b->by_key_is_unset;
 }
 
 /* What depends on more than one setting. */

@@ -29,6 +29,8 @@
 
 #define TABLE_NAME "mq_group_settings"
 
+#define ROW_VERSION 2
+
 enum
 {
 	COL_TOPIC,
@@ -54,6 +56,10 @@ enum
 	COL_HANDLER_DATABASE, /* in any other, the group is paused */
 	COL_HANDLER_RUNS_AS,
 	COL_HANDLER_OWNED_BY,
+	COL_ROLE_ID,
+	COL_HANDLER_RUNS_AS_ID,
+	COL_HANDLER_OWNED_BY_ID,
+	COL_ROW_VERSION, /* NULL in a dump from before version 2.0 */
 	COLUMNS
 };
 
@@ -79,6 +85,10 @@ static const Oid column_types[COLUMNS] = {
 	[COL_HANDLER_DATABASE] = OIDOID,
 	[COL_HANDLER_RUNS_AS] = NAMEOID,
 	[COL_HANDLER_OWNED_BY] = NAMEOID,
+	[COL_ROLE_ID] = OIDOID,
+	[COL_HANDLER_RUNS_AS_ID] = OIDOID,
+	[COL_HANDLER_OWNED_BY_ID] = OIDOID,
+	[COL_ROW_VERSION] = INT2OID,
 };
 
 static void
@@ -157,6 +167,34 @@ derive_settings(MqGroupRow *row)
 		group->filter.predicate = row->filter;
 }
 
+/* InvalidOid for none. */
+MqRoleRef
+mq_role_ref(Oid role)
+{
+	MqRoleRef ref = {.id = role};
+
+	if (OidIsValid(role))
+		namestrcpy(&ref.name, GetUserNameFromId(role, false));
+	return ref;
+}
+
+/* Make a private copy of a group's settings into those for its handler. */
+void
+mq_use_handlers_order(MqGroup *group)
+{
+	if (group->by_key_is_unset)
+		group->ordered_by_key = !group->ordered && !group->broadcast;
+}
+
+static MqRoleRef
+read_role(const Datum *values, const bool *nulls, int name, int id)
+{
+	if (nulls[name])
+		return mq_role_ref(InvalidOid);
+	return (MqRoleRef){*DatumGetName(values[name]),
+					   nulls[id] ? InvalidOid : DatumGetObjectId(values[id])};
+}
+
 static void
 read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
 {
@@ -171,10 +209,10 @@ read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
 	if (nulls[COL_HANDLER])
 		return;
 	handler->name = TextDatumGetCString(values[COL_HANDLER]);
-	if (!nulls[COL_HANDLER_RUNS_AS])
-		handler->runs_as = *DatumGetName(values[COL_HANDLER_RUNS_AS]);
-	if (!nulls[COL_HANDLER_OWNED_BY])
-		handler->owned_by = *DatumGetName(values[COL_HANDLER_OWNED_BY]);
+	handler->runs_as = read_role(values, nulls, COL_HANDLER_RUNS_AS,
+								 COL_HANDLER_RUNS_AS_ID);
+	handler->owned_by = read_role(values, nulls, COL_HANDLER_OWNED_BY,
+								  COL_HANDLER_OWNED_BY_ID);
 	row->group.has_handler = true;
 
 	/* No code of ours runs when a template's rows are copied. */
@@ -208,11 +246,12 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 	row->group.max_attempts = DatumGetInt32(values[COL_MAX_ATTEMPTS]);
 	row->retry_delays = DatumGetArrayTypePCopy(values[COL_RETRY_DELAYS]);
 	row->group.keep_unread = DatumGetBool(values[COL_KEEP_UNREAD]);
-	if (!nulls[COL_ROLE])
-		row->role = *DatumGetName(values[COL_ROLE]);
+	row->role = read_role(values, nulls, COL_ROLE, COL_ROLE_ID);
 	row->group.paused = !nulls[COL_PAUSED] && DatumGetBool(values[COL_PAUSED]);
 	row->group.ordered_by_key = !nulls[COL_ORDERED_BY_KEY] &&
 								DatumGetBool(values[COL_ORDERED_BY_KEY]);
+	row->group.by_key_is_unset = nulls[COL_ORDERED_BY_KEY];
+	row->is_from_old_dump = nulls[COL_ROW_VERSION];
 	read_handler(row, values, nulls);
 	derive_settings(row);
 	return row;
@@ -238,27 +277,37 @@ mq_group_rows(Oid topic, const char *name)
 }
 
 static void
+write_role(const MqRoleRef *role, Datum *values, bool *nulls, int name, int id)
+{
+	nulls[name] = nulls[id] = !role || NameStr(role->name)[0] == '\0';
+	if (nulls[name])
+		return;
+	values[name] = NameGetDatum(&role->name);
+	values[id] = ObjectIdGetDatum(role->id);
+}
+
+static void
 write_handler(const MqHandlerSettings *handler, Datum *values, bool *nulls)
 {
 	values[COL_WORKERS] = Int32GetDatum(handler->workers);
 	values[COL_BATCH] = Int32GetDatum(handler->batch);
 	values[COL_HANDLER_TIMEOUT] = PointerGetDatum(&handler->timeout);
-	nulls[COL_HANDLER] = nulls[COL_HANDLER_DATABASE] =
-		nulls[COL_HANDLER_RUNS_AS] = nulls[COL_HANDLER_OWNED_BY] =
-			!handler->name;
+	nulls[COL_HANDLER] = nulls[COL_HANDLER_DATABASE] = !handler->name;
+	write_role(handler->name ? &handler->runs_as : NULL, values, nulls,
+			   COL_HANDLER_RUNS_AS, COL_HANDLER_RUNS_AS_ID);
+	write_role(handler->name ? &handler->owned_by : NULL, values, nulls,
+			   COL_HANDLER_OWNED_BY, COL_HANDLER_OWNED_BY_ID);
 	if (!handler->name)
 		return;
 	values[COL_HANDLER] = CStringGetTextDatum(handler->name);
 	values[COL_HANDLER_DATABASE] = ObjectIdGetDatum(MyDatabaseId);
-	values[COL_HANDLER_RUNS_AS] = PointerGetDatum(&handler->runs_as);
-	values[COL_HANDLER_OWNED_BY] = PointerGetDatum(&handler->owned_by);
 }
 
 static HeapTuple
 tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 {
 	NameData name;
-	bool nulls[COLUMNS] = {[COL_ROLE] = NameStr(row->role)[0] == '\0'};
+	bool nulls[COLUMNS] = {[COL_ORDERED_BY_KEY] = row->group.by_key_is_unset};
 	Datum values[COLUMNS] =
 		{[COL_TOPIC] = ObjectIdGetDatum(row->topic),
 		 [COL_NAME] = PointerGetDatum(&name),
@@ -271,11 +320,12 @@ tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 		 [COL_MAX_ATTEMPTS] = Int32GetDatum(row->group.max_attempts),
 		 [COL_RETRY_DELAYS] = PointerGetDatum(row->retry_delays),
 		 [COL_KEEP_UNREAD] = BoolGetDatum(row->group.keep_unread),
-		 [COL_ROLE] = PointerGetDatum(&row->role),
+		 [COL_ROW_VERSION] = Int16GetDatum(ROW_VERSION),
 		 [COL_PAUSED] = BoolGetDatum(row->group.paused),
 		 [COL_ORDERED_BY_KEY] = BoolGetDatum(row->group.ordered_by_key)};
 
 	namestrcpy(&name, row->group.name);
+	write_role(&row->role, values, nulls, COL_ROLE, COL_ROLE_ID);
 	write_handler(&row->handler, values, nulls);
 	return heap_form_tuple(descriptor, values, nulls);
 }

@@ -10,6 +10,13 @@
 
 #include "backend/consume/group.h"
 
+/* The OID counts.  The name is for a restore, which looks the role up again. */
+typedef struct MqRoleRef
+{
+	NameData name; /* when it was set; empty for none */
+	Oid id;		   /* InvalidOid if there was no such role */
+} MqRoleRef;
+
 typedef struct MqHandlerSettings
 {
 	const char *name; /* with its schema, quoted; NULL for none */
@@ -17,8 +24,8 @@ typedef struct MqHandlerSettings
 	int32 batch;
 	Interval timeout;
 	/* The topic's owner and the function's, when it was set. */
-	NameData runs_as;
-	NameData owned_by;
+	MqRoleRef runs_as;
+	MqRoleRef owned_by;
 } MqHandlerSettings;
 
 /* A row of mq_group_settings. */
@@ -29,10 +36,13 @@ typedef struct MqGroupRow
 	ArrayType *tags;
 	Datum filter;
 	ArrayType *retry_delays;
-	NameData role; /* empty for none */
+	MqRoleRef role;
 	MqHandlerSettings handler;
+	bool is_from_old_dump;
 } MqGroupRow;
 
+extern MqRoleRef mq_role_ref(Oid role);
+extern void mq_use_handlers_order(MqGroup *group);
 extern Oid mq_group_table(void);
 extern MqGroupRow *mq_group_row_of(HeapTuple tuple, TupleDesc descriptor);
 extern List *mq_group_rows(Oid topic, const char *name);

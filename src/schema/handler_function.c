@@ -3,9 +3,10 @@
  *	  The function that a group's handler setting names, and who may choose it.
  *
  * A handler runs as the topic's owner, so whoever can replace it can act as
- * that role.  It is stored by name, and both owners may change later.  So it is
- * only called while its owner could act as the topic's anyway, or while both
- * are the roles that they were when it was set, by somebody with that right.
+ * that role.  It is stored by name, since pg_upgrade keeps no function's OID,
+ * and both owners may change later.  So it is only called while its owner could
+ * act as the topic's anyway, or while both are the roles that they were when it
+ * was set, by somebody with that right.
  */
 #include "postgres.h"
 
@@ -17,6 +18,7 @@
 #include "catalog/pg_type.h"
 #include "common/string.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -154,27 +156,30 @@ void
 mq_choose_handler(MqGroupRow *row, const char *name)
 {
 	Oid function = function_for_either(name);
-	HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+	HeapTuple tuple;
 	MqHandlerSettings *handler = &row->handler;
 	const FormData_pg_proc *proc;
 	Oid owner = mq_topic_owner(row->topic);
 	const char *problem;
 
 	mq_require_acting_as_owner(row);
+
+	/* A rename has to wait until it can see our row. */
+	LockDatabaseObject(ProcedureRelationId, function, 0, AccessShareLock);
+	tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
 	if (!tuple)
-		elog(ERROR, "cache lookup failed for function %u", function);
+		mq_invalid_argument(
+			errmsg("function %s was dropped concurrently", name));
 	proc = (Form_pg_proc) GETSTRUCT(tuple);
 	if (!is_callable(proc))
 		mq_invalid_argument(
 			errmsg("%s is temporary, an aggregate, or returns a set", name));
 	handler->name = mq_function_name(function);
-	namestrcpy(&handler->runs_as, GetUserNameFromId(owner, false));
+	handler->runs_as = mq_role_ref(owner);
 
 	/* To vouch for one who has the right would outlast a REVOKE of it. */
-	namestrcpy(&handler->owned_by,
-			   mq_can_set_role(proc->proowner, owner) ?
-				   "" :
-				   GetUserNameFromId(proc->proowner, false));
+	handler->owned_by = mq_role_ref(
+		mq_can_set_role(proc->proowner, owner) ? InvalidOid : proc->proowner);
 	row->group.has_handler = true;
 
 	problem = mq_find_handler(row).problem;
@@ -216,8 +221,7 @@ static bool
 is_trusted(const MqHandlerSettings *handler, Oid author, Oid owner)
 {
 	return mq_can_set_role(author, owner) ||
-		   (get_role_oid(NameStr(handler->runs_as), true) == owner &&
-			get_role_oid(NameStr(handler->owned_by), true) == author);
+		   (handler->runs_as.id == owner && handler->owned_by.id == author);
 }
 
 static const char *

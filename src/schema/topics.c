@@ -452,17 +452,25 @@ mq_unlock_topic(const MqTopicRef *topic, MqAccess access)
 static void
 check_role(const MqGroupRow *row)
 {
-	Oid role;
+	const char *role;
 
-	if (NameStr(row->role)[0] == '\0' || superuser())
+	if (NameStr(row->role.name)[0] == '\0' ||
+		is_member_of_role(GetUserId(), row->role.id))
 		return;
-	role = get_role_oid(NameStr(row->role), true);
-	if (!OidIsValid(role) || !is_member_of_role(GetUserId(), role))
-		ereport(ERROR,
-				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				 errmsg("permission denied for group \"%s\"", row->group.name),
-				 errdetail("Only members of role \"%s\" may consume for it.",
-						   NameStr(row->role))));
+	role = GetUserNameFromId(row->role.id, true);
+	if (!role && mq_owns_relation(row->topic, GetUserId()))
+		return;
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+		 errmsg("permission denied for group \"%s\"", row->group.name),
+		 role ?
+			 errdetail("Only members of role \"%s\" may consume for it.",
+					   role) :
+			 errdetail(
+				 "Its role, once \"%s\", is gone, so only the topic's owner may consume for it.",
+				 NameStr(row->role.name)),
+		 role ? 0 : errhint("Set another with mq_alter_group().")));
 }
 
 static void

@@ -10,7 +10,7 @@ from harness import raises, wait_until
 SETTINGS = [("tags", "{a,b}", ["a", "b"], []), ("filter", "$.a == 1", '($."a" == 1)', "true"),
             ("start", "latest", "latest", "earliest"), ("ordered", True, True, False), ("max_attempts", 3, 3, 17),
             ("keep_unread", "off", False, True), ("role", "postgres", "postgres", None), ("paused", True, True, False),
-            ("ordered_by_key", "yes", True, False)]
+            ("ordered_by_key", "yes", True, None)]
 
 
 @pytest.mark.parametrize("setting, value, shown, default", SETTINGS)

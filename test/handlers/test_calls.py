@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from handling import FAIL, GATE, MANY, Handled
+from handling import FAIL, GATE, MANY, ONE, Handled
 from harness import CHECKOUT, raises, wait_until
 
 
@@ -178,6 +178,37 @@ def test_several_workers_keep_the_order_of_a_key(db):
     seen = group.seen(500)
     for key in range(10):
         assert [int(row.body) for row in seen if row.note == str(key)] == [i for i in range(1, 501) if i % 10 == key]
+
+
+LATE_PAYMENT = "IF m.body = 'paid' AND m.attempt = 1 THEN RAISE 'not yet'; END IF;"
+ORDER = """SELECT mq_send('t', body, key => key)
+           FROM (VALUES ('placed', 1), ('paid', 1), ('shipped', 1), ('other', 2)) events (body, key)"""
+
+
+@pytest.mark.parametrize("setting, bodies", [(None, "placed other paid shipped"), (True, "placed other paid shipped"),
+                                             (False, "placed shipped other paid")])
+@pytest.mark.parametrize("caller", ["one", "array", "mq_consume"])
+def test_a_key_keeps_its_order_through_a_retry_unless_that_is_turned_off(group, db, caller, setting, bodies):
+    group.alter(retry_delays="{200 ms}", ordered_by_key=setting)
+    group.define(LATE_PAYMENT, MANY if caller == "array" else ONE)
+    db.execute(ORDER)
+    if caller == "mq_consume":
+        db.execute("CALL mq_consume('t', 'g', 'handle', idle_exit => '500 ms')")
+    else:
+        group.alter(handler="handle")
+    assert group.bodies(4) == bodies.split()
+    assert group.row("mq_groups").ordered_by_key is setting
+
+
+def test_mq_consume_sleeps_behind_a_key_that_waits(group, db):
+    def transactions():
+        return db.value("""SELECT split_part(virtualtransaction, '/', 2)::int FROM pg_locks
+                           WHERE pid = pg_backend_pid() LIMIT 1""")
+    group.alter(retry_delays="{1 h}").define(LATE_PAYMENT)
+    db.execute(ORDER)
+    before = transactions()
+    db.execute("CALL mq_consume('t', 'g', 'handle', idle_exit => '300 ms')")
+    assert transactions() - before < 20 and group.bodies() == ["placed", "other"]
 
 
 def test_a_handler_can_send_and_notify(group, db):

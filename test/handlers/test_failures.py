@@ -2,7 +2,7 @@
 
 import pytest
 
-from handling import FAIL, HANG, MANY, Handled
+from handling import FAIL, HANG, MANY, ONE, Handled
 
 TIMED_OUT = "the call took longer than handler_timeout"
 
@@ -156,8 +156,7 @@ def test_a_handler_that_crashes_the_server_ends_as_a_dead_letter(cluster):
 
 
 @pytest.mark.parametrize("harm, cure, problem", [
-    ("ALTER FUNCTION app.handle RENAME TO gone", "ALTER FUNCTION app.gone RENAME TO handle", "does not exist"),
-    ("ALTER SCHEMA app RENAME TO gone", "ALTER SCHEMA gone RENAME TO app", "does not exist"),
+    ("DROP FUNCTION app.handle", ONE.format(name="app.handle", before=""), "does not exist"),
     ("REVOKE ALL ON FUNCTION app.handle FROM PUBLIC", "GRANT ALL ON FUNCTION app.handle TO PUBLIC", "may not execute"),
     ("REVOKE ALL ON SCHEMA app FROM PUBLIC", "GRANT USAGE ON SCHEMA app TO PUBLIC", "may not execute"),
 ])

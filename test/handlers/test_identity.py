@@ -99,13 +99,13 @@ def test_only_one_who_can_act_as_the_owner_sets_a_handler(group, db, connect, ro
     Handled(other).define(name="public.theirs")
     with raises("42501", "must be owner"):
         Handled(other).alter(handler="theirs")
-    with raises("42501", "SET ROLE"):
+    with raises("42501", "must be owner"):
         other.execute(f"""UPDATE mq_group_settings SET handler = 'public.theirs', handler_runs_as = 'postgres',
                                                        handler_owned_by = '{name}'""")
     group.start().alter(paused=True)
-    with raises("42501", "SET ROLE"):
+    with raises("42501", "must be owner"):
         other.execute("UPDATE mq_group_settings SET paused = false")
-    with raises("42501", "SET ROLE"):
+    with raises("42501", "must be owner"):
         other.execute("""CREATE TEMP TABLE copied AS TABLE mq_group_settings;
                          UPDATE copied SET consumer_group = 'twin', id = 1, handler = 'public.theirs';
                          INSERT INTO mq_group_settings TABLE copied""")
@@ -118,6 +118,10 @@ def test_inheriting_from_the_owner_is_not_enough(group, db, connect, role, owner
     db.execute(f"GRANT {owner} TO {name} WITH SET false")
     with raises("42501", "SET ROLE"):
         Handled(connect(user=name)).start()
+    group.start(name="public.mine").alter(paused=True)
+    db.execute(f"GRANT UPDATE ON mq_group_settings TO {name}")
+    with raises("42501", "SET ROLE"):
+        connect(user=name).execute("UPDATE mq_group_settings SET paused = false")
 
 
 def test_a_former_owners_function_does_not_run_as_the_new_owner(group, db, connect, role):
@@ -194,3 +198,34 @@ def test_a_function_does_not_keep_a_right_that_its_owner_has_lost(group, db, con
     group.until(lambda row: row.last_error_at)
     assert group.calls() == 1
     assert group.alter(handler="handle").bodies(2) == ["a", "b"]
+
+
+@pytest.mark.parametrize("statement, name", [
+    ('ALTER FUNCTION app.handle RENAME TO "New one"', 'app."New one"'),
+    ("ALTER ROUTINE app.handle SET SCHEMA public", "public.handle"),
+    ('ALTER SCHEMA app RENAME TO "App 2"', '"App 2".handle')])
+def test_it_follows_its_function_and_not_the_name(group, db, statement, name):
+    db.execute("CREATE SCHEMA app")
+    group.start("note := 'mine';", name="app.handle")
+    second = Handled(db, "second").create().alter(handler="app.handle")
+    with db.transaction(force_rollback=True):
+        db.execute(statement)
+    db.execute("CREATE FUNCTION app.handle(int) RETURNS int RETURN 1; ALTER FUNCTION app.handle(int) RENAME TO other")
+    assert group.row().handler == "app.handle"
+    db.execute(f"{statement}; CREATE SCHEMA IF NOT EXISTS app")
+    group.define("note := 'the newcomer';", name="app.handle")
+    assert group.row().handler == second.row().handler == name
+    assert [row.note for row in group.send("a").seen(2)] == ["mine"] * 2
+
+
+def test_it_follows_the_renaming_of_both_owners_also_into_a_dump(group, db, dbname, shared_cluster, role, owner):
+    author = role()
+    group.define(WHO)
+    db.execute(f"ALTER FUNCTION handle OWNER TO {author}")
+    group.alter(handler="handle")
+    db.execute(f"ALTER ROLE {author} RENAME TO {author}_2; ALTER ROLE {owner} RENAME TO {owner}_2")
+    assert group.send("a").seen(1)[0].note == f"{owner}_2 {owner}_2 off"
+    shared_cluster.psql(shared_cluster.run("pg_dump", "--clean", "--if-exists", dbname=dbname).stdout, dbname=dbname)
+    assert group.alter(paused=False).send("b").bodies(2) == ["a", "b"]
+    db.execute(f"CREATE ROLE {author}; ALTER FUNCTION handle OWNER TO {author}")
+    assert group.row().state == "broken"

@@ -90,6 +90,36 @@ def test_calls_that_never_end_do_not_keep_every_process(make_cluster):
     assert (greedy.row().failed, greedy.row().last_error, greedy.dead()) == (0, None, [])
 
 
+def test_no_wait_grows_when_the_clock_is_set_back(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    db = cluster.connect()
+    group = Handled(db).create(max_attempts=1, handler_timeout="1 s").start()
+    clock.step(hours=8)
+    db.execute("DROP FUNCTION handle")
+    group.send("a").until(lambda row: row.last_error_at)
+    clock.correct()
+    assert group.define(HANG).bodies(1) == ["a"]
+
+    clock.step(hours=8)
+    group.send("bad").blocked()
+    clock.correct()
+    assert "handler_timeout" in group.dead(1)[0].reason
+
+
+def test_a_clock_that_is_set_forward_times_no_call_out_and_makes_retries_due(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    db = cluster.connect()
+    db.execute("SELECT pg_advisory_lock(7)")
+    group = Handled(db).create(retry_delays="{1 h}").start(GATE + "IF m.attempt = 1 THEN RAISE 'later'; END IF;")
+    group.send("a").blocked("advisory")
+    clock.step(hours=8)
+    time.sleep(0.3)
+    db.execute("SELECT pg_advisory_unlock(7)")
+    assert group.until(failed=1, state="idle").last_error == "later"
+    clock.step(hours=2)
+    assert group.bodies(1) == ["a"]
+
+
 def test_the_limit_can_be_changed_and_zero_turns_handlers_off(make_cluster):
     cluster = make_cluster({"mqstore.max_handler_workers": 0})
     group = Handled(cluster).create().start(ENDLESS).send("a")

@@ -197,7 +197,7 @@ def test_finishing_by_hand(dbname, cluster, small, new_database):
         assert_finished(copy)
 
 
-def test_restore_by_the_owner_and_by_a_role_that_may_only_insert(dbname, cluster, small, new_database, make_role):
+def test_restore_by_the_owner_and_not_by_a_role_that_may_only_insert(dbname, cluster, small, new_database, make_role):
     name, _ = make_role("loader")
     scripts = parts(dump(cluster, dbname, "--no-owner", "--no-comments"))
     data = scripts["messages"] + scripts["state"] + scripts["groups"]
@@ -209,10 +209,9 @@ def test_restore_by_the_owner_and_by_a_role_that_may_only_insert(dbname, cluster
     assert picture(owned) == small
 
     load(cluster, foreign, f"{scripts['schema']} GRANT INSERT ON mq.t TO {name};")
-    load(cluster, foreign, data, "-U", name, warns="could not restore the places of the groups")
-    assert bodies(foreign) == ["1", "2", "3", "4", "5"]
-    assert [row.body for row in pending(foreign)] == ["secret"]
-    assert_finished(foreign)
+    with raises("42501", "must be owner"):
+        foreign.execute(f"""SET ROLE {name}; INSERT INTO mq_group_settings
+                            VALUES ('mq.t', 'g', 1, '{{}}', 'true', false, false, false, 1, '{{0}}', true)""")
 
 
 def test_state_needs_privileges(db, small, make_role):

@@ -27,6 +27,7 @@
 #include "api/ddl/ddl.h"
 #include "api/ddl/ddl_guard.h"
 #include "api/ddl/group_writes.h"
+#include "api/ddl/handler_renames.h"
 #include "backend/commit.h"
 #include "backend/consume/move.h"
 #include "backend/registry.h"
@@ -218,6 +219,9 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 		(running.tag == T_RenameStmt || running.tag == T_AlterFdwStmt ||
 		 running.tag == T_AlterObjectSchemaStmt))
 		mq_guard_alteration(catalog, object);
+	if (access == OAT_POST_ALTER && (running.tag == T_RenameStmt ||
+									 running.tag == T_AlterObjectSchemaStmt))
+		mq_follow_rename(catalog, object);
 	if (catalog == RelationRelationId)
 		on_relation_access(access, object);
 	else if (catalog == ForeignTableRelationId && access == OAT_POST_ALTER &&

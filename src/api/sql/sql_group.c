@@ -52,7 +52,9 @@ same_settings(const MqGroupRow *a, const MqGroupRow *b)
 		   same_bytes(DatumGetPointer(a->filter),
 					  DatumGetPointer(b->filter)) &&
 		   same_bytes(a->retry_delays, b->retry_delays) &&
-		   strcmp(NameStr(a->role), NameStr(b->role)) == 0 &&
+		   a->role.id == b->role.id &&
+		   (NameStr(a->role.name)[0] == '\0') ==
+			   (NameStr(b->role.name)[0] == '\0') &&
 		   a->group.start_latest == b->group.start_latest &&
 		   a->group.ordered == b->group.ordered &&
 		   a->group.keep_unread == b->group.keep_unread &&
@@ -168,16 +170,14 @@ mq_alter_group(PG_FUNCTION_ARGS)
 	const char *value = mq_setting_value_arg(fcinfo, ARG_VALUE, setting);
 	MqTopicRef topic;
 	MqGroupRow *row;
-	bool was_by_key;
+	MqGroup old;
 
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
 	row = mq_open_group_row(&topic, MQ_ARG(ARG_GROUP));
-	was_by_key = row->group.ordered_by_key;
+	old = row->group;
 	mq_take_group_option(setting, value, row);
 	mq_check_group_options(row);
-
-	/* An open pull has not kept its keys, or does not expect others to. */
-	if (row->group.ordered_by_key != was_by_key)
+	if (mq_order_by_key_differs(&old, &row->group))
 		mq_lock_group(topic.relation, row->group.name, MQ_OWN_GROUP);
 	mq_group_row_store(row);
 	mq_group_configure(topic.store, &row->group);

@@ -41,6 +41,7 @@ typedef struct Wait
 	MemoryContext context; /* outlasts each look */
 	Wanted *topics;
 	int count;
+	bool is_for_handler;
 	bool is_in_line;
 	TimestampTz wake_at;
 } Wait;
@@ -90,6 +91,7 @@ look_at(Wait *wait, int index, bool is_needed)
 	FunctionCallInfo fcinfo = wait->fcinfo;
 	MqLook look = {.due_at = DT_NOEND};
 	MqTopicRef topic;
+	MqGroup group;
 	NameData name;
 	NameData consumer;
 	LOCKMODE mode;
@@ -104,8 +106,10 @@ look_at(Wait *wait, int index, bool is_needed)
 	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
 	mode = try_lock_group(topic.relation, NameStr(name), wait);
 	look.topic = topic.store;
-	look.group = mq_open_group(&topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_WAIT,
-							   NoLock);
+	group = *mq_open_group(&topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_WAIT, NoLock);
+	if (wait->is_for_handler)
+		mq_use_handlers_order(&group);
+	look.group = &group;
 	mq_consumer_arg(MQ_ARG(ARG_CONSUMER), look.group, &consumer);
 	look.consumer = NameStr(consumer);
 	look.barren = barren_of(wait, &wait->topics[index], topic.queues);
@@ -137,12 +141,15 @@ first_ready(Wait *wait)
 
 /* A busy consumer never has to get in line, so the first look does not. */
 static int
-wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count)
+wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
+			 bool is_for_handler)
 {
 	int64 timeout = mq_duration_us(
 		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
 	TimestampTz deadline = GetCurrentTimestamp() + timeout;
-	Wait wait = {fcinfo, CurrentMemoryContext, topics, count, false, deadline};
+	Wait wait = {fcinfo,  CurrentMemoryContext, topics,
+				 count,	  is_for_handler,		false,
+				 deadline};
 	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
 												  ALLOCSET_DEFAULT_SIZES);
 	int ready;
@@ -172,7 +179,7 @@ mq_wait(PG_FUNCTION_ARGS)
 {
 	Wanted topic = {.name = MQ_ARG(ARG_TOPICS)};
 
-	PG_RETURN_BOOL(wait_for_any(fcinfo, &topic, 1) != NONE);
+	PG_RETURN_BOOL(wait_for_any(fcinfo, &topic, 1, false) != NONE);
 }
 
 void
@@ -185,7 +192,7 @@ mq_wait_as_handler(NullableDatum topic, NullableDatum group,
 	MQ_ARG(ARG_GROUP) = group;
 	MQ_ARG(ARG_TIMEOUT) = (NullableDatum){IntervalPGetDatum(&timeout), false};
 	MQ_ARG(ARG_CONSUMER) = consumer;
-	(void) wait_for_any(fcinfo, &(Wanted){.name = topic}, 1);
+	(void) wait_for_any(fcinfo, &(Wanted){.name = topic}, 1, true);
 }
 
 Datum
@@ -205,7 +212,7 @@ mq_wait_any(PG_FUNCTION_ARGS)
 	topics = palloc0(count * sizeof(Wanted));
 	for (int i = 0; i < count; i++)
 		topics[i].name.value = names[i];
-	ready = wait_for_any(fcinfo, topics, count);
+	ready = wait_for_any(fcinfo, topics, count, false);
 	if (ready == NONE)
 		PG_RETURN_NULL();
 	PG_RETURN_TEXT_P(DatumGetTextPCopy(names[ready]));

@@ -20,6 +20,7 @@ typedef struct MqGroup
 	bool broadcast;
 	bool ordered;
 	bool ordered_by_key;
+	bool by_key_is_unset; /* then it is off for pulls, and on for handlers */
 	bool paused;
 	bool has_handler;
 	bool keep_unread;

@@ -79,7 +79,8 @@ line_of(const MqLook *look)
 					TransactionIdIsValid(GetTopTransactionIdIfAny());
 
 	return hash_bytes_extended((const unsigned char *) name, strlen(name),
-							   look->group->id + (is_apart ? mq_me() : 0));
+							   look->group->id + (is_apart ? mq_me() : 0)) ^
+		   look->group->ordered_by_key;
 }
 
 /* Be in line for one of the topics, whose name may have come to mean another. */
