@@ -3,7 +3,7 @@
 import re
 
 from archiving import alter, archive
-from harness import CHECKOUT
+from harness import CHECKOUT, raises
 from segment_file import files_with
 
 
@@ -18,3 +18,11 @@ def test_erasure_an_event_store_and_the_latest_value_for_each_key(cluster):
         alter(db, "prices", compact_after="0")
         archive(db)
     assert db.value("SELECT count(*) FROM mq.prices") == 1
+
+
+def test_forgetting_a_person_skips_no_topic(cluster):
+    erase = re.search(r"(?m)^SELECT .*mq_erase.*", (CHECKOUT / "docs/retention.md").read_text())[0]
+    cluster.execute("""SELECT mq_create_topic('mine'), mq_create_topic('hidden');
+                       CREATE ROLE clerk LOGIN; GRANT ALL ON mq.mine TO clerk""")
+    with raises("42501", "hidden"):
+        cluster.connect(user="clerk").execute(erase)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from concurrent import futures
 
 import psycopg
 import pytest
@@ -82,3 +83,15 @@ def test_more_members_than_backends_take_each_message_once(subscribe, pooled):
     workers = [in_background(work, group.on(pooled())) for _ in range(6)]
     assert sorted(body for worker in workers for body in worker.result(PATIENCE)) == texts
     assert group.pending() == []
+
+
+def test_each_wait_occupies_a_server_connection(group, pooled):
+    other, *waiters = [group.on(pooled()) for _ in range(4)]
+    waits = [in_background(waiter.wait) for waiter in waiters]
+    wait_until(lambda: group.db.value("SELECT count(*) FROM pg_stat_activity WHERE query ~ '^SELECT .*mq_wait\\('"
+                                      "AND state = 'active' AND datname = current_database()") == 3, "the waits")
+    query = in_background(other.db.value, "SELECT 1")
+    with pytest.raises(futures.TimeoutError):
+        query.result(0.2)
+    group.send("m")
+    assert query.result(PATIENCE) == 1 and all(wait.result(PATIENCE) for wait in waits)

@@ -135,66 +135,78 @@ def test_webhook_relay(shared_cluster, dbname, db, endpoint, workers, tmp_path):
     assert [worker.poll() is None for worker in workers].count(True) == 7
 
 
+def balances_of(payments):
+    balances = {}
+    for account, cents in payments:
+        total, lowest = balances.get(account, (0, 0))
+        balances[account] = total + cents, min(lowest, total + cents)
+    return sorted((account, *figures) for account, figures in balances.items())
+
+
 def test_projection(db, connect):
-    set_up, send_one, keep_current, rebuild, is_exact = code_blocks("recipes.md", "A projection")
+    set_up, is_exact, rebuild = code_blocks("recipes.md", "A projection")
     db.execute(set_up)
-    db.execute(send_one)
+    db.execute("""SELECT mq_alter_group('payments', 'balances', 'workers', 3);
+                  SELECT mq_subscribe('payments', 'balances', retry_delays => '{1 ms}');
+                  CREATE SEQUENCE calls; ALTER TABLE balances ADD CHECK (nextval('calls') % 20 > 0) NOT VALID""")
     sent = [("alice", 1250)]
     stopping = threading.Event()
 
     def produce(group, rng):
         while not stopping.wait(0.001):
-            account, cents, undo = f"account {rng.randrange(30)}", rng.randint(-500, 500), rng.random() < 0.1
+            account, cents, undo = f"account {rng.randrange(10)}", rng.randint(-500, 500), rng.random() < 0.1
             with group.db.transaction(force_rollback=undo):
                 group.send(json.dumps({"cents": cents}), key=account)
             if not undo:
                 sent.append((account, cents))
 
-    consumers = [connect() for _ in range(3)]
-    calls = [in_background(consumer.execute, keep_current) for consumer in consumers]
     producer = in_background(produce, Group(connect(), topic="payments"), random.Random(1))
     try:
-        for _ in range(5):
-            target = len(sent) + 100
-            wait_until(lambda: db.value("SELECT coalesce(sum(payments), 0) FROM balances") >= target, "progress")
-            db.execute("UPDATE balances SET cents = 0 WHERE account = 'alice'")
+        for _ in range(3):
+            target = db.value("SELECT handled FROM mq_handlers") + 100
+            wait_until(lambda: db.value("SELECT handled FROM mq_handlers") >= target, "progress")
+            db.execute("SELECT pg_terminate_backend(unnest(pids)) FROM mq_handlers")
             db.execute(rebuild)
     finally:
         stopping.set()
     producer.result(PATIENCE)
     wait_until(lambda: db.value(is_exact), "the projection to catch up")
-
-    expected = collections.defaultdict(list)
-    for account, cents in sent:
-        expected[account].append(cents)
-    assert sorted(db.rows("SELECT * FROM balances")) == sorted(
-        (account, sum(amounts), len(amounts)) for account, amounts in expected.items())
-    for consumer, call in zip(consumers, calls):
-        consumer.cancel()
-        with raises("57014"):
-            call.result(PATIENCE)
+    assert sorted(db.rows("TABLE balances")) == balances_of(sent)
+    assert db.value("SELECT failed FROM mq_handlers") > 0
 
 
-def test_a_projection_is_not_rebuilt_from_a_topic_that_has_lost_its_start(cluster):
-    set_up, _, _, rebuild, is_exact = code_blocks("recipes.md", "A projection")
-    db = cluster.connect()
+def test_a_payment_that_keeps_failing_holds_back_its_account(db):
+    set_up, is_exact, _ = code_blocks("recipes.md", "A projection")
     db.execute(set_up)
-    db.execute("SELECT mq_send('payments', json_build_object('cents', 1, 'note', repeat('x', 10000)), key => n % 30) "
-               "FROM generate_series(1, 300) n")
-    db.execute("SELECT apply_payment(m) FROM mq_pull('payments', 'balances', 300) m")
-    assert db.value(is_exact)
+    group = Group(db, "balances", "payments")
+    group.subscribe(retry_delays=[BRIEF])
+    db.execute("ALTER TABLE balances ADD CONSTRAINT no_debts CHECK (cents >= 0)")
+    payments = [("alice", -2000), ("alice", 5000), ("bob", 1)]
+    for account, cents in payments:
+        group.send(json.dumps({"cents": cents}), key=account)
+    wait_until(lambda: db.value("SELECT failed > 20 AND handled = 2 FROM mq_handlers"), "more failures than is usual")
+    assert not db.value(is_exact) and sorted(db.rows("TABLE balances")) == [("alice", 1250, 0), ("bob", 1, 0)]
+    db.execute("ALTER TABLE balances DROP CONSTRAINT no_debts")
+    wait_until(lambda: db.value(is_exact), "the projection to catch up")
+    assert sorted(db.rows("TABLE balances")) == balances_of([("alice", 1250), *payments])
 
-    # First they expire in the middle of a rebuild, and then before one.
+
+def test_a_projection_is_not_rebuilt_from_a_topic_that_has_lost_its_start(db):
+    set_up, is_exact, rebuild = code_blocks("recipes.md", "A projection")
+    db.execute(set_up)
+    wait_until(lambda: db.value(is_exact), "the first payment")
+
+    # First it expires in the middle of a rebuild, and then before one.
+    db.execute("SELECT mq_alter_group('payments', 'balances', 'paused', true)")
     db.execute(rebuild)
-    cluster.configure({"mqstore.retention": "1s", "mqstore.max_retention": "1s"})
-    db.execute("SELECT pg_sleep(1.1), mq_expire()")
-    db.execute("SELECT apply_payment(m) FROM mq_pull('payments', 'balances', 300) m")
-    applied = db.value("SELECT sum(payments) FROM balances")
-    assert 0 < applied < 300 and not db.value(is_exact)
+    db.execute("SELECT mq_alter_topic('payments', name, '1 ms') FROM unnest('{retention,max_retention}'::text[]) name")
+    wait_until(lambda: db.execute("SELECT mq_expire()") and not db.rows("TABLE mq.payments"), "it to expire")
+    assert not db.value(is_exact)
+    db.execute("INSERT INTO balances VALUES ('kept', 0, 0)")
     with raises("22023", "out of range"):
         db.execute(rebuild)
     db.execute("COMMIT")
-    assert db.value("SELECT sum(payments) FROM balances") == applied
+    assert db.column("SELECT account FROM balances") == ["kept"]
 
 
 def test_debouncing(db):
@@ -203,9 +215,15 @@ def test_debouncing(db):
     due_times = "SELECT due_at FROM mq_pending('reindex') WHERE key = '1'"
     db.execute("INSERT INTO documents VALUES (1, 'draft'), (2, 'other')")
     first = db.value(due_times)
-    for number in range(5):
-        db.execute("UPDATE documents SET content = %s WHERE id = 1", [str(number)])
+    with db.transaction(force_rollback=True):
+        db.execute("UPDATE documents SET content = 'undone'")
+    assert db.value(due_times) == first
+    db.execute("UPDATE documents SET content = 'edited' WHERE id = 1")
+    db.execute("INSERT INTO documents VALUES (1, 'upserted') ON CONFLICT (id) DO UPDATE SET content = excluded.content")
     assert db.value(due_times) > first and db.column("SELECT key FROM mq.reindex") == []
+
+    db.execute("INSERT INTO documents SELECT 3, content, reindex_job FROM documents WHERE id = 2")
+    assert sorted(db.column("SELECT key FROM mq_pending('reindex')")) == ["1", "2", "3"]
 
     assert db.value("SELECT mq_reschedule('reindex', reindex_job) FROM documents WHERE id = 1")
     db.execute("UPDATE documents SET content = 'later' WHERE id = 1")
@@ -220,13 +238,16 @@ def test_optimistic_concurrency(db, connect):
         writer, appended = connect(), 0
         while appended < 20:
             with contextlib.suppress(SerializationFailure):
+                with writer.transaction(force_rollback=True):
+                    writer.execute(append)
                 writer.execute(append)
                 appended += 1
     for future in [in_background(append_twenty) for _ in range(4)]:
         future.result(PATIENCE)
     assert db.column("SELECT headers -> 'version' FROM mq.streams ORDER BY log_offset") == list(range(1, 81))
-    with raises("40001", "past version 7"):
-        db.execute("SELECT append_event('order-42', 7, '{}')")
+    for stream, version in [("order-42", 7), ("order-42", 81), ("order-42", None), ("empty", 5), ("empty", -1)]:
+        with raises("40001", "is not at version"):
+            db.execute("SELECT append_event(%s, %s, '{}')", [stream, version])
 
 
 def test_tenants(cluster):

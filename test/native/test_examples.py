@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -129,6 +130,22 @@ def test_send_in_an_unreferenced_cte_vanishes(db):
     db.execute("WITH event AS (SELECT mq_send('t', 'lost')) SELECT 1")
     db.execute("WITH event AS (INSERT INTO mq.t (body) VALUES ('sent')) SELECT 1")
     assert db.column("SELECT body FROM mq.t") == ["sent"]
+
+
+@pytest.mark.parametrize("statement, sent", [
+    ("UPDATE orders SET total = total + 1, event = mq_send('t', total::text)", ["1", "2"]),
+    ("SELECT mq_send('t', total::text) FROM orders FOR UPDATE", ["1", "2"]),
+    ("UPDATE orders SET total = total + 1 RETURNING mq_send('t', total::text)", ["3"])])
+def test_under_contention_only_a_send_in_returning_runs_once(db, connect, statement, sent):
+    db.execute("SELECT mq_create_topic('t', 1); CREATE TABLE orders AS SELECT 1 AS total, NULL::uuid AS event")
+    rival, sender = connect(autocommit=False), connect()
+    rival.execute("UPDATE orders SET total = 2")
+    with ThreadPoolExecutor() as pool:
+        sending = pool.submit(sender.execute, statement)
+        wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [sender.info.backend_pid]))
+        rival.commit()
+        sending.result()
+    assert db.column("SELECT body FROM mq.t") == sent
 
 
 def test_bare_number_as_an_interval_is_seconds(db):

@@ -59,7 +59,7 @@ def test_only_a_superuser_creates_the_extension(make_cluster):
 def test_other_examples(cluster, name):
     cluster.psql(SETUP)
     run_page(cluster, name)
-    assert cluster.column("SELECT body FROM mq.orders") == (["sent"] if "clients" in name else [])
+    assert cluster.column("SELECT body FROM mq.orders") == (["sent", "10.90"] if "clients" in name else [])
 
 
 def test_purging_a_queue_leaves_nothing_to_come(db):
@@ -153,7 +153,7 @@ def test_signatures(db):
     declared = db.column(r"""
         SELECT CASE prokind WHEN 'p' THEN 'CALL ' ELSE '' END || proname || '(' || pg_get_function_arguments(oid) || ')'
                || coalesce(' → ' || split_part(pg_get_function_result(oid), '(', 1), '')
-        FROM pg_proc WHERE proname ~ '^mq_(?!stat_|fdw_|handler_|in_hand|group_settings_)'
+        FROM pg_proc WHERE proname ~ '^mq_(?!stat_|fdw_|group_settings_)'
           AND pg_get_function_arguments(oid) !~ 'body (json|bytea)'""")
     for pattern, short in [("timestamp with time zone", "timestamptz"), (r"::[\w\[\]]+|IN ", ""), ("DEFAULT", "=")]:
         declared = [re.sub(pattern, short, signature) for signature in declared]
