@@ -31,7 +31,8 @@ ALTER TABLE mq_group_settings
     ADD COLUMN role_id oid,
     ADD COLUMN handler_runs_as_id oid,
     ADD COLUMN handler_owned_by_id oid,
-    ADD COLUMN row_version smallint;
+    ADD COLUMN row_version smallint,
+    ADD COLUMN topic_name text;
 
 -- Roles go by OID, 0 for one that is gone, and a false ordered_by_key was the
 -- default.  The store knows neither setting, so the trigger has nothing to do.
@@ -59,16 +60,31 @@ DROP FUNCTION mq_handler_call, mq_in_hand;
 
 -- Dump and restore
 
--- A dump names each role as it is called then, and has no role's OID.
+CREATE FUNCTION mq_dump.find_topic()
+RETURNS trigger AS 'MODULE_PATHNAME', 'mq_dump_find_topic' LANGUAGE c;
+REVOKE ALL ON FUNCTION mq_dump.find_topic FROM PUBLIC;
+COMMENT ON FUNCTION mq_dump.find_topic IS
+    'find the topic of a group that a dump restores, or skip the group';
+
+CREATE TRIGGER mq_dump_find_topic BEFORE INSERT ON mq_group_settings
+    FOR EACH ROW EXECUTE FUNCTION mq_dump.find_topic();
+ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_dump_find_topic;
+COMMENT ON TRIGGER mq_dump_find_topic ON mq_group_settings IS
+    'find the topic of a group that a dump restores, or skip the group';
+
+-- A dump names each role as it is called then, and has no role's OID.  It has
+-- the topic as text, since a restore may lack it.
 CREATE FUNCTION mq_dump.group_rows() RETURNS SETOF mq_group_settings STABLE
 BEGIN ATOMIC
     SELECT pg_catalog.jsonb_populate_record(g, pg_catalog.jsonb_build_object(
+        'topic', NULL, 'topic_name', c.relname,
         'role', pg_catalog.pg_get_userbyid(g.role_id),
         'handler_runs_as', pg_catalog.pg_get_userbyid(g.handler_runs_as_id),
         'handler_owned_by', pg_catalog.pg_get_userbyid(g.handler_owned_by_id),
         'role_id', NULL, 'handler_runs_as_id', NULL, 'handler_owned_by_id', NULL))
     FROM mq_group_settings g
-    WHERE g.topic::oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
+    JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid
+    WHERE c.oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
 END;
 GRANT EXECUTE ON FUNCTION mq_dump.group_rows TO PUBLIC;
 COMMENT ON FUNCTION mq_dump.group_rows IS
@@ -76,7 +92,57 @@ COMMENT ON FUNCTION mq_dump.group_rows IS
 SELECT pg_catalog.pg_extension_config_dump('mq_group_settings',
     'WHERE false UNION ALL SELECT * FROM mq_dump.group_rows()');
 
+ALTER TABLE mq_dump.state
+    ADD COLUMN stored_at timestamptz,
+    ADD COLUMN topic_name text,
+    ADD COLUMN key_encoding text;
+COMMENT ON TABLE mq_dump.state IS
+    'always empty; in a dump, the messages and the places of groups';
+
+CREATE FUNCTION mq_dump.stream()
+RETURNS SETOF mq_dump.state AS 'MODULE_PATHNAME', 'mq_dump_stream' LANGUAGE c;
+COMMENT ON FUNCTION mq_dump.stream IS
+    'for pg_dump: the messages of all topics, and the places of their groups';
+SELECT pg_catalog.pg_extension_config_dump('mq_dump.state',
+    'WHERE false UNION ALL SELECT (r).* FROM (SELECT mq_dump.stream() AS r) s');
+DROP FUNCTION mq_dump.state_rows;
+
+CREATE FUNCTION mq_stat_restores(relation oid)
+RETURNS TABLE (topic text, waiting_for text, loaded_at timestamptz, reason text)
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
+COMMENT ON FUNCTION mq_stat_restores IS 'for the view mq_restores';
+
+CREATE OR REPLACE VIEW mq_restores AS
+SELECT DISTINCT s.*
+FROM (SELECT ftrelid FROM pg_catalog.pg_foreign_table
+      UNION ALL SELECT 0::oid) f,    -- for the topics that were skipped
+     mq_stat_restores(f.ftrelid) s;
+COMMENT ON VIEW mq_restores IS
+    'each topic whose restore has not finished, or was not exact';
+DROP FUNCTION mq_stat_restore;
+GRANT EXECUTE ON FUNCTION mq_stat_restores, mq_dump.stream TO PUBLIC;
+
 -- Looking
+
+CREATE OR REPLACE VIEW mq_topics AS
+SELECT c.relname::text COLLATE "default" AS topic,
+       pg_catalog.pg_get_userbyid(c.relowner) AS owner, s.*, o.*,
+       mq_stat_disk(c.oid) AS disk_bytes,
+       coalesce((SELECT option_value::boolean
+                 FROM pg_catalog.pg_options_to_table(f.ftoptions)
+                 WHERE option_name = 'dump'), true) AS dump
+FROM pg_catalog.pg_foreign_table f
+JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
+     mq_stat_topic(c.oid) s,
+     LATERAL (SELECT max(value) FILTER (WHERE name = 'retention') AS retention,
+                     max(value) FILTER (WHERE name = 'max_retention')
+                         AS max_retention,
+                     max(value) FILTER (WHERE name = 'max_bytes') AS max_bytes,
+                     max(value) FILTER (WHERE name = 'compact_after')
+                         AS compact_after
+              FROM (SELECT option_name COLLATE "default" AS name,
+                           option_value COLLATE "default" AS value
+                    FROM pg_catalog.pg_options_to_table(f.ftoptions)) option) o;
 
 CREATE OR REPLACE VIEW mq_groups AS
 SELECT c.relname::text COLLATE "default" AS topic,

@@ -235,6 +235,7 @@ CREATE TABLE mq_group_settings (
     handler_runs_as_id oid,
     handler_owned_by_id oid,
     row_version smallint,   -- tells the rows of older dumps
+    topic_name text,        -- in a dump only, in place of the topic
     PRIMARY KEY (topic, consumer_group),
     CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id)
 ) USING heap;
@@ -405,11 +406,14 @@ CREATE TABLE mq_dump.state (
     body text,
     body_bytes bytea,
     sent_at timestamptz,
+    stored_at timestamptz,
+    topic_name text,
+    key_encoding text,
     CONSTRAINT stays_empty CHECK (false)
 ) USING heap;
 GRANT SELECT, INSERT ON mq_dump.state TO PUBLIC;    -- the functions check
 COMMENT ON TABLE mq_dump.state IS
-    'always empty; in a dump, the places of groups and the waiting messages';
+    'always empty; in a dump, the messages and the places of groups';
 
 CREATE TABLE mq_dump.staged (
     topic oid,
@@ -422,16 +426,31 @@ CREATE TABLE mq_dump.staged (
 COMMENT ON TABLE mq_dump.staged IS
     'the state of topics whose messages or groups have yet to be restored';
 
--- A dump names each role as it is called then, and has no role's OID.
+CREATE FUNCTION mq_dump.find_topic()
+RETURNS trigger AS 'MODULE_PATHNAME', 'mq_dump_find_topic' LANGUAGE c;
+REVOKE ALL ON FUNCTION mq_dump.find_topic FROM PUBLIC;
+COMMENT ON FUNCTION mq_dump.find_topic IS
+    'find the topic of a group that a dump restores, or skip the group';
+
+CREATE TRIGGER mq_dump_find_topic BEFORE INSERT ON mq_group_settings
+    FOR EACH ROW EXECUTE FUNCTION mq_dump.find_topic();
+ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_dump_find_topic;
+COMMENT ON TRIGGER mq_dump_find_topic ON mq_group_settings IS
+    'find the topic of a group that a dump restores, or skip the group';
+
+-- A dump names each role as it is called then, and has no role's OID.  It has
+-- the topic as text, since a restore may lack it.
 CREATE FUNCTION mq_dump.group_rows() RETURNS SETOF mq_group_settings STABLE
 BEGIN ATOMIC
     SELECT pg_catalog.jsonb_populate_record(g, pg_catalog.jsonb_build_object(
+        'topic', NULL, 'topic_name', c.relname,
         'role', pg_catalog.pg_get_userbyid(g.role_id),
         'handler_runs_as', pg_catalog.pg_get_userbyid(g.handler_runs_as_id),
         'handler_owned_by', pg_catalog.pg_get_userbyid(g.handler_owned_by_id),
         'role_id', NULL, 'handler_runs_as_id', NULL, 'handler_owned_by_id', NULL))
     FROM mq_group_settings g
-    WHERE g.topic::oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
+    JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid
+    WHERE c.oid IN (SELECT ftrelid FROM pg_catalog.pg_foreign_table);
 END;
 GRANT EXECUTE ON FUNCTION mq_dump.group_rows TO PUBLIC;
 COMMENT ON FUNCTION mq_dump.group_rows IS
@@ -439,12 +458,12 @@ COMMENT ON FUNCTION mq_dump.group_rows IS
 SELECT pg_catalog.pg_extension_config_dump('mq_group_settings',
     'WHERE false UNION ALL SELECT * FROM mq_dump.group_rows()');
 
-CREATE FUNCTION mq_dump.state_rows()
-RETURNS SETOF mq_dump.state AS 'MODULE_PATHNAME', 'mq_dump_rows' LANGUAGE c;
-COMMENT ON FUNCTION mq_dump.state_rows IS
-    'for pg_dump: the state of the topics that this transaction has read';
+CREATE FUNCTION mq_dump.stream()
+RETURNS SETOF mq_dump.state AS 'MODULE_PATHNAME', 'mq_dump_stream' LANGUAGE c;
+COMMENT ON FUNCTION mq_dump.stream IS
+    'for pg_dump: the messages of all topics, and the places of their groups';
 SELECT pg_catalog.pg_extension_config_dump('mq_dump.state',
-    'WHERE false UNION ALL SELECT * FROM mq_dump.state_rows()');
+    'WHERE false UNION ALL SELECT (r).* FROM (SELECT mq_dump.stream() AS r) s');
 
 CREATE FUNCTION mq_dump.stage()
 RETURNS trigger AS 'MODULE_PATHNAME', 'mq_dump_stage' LANGUAGE c;
@@ -462,18 +481,19 @@ RETURNS void AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION mq_finish_restore IS
     'stop waiting for the rest of a topic''s dump';
 
-CREATE FUNCTION mq_stat_restore(topic oid)
-RETURNS TABLE (waiting_for text, loaded_at timestamptz)
+CREATE FUNCTION mq_stat_restores(relation oid)
+RETURNS TABLE (topic text, waiting_for text, loaded_at timestamptz, reason text)
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
-COMMENT ON FUNCTION mq_stat_restore IS 'for the view mq_restores';
+COMMENT ON FUNCTION mq_stat_restores IS 'for the view mq_restores';
 
 CREATE VIEW mq_restores AS
-SELECT c.relname::text COLLATE "default" AS topic, s.*
-FROM pg_catalog.pg_foreign_table f
-JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
-     mq_stat_restore(c.oid) s;
+SELECT DISTINCT s.*
+FROM (SELECT ftrelid FROM pg_catalog.pg_foreign_table
+      UNION ALL SELECT 0::oid) f,    -- for the topics that were skipped
+     mq_stat_restores(f.ftrelid) s;
 GRANT SELECT ON mq_restores TO PUBLIC;
-COMMENT ON VIEW mq_restores IS 'each topic whose restore has not finished';
+COMMENT ON VIEW mq_restores IS
+    'each topic whose restore has not finished, or was not exact';
 
 -- Looking
 
@@ -520,7 +540,10 @@ COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
 CREATE VIEW mq_topics AS
 SELECT c.relname::text COLLATE "default" AS topic,
        pg_catalog.pg_get_userbyid(c.relowner) AS owner, s.*, o.*,
-       mq_stat_disk(c.oid) AS disk_bytes
+       mq_stat_disk(c.oid) AS disk_bytes,
+       coalesce((SELECT option_value::boolean
+                 FROM pg_catalog.pg_options_to_table(f.ftoptions)
+                 WHERE option_name = 'dump'), true) AS dump
 FROM pg_catalog.pg_foreign_table f
 JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
      mq_stat_topic(c.oid) s,
@@ -657,7 +680,7 @@ GRANT SELECT ON mq_status, mq_files, mq_progress TO pg_monitor;
 -- The views and pg_dump need these, whatever the default privileges.
 -- All but mq_stat_memory check the caller's rights on the topic.
 GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_deliveries,
-    mq_stat_memory, mq_dump.state_rows TO PUBLIC;
+    mq_stat_memory, mq_stat_restores, mq_dump.stream TO PUBLIC;
 
 -- Operating
 

@@ -81,3 +81,29 @@ mq_offset_set_has(MqOffsetSet *set, int64 offset)
 		   bsearch(&offset, set->ranges, set->count, sizeof(MqOffsetRange),
 				   compare_with_offset);
 }
+
+/* A new set in the current context.  Both are sorted, and so is the result. */
+MqOffsetSet
+mq_offsets_without(const MqOffsetSet *set, const MqOffsetSet *others)
+{
+	MqOffsetSet result = {0};
+	size_t next = 0;
+
+	Assert(set->sorted == set->count && others->sorted == others->count);
+	for (size_t i = 0; i < set->count; i++)
+	{
+		int64 from = set->ranges[i].from;
+		int64 to = set->ranges[i].to;
+
+		for (; next < others->count && others->ranges[next].from < to; next++)
+		{
+			mq_offset_set_add(&result, CurrentMemoryContext, from,
+							  others->ranges[next].from);
+			from = Max(from, others->ranges[next].to);
+			if (from > to)
+				break; /* it reaches into the next range too */
+		}
+		mq_offset_set_add(&result, CurrentMemoryContext, from, to);
+	}
+	return result;
+}

@@ -23,5 +23,7 @@ extern void mq_offset_set_add(MqOffsetSet *set, MemoryContext context,
 							  int64 from, int64 to);
 extern void mq_offset_set_sort(MqOffsetSet *set);
 extern bool mq_offset_set_has(MqOffsetSet *set, int64 offset);
+extern MqOffsetSet mq_offsets_without(const MqOffsetSet *set,
+									  const MqOffsetSet *others);
 
 #endif

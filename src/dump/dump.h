@@ -1,6 +1,6 @@
 /*
  * dump.h
- *	  Telling what a dump needs besides the messages that it has read.
+ *	  Dumping topics as one stream of items.
  */
 #ifndef MQ_DUMP_H
 #define MQ_DUMP_H
@@ -12,19 +12,17 @@
 
 typedef struct MqDumpTopic
 {
-	const MqShown *shown;
-	List *groups; /* an MqGroup for each that the snapshot sees */
-	int64 items;  /* emitted so far */
+	NameData name;
+	int queues;
+	MqTopic *store;		  /* NULL if it was dropped after the snapshot */
+	const MqShown *shown; /* if the dump has the rows of its table */
+	List *groups;		  /* an MqGroup for each that the snapshot sees */
 } MqDumpTopic;
 
-typedef struct MqDumpRequest
-{
-	List *topics; /* of MqDumpTopic */
-	Snapshot snapshot;
-	void (*emit)(const MqDumpTopic *topic, const MqItem *item, void *argument);
-	void *argument;
-} MqDumpRequest;
+typedef struct MqDump MqDump;
 
-extern void mq_dump_topics(const MqDumpRequest *request);
+extern MqDump *mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink);
+extern bool mq_dump_step(MqDump *dump);
+extern const char *mq_dump_topic_name(const MqDump *dump);
 
 #endif

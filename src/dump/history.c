@@ -14,9 +14,14 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "storage/procarray.h"
+#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "array.h"
 #include "dump/history.h"
+#include "group/offset_bits.h"
+#include "log/read/queue.h"
 #include "log/request.h"
 #include "log/xact_status.h"
 #include "store/commitlog.h"
@@ -28,7 +33,7 @@ typedef struct Known
 	MqPast *past;
 } Known;
 
-typedef struct History
+struct MqHistory
 {
 	List *pasts;
 	HTAB *by_topic;
@@ -36,11 +41,12 @@ typedef struct History
 	uint64 xmin;
 	uint64 start; /* of the replay */
 	uint64 end;
-	bool has_gap; /* some of what was needed could not be read */
-} History;
+	uint64 cancels_from; /* all cancellations before it have been noted */
+	bool has_gap;		 /* some of what was needed could not be read */
+};
 
 static MqPast *
-past_of(const History *history, uint32 topic)
+past_of(const MqHistory *history, uint32 topic)
 {
 	const Known *known = hash_search(history->by_topic, &topic, HASH_FIND,
 									 NULL);
@@ -62,7 +68,7 @@ begin_scan(uint64 from, uint64 to)
 
 /* NULL at the end. */
 static const MqRecord *
-next_record(History *history, MqLogScan *scan)
+next_record(MqHistory *history, MqLogScan *scan)
 {
 	for (;;)
 	{
@@ -94,7 +100,7 @@ has_sender(const MqRecord *record)
 
 /* Whether its transaction had not ended when the snapshot was taken. */
 static bool
-is_too_new(const History *history, const MqRecord *record)
+is_too_new(const MqHistory *history, const MqRecord *record)
 {
 	return has_sender(record) && record->xid >= history->xmin &&
 		   XidInMVCCSnapshot((TransactionId) record->xid,
@@ -106,7 +112,7 @@ is_too_new(const History *history, const MqRecord *record)
  * is older than the snapshot: that is, than a record which the snapshot sees.
  */
 static uint64
-find_bound(History *history)
+find_bound(MqHistory *history)
 {
 	bool was_seen_later = false;
 
@@ -139,7 +145,7 @@ find_bound(History *history)
 }
 
 static uint64
-find_start(History *history, uint64 decided)
+find_start(MqHistory *history, uint64 decided)
 {
 	uint64 bound = find_bound(history);
 	uint64 log_start = mq_get(&mq_shared->log_start);
@@ -155,7 +161,7 @@ find_start(History *history, uint64 decided)
 
 /* Whether a transaction that the snapshot may not see has changed a topic. */
 static bool
-may_have_changed(const History *history, const MqPast *past)
+may_have_changed(const MqHistory *history, const MqPast *past)
 {
 	return mq_get(&past->topic->last_changer) >= history->xmin;
 }
@@ -170,7 +176,7 @@ has_committed_since(const MqRecord *record)
 }
 
 static void
-replay_ops(History *history, const MqRecord *record)
+replay_ops(MqHistory *history, const MqRecord *record)
 {
 	MqXactStatus status = mq_xact_status(&history->visibility, record->xid);
 
@@ -189,7 +195,7 @@ replay_ops(History *history, const MqRecord *record)
 }
 
 static void
-replay(History *history)
+replay(MqHistory *history)
 {
 	MqLogScan scan = begin_scan(history->start, history->end);
 	const MqRecord *record;
@@ -211,7 +217,7 @@ replay(History *history)
 
 /* Verdicts have just the operations that committed, however long ago. */
 static void
-offer_file(History *history, uint64 to)
+offer_file(MqHistory *history, uint64 to)
 {
 	MqLogScan scan = begin_scan(file_start(to), to);
 	const MqRecord *record;
@@ -232,7 +238,7 @@ offer_file(History *history, uint64 to)
 }
 
 static bool
-wants_more(const History *history)
+wants_more(const MqHistory *history)
 {
 	ListCell *cell;
 
@@ -244,7 +250,7 @@ wants_more(const History *history)
 
 /* Returns where the last file that it has read begins. */
 static uint64
-offer_older(History *history)
+offer_older(MqHistory *history)
 {
 	uint64 to = history->end;
 
@@ -254,65 +260,196 @@ offer_older(History *history)
 	return to;
 }
 
-static History
+static MqHistory *
 begin_history(Snapshot snapshot, List *pasts)
 {
 	HASHCTL control = {.keysize = sizeof(uint32),
 					   .entrysize = sizeof(Known),
 					   .hcxt = CurrentMemoryContext};
-	History history = {.pasts = pasts,
-					   .visibility.snapshot = snapshot,
-					   .xmin = mq_widen_xid(snapshot->xmin)};
+	MqHistory *history = palloc(sizeof(MqHistory));
 	ListCell *cell;
 
-	history.by_topic = hash_create("mqstore history", 16, &control,
-								   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	*history = (MqHistory){.pasts = pasts,
+						   .visibility.snapshot = snapshot,
+						   .xmin = mq_widen_xid(snapshot->xmin)};
+	history->by_topic = hash_create("mqstore history", 16, &control,
+									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	foreach(cell, pasts)
 	{
 		MqPast *past = lfirst(cell);
 
-		((Known *) hash_search(history.by_topic, &past->topic->id, HASH_ENTER,
+		((Known *) hash_search(history->by_topic, &past->topic->id, HASH_ENTER,
 							   NULL))
 			->past = past;
 	}
 	mq_wait_for_ring();
-	history.end = mq_get(&mq_shared->applied);
+	history->end = mq_get(&mq_shared->applied);
 	return history;
 }
 
 /* Each MqPast was begun after "decided" had that value. */
-void
+MqHistory *
 mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided)
 {
-	History history = begin_history(snapshot, pasts);
+	MqHistory *history = begin_history(snapshot, pasts);
 	bool has_changed = false;
 	uint64 reached;
 	ListCell *cell;
 
 	foreach(cell, pasts)
-		has_changed |= may_have_changed(&history, lfirst(cell));
-	history.start = has_changed ? find_start(&history, decided) : decided;
+		has_changed |= may_have_changed(history, lfirst(cell));
+	history->start = has_changed ? find_start(history, decided) : decided;
+	history->cancels_from = history->start;
 	foreach(cell, pasts)
-		mq_past_replay_from(lfirst(cell), history.start);
-	replay(&history);
+		mq_past_replay_from(lfirst(cell), history->start);
+	replay(history);
 	foreach(cell, pasts)
 		mq_past_end_replay(lfirst(cell));
-	reached = offer_older(&history);
+	reached = offer_older(history);
 	foreach(cell, pasts)
 	{
 		MqPast *past = lfirst(cell);
 
 		/* A lost pending record may be that of any group which has changed. */
-		past->is_unknown = past->missing_pending > 0 ||
-						   (history.has_gap &&
-							may_have_changed(&history, past));
+		past->is_unknown = past->missing > 0 ||
+						   (history->has_gap &&
+							may_have_changed(history, past));
 		if (past->is_unknown && !snapshot->takenDuringRecovery)
-			mq_past_find_still(past, history.xmin);
+			mq_past_find_still(past, history->xmin);
 		mq_past_end(past, reached == 0);
+	}
+	return history;
+}
+
+Snapshot
+mq_history_snapshot(const MqHistory *history)
+{
+	return history->visibility.snapshot;
+}
+
+static void
+note_cancellations(MqHistory *history, const MqRecord *record)
+{
+	mq_foreach_op(op, record)
+	{
+		MqPast *past = op->kind == MQ_OP_REMOVE &&
+							   op->queue == MQ_DELAYED_QUEUE ?
+						   past_of(history, op->topic) :
+						   NULL;
+
+		for (int64 at = op->offset; past && at < op->offset + MQ_WORD_OFFSETS;
+			 at++)
+			if (op->id & mq_offset_bit(at))
+				mq_offset_set_add(&past->cancelled,
+								  GetMemoryChunkContext(past), at, at + 1);
 	}
 }
 
-/* One of an MqPast's; false if it has been erased, or its file has gone. */
+/*
+ * Note, for all topics, the cancellations that the snapshot does not see, and
+ * that have committed since the last call.  One that has yet to end is looked
+ * at again next time.
+ */
+static void
+catch_up_on_cancellations(MqHistory *history)
+{
+	const MqRecord *record;
+	MqLogScan scan;
+	uint64 resume_at;
+
+	mq_wait_for_ring();
+	resume_at = mq_get(&mq_shared->applied);
+	scan = begin_scan(history->cancels_from, resume_at);
+	while ((record = next_record(history, &scan)))
+	{
+		if (record->type != MQ_RECORD_CONTROL || !is_too_new(history, record))
+			continue;
+		if (TransactionIdIsInProgress((TransactionId) record->xid))
+			resume_at = Min(resume_at, record->position);
+		else if (has_committed_since(record))
+			note_cancellations(history, record);
+	}
+	history->cancels_from = resume_at;
+}
+
+static int
+compare_positions(const void *a, const void *b)
+{
+	return MQ_COMPARE(*(const uint64 *) a, *(const uint64 *) b);
+}
+
+static void
+add_position(uint64 **positions, size_t *count, uint64 position)
+{
+	*positions = mq_grow_array(CurrentMemoryContext, *positions, *count,
+							   sizeof(uint64));
+	(*positions)[(*count)++] = position;
+}
+
+/*
+ * Where the records are of the delayed messages that were taken back after the
+ * snapshot.  Call this after reading the delayed queue, which lacked them.
+ */
+size_t
+mq_find_cancelled(MqHistory *history, MqPast *past, uint64 **positions)
+{
+	MqOffsetSet sought = {0};
+	int64 missing = 0;
+	size_t count = 0;
+
+	*positions = NULL;
+	if (mq_queue_next(past->topic, MQ_DELAYED_QUEUE) == 0)
+		return 0;
+	mq_wait_for_ring();
+	if (!may_have_changed(history, past))
+		return 0;
+	catch_up_on_cancellations(history);
+
+	/* A tombstone keeps its record's position, until it is trimmed. */
+	mq_offset_set_sort(&past->cancelled);
+	for (size_t i = 0; i < past->cancelled.count; i++)
+		for (int64 at = past->cancelled.ranges[i].from;
+			 at < past->cancelled.ranges[i].to; at++)
+		{
+			MqDamage ignored;
+			MqEntry entry;
+			MqFound found = mq_queue_entry(past->topic, MQ_DELAYED_QUEUE, at,
+										   &entry, &ignored);
+
+			if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
+				add_position(positions, &count, entry.position);
+			else
+			{
+				mq_offset_set_add(&sought, CurrentMemoryContext, at, at + 1);
+				missing++;
+			}
+		}
+
+	/* Look for the others in the commitlog, the newest file first. */
+	for (uint64 to = mq_get(&mq_shared->applied);
+		 missing > 0 && to > mq_get(&mq_shared->log_start);
+		 to = file_start(to))
+	{
+		MqLogScan scan = begin_scan(file_start(to), to);
+		const MqRecord *record;
+
+		while ((record = next_record(history, &scan)))
+			if (record->type == MQ_RECORD_MESSAGE &&
+				record->topic == past->topic->id &&
+				record->queue == MQ_DELAYED_QUEUE &&
+				mq_offset_set_has(&sought, record->offset))
+			{
+				add_position(positions, &count, record->position);
+				missing--;
+			}
+	}
+	past->lacks_records |= missing > 0 || history->has_gap;
+	if (count > 0)
+		qsort(*positions, count, sizeof(uint64), compare_positions);
+	return count;
+}
+
+/* From one of those positions; false if it has been erased, or its file has gone. */
 bool
 mq_read_cancelled(uint64 position, MqMessage *message)
 {
@@ -322,5 +459,6 @@ mq_read_cancelled(uint64 position, MqMessage *message)
 	if (!record || (record->flags & MQ_ERASED))
 		return false;
 	mq_record_message(record, message);
+	message->decided = MQ_ALL_DECIDED; /* or nobody could have taken it back */
 	return true;
 }

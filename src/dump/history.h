@@ -9,7 +9,13 @@
 
 #include "dump/past.h"
 
-extern void mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided);
+typedef struct MqHistory MqHistory;
+
+extern MqHistory *mq_go_back_to(Snapshot snapshot, List *pasts,
+								uint64 decided);
+extern Snapshot mq_history_snapshot(const MqHistory *history);
+extern size_t mq_find_cancelled(MqHistory *history, MqPast *past,
+								uint64 **positions);
 extern bool mq_read_cancelled(uint64 position, MqMessage *message);
 
 #endif

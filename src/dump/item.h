@@ -1,9 +1,20 @@
 /*
  * item.h
- *	  What a dump says of a topic besides its messages: a row of mq_dump.state.
+ *	  One line of a dump: a row of mq_dump.state.
  *
- * Offsets do not survive a restore.  A message is named by its rank: how many
- * of its queue's came before it in the dump.
+ * A dump has the topics one after the other, each as these items:
+ *
+ *	  TOPIC
+ *	  QUEUED and HELD, oldest first; DELAYED; any QUEUED that fired meanwhile
+ *	  for each group: a BOOKMARK and any PASSED for each queue, then GROUP
+ *	  RETRYING and DEAD
+ *	  END
+ *
+ * Offsets do not survive a restore, so a message is named by its rank: how
+ * many QUEUED and HELD items of its queue came before it.
+ *
+ * Where the messages went out as rows of the topic's own table, its items have
+ * an older form: see old_dumps.c.
  */
 #ifndef MQ_ITEM_H
 #define MQ_ITEM_H
@@ -13,30 +24,38 @@
 /* The numbers are stored, in mq_dump.staged. */
 typedef enum MqItemKind
 {
-	MQ_ITEM_QUEUE,	  /* has "rank" messages, with that digest and last id */
-	MQ_ITEM_TAIL,	  /* likewise, once its queued ones are counted too */
+	/* In the older form only. */
+	MQ_ITEM_QUEUE, /* had "rank" rows, with that digest and last id */
+	MQ_ITEM_TAIL,  /* written by 1.1, and not needed */
+
 	MQ_ITEM_GROUP,	  /* the topic has it */
-	MQ_ITEM_QUEUED,	  /* a message that the topic's table did not show yet */
-	MQ_ITEM_DELAYED,  /* or one that has yet to join its queue */
-	MQ_ITEM_HELD,	  /* one that is only left as pending; with a rank if its
-					   * order matters */
+	MQ_ITEM_QUEUED,	  /* a message in its queue */
+	MQ_ITEM_DELAYED,  /* one that has yet to join it */
+	MQ_ITEM_HELD,	  /* one that has left it, and is only pending */
 	MQ_ITEM_BOOKMARK, /* at that rank, having missed "number" messages */
 	MQ_ITEM_PASSED,	  /* "number" messages from that rank on */
-	MQ_ITEM_RETRYING, /* the message of that rank, or the held one of that
-					   * number */
+	MQ_ITEM_RETRYING, /* the message of that rank */
 	MQ_ITEM_DEAD,	  /* likewise */
-	MQ_ITEM_END,	  /* of "number" items; has the topic's last id */
+	MQ_ITEM_END,	  /* of "number" items */
+	MQ_ITEM_TOPIC,	  /* of that name, with "number" queues */
+	MQ_ITEM_NOTE,	  /* why the restore cannot be exact */
+
+	/* A restore's own record of where it put messages; "rank" is an offset. */
+	MQ_ITEM_STRETCH, /* the queue's next "number" ranks lie from there on */
+	MQ_ITEM_HELD_AT, /* the next held message is there */
 	MQ_ITEM_KINDS
 } MqItemKind;
 
-/* In place of a rank or a number. */
+/* In place of a rank, a number or an offset. */
 #define MQ_NONE (-1)
 
 typedef struct MqItem
 {
 	MqItemKind kind;
-	const char *group;	  /* or NULL */
-	const char *consumer; /* or NULL */
+	const char *topic;		  /* each name may be NULL */
+	const char *key_encoding; /* see backend/send/key_queue.c */
+	const char *group;
+	const char *consumer;
 	int queue;
 	int64 rank;
 	int64 number;
@@ -48,17 +67,43 @@ typedef struct MqItem
 	const char *reason;
 	const MqMessage *message;
 	bool is_inexact; /* of a group; at the end, of delays and pending ones */
+
+	/* In the older form, each item has its topic and its line, from 1. */
+	Oid relation;
+	int64 line;
 } MqItem;
 
-/* Of a sequence of ids, from 0.  Never negative, and the same on any machine. */
-static inline int64
-mq_fold_id(int64 digest, const pg_uuid_t *id)
+/* Where items go.  What one points to lasts only for the call. */
+typedef struct MqItemSink
 {
-	uint64 sum = digest;
+	void (*put)(const MqItem *item, void *argument);
+	void *argument;
+} MqItemSink;
 
-	for (int i = 0; i < UUID_LEN; i++)
-		sum = sum * 257 + id->data[i];
-	return sum & PG_INT64_MAX;
+static inline MqItem
+mq_new_item(MqItemKind kind, int queue)
+{
+	return (MqItem){.kind = kind,
+					.queue = queue,
+					.rank = MQ_NONE,
+					.number = MQ_NONE};
+}
+
+static inline MqItem
+mq_message_item(MqItemKind kind, const MqMessage *message)
+{
+	MqItem item = mq_new_item(kind, message->head.queue);
+
+	item.id = message->head.id;
+	item.due_at = kind == MQ_ITEM_DELAYED ? message->due_at : 0;
+	item.message = message;
+	return item;
+}
+
+static inline void
+mq_put_item(const MqItemSink *sink, const MqItem *item)
+{
+	sink->put(item, sink->argument);
 }
 
 #endif

@@ -1,277 +1,436 @@
 /*
  * load.c
- *	  Following a restore, and finishing each topic once all its parts are in.
+ *	  Following what a session loads of a dump.
  *
- * A topic comes in three parts: its messages, its rows of mq_group_settings,
- * and its state, which waits in mq_dump.staged.  They load in any order, each
- * in one transaction or in many.  So every transaction that loads some looks,
- * just before it commits, at what is there by then:
+ * The items of a topic come in order and in one session: in one COPY, or in
+ * many INSERTs that each commit.  Its messages go straight into the store
+ * (restore.c), and the rest is staged.  After a rollback the session no longer
+ * knows where it was, and refuses the rest of that topic.
  *
- * - with messages and state, it sends the delayed messages;
- * - with the groups too, it moves them, and lets the topic's settings apply.
- *
- * One lock, held through the commit, makes the last of them see the others.
- * Each step deletes the items that it has used, and so happens once.
+ * Before a commit, each topic that it has loaded a part of is finished if it is
+ * complete (finish.c).  One lock, held through the commit, makes the last of
+ * several such transactions see the others.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/acl.h"
-#include "utils/guc.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "backend/lock.h"
+#include "backend/read/removed.h"
 #include "backend/registry.h"
+#include "backend/send/key_queue.h"
+#include "backend/send/send.h"
 #include "compat.h"
+#include "datum/args.h"
+#include "dump/finish.h"
 #include "dump/load.h"
-#include "dump/restore.h"
+#include "dump/notes.h"
+#include "dump/restore_groups.h"
 #include "dump/staged.h"
+#include "schema/extension.h"
 #include "schema/topics.h"
-
-#define GROUP_COLUMNS_OF_1_0 12
+#include "settings.h"
 
 /* What this transaction has loaded of a topic.  A savepoint leaves it alone. */
-struct MqLoading
+typedef struct Part
 {
 	Oid relation;
-	MqTopic *topic; /* if it has loaded messages */
-	pg_uuid_t last_id;
+	MqLoadedRows rows;
 	bool has_other_part;
-};
+	bool has_guessed; /* the encoding of its keys */
+	bool
+		takes_encoding; /* the topic has no keys of its own to keep in place */
+} Part;
 
-typedef struct Finishing
+/* The topic whose items are coming. */
+typedef struct Stream
 {
-	Oid relation;
-	int queues;
-	MqRestore *restore;
-	bool is_forced;
-	List *groups; /* an MqGroup for each of the dump's that is here */
-} Finishing;
+	bool is_open;
+	NameData name;
+	Oid relation;		/* InvalidOid if it is skipped */
+	MqRestore *restore; /* in TopMemoryContext */
+	int64 items;
 
-/* Of MqLoading, in TopTransactionContext. */
-static List *loadings;
+	/* Who last loaded an item in this transaction, and was allowed to. */
+	SubTransactionId subtransaction;
+	Oid user;
+} Stream;
 
-static MqLoading *
-loading_of(Oid relation)
+static struct
+{
+	Stream stream;
+
+	/* These last for the transaction. */
+	List *parts;
+	MqRestore *rows; /* for the table whose rows came last */
+} session;
+
+static bool
+is_empty(MqTopic *topic)
+{
+	for (int q = 0; q < topic->head.queues; q++)
+		if (mq_queue_amount(topic, q).messages > 0)
+			return false;
+	return true;
+}
+
+static Part *
+part_of(Oid relation)
 {
 	MemoryContext caller;
-	MqLoading *loading;
+	Part *part;
 
-	for (int i = list_length(loadings) - 1; i >= 0; i--)
-		if (((MqLoading *) list_nth(loadings, i))->relation == relation)
-			return list_nth(loadings, i);
+	for (int i = list_length(session.parts) - 1; i >= 0; i--)
+		if (((Part *) list_nth(session.parts, i))->relation == relation)
+			return list_nth(session.parts, i);
 	caller = MemoryContextSwitchTo(TopTransactionContext);
-	loading = palloc0(sizeof(MqLoading));
-	loading->relation = relation;
-	loadings = lappend(loadings, loading);
+	part = palloc0(sizeof(Part));
+	part->relation = relation;
+	session.parts = lappend(session.parts, part);
 	MemoryContextSwitchTo(caller);
-	return loading;
+	return part;
 }
 
-/* Its owner, or a role that may load both its messages and its groups. */
-bool
-mq_may_restore(Oid relation)
+/* Whether a topic may go over to hashing its keys as the dump's did. */
+static bool
+takes_encoding(MqTopic *topic)
 {
-	return mq_owns_relation(relation, GetUserId()) ||
-		   (pg_class_aclcheck(relation, GetUserId(), ACL_INSERT) ==
-				ACLCHECK_OK &&
-			pg_class_aclcheck(mq_group_table(), GetUserId(), ACL_INSERT) ==
-				ACLCHECK_OK);
+	Part *part = part_of(topic->head.relation);
+
+	part->takes_encoding = part->takes_encoding ||
+						   mq_topic_is_restoring(topic) || is_empty(topic);
+	return part->takes_encoding;
 }
 
-/*
- * For a statement that inserts rows which were read from a topic of this name.
- * NULL if that is no restore.  Every dump turns check_function_bodies off.
- */
-MqLoading *
-mq_load_begin_messages(MqTopic *topic)
-{
-	Oid relation = topic->head.relation;
-	MqLoading *loading;
-
-	if (!OidIsValid(mq_dump_table(MQ_STAGED_TABLE)) ||
-		!mq_may_restore(relation) ||
-		(check_function_bodies && !mq_topic_is_restoring(topic) &&
-		 mq_staged_count(relation, MQ_STAGED_ANY, 1) == 0))
-		return NULL;
-	loading = loading_of(relation);
-	loading->topic = topic;
-	return loading;
-}
-
-/* Before it is sent. */
-void
-mq_load_message(MqLoading *loading, const pg_uuid_t *id)
-{
-	mq_keep_while_restoring(loading->topic);
-	loading->last_id = *id;
-}
-
-/* One of its groups, or the end of its state. */
+/* One of its groups, or the end of its items. */
 void
 mq_load_other_part(Oid relation)
 {
-	loading_of(relation)->has_other_part = true;
+	part_of(relation)->has_other_part = true;
 }
 
-/* The groups of a dump from version 1.0 are all that there is to wait for. */
+static bool
+may_restore(Oid relation)
+{
+	return mq_owns_relation(relation, GetUserId());
+}
+
+static void
+refuse_role(const char *name)
+{
+	ereport(ERROR, (errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+					errmsg("permission denied to restore topic \"%s\"", name),
+					errhint("This needs its owner.")));
+}
+
+/* Who notes a skipped topic, or clears that, could have created it. */
+void
+mq_require_skipping(const char *name)
+{
+	if (mq_schema_aclcheck(get_namespace_oid(MQ_SCHEMA, false), GetUserId(),
+						   ACL_CREATE) != ACLCHECK_OK)
+		refuse_role(name);
+}
+
+/* The table that a dump names; or InvalidOid, and mq_restores says so. */
+Oid
+mq_find_or_skip(const char *name)
+{
+	Oid relation = get_relname_relid(name,
+									 get_namespace_oid(MQ_SCHEMA, false));
+
+	if (!OidIsValid(relation))
+	{
+		mq_require_skipping(name);
+		mq_note_skipped(name);
+	}
+	return relation;
+}
+
+static MqTopic *
+open_topic(Oid relation)
+{
+	ResourceOwner caller;
+
+	/* Before the lock, so that a stranger cannot queue for it. */
+	if (mq_is_topic(relation) && !may_restore(relation))
+		refuse_role(get_rel_name(relation));
+	caller = mq_lock_for_transaction();
+	if (mq_is_topic(relation))
+		LockRelationOid(relation, RowExclusiveLock);
+	CurrentResourceOwner = caller;
+	if (!mq_is_topic(relation))
+		ereport(ERROR,
+				(errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				 errmsg("relation %s is not a topic",
+						DatumGetCString(DirectFunctionCall1(regclassout,
+															ObjectIdGetDatum(
+																relation))))));
+	return mq_topic_for_writing(relation);
+}
+
+/* A superuser could have raised the limit, as the sender may have. */
+static void
+check_body(const MqMessage *message)
+{
+	if (message->head.body_length > (uint32) mq_max_message_bytes &&
+		(message->head.body_length > MQ_MAX_BODY_BYTES || !superuser()))
+		mq_refuse_large_body(message->head.body_length, true);
+}
+
+/* Bytes that were in no known encoding have been converted from the dump's. */
+static void
+load_key_encoding(MqTopic *topic, const char *name)
+{
+	int encoding = pg_char_to_encoding(name);
+
+	if (encoding < 0)
+		mq_invalid_argument(errmsg("invalid encoding \"%.64s\"", name));
+	if (encoding == PG_SQL_ASCII)
+		encoding = pg_get_client_encoding();
+	if (encoding == PG_SQL_ASCII || encoding == mq_key_encoding(topic))
+		return;
+	if (takes_encoding(topic))
+		mq_restore_key_encoding(topic, encoding);
+	else
+		mq_note_restore(
+			topic->head.relation, topic->head.name,
+			"could not keep each key in one queue",
+			"The dump is from another encoding, and the topic had messages already. A key that is not ASCII may now pick another queue than in the dump.");
+}
+
+/* What is done with an item in either form of dump, besides storing it. */
+static void
+heed_item(MqTopic *topic, const MqItem *item)
+{
+	Oid relation = topic->head.relation;
+
+	if (item->queue >= topic->head.queues)
+		mq_invalid_argument(
+			errmsg("queue must be between 0 and %d", topic->head.queues - 1));
+	if (item->message)
+		check_body(item->message);
+	if (item->key_encoding)
+		load_key_encoding(topic, item->key_encoding);
+	if (item->is_inexact || item->kind == MQ_ITEM_NOTE)
+		mq_note_inexact_dump(relation, topic->head.name, item);
+	if (item->kind == MQ_ITEM_END)
+		mq_load_other_part(relation);
+}
+
+static void
+close_stream(void)
+{
+	if (session.stream.restore)
+		mq_restore_free(session.stream.restore);
+	session.stream = (Stream){0};
+}
+
+static void
+refuse_open_stream(void)
+{
+	ereport(ERROR, (errcode(ERRCODE_DATA_EXCEPTION),
+					errmsg("the dump of topic \"%s\" is cut short",
+						   NameStr(session.stream.name))));
+}
+
+static void
+open_stream(const MqItem *head)
+{
+	Stream *stream = &session.stream;
+	Oid relation = mq_find_or_skip(head->topic);
+	MqTopic *topic;
+
+	/* One from an earlier transaction is left to mq_restores. */
+	if (stream->subtransaction != InvalidSubTransactionId)
+	{
+		if (stream->is_open)
+			refuse_open_stream();
+		if (stream->restore)
+			mq_restore_flush(stream->restore);
+	}
+	close_stream();
+	*stream = (Stream){.is_open = true,
+					   .subtransaction = GetCurrentSubTransactionId(),
+					   .user = GetUserId()};
+	namestrcpy(&stream->name, head->topic);
+	if (!OidIsValid(relation))
+		return;
+
+	topic = open_topic(relation);
+	if (head->number != topic->head.queues)
+		mq_invalid_argument(
+			errmsg("topic \"%s\" has %d queues, but %lld in the dump",
+				   head->topic, topic->head.queues, (long long) head->number),
+			errdetail("Its keys would not keep their order."));
+	stream->relation = relation;
+	(void) part_of(relation);
+	stream->restore = mq_restore_begin(topic, TopMemoryContext);
+	CommandCounterIncrement();
+	mq_staged_clear(relation);
+	(void) mq_staged_delete_notes(head->topic);
+}
+
+/* Check, lock and pin the stream's topic, once in each subtransaction. */
+static void
+resume_stream(void)
+{
+	Stream *stream = &session.stream;
+
+	if (!stream->is_open)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("a row of mq_dump.state belongs to no topic"),
+			 errhint(
+				 "Load all of a topic's rows in order and in one session. After an error, empty the topic and begin again.")));
+	if (stream->subtransaction == GetCurrentSubTransactionId() &&
+		stream->user == GetUserId())
+		return;
+	stream->subtransaction = GetCurrentSubTransactionId();
+	stream->user = GetUserId();
+	if (!stream->restore)
+		return;
+	stream->restore->topic = open_topic(stream->relation);
+	if (stream->restore->topic->id != stream->restore->topic_id)
+		refuse_open_stream();
+	(void) part_of(stream->relation);
+}
+
+static void
+load_streamed(const MqItem *item)
+{
+	Stream *stream = &session.stream;
+	MqRestore *restore;
+
+	if (item->kind == MQ_ITEM_TOPIC)
+		open_stream(item);
+	else
+		resume_stream();
+	if (item->kind == MQ_ITEM_END)
+		mq_check_item_count(NameStr(stream->name), item, stream->items);
+	stream->items++;
+
+	if ((restore = stream->restore))
+	{
+		heed_item(restore->topic, item);
+		if (item->message)
+		{
+			mq_restore_item(restore, item);
+			mq_restore_flush_if_full(restore);
+		}
+		else
+			mq_staged_add(stream->relation, stream->items, item);
+		if (item->kind == MQ_ITEM_END)
+		{
+			mq_restore_flush(restore);
+			mq_staged_add_places(stream->relation, restore);
+		}
+	}
+	if (item->kind == MQ_ITEM_END)
+		close_stream();
+}
+
+/* A row of mq_dump.state. */
+void
+mq_load_item(const MqItem *item)
+{
+	bool is_old = OidIsValid(item->relation);
+
+	if (item->kind >= MQ_ITEM_STRETCH ||
+		(is_old ? item->kind == MQ_ITEM_TOPIC : item->kind <= MQ_ITEM_TAIL))
+		mq_invalid_argument(errmsg("this kind of row cannot be loaded here"));
+	if (is_old)
+	{
+		MqTopic *topic = open_topic(item->relation);
+
+		mq_stage_old_item(item);
+		heed_item(topic, item);
+	}
+	else
+		load_streamed(item);
+}
+
+/* For a statement that inserts constant rows, which name this topic. */
+bool
+mq_rows_are_restored(MqTopic *topic)
+{
+	if (!may_restore(topic->head.relation) || !mq_may_be_old_dump(topic) ||
+		!mq_extension_is_updated())
+		return false;
+	(void) takes_encoding(topic);
+	return true;
+}
+
+/* One of those rows. */
+void
+mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
+{
+	Part *part = part_of(topic->head.relation);
+	int encoding = part->takes_encoding ?
+					   mq_guess_key_encoding(topic, message) :
+					   -1;
+
+	if (encoding >= 0 &&
+		topic->settings[MQ_SET_KEY_ENCODING].value == MQ_UNSET &&
+		!part->has_guessed)
+	{
+		mq_restore_key_encoding(topic, encoding);
+		part->has_guessed = true;
+	}
+	if (session.rows && session.rows->topic != topic)
+	{
+		mq_restore_flush(session.rows);
+		mq_restore_free(session.rows);
+		session.rows = NULL;
+	}
+	if (!session.rows)
+		session.rows = mq_restore_begin(topic, TopTransactionContext);
+	check_body(message);
+	mq_restore_message(session.rows, message, 0);
+
+	/* We hear of the end of a COPY, but not of an INSERT's. */
+	if (is_by_insert)
+		mq_restore_flush(session.rows);
+	else
+		mq_restore_flush_if_full(session.rows);
+	part->rows = (MqLoadedRows){message->head.id, is_by_insert};
+}
+
+/* A COPY has all of a table's data, so it must not end within a topic. */
 void
 mq_load_after_copy(const CopyStmt *statement)
 {
 	ListCell *cell;
 
-	if (!statement->is_from || !statement->relation ||
-		list_length(statement->attlist) != GROUP_COLUMNS_OF_1_0 ||
-		strcmp(statement->relation->relname, "mq_group_settings") != 0 ||
-		RangeVarGetRelid(statement->relation, NoLock, true) !=
-			mq_group_table())
+	if (session.rows)
+		mq_restore_flush(session.rows);
+	if (session.stream.is_open &&
+		session.stream.subtransaction != InvalidSubTransactionId &&
+		statement->is_from && statement->relation &&
+		RangeVarGetRelid(statement->relation, NoLock, true) ==
+			mq_dump_table(MQ_STATE_TABLE))
+		refuse_open_stream();
+	if (!mq_ends_dump_of_1_0(statement))
 		return;
 	foreach(cell, mq_store_topics(MyDatabaseId))
-		mq_stop_restoring(lfirst(cell));
-}
-
-static bool
-visit(Finishing *finishing, MqItemKind kind, MqItemVisitor visitor)
-{
-	return mq_staged_visit(finishing->relation, finishing->queues, kind,
-						   visitor, finishing);
-}
-
-static bool
-group_is_here(const MqItem *item, void *argument)
-{
-	return mq_group_rows(((Finishing *) argument)->relation, item->group) !=
-		   NIL;
-}
-
-/* Whether all the groups that its staged state names have loaded. */
-bool
-mq_load_has_groups(Oid relation, int queues)
-{
-	return visit(&(Finishing){.relation = relation, .queues = queues},
-				 MQ_ITEM_GROUP, group_is_here);
-}
-
-static bool
-add_group(const MqItem *item, void *argument)
-{
-	Finishing *finishing = argument;
-	MemoryContext caller = MemoryContextSwitchTo(
-		GetMemoryChunkContext(finishing->restore));
-
-	finishing->groups = list_concat(finishing->groups,
-									mq_group_rows(finishing->relation,
-												  item->group));
-	MemoryContextSwitchTo(caller);
-	return true;
-}
-
-static bool
-find_queue(const MqItem *item, void *argument)
-{
-	const Finishing *finishing = argument;
-
-	return mq_restore_find_queue(finishing->restore, item) ||
-		   finishing->is_forced;
-}
-
-static bool
-restore_item(const MqItem *item, void *argument)
-{
-	MqRestore *restore = ((Finishing *) argument)->restore;
-
-	if (item->kind == MQ_ITEM_TAIL)
-		(void) mq_restore_find_queue(restore, item);
-	else if (item->kind == MQ_ITEM_HELD)
-		mq_restore_send_held(restore, item);
-	else if (item->message)
-		mq_restore_send(restore, item);
-	else
-		mq_restore_move(restore, item);
-	return true;
-}
-
-static void
-restore_waiting(Finishing *finishing)
-{
-	for (int kind = MQ_ITEM_QUEUED; kind <= MQ_ITEM_DELAYED; kind++)
 	{
-		(void) visit(finishing, kind, restore_item);
-		mq_staged_delete(finishing->relation, kind);
+		MqTopic *topic = lfirst(cell);
+
+		if (mq_is_topic(topic->head.relation) &&
+			may_restore(topic->head.relation))
+			mq_restore_done(topic);
 	}
-	CommandCounterIncrement();
-}
-
-/* One lock keeps out the members of all groups, and senders. */
-static void
-restore_groups(Finishing *finishing)
-{
-	if (mq_staged_count(finishing->relation, MQ_ITEM_BOOKMARK, 1) == 0)
-		return;
-	LockRelationOid(finishing->relation, ExclusiveLock);
-	PushActiveSnapshot(GetLatestSnapshot());
-	(void) visit(finishing, MQ_ITEM_TAIL, restore_item);
-	(void) visit(finishing, MQ_ITEM_GROUP, add_group);
-	mq_restore_begin_groups(finishing->restore, finishing->groups);
-	(void) visit(finishing, MQ_ITEM_HELD, restore_item);
-	mq_restore_place_held(finishing->restore);
-	for (int kind = MQ_ITEM_BOOKMARK; kind <= MQ_ITEM_DEAD; kind++)
-		(void) visit(finishing, kind, restore_item);
-	mq_restore_end_groups(finishing->restore);
-	PopActiveSnapshot();
-}
-
-/* False if something is still missing. */
-static bool
-use_state(Finishing *finishing, MqTopic *topic)
-{
-	finishing->restore = mq_restore_begin(topic);
-	if (!visit(finishing, MQ_ITEM_QUEUE, find_queue))
-		return false;
-	restore_waiting(finishing);
-	if (!finishing->is_forced &&
-		!mq_load_has_groups(finishing->relation, finishing->queues))
-		return false;
-	restore_groups(finishing);
-	return true;
-}
-
-/* Spares a look at the queues for each of a dump's INSERT statements. */
-static bool
-may_be_early(const MqItem *end, void *argument)
-{
-	const MqLoading *loading = argument;
-
-	return !loading->has_other_part &&
-		   memcmp(&loading->last_id, &end->id, UUID_LEN) != 0;
-}
-
-static void
-try_to_finish(MqLoading *loading)
-{
-	Finishing finishing = {.relation = loading->relation};
-	MqTopic *topic;
-	bool has_state;
-
-	if (mq_staged_count(loading->relation, MQ_STAGED_ANY, 1) == 0)
-		return;
-	LockRelationOid(loading->relation, RowExclusiveLock);
-	if (!mq_is_topic(loading->relation))
-		return;
-	topic = mq_topic_for_writing(loading->relation);
-	finishing.queues = topic->head.queues;
-	finishing.is_forced = mq_staged_count(loading->relation, MQ_STAGED_FORCE,
-										  1) > 0;
-	has_state = !mq_staged_visit(loading->relation, finishing.queues,
-								 MQ_ITEM_END, may_be_early, loading);
-	if (has_state ? !use_state(&finishing, topic) : !finishing.is_forced)
-		return;
-	mq_staged_delete(loading->relation, MQ_STAGED_ANY);
-	mq_stop_restoring(topic);
 }
 
 static void
@@ -282,17 +441,25 @@ before_commit(void)
 	MemoryContext caller;
 	ListCell *cell;
 
+	if (session.rows)
+		mq_restore_flush(session.rows);
+	if (session.stream.restore &&
+		session.stream.subtransaction != InvalidSubTransactionId)
+		mq_restore_flush(session.stream.restore);
 	if (!OidIsValid(staged))
 		return;
 	LockDatabaseObject(RelationRelationId, staged, 0, ExclusiveLock);
 	CommandCounterIncrement();
 	PushActiveSnapshot(GetLatestSnapshot());
-	context = AllocSetContextCreate(TopTransactionContext, "mqstore restore",
+	context = AllocSetContextCreate(TopTransactionContext, "mqstore finishing",
 									ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(context);
-	foreach(cell, loadings)
+	foreach(cell, session.parts)
 	{
-		try_to_finish(lfirst(cell));
+		const Part *part = lfirst(cell);
+
+		mq_try_to_finish(part->relation,
+						 part->has_other_part ? NULL : &part->rows);
 		MemoryContextReset(context);
 	}
 	MemoryContextSwitchTo(caller);
@@ -303,16 +470,37 @@ static void
 on_transaction(XactEvent event, void *argument)
 {
 	(void) argument;
-	if (loadings == NIL)
-		return;
-	if (event == XACT_EVENT_PRE_PREPARE)
-		ereport(ERROR,
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+	{
+		if (session.parts != NIL && event == XACT_EVENT_PRE_PREPARE)
+			ereport(
+				ERROR,
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg(
 					 "cannot PREPARE a transaction that restores a topic")));
-	if (event == XACT_EVENT_PRE_COMMIT)
-		before_commit();
-	loadings = NIL;
+		if (session.parts != NIL)
+			before_commit();
+		return;
+	}
+	mq_group_restore_settle(event == XACT_EVENT_COMMIT);
+	if (event == XACT_EVENT_ABORT &&
+		session.stream.subtransaction != InvalidSubTransactionId)
+		close_stream();
+	session.stream.subtransaction = InvalidSubTransactionId;
+	session.parts = NIL;
+	session.rows = NULL;
+}
+
+/* The stream is kept until the commit, for what earlier statements added. */
+static void
+on_subtransaction(SubXactEvent event, SubTransactionId id,
+				  SubTransactionId parent, void *argument)
+{
+	(void) parent;
+	(void) argument;
+	if (event == SUBXACT_EVENT_ABORT_SUB &&
+		session.stream.subtransaction >= id)
+		session.stream.is_open = false;
 }
 
 /* Call after mq_commit_install(): the last callback to be added runs first. */
@@ -320,4 +508,5 @@ void
 mq_load_install(void)
 {
 	RegisterXactCallback(on_transaction, NULL);
+	RegisterSubXactCallback(on_subtransaction, NULL);
 }

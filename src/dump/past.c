@@ -10,10 +10,21 @@
 #include "postgres.h"
 
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 
 #include "array.h"
+#include "backend/consume/inspect.h"
 #include "dump/past.h"
 #include "group/offset_bits.h"
+#include "log/read/reader.h"
+#include "log/request.h"
+#include "store/files/readers.h"
+
+static void
+add_range(MqOffsetSet *set, int64 from, int64 to)
+{
+	mq_offset_set_add(set, CurrentMemoryContext, from, to);
+}
 
 static MqPastSubscriber *
 enter(MqPast *past, const MqPastName *name)
@@ -29,13 +40,20 @@ enter(MqPast *past, const MqPastName *name)
 	return subscriber;
 }
 
+/* NULL unless the snapshot has it. */
+MqPastSubscriber *
+mq_past_group(const MqPast *past, uint64 id)
+{
+	return hash_search(past->subscribers, &(MqPastName){.group = id},
+					   HASH_FIND, NULL);
+}
+
 /* NULL unless the snapshot has its group. */
 static MqPastSubscriber *
 subscriber_of(MqPast *past, uint64 id, const char *consumer)
 {
 	MqPastName name = {.group = id};
-	MqPastSubscriber *group = hash_search(past->subscribers, &name, HASH_FIND,
-										  NULL);
+	MqPastSubscriber *group = mq_past_group(past, id);
 	MqPastSubscriber *found;
 
 	if (!group || consumer[0] == '\0')
@@ -51,7 +69,7 @@ subscriber_of(MqPast *past, uint64 id, const char *consumer)
 }
 
 static void
-copy_ahead(const MqAhead *ahead, MqSpans *passed)
+copy_ahead(const MqAhead *ahead, MqOffsetSet *passed)
 {
 	StringInfoData images;
 
@@ -63,8 +81,8 @@ copy_ahead(const MqAhead *ahead, MqSpans *passed)
 
 		for (int64 i = 0; i < MQ_PASSED_OFFSETS; i++)
 			if (image->bits[i / MQ_WORD_OFFSETS] & mq_offset_bit(i))
-				mq_spans_add(passed, image->from + i, image->from + i + 1, 0);
-		mq_spans_add(passed, image->from + MQ_PASSED_OFFSETS, image->to, 0);
+				add_range(passed, image->from + i, image->from + i + 1);
+		add_range(passed, image->from + MQ_PASSED_OFFSETS, image->to);
 	}
 	pfree(images.data);
 }
@@ -79,26 +97,25 @@ copy_subscriber(const MqSubscriber *shared, void *argument)
 	for (int q = 0; copy && q < shared->queues; q++)
 	{
 		const MqBookmark *bookmark = &shared->bookmarks[q];
-		MqTrack *track = &copy->places[q].track;
+		MqPastPlace *place = &copy->places[q];
 
-		track->version = bookmark->durable.version;
-		track->is_dropped = !shared->exists;
-		track->missed = bookmark->durable.missed;
-		mq_spans_add(&track->passed, 0, bookmark->durable.offset, 0);
+		place->setting = (MqLastSetting){bookmark->durable.version,
+										 !shared->exists,
+										 bookmark->durable.missed};
+		add_range(&place->passed, 0, bookmark->durable.offset);
 		if (!mq_ahead_is_empty(&bookmark->ahead))
-			copy_ahead(&bookmark->ahead, &track->passed);
+			copy_ahead(&bookmark->ahead, &place->passed);
 
 		/* Expiry may have moved it over rows of the dump: see excuse.c. */
-		copy->places[q].needs_log = bookmark->excused_by >
-									past->shown->queues[q].from;
+		place->needs_log = past->shown &&
+						   bookmark->excused_by > past->shown->queues[q].from;
 	}
 }
 
 /* Copy the present.  The groups, each an MqGroup, are those of the snapshot. */
 MqPast *
-mq_past_begin(const MqShown *shown, List *groups)
+mq_past_begin(MqTopic *topic, const MqShown *shown, List *groups)
 {
-	MqTopic *topic = shown->topic;
 	MqPast *past = palloc0(sizeof(MqPast));
 	HASHCTL control = {.keysize = sizeof(MqPastName),
 					   .entrysize = sizeof(MqPastSubscriber),
@@ -191,9 +208,9 @@ mq_past_add_pending(MqPast *past, const MqRecord *record, bool is_seen)
 	const MqRoute *route = mq_record_route(record);
 
 	if (!is_seen ||
-		(route && mq_spans_have(&past->unseen, route->source_offset)))
+		(route && mq_offset_set_has(&past->unseen, route->source_offset)))
 	{
-		mq_spans_add(&past->unseen, record->offset, record->offset + 1, 0);
+		add_range(&past->unseen, record->offset, record->offset + 1);
 		return;
 	}
 	if (route)
@@ -209,26 +226,29 @@ is_for_a_place(const MqPast *past, const MqOp *op)
 			op->kind == MQ_OP_PASS || op->kind == MQ_OP_MISS);
 }
 
-/* Operations may come in any order, so each span has its version. */
+/* Operations may come in any order, so each range keeps its version. */
 static void
-log_op(MqTrack *track, const MqOp *op, uint64 version)
+log_op(MqPastPlace *place, const MqOp *op, uint64 version)
 {
-	if (version <= track->version)
+	if (version <= place->logged_setting.version)
 		return;
 	if (op->kind == MQ_OP_BOOKMARK || op->kind == MQ_OP_DROP_CONSUMER)
 	{
-		track->version = version;
-		track->is_dropped = op->kind == MQ_OP_DROP_CONSUMER;
-		track->missed = op->value;
-		while (track->passed.count > 0 &&
-			   track->passed.items[track->passed.count - 1].version < version)
-			track->passed.count--;
+		place->logged_setting =
+			(MqLastSetting){version, op->kind == MQ_OP_DROP_CONSUMER,
+							op->value};
+		while (place->logged_count > 0 &&
+			   place->logged_passes[place->logged_count - 1].version < version)
+			place->logged_count--;
 	}
-	if (op->kind == MQ_OP_PASS)
-		mq_spans_add(&track->passed, op->offset, op->offset + op->value,
-					 version);
-	else
-		mq_spans_add(&track->passed, 0, op->offset, version);
+	place->logged_passes = mq_grow_array(CurrentMemoryContext,
+										 place->logged_passes,
+										 place->logged_count,
+										 sizeof(MqLoggedPass));
+	place->logged_passes[place->logged_count++] =
+		op->kind == MQ_OP_PASS ?
+			(MqLoggedPass){op->offset, op->offset + op->value, version} :
+			(MqLoggedPass){0, op->offset, version};
 }
 
 static void
@@ -244,7 +264,7 @@ log_for_subscriber(MqPast *past, const MqOp *op, uint64 version,
 
 	for (int q = is_drop ? 0 : op->queue; subscriber && q < end; q++)
 		if (!if_needed || subscriber->places[q].needs_log)
-			log_op(&subscriber->places[q].logged, op, version);
+			log_op(&subscriber->places[q], op, version);
 }
 
 /* An operation that the snapshot sees, and that the present may yet lack. */
@@ -258,27 +278,18 @@ mq_past_redo(MqPast *past, const MqOp *op, uint64 version)
 		log_for_subscriber(past, op, version, false);
 }
 
-static void
-want(MqSpans *wanted, int64 *missing, int64 offset)
-{
-	mq_spans_add(wanted, offset, offset + 1, 0);
-	(*missing)++;
-}
-
+/* Ask for the pending records that an operation has retired. */
 static void
 undo_retirement(MqPast *past, const MqOp *op)
 {
-	if (op->kind == MQ_OP_TOMBSTONE && op->queue == MQ_PENDING_QUEUE)
+	if (op->kind != MQ_OP_TOMBSTONE || op->queue != MQ_PENDING_QUEUE)
+		return;
+	for (int64 at = op->offset; at < op->offset + op->value; at++)
 	{
-		for (int64 at = op->offset; at < op->offset + op->value; at++)
-			if (!mq_spans_have(&past->unseen, at) && !pending_at(past, at))
-				want(&past->wanted_pending, &past->missing_pending, at);
-	}
-	else if (op->kind == MQ_OP_REMOVE && op->queue == MQ_DELAYED_QUEUE)
-	{
-		for (int64 at = op->offset; at < op->offset + MQ_WORD_OFFSETS; at++)
-			if (op->id & mq_offset_bit(at))
-				want(&past->wanted_delayed, &past->missing_delayed, at);
+		if (mq_offset_set_has(&past->unseen, at) || pending_at(past, at))
+			continue;
+		add_range(&past->retired, at, at + 1);
+		past->missing++;
 	}
 }
 
@@ -291,7 +302,7 @@ undo_move(MqPast *past, MqPastPlace *place, const MqOp *op)
 {
 	place->has_moved = true;
 	if (op->kind == MQ_OP_PASS)
-		mq_spans_add(&place->undone, op->offset, op->offset + op->value, 0);
+		add_range(&place->undone, op->offset, op->offset + op->value);
 	else if (op->kind == MQ_OP_ADVANCE &&
 			 op->offset > mq_queue_min(past->topic, op->queue))
 		place->has_advanced = true;
@@ -342,8 +353,6 @@ mq_past_end_replay(MqPast *past)
 								(place->has_advanced && group->was_configured);
 		}
 	}
-	mq_spans_sort(&past->wanted_pending);
-	mq_spans_sort(&past->wanted_delayed);
 }
 
 /* Whether older parts of the commitlog have to be offered. */
@@ -360,10 +369,10 @@ mq_past_wants_more(const MqPast *past)
 			continue;
 		for (int q = 0; q < past->topic->head.queues; q++)
 			if (subscriber->places[q].needs_log &&
-				subscriber->places[q].logged.version == 0)
+				subscriber->places[q].logged_setting.version == 0)
 				return true;
 	}
-	return past->missing_pending > 0 || past->missing_delayed > 0;
+	return past->missing > 0;
 }
 
 /* From a verdict, and older than all that was replayed. */
@@ -376,22 +385,11 @@ mq_past_offer_op(MqPast *past, const MqOp *op)
 void
 mq_past_offer_record(MqPast *past, const MqRecord *record)
 {
-	if (record->queue == MQ_PENDING_QUEUE &&
-		mq_spans_have(&past->wanted_pending, record->offset))
-	{
-		append_record(past, record);
-		past->missing_pending--;
-	}
-	else if (record->queue == MQ_DELAYED_QUEUE &&
-			 mq_spans_have(&past->wanted_delayed, record->offset))
-	{
-		past->cancelled = mq_grow_array(CurrentMemoryContext, past->cancelled,
-										past->cancelled_count, sizeof(uint64));
-		past->cancelled[past->cancelled_count++] = record->position;
-		past->missing_delayed--;
-	}
-	else
+	if (record->queue != MQ_PENDING_QUEUE ||
+		!mq_offset_set_has(&past->retired, record->offset))
 		return;
+	append_record(past, record);
+	past->missing--;
 	past->lacks_records |= (record->flags & MQ_ERASED) != 0;
 }
 
@@ -427,25 +425,27 @@ mq_past_find_still(MqPast *past, uint64 xmin)
 static void
 settle_place(MqPastPlace *place, bool saw_whole_log)
 {
-	MqTrack *track = &place->track;
-	const MqTrack *logged = &place->logged;
+	const MqLastSetting *logged = &place->logged_setting;
 
-	if (place->needs_log || logged->version > track->version)
-		*track = (MqTrack){logged->version,
-						   logged->is_dropped,
-						   logged->version != 0 ? logged->missed :
-												  track->missed,
-						   {0}};
-	for (size_t i = 0; i < logged->passed.count; i++)
-		if (logged->passed.items[i].version >= track->version)
-			mq_spans_add(&track->passed, logged->passed.items[i].from,
-						 logged->passed.items[i].to, 0);
-	mq_spans_sort(&track->passed);
-	mq_spans_sort(&place->undone);
+	if (place->needs_log || logged->version > place->setting.version)
+	{
+		int64 missed = place->setting.missed;
+
+		place->setting = *logged;
+		if (logged->version == 0)
+			place->setting.missed = missed;
+		place->passed = (MqOffsetSet){0};
+	}
+	for (size_t i = 0; i < place->logged_count; i++)
+		if (place->logged_passes[i].version >= place->setting.version)
+			add_range(&place->passed, place->logged_passes[i].from,
+					  place->logged_passes[i].to);
+	mq_offset_set_sort(&place->passed);
+	mq_offset_set_sort(&place->undone);
 	if (place->needs_log)
 		place->is_inexact = logged->version == 0 && !saw_whole_log;
 	else if (place->undone.count > 0)
-		track->passed = mq_spans_without(&track->passed, &place->undone);
+		place->passed = mq_offsets_without(&place->passed, &place->undone);
 }
 
 static void
@@ -463,6 +463,27 @@ settle_pending(MqPast *past)
 			past->pending[count++] = *stored;
 	}
 	past->pending_count = mq_pending_keep_newest(past->pending, count);
+}
+
+/* What is pending was passed, even if the record of that has gone. */
+static void
+pass_pending(MqPast *past)
+{
+	ListCell *cell;
+
+	for (size_t i = 0; i < past->pending_count; i++)
+	{
+		const MqAddress *address = &past->pending[i].info.delivery.address;
+		MqPastSubscriber *group = mq_past_group(past, past->pending[i].group);
+		MqPastPlace *place = &group->places[address->queue];
+
+		if (place->is_inexact && !group->is_unknown)
+			add_range(&place->passed, address->offset, address->offset + 1);
+	}
+	foreach(cell, past->groups)
+		for (int q = 0; q < past->topic->head.queues; q++)
+			mq_offset_set_sort(
+				&((MqPastSubscriber *) lfirst(cell))->places[q].passed);
 }
 
 void
@@ -489,5 +510,67 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 		}
 	}
 	settle_pending(past);
-	past->lacks_records |= past->missing_delayed > 0;
+	pass_pending(past);
+}
+
+/* Where the worker has relocated a pending message and its record since. */
+static bool
+find_relocated(MqPast *past, const MqStoredPending *stored,
+			   MqPendingInfo *info)
+{
+	if (!past->present || past->present_group != stored->group)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(
+			GetMemoryChunkContext(past));
+
+		if (past->present)
+			mq_pending_scan_end(past->present);
+		past->present = mq_pending_scan_begin(past->topic, stored->group,
+											  false);
+		past->present_group = stored->group;
+		MemoryContextSwitchTo(caller);
+	}
+	return mq_pending_scan_find(past->present, &stored->info.delivery.address,
+								info);
+}
+
+/* The message of one that was pending.  False, and noted, if it has gone. */
+bool
+mq_past_read_message(MqPast *past, const MqStoredPending *stored,
+					 MqMessage *message)
+{
+	MqPendingInfo info;
+	MqDamage damage;
+	MqFound found = mq_read_pending(past->topic,
+									&stored->info.delivery.address, message,
+									&damage);
+
+	if (found == MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+	if (found == MQ_FOUND ||
+		(found == MQ_FOUND_EXPIRED && find_relocated(past, stored, &info) &&
+		 mq_pending_scan_read(past->present, &info, message)))
+		return true;
+	past->lacks_records = true;
+	return false;
+}
+
+/* Its consumer and reason, in the current context; likewise. */
+void
+mq_past_read_note(MqPast *past, const MqStoredPending *stored,
+				  MqDeliveryNote *note)
+{
+	MqPendingInfo info;
+	MqDamage ignored;
+	bool is_read;
+
+	mq_begin_reading();
+	is_read = mq_pending_read_note(&stored->info, note, &ignored);
+	if (!is_read && find_relocated(past, stored, &info))
+	{
+		mq_wait_for_position(info.place.position + 1);
+		is_read = mq_pending_read_note(&info, note, &ignored);
+	}
+	mq_end_reading();
+	past->lacks_records |= !is_read;
 }

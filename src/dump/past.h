@@ -9,27 +9,40 @@
 
 #include "backend/consume/group.h"
 #include "dump/shown.h"
-#include "dump/spans.h"
 #include "log/read/pending_queue.h"
+#include "offset_set.h"
 
-/* A bookmark as it was last set, and all that is passed. */
-typedef struct MqTrack
+/* How a bookmark was last set outright: by a start, a seek or a drop. */
+typedef struct MqLastSetting
 {
 	uint64 version; /* 0 if it is not known to have been set */
 	bool is_dropped;
 	int64 missed;
-	MqSpans passed;
-} MqTrack;
+} MqLastSetting;
+
+/* Offsets that one operation has passed. */
+typedef struct MqLoggedPass
+{
+	int64 from;
+	int64 to;
+	uint64 version;
+} MqLoggedPass;
 
 /* A subscriber in one queue. */
 typedef struct MqPastPlace
 {
-	MqTrack track; /* as it is now; in the end, as it was */
-	bool has_moved;
+	/* As they are now; after mq_past_end(), as they were. */
+	MqLastSetting setting;
+	MqOffsetSet passed;
+	bool has_moved;	 /* since the snapshot */
 	bool is_inexact; /* it was there, or further on */
 
-	MqTrack logged; /* by the transactions that the snapshot sees */
-	MqSpans undone; /* passed by the others */
+	/* What the commitlog has of the transactions that the snapshot sees. */
+	MqLastSetting logged_setting;
+	MqLoggedPass *logged_passes;
+	size_t logged_count;
+
+	MqOffsetSet undone; /* passed by the other transactions */
 	bool has_advanced;
 	bool needs_log; /* nothing of the present can be used */
 } MqPastPlace;
@@ -57,33 +70,35 @@ typedef struct MqPastSubscriber
 typedef struct MqPast
 {
 	MqTopic *topic;
-	const MqShown *shown;
-	List *groups;	   /* an MqPastSubscriber for each */
-	List *all;		   /* those, and the consumers */
-	HTAB *subscribers; /* the same, by name */
+	const MqShown *shown; /* or NULL */
+	List *groups;		  /* an MqPastSubscriber for each */
+	List *all;			  /* those, and the consumers */
+	HTAB *subscribers;	  /* the same, by name */
 
 	/* In the end, by group and address. */
 	MqStoredPending *pending;
 	size_t pending_count;
 
-	/* Where the delayed messages are that have been taken back since. */
-	uint64 *cancelled;
-	size_t cancelled_count;
-
 	bool is_unknown;	/* the commitlog no longer tells what has changed */
 	bool lacks_records; /* of some pending or cancelled messages */
 
-	/* Offsets in the internal queues. */
-	MqSpans unseen; /* of pending records that are too new */
-	MqSpans wanted_pending;
-	MqSpans wanted_delayed;
+	/* Offsets in the pending queue. */
+	MqOffsetSet unseen;	 /* of records that are too new */
+	MqOffsetSet retired; /* since the snapshot, and wanted back */
+	int64 missing;		 /* so many of those have yet to be found */
 
-	/* How many of those two have yet to be found. */
-	int64 missing_pending;
-	int64 missing_delayed;
+	MqOffsetSet cancelled; /* in the delayed queue, since the snapshot */
+	struct MqPendingScan *present; /* of one group, once a record has moved */
+	uint64 present_group;
 } MqPast;
 
-extern MqPast *mq_past_begin(const MqShown *shown, List *groups);
+extern MqPast *mq_past_begin(MqTopic *topic, const MqShown *shown,
+							 List *groups);
+extern MqPastSubscriber *mq_past_group(const MqPast *past, uint64 id);
+extern bool mq_past_read_message(MqPast *past, const MqStoredPending *stored,
+								 MqMessage *message);
+extern void mq_past_read_note(MqPast *past, const MqStoredPending *stored,
+							  MqDeliveryNote *note);
 
 /* What the commitlog says; see history.c. */
 extern void mq_past_replay_from(MqPast *past, uint64 position);

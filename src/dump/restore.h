@@ -1,28 +1,69 @@
 /*
  * restore.h
- *	  Giving a restored topic its delayed messages, and its groups their places.
+ *	  Putting a dump's messages into a topic, and remembering where.
  */
 #ifndef MQ_RESTORE_H
 #define MQ_RESTORE_H
 
-#include "backend/consume/group.h"
 #include "dump/item.h"
+#include "log/xact_status.h"
+#include "offset_set.h"
+#include "shared/topic.h"
 
-typedef struct MqRestore MqRestore;
+/* Ranks that have consecutive offsets, or that have none. */
+typedef struct MqRankStretch
+{
+	int64 rank;
+	int64 count;
+	int64 offset; /* MQ_NONE if the messages were not found */
+} MqRankStretch;
 
-extern void mq_keep_while_restoring(MqTopic *topic);
-extern void mq_stop_restoring(MqTopic *topic);
+typedef struct MqRestoredQueue
+{
+	MqRankStretch *stretches; /* by rank */
+	size_t stretch_count;
+	int64 ranks;
+	MqOffsetSet held;
+} MqRestoredQueue;
 
-/* All of this is for the moment before the commit, and in this order. */
-extern MqRestore *mq_restore_begin(MqTopic *topic);
-extern bool mq_restore_find_queue(MqRestore *restore, const MqItem *item);
-extern void mq_restore_send(MqRestore *restore, const MqItem *item);
+typedef struct MqRestore
+{
+	MqTopic *topic; /* the caller pins it in each transaction */
+	uint32 topic_id;
+	MqAddress *held; /* in the order in which they came */
+	size_t held_count;
 
-/* From here on the caller is alone with the topic, but for readers. */
-extern void mq_restore_begin_groups(MqRestore *restore, List *groups);
-extern void mq_restore_send_held(MqRestore *restore, const MqItem *item);
-extern void mq_restore_place_held(MqRestore *restore);
-extern void mq_restore_move(MqRestore *restore, const MqItem *item);
-extern void mq_restore_end_groups(MqRestore *restore);
+	/* Records that are yet to be appended, and the flags of each. */
+	StringInfoData records;
+	StringInfoData flags;
+	bool is_appending;
+	uint64 protected_by; /* the (sub)transaction that last did that */
+
+	MqRestoredQueue queues[FLEXIBLE_ARRAY_MEMBER];
+} MqRestore;
+
+/* What is remembered of a message. */
+#define MQ_RESTORE_RANKED 0x01 /* it takes its queue's next rank */
+#define MQ_RESTORE_HELD 0x02 /* it leaves its queue once the groups have it */
+
+extern MqRestore *mq_restore_begin(MqTopic *topic, MemoryContext parent);
+extern void mq_restore_free(MqRestore *restore);
+
+extern void mq_restore_message(MqRestore *restore, const MqMessage *message,
+							   int flags);
+extern void mq_restore_item(MqRestore *restore, const MqItem *item);
+extern void mq_restore_flush_if_full(MqRestore *restore);
+extern void mq_restore_flush(MqRestore *restore);
+extern void mq_restore_key_encoding(MqTopic *topic, int encoding);
+extern void mq_restore_done(MqTopic *topic);
+
+extern void mq_restore_add_ranks(MqRestore *restore, int queue, int64 offset,
+								 int64 count);
+extern void mq_restore_describe(const MqRestore *restore,
+								const MqItemSink *sink);
+extern void mq_restore_recall(MqRestore *restore, const MqItem *item);
+
+extern bool mq_restore_read(MqTopic *topic, MqVisibility *visibility,
+							int queue, int64 offset, MqMessage *message);
 
 #endif

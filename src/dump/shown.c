@@ -2,9 +2,10 @@
  * shown.c
  *	  Which messages of each topic a transaction that may be a dump has read.
  *
- * A snapshot does not fix what a topic's table shows: delays fire, and messages
- * expire or are removed.  What a dump says of groups and delays has to fit the
- * very rows that it wrote, so a read-only transaction with one snapshot keeps a
+ * pg_dump --include-foreign-data reads each topic's table before it comes to
+ * mq_dump.state, which must then leave those messages out.  The rest has to fit
+ * the very rows that went out, and a snapshot does not fix them: delays fire,
+ * and messages expire.  So a read-only transaction with one snapshot keeps a
  * note of its last whole scan of each topic.  That takes 32 bytes for each
  * unbroken stretch of a queue, and no more for the gaps within 64 offsets.
  */
@@ -16,7 +17,6 @@
 
 #include "array.h"
 #include "backend/read/removed.h"
-#include "dump/item.h"
 #include "dump/shown.h"
 #include "group/offset_bits.h"
 
@@ -129,14 +129,19 @@ mq_shown_end(MqShown *shown)
 	MemoryContextSwitchTo(caller);
 }
 
-/* An MqShown for each topic that was read to its end. */
-List *
-mq_shown_topics(void)
+/* NULL unless the topic was read to its end. */
+const MqShown *
+mq_shown_of(Oid relation)
 {
-	return finished;
+	ListCell *cell;
+
+	foreach(cell, finished)
+		if (((MqShown *) lfirst(cell))->topic->head.relation == relation)
+			return lfirst(cell);
+	return NULL;
 }
 
-/* In the current context.  More can be added to it. */
+/* In the current context, where a later scan does not replace it. */
 MqShown *
 mq_shown_copy(const MqShown *shown)
 {
@@ -184,11 +189,4 @@ mq_shown_rank(const MqShown *shown, int queue, int64 offset)
 		   pg_popcount64(stretch->bits &
 						 mq_bits_before(stretch->first, offset)) +
 		   Max(offset - stretch->first - MQ_WORD_OFFSETS, 0);
-}
-
-bool
-mq_was_shown(const MqShown *shown, const MqAddress *address)
-{
-	return mq_shown_rank(shown, address->queue, address->offset + 1) >
-		   mq_shown_rank(shown, address->queue, address->offset);
 }

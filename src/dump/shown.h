@@ -27,14 +27,27 @@ typedef struct MqShown
 	MqShownQueue queues[FLEXIBLE_ARRAY_MEMBER];
 } MqShown;
 
+/*
+ * Add an id to the digest of a sequence, which begins as 0.  That is part of a
+ * dump's format: never negative, and the same on any machine.
+ */
+static inline int64
+mq_fold_id(int64 digest, const pg_uuid_t *id)
+{
+	uint64 sum = digest;
+
+	for (int i = 0; i < UUID_LEN; i++)
+		sum = sum * 257 + id->data[i];
+	return sum & PG_INT64_MAX;
+}
+
 /* For a scan of a whole topic, oldest first. */
 extern MqShown *mq_shown_begin(MqTopic *topic);
 extern void mq_shown_add(MqShown *shown, const MqMessage *message);
 extern void mq_shown_end(MqShown *shown);
 
-extern List *mq_shown_topics(void);
+extern const MqShown *mq_shown_of(Oid relation);
 extern MqShown *mq_shown_copy(const MqShown *shown);
 extern int64 mq_shown_rank(const MqShown *shown, int queue, int64 offset);
-extern bool mq_was_shown(const MqShown *shown, const MqAddress *address);
 
 #endif

@@ -2,8 +2,8 @@
  * staged.c
  *	  The table mq_dump.staged, where a restore's items wait.
  *
- * Like mq_group_settings, it is used as a system catalog is.  It has messages,
- * so no role is granted anything on it.
+ * Like mq_group_settings, it is used as a system catalog is.  It may have
+ * messages, so no role is granted anything on it.
  */
 #include "postgres.h"
 
@@ -13,6 +13,7 @@
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
+#include "funcapi.h"
 #include "miscadmin.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -23,6 +24,7 @@
 
 #include "datum/args.h"
 #include "dump/staged.h"
+#include "dump/state_row.h"
 #include "schema/extension.h"
 #include "schema/names.h"
 
@@ -31,7 +33,7 @@ enum
 {
 	COL_TOPIC,
 	COL_KIND,
-	COL_DUE_AT,
+	COL_DUE_AT, /* of a note, when it was made */
 	COL_LINE,
 	COL_ITEM,
 	COLUMNS
@@ -43,7 +45,7 @@ typedef struct Reading
 	SysScanDesc scan;
 } Reading;
 
-/* InvalidOid unless the extension has it, which at version 1.0 it has not. */
+/* InvalidOid unless it is the extension's own. */
 Oid
 mq_dump_table(const char *name)
 {
@@ -87,26 +89,81 @@ open_table(LOCKMODE mode)
 	return table;
 }
 
-/* The row is one of mq_dump.state, or 0. */
-void
-mq_staged_add(Oid topic, int kind, TimestampTz due_at, int64 line, Datum row)
+static void
+insert(Oid topic, int kind, TimestampTz due_at, int64 line, const MqItem *item)
 {
 	Relation table = open_table(RowExclusiveLock);
 	Datum values[COLUMNS] = {ObjectIdGetDatum(topic), Int16GetDatum(kind),
-							 TimestampTzGetDatum(due_at), Int64GetDatum(line),
-							 row};
-	bool nulls[COLUMNS] = {[COL_ITEM] = row == 0};
+							 TimestampTzGetDatum(due_at), Int64GetDatum(line)};
+	bool nulls[COLUMNS] = {[COL_ITEM] = item == NULL};
+	HeapTuple tuple;
 
 	if (!table)
 		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_TABLE),
 						errmsg("table \"%s\" does not exist",
 							   MQ_DUMP_SCHEMA "." MQ_STAGED_TABLE)));
-	CatalogTupleInsert(table, heap_form_tuple(RelationGetDescr(table), values,
-											  nulls));
+	if (item)
+	{
+		TupleDesc columns = lookup_rowtype_tupdesc(
+			TupleDescAttr(RelationGetDescr(table), COL_ITEM)->atttypid, -1);
+
+		values[COL_ITEM] = HeapTupleGetDatum(mq_tuple_of_item(item, columns));
+		ReleaseTupleDesc(columns);
+	}
+	tuple = heap_form_tuple(RelationGetDescr(table), values, nulls);
+	CatalogTupleInsert(table, tuple);
 	table_close(table, NoLock);
 }
 
-/* By due time, then line; as last committed. */
+/* The line orders the items of a kind. */
+void
+mq_staged_add(Oid topic, int64 line, const MqItem *item)
+{
+	insert(topic, item->kind, 0, line, item);
+}
+
+/* A row that has no item: it is there or not. */
+void
+mq_staged_mark(Oid topic, int kind)
+{
+	insert(topic, kind, 0, 0, NULL);
+}
+
+typedef struct Adding
+{
+	Oid topic;
+	int64 line;
+} Adding;
+
+static void
+add_next(const MqItem *item, void *argument)
+{
+	Adding *adding = argument;
+
+	mq_staged_add(adding->topic, ++adding->line, item);
+}
+
+/* Where a restore has put the messages. */
+void
+mq_staged_add_places(Oid topic, const MqRestore *restore)
+{
+	mq_restore_describe(restore, &(MqItemSink){add_next, &(Adding){topic, 0}});
+}
+
+/* The topic is InvalidOid if there is none of that name. */
+void
+mq_staged_add_note(Oid topic, const char *name, const char *reason)
+{
+	static uint32 serial;
+	MqItem item = mq_new_item(MQ_ITEM_NOTE, MQ_NONE);
+
+	item.topic = name;
+	item.reason = reason;
+	insert(topic, MQ_STAGED_NOTE, GetCurrentTimestamp(),
+		   (int64) MyProcPid << 32 | ++serial, &item);
+}
+
+/* In the order of the key; as last committed. */
 static Reading
 begin_scan(Oid topic, int kind, LOCKMODE mode)
 {
@@ -115,12 +172,15 @@ begin_scan(Oid topic, int kind, LOCKMODE mode)
 
 	ScanKeyInit(&keys[0], COL_TOPIC + 1, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(topic));
-	ScanKeyInit(&keys[1], COL_KIND + 1, BTEqualStrategyNumber, F_INT2EQ,
-				Int16GetDatum(kind));
+	if (kind == MQ_STAGED_ANY)
+		ScanKeyInit(&keys[1], COL_KIND + 1, BTLessStrategyNumber, F_INT2LT,
+					Int16GetDatum(MQ_STAGED_NOTE));
+	else
+		ScanKeyInit(&keys[1], COL_KIND + 1, BTEqualStrategyNumber, F_INT2EQ,
+					Int16GetDatum(kind));
 	if (scan.table)
 		scan.scan = systable_beginscan(scan.table, scan.table->rd_pkindex,
-									   true, NULL,
-									   kind == MQ_STAGED_ANY ? 1 : 2, keys);
+									   true, NULL, 2, keys);
 	return scan;
 }
 
@@ -140,14 +200,24 @@ end_scan(const Reading *scan)
 	table_close(scan->table, NoLock);
 }
 
-/* It stops at the limit. */
-int64
-mq_staged_count(Oid topic, int kind, int64 limit)
+bool
+mq_staged_has(Oid topic, int kind)
 {
 	Reading scan = begin_scan(topic, kind, AccessShareLock);
+	bool has = next_tuple(&scan) != NULL;
+
+	end_scan(&scan);
+	return has;
+}
+
+/* Of all but the notes. */
+int64
+mq_staged_count(Oid topic)
+{
+	Reading scan = begin_scan(topic, MQ_STAGED_ANY, AccessShareLock);
 	int64 count = 0;
 
-	while (count < limit && next_tuple(&scan))
+	while (next_tuple(&scan))
 		count++;
 	end_scan(&scan);
 	return count;
@@ -165,13 +235,13 @@ read_item(HeapTuple staged, TupleDesc descriptor, int queues, MqDumpRow *row)
 	tuple.t_len = HeapTupleHeaderGetDatumLength(tuple.t_data);
 	columns = lookup_rowtype_tupdesc(HeapTupleHeaderGetTypeId(tuple.t_data),
 									 HeapTupleHeaderGetTypMod(tuple.t_data));
-	mq_dump_row_of(&tuple, columns, queues, row);
+	mq_item_of_tuple(&tuple, columns, queues, row);
 	ReleaseTupleDesc(columns);
 }
 
 /* False if the visitor has stopped it.  Its memory lasts for one item. */
 bool
-mq_staged_visit(Oid topic, int queues, MqItemKind kind, MqItemVisitor visitor,
+mq_staged_visit(Oid topic, int queues, int kind, MqItemVisitor visitor,
 				void *argument)
 {
 	Reading scan = begin_scan(topic, kind, AccessShareLock);
@@ -187,7 +257,8 @@ mq_staged_visit(Oid topic, int queues, MqItemKind kind, MqItemVisitor visitor,
 		MqDumpRow row;
 
 		read_item(tuple, RelationGetDescr(scan.table), queues, &row);
-		goes_on = row.item.kind != kind || visitor(&row.item, argument);
+		goes_on = (kind != MQ_STAGED_NOTE && (int) row.item.kind != kind) ||
+				  visitor(&row.item, argument);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(context);
 	}
@@ -205,4 +276,34 @@ mq_staged_delete(Oid topic, int kind)
 	while ((tuple = next_tuple(&scan)))
 		CatalogTupleDelete(scan.table, &tuple->t_self);
 	end_scan(&scan);
+}
+
+/* The notes on a skipped topic; false if there are none. */
+bool
+mq_staged_delete_notes(const char *name)
+{
+	Reading scan = begin_scan(InvalidOid, MQ_STAGED_NOTE, RowExclusiveLock);
+	bool has_deleted = false;
+	HeapTuple tuple;
+
+	while ((tuple = next_tuple(&scan)))
+	{
+		MqDumpRow row;
+
+		read_item(tuple, RelationGetDescr(scan.table), 0, &row);
+		if (!row.item.topic || strcmp(row.item.topic, name) != 0)
+			continue;
+		CatalogTupleDelete(scan.table, &tuple->t_self);
+		has_deleted = true;
+	}
+	end_scan(&scan);
+	return has_deleted;
+}
+
+/* All that a topic has here. */
+void
+mq_staged_clear(Oid topic)
+{
+	mq_staged_delete(topic, MQ_STAGED_ANY);
+	mq_staged_delete(topic, MQ_STAGED_NOTE);
 }

@@ -14,6 +14,7 @@
 #include "datum/args.h"
 #include "datum/row.h"
 #include "dump/state_row.h"
+#include "schema/extension.h"
 
 /* Far beyond any count, and low enough to be added to an offset. */
 #define MAX_COUNT (PG_INT64_MAX / 8)
@@ -42,6 +43,9 @@ enum
 	COL_BODY,
 	COL_BODY_BYTES,
 	COL_SENT_AT,
+	COL_STORED_AT,
+	COL_TOPIC_NAME,
+	COL_KEY_ENCODING,
 	COLUMNS
 };
 
@@ -68,12 +72,16 @@ static const Oid column_types[COLUMNS] = {
 	[COL_BODY] = TEXTOID,
 	[COL_BODY_BYTES] = BYTEAOID,
 	[COL_SENT_AT] = TIMESTAMPTZOID,
+	[COL_STORED_AT] = TIMESTAMPTZOID,
+	[COL_TOPIC_NAME] = TEXTOID,
+	[COL_KEY_ENCODING] = TEXTOID,
 };
 
-/* Those from COL_KEY on, in mq_message. */
-static const MqColumn message_columns[COLUMNS - COL_KEY] =
-	{MQ_COL_KEY,  MQ_COL_EXTRA_KEYS, MQ_COL_TAG,	MQ_COL_HEADERS,
-	 MQ_COL_BODY, MQ_COL_BODY_BYTES, MQ_COL_SENT_AT};
+/* Those from COL_KEY to COL_SENT_AT, in mq_message. */
+static const MqColumn message_columns[] = {MQ_COL_KEY,	  MQ_COL_EXTRA_KEYS,
+										   MQ_COL_TAG,	  MQ_COL_HEADERS,
+										   MQ_COL_BODY,	  MQ_COL_BODY_BYTES,
+										   MQ_COL_SENT_AT};
 
 /* What an item of some kind cannot do without. */
 #define GROUP 0x01
@@ -83,6 +91,7 @@ static const MqColumn message_columns[COLUMNS - COL_KEY] =
 #define ID 0x10
 #define MESSAGE 0x20
 #define DELIVERY 0x40
+#define TOPIC 0x80
 
 static const struct
 {
@@ -100,6 +109,10 @@ static const struct
 	[MQ_ITEM_RETRYING] = {"retrying", GROUP | QUEUE | ID | DELIVERY},
 	[MQ_ITEM_DEAD] = {"dead", GROUP | QUEUE | ID | DELIVERY},
 	[MQ_ITEM_END] = {"end", NUMBER | ID},
+	[MQ_ITEM_TOPIC] = {"topic", TOPIC | NUMBER},
+	[MQ_ITEM_NOTE] = {"note", 0},
+	[MQ_ITEM_STRETCH] = {"stretch", QUEUE | NUMBER},
+	[MQ_ITEM_HELD_AT] = {"held at", QUEUE | RANK},
 };
 
 typedef struct Values
@@ -113,6 +126,8 @@ check_columns(TupleDesc descriptor)
 {
 	bool is_same = descriptor->natts == COLUMNS;
 
+	if (!is_same && !mq_extension_is_updated())
+		mq_report_update_needed();
 	for (int i = 0; is_same && i < COLUMNS; i++)
 		is_same = TupleDescAttr(descriptor, i)->atttypid == column_types[i];
 	if (!is_same)
@@ -144,21 +159,26 @@ set_message(Values *row, const MqMessage *message)
 	if (message)
 		mq_row_of(message, &(MqRowSource){.columns = MQ_ALL_COLUMNS}, values,
 				  nulls);
-	for (int i = COL_KEY; i < COLUMNS; i++)
+	for (int i = COL_KEY; i <= COL_SENT_AT; i++)
 		set(row, i, values[message_columns[i - COL_KEY]],
 			!nulls[message_columns[i - COL_KEY]]);
+	set(row, COL_STORED_AT,
+		TimestampTzGetDatum(message ? message->stored_at : 0),
+		message && message->stored_at != 0);
 }
 
 HeapTuple
-mq_dump_tuple_of(Oid topic, int64 line, const MqItem *item,
-				 TupleDesc descriptor)
+mq_tuple_of_item(const MqItem *item, TupleDesc descriptor)
 {
 	int needs = kinds[item->kind].needs;
 	Values row;
 
 	check_columns(descriptor);
-	set(&row, COL_TOPIC, ObjectIdGetDatum(topic), true);
-	set(&row, COL_LINE, Int64GetDatum(line), true);
+	set(&row, COL_TOPIC, ObjectIdGetDatum(item->relation),
+		OidIsValid(item->relation));
+	set(&row, COL_LINE, Int64GetDatum(item->line), item->line != 0);
+	set_text(&row, COL_TOPIC_NAME, item->topic);
+	set_text(&row, COL_KEY_ENCODING, item->key_encoding);
 	set_text(&row, COL_KIND, kinds[item->kind].name);
 	set_text(&row, COL_GROUP, item->group);
 	set_text(&row, COL_CONSUMER, item->consumer);
@@ -177,17 +197,6 @@ mq_dump_tuple_of(Oid topic, int64 line, const MqItem *item,
 	set(&row, COL_INEXACT, BoolGetDatum(true), item->is_inexact);
 	set_message(&row, item->message);
 	return heap_form_tuple(descriptor, row.values, row.nulls);
-}
-
-Oid
-mq_dump_tuple_topic(HeapTuple tuple, TupleDesc descriptor)
-{
-	NullableDatum topic;
-
-	check_columns(descriptor);
-	topic.value = heap_getattr(tuple, COL_TOPIC + 1, descriptor,
-							   &topic.isnull);
-	return DatumGetObjectId(mq_required(topic, "topic"));
 }
 
 static NullableDatum
@@ -245,7 +254,7 @@ get_kind(const Values *row)
 	for (int kind = 0; kind < MQ_ITEM_KINDS; kind++)
 		if (strcmp(kinds[kind].name, name) == 0)
 			return kind;
-	mq_invalid_argument(errmsg("invalid kind \"%s\"", name),
+	mq_invalid_argument(errmsg("invalid kind \"%.64s\"", name),
 						errhint("The dump may be from a later version."));
 }
 
@@ -258,15 +267,19 @@ get_delivery(const Values *row, MqItem *item)
 	item->changed_at = get_time(row, COL_CHANGED_AT, "changed_at");
 	item->attempt = get_int(row, COL_ATTEMPT, "attempt", 1, PG_INT32_MAX);
 	item->failures = get_int(row, COL_FAILURES, "failures", 0, PG_INT32_MAX);
-	if (!row->nulls[COL_REASON])
-	{
-		char *reason = TextDatumGetCString(row->values[COL_REASON]);
+}
 
-		/* It may have grown in another encoding. */
-		reason[pg_mbcliplen(reason, strlen(reason), MQ_MAX_REASON_BYTES)] =
-			'\0';
-		item->reason = reason;
-	}
+/* It may have grown in another encoding. */
+static const char *
+get_reason(const Values *row)
+{
+	char *reason;
+
+	if (row->nulls[COL_REASON])
+		return NULL;
+	reason = TextDatumGetCString(row->values[COL_REASON]);
+	reason[pg_mbcliplen(reason, strlen(reason), MQ_MAX_REASON_BYTES)] = '\0';
+	return reason;
 }
 
 static void
@@ -281,22 +294,33 @@ get_message(const Values *row, const MqItem *item, MqSend *send)
 	send->message.head.queue = item->queue;
 	send->message.head.sent_at = DatumGetTimestampTz(
 		mq_required(get(row, COL_SENT_AT), "sent_at"));
+	send->message.stored_at = get_time(row, COL_STORED_AT, "stored_at");
 }
 
 /* Checks all that one row can show.  The result points into the tuple. */
 void
-mq_dump_row_of(HeapTuple tuple, TupleDesc descriptor, int queues,
-			   MqDumpRow *result)
+mq_item_of_tuple(HeapTuple tuple, TupleDesc descriptor, int queues,
+				 MqDumpRow *result)
 {
 	MqItem *item = &result->item;
 	Values row;
 	int needs;
 
-	*result = (MqDumpRow){.topic = mq_dump_tuple_topic(tuple, descriptor)};
+	check_columns(descriptor);
+	*result = (MqDumpRow){0};
 	heap_deform_tuple(tuple, descriptor, row.values, row.nulls);
-	result->line = mq_integer_arg(get(&row, COL_LINE), "line", 1, MAX_COUNT);
+	if (!row.nulls[COL_TOPIC] || !row.nulls[COL_LINE])
+	{
+		item->relation = DatumGetObjectId(
+			mq_required(get(&row, COL_TOPIC), "topic"));
+		item->line = mq_integer_arg(get(&row, COL_LINE), "line", 1, MAX_COUNT);
+	}
 	item->kind = get_kind(&row);
 	needs = kinds[item->kind].needs;
+	item->topic = get_name(&row, COL_TOPIC_NAME, "topic_name", needs & TOPIC);
+	item->key_encoding = get_name(&row, COL_KEY_ENCODING, "key_encoding",
+								  false);
+	item->reason = get_reason(&row);
 	item->group = get_name(&row, COL_GROUP, "consumer_group", needs & GROUP);
 	item->consumer = get_name(&row, COL_CONSUMER, "consumer", false);
 	item->rank = get_count(&row, COL_RANK, "rank", needs & RANK, MAX_COUNT);

@@ -13,16 +13,12 @@
 
 typedef struct MqDumpRow
 {
-	Oid topic;
-	int64 line; /* among the topic's, from 1 */
 	MqItem item;
 	MqSend send; /* has the item's message */
 } MqDumpRow;
 
-extern HeapTuple mq_dump_tuple_of(Oid topic, int64 line, const MqItem *item,
-								  TupleDesc descriptor);
-extern Oid mq_dump_tuple_topic(HeapTuple tuple, TupleDesc descriptor);
-extern void mq_dump_row_of(HeapTuple tuple, TupleDesc descriptor, int queues,
-						   MqDumpRow *result);
+extern HeapTuple mq_tuple_of_item(const MqItem *item, TupleDesc descriptor);
+extern void mq_item_of_tuple(HeapTuple tuple, TupleDesc descriptor, int queues,
+							 MqDumpRow *result);
 
 #endif

@@ -60,6 +60,7 @@ enum
 	COL_HANDLER_RUNS_AS_ID,
 	COL_HANDLER_OWNED_BY_ID,
 	COL_ROW_VERSION, /* NULL in a dump from before version 2.0 */
+	COL_TOPIC_NAME,	 /* in a dump only */
 	COLUMNS
 };
 
@@ -89,6 +90,7 @@ static const Oid column_types[COLUMNS] = {
 	[COL_HANDLER_RUNS_AS_ID] = OIDOID,
 	[COL_HANDLER_OWNED_BY_ID] = OIDOID,
 	[COL_ROW_VERSION] = INT2OID,
+	[COL_TOPIC_NAME] = TEXTOID,
 };
 
 static void
@@ -307,7 +309,8 @@ static HeapTuple
 tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 {
 	NameData name;
-	bool nulls[COLUMNS] = {[COL_ORDERED_BY_KEY] = row->group.by_key_is_unset};
+	bool nulls[COLUMNS] = {[COL_ORDERED_BY_KEY] = row->group.by_key_is_unset,
+						   [COL_TOPIC_NAME] = true};
 	Datum values[COLUMNS] =
 		{[COL_TOPIC] = ObjectIdGetDatum(row->topic),
 		 [COL_NAME] = PointerGetDatum(&name),
@@ -370,4 +373,33 @@ mq_group_rows_delete(Oid topic, const char *name)
 		CatalogTupleDelete(table, &tuple->t_self);
 	systable_endscan(scan);
 	table_close(table, NoLock);
+}
+
+/* The name that a dumped row has in place of its topic, or NULL. */
+const char *
+mq_dumped_group_topic(HeapTuple tuple, TupleDesc descriptor)
+{
+	NullableDatum value;
+	Name name;
+
+	check_columns(descriptor);
+	value.value = heap_getattr(tuple, COL_TOPIC_NAME + 1, descriptor,
+							   &value.isnull);
+	if (value.isnull)
+		return NULL;
+	name = palloc(sizeof(NameData));
+	mq_name_arg(value, "topic_name", name);
+	return NameStr(*name);
+}
+
+/* A copy of such a row, as it is to be stored. */
+HeapTuple
+mq_dumped_group_with(HeapTuple tuple, TupleDesc descriptor, Oid topic)
+{
+	int columns[] = {COL_TOPIC + 1, COL_TOPIC_NAME + 1};
+	Datum values[] = {ObjectIdGetDatum(topic), 0};
+	bool nulls[] = {false, true};
+
+	return heap_modify_tuple_by_cols(tuple, descriptor, lengthof(columns),
+									 columns, values, nulls);
 }

@@ -49,4 +49,9 @@ extern List *mq_group_rows(Oid topic, const char *name);
 extern void mq_group_row_store(const MqGroupRow *row);
 extern void mq_group_rows_delete(Oid topic, const char *name);
 
+extern const char *mq_dumped_group_topic(HeapTuple tuple,
+										 TupleDesc descriptor);
+extern HeapTuple mq_dumped_group_with(HeapTuple tuple, TupleDesc descriptor,
+									  Oid topic);
+
 #endif

@@ -11,6 +11,7 @@
 #define MQ_STATE_TABLE "state"
 #define MQ_STAGED_TABLE "staged"
 #define MQ_QUEUES_OPTION "queues"
+#define MQ_DUMP_OPTION "dump"
 #define MQ_DEFAULT_QUEUES 8
 
 #endif

@@ -69,6 +69,38 @@ mq_queues_option(List *options)
 						  MQ_QUEUES_OPTION, 1, MQ_MAX_QUEUES);
 }
 
+/* The value of the setting "dump", which the store need not know. */
+bool
+mq_dump_value(const char *value)
+{
+	bool result = true;
+
+	if (value && !parse_bool(short_value(MQ_DUMP_OPTION, value), &result))
+		mq_invalid_argument(
+			errmsg("invalid value for topic setting \"%s\": \"%s\"",
+				   MQ_DUMP_OPTION, value),
+			errhint("Use true or false."));
+	return result;
+}
+
+static bool
+is_dump(const DefElem *option)
+{
+	return strcmp(option->defname, MQ_DUMP_OPTION) == 0;
+}
+
+/* Whether a dump has the topic's messages. */
+bool
+mq_dump_option(List *options)
+{
+	ListCell *cell;
+
+	foreach(cell, options)
+		if (is_dump(lfirst(cell)))
+			return mq_dump_value(defGetString(lfirst(cell)));
+	return true;
+}
+
 static MqTopicSetting
 setting_named(const char *name, int sqlstate)
 {
@@ -79,7 +111,7 @@ setting_named(const char *name, int sqlstate)
 		ERROR,
 		(errcode(sqlstate), errmsg("a topic has no setting \"%s\"", name),
 		 errhint(
-			 "Its settings are retention, max_retention, max_bytes and compact_after.")));
+			 "Its settings are retention, max_retention, max_bytes, compact_after and dump.")));
 }
 
 static void
@@ -212,7 +244,7 @@ add_ops(List *ops, List *options)
 		DefElem *option = lfirst_node(DefElem, cell);
 		MqOp *op;
 
-		if (is_queues(option))
+		if (is_queues(option) || is_dump(option))
 			continue;
 		op = palloc(sizeof(MqOp));
 		*op = mq_setting_op(option->defname,
@@ -230,8 +262,9 @@ mq_setting_ops(List *options)
 {
 	ListCell *cell;
 
+	(void) mq_dump_option(options);
 	foreach(cell, options)
-		if (!is_queues(lfirst(cell)))
+		if (!is_queues(lfirst(cell)) && !is_dump(lfirst(cell)))
 			(void) setting_named(lfirst_node(DefElem, cell)->defname,
 								 ERRCODE_FEATURE_NOT_SUPPORTED);
 	return add_ops(NIL, options);

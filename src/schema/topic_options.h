@@ -10,6 +10,8 @@
 #include "store/op.h"
 
 extern int mq_queues_option(List *options);
+extern bool mq_dump_option(List *options);
+extern bool mq_dump_value(const char *value);
 extern MqOp mq_setting_op(const char *name, const char *value);
 extern void mq_require_unit(const char *name, const char *value);
 extern void mq_require_units(List *options);

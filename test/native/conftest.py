@@ -33,3 +33,9 @@ def new_database(shared_cluster, dbname):
     for name, connection in connections.items():
         connection.close()
         shared_cluster.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(params=[[], ["--include-foreign-data=mqstore"]], ids=["stream", "rows"])
+def form(request):
+    """pg_dump's options for each form that a dump's messages can have."""
+    return request.param

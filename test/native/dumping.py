@@ -2,13 +2,14 @@
 
 import re
 
-WITH_MESSAGES = "--include-foreign-data=mqstore"
+AS_ROWS = "--include-foreign-data=mqstore"    # the messages are rows of the topics' tables, as in a dump of 1.1
+NO_MESSAGES = "--exclude-table-data=mq_dump.*"
 MESSAGE = "id, queue, key, extra_keys, tag, headers, body, body_bytes, sent_at"
 
 
 def dump(cluster, dbname, *options, warns=None):
-    """A plain dump with messages, which warns of that, or else of nothing."""
-    result = cluster.run("pg_dump", "--verbose", WITH_MESSAGES, *options, dbname=dbname)
+    """A plain dump, which warns of that, or else of nothing."""
+    result = cluster.run("pg_dump", "--verbose", *options, dbname=dbname)
     warnings = "\n".join(re.findall("(?i).*warning.*", result.stderr))
     assert re.search(warns, warnings) if warns else not warnings, warnings
     return result.stdout
@@ -20,7 +21,10 @@ def load(cluster, target, script, *options, warns=None):
 
 
 def parts(script):
-    """A plain dump as scripts for "schema", "messages", "groups" and "state", each with the dump's settings."""
+    """A plain dump as scripts for "schema", "messages", "groups" and "state", each with the dump's settings.
+
+    Unless it was made with AS_ROWS, the state has the messages too.
+    """
     script = re.sub(r"(?m)^\\(un)?restrict .*$", "", script)
     settings, *entries = re.split(r"(?m)^(?=-- (?:Data for )?Name: )", script)
     result = dict.fromkeys(["messages", "groups", "state"], re.sub(r"(?m)^DROP .*$", "", settings))
@@ -59,7 +63,12 @@ def picture(db, topic="t"):
                               [topic])}
 
 
-def assert_finished(db):
+def assert_finished(db, reason=None):
+    """With a reason, mq_restores has to show that for topic t until it is cleared."""
+    if reason:
+        (topic, waiting_for, loaded_at, shown), = db.rows("SELECT * FROM mq_restores")
+        assert (topic, waiting_for, loaded_at) == ("t", None, None) and reason in shown
+        db.execute("SELECT mq_finish_restore('t')")
     assert db.rows("SELECT * FROM mq_restores") == []
     assert db.value("SELECT (SELECT count(*) FROM mq_dump.staged) + (SELECT count(*) FROM mq_dump.state)") == 0
 

@@ -1,8 +1,9 @@
-"""pg_dump carries topics, grants and group settings, and on request the messages."""
+"""pg_dump carries topics, grants and group settings and messages."""
 
 import pytest
 
-from dumping import MESSAGE, WITH_MESSAGES, pending
+from dumping import AS_ROWS, MESSAGE, NO_MESSAGES, assert_finished, dump, load, pending
+from harness import raises
 
 ODD = "x'\"y 订单"
 SETTINGS = ("topic, consumer_group, tags, filter::text, broadcast, ordered, max_attempts, retry_delays, keep_unread, "
@@ -70,16 +71,50 @@ def assert_restored(copy, original, expected):
 
 @pytest.mark.parametrize("format, dump_options, restore_options", [
     ("plain", [], []),
-    ("plain", [WITH_MESSAGES], []),
-    ("plain", [WITH_MESSAGES, "--column-inserts"], ["--single-transaction"]),
-    ("custom", [], []),
-    ("custom", [WITH_MESSAGES], ["--single-transaction"]),
-    ("custom", [WITH_MESSAGES], ["--jobs=3"]),
+    ("plain", [AS_ROWS], []),
+    ("plain", ["--column-inserts"], ["--single-transaction"]),
+    ("plain", [AS_ROWS, "--column-inserts", "--on-conflict-do-nothing"], ["--single-transaction"]),
+    ("tar", [], []),
+    ("custom", [], ["--single-transaction"]),
+    ("custom", [AS_ROWS], ["--jobs=3"]),
+    ("directory", ["--jobs=3"], ["--jobs=3"]),
+    ("custom", [NO_MESSAGES], []),
 ])
 def test_dump_and_restore(db, new_database, transfer, format, dump_options, restore_options):
     copy = new_database()
     transfer(copy, format, dump_options, restore_options)
-    assert_restored(copy, db, messages(db) if dump_options else [])
+    assert_finished(copy)
+    assert_restored(copy, db, [] if NO_MESSAGES in dump_options else messages(db))
+
+
+def test_each_message_is_dumped_once(dbname, shared_cluster, db, form):
+    script = shared_cluster.run("pg_dump", *form, dbname=dbname).stdout
+    assert [script.count(text) for text in ("\\.17\t", "\tdelayed\t\\N\t2", "😀")] == [1, 1, 1]
+    assert "😀" not in shared_cluster.run("pg_dump", "--schema-only", dbname=dbname).stdout
+
+
+def test_the_setting_dump_keeps_a_topics_messages_out(db, new_database, transfer):
+    with raises("22023", "dump"):
+        db.execute("SELECT mq_alter_topic('t', 'dump', 'sometimes')")
+    with raises("22023", "dump"):
+        db.execute("ALTER FOREIGN TABLE mq.t OPTIONS (dump 'sometimes')")
+    db.execute("SELECT mq_alter_topic('t', 'dump', false)")
+    copy = new_database()
+    transfer(copy, "custom")
+    assert copy.rows("SELECT topic, messages + delayed, dump FROM mq_topics ORDER BY 1") == [
+        ("empty", 0, True), ("t", 0, False), (ODD, 1, True)]
+    assert definitions(copy) == definitions(db)
+    assert_finished(copy)
+
+
+def test_dump_by_a_role_that_may_not_read_a_topic_fails(db, dbname, shared_cluster, make_role):
+    reader, _ = make_role("reader", "SELECT ON ALL TABLES IN SCHEMA mq")
+    db.execute(f"REVOKE SELECT ON mq.t FROM {reader}")
+    with pytest.raises(RuntimeError, match='permission denied for topic "t"'):
+        shared_cluster.run("pg_dump", "--username", reader, dbname=dbname)
+    shared_cluster.run("pg_dump", "--username", reader, NO_MESSAGES, dbname=dbname)
+    db.execute("ALTER FOREIGN TABLE mq.t OPTIONS (dump 'off')")
+    assert "😀" in shared_cluster.run("pg_dump", "--username", reader, dbname=dbname).stdout
 
 
 @pytest.mark.parametrize("format, dump_options, restore_options", [
@@ -89,28 +124,30 @@ def test_dump_and_restore(db, new_database, transfer, format, dump_options, rest
 ])
 def test_clean_restore_replaces_what_is_there(db, new_database, transfer, format, dump_options, restore_options):
     copy = new_database()
-    transfer(copy, format, [WITH_MESSAGES])
+    transfer(copy, format)
     copy.execute("SELECT mq_send('t', 'stale'), mq_subscribe('t', 'stale'); SELECT * FROM mq_pull('t', 'plain')")
-    transfer(copy, format, [WITH_MESSAGES, *dump_options], restore_options)
+    transfer(copy, format, dump_options, restore_options)
     assert_restored(copy, db, messages(db))
 
 
 def test_dump_by_a_role_that_may_only_read(db, make_role, new_database, transfer):
     reader, _ = make_role("reader", "SELECT ON ALL TABLES IN SCHEMA mq")
     copy = new_database()
-    transfer(copy, "custom", [WITH_MESSAGES, "--username", reader])
+    transfer(copy, "custom", ["--username", reader])
     assert_restored(copy, db, messages(db))
 
 
-def test_dump_without_one_topic(db, new_database, transfer):
+def test_dump_without_one_topic(db, dbname, shared_cluster, new_database):
     copy = new_database()
-    transfer(copy, "plain", ["--exclude-table=mq.t", "--exclude-table-data=mq_group_settings"])
+    load(shared_cluster, copy, dump(shared_cluster, dbname, "--exclude-table=mq.t"), warns='skipped .* of topic "t"')
     assert copy.column("SELECT topic FROM mq_topics ORDER BY 1") == ["empty", ODD]
+    assert copy.column("SELECT body FROM mq_pull(%s, %s)", [ODD, ODD]) == ["😀"]
+    assert_finished(copy, "no topic of that name")
 
 
 def test_dump_of_one_schema_has_the_state_with_the_extension(db, new_database, transfer):
     copy = new_database()
-    transfer(copy, "custom", [WITH_MESSAGES, "--schema=mq", "--extension=mqstore"])
+    transfer(copy, "custom", ["--schema=mq", "--extension=mqstore"])
     assert (messages(copy), pending(copy)) == (messages(db), pending(db))
     assert copy.rows("SELECT * FROM mq_restores") == []
 
@@ -129,6 +166,6 @@ def test_database_from_a_template(db, dbname, shared_cluster, new_database):
 def test_restore_into_a_cluster_without_a_store(db, dbname, shared_cluster, make_cluster):
     target = make_cluster(extension=False)
     target.execute(f"CREATE ROLE {dbname}_owner")
-    target.psql(shared_cluster.run("pg_dump", WITH_MESSAGES, dbname=dbname).stdout)
+    target.psql(shared_cluster.run("pg_dump", dbname=dbname).stdout)
     target.restart("kill")
     assert_restored(target.connect(), db, messages(db))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dumping import WITH_MESSAGES, assert_finished
+from dumping import assert_finished
 
 pytestmark = pytest.mark.extended
 
@@ -25,7 +25,7 @@ def test_dump_and_restore(make_cluster, scratch, statements):
     source = make_cluster(tiny=False)
     for statement in statements:
         source.execute(statement)
-    source.run("pg_dump", "-Fc", "-Z0", WITH_MESSAGES, "-f", scratch / "dump")
+    source.run("pg_dump", "-Fc", "-Z0", "-f", scratch / "dump")
     target = make_cluster(tiny=False, extension=False)
     target.run("pg_restore", "--jobs=2", "-d", "postgres", scratch / "dump")
     for query in (GROUPS, TOPICS):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dumping import assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import AS_ROWS, assert_finished, dump, fill, load, parts, pending, picture, unread
 from harness import NoHistory, released, wait_until
 
 MOVE_ALL = """
@@ -45,20 +45,20 @@ def fill_log(db):
     db.execute("SELECT mq_drop_topic('filler')")
 
 
-def test_groups_that_have_moved_come_back_where_they_were(db, dbname, connect, shared_cluster, new_database):
+def test_groups_that_have_moved_come_back_where_they_were(db, dbname, connect, shared_cluster, new_database, form):
     fill(db, connect())
     expected = picture(db)
     with snapshot_of(connect()) as snapshot:
         for statement in MOVE_ALL.split(";"):
             db.execute(statement)
         assert all(unread(db).get(group) != rows for group, rows in expected["unread"].items())
-        script = dump(shared_cluster, dbname, snapshot)
+        script = dump(shared_cluster, dbname, *form, snapshot)
     copy = new_database()
     load(shared_cluster, copy, script)
     assert picture(copy) == expected
 
 
-def test_archived_and_compacted_topic_from_a_standby_and_through_a_crash(make_cluster):
+def test_archived_and_compacted_topic_from_a_standby_and_through_a_crash(make_cluster, form):
     cluster = make_cluster()
     db = cluster.connect()
     standby = cluster.standby()
@@ -76,7 +76,7 @@ def test_archived_and_compacted_topic_from_a_standby_and_through_a_crash(make_cl
     with snapshot_of(standby.connect()) as snapshot:
         db.execute("SELECT mq_ack('t', 'shared', id) FROM mq_pull('t', 'shared', 50, '1 h')")
         standby.wait_for_replay(cluster)
-        scripts = parts(dump(standby, "postgres", snapshot))
+        scripts = parts(dump(standby, "postgres", *form, snapshot))
     restored(cluster, scripts["schema"] + scripts["state"] + scripts["messages"])
     cluster.restart("kill")
     copy = cluster.connect("copy")
@@ -112,6 +112,7 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
             cluster.configure({"mqstore.retention": None})
 
     db.execute("SELECT mq_create_topic('kept'), mq_send('kept', repeat('x', 400000)) FROM generate_series(1, 16)")
+    db.execute("SELECT mq_alter_topic('kept', 'dump', false)")
     if cleaned == "before the snapshot":
         roll(True)
         db.execute("SELECT mq_send('kept', 'x'), mq_flush(), pg_sleep(0.1); COMMIT; SELECT pg_sleep(0.1)")
@@ -120,14 +121,15 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
         db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 2)")
         db.execute("SELECT * FROM mq_pull('t', 'acking', 1) UNION ALL SELECT * FROM mq_pull('t', 'acking', 1)")
         roll(cleaned == "after the moves")
-        warns = None if cleaned == "never" else 'exactly where group "g" of topic "t" was'
-        script = dump(cluster, "postgres", snapshot, "--exclude-table=mq.kept", warns=warns)
+        warns = None if cleaned == "never" else 'exactly the place of group "g" of topic "t"'
+        script = dump(cluster, "postgres", snapshot, warns=warns)
     copy = restored(cluster, script, warns=warns)
     assert [row.body for row in unread(copy)["g", None]] == list("345" if cleaned == "never" else "12345")
     assert [row.body for row in unread(copy, "quiet")["g", None]] == list("345")
     assert [row.body for row in unread(copy)["still", None]] == list("2345")
     assert sorted(row.body for row in unread(copy)["acking", None]) == list("12345")
     assert [row for row in pending(copy) if row.consumer_group != "acking"] == still
+    assert_finished(copy, warns and 'exactly the place of group "g"')
 
 
 def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_lease(cluster):
@@ -160,11 +162,11 @@ def test_expiry_after_a_topic_was_read_moves_no_group(db, connect, meanwhile):
         db.execute(meanwhile)
         db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
         wait_until(lambda: db.value("SELECT min_offset FROM mq_expire(), mq_queues") == 6, "all to expire")
-        assert dumper.rows("""SELECT kind, rank, number FROM mq_dump.state_rows()
+        assert dumper.rows("""SELECT kind, rank, number FROM mq_dump.stream()
                               WHERE kind IN ('bookmark', 'passed')""") == [("bookmark", 1, 0)]
 
 
-def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database):
+def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cluster, new_database, form):
     db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g'); CREATE TABLE handled (body text)")
     db.execute("SELECT mq_send('t', n::text, delay => n * interval '0.3 ms') FROM generate_series(1, 5000) n")
     consumer, scripts = connect(), []
@@ -178,7 +180,7 @@ def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cl
     thread = threading.Thread(target=consume, daemon=True)
     thread.start()
     while len(scripts) < 3:
-        scripts.append(dump(shared_cluster, dbname))
+        scripts.append(dump(shared_cluster, dbname, *form))
     thread.join()
     for script in scripts:
         copy = new_database()
@@ -188,7 +190,57 @@ def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cl
         assert copy.column("SELECT body::int FROM handled ORDER BY 1") == list(range(1, 5001))
 
 
-def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster):
+def test_what_changes_while_the_stream_is_read(db, dbname, connect, shared_cluster, new_database):
+    db.execute("SELECT mq_create_topic('a'), mq_send('a', n::text) FROM generate_series(1, 3) n")
+    fill(db, connect())
+    expected = picture(db)
+    dumper, copy = connect(), new_database()
+    scripts = parts(dump(shared_cluster, dbname))
+    with snapshot_of(dumper):
+        dumper.execute("DECLARE c CURSOR FOR SELECT row_to_json(r)::text FROM (SELECT mq_dump.stream() r) s")
+        rows = dumper.column("FETCH 2 FROM c")
+        for statement in MOVE_ALL.split(";"):
+            db.execute(statement)
+        db.execute("SELECT mq_flush()")
+        rows += dumper.column("FETCH ALL FROM c")
+    load(shared_cluster, copy, scripts["schema"] + scripts["groups"])
+    copy.execute("INSERT INTO mq_dump.state SELECT * FROM json_populate_recordset(NULL::mq_dump.state, %s)",
+                 [f"[{','.join(rows)}]"])
+    assert picture(copy) == expected
+    assert_finished(copy)
+
+
+def test_topics_that_are_renamed_or_dropped_during_a_dump(db, connect):
+    db.execute("SELECT mq_create_topic(t, 1), mq_send(t, t) FROM unnest('{a,b}'::text[]) t")
+    dumper = connect()
+    with snapshot_of(dumper):
+        db.execute("ALTER FOREIGN TABLE mq.a RENAME TO c; SELECT mq_drop_topic('b'), mq_create_topic('d')")
+        assert dumper.rows("SELECT kind, coalesce(topic_name, body, reason) FROM mq_dump.stream()") == [
+            ("topic", "a"), ("queued", "a"), ("end", None),
+            ("topic", "b"), ("note", "It was dropped during the dump, with its messages."), ("end", None)]
+
+
+def test_timers_that_fire_while_a_held_retry_is_restored(db, dbname, shared_cluster, new_database, form):
+    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'ordered', ordered => true), mq_subscribe('t', 'g'),
+                         mq_send('t', 'old'), mq_alter_topic('t', 'retention', '1 ms')""")
+    db.execute("""SELECT mq_nack('t', g, id, '1 h', dead => g = 'g')
+                  FROM unnest('{ordered,g}'::text[]) g, mq_pull('t', g)""")
+    wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
+    db.execute("SELECT mq_alter_topic('t', 'retention', NULL)")
+    db.execute("SELECT count(mq_send('t', 'done')) FROM generate_series(1, 20000)")
+    db.execute("SELECT count(*) FROM mq_pull('t', 'g', 20000)")
+    db.execute("SELECT count(mq_send('t', n::text, delay => n * interval '2 ms')) FROM generate_series(1, 600) n")
+    copy = new_database()
+    load(shared_cluster, copy, dump(shared_cluster, dbname, *form))
+    wait_until(lambda: copy.value("SELECT delayed FROM mq_topics") == 0, "the delays to fire")
+    groups = unread(copy)
+    assert ([int(row.body) for row in groups["g", None]], groups["ordered", None]) == (list(range(1, 601)), [])
+    assert [(row.consumer_group, row.state, row.body) for row in pending(copy)] == [
+        ("g", "dead", "old"), ("ordered", "retrying", "old")]
+    assert_finished(copy)
+
+
+def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster, form):
     cluster = make_cluster({"synchronous_commit": "local"})
     db = cluster.connect()
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'x', delay => '1 h')")
@@ -197,7 +249,7 @@ def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster):
     wait_until(lambda: db.value("SELECT delayed FROM mq_topics") == 0, "the delay to fire")
     db.execute("SELECT mq_send('t', 'behind it')")
     assert db.rows("SELECT * FROM mq.t") == []
-    script = dump(cluster, "postgres")
+    script = dump(cluster, "postgres", *form)
     cluster.configure({"synchronous_commit": "local", "synchronous_standby_names": None})
     assert [row.body for row in unread(restored(cluster, script))["g", None]] == ["x", "behind it"]
 
@@ -223,7 +275,7 @@ def stalled_send(cluster, topic):
             cluster.configure({"synchronous_standby_names": None})
 
 
-def test_group_whose_tags_stepped_over_a_running_commit(cluster):
+def test_group_whose_tags_stepped_over_a_running_commit(cluster, form):
     db = cluster.connect()
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', g, '{a}') FROM unnest('{g,idle}'::text[]) g")
     db.execute("SELECT mq_send('t', '0', tag => 'a')")
@@ -231,7 +283,7 @@ def test_group_whose_tags_stepped_over_a_running_commit(cluster):
         db.execute("SELECT mq_send('t', n::text, tag => 'a') FROM generate_series(1, 3) n")
         assert db.column("SELECT body FROM mq_pull('t', 'g', 2)") == ["0", "1"]
         db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 1)")
-        scripts = parts(dump(cluster, "postgres"))
+        scripts = parts(dump(cluster, "postgres", *form))
     for last, other in [("groups", "state"), ("state", "groups")]:
         copy = restored(cluster, "".join(scripts[part] for part in ("schema", "messages", other, last)), f"by_{last}")
         assert (unread(copy), pending(copy)) == (unread(db), pending(db))
@@ -244,6 +296,7 @@ def restore_all_but_groups_of_a_dead_letter(cluster, db):
     db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
                   SELECT mq_send('t', 'new', 'k'), mq_alter_topic('t', 'compact_after', '0')""")
     wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 1, "compaction")
+    db.execute("SELECT mq_alter_topic('t', 'compact_after', NULL)")
     scripts = parts(dump(cluster, "postgres"))
     return restored(cluster, scripts["schema"] + scripts["messages"] + scripts["state"]), scripts
 
@@ -267,11 +320,11 @@ def test_failed_commit_and_a_restore_that_is_given_up(fault_cluster):
     cluster.arm("commit_before", "error")
     assert cluster.run("psql", "-X", dbname="copy", input=scripts["groups"]).stderr
     copy.execute("SELECT mq_expire()")
-    assert copy.value("SELECT messages FROM mq_topics") == 1
+    assert copy.column("SELECT body FROM mq.t") == ["old", "new"]    # until a group has the dead letter
 
     cluster.configure({"mqstore.restore_timeout": "1s"})
     cluster.wait_for_log('the restore of topic "t" in database [0-9]+ has not finished')
-    wait_until(lambda: copy.rows("SELECT * FROM mq_restores") == [("t", "groups", None)], "the settings to apply")
+    wait_until(lambda: copy.rows("SELECT * FROM mq_restores") == [("t", "groups", None, None)], "the settings to apply")
     cluster.configure({"mqstore.restore_timeout": None})
     load(cluster, copy, scripts["groups"])
     assert picture(copy) == picture(db)
@@ -283,10 +336,10 @@ def test_parts_that_commit_at_the_same_time(fault_cluster):
     cluster, db = fault_cluster, fault_cluster.connect()
     fill(db, cluster.connect())
     scripts = parts(dump(cluster, "postgres"))
-    copy = restored(cluster, scripts["schema"] + scripts["state"])
+    copy = restored(cluster, scripts["schema"])
     with ThreadPoolExecutor() as pool:
         with cluster.paused("commit_before"):
-            loads = [pool.submit(load, cluster, copy, scripts["messages"])]
+            loads = [pool.submit(load, cluster, copy, scripts["state"])]
             cluster.wait_reached("commit_before")
             loads.append(pool.submit(load, cluster, copy, scripts["groups"]))
             wait_until(lambda: db.rows("SELECT 1 FROM pg_locks WHERE NOT granted"), "the second to wait its turn")
@@ -303,6 +356,6 @@ def test_dump_from_1_0(make_cluster, shared_cluster, new_database):
     old.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'a'), mq_send('t', 'b')")
     old.execute("SELECT * FROM mq_pull('t', 'g', 1); SELECT mq_create_topic('u'), mq_send('u', 'no group')")
     copy = new_database()
-    load(shared_cluster, copy, dump(old, "postgres"))
+    load(shared_cluster, copy, dump(old, "postgres", AS_ROWS))
     assert [row.body for row in unread(copy)["g", None]] == ["a", "b"]
     assert_finished(copy)

@@ -274,4 +274,5 @@ def test_the_upgrade_restores_the_trigger(db):
     db.execute("DROP EXTENSION mqstore CASCADE; CREATE EXTENSION mqstore VERSION '1.0'")
     db.execute("SET allow_system_table_mods = on; DROP TRIGGER mq_group_settings_changed ON mq_group_settings")
     db.execute("RESET ALL; ALTER EXTENSION mqstore UPDATE")
-    assert db.column("SELECT tgenabled::text FROM pg_trigger WHERE tgrelid = 'mq_group_settings'::regclass") == ["A"]
+    assert db.column("""SELECT tgenabled::text FROM pg_trigger
+                        WHERE tgrelid = 'mq_group_settings'::regclass""") == ["A", "A"]

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from dumping import WITH_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import AS_ROWS, NO_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, unread
 from harness import raises, wait_until
 
 
@@ -46,6 +46,8 @@ def waiting_for(db):
     (["-Fc"], ["--single-transaction"]),
     (["-Fd"], ["--jobs=3"]),
     (["-Fc", "--inserts"], ["--jobs=3"]),
+    (["-Fp", AS_ROWS], []),
+    (["-Fc", AS_ROWS, "--rows-per-insert=50"], ["--jobs=3"]),
 ])
 def test_everything_comes_back(db, dbname, cluster, filled, new_database, scratch, dump_options, restore_options):
     copy = new_database()
@@ -57,8 +59,19 @@ def test_everything_comes_back(db, dbname, cluster, filled, new_database, scratc
     assert_finished(copy)
 
 
-def test_parts_load_in_any_order(dbname, cluster, filled, new_database):
+def test_groups_load_before_or_after_the_messages(dbname, cluster, filled, new_database):
     scripts = parts(dump(cluster, dbname, "--clean", "--if-exists"))
+    copy = new_database()
+    for first, last, awaited in [("state", "groups", ["groups"]), ("groups", "state", [])]:
+        load(cluster, copy, scripts["schema"] + scripts[first])
+        assert waiting_for(copy) == awaited
+        load(cluster, copy, scripts[last])
+        assert picture(copy) == filled, first
+        assert_finished(copy)
+
+
+def test_rows_groups_and_state_load_in_any_order(dbname, cluster, filled, new_database):
+    scripts = parts(dump(cluster, dbname, AS_ROWS, "--clean", "--if-exists"))
     copy = new_database()
     for order in itertools.permutations(["messages", "groups", "state"]):
         load(cluster, copy, scripts["schema"] + scripts[order[0]])
@@ -69,7 +82,7 @@ def test_parts_load_in_any_order(dbname, cluster, filled, new_database):
         assert_finished(copy)
 
 
-def test_failures_and_who_failed_are_kept(db, dbname, cluster, new_database):
+def test_failures_and_who_failed_are_kept(db, dbname, cluster, new_database, form):
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', max_attempts => 3, retry_delays => '{0}')")
     db.execute("SELECT mq_send('t', 'x', 'k')")
     for call in ("mq_release", "mq_release", "mq_nack"):
@@ -77,22 +90,23 @@ def test_failures_and_who_failed_are_kept(db, dbname, cluster, new_database):
     db.execute("SELECT * FROM mq_pull('t', 'g', lease => '1 us', consumer => 'w')")
     trace = "SELECT consumer, state, attempt, changed_at, due_at, reason FROM mq_trace('t', 'k')"
     copy = new_database()
-    load(cluster, copy, dump(cluster, dbname))
+    load(cluster, copy, dump(cluster, dbname, *form))
     assert copy.row(trace) == db.row(trace)
     assert copy.row(trace).reason == "lease expired"
     assert copy.column("SELECT attempt FROM mq_pull('t', 'g') WHERE mq_nack('t', 'g', id)") == [5]
     assert copy.row(trace).state == "dead"
 
 
-def test_delays_that_came_due_in_between_keep_their_order(db, dbname, cluster, small, new_database):
+def test_delays_that_came_due_in_between_keep_their_order(db, dbname, cluster, small, new_database, form):
     db.execute("SELECT mq_send('t', 'b', deliver_at => '2030-01-02'), mq_send('t', 'a', deliver_at => '2030-01-01')"
                .replace("2030", str(time.gmtime().tm_year + 2)))
     copy = new_database()
-    load(cluster, copy, dump(cluster, dbname).replace(f"{time.gmtime().tm_year + 2}-01-0", "2020-01-0"))
+    load(cluster, copy, dump(cluster, dbname, *form).replace(f"{time.gmtime().tm_year + 2}-01-0", "2020-01-0"))
+    wait_until(lambda: len(bodies(copy)) == 4, "them to fire")
     assert bodies(copy) == ["4", "5", "a", "b"]
 
 
-def test_message_of_which_only_a_dead_letter_or_retry_is_left(db, dbname, cluster, new_database):
+def test_message_of_which_only_a_dead_letter_or_retry_is_left(db, dbname, cluster, new_database, form):
     db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_subscribe('t', 'by_key'),
                          mq_subscribe('t', 'behind', keep_unread => false),
                          mq_alter_group('t', 'by_key', 'ordered_by_key', true), mq_send('t', 'old', 'k')""")
@@ -107,7 +121,7 @@ def test_message_of_which_only_a_dead_letter_or_retry_is_left(db, dbname, cluste
         db.execute("SELECT mq_alter_group('t', 'by_key', 'ordered_by_key', %s)", [by_key])
         expected = picture(db)
         copy = new_database()
-        load(cluster, copy, dump(cluster, dbname))
+        load(cluster, copy, dump(cluster, dbname, *form))
         assert picture(copy) == expected
         assert bodies(copy, "by_key") == ["same key", "other", "last"][by_key:]
         assert ("behind", 1) in expected["missed"]
@@ -117,10 +131,10 @@ def test_message_of_which_only_a_dead_letter_or_retry_is_left(db, dbname, cluste
     assert db.rows("SELECT * FROM mq_verify()") == []
 
 
-def test_data_only_into_a_topic_that_has_messages_and_groups(dbname, cluster, small, new_database):
+def test_data_only_into_a_topic_that_has_messages_and_groups(dbname, cluster, small, new_database, form):
     copy = new_database()
     copy.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'a')")
-    script = dump(cluster, dbname, "--data-only", "--disable-triggers", "--exclude-table-data=mq_group_settings")
+    script = dump(cluster, dbname, *form, "--data-only", "--disable-triggers", "--exclude-table-data=mq_group_settings")
     load(cluster, copy, script)
     assert bodies(copy) == ["a", "4", "5"]
     assert pending(copy) == small["pending"]
@@ -128,25 +142,26 @@ def test_data_only_into_a_topic_that_has_messages_and_groups(dbname, cluster, sm
 
 
 def test_group_that_is_in_use_stays_where_it_is(dbname, cluster, small, new_database):
-    scripts = parts(dump(cluster, dbname))
+    scripts = parts(dump(cluster, dbname, AS_ROWS))
     copy = new_database()
     load(cluster, copy, scripts["schema"] + scripts["messages"] + scripts["groups"])
     copy.execute("SELECT * FROM mq_pull('t', 'g', 4)")
     load(cluster, copy, scripts["state"], warns='could not restore the place of group "g"')
     assert bodies(copy) == ["5"]
+    assert_finished(copy, "in use already")
 
 
-def test_stranger_among_the_messages_is_not_skipped(dbname, cluster, small, new_database):
-    lines = dump(cluster, dbname, "--inserts").split("\n")
-    lines.insert(next(n for n, line in enumerate(lines) if line.startswith("INSERT INTO mq.t")) + 1,
-                 "SELECT public.mq_send('t', 'new');")
+def test_stranger_among_the_messages_is_not_skipped(dbname, cluster, small, new_database, form):
+    lines = dump(cluster, dbname, *form, "--inserts").split("\n")
+    first = next(n for n, line in enumerate(lines) if line.startswith("INSERT INTO mq") and "'key'" in line)
+    lines.insert(first + 1, "SELECT public.mq_send('t', 'new');")
     copy = new_database()
-    load(cluster, copy, "\n".join(lines), warns="could not restore the groups' places in queue 0")
-    assert bodies(copy) == ["1", "new", "2", "3", "4", "5"]
-    assert_finished(copy)
+    load(cluster, copy, "\n".join(lines), warns=form and "could not restore the groups' places in queue 0")
+    assert bodies(copy) == (["1", "new", "2", "3", "4", "5"] if form else ["new", "4", "5"])
+    assert_finished(copy, form and "others lie among them")
 
 
-@pytest.mark.parametrize("options", [[], ["--jobs=2"], [WITH_MESSAGES, "--exclude-table-data=mq.t"]])
+@pytest.mark.parametrize("options", [[NO_MESSAGES], [NO_MESSAGES, "--jobs=2"]])
 def test_dump_without_messages_misplaces_no_group(dbname, cluster, small, new_database, scratch, options):
     copy = new_database()
     assert not cluster.run("pg_dump", "-Fd", "-f", scratch / "dump", *options, dbname=dbname).stderr
@@ -156,15 +171,15 @@ def test_dump_without_messages_misplaces_no_group(dbname, cluster, small, new_da
     assert_finished(copy)
 
 
-def test_settings_wait_for_the_groups(db, dbname, cluster, small, new_database):
-    scripts = parts(dump(cluster, dbname))
+def test_settings_wait_for_the_groups(db, dbname, cluster, small, new_database, form):
+    scripts = parts(dump(cluster, dbname, *form))
     copy = new_database()
     load(cluster, copy, scripts["schema"])
     copy.execute("""ALTER FOREIGN TABLE mq.t OPTIONS (retention '1 ms', max_bytes '1', compact_after '0');
                     SELECT mq_subscribe('t', 'slow')""")
-    load(cluster, copy, scripts["messages"])
+    load(cluster, copy, scripts["messages" if form else "state"])
     copy.execute("SELECT mq_send('t', '6', 'key'); SELECT mq_unsubscribe('t', 'slow')")
-    for part in ("state", "groups"):
+    for part in ["state", "groups"] if form else ["groups"]:
         copy.execute("SELECT mq_expire()")
         assert copy.value("SELECT count(*) FROM mq.t") == 6
         assert waiting_for(copy) == [part]
@@ -178,11 +193,16 @@ def test_settings_wait_for_the_groups(db, dbname, cluster, small, new_database):
 def test_copying_between_topics_is_no_restore(db, small):
     db.execute("SELECT mq_create_topic('u', 1); INSERT INTO mq.t SELECT * FROM mq.t")
     db.execute("SET check_function_bodies = off; INSERT INTO mq.u SELECT * FROM mq.t")
+    db.execute("INSERT INTO mq.t SELECT * FROM mq.t")
+    db.execute("""BEGIN; INSERT INTO mq.t (id, topic, queue, queue_offset, body, sent_at)
+                         VALUES (gen_random_uuid(), 't', 0, 0, 'as in a dump', now()); ROLLBACK""")
+    db.execute("SELECT mq_expire()")
+    assert db.value("SELECT count(*) FROM mq.t") == 20
     assert_finished(db)
 
 
 def test_finishing_by_hand(dbname, cluster, small, new_database):
-    scripts = parts(dump(cluster, dbname, "--clean", "--if-exists"))
+    scripts = parts(dump(cluster, dbname, AS_ROWS, "--clean", "--if-exists"))
     copy = new_database()
     load(cluster, copy, scripts["schema"] + scripts["messages"])
     copy.execute("BEGIN; SAVEPOINT s; SELECT mq_finish_restore('t'); ROLLBACK TO s; COMMIT")
@@ -197,9 +217,9 @@ def test_finishing_by_hand(dbname, cluster, small, new_database):
         assert_finished(copy)
 
 
-def test_restore_by_the_owner_and_not_by_a_role_that_may_only_insert(dbname, cluster, small, new_database, make_role):
+def test_restore_by_the_owner_and_by_nobody_else(dbname, cluster, small, new_database, make_role, form):
     name, _ = make_role("loader")
-    scripts = parts(dump(cluster, dbname, "--no-owner", "--no-comments"))
+    scripts = parts(dump(cluster, dbname, *form, "--no-owner", "--no-comments"))
     data = scripts["messages"] + scripts["state"] + scripts["groups"]
     owned, foreign = new_database(), new_database()
     for copy in (owned, foreign):
@@ -212,6 +232,8 @@ def test_restore_by_the_owner_and_not_by_a_role_that_may_only_insert(dbname, clu
     with raises("42501", "must be owner"):
         foreign.execute(f"""SET ROLE {name}; INSERT INTO mq_group_settings
                             VALUES ('mq.t', 'g', 1, '{{}}', 'true', false, false, false, 1, '{{0}}', true)""")
+    with pytest.raises(RuntimeError, match="permission denied to restore"):
+        load(cluster, foreign, scripts["state"], "-U", name)
 
 
 def test_state_needs_privileges(db, small, make_role):
@@ -221,12 +243,15 @@ def test_state_needs_privileges(db, small, make_role):
     def state():
         with role.transaction():
             role.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT * FROM everything")
-            return role.column("SELECT body FROM mq_dump.state_rows() WHERE kind = 'delayed'")
+            return role.column("SELECT body FROM mq_dump.stream() WHERE kind = 'delayed'")
 
-    assert state() == []
+    with raises("42501"):
+        state()
     db.execute(f"GRANT SELECT ON mq.t TO {name}")
     assert state() == ["secret"]
     for statement in ["INSERT INTO mq_dump.state (topic, line, kind, consumer_group) VALUES ('mq.t', 1, 'group', 'g')",
+                      "INSERT INTO mq_dump.state (kind, topic_name, number) VALUES ('topic', 't', 1)",
+                      "INSERT INTO mq_dump.state (kind, topic_name, number) VALUES ('topic', 'absent', 1)",
                       "SELECT * FROM mq_dump.staged", "SELECT mq_finish_restore('t')"]:
         with raises("42501"):
             role.execute(statement)
@@ -234,11 +259,11 @@ def test_state_needs_privileges(db, small, make_role):
     assert_finished(db)
 
 
-def test_bad_state_is_refused(db, small):
+def test_bad_state_of_the_older_form_is_refused(db, small):
     db.execute("SELECT mq_subscribe('t', 'new')")
     with db.transaction():
         db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT * FROM mq.t")
-        rows = db.value("SELECT json_agg(r) FROM mq_dump.state_rows() r")
+        rows = db.value("SELECT json_agg(r) FROM mq_dump.stream() r")
     db.execute("SELECT mq_unsubscribe('t', 'g'), mq_subscribe('t', 'g')")
     before = picture(db)
     for kind, column, value, sqlstate in [
@@ -255,3 +280,122 @@ def test_bad_state_is_refused(db, small):
                        [json.dumps([{**row, column: value} if row["kind"] == kind else row for row in rows])])
     assert picture(db) == before
     assert db.value("SELECT count(*) FROM mq_dump.staged") == 0
+
+
+def test_bad_stream_is_refused(db, small):
+    rows = db.value("SELECT json_agg(r) FROM mq_dump.stream() r")
+    db.execute("SELECT mq_unsubscribe('t', 'g'), mq_subscribe('t', 'g')")
+    before = picture(db)
+    for kind, column, value, sqlstate in [
+        ("topic", "topic_name", None, "22004"), ("topic", "number", 2, "22023"), ("topic", "kind", "note", "22023"),
+        ("topic", "key_encoding", "x", "22023"), ("queued", "queue", 1, "22023"), ("queued", "id", None, "22004"),
+        ("queued", "stored_at", "infinity", "22023"), ("bookmark", "kind", "stretch", "22023"),
+        ("bookmark", "kind", "held at", "22023"), ("bookmark", "rank", 6, "22023"), ("dead", "rank", 1, "22023"),
+        ("dead", "rank", 5, "22023"), ("end", "number", 99, "22023"),
+    ]:
+        with raises(sqlstate):
+            db.execute("INSERT INTO mq_dump.state SELECT * FROM json_populate_recordset(NULL::mq_dump.state, %s)",
+                       [json.dumps([{**row, column: value} if row["kind"] == kind else row for row in rows])])
+    assert picture(db) == before
+    assert_finished(db)
+
+
+@pytest.mark.parametrize("left_out", ["\t4\t\\N\t2", "\tend\t"])
+def test_restore_that_lacks_a_row_fails(dbname, cluster, small, new_database, form, left_out):
+    lines = dump(cluster, dbname, *form).split("\n")
+    line, = [line for line in lines if left_out in line]
+    lines.remove(line)
+    copy = new_database()
+    if form and "end" in left_out:    # All messages are there.
+        load(cluster, copy, "\n".join(lines))
+        assert waiting_for(copy) == ["state"]
+    else:
+        with pytest.raises(RuntimeError, match="missing from the restore|rows instead of|cut short"):
+            load(cluster, copy, "\n".join(lines))
+
+
+def test_restore_in_a_savepoint_that_is_rolled_back(dbname, cluster, small, new_database, form):
+    scripts = parts(dump(cluster, dbname, *form))
+    data = scripts["messages"] + scripts["state"] + scripts["groups"]
+    copy = new_database()
+    load(cluster, copy, f"{scripts['schema']} BEGIN; SAVEPOINT s; {data} ROLLBACK TO s; COMMIT;")
+    assert copy.value("SELECT count(*) FROM mq.t") == 0
+    assert_finished(copy)
+    load(cluster, copy, f"BEGIN; SAVEPOINT s; {data} ROLLBACK TO s; {data} RELEASE s; COMMIT;")
+    assert picture(copy) == small
+    assert_finished(copy)
+
+
+def test_materialized_view_of_a_topic_in_one_transaction(db, dbname, cluster, small, new_database, form):
+    db.execute("CREATE MATERIALIZED VIEW total AS SELECT count(*) FROM mq.t")
+    copy = new_database()
+    load(cluster, copy, dump(cluster, dbname, *form), "--single-transaction")
+    assert copy.value("TABLE total") == 5
+
+
+def test_stuck_key_among_many_that_were_consumed(db, dbname, cluster, new_database, form):
+    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'),
+                         mq_alter_group('t', 'g', 'ordered_by_key', true);
+                  SELECT mq_send('t', n::text, CASE WHEN n IN (0, 1, 10) THEN 'stuck' ELSE n::text END)
+                  FROM generate_series(0, 899) n""")
+    db.execute("SELECT mq_nack('t', 'g', id, '1 h') FROM mq_pull('t', 'g', 1)")
+    assert db.value("SELECT count(*) FROM mq_pull('t', 'g', 1000)") == 897
+    copy = new_database()
+    load(cluster, copy, dump(cluster, dbname, *form))
+    assert picture(copy) == picture(db)
+    copy.execute("SELECT mq_alter_group('t', 'g', 'ordered_by_key', false)")
+    assert bodies(copy) == ["1", "10"]
+
+
+def test_ids_that_repeat(db, dbname, cluster, new_database, form):
+    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g');
+                  INSERT INTO mq.t (id, body) VALUES (mq_id('a'), '1'), (mq_id('b'), '2'), (mq_id('a'), '3')""")
+    db.execute("SELECT * FROM mq_pull('t', 'g', 2)")
+    scripts = parts(dump(cluster, dbname, *form, "--inserts", "--clean", "--if-exists"))
+    again = "INSERT INTO mq.t (id, body) VALUES (public.mq_id('a'), 'later');"
+    copy = new_database()
+    for order in (["state", "groups", "messages"], ["messages", "state"], ["messages", "groups"]):
+        rest, = {"messages", "state", "groups"} - set(order) or [None]
+        if rest == "state" and not form:
+            continue
+        load(cluster, copy, scripts["schema"] + "".join(scripts[part] for part in order) + again
+             + scripts.get(rest, ""))
+        assert bodies(copy) == ["3", "later"], order
+        assert_finished(copy)
+
+
+def test_held_message_stays_for_a_group_that_cannot_be_given_it(db, dbname, cluster, new_database, form):
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'dead', 'k')")
+    db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
+                  SELECT mq_send('t', 'new', 'k'), mq_alter_topic('t', 'compact_after', '0')""")
+    wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 1, "compaction")
+    copy = new_database()
+    copy.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'a')")
+    copy.execute("SELECT * FROM mq_pull('t', 'g', 1, '1 h')")
+    load(cluster, copy, dump(cluster, dbname, *form, "--data-only", "--exclude-table-data=mq_group_settings"),
+         warns="could not restore the place")
+    assert sorted(bodies(copy)) == ["dead", "new"]
+
+
+@pytest.mark.parametrize("encodings", [("LATIN1", "UTF8", "UTF8"), ("UTF8", "LATIN1", "UTF8")])
+def test_keys_keep_their_queues_in_another_encoding(cluster, new_database, form, encodings):
+    send = "SELECT mq_send('t', 'x', 'Müller-' || n) FROM generate_series(1, 40) n"
+    first, *later = [new_database(f"TEMPLATE template0 ENCODING '{name}' LOCALE 'C'") for name in encodings]
+    first.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 8);" + send)
+    for source, copy in zip([first, *later], later):
+        load(cluster, copy, cluster.run("pg_dump", "--encoding=UTF8", *form, dbname=source.info.dbname).stdout)
+        copy.execute(send)
+        assert copy.value("SELECT count(DISTINCT (key, queue)) FROM mq.t") == 40
+        assert_finished(copy)
+    copy.execute("SELECT mq_send('t', 'x', '订单'), mq_send('t', 'x', '订单')")
+    assert copy.value("SELECT count(DISTINCT queue) FROM mq_find_key('t', '订单')") == 1
+
+
+def test_encoding_of_keys_is_told_from_the_rows_of_an_older_dump(cluster, new_database, scratch):
+    send = "SELECT mq_send('t', 'x', 'Müller-' || n) FROM generate_series(1, 40) n"
+    old, copy = [new_database(f"TEMPLATE template0 ENCODING '{name}' LOCALE 'C'") for name in ("LATIN1", "UTF8")]
+    old.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 8);" + send)
+    cluster.run("pg_dump", "-Fc", AS_ROWS, NO_MESSAGES, "-f", scratch / "dump", dbname=old.info.dbname)
+    cluster.run("pg_restore", scratch / "dump", "-d", copy.info.dbname)
+    copy.execute(send)
+    assert copy.rows("SELECT count(*) AS n, count(DISTINCT (key, queue)) FROM mq.t") == [(80, 40)]

@@ -7,7 +7,7 @@ import sys
 import pytest
 from test_manual import blocks, page
 
-from dumping import dump, parts
+from dumping import AS_ROWS, dump, parts
 from harness import wait_until
 
 DJANGO_SETTINGS = """
@@ -97,7 +97,7 @@ def test_logical_replication(make_cluster):
     wait_until(lambda: subscriber.column("SELECT max_attempts FROM mq_group_settings") == ["2"], "the table's copy")
     replicate("SELECT mq_subscribe('t', 'g', max_attempts => 3), mq_unsubscribe('t', 'g')")
     publisher.execute("SELECT mq_subscribe('t', 'g'), mq_send('t', 'later', delay => '1 h')")
-    scripts = parts(dump(publisher, "postgres", "--exclude-table=orders"))
+    scripts = parts(dump(publisher, "postgres", AS_ROWS, "--exclude-table=orders"))
     publisher.execute("SELECT mq_drop_topic('t'), mq_create_topic('t')")
     publisher.psql(scripts["state"])
     wait_until(lambda: subscriber.value("SELECT count(*) FROM mq_dump.staged") > 0, "the state of a restore")

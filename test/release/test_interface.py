@@ -16,7 +16,7 @@ FUNCTIONS = f"({MEMBERS.format('pg_proc')})"
 RELATIONS = f"({MEMBERS.format('pg_class')} UNION SELECT 'mq_message'::regclass)"
 
 # Functions that the manual has never shown.
-INTERNAL = "^mq_(stat_|handler_call|in_hand|group_settings_)|^stage$|^state_rows$"
+INTERNAL = "^mq_(stat_|handler_call|in_hand|group_settings_)|^stage$|^state_rows$|^stream$|^find_topic$"
 
 SIGNATURES = f"""SELECT proname, array_agg(concat_ws(' | ', prokind, pg_get_function_arguments(oid),
                                                      pg_get_function_result(oid)) ORDER BY proargtypes)

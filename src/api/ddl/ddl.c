@@ -199,7 +199,7 @@ on_relation_access(ObjectAccessType access, Oid relation)
 	else if (access == OAT_DROP && mq_is_topic(relation))
 	{
 		mq_group_rows_delete(relation, NULL);
-		mq_staged_delete(relation, MQ_STAGED_ANY);
+		mq_staged_clear(relation);
 		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
 	}
 	else if (access == OAT_TRUNCATE)

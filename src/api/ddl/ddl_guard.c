@@ -27,6 +27,7 @@
 #include "schema/topics.h"
 
 #define GROUP_TRIGGER "mq_group_settings_changed"
+#define TOPIC_TRIGGER "mq_dump_find_topic"
 #define STATE_TRIGGER "mq_dump_stage"
 
 static Oid
@@ -92,33 +93,36 @@ guard_relation(const RangeVar *name)
 	mq_guard_alteration(RelationRelationId, relation_named(name));
 }
 
-/* The extension's trigger on a table, or NULL. */
-static const char *
-own_trigger(Oid table)
+/* The names of the extension's triggers on a table. */
+static List *
+own_triggers(Oid table)
 {
 	if (!OidIsValid(table))
-		return NULL;
+		return NIL;
 	if (table == mq_group_table())
-		return GROUP_TRIGGER;
-	return table == mq_dump_table(MQ_STATE_TABLE) ? STATE_TRIGGER : NULL;
+		return list_make2(GROUP_TRIGGER, TOPIC_TRIGGER);
+	return table == mq_dump_table(MQ_STATE_TABLE) ? list_make1(STATE_TRIGGER) :
+													NIL;
 }
 
 static bool
 is_named_as_ours(const char *trigger)
 {
 	return strcmp(trigger, GROUP_TRIGGER) == 0 ||
+		   strcmp(trigger, TOPIC_TRIGGER) == 0 ||
 		   strcmp(trigger, STATE_TRIGGER) == 0;
 }
 
 static void
 guard_trigger(const RangeVar *table, const char *name)
 {
-	const char *own = is_named_as_ours(name) ?
-						  own_trigger(relation_named(table)) :
-						  NULL;
+	List *own = is_named_as_ours(name) ? own_triggers(relation_named(table)) :
+										 NIL;
+	ListCell *cell;
 
-	if (own && strcmp(name, own) == 0 && is_guarding())
-		refuse(psprintf("trigger %s", name));
+	foreach(cell, own)
+		if (strcmp(name, lfirst(cell)) == 0 && is_guarding())
+			refuse(psprintf("trigger %s", name));
 }
 
 static bool
@@ -253,7 +257,7 @@ may_disable_a_trigger(const AlterTableStmt *statement)
 
 /*
  * After it has run.  Data-only restores and test fixtures disable the triggers
- * of every table, so that cannot be refused.  Ours is switched on again.
+ * of every table, so that cannot be refused.  Ours are switched on again.
  */
 void
 mq_guard_own_trigger(const AlterTableStmt *statement)
@@ -261,19 +265,25 @@ mq_guard_own_trigger(const AlterTableStmt *statement)
 	Oid table = may_disable_a_trigger(statement) ?
 					relation_named(statement->relation) :
 					InvalidOid;
-	const char *trigger = own_trigger(table);
-	char *sql;
+	ListCell *cell;
 
-	if (!trigger || !is_guarding() ||
-		!OidIsValid(get_trigger_oid(table, trigger, true)))
-		return;
-	sql = psprintf("ALTER TABLE %s ENABLE ALWAYS TRIGGER %s",
-				   quote_qualified_identifier(get_namespace_name(
-												  get_rel_namespace(table)),
-											  get_rel_name(table)),
-				   trigger);
-	SPI_connect();
-	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
-		elog(ERROR, "could not execute \"%s\"", sql);
-	SPI_finish();
+	foreach(cell, own_triggers(table))
+	{
+		const char *trigger = lfirst(cell);
+		char *sql;
+
+		if (!is_guarding() ||
+			!OidIsValid(get_trigger_oid(table, trigger, true)))
+			continue;
+		sql =
+			psprintf("ALTER TABLE %s ENABLE ALWAYS TRIGGER %s",
+					 quote_qualified_identifier(get_namespace_name(
+													get_rel_namespace(table)),
+												get_rel_name(table)),
+					 trigger);
+		SPI_connect();
+		if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
+			elog(ERROR, "could not execute \"%s\"", sql);
+		SPI_finish();
+	}
 }

@@ -28,8 +28,10 @@ PG_FUNCTION_INFO_V1(mq_fdw_validator);
 
 typedef struct Inserting
 {
-	MqTopic *topic;		/* NULL until the first row */
-	MqLoading *loading; /* if this is a restore */
+	MqTopic *topic; /* NULL until the first row */
+	bool is_copy;
+	bool has_constant_rows;
+	bool is_restore;
 	bool sends_once;
 } Inserting;
 
@@ -89,6 +91,13 @@ sent_row(EState *estate, ResultRelInfo *target, const TupleTableSlot *given,
 	return slot;
 }
 
+/* Whether a plan's rows are a VALUES list. */
+static bool
+is_constant(const Plan *plan)
+{
+	return IsA(plan, ValuesScan) || (IsA(plan, Result) && !outerPlan(plan));
+}
+
 /* COPY has no plan. */
 static void
 begin_insert(ModifyTableState *modify, ResultRelInfo *target)
@@ -96,6 +105,8 @@ begin_insert(ModifyTableState *modify, ResultRelInfo *target)
 	const ModifyTable *plan = (const ModifyTable *) modify->ps.plan;
 	Inserting *state = palloc0(sizeof(Inserting));
 
+	state->is_copy = plan == NULL;
+	state->has_constant_rows = !plan || is_constant(outerPlan(plan));
 	state->sends_once = plan && plan->onConflictAction == ONCONFLICT_NOTHING;
 	target->ri_FdwState = state;
 }
@@ -114,14 +125,32 @@ begin_modify(ModifyTableState *modify, ResultRelInfo *target,
 		mq_fdw_begin_delete(modify, target);
 }
 
-/* Whether a row was read from a topic of this one's name. */
+/* Whether a row is as a dump of this topic would have it. */
 static bool
 may_be_dumped(const TupleTableSlot *slot, Relation table)
 {
 	return !slot->tts_isnull[MQ_COL_QUEUE_OFFSET] &&
+		   !slot->tts_isnull[MQ_COL_ID] && !slot->tts_isnull[MQ_COL_QUEUE] &&
+		   !slot->tts_isnull[MQ_COL_SENT_AT] &&
 		   !slot->tts_isnull[MQ_COL_TOPIC] &&
 		   strcmp(TextDatumGetCString(slot->tts_values[MQ_COL_TOPIC]),
 				  RelationGetRelationName(table)) == 0;
+}
+
+/* NULL if it is left out as a duplicate. */
+static TupleTableSlot *
+restore_row(const Inserting *state, TupleTableSlot *slot, MqSend *send)
+{
+	TimestampTz stored_at =
+		mq_optional_time_arg(column(slot, MQ_COL_STORED_AT), 0);
+
+	if (state->sends_once &&
+		!mq_reserve_absent_id(state->topic, &send->message.head.id))
+		return NULL;
+	send->message.head.queue = send->queue;
+	send->message.stored_at = TIMESTAMP_NOT_FINITE(stored_at) ? 0 : stored_at;
+	mq_load_row(state->topic, &send->message, !state->is_copy);
+	return slot;
 }
 
 static TupleTableSlot *
@@ -140,13 +169,14 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 		mq_check_message_columns(RelationGetDescr(target->ri_RelationDesc), 0);
 		state->topic = mq_topic_for_writing(
 			RelationGetRelid(target->ri_RelationDesc));
-		if (may_be_dumped(slot, target->ri_RelationDesc))
-			state->loading = mq_load_begin_messages(state->topic);
+		state->is_restore = state->has_constant_rows &&
+							may_be_dumped(slot, target->ri_RelationDesc) &&
+							mq_rows_are_restored(state->topic);
 	}
 	take_row(&send, slot, state->topic->head.queues);
-	if (state->loading)
-		mq_load_message(state->loading, &send.message.head.id);
-	if (!state->sends_once || !send.has_id)
+	if (state->is_restore && may_be_dumped(slot, target->ri_RelationDesc))
+		slot = restore_row(state, slot, &send);
+	else if (!state->sends_once || !send.has_id)
 		mq_send_message(state->topic, &send);
 	else if (!mq_send_unless_present(state->topic, &send))
 		slot = NULL;

@@ -81,16 +81,21 @@ mq_alter_topic(PG_FUNCTION_ARGS)
 								   ERRCODE_INVALID_PARAMETER_VALUE);
 	char *value = mq_setting_value_arg(fcinfo, ARG_VALUE, name);
 	MqTopicRef topic;
+	bool is_dump = strcmp(name, MQ_DUMP_OPTION) == 0;
 	MqOp op;
 
 	PreventCommandIfReadOnly("mq_alter_topic()");
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
-	op = mq_setting_op(name, value);
+	if (is_dump)
+		(void) mq_dump_value(value);
+	else
+		op = mq_setting_op(name, value);
 	mq_require_unit(name, value);
 
 	/* Keeps out only others who change the table. */
 	LockRelationOid(topic.relation, ShareUpdateExclusiveLock);
 	store_options(topic.relation, options_with(topic.relation, name, value));
-	mq_move_add(topic.store, &op, "");
+	if (!is_dump)
+		mq_move_add(topic.store, &op, "");
 	PG_RETURN_VOID();
 }

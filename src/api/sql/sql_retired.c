@@ -24,3 +24,5 @@
 
 RETIRED(mq_in_hand);
 RETIRED(mq_stat_pending);
+RETIRED(mq_dump_rows);
+RETIRED(mq_stat_restore);

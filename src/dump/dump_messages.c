@@ -1,0 +1,476 @@
+/*
+ * dump_messages.c
+ *	  Dumping a topic's messages, wherever each is by now.
+ *
+ * A snapshot says which messages exist, but not where they are: while the dump
+ * reads, the worker moves them from the prepared queue to the delayed one, and
+ * from both to their own.  So the dump goes in these phases:
+ *
+ * 1. The numbered queues, merged in log order, up to where they end now.
+ * 2. The prepared queue, then the delayed one.
+ * 3. The delayed messages that were cancelled or rescheduled after the
+ *	  snapshot, from the commitlog.
+ * 4. What the numbered queues have gained since the first phase.
+ *
+ * A message only moves on from the second phase's queues to the fourth's, so
+ * none is missed.  One that is met a second time is left out.
+ *
+ * A pending message may have left its queue.  It is dumped as "held", in its
+ * old place among the others, so that a retry still comes before its key's
+ * later messages.  If the first phase's messages went out as rows of the
+ * topic's table, it is too late for that, and the held ones come last.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "access/xlogrecovery.h"
+#include "lib/binaryheap.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "backend/read/visibility.h"
+#include "dump/dump_messages.h"
+#include "log/read/reader.h"
+#include "log/request.h"
+#include "store/files/readers.h"
+
+#define MAX_REDO_WAIT_MS 1000
+
+typedef enum Phase
+{
+	QUEUES,
+	PREPARED,
+	DELAYED,
+	CANCELLED,
+	TAILS,
+	LATE_HELD,
+	DONE
+} Phase;
+
+/* What a waiting message keeps as it moves on. */
+typedef struct Identity
+{
+	pg_uuid_t id;
+	TimestampTz sent_at;
+} Identity;
+
+/* A numbered queue, and its next message. */
+typedef struct Source
+{
+	int queue;
+	int64 offset;
+	int64 end;
+	MqLandmark *held;	   /* if that is one which has left the queue */
+	uint64 position;	   /* if not */
+	TimestampTz stored_at; /* 0 until it is needed */
+} Source;
+
+struct MqMessageDump
+{
+	MqHistory *history;
+	MqPast *past;
+	MqTopic *topic;
+	MqQueueRanks *ranks;
+	const MqItemSink *sink;
+	MqVisibility visibility;
+
+	Phase phase;
+	int64 next; /* where the phase is: an offset, or an index */
+	int64 end;
+	int queue;
+
+	Source *sources;
+	binaryheap *merge; /* of the sources that have a next message */
+
+	HTAB *waiting;			/* the Identity of each that was dumped as such */
+	bool has_met_tombstone; /* in an internal queue, since the last wait */
+	uint64 *cancelled;		/* positions */
+	int64 held_count;
+};
+
+static void
+put_message(MqMessageDump *dump, MqItemKind kind, const MqMessage *message)
+{
+	MqItem item = mq_message_item(kind, message);
+
+	mq_put_item(dump->sink, &item);
+}
+
+/* Not for long: the startup process may be waiting for us. */
+static void
+wait_for_redo(void)
+{
+	XLogRecPtr end = GetCurrentReplayRecPtr(NULL);
+
+	for (int i = 0; i < MAX_REDO_WAIT_MS && GetXLogReplayRecPtr(NULL) < end;
+		 i++)
+	{
+		CHECK_FOR_INTERRUPTS();
+		pg_usleep(1000);
+	}
+}
+
+/*
+ * A message that moves on leaves its tombstone a moment before it is counted in
+ * its next queue.  Having met one, let the writer finish the record.
+ */
+static int64
+queue_end(MqMessageDump *dump, int queue)
+{
+	if (dump->has_met_tombstone && RecoveryInProgress())
+		wait_for_redo();
+	dump->has_met_tombstone = false;
+	mq_wait_for_topic(dump->topic);
+	return mq_queue_next(dump->topic, queue);
+}
+
+/* Read a message; one that the snapshot does not see counts as a tombstone. */
+static MqFound
+read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
+{
+	MqRemover ignored;
+	MqDamage damage;
+	MqFound found = mq_read_queued(dump->topic, queue, offset, message,
+								   &damage);
+
+	if (found == MQ_FOUND_DAMAGE &&
+		!mq_is_removed(dump->topic,
+					   &(MqAddress){.queue = queue, .offset = offset}))
+		mq_meet_damage(&damage);
+	if (found == MQ_FOUND &&
+		mq_message_visibility(&dump->visibility, MQ_ALL_COMMANDS, dump->topic,
+							  message, &ignored) != MQ_VISIBLE)
+		found = MQ_FOUND_TOMBSTONE;
+	dump->has_met_tombstone |= found != MQ_FOUND && queue < 0;
+	return found;
+}
+
+/* Whether it was dumped as a waiting message; if not, it may be now. */
+static bool
+was_waiting(MqMessageDump *dump, const MqMessage *message, HASHACTION action)
+{
+	Identity identity = {message->head.id, message->head.sent_at};
+	bool is_known;
+
+	(void) hash_search(dump->waiting, &identity, action, &is_known);
+	return is_known;
+}
+
+/* Go past an offset that has no message, and any others like it. */
+static void
+skip(MqMessageDump *dump, Source *source, MqFound found)
+{
+	int64 from = source->offset;
+
+	source->offset = mq_queue_skip(dump->topic, source->queue, from, 1);
+	if (found == MQ_FOUND_EXPIRED)
+		mq_offset_set_add(&dump->ranks[source->queue].expired,
+						  GetMemoryChunkContext(dump), from, source->offset);
+}
+
+/* Find a queue's next message; false if it has none. */
+static bool
+find_next(MqMessageDump *dump, Source *source)
+{
+	source->held = NULL;
+	source->stored_at = 0;
+	while (source->offset < source->end)
+	{
+		MqDamage damage;
+		MqEntry entry;
+		MqFound found = mq_queue_entry(dump->topic, source->queue,
+									   source->offset, &entry, &damage);
+
+		CHECK_FOR_INTERRUPTS();
+		if (found == MQ_FOUND)
+		{
+			source->position = entry.position;
+			break;
+		}
+		if (found == MQ_FOUND_DAMAGE)
+			mq_meet_damage(&damage);
+		skip(dump, source, found);
+	}
+	while (!dump->past->shown &&
+		   (source->held = mq_ranks_pending_before(&dump->ranks[source->queue],
+												   source->offset)))
+	{
+		MqMessage message;
+
+		if (mq_past_read_message(dump->past, source->held->pending, &message))
+		{
+			source->stored_at = message.stored_at;
+			return true;
+		}
+		source->held->pending = NULL;
+	}
+	return source->offset < source->end;
+}
+
+static TimestampTz
+stored_at(MqTopic *topic, Source *source)
+{
+	if (source->stored_at == 0)
+		source->stored_at = mq_time_at_offset(topic, source->queue,
+											  source->offset);
+	return source->stored_at;
+}
+
+/*
+ * The oldest is the greatest.  A held message may have been relocated, so only
+ * its time tells its place.
+ */
+static int
+compare_sources(Datum a, Datum b, void *argument)
+{
+	MqTopic *topic = argument;
+	Source *left = (Source *) DatumGetPointer(a);
+	Source *right = (Source *) DatumGetPointer(b);
+
+	if (left->held || right->held)
+		return MQ_COMPARE(stored_at(topic, right), stored_at(topic, left));
+	return MQ_COMPARE(right->position, left->position);
+}
+
+/* From where each queue was left, up to its present end. */
+static void
+begin_merge(MqMessageDump *dump)
+{
+	for (int q = 0; q < dump->topic->head.queues; q++)
+		dump->sources[q].end = queue_end(dump, q);
+	for (int q = 0; q < dump->topic->head.queues; q++)
+		if (find_next(dump, &dump->sources[q]))
+			binaryheap_add(dump->merge, PointerGetDatum(&dump->sources[q]));
+}
+
+static void
+dump_held(MqMessageDump *dump, Source *source)
+{
+	MqMessage message;
+
+	if (!mq_past_read_message(dump->past, source->held->pending, &message))
+	{
+		source->held->pending = NULL;
+		return;
+	}
+	put_message(dump, MQ_ITEM_HELD, &message);
+	source->held->is_held = true;
+	mq_ranks_count(&dump->ranks[source->queue], source->held->offset);
+}
+
+/* Only a record of the worker's can be the successor of a waiting message. */
+static void
+dump_queued(MqMessageDump *dump, Source *source)
+{
+	MqMessage message;
+	MqFound found;
+
+	mq_read_soon(dump->topic, source->queue, source->offset, source->end);
+	found = read_visible(dump, source->queue, source->offset, &message);
+	if (found != MQ_FOUND)
+	{
+		skip(dump, source, found);
+		return;
+	}
+	if (dump->phase == QUEUES || !message.is_settled ||
+		!was_waiting(dump, &message, HASH_FIND))
+	{
+		put_message(dump, MQ_ITEM_QUEUED, &message);
+		mq_ranks_count(&dump->ranks[source->queue], source->offset);
+	}
+	source->offset++;
+}
+
+static bool
+step_in_merge(MqMessageDump *dump)
+{
+	Source *source;
+
+	if (binaryheap_empty(dump->merge))
+		return false;
+	source = (Source *) DatumGetPointer(binaryheap_first(dump->merge));
+	mq_begin_reading();
+	if (source->held)
+		dump_held(dump, source);
+	else
+		dump_queued(dump, source);
+	mq_end_reading();
+	if (find_next(dump, source))
+		binaryheap_replace_first(dump->merge, PointerGetDatum(source));
+	else
+		(void) binaryheap_remove_first(dump->merge);
+	return true;
+}
+
+/* Whether the worker may have relocated a delayed message to these offsets. */
+static bool
+has_relocated(MqTopic *topic, int64 offset, int64 end)
+{
+	for (; offset < end; offset++)
+	{
+		MqMessage message;
+		MqDamage ignored;
+
+		if (mq_read_queued(topic, MQ_DELAYED_QUEUE, offset, &message,
+						   &ignored) != MQ_FOUND ||
+			message.is_settled)
+			return true;
+	}
+	return false;
+}
+
+static bool
+step_in_waiting(MqMessageDump *dump, int queue)
+{
+	MqMessage message;
+
+	if (dump->next >= dump->end)
+	{
+		/* New sends alone must not keep us here: the snapshot sees none. */
+		dump->end = queue_end(dump, queue);
+		return queue == MQ_DELAYED_QUEUE &&
+			   has_relocated(dump->topic, dump->next, dump->end);
+	}
+	mq_begin_reading();
+	if (read_visible(dump, queue, dump->next, &message) == MQ_FOUND &&
+		!(was_waiting(dump, &message, HASH_ENTER) && message.is_settled &&
+		  queue == MQ_DELAYED_QUEUE))
+		put_message(dump, MQ_ITEM_DELAYED, &message);
+	mq_end_reading();
+	dump->next = mq_queue_skip(dump->topic, queue, dump->next, 1);
+	return true;
+}
+
+static bool
+step_in_cancelled(MqMessageDump *dump)
+{
+	MqMessage message;
+
+	if (dump->next >= dump->end)
+		return false;
+	mq_begin_reading();
+	if (!mq_read_cancelled(dump->cancelled[dump->next++], &message))
+		dump->past->lacks_records = true;
+	else if (mq_sender_status(&dump->visibility, &message) == MQ_COMMITTED &&
+			 !was_waiting(dump, &message, HASH_ENTER))
+		put_message(dump, MQ_ITEM_DELAYED, &message);
+	mq_end_reading();
+	return true;
+}
+
+/* These have numbers and no ranks.  A rank of 0 says that the order matters. */
+static bool
+step_in_late_held(MqMessageDump *dump)
+{
+	MqLandmark *landmark;
+	MqMessage message;
+
+	if (!dump->past->shown || dump->queue == dump->topic->head.queues)
+		return false;
+	if ((size_t) dump->next == dump->ranks[dump->queue].count)
+	{
+		dump->queue++;
+		dump->next = 0;
+		return true;
+	}
+	landmark = &dump->ranks[dump->queue].landmarks[dump->next++];
+	mq_begin_reading();
+	if (landmark->pending && !landmark->is_dumped &&
+		mq_past_read_message(dump->past, landmark->pending, &message))
+	{
+		MqItem item = mq_message_item(MQ_ITEM_HELD, &message);
+
+		item.rank = landmark->is_retried ? 0 : MQ_NONE;
+		landmark->number = dump->held_count++;
+		mq_put_item(dump->sink, &item);
+	}
+	mq_end_reading();
+	return true;
+}
+
+static void
+begin_phase(MqMessageDump *dump, Phase phase)
+{
+	dump->phase = phase;
+	dump->next = 0;
+	if (phase == QUEUES || phase == TAILS)
+		begin_merge(dump);
+	else if (phase == PREPARED)
+		dump->end = queue_end(dump, MQ_PREPARED_QUEUE);
+	else if (phase == DELAYED)
+		dump->end = queue_end(dump, MQ_DELAYED_QUEUE);
+	else if (phase == CANCELLED)
+		dump->end = mq_find_cancelled(dump->history, dump->past,
+									  &dump->cancelled);
+}
+
+/* In the current context, in which its steps must run too. */
+MqMessageDump *
+mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
+					  const MqItemSink *sink)
+{
+	MqMessageDump *dump = palloc(sizeof(MqMessageDump));
+	int queues = past->topic->head.queues;
+	HASHCTL control = {.keysize = sizeof(Identity),
+					   .entrysize = sizeof(Identity),
+					   .hcxt = CurrentMemoryContext};
+
+	*dump = (MqMessageDump){
+		.history = history,
+		.past = past,
+		.topic = past->topic,
+		.ranks = ranks,
+		.sink = sink,
+
+		/* A dump keeps no offset, so it needs no standby to confirm one. */
+		.visibility = {.snapshot = mq_history_snapshot(history),
+					   .ignores_standbys = true},
+		.sources = palloc(queues * sizeof(Source)),
+		.merge = binaryheap_allocate(queues, compare_sources, past->topic),
+		.waiting = hash_create("mqstore waiting", 8, &control,
+							   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
+	for (int q = 0; q < queues; q++)
+	{
+		int64 first = past->shown ? past->shown->queues[q].end :
+									mq_first_offset(past->topic, q);
+
+		dump->sources[q] = (Source){.queue = q, .offset = first};
+		if (!past->shown)
+			mq_offset_set_add(&ranks[q].expired, CurrentMemoryContext, 0,
+							  first);
+	}
+	begin_phase(dump, past->shown ? PREPARED : QUEUES);
+	return dump;
+}
+
+/* Gives the sink one item at most.  False once it has had them all. */
+bool
+mq_message_dump_step(MqMessageDump *dump)
+{
+	bool goes_on = false;
+
+	switch (dump->phase)
+	{
+		case QUEUES:
+		case TAILS:
+			goes_on = step_in_merge(dump);
+			break;
+		case PREPARED:
+			goes_on = step_in_waiting(dump, MQ_PREPARED_QUEUE);
+			break;
+		case DELAYED:
+			goes_on = step_in_waiting(dump, MQ_DELAYED_QUEUE);
+			break;
+		case CANCELLED:
+			goes_on = step_in_cancelled(dump);
+			break;
+		case LATE_HELD:
+			goes_on = step_in_late_held(dump);
+			break;
+		case DONE:
+			return false;
+	}
+	if (!goes_on)
+		begin_phase(dump, dump->phase + 1);
+	return true;
+}
