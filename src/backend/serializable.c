@@ -217,7 +217,8 @@ mq_serializable_stopped(const MqCursor *cursor)
 void
 mq_serializable_wrote(MqTopic *topic, const MqMessage *message)
 {
-	Relation table = IsolationIsSerializable() ?
+	Relation table = IsolationIsSerializable() &&
+							 topic->head.database == MyDatabaseId ?
 						 RelationIdGetRelation(topic->head.relation) :
 						 NULL;
 	Pages pages;

@@ -33,6 +33,7 @@
 #include "log/request.h"
 
 #define FLUSH_BYTES (256 * 1024)
+#define MAX_VERDICT_WAIT_MS 1000
 
 /* The note of when a topic was last loaded is renewed so often at most. */
 #define RENEW_US USECS_PER_MINUTE
@@ -298,4 +299,22 @@ mq_restore_read(MqTopic *topic, MqVisibility *visibility, int queue,
 	return found == MQ_FOUND &&
 		   mq_message_visibility(visibility, MQ_ALL_COMMANDS, topic, message,
 								 &ignored) == MQ_VISIBLE;
+}
+
+/*
+ * Give the worker a second to settle what has been appended so far, by one
+ * transaction or, for 0, by those that have ended.  Cannot fail.
+ */
+void
+mq_await_verdict(uint64 xid)
+{
+	uint64 position = mq_get(&mq_shared->reserved) - 1;
+
+	for (int waited = 0; waited < MAX_VERDICT_WAIT_MS &&
+						 !mq_was_decided(mq_decided(), position, xid);
+		 waited++)
+	{
+		mq_wake_worker();
+		pg_usleep(1000);
+	}
 }

@@ -65,5 +65,6 @@ extern void mq_restore_recall(MqRestore *restore, const MqItem *item);
 
 extern bool mq_restore_read(MqTopic *topic, MqVisibility *visibility,
 							int queue, int64 offset, MqMessage *message);
+extern void mq_await_verdict(uint64 xid);
 
 #endif

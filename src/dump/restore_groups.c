@@ -28,8 +28,6 @@
 #include "log/request.h"
 #include "store/files/readers.h"
 
-#define MAX_SETTLE_MS 1000
-
 typedef struct Named
 {
 	char name[NAMEDATALEN];
@@ -378,17 +376,8 @@ void
 mq_group_restore_settle(bool committed)
 {
 	uint64 xid = tombstones_xid;
-	uint64 position;
 
 	tombstones_xid = 0;
-	if (xid == 0 || !committed)
-		return;
-	position = mq_get(&mq_shared->reserved) - 1;
-	for (int waited = 0; waited < MAX_SETTLE_MS &&
-						 !mq_was_decided(mq_decided(), position, xid);
-		 waited++)
-	{
-		mq_wake_worker();
-		pg_usleep(1000);
-	}
+	if (xid != 0 && committed)
+		mq_await_verdict(xid);
 }

@@ -235,7 +235,7 @@ mq_topic_for_reading(Oid relation)
 	return pin_topic(relation);
 }
 
-/* The store learns of a topic on first use: a template's copies have no CREATE. */
+/* The store learns on first use of a topic that 1.1 copied from a template. */
 MqTopic *
 mq_topic_for_writing(Oid relation)
 {

@@ -157,7 +157,7 @@ def test_database_from_a_template(db, dbname, shared_cluster, new_database):
     shared_cluster.execute("SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = %s", [dbname])
     copy = new_database(f"TEMPLATE {dbname}")
     with shared_cluster.connect(dbname) as original:
-        assert_restored(copy, original, [])
+        assert_restored(copy, original, before[1])
         copy.execute("SELECT mq_drop_topic('t')")
         assert (definitions(original), messages(original)) == before
         assert original.value("SELECT count(*) FROM mq_pull('t', 'plain', 100)") == 42

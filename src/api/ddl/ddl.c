@@ -34,6 +34,7 @@
 #include "datum/row.h"
 #include "dump/load.h"
 #include "dump/staged.h"
+#include "dump/template.h"
 #include "log/request.h"
 #include "log/unconfirmed.h"
 #include "schema/topic_options.h"
@@ -177,6 +178,16 @@ options_changed(Oid relation, const AlterTableStmt *statement)
 }
 
 static void
+database_created(Oid database)
+{
+	/* The OID was free, so an earlier database that had it is gone. */
+	if (mq_store_is_open())
+		mq_forget_now(mq_store_topics(database));
+	if (running.tag == T_CreatedbStmt)
+		mq_copy_template((CreatedbStmt *) running.statement, database);
+}
+
+static void
 database_dropped(Oid database)
 {
 	ListCell *cell;
@@ -229,9 +240,8 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 		options_changed(object, (AlterTableStmt *) running.statement);
 	else if (catalog == DatabaseRelationId && access == OAT_DROP)
 		database_dropped(object);
-	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE &&
-			 mq_store_is_open())
-		mq_forget_now(mq_store_topics(object));
+	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE)
+		database_created(object);
 }
 
 static bool
