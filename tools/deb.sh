@@ -1,7 +1,7 @@
 #!/bin/bash
 # Usage: deb.sh VERSION DIR
 #
-# Builds postgresql-MAJOR-mqstore in DIR from the archive that dist.sh left there.
+# Builds postgresql-MAJOR-mqstore and mqstore-console in DIR from the archive that dist.sh left there.
 set -euo pipefail
 umask 022
 
@@ -31,4 +31,5 @@ export PG_SUPPORTED_VERSIONS=$major
 pg_buildext updatecontrol
 dpkg-buildpackage --build=binary --no-sign >&2
 cp "$work"/*.deb "$output"
+ls "$output/mqstore-console_$version"-1_all.deb
 ls "$output/postgresql-$major-mqstore_$version"-1_*.deb

@@ -48,12 +48,16 @@ lint_flake8() {
     files '*.py' | xargs -0 -r flake8
 }
 
+lint_mypy() {
+    mypy --strict --cache-dir=build/mypy contrib/console/mqstore_console
+}
+
 lint_shellcheck() {
     files '*.sh' .ci/run | xargs -0 -r shellcheck
 }
 
 git rev-parse --git-dir >/dev/null || exit
-[ $# -gt 0 ] || set -- clang_format flake8 shellcheck structure compiler clang_tidy
+[ $# -gt 0 ] || set -- clang_format flake8 mypy shellcheck structure compiler clang_tidy
 for linter in "$@"; do
     echo "lint: $linter"
     "lint_$linter" || failed+=("$linter")

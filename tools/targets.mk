@@ -52,7 +52,7 @@ test-cassert: test-deps
 	config=$$(PG_CONFIG='$(PG_CONFIG)' tools/cassert-postgres.sh) && $(MAKE) test PG_CONFIG="$$config"
 
 lint:
-	@$(INSTALL_PACKAGES) tools/packages.txt tools/packages-lint.txt
+	@$(INSTALL_PACKAGES) tools/packages.txt tools/packages-lint.txt contrib/console/packages.txt
 	PG_CONFIG='$(PG_CONFIG)' MQ_VERSION=$(EXTVERSION) tools/lint.sh $(LINTERS)
 
 dist:

@@ -1,0 +1,1 @@
+"""A web console for one operator of mqstore. It uses only the documented SQL."""

@@ -1,0 +1,130 @@
+"""What is wrong now, and its remedy. The thresholds follow the alerts that are shipped for Prometheus."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Iterator, Optional
+
+from .database import Row, Session
+from .formats import count, duration, size
+
+LATE = timedelta(minutes=5)
+MAX_PROBLEMS = 20
+
+STATES = {
+    "full": ("The store is full, and refuses sends",
+             "Let groups that are behind catch up, shorten the retention of the largest topics, or add disk. "
+             "Then run SELECT mq_expire(). Consumers go on meanwhile."),
+    "closed": ("The store is closed",
+               "Sends and pulls fail until it is open again; tables work. The server's log has the cause."),
+    "damaged": ("The store is damaged", "Fail over to a standby, or restore a backup. Tables work."),
+    "rebuilding": ("The store is rebuilding its indexes", "Wait for it to finish. No message is lost."),
+    "starting": ("The store is starting", "Sends and pulls wait for it. If this lasts, read the server's log."),
+}
+
+
+@dataclass
+class Problem:
+    is_critical: bool
+    title: str
+    remedy: str
+    detail: Optional[str] = None
+    topic: Optional[str] = None
+    group: Optional[str] = None
+    tab: Optional[str] = None
+
+
+def of_store(status: Row, server: Row) -> Iterator[Problem]:
+    if status["state"] not in ("open", "standby", "absent"):
+        title, remedy = STATES.get(status["state"], (f"The store is {status['state']}", STATES["closed"][1]))
+        yield Problem(True, title, remedy, status["last_error"])
+    elif status["last_error_at"] and server["now"] - status["last_error_at"] < LATE:
+        yield Problem(False, "The store's worker has just reported an error", "The server's log has the details.",
+                      status["last_error"])
+
+    if status["state"] != "full":
+        if (status["max_size"] or 0) > 0 and (status["disk_bytes"] or 0) > 0.8 * status["max_size"]:
+            yield Problem(False, f"The store takes {size(status['disk_bytes'])} of {size(status['max_size'])}",
+                          "Sends fail at mqstore.max_size. Raise it, or shorten the retention of the largest topics.")
+        if status["free_bytes"] is not None and status["free_bytes"] - max(status["min_free_disk"], 0) < 5 << 30:
+            yield Problem(False, f"Only {size(status['free_bytes'])} of the disk is free",
+                          "Sends fail at mqstore.min_free_disk. Add disk, or shorten the retention of large topics.")
+    if status["memory_limit"] and status["memory_used"] > 0.7 * status["memory_limit"]:
+        yield Problem(False, f"{size(status['memory_used'])} of {size(status['memory_limit'])} of memory is in use",
+                      "Redrive or discard dead letters, drop broadcast consumers that are gone, "
+                      "or raise mqstore.shared_memory and restart.")
+
+    if status["held_by_topic"] and status["held_bytes"]:
+        held = f"{size(status['held_bytes'])} past its retention"
+        if not status["held_by_group"]:
+            yield Problem(False, f"A prepared transaction that sent to {status['held_by_topic']} keeps {held}",
+                          "Commit it or roll it back; pg_prepared_xacts lists it.")
+        elif status["held_by_database"] == server["database"]:
+            yield Problem(False, f"keeps {held}", "Let it catch up, seek ahead, or unsubscribe it.",
+                          topic=status["held_by_topic"], group=status["held_by_group"])
+        else:
+            yield Problem(False, f"The group {status['held_by_group']} of {status['held_by_topic']} keeps {held}",
+                          f"It is in the database {status['held_by_database']}. Let it catch up, or unsubscribe it.")
+
+
+def why_behind(session: Session, group: Row) -> str:
+    if group["paused"]:
+        return "It is paused. Resume it."
+    queues = session.row("""
+        SELECT now() - max(last_pull_at) AS idle, now() - min(claimed_at) AS claimed,
+               (array_agg(claimed_by_pid ORDER BY claimed_at))[1] AS pid
+        FROM mq_offsets WHERE topic = %(topic)s AND consumer_group = %(consumer_group)s""", **group)
+    if queues["claimed"] and queues["claimed"] > timedelta(minutes=1):
+        return (f"Process {queues['pid']} pulled {duration(queues['claimed'])} ago, and has not committed. "
+                f"After SELECT pg_terminate_backend({queues['pid']}) its messages come again.")
+    if group["ordered"] and group["leased"] + group["retrying"]:
+        return "The group is ordered, so a leased or retrying message holds back its queue. Read its reason."
+    if queues["idle"] is None or queues["idle"] > LATE:
+        return "Nobody is pulling. Start its consumers, or unsubscribe it if it is no longer needed."
+    return "Its consumers do not keep up. Pull larger batches, or add members."
+
+
+def of_groups(session: Session, topic: Optional[str]) -> Iterator[Problem]:
+    for group in session.rows(f"""
+            SELECT * FROM mq_groups
+            WHERE (%(topic)s::text IS NULL OR topic = %(topic)s)
+              AND (expired_unread > 0 OR dead > 0 OR greatest(oldest_unread_age, oldest_due_age) > %(late)s)
+            ORDER BY expired_unread > 0 DESC, greatest(oldest_unread_age, oldest_due_age) > %(late)s IS TRUE DESC,
+                     topic, consumer_group
+            LIMIT {MAX_PROBLEMS + 1}""", topic=topic, late=LATE):
+        where = {"topic": group["topic"], "group": group["consumer_group"]}
+        if group["expired_unread"]:
+            yield Problem(True, f"has missed {count(group['expired_unread'], 'message')}",
+                          "They expired unread. Turn keep_unread on, or raise the topic's max_retention.", **where)
+        if (group["oldest_unread_age"] or LATE) > LATE:
+            yield Problem(False, f"is {duration(group['oldest_unread_age'])} behind", why_behind(session, group),
+                          **where)
+        elif (group["oldest_due_age"] or LATE) > LATE:
+            yield Problem(False, f"has had a retry due for {duration(group['oldest_due_age'])}",
+                          why_behind(session, group), tab="retrying", **where)
+        if group["dead"]:
+            yield Problem(False, f"has {count(group['dead'], 'dead letter')}",
+                          "Read the reasons, mend the cause, and redrive or discard them.", tab="dead", **where)
+
+
+def of_handlers(session: Session, topic: Optional[str]) -> Iterator[Problem]:
+    for handler in session.rows(f"""
+            SELECT * FROM mq_handlers WHERE state = 'broken' AND (%(topic)s::text IS NULL OR topic = %(topic)s)
+            ORDER BY topic, consumer_group LIMIT {MAX_PROBLEMS + 1}""", topic=topic):
+        yield Problem(True, "has a handler that cannot be called",
+                      "Create the function again, or let the topic's owner execute it. Its messages wait.",
+                      handler["last_error"], handler["topic"], handler["consumer_group"])
+
+
+def of_restores(session: Session, topic: Optional[str]) -> Iterator[Problem]:
+    for restore in session.rows(f"""
+            SELECT * FROM mq_restores WHERE %(topic)s::text IS NULL OR topic = %(topic)s
+            ORDER BY topic LIMIT {MAX_PROBLEMS + 1}""", topic=topic):
+        yield Problem(False, "has a restore that is not finished",
+                      "Load the rest of the dump. If there is no more, call mq_finish_restore().",
+                      f"Waiting for: {restore['waiting_for']}", restore["topic"])
+
+
+def of_topics(session: Session, topic: Optional[str] = None) -> list[Problem]:
+    """Of one topic, or of all. The critical ones come first."""
+    found = [*of_handlers(session, topic), *of_restores(session, topic), *of_groups(session, topic)]
+    return sorted(found, key=lambda problem: not problem.is_critical)
