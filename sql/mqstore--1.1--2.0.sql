@@ -21,6 +21,27 @@ WHERE ftoptions IS NOT NULL
   AND ftserver = (SELECT oid FROM pg_catalog.pg_foreign_server
                   WHERE srvname = 'mqstore'::name);
 
+-- Until now such a topic lost its messages only with their commitlog file.  A
+-- store that is closed cannot say, and must not keep the update from running.
+DO $$
+DECLARE
+    name text;
+BEGIN
+    FOR name IN
+        SELECT topic FROM mq_topics
+        WHERE pg_catalog.num_nonnulls(retention, max_retention, max_bytes, compact_after) = 0
+          AND oldest_at < pg_catalog.now() - pg_catalog.current_setting('mqstore.retention')::interval
+        ORDER BY topic
+    LOOP
+        RAISE WARNING 'topic "%" has messages that are older than mqstore.retention', name
+        USING DETAIL = 'Those that its groups have read expire one mqstore.retention after the upgrade.',
+              HINT = 'To keep them, set its retention with mq_alter_topic().';
+    END LOOP;
+EXCEPTION WHEN object_not_in_prerequisite_state OR data_corrupted THEN
+    RAISE WARNING 'could not look for messages that are older than mqstore.retention: %', SQLERRM;
+END
+$$;
+
 -- Sending
 
 -- Reading without consuming

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include <limits.h>
+#include <sys/statvfs.h>
 
 #include "utils/guc.h"
 
@@ -67,7 +68,7 @@ static const IntSetting int_settings[] = {
 	 &mq_retention_s, 72 * 3600, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
 	{"mqstore.max_retention",
 	 "Sets how long unread messages are kept at most (-1 for no limit).",
-	 &mq_max_retention_s, 14 * 24 * 3600, -1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
+	 &mq_max_retention_s, -1, -1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
 	{"mqstore.erase_within",
 	 "Sets how long the bytes of a message that has gone may stay in the files.",
 	 &mq_erase_within_s, 24 * 3600, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S},
@@ -77,9 +78,6 @@ static const IntSetting int_settings[] = {
 	{"mqstore.max_size",
 	 "Sets the store size past which sends are refused (-1 for no limit).",
 	 &mq_max_size_mb, -1, -1, INT_MAX, PGC_SIGHUP, GUC_UNIT_MB},
-	{"mqstore.min_free_disk",
-	 "Sets the free disk space below which sends are refused.",
-	 &mq_min_free_disk_mb, 2048, 0, INT_MAX, PGC_SIGHUP, GUC_UNIT_MB},
 	{"mqstore.max_message_size", "Sets the largest message body.",
 	 &mq_max_message_bytes, 4 * 1024 * 1024, 1, MQ_MAX_BODY_BYTES, PGC_SUSET,
 	 GUC_UNIT_BYTE},
@@ -110,6 +108,17 @@ static const struct config_enum_entry assumptions[] = {
 	{NULL, 0, false},
 };
 
+/* 2 GB, or on a small disk a tenth of it. */
+static int
+default_min_free_disk_mb(void)
+{
+	struct statvfs fs;
+
+	if (statvfs(MQ_DIR, &fs) != 0 && statvfs(".", &fs) != 0)
+		return 2048;
+	return Min((uint64) fs.f_blocks * fs.f_frsize / 10 / MQ_MEGABYTE, 2048);
+}
+
 void
 mq_define_settings(void)
 {
@@ -121,6 +130,11 @@ mq_define_settings(void)
 								s->initial, s->min, s->max, s->context,
 								s->unit, NULL, NULL, NULL);
 	}
+	DefineCustomIntVariable(
+		"mqstore.min_free_disk",
+		"Sets the free disk space below which sends are refused.", NULL,
+		&mq_min_free_disk_mb, default_min_free_disk_mb(), 0, INT_MAX,
+		PGC_SIGHUP, GUC_UNIT_MB, NULL, NULL, NULL);
 	DefineCustomEnumVariable(
 		"mqstore.flush_disk_type",
 		"Sets whether a commit that wrote only to the store waits for the disk.",

@@ -190,6 +190,7 @@ add_record(MqRestore *restore, const MqMessage *message, TimestampTz due_at,
 		   int flags)
 {
 	MqRecord header = {.type = MQ_RECORD_MESSAGE,
+					   .flags = MQ_RESTORED,
 					   .queue = due_at != 0 ? MQ_DELAYED_QUEUE :
 											  message->head.queue,
 					   .topic = restore->topic_id,

@@ -22,6 +22,7 @@
 #include "log/ring.h"
 #include "log/rmgr.h"
 #include "log/write/apply.h"
+#include "shared/store_clock.h"
 #include "shared/topic.h"
 #include "store/commitlog.h"
 #include "store/format.h"
@@ -154,7 +155,11 @@ place(Chunk *chunk, MqRecord *record)
 	if (chunk->stall != MQ_NOT_STALLED)
 		return false;
 
-	record->stored_at = chunk->now;
+	if (unlikely(record->flags & MQ_RESTORED))
+		record->stored_at = Max(Min(record->stored_at, MQ_MAX_TIME),
+								-MQ_MAX_TIME);
+	else
+		record->stored_at = chunk->now;
 	chunk->position = after;
 	return true;
 }
@@ -190,14 +195,14 @@ log_chunk(Chunk *chunk, char *data, size_t length)
 	Assert(LWLockHeldByMeInMode(&mq_shared->append_lock, LW_EXCLUSIVE));
 	Assert(CritSectionCount > 0);
 	Assert(((MqRecord *) data)->position == mq_get(&mq_shared->reserved));
-	Assert(chunk->position <= mq_get(&mq_shared->allocated));
-	Assert(chunk->position <= mq_get(&mq_shared->applied) + MQ_RING_BYTES);
+	Assert(((MqRecord *) data)->position + length <=
+		   Min(mq_get(&mq_shared->allocated),
+			   mq_get(&mq_shared->applied) + MQ_RING_BYTES));
 	insert_wal(chunk->packed, data, length);
 	MQ_FAULT("append_after_wal");
 
 	memcpy(mq_ring + index, data, first_part);
 	memcpy(mq_ring, data + first_part, length - first_part);
-	mq_shared->last_stored_at = chunk->now;
 	mq_publish(&mq_shared->reserved, chunk->position);
 }
 
@@ -268,7 +273,14 @@ pack_chunk(char *data, size_t length)
 	if (length < MIN_PACKED_BYTES || wal_packing() == MQ_PACKED_NOT)
 		return NULL;
 	while (size < Min(length, MQ_CHUNK_BYTES))
-		size += MQ_ALIGN(((MqRecord *) (data + size))->size);
+	{
+		const MqRecord *record = (const MqRecord *) (data + size);
+
+		/* The result has room for only one stored_at. */
+		if (record->flags & MQ_RESTORED)
+			return NULL;
+		size += MQ_ALIGN(record->size);
+	}
 	packed = palloc_extended(size, MCXT_ALLOC_NO_OOM);
 	if (!packed || mq_packed_append_begin(packed, wal_packing(), data, size))
 		return packed;
@@ -310,13 +322,13 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 		mq_shared->ring_base = chunk.position;
 	chunk.space_limit = space_limit(priority);
 	chunk.space_is_ample = pg_atomic_read_u32(&mq_shared->space_is_ample) != 0;
-	chunk.now = Max(chunk.now, mq_shared->last_stored_at);
 	if (mq_state() != MQ_OPEN && priority != MQ_FOR_WORKER)
 		chunk.stall = MQ_STALL_CLOSED;
 	else if (mq_ring_is_paused())
 		chunk.stall = MQ_STALL_PAUSED;
 	else
 	{
+		chunk.now = mq_clock_stamp(chunk.now, chunk.position);
 		START_CRIT_SECTION();
 		taken = fill_chunk(&chunk, data, length);
 		END_CRIT_SECTION();
@@ -351,6 +363,50 @@ mq_ring_resume(void)
 {
 	(void) pg_atomic_exchange_u32(&mq_shared->is_paused, 0);
 	ConditionVariableBroadcast(&mq_shared->progress);
+}
+
+/*
+ * End the newest commitlog file where it stands, so that it can be cleaned.
+ * For the worker.  Without room for one more record it does nothing.
+ *
+ * The positions that this skips can be more than the ring holds.  So it empties
+ * the ring first, and nothing fits there until the PAD has been applied.
+ */
+void
+mq_ring_close_file(void)
+{
+	MqRecord pad = {.size = sizeof(pad),
+					.type = MQ_RECORD_PAD,
+					.flags = MQ_SETTLED};
+	Chunk chunk = {0};
+
+	mq_ring_pause();
+	PG_TRY();
+	{
+		mq_ring_drain();
+		LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
+		pad.position = mq_shared->ring_base = mq_get(&mq_shared->reserved);
+		pad.stored_at = mq_clock_stamp(GetCurrentTimestamp(), pad.position);
+		chunk.position = mq_commitlog_after(&pad);
+		if (pad.position + sizeof(pad) <= mq_get(&mq_shared->allocated))
+		{
+			START_CRIT_SECTION();
+			log_chunk(&chunk, (char *) &pad, sizeof(pad));
+			mq_publish(&mq_shared->skipped_bytes,
+					   chunk.position - pad.position);
+			mq_publish(&mq_shared->skipped_to, chunk.position);
+			mq_publish(&mq_shared->allocated,
+					   Max(mq_get(&mq_shared->allocated), chunk.position));
+			END_CRIT_SECTION();
+		}
+		LWLockRelease(&mq_shared->append_lock);
+		mq_ring_drain();
+	}
+	PG_FINALLY();
+	{
+		mq_ring_resume();
+	}
+	PG_END_TRY();
 }
 
 /* Apply the one record that runs over the ring's end. */

@@ -49,6 +49,7 @@ mq_ring_is_paused(void)
 extern size_t mq_ring_append(char *data, size_t length, MqPriority priority,
 							 MqStall *stall);
 extern void mq_ring_drain(void);
+extern void mq_ring_close_file(void);
 extern void mq_ring_pause(void);
 extern void mq_ring_resume(void);
 

@@ -53,11 +53,12 @@ static void
 init_shared(MqShared *s)
 {
 	pg_atomic_uint64 *const counters[] =
-		{&s->reserved,		 &s->log_start,		  &s->decided,
-		 &s->expire_decided, &s->applied,		  &s->allocated,
-		 &s->flushed,		 &s->trusted,		  &s->derived_bytes,
-		 &s->free_bytes,	 &s->indexed,		  &s->index_version,
-		 &s->topics_version, &s->file_generation, &s->ring_waits};
+		{&s->reserved,		  &s->log_start,	 &s->decided,
+		 &s->expire_decided,  &s->applied,		 &s->allocated,
+		 &s->flushed,		  &s->trusted,		 &s->derived_bytes,
+		 &s->free_bytes,	  &s->skipped_to,	 &s->skipped_bytes,
+		 &s->indexed,		  &s->index_version, &s->topics_version,
+		 &s->file_generation, &s->ring_waits};
 	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
 							 &s->topics_lock, &s->load_lock};
 

@@ -119,8 +119,8 @@ typedef struct MqShared
 	LWLock append_lock;
 	pg_atomic_uint64 reserved; /* where the next record goes */
 	uint64 ring_base; /* a position that is, or was, at the ring's start */
-	TimestampTz last_stored_at;
-	uint64 wanted; /* a position that a backend needs allocated */
+	TimestampTz last_stored_at; /* see store_clock.c */
+	uint64 wanted;				/* a position that a backend needs allocated */
 	uint64 wanted_by_worker;
 	pg_atomic_uint32 is_paused; /* for a mark; cleared without the lock */
 	char senders_padding[PG_CACHE_LINE_SIZE];
@@ -134,8 +134,10 @@ typedef struct MqShared
 	pg_atomic_uint64 applied;
 	pg_atomic_uint64 allocated;
 	pg_atomic_uint64 flushed;
-	pg_atomic_uint64 trusted;		  /* this server wrote all from here on */
-	pg_atomic_uint64 derived_bytes;	  /* of consumequeue, index and archive */
+	pg_atomic_uint64 trusted;		/* this server wrote all from here on */
+	pg_atomic_uint64 derived_bytes; /* of consumequeue, index and archive */
+	pg_atomic_uint64 skipped_to; /* the end of a file that was closed early */
+	pg_atomic_uint64 skipped_bytes;	  /* what that file lacks */
 	pg_atomic_uint64 free_bytes;	  /* on the filesystem */
 	pg_atomic_uint64 file_generation; /* grows when files go or are replaced */
 	pg_atomic_uint32 apply_failing;
@@ -186,6 +188,7 @@ typedef struct MqShared
 	MqProgress rebuild;
 	slock_t mutex;
 	MqStatus status;
+	MqClockSteps clock_steps; /* under mutex */
 	MqUnconfirmed unconfirmed;
 	MqNotifications notifications;
 } MqShared;
@@ -250,6 +253,8 @@ mq_disk_bytes(void)
 	uint64 end = Max(mq_get(&mq_shared->applied),
 					 mq_get(&mq_shared->reserved));
 
+	if (start < mq_get(&mq_shared->skipped_to))
+		start += Min(mq_get(&mq_shared->skipped_bytes), end - start);
 	return end - start + mq_get(&mq_shared->derived_bytes);
 }
 

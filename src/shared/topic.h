@@ -106,13 +106,16 @@ typedef struct MqTopic
 	pg_atomic_uint64 appended; /* no entry of it points here or beyond */
 	pg_atomic_uint32 pins;
 	MqWaiters waiters;
-	LWLock lock; /* covers the name and the next two */
+	LWLock lock; /* covers the name and the next three */
+	MqTimeRuns runs;
 	MqLoss loss;
 	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;
 	MqIdSet ids;
 	MqIdFilter id_filter;
 	MqArchive archive;
+	MqGrace grace;				  /* the writer's */
+	int64 runs_checked_at;		  /* the sum of the first offsets then */
 	pg_atomic_uint64 spare_bytes; /* see quota.c */
 
 	/* Since the server started. */

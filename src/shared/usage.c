@@ -117,6 +117,13 @@ mq_note_garbage(uint64 from, uint64 to)
 	widen(&mq_shared->fresh_garbage, from, to);
 }
 
+/* A pending message will be, and with it the reasons of nacks yet to come. */
+void
+mq_note_pending_garbage(uint64 position)
+{
+	mq_note_garbage(position, MQ_MAX_COUNTER);
+}
+
 static uint64
 count_files(uint64 log_start, uint64 log_end)
 {

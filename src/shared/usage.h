@@ -22,6 +22,7 @@ extern void mq_usage_discard(MqTopic *topic, int queue, int64 from, int64 to,
 extern void mq_usage_forget(uint64 new_start);
 
 extern void mq_note_garbage(uint64 from, uint64 to);
+extern void mq_note_pending_garbage(uint64 position);
 extern void mq_note_garbage_entries(MqTopic *topic, int queue, int64 from,
 									int64 to);
 

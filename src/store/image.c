@@ -18,6 +18,9 @@ StaticAssertDecl(sizeof(MqSetting) == 24, "so is MqSetting");
 StaticAssertDecl(sizeof(MqArchiveImage) == 24, "so is MqArchiveImage");
 StaticAssertDecl(sizeof(MqArchivedImage) == 24, "so is MqArchivedImage");
 StaticAssertDecl(sizeof(MqPassedImage) == 56, "so is MqPassedImage");
+StaticAssertDecl(sizeof(MqClockStep) == 40, "so is MqClockStep");
+StaticAssertDecl(sizeof(MqGrace) == 16, "so is MqGrace");
+StaticAssertDecl(sizeof(MqTimeRun) == 32, "so is MqTimeRun");
 
 /* Whether a section's data can be used.  The topic is the one it is in. */
 typedef bool (*SectionCheck)(const void *data, uint32 size,
@@ -256,6 +259,39 @@ passed_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	return size % sizeof(MqPassedImage) == 0;
 }
 
+static bool
+clock_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqClockStep *steps = data;
+
+	(void) topic;
+	for (uint32 i = 0; i < size / sizeof(MqClockStep); i++)
+		if (!in_range(steps[i].amount, 0, MQ_MAX_TIME) ||
+			!in_range(steps[i].age, 0, MQ_MAX_TIME))
+			return false;
+	return size % sizeof(MqClockStep) == 0 &&
+		   size <= MQ_MAX_CLOCK_STEPS * sizeof(MqClockStep);
+}
+
+static bool
+times_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqGrace *grace = data;
+	const MqTimeRun *runs = (const MqTimeRun *) (grace + 1);
+	uint32 count = size / sizeof(MqTimeRun);
+
+	(void) topic;
+	if (count > MQ_MAX_TIME_RUNS ||
+		size != sizeof(MqGrace) + count * sizeof(MqTimeRun))
+		return false;
+	for (uint32 i = 0; i < count; i++)
+		if (!mq_time_is_sound(runs[i].low) ||
+			!mq_time_is_sound(runs[i].high) ||
+			!in_range(runs[i].slack, 0, 2 * MQ_MAX_TIME))
+			return false;
+	return mq_time_is_sound(grace->since);
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -264,6 +300,8 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_ARCHIVE] = {MQ_SECTION_TOPIC, archive_is_sound},
 	[MQ_SECTION_REINDEX] = {MQ_SECTION_IMAGE, reindex_is_sound},
 	[MQ_SECTION_PASSED] = {MQ_SECTION_SUBSCRIBER, passed_is_sound},
+	[MQ_SECTION_CLOCK] = {MQ_SECTION_IMAGE, clock_is_sound},
+	[MQ_SECTION_TIMES] = {MQ_SECTION_TOPIC, times_are_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 };
 

@@ -14,6 +14,7 @@
 
 #include "store/record.h"
 #include "store/setting.h"
+#include "store/times.h"
 
 /* Followed by sections.  The first four fields are the same in every format. */
 typedef struct MqImage
@@ -45,6 +46,8 @@ typedef enum MqSectionKind
 	MQ_SECTION_REINDEX, /* the index files are not to be used */
 	MQ_SECTION_PASSED,
 	MQ_SECTION_OLD_FORMAT, /* that of the last MARK, if a release before wrote it */
+	MQ_SECTION_CLOCK,	   /* an MqClockStep for each */
+	MQ_SECTION_TIMES,	   /* a topic's MqGrace, then an MqTimeRun for each */
 	MQ_SECTION_KINDS
 } MqSectionKind;
 

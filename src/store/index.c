@@ -236,6 +236,7 @@ mq_index_entry(const MqIndexFile *file, uint32 number, MqIndexEntry *entry,
 	const StoredEntry *stored =
 		(const StoredEntry *) mq_file_bytes(mq_index_mapping(file->name),
 											offset, sizeof(StoredEntry));
+	TimestampTz time;
 	uint32 seconds;
 
 	if (!stored)
@@ -251,9 +252,11 @@ mq_index_entry(const MqIndexFile *file, uint32 number, MqIndexEntry *entry,
 		return fail(file->name, offset, "the entry is invalid", damage);
 
 	seconds = stored->time >> 8;
-	entry->earliest = file->header.begin_time + seconds * USECS_PER_SEC;
-	entry->latest = seconds == MAX_SECONDS ? DT_NOEND :
-											 entry->earliest + USECS_PER_SEC;
+	time = file->header.begin_time + seconds * USECS_PER_SEC;
+
+	/* The two ends stand for all that is beyond them. */
+	entry->earliest = seconds == 0 ? DT_NOBEGIN : time;
+	entry->latest = seconds == MAX_SECONDS ? DT_NOEND : time + USECS_PER_SEC;
 	return true;
 }
 
@@ -430,12 +433,13 @@ mq_index_recover(MqIndexFile *file, uint64 end)
 	if (count < header->count || header->end_position > end)
 		header->end_position = header->begin_position;
 
+	for (uint32 number = header->count + 1; number <= count; number++)
+		if (mq_index_entry(file, number, &entry, &ignored))
+			header->end_time = Max(header->end_time, entry.latest);
+
 	/* The last message may have lost some of its entries. */
 	if (count > 0 && mq_index_entry(file, count, &entry, &ignored))
-	{
 		header->end_position = Max(header->end_position, entry.position);
-		header->end_time = Max(header->end_time, entry.latest);
-	}
 	while (count > 0 && mq_index_entry(file, count, &entry, &ignored) &&
 		   entry.position >= header->end_position)
 	{

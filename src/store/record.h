@@ -26,10 +26,11 @@ typedef enum MqRecordType
 	MQ_RECORD_TYPES
 } MqRecordType;
 
-#define MQ_SETTLED 0x01 /* counts at once, and waits for no verdict */
-#define MQ_ROUTED 0x02	/* an MqRoute comes before the payload */
-#define MQ_ERASED 0x04	/* its message or reason has been overwritten */
-#define MQ_ERASING 0x08 /* or is being, and the checksum is not right yet */
+#define MQ_SETTLED 0x01	 /* counts at once, and waits for no verdict */
+#define MQ_ROUTED 0x02	 /* an MqRoute comes before the payload */
+#define MQ_ERASED 0x04	 /* its message or reason has been overwritten */
+#define MQ_ERASING 0x08	 /* or is being, and the checksum is not right yet */
+#define MQ_RESTORED 0x10 /* from a dump: it came with its stored_at */
 
 typedef struct MqRecord
 {

@@ -146,20 +146,23 @@ mq_segment_block(const MqSegment *segment, uint32 number, MqDamage *damage)
 }
 
 static bool
-is_before(const MqBlockEntry *block, int queue, int64 offset, TimestampTz time)
+is_before(const MqBlockEntry *block, int queue, int64 from, int64 to,
+		  TimestampTz time)
 {
 	if (block->queue != queue)
 		return block->queue < queue;
-	return block->last_offset < offset || block->last_at < time;
+	return block->last_offset < from ||
+		   (block->last_offset < to && block->last_at < time);
 }
 
 /*
- * The number of the first block that is not known to end before both an offset
- * and a time of a queue.  Its entry may be damaged, or of a later queue.
+ * The number of the first block that is not known to end before a range of a
+ * queue's offsets, or within it before a time.  Its entry may be damaged, or of
+ * a later queue.
  */
 uint32
-mq_segment_find(const MqSegment *segment, int queue, int64 offset,
-				TimestampTz time)
+mq_segment_find_time(const MqSegment *segment, int queue, int64 from, int64 to,
+					 TimestampTz time)
 {
 	uint32 low = 0;
 	uint32 high = segment->head->blocks;
@@ -174,12 +177,19 @@ mq_segment_find(const MqSegment *segment, int queue, int64 offset,
 		while (!(block = mq_segment_block(segment, probe, &ignored)) &&
 			   ++probe < high)
 			;
-		if (block && is_before(block, queue, offset, time))
+		if (block && is_before(block, queue, from, to, time))
 			low = probe + 1;
 		else
 			high = middle;
 	}
 	return low;
+}
+
+/* The same for one offset. */
+uint32
+mq_segment_find(const MqSegment *segment, int queue, int64 offset)
+{
+	return mq_segment_find_time(segment, queue, offset, offset, DT_NOBEGIN);
 }
 
 /* In order of offset; or NULL with damage. */

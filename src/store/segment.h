@@ -43,7 +43,7 @@ typedef struct MqSegmentHead
 	uint64 number; /* its file's name */
 	uint64 first_position;
 	uint64 last_position;
-	TimestampTz first_at;
+	TimestampTz first_at; /* the lowest and the highest stored_at */
 	TimestampTz last_at;
 	uint64 bytes; /* of its records, as they were in the commitlog */
 	uint64 directory_at;
@@ -186,7 +186,9 @@ extern pg_crc32c mq_bucket_crc(const MqKey *keys, uint32 start, uint32 end);
 extern const MqBlockEntry *mq_segment_block(const MqSegment *segment,
 											uint32 number, MqDamage *damage);
 extern uint32 mq_segment_find(const MqSegment *segment, int queue,
-							  int64 offset, TimestampTz time);
+							  int64 offset);
+extern uint32 mq_segment_find_time(const MqSegment *segment, int queue,
+								   int64 from, int64 to, TimestampTz time);
 extern const MqSlot *mq_segment_slots(const MqSegment *segment,
 									  const MqBlockEntry *block,
 									  MqDamage *damage);

@@ -185,8 +185,9 @@ count_message(MqSegmentHead *head, const MqRecord *record, uint32 size)
 	if (head->messages++ == 0)
 	{
 		head->first_position = record->position;
-		head->first_at = record->stored_at;
+		head->first_at = head->last_at = record->stored_at;
 	}
+	head->first_at = Min(head->first_at, record->stored_at);
 	head->last_position = Max(head->last_position, record->position);
 	head->last_at = Max(head->last_at, record->stored_at);
 	head->bytes += size;
@@ -202,8 +203,12 @@ mq_builder_add(MqBuilder *builder, const MqRecord *record, uint32 size)
 
 	Assert(record->type == MQ_RECORD_MESSAGE && builder->closed_queues == 0);
 	Assert(record->queue >= 0 && record->queue < builder->trailer->queues);
+
+	/* Within a block, times never fall. */
 	if (open->records.len > 0 &&
-		record->offset - block_of(builder, open)->first_offset > PG_UINT32_MAX)
+		(record->offset - block_of(builder, open)->first_offset >
+			 PG_UINT32_MAX ||
+		 record->stored_at < block_of(builder, open)->last_at))
 		close_block(builder, open);
 	if (open->records.len == 0)
 		open_block(builder, open, record);

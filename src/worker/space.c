@@ -199,6 +199,22 @@ mq_make_own_room(void)
 	allocate_wanted_entries(false);
 }
 
+/* Go on in a new commitlog file, for which the old one's unused end makes room. */
+void
+mq_close_newest_file(void)
+{
+	MqFileQueue files = mq_commitlog_files();
+	uint64 end = mq_commitlog_file_end(mq_get(&mq_shared->applied));
+	uint64 offset;
+
+	mq_ring_close_file();
+	if (mq_get(&mq_shared->skipped_to) != end)
+		return;
+	mq_file_truncate(mq_file_queue_at(&files, end - 1, &offset),
+					 files.file_size - mq_get(&mq_shared->skipped_bytes) +
+						 sizeof(MqRecord));
+}
+
 /*
  * A message that falls due is written again, which must not fill the disk, nor
  * run far ahead of a synchronous standby.

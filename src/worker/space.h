@@ -8,6 +8,7 @@
 extern bool mq_make_room(bool asked);
 extern void mq_make_own_room(void);
 extern bool mq_may_release_messages(void);
+extern void mq_close_newest_file(void);
 extern void mq_release_reserve_file(void);
 extern bool mq_measure_space(bool asked);
 

@@ -35,6 +35,7 @@
 #include "log/write/indexer.h"
 #include "log/write/state.h"
 #include "settings.h"
+#include "shared/store_clock.h"
 #include "store/files/window.h"
 #include "worker/gate.h"
 #include "worker/id_filters.h"
@@ -104,6 +105,7 @@ static const Job jobs[] = {
 	{mq_fire_timers, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_finish_prepared, NULL, OPEN, ROUND_MS, MQ_REQUEST_PREPARED, URGENT},
 	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
+	{mq_watch_clock, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},

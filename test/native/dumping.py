@@ -57,7 +57,8 @@ def pending(db, topic="t"):
 
 def picture(db, topic="t"):
     """All that a restore must keep of a topic."""
-    return {"messages": db.rows(f"SELECT {MESSAGE} FROM mq_messages(%s) ORDER BY queue, queue_offset", [topic]),
+    return {"messages": db.rows(f"SELECT {MESSAGE}, stored_at FROM mq_messages(%s) ORDER BY queue, queue_offset",
+                                [topic]),
             "unread": unread(db, topic), "pending": pending(db, topic),
             "missed": db.rows("SELECT consumer_group, expired_unread FROM mq_groups WHERE topic = %s ORDER BY 1",
                               [topic])}

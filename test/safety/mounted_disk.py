@@ -80,7 +80,7 @@ class MemoryDisk:
 class LoopDisk:
     """An ext4 image at `path`. The image holds what reached the device, and nothing of the page cache."""
 
-    def __init__(self, megabytes: int = 1024):
+    def __init__(self, megabytes: int = 1024, features: str = "extent"):
         # The image lives in memory, which makes an fsync cheap and changes nothing else.
         self._home = MemoryDisk(2 * megabytes)
         self._image = self._home.path / "image"
@@ -90,8 +90,8 @@ class LoopDisk:
         self.path.mkdir()
         self._image.touch()
         os.truncate(self._image, megabytes << 20)
-        subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-J", "size=16", "-E", "lazy_itable_init=0", self._image],
-                       check=True)
+        subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-J", "size=16", "-E", "lazy_itable_init=0",
+                        "-O", features, self._image], check=True)
         self._mount()
         os.chown(self.path, self._home.path.stat().st_uid, -1)
 

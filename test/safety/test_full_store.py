@@ -1,6 +1,7 @@
 """A full store refuses sends, serves everything else, and resumes by itself."""
 
 import shutil
+import subprocess
 
 import psycopg
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from harness import raises, wait_until
 from mishaps import expire_until, send_many, status
 from mixed_load import MixedLoad
+from mounted_disk import LoopDisk, MemoryDisk
 
 SETUP = "SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'); CREATE TABLE orders (n int)"
 
@@ -178,3 +180,36 @@ def test_a_large_disk_fills_all_at_once(on_small_disk):
     assert cluster.value("SELECT count(*) FROM mq.wide") == 1000
     filler.unlink()
     wait_until(lambda: status(cluster, "state") == "open")
+
+
+def test_dropping_what_filled_the_newest_file_frees_a_small_disk(make_disk, make_cluster):
+    disk = make_disk(MemoryDisk, 300)
+    cluster = make_cluster({"mqstore.min_free_disk": None, "mqstore.commitlog_file_size": None,
+                            "wal_keep_size": 0, "max_wal_size": "32MB", "min_wal_size": "32MB"},
+                           data=disk.path / "data")
+    assert cluster.value("SHOW mqstore.min_free_disk") == "30MB"
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_create_topic('large', 1); SELECT mq_send('t', 'kept')")
+    with raises("53100", "mqstore.min_free_disk"):
+        for _ in range(100):
+            cluster.execute("SELECT mq_send('large', repeat('x', 4000000))")
+            cluster.execute("CHECKPOINT")
+
+    cluster.execute("SELECT mq_drop_topic('large')")
+    cluster.execute("SELECT mq_expire()")
+    assert status(cluster, "disk_bytes") < 1 << 20 and disk.used() < 200 << 20
+    assert is_accepted(cluster)
+    cluster.restart("kill")
+    assert cluster.column("SELECT trim(body) FROM mq.t") == ["kept", "1"]
+
+
+def test_a_filesystem_that_cannot_allocate_works_like_any_other(make_disk, make_cluster):
+    disk = make_disk(LoopDisk, 1400, "^extent,^64bit")
+    assert subprocess.run(["fallocate", "-l", "1M", disk.path / "probe"], capture_output=True).returncode != 0
+    cluster = make_cluster(data=disk.data)
+    cluster.execute(SETUP)
+    send_many(cluster, "t", 300)
+    cluster.execute("SELECT mq_expire()")
+    wait_until(lambda: (cluster.store / "ballast").stat().st_size == 16 << 20, "the reserve file")
+    assert (cluster.store / "spare").stat().st_blocks > 0
+    cluster.restart("kill")
+    assert cluster.value("SELECT count(*) FROM mq.t") == 300 and status(cluster, "last_error") is None

@@ -12,13 +12,31 @@ MB = 1 << 20
 
 
 @pytest.fixture
-def cluster(cluster):
+def cluster(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
     cluster.execute("SELECT mq_create_topic('t', 1)")
     return cluster
 
 
-def first_offset_from(cluster, position):
-    return cluster.value("SELECT min(queue_offset) FROM mq.t WHERE log_offset >= %s", [position])
+@pytest.fixture
+def send_apart(cluster, clock):
+    """Sends as send_many() does, the last messages two days after the others."""
+    def send(first, count, topic="t", queues=1):
+        query = """SELECT mq_send(%s, rpad(n::text, 10000), key => n, queue => n %% %s)
+                   FROM generate_series(%s::int, %s::int) n"""
+        cluster.execute(query, [topic, queues, 1, first])
+        clock.step(days=2)
+        cluster.execute(query, [topic, queues, first + 1, count])
+    return send
+
+
+@pytest.fixture
+def expire_first(cluster, clock):
+    """Two days later still, the first are past their time."""
+    def expire():
+        clock.step(days=2)
+        cluster.execute("SELECT mq_expire()")
+    return expire
 
 
 def wait_until_older_than(cluster, age):
@@ -33,11 +51,11 @@ def test_nothing_goes_before_its_time_even_if_max_retention_is_shorter(cluster):
     assert cluster.value("SELECT count(*) FROM mq.t") == 350
 
 
-def test_old_files_of_every_kind_go_but_never_the_last(cluster):
-    send_many(cluster, "t", 350)
-    first = first_offset_from(cluster, 3 * MB)
+def test_old_files_of_every_kind_go(cluster, send_apart, expire_first):
+    first = 320
+    send_apart(first, 350)
     index_files = len(files(cluster, "index"))
-    expire_until(cluster, 3 * MB)
+    expire_first()
     for _ in ["running", "restarted"]:
         assert files(cluster, "commitlog")[0].name == f"{3 * MB:020}"
         assert files(cluster, "consumequeue")[0].name == f"{300 * 20:020}"
@@ -54,7 +72,7 @@ def test_old_files_of_every_kind_go_but_never_the_last(cluster):
 def test_files_go_without_being_asked(cluster):
     send_many(cluster, "t", 150)
     cluster.configure({"mqstore.retention": "1s"})
-    wait_until(lambda: files(cluster, "commitlog")[0].name == f"{MB:020}", "the first file to go")
+    wait_until(lambda: files(cluster, "commitlog")[0].name >= f"{MB:020}", "the first file to go")
 
 
 def test_offsets_go_on_in_a_queue_that_has_expired_whole(cluster):
@@ -68,22 +86,22 @@ def test_offsets_go_on_in_a_queue_that_has_expired_whole(cluster):
     assert cluster.column("SELECT queue_offset FROM mq.t") == [5]
 
 
-def test_a_group_keeps_what_it_has_not_read(cluster):
+def test_a_group_keeps_what_it_has_not_read(cluster, send_apart, expire_first):
     cluster.execute("SELECT mq_subscribe('t', 'slow'), mq_subscribe('t', 'careless', keep_unread => false)")
-    send_many(cluster, "t", 350)
+    send_apart(320, 350)
     cluster.execute("SELECT mq_pull('t', 'slow', 150)")
-    expire_until(cluster, 3 * MB)
+    expire_first()
+    assert status(cluster, "log_start") == 3 * MB
     holder = "SELECT held_by_database::text, held_by_topic, held_by_group, held_bytes >> 20 FROM mq_status"
     wait_until(lambda: cluster.rows(holder) == [("postgres", "t", "slow", 1)], "the report")
     cluster.restart()
-    expire_until(cluster, 3 * MB)
+    cluster.execute("SELECT mq_expire()")
     assert cluster.column("SELECT queue_offset FROM mq_pull('t', 'slow', 100)") == list(range(150, 250))
-    expire_until(cluster, 3 * MB)
+    cluster.execute("SELECT mq_expire()")
     assert cluster.value("SELECT min(queue_offset) FROM mq.t") == 250
-    first = first_offset_from(cluster, 3 * MB)
     cluster.execute("SELECT mq_unsubscribe('t', 'slow')")
-    expire_until(cluster, 3 * MB)
-    assert cluster.value("SELECT min(queue_offset) FROM mq.t") == first
+    cluster.execute("SELECT mq_expire()")
+    assert cluster.value("SELECT min(queue_offset) FROM mq.t") == 320
     assert not list(cluster.store.glob("archive/*/*"))
     assert status(cluster, "held_by_group") is None
 
@@ -100,13 +118,13 @@ def test_a_pull_that_has_not_committed_releases_nothing(cluster):
 
 
 @pytest.mark.parametrize("keep_unread, max_retention", [(True, "1s"), (False, None)])
-def test_a_group_that_missed_messages_is_told_how_many(cluster, keep_unread, max_retention):
+def test_a_group_that_missed_messages_is_told_how_many(cluster, send_apart, expire_first, keep_unread, max_retention):
     cluster.execute("SELECT mq_subscribe('t', 'g', keep_unread => %s)", [keep_unread])
-    send_many(cluster, "t", 250)
-    first = first_offset_from(cluster, 2 * MB)
+    first = 215
+    send_apart(first, 250)
     cluster.execute("SELECT mq_pull('t', 'g', 10)")
     cluster.configure({"mqstore.max_retention": max_retention})
-    expire_until(cluster, 2 * MB)
+    expire_first()
     with cluster.connect() as db:
         assert db.column("SELECT queue_offset FROM mq_pull('t', 'g', 2)") == [first, first + 1]
         assert db.column("SELECT queue_offset FROM mq_pull('t', 'g', 1)") == [first + 2]
@@ -154,23 +172,23 @@ def test_files_expire_under_senders_and_readers(cluster, load):
     load.check()
 
 
-def test_an_open_cursor_steps_over_expired_consumequeue_files(cluster):
+def test_an_open_cursor_steps_over_expired_consumequeue_files(cluster, send_apart, expire_first):
     cluster.execute("SELECT mq_create_topic('two', 2)")
-    cluster.execute("SELECT mq_send('two', repeat('x', 5000), queue => n % 2) FROM generate_series(1, 700) n")
+    send_apart(320, 350, "two", 2)
     with cluster.connect() as db, db.transaction():
         db.execute("DECLARE reader CURSOR FOR SELECT log_offset FROM mq.two; FETCH 5 FROM reader")
-        expire_until(cluster, 3 * MB)
+        expire_first()
         remaining = cluster.column("SELECT log_offset FROM mq.two")
         assert remaining and db.column("FETCH ALL FROM reader") == remaining
 
 
-def test_files_expire_under_an_open_cursor(cluster):
-    send_many(cluster, "t", 350)
-    first = first_offset_from(cluster, 3 * MB)
+def test_files_expire_under_an_open_cursor(cluster, send_apart, expire_first):
+    first = 320
+    send_apart(first, 350)
     with cluster.connect() as db, db.transaction():
         db.execute("DECLARE reader CURSOR FOR SELECT queue_offset, body = rpad(key, 10000) AS whole FROM mq.t")
         rows = db.rows("FETCH 5 FROM reader")
-        expire_until(cluster, 3 * MB)
+        expire_first()
         try:
             rows += db.rows("FETCH ALL FROM reader")
         except psycopg.errors.ObjectNotInPrerequisiteState as error:

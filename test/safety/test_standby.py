@@ -81,7 +81,9 @@ def test_the_primary_crashes_and_restarts(cluster, load):
 def test_files_expire_on_the_standby_too(cluster):
     cluster.execute("SELECT mq_create_topic('t', 1)")
     standby = cluster.standby()
-    send_many(cluster, "t", 350)
+    send_many(cluster, "t", 320)
+    cluster.execute("SELECT mq_create_topic('kept'), mq_alter_topic('kept', 'retention', 'forever')")
+    send_many(cluster, "kept", 55)
     expire_until(cluster, 3 << 20)
     assert_same_store(cluster, standby)
     for kind in ["commitlog", "consumequeue", "index"]:

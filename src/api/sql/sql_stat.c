@@ -74,7 +74,7 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 
 		if (amount.messages == 0)
 			continue;
-		first = mq_queue_time(topic, q, mq_first_offset(topic, q));
+		first = mq_queue_oldest_time(topic, q, mq_first_offset(topic, q));
 		last = mq_queue_time(topic, q, amount.end - 1);
 		messages += amount.messages;
 		bytes += amount.bytes;
@@ -158,9 +158,10 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 		mq_result_text(result, claimant[0] ? claimant : NULL);
 		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);
 		mq_result_time(result, info->claimed_at);
-		mq_result_time(result, lag > 0 ?
-								   mq_queue_time(topic, q, info->next_offset) :
-								   DT_NOEND);
+		mq_result_time(result,
+					   lag > 0 ?
+						   mq_queue_oldest_time(topic, q, info->next_offset) :
+						   DT_NOEND);
 		mq_result_bigint(result, info->missed);
 		mq_result_end_row(result);
 	}

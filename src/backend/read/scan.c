@@ -43,19 +43,15 @@ find_range(MqTopic *topic, int queue, const MqScanBounds *bounds, int64 *from,
 	*from = mq_first_offset(topic, queue);
 	*from = Max(*from, bounds->from_offset);
 	*to = Min(bounds->to_offset, mq_queue_next(topic, queue));
-	if (bounds->since != DT_NOBEGIN && *from < *to)
+	if (bounds->since != DT_NOBEGIN || bounds->until != DT_NOEND)
 	{
-		int64 first = mq_offset_at_time(topic, queue, bounds->since);
+		MqOffsetRange found[MQ_MAX_TIME_RUNS];
+		int count = mq_offsets_in_time(topic, queue,
+									   (MqOffsetRange){*from, *to},
+									   bounds->since, bounds->until, found);
 
-		*from = Max(*from, first);
-	}
-
-	/* One more, which is read to see its time in case it is damaged. */
-	if (bounds->until != DT_NOEND && *from < *to)
-	{
-		int64 end = mq_offset_at_time(topic, queue, bounds->until) + 1;
-
-		*to = Min(*to, end);
+		*from = count > 0 ? found[0].from : *to;
+		*to = count > 0 ? found[count - 1].to : *to;
 	}
 }
 

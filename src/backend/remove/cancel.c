@@ -38,7 +38,7 @@ is_delayed(const MqMessage *message)
 {
 	return message->address.queue == MQ_DELAYED_QUEUE ||
 		   (message->address.queue == MQ_PREPARED_QUEUE &&
-			message->due_at > GetCurrentTimestamp());
+			message->due_at != 0 && message->due_at > GetCurrentTimestamp());
 }
 
 /* Remove the newest delayed message with an id, and return a copy of it. */

@@ -21,6 +21,7 @@
 #include "compat.h"
 #include "log/read/queue.h"
 #include "log/request.h"
+#include "shared/unread.h"
 
 /* Looking further than is needed makes the next look unnecessary. */
 #define LOOK_AHEAD_BYTES ((int64) 1024 * 1024)
@@ -143,7 +144,7 @@ excess_of(MqTopic *topic, int64 sent)
 static void
 find_room(MqTopic *topic, int64 sent)
 {
-	MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+	MqUnread *unread = mq_topic_unread(topic);
 	int64 spare = PG_INT64_MAX;
 	int64 excess = excess_of(topic, sent);
 

@@ -162,7 +162,7 @@ mq_send_message(MqTopic *topic, MqSend *send)
 	MqMessageHead *head = &message->head;
 	uint64 buffered = mq_buffer_length();
 	TimestampTz now = GetCurrentTimestamp();
-	bool delayed = send->due_at > now;
+	bool delayed = send->due_at != 0 && send->due_at > now;
 	MqRecord header = {.type = MQ_RECORD_MESSAGE, .topic = topic->id};
 	MqRoute route = {.time = send->due_at};
 

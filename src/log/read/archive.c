@@ -178,7 +178,7 @@ locate_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
 						 &place->segment, damage))
 		return MQ_FOUND_DAMAGE;
 
-	number = mq_segment_find(&place->segment, queue, offset, DT_NOBEGIN);
+	number = mq_segment_find(&place->segment, queue, offset);
 	bound_by_blocks(place, queue, offset, number);
 	if (place->block && place->block->first_offset <= offset)
 		return locate_in_block(place, offset, damage);
@@ -456,20 +456,47 @@ mq_archive_skip(MqTopic *topic, int queue, int64 offset, int direction)
 						   place.block->first_offset - 1;
 }
 
-/* Of the first slot from an offset on; DT_NOEND if there is none, or damage. */
+/* Moves the offset to the first slot from it on.  False for none, or damage. */
+static bool
+locate_next(MqTopic *topic, int queue, int64 *offset, Place *place)
+{
+	MqDamage ignored;
+	MqFound found;
+
+	while ((found = locate(topic, queue, *offset, place, &ignored)) ==
+			   MQ_FOUND_TOMBSTONE &&
+		   place->to < mq_queue_archived(topic, queue))
+		*offset = place->to;
+	return found == MQ_FOUND;
+}
+
+/* Of the first slot from an offset on; PG_INT64_MAX if that is not known. */
+int64
+mq_archive_position(MqTopic *topic, int queue, int64 offset)
+{
+	const MqRecord *record;
+	Place place;
+	MqDamage ignored;
+
+	if (!locate_next(topic, queue, &offset, &place))
+		return PG_INT64_MAX;
+	if (offset == place.block->first_offset)
+		return place.block->first_position;
+	return read_place(topic, queue, offset, true, &place, &record, &ignored) ==
+				   MQ_FOUND ?
+			   (int64) record->position :
+			   PG_INT64_MAX;
+}
+
+/* The same for its time. */
 TimestampTz
 mq_archive_time(MqTopic *topic, int queue, int64 offset)
 {
 	const MqRecord *record;
 	Place place;
 	MqDamage ignored;
-	MqFound found;
 
-	while ((found = locate(topic, queue, offset, &place, &ignored)) ==
-			   MQ_FOUND_TOMBSTONE &&
-		   place.to < mq_queue_archived(topic, queue))
-		offset = place.to;
-	if (found != MQ_FOUND)
+	if (!locate_next(topic, queue, &offset, &place))
 		return DT_NOEND;
 	if (offset == place.block->last_offset)
 		return place.block->last_at;
@@ -520,43 +547,46 @@ offset_after_blocks(const MqSegment *segment, int queue, uint32 number,
 }
 
 /*
- * The first archived offset stored at or after a time, or a damaged one that
- * may be.  If all are older, an offset beyond them.
+ * The first of some archived offsets, all of one run, that was stored at or
+ * after a time, or a damaged one that may be.  If all are older, their end.
  */
 int64
-mq_archive_offset_at(MqTopic *topic, int queue, TimestampTz time)
+mq_archive_offset_at(MqTopic *topic, int queue, int64 from, int64 to,
+					 TimestampTz time)
 {
-	int64 archived = mq_queue_archived(topic, queue);
 	MqDamage ignored;
 	const MqList *list = mq_archive_list(topic, &ignored);
-	int64 start = 0;
 
-	for (uint64 i = 0; list && i < list->segments; i++)
+	if (!list)
+		return from;
+	for (uint64 i = mq_list_find(list, queue, from);
+		 i < list->segments && from < to; i++)
 	{
 		const MqSegmentHead *head = mq_list_segment(list, i);
 		const MqBlockEntry *block;
 		MqSegment segment;
 		uint32 number;
 
-		if (head->last_at < time || head->ends[queue] == start)
+		if (head->last_at < time || head->ends[queue] == from)
 		{
-			start = head->ends[queue];
+			from = head->ends[queue];
 			continue;
 		}
 		if (!mq_segment_open(topic->dir, list, head, &segment, &ignored))
-			return start;
-		number = mq_segment_find(&segment, queue, 0, time);
-		if (number < head->blocks)
+			return from;
+		number = mq_segment_find_time(&segment, queue, from, to, time);
+		block = mq_segment_block(&segment, number, &ignored);
+		if (number < head->blocks && (!block || block->queue == queue))
 		{
-			block = mq_segment_block(&segment, number, &ignored);
-			if (!block)
-				return offset_after_blocks(&segment, queue, number, start);
-			if (block->queue == queue)
-				return offset_in_block(topic, block, time);
+			int64 offset = block ? offset_in_block(topic, block, time) :
+								   offset_after_blocks(&segment, queue, number,
+													   from);
+
+			return Min(Max(offset, from), to);
 		}
-		start = head->ends[queue];
+		from = head->ends[queue];
 	}
-	return list ? Max(start, archived) : 0;
+	return to;
 }
 
 /* Add the blocks that follow a place's, while they are whole.  Few pages. */
@@ -566,7 +596,7 @@ measure_whole_blocks(Place *place, int64 end, MqAmount *amount)
 	const MqSegment *segment = &place->segment;
 	const char *states = segment->base + mq_segment_states_at(segment->head);
 	int queue = place->block->queue;
-	uint32 first = mq_segment_find(segment, queue, place->to, DT_NOBEGIN);
+	uint32 first = mq_segment_find(segment, queue, place->to);
 	uint32 stop = Min(first + BLOCKS_PER_MEASURE, segment->head->blocks);
 	MqDamage ignored;
 

@@ -23,7 +23,9 @@ extern bool mq_archive_has(MqTopic *topic, int queue, int64 offset);
 extern int64 mq_archive_skip(MqTopic *topic, int queue, int64 offset,
 							 int direction);
 extern TimestampTz mq_archive_time(MqTopic *topic, int queue, int64 offset);
-extern int64 mq_archive_offset_at(MqTopic *topic, int queue, TimestampTz time);
+extern int64 mq_archive_position(MqTopic *topic, int queue, int64 offset);
+extern int64 mq_archive_offset_at(MqTopic *topic, int queue, int64 from,
+								  int64 to, TimestampTz time);
 extern int64 mq_archive_measure(MqTopic *topic, int queue, int64 offset,
 								int64 end, MqAmount *amount);
 extern void mq_archive_punch(MqTopic *topic, int queue, int64 offset,

@@ -220,7 +220,7 @@ mq_queue_waiting_record(MqTopic *topic, int queue, int64 offset)
 	return record;
 }
 
-/* The time of the first record from a position on: none before it is newer. */
+/* The time of the first record from a position on. */
 TimestampTz
 mq_log_time_at(uint64 position)
 {

@@ -6,6 +6,7 @@
 #define MQ_READER_H
 
 #include "log/read/queue.h"
+#include "log/read/time_search.h"
 
 extern void mq_meet_damage(const MqDamage *damage);
 
@@ -20,7 +21,5 @@ extern void mq_confirm_message(const MqMessage *message);
 extern void mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end);
 extern bool mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,
 								const MqEntry *entry);
-extern TimestampTz mq_time_at_offset(MqTopic *topic, int queue, int64 offset);
-extern int64 mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time);
 
 #endif

@@ -23,6 +23,7 @@
 #include "log/read/search.h"
 #include "log/request.h"
 #include "log/xact_status.h"
+#include "shared/time_runs.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 #include "store/hash.h"
@@ -47,6 +48,7 @@ struct MqSearch
 	MqRecordCopy *copy; /* NULL until it is needed */
 	Waiting *waiting;	/* NULL for a search of the numbered queues */
 
+	bool is_past; /* all that is left is older than "since" */
 	bool started;
 	uint64 version; /* of the set of files that the rest refers to */
 	uint64 generation;
@@ -173,7 +175,6 @@ is_relevant(const MqSearch *search)
 	const MqIndexHeader *header = &chain.files[search->file].header;
 
 	return header->begin_position < search->before &&
-		   header->begin_time < search->sought.until &&
 		   (search->file == chain.count - 1 ||
 			(header->end_time >= search->sought.since &&
 			 header->end_position > mq_get(&mq_shared->log_start)));
@@ -208,7 +209,7 @@ step(MqSearch *search, uint64 *position)
 	if (!sound && is_relevant(search))
 		mq_meet_damage(&damage);
 
-	if (!sound || search->number == 0 || entry.latest < search->sought.since ||
+	if (!sound || search->number == 0 ||
 		entry.position < mq_get(&mq_shared->log_start))
 	{
 		search->file--;
@@ -253,6 +254,25 @@ is_in_time_and_wanted(const MqSearch *search, const MqRecord *record)
 		   record->stored_at < search->sought.until;
 }
 
+/* Whether one of the topic's messages, and all before it, are too old. */
+static bool
+is_past_since(const MqSearch *search, const MqRecord *record)
+{
+	TimestampTz since = search->sought.since;
+	MqTimeRuns runs;
+	int i = 0;
+
+	if (record->stored_at >= since || record->topic != search->topic->id ||
+		record->queue < 0)
+		return false;
+	runs = mq_time_runs_of(search->topic);
+	for (; i + 1 < runs.count && runs.items[i + 1].from <= record->position;
+		 i++)
+		if (runs.items[i].high >= since)
+			return false;
+	return record->stored_at + runs.items[i].slack < since;
+}
+
 static bool
 examine(MqSearch *search, uint64 position, MqMessage *message)
 {
@@ -272,6 +292,7 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	search->before = position;
 	if (!record)
 		mq_meet_damage(&damage);
+	search->is_past = record && is_past_since(search, record);
 	if (!record || !is_in_time_and_wanted(search, record))
 		return false;
 	mq_record_message(record, message);
@@ -393,10 +414,13 @@ next_message(MqSearch *search, MqMessage *message)
 		return false;
 	if (search->waiting)
 		return next_waiting(search, message);
-	while (!search->archive.topic && next_candidate(search, &position) &&
+	while (!search->archive.topic && !search->is_past &&
+		   next_candidate(search, &position) &&
 		   position >= mq_get(&mq_shared->log_start))
 		if (examine(search, position, message))
 			return true;
+	if (search->is_past)
+		return false;
 	if (!search->archive.topic)
 		search->archive = (MqArchiveSearch){.topic = search->topic,
 											.hash = search->hash,

@@ -11,8 +11,11 @@
  */
 #include "postgres.h"
 
-#include "log/read/reader.h"
+#include "utils/timestamp.h"
+
+#include "log/read/time_search.h"
 #include "log/read/times.h"
+#include "shared/time_runs.h"
 
 /* The notes after these are for offsets in between. */
 #define NEWEST 0
@@ -71,4 +74,29 @@ mq_queue_time(MqTopic *topic, int queue, int64 offset)
 		write_note(&notes[BETWEEN], offset, time);
 	}
 	return time;
+}
+
+/*
+ * When the oldest message from an offset on was stored, for telling its age: so
+ * never in the future.  DT_NOEND if the queue has nothing there.
+ */
+TimestampTz
+mq_queue_oldest_time(MqTopic *topic, int queue, int64 offset)
+{
+	TimestampTz oldest = mq_queue_time(topic, queue, offset);
+	TimestampTz now = GetCurrentTimestamp();
+	MqTimeRuns runs = mq_time_runs_of(topic);
+
+	if (oldest == DT_NOEND)
+		return oldest;
+	for (int i = 1; i < runs.count; i++)
+	{
+		int64 first = mq_offset_at_position(topic, queue, runs.items[i].from);
+		TimestampTz time = first > offset ?
+							   mq_queue_time(topic, queue, first) :
+							   DT_NOEND;
+
+		oldest = Min(oldest, time);
+	}
+	return Min(oldest, now);
 }

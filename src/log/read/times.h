@@ -10,5 +10,7 @@
 extern void mq_note_newest_time(MqQueue *queue, int64 offset,
 								TimestampTz time);
 extern TimestampTz mq_queue_time(MqTopic *topic, int queue, int64 offset);
+extern TimestampTz mq_queue_oldest_time(MqTopic *topic, int queue,
+										int64 offset);
 
 #endif

@@ -16,6 +16,7 @@
 #include "log/write/discard.h"
 #include "log/write/recent.h"
 #include "shared/removal_set.h"
+#include "shared/time_runs.h"
 #include "shared/topic.h"
 #include "shared/usage.h"
 #include "store/commitlog.h"
@@ -86,6 +87,10 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	queue = mq_queue(topic, record->queue);
 	queue->messages++;
 	queue->bytes += record->size;
+	if (record->queue >= 0)
+		mq_time_runs_add(topic, record);
+	if (record->queue >= 0 && (record->flags & MQ_RESTORED))
+		topic->grace = (MqGrace){record->position + 1, 0};
 	mq_note_newest_time(queue, record->offset, record->stored_at);
 	mq_publish(&queue->next_offset, record->offset + 1);
 	if (record->queue == MQ_DELAYED_QUEUE)
@@ -206,7 +211,7 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 	if (mq_record_is_queued(record))
 		apply_queued(record, lsn);
 	else if (record->type == MQ_RECORD_COPY)
-		mq_note_garbage(record->position, record->position + 1);
+		mq_note_pending_garbage(record->position);
 	else if (record->type == MQ_RECORD_TOPIC)
 		apply_topic(record);
 	else if (settled)

@@ -20,6 +20,7 @@
 #include "log/write/mark.h"
 #include "log/write/state.h"
 #include "log/write/sweep.h"
+#include "shared/topic.h"
 #include "store/checkpoint.h"
 #include "store/config.h"
 #include "store/files/mapped_file.h"
@@ -103,6 +104,16 @@ finish_conversion(XLogRecPtr lsn)
 						 MQ_FORMAT_VERSION)));
 }
 
+/* The older formats let a topic without settings outlive its retention. */
+static void
+convert(void)
+{
+	mq_foreach_topic(topic)
+		if (!mq_topic_has_settings(topic))
+			topic->grace = (MqGrace){mq_get(&mq_shared->applied), 0};
+	mq_shared->format = MQ_FORMAT_VERSION;
+}
+
 /* The image must be of exactly the APPENDs that precede it in the WAL. */
 static MqImage *
 log_image(XLogRecPtr *lsn)
@@ -118,7 +129,8 @@ log_image(XLogRecPtr *lsn)
 		MQ_FAULT("mark_ring_paused");
 		mq_ring_drain();
 		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
-		mq_shared->format = MQ_FORMAT_VERSION;
+		if (mq_shared->format != MQ_FORMAT_VERSION)
+			convert();
 		image = mq_state_capture();
 		XLogBeginInsert();
 		XLogRegisterData((char *) image, image->size);

@@ -16,6 +16,8 @@
 #include "log/write/topic_dir.h"
 #include "log/xact_status.h"
 #include "shared/removal_set.h"
+#include "shared/store_clock.h"
+#include "shared/time_runs.h"
 #include "shared/topic.h"
 #include "shared/usage.h"
 #include "store/checkpoint.h"
@@ -43,6 +45,7 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 		append_struct(buffer, queue);
 	}
 	mq_archive_capture(buffer, topic);
+	mq_time_runs_capture(buffer, topic);
 	image.subscribers = mq_subscribers_capture(&topic->subscribers, buffer);
 	memcpy(buffer->data + image_at, &image, sizeof(image));
 	mq_section_end(buffer, start);
@@ -65,6 +68,7 @@ mq_state_capture(void)
 	initStringInfo(&buffer);
 	append_struct(&buffer, image);
 	mq_usage_capture(&buffer);
+	mq_clock_capture(&buffer);
 	if (mq_shared->format != MQ_FORMAT_VERSION)
 		mq_section_add(&buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
 					   sizeof(uint32));
@@ -80,7 +84,8 @@ mq_state_capture(void)
 }
 
 static void
-restore_topic(MqTopic *topic, const MqTopicImage *image)
+restore_topic(MqTopic *topic, const MqTopicImage *image,
+			  TimestampTz last_stored_at)
 {
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 	topic->head = image->head;
@@ -95,6 +100,7 @@ restore_topic(MqTopic *topic, const MqTopicImage *image)
 		queue->messages = from->messages;
 		queue->bytes = from->bytes;
 	}
+	mq_time_runs_restore(topic, image, last_stored_at);
 	LWLockRelease(&topic->lock);
 	mq_subscribers_restore(&topic->subscribers, image);
 }
@@ -148,12 +154,12 @@ mq_state_restore(const MqImage *image)
 		if (!topic || !is_same_topic(topic, from))
 			topic = mq_topic_add(from->id, &from->head, from->dir);
 		mq_topic_dir_restore(topic, from->dir);
-		restore_topic(topic, from);
+		restore_topic(topic, from, image->last_stored_at);
 	}
 
 	mq_usage_restore(image);
 	mq_shared->next_topic_id = image->next_topic_id;
-	mq_shared->last_stored_at = image->last_stored_at;
+	mq_clock_restore(image);
 	mq_publish(&mq_shared->log_start, image->log_start);
 	mq_publish(&mq_shared->decided, image->decided);
 	mq_publish(&mq_shared->applied, image->log_end);

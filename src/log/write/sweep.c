@@ -7,6 +7,7 @@
 #include "postgres.h"
 
 #include <ctype.h>
+#include <sys/stat.h>
 
 #include "fault.h"
 #include "log/write/apply.h"
@@ -212,12 +213,31 @@ mq_sweep_memory_if_grown(void)
 	least = marked_bytes();
 }
 
+/* Only the oldest file is ever closed early, and it may outlast a restart. */
+static void
+measure_skipped(void)
+{
+	MqFileQueue files = mq_commitlog_files();
+	uint64 start = mq_get(&mq_shared->log_start);
+	uint64 end = mq_commitlog_file_end(start);
+	uint64 offset;
+	struct stat st;
+
+	if (end > mq_get(&mq_shared->applied) ||
+		stat(mq_file_queue_at(&files, start, &offset)->path, &st) != 0)
+		return;
+	mq_publish(&mq_shared->skipped_bytes,
+			   files.file_size - Min((uint64) st.st_size, files.file_size));
+	mq_publish(&mq_shared->skipped_to, end);
+}
+
 void
 mq_measure_derived_files(void)
 {
 	int64 entries = 0;
 	uint64 archives = 0;
 
+	measure_skipped();
 	mq_foreach_topic(topic)
 	{
 		mq_foreach_queue(q, topic)

@@ -31,6 +31,7 @@
 #include "log/write/wal.h"
 #include "shared/removal_set.h"
 #include "shared/shared.h"
+#include "shared/store_clock.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/packed_append.h"
@@ -178,7 +179,7 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	mq_foreach_record(record, data, length)
 		mq_record_seal(record);
 	mq_apply(data, length, lsn);
-	mq_shared->last_stored_at = ((MqRecord *) data)->stored_at;
+	mq_clock_redo((const MqRecord *) data);
 	update_index(false);
 	mq_sweep_memory_if_grown();
 	unsynced = lsn;

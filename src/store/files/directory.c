@@ -117,12 +117,19 @@ mq_prepare_directory_of(const char *path)
 	mq_sync_later(parent);
 }
 
-/* Have a file hold so much space, if that is possible. */
+/*
+ * Have a file hold so much space, if that is possible.  Where the filesystem
+ * cannot allocate, libc reads and writes each block, so that is not repeated.
+ */
 bool
 mq_preallocate(const char *path, uint64 size)
 {
-	int fd = BasicOpenFile(path, O_WRONLY | O_CREAT);
-	bool allocated = fd >= 0 && posix_fallocate(fd, 0, size) == 0;
+	int fd = BasicOpenFile(path, O_RDWR | O_CREAT);
+	struct stat st;
+	bool allocated = fd >= 0 && fstat(fd, &st) == 0 &&
+					 (((uint64) st.st_size >= size &&
+					   (uint64) st.st_blocks * 512 >= size) ||
+					  posix_fallocate(fd, 0, size) == 0);
 
 	if (fd >= 0)
 		close(fd);

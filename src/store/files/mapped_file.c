@@ -162,9 +162,9 @@ open_or_create(MqFile *file)
 	return fd;
 }
 
-/* Make sure that the file exists and that its first bytes are on the disk. */
-void
-mq_file_allocate(MqFile *file, uint64 size)
+/* Extend a file to a size, with space for its bytes from one on. */
+static void
+extend(MqFile *file, uint64 from, uint64 size)
 {
 	int fd;
 
@@ -177,8 +177,9 @@ mq_file_allocate(MqFile *file, uint64 size)
 	(void) examine(file, fd);
 	if (size > file->size)
 	{
+		from = Max(from, file->size);
 		do
-			errno = posix_fallocate(fd, file->size, size - file->size);
+			errno = posix_fallocate(fd, from, size - from);
 		while (errno == EINTR);
 		if (errno != 0)
 			mq_file_error("extend", file->path, fd);
@@ -187,9 +188,16 @@ mq_file_allocate(MqFile *file, uint64 size)
 	close(fd);
 }
 
-/* Have the bytes up to an end allocated, and the file due to be synced. */
+/* Make sure that the file exists and that its first bytes are on the disk. */
+void
+mq_file_allocate(MqFile *file, uint64 size)
+{
+	extend(file, 0, size);
+}
+
+/* Have a range of bytes allocated, and the file due to be synced. */
 static void
-prepare_write(MqFile *file, uint64 end)
+prepare_write(MqFile *file, uint64 from, uint64 end)
 {
 	Assert(CritSectionCount == 0 && end <= file->capacity);
 	if (unlikely(end > file->size))
@@ -198,7 +206,7 @@ prepare_write(MqFile *file, uint64 end)
 	{
 		uint64 step = Min(Max(end / 2, MIN_STEP), MAX_STEP);
 
-		mq_file_allocate(file, Min(end + step, file->capacity));
+		extend(file, from, Min(end + step, file->capacity));
 	}
 	mark_dirty(file);
 }
@@ -209,7 +217,7 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 {
 	const char *bytes = mq_file_bytes(file, offset, length);
 
-	prepare_write(file, offset + length);
+	prepare_write(file, 0, offset + length);
 	if (unlikely(!bytes))
 		bytes = mq_file_bytes(file, offset, length);
 	if (unlikely(!bytes))
@@ -227,7 +235,9 @@ mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 	/* The descriptor and the mappings must be of one file. */
 	if (file->handle < 0)
 		refresh(file);
-	prepare_write(file, offset + length);
+
+	/* Redo may write to the end of a file that has gone, whose space is in use. */
+	prepare_write(file, offset, offset + length);
 	for (size_t done = 0; done < length;)
 	{
 		int count = open_handle(file) ?

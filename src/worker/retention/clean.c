@@ -3,7 +3,8 @@
  *	  Letting the oldest commitlog files go.
  *
  * 1. Choose a new start: past the files that are older than mqstore.retention,
- *	  and past those in which most of the messages have gone.
+ *	  and past those in which most of the messages have gone.  If the newest is
+ *	  such a file and cannot wait to be filled, close it early.
  * 2. Move each topic's remaining messages there to its archive (write_segment.c).
  * 3. Copy forward what is still waiting there (relocate.c).
  * 4. Move log_start, and make a mark, which deletes the files.
@@ -13,9 +14,12 @@
  */
 #include "postgres.h"
 
+#include "utils/timestamp.h"
+
 #include "clock.h"
 #include "fault.h"
 #include "log/write/apply.h"
+#include "settings.h"
 #include "shared/usage.h"
 #include "store/archive_file.h"
 #include "store/files/directory.h"
@@ -29,6 +33,8 @@
 #include "worker/retention/relocate.h"
 #include "worker/retention/walk.h"
 #include "worker/retention/write_segment.h"
+#include "worker/space.h"
+#include "worker/verdict.h"
 #include "worker/write_back.h"
 #include "yield.h"
 
@@ -54,6 +60,7 @@ typedef struct Cleaning
 	bool is_running;
 	uint64 limit; /* "decided" when the run began, before its copies */
 	uint64 goal;
+	bool has_closed; /* the newest file */
 	Phase phase;
 	uint64 new_start;
 	uint32 topic; /* those up to it have been archived */
@@ -92,9 +99,35 @@ mq_clean_is_writing_back(void)
 	return cleaning.is_running && cleaning.phase == MARK;
 }
 
-/* The end of the files that have the most to gain from going early. */
+static bool
+has_begun_to_age(uint64 file_start)
+{
+	return mq_log_time_at(file_start) <
+		   GetCurrentTimestamp() - mq_retention_s * USECS_PER_SEC;
+}
+
+/*
+ * Whether the newest file should go before it is full, if it has enough to gain.
+ * Both conditions keep that from happening over and over.
+ */
+static bool
+newest_cannot_wait(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 start = applied - applied % mq_geometry->log_file_size;
+
+	if (mq_space_is_short() && mq_usage_at(start)->dead >= MQ_MEGABYTE)
+		return true;
+	return mq_usage_at(start)->dead > 0 && has_begun_to_age(start);
+}
+
+/*
+ * The end of the files that have the most to gain from going early.  Unless in
+ * a hurry, the one that mqstore.retention is working through has nothing: what
+ * is left of it will soon need no moving.
+ */
 static uint64
-end_of_dead_files(uint64 from, uint64 limit)
+end_of_dead_files(uint64 from, uint64 limit, bool hurries)
 {
 	uint64 file_size = mq_geometry->log_file_size;
 	int weight = mq_space_is_short() ? 7 : 1;
@@ -104,7 +137,11 @@ end_of_dead_files(uint64 from, uint64 limit)
 
 	for (uint64 at = from; at + file_size <= limit; at += file_size)
 	{
-		gain += (int64) mq_usage_at(at)->dead * weight - mq_usage_at(at)->live;
+		if (hurries || at != from ||
+			at + file_size >= mq_get(&mq_shared->applied) ||
+			!has_begun_to_age(at))
+			gain += (int64) mq_usage_at(at)->dead * weight;
+		gain -= mq_usage_at(at)->live;
 		if (gain <= best_gain)
 			continue;
 		best = at + file_size;
@@ -184,19 +221,37 @@ keep_spare(void)
 }
 
 static MqOutcome
-choose(void)
+choose(bool asked)
 {
+	uint64 limit = cleaning.limit;
 	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 newest = applied - applied % mq_geometry->log_file_size;
 	uint64 goal = Min(Max(mq_aged_position(), log_start),
-					  cleaning.limit -
-						  cleaning.limit % mq_geometry->log_file_size);
+					  limit - limit % mq_geometry->log_file_size);
 
 	/* Only what a step has just freed is taken from a disk that is full. */
 	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
 		keep_spare();
-	cleaning.goal = short_of_prepared(end_of_dead_files(goal, cleaning.limit));
+	if (limit >= newest && !cleaning.has_closed && newest_cannot_wait())
+		limit = newest + mq_geometry->log_file_size;
+	goal = end_of_dead_files(goal, limit,
+							 asked || cleaning.has_closed ||
+								 mq_space_is_short());
+	cleaning.goal = short_of_prepared(goal);
 	if (cleaning.goal <= log_start)
 		return MQ_TASK_DONE;
+
+	/* It comes last, so that a short file never has to wait for older ones. */
+	if (log_start == newest)
+	{
+		mq_close_newest_file();
+		cleaning.has_closed = true;
+		(void) mq_decide(true);
+		cleaning.limit = mq_get(&mq_shared->decided);
+		return MQ_TASK_MORE;
+	}
+	cleaning.goal = Min(cleaning.goal, newest);
 
 	/*
 	 * A file that expiry is halfway through will soon need nothing moved.  It
@@ -327,7 +382,7 @@ run_phase(bool asked)
 	switch (cleaning.phase)
 	{
 		case CHOOSE:
-			return choose();
+			return choose(asked);
 		case ARCHIVE:
 			return archive_some(asked);
 		case RELOCATE:

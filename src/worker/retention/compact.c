@@ -24,6 +24,7 @@
 #include "log/read/reader.h"
 #include "log/xact_status.h"
 #include "shared/removal_set.h"
+#include "shared/unread.h"
 #include "worker/append.h"
 #include "worker/retention/compact.h"
 #include "worker/retention/key_map.h"
@@ -81,7 +82,7 @@ mq_compact_reset(void)
 static int64
 first_unread(MqTopic *topic, int queue)
 {
-	MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+	MqUnread *unread = mq_topic_unread(topic);
 	int64 offset = unread[queue].offset;
 
 	pfree(unread);
@@ -135,7 +136,8 @@ has_anything_new(MqTopic *topic, int queue)
 static bool
 choose_queue(MqTopic *topic, bool asked)
 {
-	TimestampTz before = mq_policy_of(topic).compact_before;
+	MqPolicy policy = mq_policy_of(topic);
+	TimestampTz before = policy.compact_before;
 	MqUnread *unread = NULL;
 
 	for (; before != DT_NOBEGIN && compaction.queue < topic->head.queues;
@@ -146,9 +148,9 @@ choose_queue(MqTopic *topic, bool asked)
 		if (!has_anything_new(topic, q))
 			continue;
 		if (!unread)
-			unread = mq_subscribers_unread(&topic->subscribers);
+			unread = mq_topic_unread(topic);
 		mq_yield();
-		compaction.old_end = mq_offset_at_time(topic, q, before);
+		compaction.old_end = mq_first_younger(topic, q, &policy, before);
 		if (!is_worth_a_pass(topic, q, unread[q].offset, asked))
 			continue;
 		compaction.passed = unread[q].offset;

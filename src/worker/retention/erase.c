@@ -110,7 +110,7 @@ is_garbage(const MqRecord *record)
 		return true;
 
 	/* Nothing will say so when it is done with. */
-	mq_note_garbage(record->position, record->position + 1);
+	mq_note_pending_garbage(record->position);
 	return false;
 }
 
@@ -179,13 +179,12 @@ static void
 begin_run(void)
 {
 	MqGarbage garbage = mq_shared->upkeep.garbage;
-	uint64 applied = mq_get(&mq_shared->applied);
+	uint64 end = Min(garbage.to, mq_get(&mq_shared->applied));
 
 	erasure = (Erasure){0};
 	mq_shared->fresh_garbage = (MqGarbage){0};
-	begin_scan(garbage.to > mq_get(&mq_shared->log_start) ? garbage.from :
-															applied,
-			   applied);
+	begin_scan(garbage.to > mq_get(&mq_shared->log_start) ? garbage.from : end,
+			   end);
 }
 
 static TimestampTz

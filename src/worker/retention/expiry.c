@@ -8,6 +8,8 @@
  */
 #include "postgres.h"
 
+#include "utils/timestamp.h"
+
 #include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/reader.h"
@@ -28,7 +30,9 @@ mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 	Assert(amount->end <= mq_queue_next(topic, queue));
 	if (queue >= 0)
 		newest = mq_time_at_offset(topic, queue, amount->end - 1);
-	mq_upkeep_expire(topic, queue, amount, newest == DT_NOEND ? 0 : newest);
+	mq_upkeep_expire(topic, queue, amount,
+					 newest == DT_NOEND ? 0 :
+										  Min(newest, GetCurrentTimestamp()));
 	MQ_FAULT("expire_step");
 }
 
@@ -103,26 +107,6 @@ mq_expire_to_offset(MqTopic *topic, int queue, int64 end)
 {
 	return end <= mq_queue_min(topic, queue) ||
 		   expire_slice(topic, queue, end, mq_get(&mq_shared->decided));
-}
-
-/*
- * The same for what is also before a position in the commitlog.  What is
- * archived goes only if a later entry does.
- */
-bool
-mq_expire_to_position(MqTopic *topic, int queue, int64 end, uint64 position)
-{
-	int64 logged = mq_queue_logged(topic, queue);
-	MqAmount first = {0};
-
-	if (mq_queue_min(topic, queue) < logged)
-	{
-		if (logged < Min(end, mq_queue_next(topic, queue)))
-			(void) measure_logged(topic, queue, logged + 1, position, &first);
-		if (first.end == 0)
-			return true;
-	}
-	return expire_slice(topic, queue, end, position);
 }
 
 /* All the entries of an internal queue before a position.  Yields. */

@@ -10,8 +10,6 @@
 extern void mq_expire_amount(MqTopic *topic, int queue,
 							 const MqAmount *amount);
 extern bool mq_expire_to_offset(MqTopic *topic, int queue, int64 end);
-extern bool mq_expire_to_position(MqTopic *topic, int queue, int64 end,
-								  uint64 position);
 extern void mq_expire_entries(MqTopic *topic, int queue, uint64 position);
 extern void mq_trim_internal_queues(MqTopic *topic);
 

@@ -3,25 +3,22 @@
  *	  Applying each topic's retention, max_retention and max_bytes.
  *
  * All that it does is raise first offsets, which hides messages at once.  The
- * files follow: see clean.c and tidy.c.  A topic without settings of its own
- * loses what it has in the commitlog only a whole file at a time.
+ * files follow: see clean.c and tidy.c.
  */
 #include "postgres.h"
-
-#include <sys/stat.h>
 
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "log/read/archive.h"
 #include "log/read/reader.h"
-#include "log/read/times.h"
 #include "log/write/upkeep.h"
 #include "settings.h"
 #include "shared/removal_set.h"
-#include "store/commitlog.h"
+#include "shared/time_runs.h"
+#include "shared/unread.h"
 #include "worker/append.h"
 #include "worker/retention/expiry.h"
+#include "worker/retention/grace.h"
 #include "worker/retention/held.h"
 #include "worker/retention/lifetime.h"
 #include "worker/retention/policy.h"
@@ -43,14 +40,12 @@
 typedef struct Run
 {
 	bool is_running;
-	bool is_in_topic;	/* still so after an ERROR there */
-	uint64 aged;		/* the files before it are past mqstore.retention */
-	uint64 aged_unread; /* and past mqstore.max_retention */
-	bool trims;			/* the internal queues too */
-	uint32 topic; /* the one it is in, or else the least id that is left */
+	bool is_in_topic; /* still so after an ERROR there */
+	uint64 aged;	  /* the files before it are past mqstore.retention */
+	bool trims;		  /* the internal queues too */
+	uint32 topic;	  /* the one it is in, or else the least id that is left */
 	int queue;
 	int slices;		   /* that it has spent there */
-	bool by_file;	   /* that topic has no settings */
 	bool is_partial;   /* it has left a topic unfinished */
 	bool leaves_aged;  /* one without settings */
 	uint64 applied;	   /* when the last slice began */
@@ -69,7 +64,7 @@ static uint64 trimmed_at;
 /* Of the last run that finished every topic without settings. */
 static uint64 swept;
 
-/* Topics without settings want nothing before it that has been read. */
+/* The files before it are past mqstore.retention, and expiry has been there. */
 uint64
 mq_aged_position(void)
 {
@@ -94,41 +89,36 @@ mq_lifetimes_reset(void)
 	run.is_running = false;
 }
 
-/*
- * When the file before a position was finished.  Store times never go back, so
- * after the clock was once far ahead only the file itself knows.
- */
-static TimestampTz
-finished_at(uint64 position)
+/* Whether the file that ends at a position was finished before a time. */
+static bool
+is_older(uint64 position, TimestampTz cutoff)
 {
-	MqFileQueue files = mq_commitlog_files();
-	TimestampTz time = mq_log_time_at(position);
-	uint64 offset;
-	struct stat st;
-
-	if (time != DT_NOEND && time > GetCurrentTimestamp() + USECS_PER_HOUR &&
-		stat(mq_file_queue_at(&files, position - 1, &offset)->path, &st) == 0)
-		return time_t_to_timestamptz(st.st_mtime + 1);
-	return time;
+	return mq_log_time_at(position) <= cutoff;
 }
 
-/* The end of the files, up to a limit, that are older than so many seconds. */
+/*
+ * The end of the files that are older than mqstore.retention.  Where stamps
+ * fall it is a guess, but it only decides when messages move to the archive.
+ */
 static uint64
-end_of_older_files(int seconds, uint64 limit)
+end_of_aged_files(void)
 {
-	TimestampTz cutoff = GetCurrentTimestamp() - seconds * USECS_PER_SEC;
+	MqClock clock = mq_clock_read();
+	TimestampTz cutoff = clock.now - mq_retention_s * USECS_PER_SEC;
 	uint64 file_size = mq_geometry->log_file_size;
-	uint64 low = mq_get(&mq_shared->log_start) / file_size;
-	uint64 high = seconds < 0 ? low : limit / file_size;
+	uint64 high = mq_get(&mq_shared->decided) / file_size;
+	uint64 low = Max(mq_get(&mq_shared->log_start),
+					 mq_clock_old_position(&clock, cutoff)) /
+				 file_size;
 
 	/* Nearly always, not even the first is. */
-	if (low < high && finished_at((low + 1) * file_size) > cutoff)
-		high = low;
+	if (low >= high || !is_older((low + 1) * file_size, cutoff))
+		return Min(low, high) * file_size;
 	while (low < high)
 	{
 		uint64 middle = (low + high + 1) / 2;
 
-		if (finished_at(middle * file_size) <= cutoff)
+		if (is_older(middle * file_size, cutoff))
 			low = middle;
 		else
 			high = middle - 1;
@@ -136,57 +126,16 @@ end_of_older_files(int seconds, uint64 limit)
 	return low * file_size;
 }
 
-static bool
-has_aged_files(const MqPolicy *policy)
-{
-	return policy->by_file && run.aged > mq_get(&mq_shared->log_start);
-}
-
-/* The first offset that is not older than a time, by the cheapest way. */
-static int64
-first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
-			  TimestampTz time)
-{
-	int64 min = mq_queue_min(topic, queue);
-	TimestampTz oldest;
-
-	if (time == DT_NOBEGIN ||
-		(policy->by_file && min >= mq_queue_archived(topic, queue)))
-		return min;
-	oldest = mq_queue_time(topic, queue, min);
-	if (oldest != DT_NOEND && oldest >= time)
-		return min;
-	return policy->by_file ? mq_archive_offset_at(topic, queue, time) :
-							 mq_offset_at_time(topic, queue, time);
-}
-
-/* Expire what is before a limit, and before a time or in an aged file. */
-static bool
-expire_older(MqTopic *topic, int queue, const MqPolicy *policy, int64 limit,
-			 TimestampTz time, uint64 aged_position)
-{
-	int64 end = Min(limit, first_younger(topic, queue, policy, time));
-
-	return mq_expire_to_offset(topic, queue, end) &&
-		   (!has_aged_files(policy) ||
-			mq_expire_to_position(topic, queue, limit, aged_position));
-}
-
 /* An estimate will do. */
 static void
-note_held(MqTopic *topic, int queue, const MqPolicy *policy,
-		  const MqUnread *unread)
+note_held(MqTopic *topic, int queue, int64 end, const MqUnread *unread)
 {
 	int64 min = mq_queue_min(topic, queue);
 	int64 next = mq_queue_next(topic, queue);
-	int64 end;
 	uint64 bytes;
 
 	if (unread->offset > min || min == next)
 		return;
-	end = has_aged_files(policy) ?
-			  mq_offset_at_time(topic, queue, mq_log_time_at(run.aged)) :
-			  first_younger(topic, queue, policy, policy->read_before);
 	bytes = (double) mq_queue(topic, queue)->bytes * Max(end - min, 0) /
 			(next - min);
 	run.held_here.bytes += bytes;
@@ -207,21 +156,23 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 	{
 		int q = run.queue;
 		int64 min = mq_queue_min(topic, q);
+		int64 young;
 
-		if (min == mq_queue_next(topic, q) ||
-			(!has_aged_files(policy) &&
-			 first_younger(topic, q, policy, policy->read_before) <= min))
+		if (min == mq_queue_next(topic, q))
+			continue;
+		young = mq_first_younger(topic, q, policy, policy->read_before);
+		if (young <= min)
 			continue;
 		if (unread && (mq_yield_is_due() || MQ_FAULT_SKIPS("no_time")))
 			return false;
 		if (!unread)
-			unread = mq_subscribers_unread(&topic->subscribers);
-		if (!expire_older(topic, q, policy, unread[q].offset,
-						  policy->read_before, run.aged) ||
-			!expire_older(topic, q, policy, PG_INT64_MAX,
-						  policy->unread_before, run.aged_unread))
+			unread = mq_topic_unread(topic);
+		if (!mq_expire_to_offset(topic, q, Min(young, unread[q].offset)) ||
+			!mq_expire_to_offset(topic, q,
+								 mq_first_younger(topic, q, policy,
+												  policy->unread_before)))
 			return false;
-		note_held(topic, q, policy, &unread[q]);
+		note_held(topic, q, young, &unread[q]);
 	}
 	return true;
 }
@@ -229,7 +180,7 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 static MqWalk *
 walk_what_was_read(MqTopic *topic)
 {
-	MqUnread *unread = mq_subscribers_unread(&topic->subscribers);
+	MqUnread *unread = mq_topic_unread(topic);
 	int64 *from = palloc(topic->head.queues * sizeof(int64));
 	int64 *to = palloc(topic->head.queues * sizeof(int64));
 
@@ -318,6 +269,28 @@ stop_waiting_for_restore(const MqTopic *topic)
 	mq_worker_append_ops(&ops);
 }
 
+/* It reads each queue's first entry, so only when one of those has changed. */
+static void
+forget_empty_runs(MqTopic *topic)
+{
+	uint64 first = PG_UINT64_MAX;
+	int64 sum = 0;
+
+	for (int q = 0; q < topic->head.queues; q++)
+		sum += mq_queue_min(topic, q);
+	if (sum == topic->runs_checked_at)
+		return;
+	topic->runs_checked_at = sum;
+	for (int q = 0;
+		 q < topic->head.queues && first >= topic->runs.items[1].from; q++)
+	{
+		uint64 position = mq_first_position(topic, q);
+
+		first = Min(first, position);
+	}
+	mq_time_runs_forget(topic, first);
+}
+
 static bool
 expire_topic(MqTopic *topic)
 {
@@ -325,16 +298,16 @@ expire_topic(MqTopic *topic)
 	int64 max_bytes = mq_topic_max_bytes(topic);
 	int64 excess;
 
-	run.by_file = policy.by_file;
-
 	/* Appending may drop the topic, so it is looked up again. */
 	if (restore_has_stalled(topic))
 	{
 		stop_waiting_for_restore(topic);
 		return false;
 	}
-	if (!expire_queues(topic, &policy))
+	if (!mq_grace_holds(topic, &policy) && !expire_queues(topic, &policy))
 		return false;
+	if (topic->runs.count > 1)
+		forget_empty_runs(topic);
 	excess = max_bytes > 0 ? mq_topic_bytes(topic) - max_bytes : 0;
 	if (excess > 0)
 		excess -= bytes_being_deleted(topic);
@@ -363,8 +336,7 @@ begin_run(void)
 				.applied = applied,
 				.trims = applied != trimmed_at || run.is_partial};
 	trimmed_at = applied;
-	run.aged = end_of_older_files(mq_retention_s, mq_get(&mq_shared->decided));
-	run.aged_unread = end_of_older_files(mq_max_retention_s, run.aged);
+	run.aged = end_of_aged_files();
 }
 
 static void
@@ -423,7 +395,7 @@ mq_apply_lifetimes(bool asked)
 		if (is_done || ++run.slices == SLICES_PER_TURN)
 		{
 			run.is_partial |= !is_done;
-			run.leaves_aged |= !is_done && run.by_file;
+			run.leaves_aged |= !is_done && !mq_topic_has_settings(topic);
 			go_to_topic(run.topic + 1);
 		}
 		if (!is_done || mq_yield_is_due())

@@ -7,6 +7,8 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
+#include "log/read/time_search.h"
+#include "log/read/times.h"
 #include "settings.h"
 #include "worker/retention/policy.h"
 
@@ -40,16 +42,15 @@ MqPolicy
 mq_policy_of(MqTopic *topic)
 {
 	MqSetting settings[MQ_TOPIC_SETTINGS];
-	TimestampTz now = GetCurrentTimestamp();
-	MqPolicy policy;
+	MqPolicy policy = {mq_clock_read(), DT_NOBEGIN, DT_NOBEGIN, DT_NOBEGIN};
+	TimestampTz now = policy.clock.now;
 
 	LWLockAcquire(&topic->lock, LW_SHARED);
 	memcpy(settings, topic->settings, sizeof(settings));
-	policy.by_file = !mq_topic_has_settings(topic);
 	LWLockRelease(&topic->lock);
 
 	if (settings[MQ_SET_RESTORING].value != MQ_UNSET)
-		return (MqPolicy){false, DT_NOBEGIN, DT_NOBEGIN, DT_NOBEGIN};
+		return policy;
 	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
 										DT_NOBEGIN);
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,
@@ -62,6 +63,48 @@ mq_policy_of(MqTopic *topic)
 													  mq_max_retention_s));
 	policy.unread_before = Min(policy.unread_before, policy.read_before);
 	return policy;
+}
+
+/*
+ * The first offset of a queue that is not known to be older than one of a
+ * policy's times.  store_clock.c has the reasons for the first and last step.
+ */
+int64
+mq_first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
+				 TimestampTz cutoff)
+{
+	const MqClockSteps *steps = &policy->clock.steps;
+	int64 from;
+	int64 end;
+	TimestampTz first;
+
+	if (cutoff == DT_NOBEGIN)
+		return mq_queue_min(topic, queue);
+
+	/* 1. Pass what was stored before a step that is itself old enough. */
+	from = mq_offset_at_position(topic, queue,
+								 mq_clock_old_position(&policy->clock,
+													   cutoff));
+
+	/* 2. Go on by the stamps.  Most often the first is young, and is cached. */
+	first = mq_queue_time(topic, queue, from);
+	if (first != DT_NOEND && first >= cutoff)
+		return from;
+	end = mq_end_of_older(topic, queue, from, cutoff);
+
+	/* 3. Hold those to a stricter cutoff that may have been stamped too early. */
+	for (int i = 0; i < steps->count; i++)
+	{
+		TimestampTz stricter = mq_step_cutoff(&steps->items[i], cutoff);
+		int64 at;
+
+		if (stricter == cutoff)
+			continue;
+		at = mq_offset_at_position(topic, queue, steps->items[i].position);
+		at = mq_end_of_older(topic, queue, Max(at, from), stricter);
+		end = Min(end, at);
+	}
+	return end;
 }
 
 /* Whether sends are refused for space, or soon will be. */

@@ -5,18 +5,21 @@
 #ifndef MQ_POLICY_H
 #define MQ_POLICY_H
 
+#include "shared/store_clock.h"
 #include "shared/topic.h"
 
 /* A message stored before one of the times may go; DT_NOBEGIN is for none. */
 typedef struct MqPolicy
 {
-	bool by_file; /* in the commitlog, only when its whole file is that old */
+	MqClock clock;
 	TimestampTz read_before;
 	TimestampTz unread_before;
 	TimestampTz compact_before;
 } MqPolicy;
 
 extern MqPolicy mq_policy_of(MqTopic *topic);
+extern int64 mq_first_younger(MqTopic *topic, int queue,
+							  const MqPolicy *policy, TimestampTz cutoff);
 extern bool mq_space_is_short(void);
 
 #endif

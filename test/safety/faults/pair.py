@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Callable, Optional
 
 import history
-from harness import QUICK, TINY, wait_until
+from harness import QUICK, TINY, Clock, scratch_dir, wait_until
 from mishaps import DURABLE, assert_same_store
 from mounted_disk import LoopDisk
 
@@ -44,8 +44,12 @@ class Pair:
             self.disks[disk.data] = disk
         places: list[Optional[Path]] = list(self.disks) or [None, None]
         settings = {**SETTINGS, **(DURABLE if self.disks else {})}
-        self.primary = cleanup.enter_context(Server(settings, faults=True, data=places[0], initdb=["--wal-segsize=1"]))
-        self.standby = cleanup.enter_context(Server(settings, faults=True, data=places[1], init=False))
+        folder = scratch_dir()
+        cleanup.callback(shutil.rmtree, folder)
+        self.clock = Clock(folder)
+        options = {"faults": True, "env": self.clock.env}
+        self.primary = cleanup.enter_context(Server(settings, data=places[0], initdb=["--wal-segsize=1"], **options))
+        self.standby = cleanup.enter_context(Server(settings, data=places[1], init=False, **options))
         self.primary.start().execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('filler')")
         for template in TEMPLATES:
             self.primary.execute(f"ALTER DATABASE {template} IS_TEMPLATE false")

@@ -44,8 +44,8 @@ read_block(const MqSegment *segment, const MqBlockEntry *block)
 	touch(segment->base + mq_segment_states_at(segment->head) +
 			  block->first_state,
 		  block->count);
-	REQUIRE(mq_segment_find(segment, block->queue, block->last_offset,
-							block->last_at) <= segment->head->blocks);
+	REQUIRE(mq_segment_find(segment, block->queue, block->last_offset) <=
+			segment->head->blocks);
 	for (int i = 0; slots && i < block->count; i++)
 		REQUIRE(mq_block_find(block, slots,
 							  block->first_offset + slots[i].distance) ==

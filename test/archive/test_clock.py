@@ -1,0 +1,231 @@
+"""Stamps, searches by time and retention under a clock that is set, and on a store that is quiet."""
+
+import random
+import time
+from datetime import timedelta
+
+import pytest
+from archiving import alter, archive, create, status
+from segment_file import files_with
+
+from harness import wait_until
+
+
+@pytest.fixture
+def cluster(make_cluster, clock):
+    return make_cluster(env=clock.env)
+
+
+@pytest.fixture
+def db(cluster):
+    return cluster.connect()
+
+
+def send(db, *bodies, topic="t"):
+    for body in bodies:
+        db.execute("SELECT mq_send(%s, %s::text, key => 'k')", [topic, body])
+
+
+def now(db):
+    return db.value("SELECT clock_timestamp()")
+
+
+def left(db, topic="t"):
+    db.execute("SELECT mq_expire()")
+    return db.column(f"SELECT body FROM mq.{topic} ORDER BY log_offset")
+
+
+def again(cluster, how):
+    if how:
+        cluster.restart(how)
+    return cluster.connect()
+
+
+def test_unread_messages_stay_for_ever_by_default(db, clock):
+    create(db)
+    db.execute("SELECT mq_subscribe('t', 'g')")
+    send(db, "read", "unread")
+    db.execute("SELECT mq_pull('t', 'g', 1)")
+    clock.step(days=400)
+    assert left(db) == ["unread"]
+    assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["unread"]
+
+
+def test_only_an_idle_broadcast_consumer_holds_nothing_back(db, clock):
+    create(db)
+    db.execute("SELECT mq_subscribe('t', 'g', broadcast => true)")
+    pull = "SELECT body FROM mq_pull('t', 'g', 1, consumer => %s)"
+    send(db, "0", "1", "2", "3")
+    assert db.column(pull, ["gone"]) == db.column(pull, ["slow"]) == ["0"]
+    clock.step(days=13)
+    assert db.column(pull, ["slow"]) == ["1"]
+    assert left(db) == ["1", "2", "3"]
+    clock.step(days=2)
+    assert left(db) == ["2", "3"]
+
+
+def test_a_quiet_topic_without_settings_expires_on_time(make_cluster, clock):
+    cluster = make_cluster({"mqstore.commitlog_file_size": None}, env=clock.env)
+    db = cluster.connect()
+    create(db)
+    once = "SELECT mq_send_once('t', 'order-1', 's3cr3t')"
+    assert db.value(once) and not db.value(once)
+    clock.step(hours=71)
+    assert left(db) == ["s3cr3t"]
+
+    clock.step(hours=2)
+    wait_until(lambda: db.value("SELECT messages FROM mq_topics") == 0, "expiry")
+    wait_until(lambda: status(db, "log_start") == 1 << 30, "the file to go")
+    wait_until(lambda: not files_with(cluster.store, "s3cr3t"), "its bytes to go")
+    assert db.value(once)
+    db = again(cluster, "kill")
+    assert left(db) == ["s3cr3t"] and db.rows("SELECT * FROM mq_verify()") == []
+    assert status(db, "disk_bytes") < 1 << 20
+
+
+def test_a_file_that_is_closed_early_keeps_what_is_wanted(make_cluster, clock):
+    cluster = make_cluster({"mqstore.commitlog_file_size": "256MB", "mqstore.max_size": "100MB"}, env=clock.env)
+    db = cluster.connect()
+    create(db)
+    create(db, "kept", retention="forever")
+    send(db, "x" * 100_000)
+    send(db, "queued", topic="kept")
+    db.execute("SELECT mq_send('kept', 'delayed', delay => '30 days')")
+    standby = cluster.standby()
+    clock.step(days=4)
+    assert left(db) == [] and status(db, "log_start") == 256 << 20
+    send(db, "new", topic="kept")
+    clock.step(days=30)
+    wait_until(lambda: left(db, "kept") == ["queued", "new", "delayed"], "the delay")
+    standby.wait_for_replay(cluster)
+    standby.promote()
+    assert left(standby.connect(), "kept") == ["queued", "new", "delayed"]
+    assert standby.rows("SELECT * FROM mq_verify()") == []
+
+
+def test_a_small_step_back_keeps_the_stamps_rising(db, clock):
+    create(db)
+    send(db, "a")
+    clock.step(seconds=-1)
+    send(db, "b")
+    first, second = db.column("SELECT stored_at FROM mq.t ORDER BY log_offset")
+    assert first <= second
+
+
+@pytest.mark.parametrize("restart", [None, "fast", "kill"])
+def test_a_clock_that_was_ahead_spoils_no_later_message(cluster, db, clock, restart):
+    create(db)
+    create(db, "other")
+    db.execute("SELECT mq_subscribe('t', 'g')")
+    send(db, "before")
+    clock.step(days=365)
+    send(db, "ahead")
+    clock.correct()
+    db = again(cluster, restart)
+
+    start = now(db)
+    send(db, "first")
+    middle = now(db)
+    send(db, "second")
+    send(db, "elsewhere", topic="other")
+    assert db.value("SELECT stored_at BETWEEN %s AND now() FROM mq.other", [middle])
+    for since, until, expected in [(None, now(db), ["before", "first", "second"]), (start, middle, ["first"]),
+                                   (middle, None, ["ahead", "second"])]:
+        bounds = "since => %s::timestamptz, until => %s::timestamptz"
+        assert db.column(f"SELECT body FROM mq_messages('t', {bounds})", [since, until]) == expected
+        assert db.column(f"SELECT body FROM mq_find_key('t', 'k', {bounds})", [since, until]) == expected[::-1]
+
+    db.execute("SELECT mq_pull('t', 'g', 1)")
+    assert db.value("SELECT oldest_unread_age BETWEEN now() - %s AND clock_timestamp() - %s FROM mq_groups",
+                    [middle, start])
+    for moment, expected in [(middle, ["second"]), (now(db), [])]:
+        db.execute("SELECT mq_seek('t', 'g', since => %s::timestamptz)", [moment])
+        assert db.column("SELECT body FROM mq_pull('t', 'g')") == expected
+
+    alter(db, "t", retention="1 hour")
+    assert left(db)[-3:] == ["ahead", "first", "second"]
+    alter(db, "t", retention="200 ms")
+    wait_until(lambda: left(db) == [], "expiry behind a stamp that is in the future")
+
+
+@pytest.mark.parametrize("restart", [None, "fast", "kill"])
+@pytest.mark.parametrize("days", [10, 20_000])
+def test_a_clock_that_was_behind_makes_nothing_expire_early(cluster, db, clock, restart, days):
+    create(db, retention="7 days")
+    create(db, "new", retention="7 days")
+    db.execute("SELECT mq_subscribe('t', 'g', keep_unread => false)")
+    moment = now(db)
+    send(db, "before")
+    clock.step(days=-days)
+    send(db, "behind")
+    send(db, "behind", topic="new")
+    assert db.value("SELECT stored_at FROM mq.new") < moment - timedelta(days=days - 1)
+    assert left(db) == ["before", "behind"]
+
+    clock.correct()
+    db = again(cluster, restart)
+    send(db, "after")
+    clock.step(days=6)
+    assert (left(db), left(db, "new")) == (["before", "behind", "after"], ["behind"])
+    db.execute("SELECT mq_seek('t', 'g', since => %s::timestamptz)", [moment])
+    assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["before", "behind", "after"]
+    clock.step(days=2)
+    assert left(db) == left(db, "new") == []
+
+
+def test_a_correction_that_falls_short_expires_nothing_from_before(db, clock):
+    create(db, retention="7 years")
+    send(db, "before")
+    clock.step(days=-20_000)
+    send(db, "behind")
+    time.sleep(0.2)
+    clock.step(days=19_000)
+    assert left(db) == ["before", "behind"]
+
+
+def test_a_step_back_makes_retention_late_by_no_more_than_the_step(db, clock):
+    create(db, retention="1 day")
+    clock.step(hours=-1)
+    send(db, "behind")
+    clock.step(hours=24.5)
+    assert left(db) == ["behind"]
+    clock.step(hours=1)
+    assert left(db) == []
+
+
+@pytest.mark.parametrize("steps", [3, 30])
+def test_searches_by_time_agree_with_the_stamps_however_the_clock_goes(cluster, db, clock, steps):
+    rng = random.Random(steps)
+    create(db, queues=3, retention="forever")
+    standby = cluster.standby()
+    for step in range(steps):
+        clock.step(seconds=rng.choice([-1, -1, 1]) * rng.choice([10, 3600, 3e7]))
+        for _ in range(60 // steps):
+            clock.step(seconds=rng.randrange(5))
+            db.execute("SELECT mq_send('t', repeat('x', 2000), key => n % 4) FROM generate_series(1, 8) n")
+        if step == steps * 2 // 3:
+            db.execute("DELETE FROM mq.t WHERE queue_offset % 5 = 0")
+            archive(db)
+    standby.wait_for_replay(cluster)
+
+    rows = db.rows("SELECT stored_at, log_offset, key FROM mq.t ORDER BY log_offset")
+    for reader in (again(cluster, "kill"), standby.connect()):
+        for _ in range(25):
+            since, until = sorted(rng.choice(rows)[0] + timedelta(microseconds=rng.randrange(2)) for _ in "ab")
+            expected = [row for row in rows if since <= row[0] < until]
+            query = "SELECT stored_at, log_offset, key FROM mq.t WHERE stored_at >= %s AND stored_at < %s"
+            assert reader.rows(f"{query} ORDER BY log_offset", [since, until]) == expected
+            assert reader.column("SELECT log_offset FROM mq_find_key('t', '1', since => %s, until => %s, "
+                                 "max_messages => 1000)", [since, until]) == [
+                row[1] for row in reversed(expected) if row[2] == "1"]
+        assert reader.rows("SELECT * FROM mq_verify()") == []
+
+
+def test_the_worker_keeps_its_pace_when_the_clock_goes_back(db, clock):
+    create(db)
+    clock.step(hours=8)
+    db.execute("SELECT mq_create_topic('dropped')")
+    db.execute("CHECKPOINT")
+    clock.correct()
+    db.execute("SELECT mq_send('t', 'soon', delay => '100 ms')")
+    wait_until(lambda: db.column("SELECT body FROM mq.t") == ["soon"], "the delay", timeout=20)
