@@ -1,1 +1,1 @@
-"""The benchmark behind `make bench`; docs/benchmark.md describes its method."""
+"""The benchmark behind `make bench`; benchmark.md describes its method."""

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from harness import CHECKOUT
 
+from .digest import write_digest
 from .lineup import RIVALS
 from .machine import GB, describe_machine
 from .report import tables, write_report
@@ -22,7 +24,8 @@ from .scenarios import SCENARIOS
 from .server import production_build
 
 PUBLISHED = CHECKOUT / "bench/results"
-PAGE = CHECKOUT / "docs/benchmark.md"
+PAGE = CHECKOUT / "bench/benchmark.md"
+MANUAL_PAGE = CHECKOUT / "docs/benchmark.md"
 TRIALS = CHECKOUT / "build/bench"
 DISK_NEEDED = 25 * GB
 
@@ -38,8 +41,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rivals", type=lambda names: names.lower().split(","), metavar="A,B",
                         help=f"only these of {', '.join(RIVALS)}; or none")
     parser.add_argument("--output", type=Path, metavar="DIR",
-                        help="keep results and report there, and leave docs/ alone; build/bench is implied by "
-                             f"--quick, --rivals, --seconds and fewer than {MIN_ROUNDS} rounds")
+                        help="keep results and report there, and leave the published ones alone; build/bench is "
+                             f"implied by --quick, --rivals, --seconds and fewer than {MIN_ROUNDS} rounds")
     parser.add_argument("--report", action="store_true", help="run nothing; write the report from saved results")
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(SCENARIOS):
@@ -59,13 +62,18 @@ def current_commit() -> str:
     return subprocess.run(["git", "describe", "--always"], cwd=CHECKOUT, capture_output=True, text=True).stdout.strip()
 
 
+def current_version() -> str:
+    return re.findall(r"default_version *= *'(.*)'", (CHECKOUT / "mqstore.control").read_text())[0]
+
+
 def run_scenario(name: str, plan: Plan) -> Result:
     # The last scenario's files are gone, but the disk may still be busy freeing them.
     os.sync()
     start = time.monotonic()
     result = SCENARIOS[name](plan)
     result.duration_s = time.monotonic() - start
-    result.machine = f"{describe_machine()}, {production_build().config('--version').split(' (')[0]}"
+    server = production_build().config("--version").split(" (")[0]
+    result.machine = f"{describe_machine()}, {server}, mqstore {current_version()}"
     result.commit = current_commit()
     return result
 
@@ -102,7 +110,8 @@ def main() -> None:
     results = {name: Result.load(path) for name in SCENARIOS if (path := directory / f"{name}.json").exists()}
     if results:
         write_report(results, page)
-        progress(f"wrote {page} and its chart")
+        write_digest(results, directory / "digest.md" if arguments.output else MANUAL_PAGE)
+        progress(f"wrote {page}, its chart and its digest")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
     if not results:

@@ -76,19 +76,23 @@ def machines(results: dict[str, Result]) -> str:
                  [[machine, ", ".join(names) if len(scenarios) > 1 else "all"] for machine, names in scenarios.items()])
 
 
+def rewrite(page: Path, generated: str) -> None:
+    """Replaces what is between the page's markers, and keeps its prose."""
+    text = page.read_text(encoding="utf-8") if page.exists() else f"{BEGIN}{END}\n"
+    text, found = re.subn(f"{BEGIN}.*{END}", lambda _: f"{BEGIN}\n\n{generated}\n{END}", text, flags=re.DOTALL)
+    if not found:
+        raise RuntimeError(f"{page} has lost the lines {BEGIN} and {END}")
+    page.write_text(text, encoding="utf-8")
+
+
 def write_report(results: dict[str, Result], page: Path) -> None:
-    """Rewrites the page between its markers, and the chart beside it."""
+    """Rewrites the full tables, and the chart beside them."""
     picture = page.with_suffix(".svg")
     picture.write_text(chart(list(results.values())), encoding="utf-8")
     verdicts = [figure.holds(target) for result in results.values() for figure in result.figures
                 for target in figure.targets]
     targets, others = tables(results.values())
-    generated = (f"{BEGIN}\n\n{machines(results)}\n"
-                 f"![Rates of each contestant, and over time beside an open transaction]({picture.name})\n\n"
-                 f"### Targets\n\n{verdicts.count(True)} of {len(verdicts)} hold.\n\n{targets}\n"
-                 f"### Other figures\n\n{others}\n{END}")
-    text = page.read_text(encoding="utf-8") if page.exists() else f"{BEGIN}{END}\n"
-    text, found = re.subn(f"{BEGIN}.*{END}", lambda _: generated, text, flags=re.DOTALL)
-    if not found:
-        raise RuntimeError(f"{page} has lost the lines {BEGIN} and {END}")
-    page.write_text(text, encoding="utf-8")
+    rewrite(page, f"{machines(results)}\n"
+                  f"![Rates of each contestant, and over time beside an open transaction]({picture.name})\n\n"
+                  f"### Targets\n\n{verdicts.count(True)} of {len(verdicts)} hold.\n\n{targets}\n"
+                  f"### Other figures\n\n{others}")

@@ -43,6 +43,19 @@ def test_bodies_have_the_size_that_the_report_states(monkeypatch):
         assert len(bodies.typical) == bodies.size
 
 
+def test_the_manual_shows_every_loss(tmp_path):
+    figures = [("Send", "msg/s", {"mqstore": [200], "table": [100], "Redis": [400]}),
+               ("Disk", "B", {"mqstore": [200], "table": [100], "Redis": [400]}),
+               ("Many queues", "msg/s", {"many": [50], "few": [100]}), ("As before", "msg/s", {"a": [90], "b": [100]}),
+               ("The ceiling", "msg/s", {"WAL": [300], "table": [100]})]
+    (tmp_path / "batch.json").write_text(json.dumps({"figures": [
+        {"work": work, "unit": unit, "samples": samples, "targets": []} for work, unit, samples in figures]}))
+    bench(tmp_path, "--report")
+    assert [line for line in (tmp_path / "digest.md").read_text().splitlines() if "×" in line] == [
+        "| Send | 200 msg/s | 2 × |  | **0.500 ×** |  |", "| Disk | 200 B | **2 ×** |  | 0.500 × |  |",
+        "| Many queues | 50 msg/s | few | 0.500 × |"]
+
+
 def test_report_judges_by_the_median_ratio_and_keeps_the_prose(tmp_path):
     figure = {"work": "Send", "unit": "msg/s",
               "samples": {"mqstore": [100, 400, 900], "table": [50, 100, 100], "WAL": [200, 500, 300]},
