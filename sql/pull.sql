@@ -31,9 +31,9 @@ ROLLBACK TO s;
 COMMIT;
 SELECT body, attempt FROM mq_pull('t', 'g', 1);
 
--- An outer LIMIT or WHERE puts nothing back.
+-- An outer LIMIT leaves the rest unread, but a WHERE puts nothing back.
 SELECT body FROM mq_pull('t', 'g', 2) LIMIT 1;
-SELECT body FROM mq_pull('t', 'g', 2) WHERE body = 'h';
+SELECT body FROM mq_pull('t', 'g', 3) WHERE body = 'h';
 SELECT pull('g');
 
 -- A group that starts at the latest gets only what follows, and subscribing again does not move it.

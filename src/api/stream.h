@@ -30,6 +30,12 @@ typedef struct MqStreamKind
 	/* Called in a context that lasts one row. */
 	bool (*next)(MqStream *stream, Snapshot snapshot, Datum *values,
 				 bool *nulls);
+
+	/*
+	 * Only for a function whose rows are consumed as they are read, and which is
+	 * therefore never run again for a rescan.  Not called after an error.
+	 */
+	void (*end)(MqStream *stream);
 } MqStreamKind;
 
 extern Datum mq_stream_call(const MqStreamKind *kind, FunctionCallInfo fcinfo);

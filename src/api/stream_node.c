@@ -5,6 +5,10 @@
  * A Function Scan runs its function to the end before it returns a row.  This
  * node takes its place, and builds only the columns that the query uses.  It
  * scans no relation, so its scan tuple is described by custom_scan_tlist.
+ *
+ * A rescan starts a reading function again.  A pull would give other rows, so
+ * where the plan can rescan it, its rows are kept, and are shown again unless
+ * its arguments have changed.
  */
 #include "postgres.h"
 
@@ -26,9 +30,12 @@
 #include "parser/parsetree.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
+#include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
+#include "api/rescan.h"
 #include "api/sql/sql_pending.h"
+#include "api/sql/sql_pull.h"
 #include "api/sql/sql_read.h"
 #include "api/stream_node.h"
 
@@ -50,6 +57,11 @@ typedef struct StreamState
 	MemoryContext context; /* of the stream */
 	MqStream *stream;	   /* NULL until the first row is asked for */
 	int64 ordinality;
+
+	/* For a pull that can be rescanned. */
+	Tuplestorestate *kept;
+	TupleTableSlot *kept_slot;
+	Bitmapset *params; /* of its arguments */
 } StreamState;
 
 static Node *create_state(CustomScan *plan);
@@ -57,6 +69,8 @@ static Node *create_state(CustomScan *plan);
 static const Streamed streamed[] =
 	{{{"mq_messages", create_state}, &mq_messages_stream},
 	 {{"mq_find_key", create_state}, &mq_find_key_stream},
+	 {{"mq_pull", create_state}, &mq_pull_stream},
+	 {{"mq_next", create_state}, &mq_next_stream},
 	 {{"mq_pending", create_state}, &mq_pending_stream},
 	 {{"mq_dead_letters", create_state}, &mq_dead_letters_stream}};
 static set_rel_pathlist_hook_type next_pathlist_hook;
@@ -75,8 +89,6 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 	int leading = state->kind->leading_columns;
 	ListCell *cell;
 
-	(void) flags;
-
 	/* This checks the EXECUTE privilege, too. */
 	state->call = ExecInitFunctionResultSet((Expr *) call,
 											node->ss.ps.ps_ExprContext,
@@ -94,6 +106,18 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 		state->columns |= column == WHOLE_ROW ? MQ_ALL_COLUMNS :
 												1U << (column - 1) >> leading;
 	}
+
+	if (state->kind->end &&
+		((flags & EXEC_FLAG_REWIND) ||
+		 !mq_is_scanned_once(estate->es_plannedstmt, node->ss.ps.plan)))
+	{
+		state->kept = tuplestore_begin_heap(false, false, work_mem);
+		state->kept_slot = ExecInitExtraTupleSlot(estate,
+												  node->ss.ss_ScanTupleSlot
+													  ->tts_tupleDescriptor,
+												  &TTSOpsMinimalTuple);
+		state->params = mq_params_of(estate->es_plannedstmt, (Node *) call);
+	}
 }
 
 static void
@@ -101,6 +125,7 @@ start_stream(StreamState *state)
 {
 	FunctionCallInfo fcinfo = state->call->fcinfo;
 	ExprContext *expressions = state->node.ss.ps.ps_ExprContext;
+	ReturnSetInfo set = {.type = T_ReturnSetInfo, .econtext = expressions};
 	MemoryContext caller;
 	ListCell *cell;
 
@@ -112,7 +137,9 @@ start_stream(StreamState *state)
 											   &arg->isnull);
 	}
 	caller = MemoryContextSwitchTo(state->context);
+	fcinfo->resultinfo = (Node *) &set;
 	state->stream = state->kind->begin(fcinfo);
+	fcinfo->resultinfo = NULL;
 	state->stream->source.columns = state->columns;
 	MemoryContextSwitchTo(caller);
 }
@@ -125,6 +152,12 @@ fill_slot(StreamState *state, TupleTableSlot *slot)
 	bool nulls[MQ_MAX_STREAM_COLUMNS + 2] = {0};
 	ListCell *cell;
 
+	if (state->kept && !tuplestore_ateof(state->kept) &&
+		tuplestore_gettupleslot(state->kept, true, false, state->kept_slot))
+	{
+		ExecCopySlot(slot, state->kept_slot);
+		return true;
+	}
 	if (!state->kind->next(state->stream, state->node.ss.ps.state->es_snapshot,
 						   &values[1], &nulls[1]))
 		return false;
@@ -140,6 +173,8 @@ fill_slot(StreamState *state, TupleTableSlot *slot)
 		slot->tts_isnull[foreach_current_index(cell)] = nulls[column];
 	}
 	ExecStoreVirtualTuple(slot);
+	if (state->kept)
+		tuplestore_puttupleslot(state->kept, slot);
 	return true;
 }
 
@@ -175,13 +210,42 @@ next_tuple(CustomScanState *node)
 }
 
 static void
-reset_scan(CustomScanState *node)
+end_stream(StreamState *state)
 {
-	StreamState *state = (StreamState *) node;
-
+	if (state->stream && state->kind->end)
+		state->kind->end(state->stream);
 	MemoryContextReset(state->context);
 	state->stream = NULL;
 	state->ordinality = 0;
+}
+
+static void
+rescan(CustomScanState *node)
+{
+	StreamState *state = (StreamState *) node;
+
+	if (!state->stream)
+		return;
+	if (state->kind->end && !state->kept)
+		elog(ERROR, "unexpected rescan of a pull");
+	if (state->kept && !bms_overlap(node->ss.ps.chgParam, state->params))
+	{
+		tuplestore_rescan(state->kept);
+		return;
+	}
+	if (state->kept)
+		tuplestore_clear(state->kept);
+	end_stream(state);
+}
+
+static void
+end_scan(CustomScanState *node)
+{
+	StreamState *state = (StreamState *) node;
+
+	end_stream(state);
+	if (state->kept)
+		tuplestore_end(state->kept);
 }
 
 static Node *
@@ -190,8 +254,8 @@ create_state(CustomScan *plan)
 	static const CustomExecMethods methods = {.CustomName = "mqstore stream",
 											  .BeginCustomScan = begin_scan,
 											  .ExecCustomScan = next_tuple,
-											  .EndCustomScan = reset_scan,
-											  .ReScanCustomScan = reset_scan};
+											  .EndCustomScan = end_scan,
+											  .ReScanCustomScan = rescan};
 	StreamState *state = (StreamState *) newNode(sizeof(StreamState),
 												 T_CustomScanState);
 

@@ -29,7 +29,6 @@
 #include "backend/send/reserve.h"
 #include "backend/xact.h"
 #include "fault.h"
-#include "group/open_pull.h"
 #include "log/request.h"
 #include "settings.h"
 
@@ -41,9 +40,7 @@ typedef struct Savepoint
 	int moves;
 	int claims;
 	int holds;
-	int ranges;
 	int pulled;
-	int open_pulls;
 	MqRemovalMark removals;
 } Savepoint;
 
@@ -99,8 +96,7 @@ before_commit(void)
 	MemoryContext caller;
 	uint64 xid;
 
-	if (!sends && mq_move_count() == 0 && mq_holder_so_far()->count == 0 &&
-		!mq_has_removed())
+	if (!sends && !mq_has_consumed() && !mq_has_removed())
 		return;
 	if (mq_citus_is_loaded && mq_citus_before_commit())
 		only_store = false;
@@ -116,6 +112,7 @@ before_commit(void)
 			mq_wake_worker();
 	}
 	mq_holds_append(xid);
+	mq_pulled_pass();
 	mq_moves_append(xid);
 	mq_removals_append(xid);
 	MemoryContextSwitchTo(caller);
@@ -138,7 +135,7 @@ before_prepare(void)
 			 errmsg(
 				 "cannot PREPARE a transaction that has removed, cancelled or rescheduled messages"),
 			 errhint("Only sending can be prepared.")));
-	if (mq_move_count() > 0 || mq_holder_so_far()->count > 0)
+	if (mq_has_consumed())
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -166,10 +163,9 @@ finish(bool committed)
 		mq_holds_publish();
 		mq_moves_publish();
 	}
+	mq_pulled_end(committed);
 	mq_holds_end();
 	mq_moves_end();
-	mq_pulled_end();
-	mq_open_pulls_truncate(0);
 	mq_removals_end(committed);
 	mq_members_end(committed);
 	mq_buffer_end(committed);
@@ -224,17 +220,14 @@ begin_savepoint(int level)
 		return;
 	}
 	savepoints = mq_xact_grow(savepoints, savepoint_count, sizeof(Savepoint));
-	savepoints[savepoint_count++] =
-		(Savepoint){level,
-					mq_buffer_mark(),
-					mq_reservation_count(),
-					mq_move_count(),
-					mq_claim_count(),
-					mq_holder_so_far()->count,
-					mq_holder_so_far()->range_count,
-					mq_pulled_count(),
-					mq_open_pull_count(),
-					mq_removal_mark()};
+	savepoints[savepoint_count++] = (Savepoint){level,
+												mq_buffer_mark(),
+												mq_reservation_count(),
+												mq_move_count(),
+												mq_claim_count(),
+												mq_holder_so_far()->count,
+												mq_pulled_count(),
+												mq_removal_mark()};
 }
 
 static void
@@ -242,9 +235,10 @@ roll_back_to(const Savepoint *savepoint)
 {
 	mq_buffer_roll_back(savepoint->buffer);
 	mq_reservations_truncate(savepoint->reservations);
-	mq_holds_truncate(savepoint->holds, savepoint->ranges);
+
+	/* Ranges first, or a key would be free while its message looked taken. */
 	mq_pulled_truncate(savepoint->pulled);
-	mq_open_pulls_truncate(savepoint->open_pulls);
+	mq_holds_truncate(savepoint->holds);
 	mq_removals_roll_back(savepoint->removals);
 	mq_moves_truncate(savepoint->moves);
 	mq_claims_truncate(savepoint->claims);

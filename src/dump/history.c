@@ -205,6 +205,12 @@ replay(MqHistory *history)
 	{
 		if (record->type == MQ_RECORD_CONTROL && has_sender(record))
 			replay_ops(history, record);
+		else if (record->type == MQ_RECORD_CONTROL)
+		{
+			mq_foreach_op(op, record)
+				if ((past = past_of(history, op->topic)))
+					mq_past_note_rejected(past, op);
+		}
 		else if (record->type == MQ_RECORD_PENDING &&
 				 (past = past_of(history, record->topic)))
 			mq_past_add_pending(past, record,

@@ -69,25 +69,6 @@ subscriber_of(MqPast *past, uint64 id, const char *consumer)
 }
 
 static void
-copy_ahead(const MqAhead *ahead, MqOffsetSet *passed)
-{
-	StringInfoData images;
-
-	initStringInfo(&images);
-	mq_ahead_capture(ahead, 0, &images);
-	for (int at = 0; at < images.len; at += sizeof(MqPassedImage))
-	{
-		const MqPassedImage *image = (MqPassedImage *) (images.data + at);
-
-		for (int64 i = 0; i < MQ_PASSED_OFFSETS; i++)
-			if (image->bits[i / MQ_WORD_OFFSETS] & mq_offset_bit(i))
-				add_range(passed, image->from + i, image->from + i + 1);
-		add_range(passed, image->from + MQ_PASSED_OFFSETS, image->to);
-	}
-	pfree(images.data);
-}
-
-static void
 copy_subscriber(const MqSubscriber *shared, void *argument)
 {
 	MqPast *past = argument;
@@ -102,13 +83,21 @@ copy_subscriber(const MqSubscriber *shared, void *argument)
 		place->setting = (MqLastSetting){bookmark->durable.version,
 										 !shared->exists,
 										 bookmark->durable.missed};
-		add_range(&place->passed, 0, bookmark->durable.offset);
-		if (!mq_ahead_is_empty(&bookmark->ahead))
-			copy_ahead(&bookmark->ahead, &place->passed);
+		for (int64 from = 0; from < PG_INT64_MAX;)
+		{
+			int64 end;
 
-		/* Expiry may have moved it over rows of the dump: see excuse.c. */
+			/* No process has this number, so open pulls count as unread. */
+			add_range(&place->passed, from,
+					  mq_bookmark_next_unread(bookmark,
+											  &(MqView){.owner = PG_INT32_MAX},
+											  from, &end));
+			from = end;
+		}
+
+		/* Expiry may have moved it over rows that the dump has. */
 		place->needs_log = past->shown &&
-						   bookmark->excused_by > past->shown->queues[q].from;
+						   bookmark->expired_to > past->shown->queues[q].from;
 	}
 }
 
@@ -293,21 +282,30 @@ undo_retirement(MqPast *past, const MqOp *op)
 	}
 }
 
-/*
- * An advance passes only what the group's filter rejects, or what has expired.
- * The former may stay passed, unless the filter is new.
- */
 static void
-undo_move(MqPast *past, MqPastPlace *place, const MqOp *op)
+undo_move(MqPastPlace *place, const MqOp *op)
 {
 	place->has_moved = true;
 	if (op->kind == MQ_OP_PASS)
 		add_range(&place->undone, op->offset, op->offset + op->value);
-	else if (op->kind == MQ_OP_ADVANCE &&
-			 op->offset > mq_queue_min(past->topic, op->queue))
-		place->has_advanced = true;
 	else
 		place->needs_log = true;
+}
+
+/*
+ * A waiter has passed what the group's filter rejects, outside any transaction.
+ * That may stay passed, unless the filter is newer than the snapshot.
+ */
+void
+mq_past_note_rejected(MqPast *past, const MqOp *op)
+{
+	MqPastSubscriber *subscriber = is_for_a_place(past, op) ?
+									   subscriber_of(past, op->id,
+													 mq_op_name(op)) :
+									   NULL;
+
+	if (subscriber)
+		subscriber->places[op->queue].has_rejected = true;
 }
 
 /* An operation that has committed since the snapshot. */
@@ -326,7 +324,7 @@ mq_past_undo(MqPast *past, const MqOp *op)
 	if (!subscriber)
 		return;
 	if (is_for_a_place(past, op))
-		undo_move(past, &subscriber->places[op->queue], op);
+		undo_move(&subscriber->places[op->queue], op);
 	else if (op->kind == MQ_OP_GROUP)
 		subscriber->was_configured = true;
 	else
@@ -350,7 +348,7 @@ mq_past_end_replay(MqPast *past)
 
 			place->needs_log |= subscriber->was_dropped ||
 								group->was_dropped ||
-								(place->has_advanced && group->was_configured);
+								(place->has_rejected && group->was_configured);
 		}
 	}
 }

@@ -43,7 +43,7 @@ typedef struct MqPastPlace
 	size_t logged_count;
 
 	MqOffsetSet undone; /* passed by the other transactions */
-	bool has_advanced;
+	bool has_rejected;
 	bool needs_log; /* nothing of the present can be used */
 } MqPastPlace;
 
@@ -104,6 +104,7 @@ extern void mq_past_read_note(MqPast *past, const MqStoredPending *stored,
 extern void mq_past_replay_from(MqPast *past, uint64 position);
 extern void mq_past_redo(MqPast *past, const MqOp *op, uint64 version);
 extern void mq_past_undo(MqPast *past, const MqOp *op);
+extern void mq_past_note_rejected(MqPast *past, const MqOp *op);
 extern void mq_past_add_pending(MqPast *past, const MqRecord *record,
 								bool is_seen);
 extern void mq_past_end_replay(MqPast *past);

@@ -19,11 +19,12 @@
 #include "utils/memutils.h"
 
 #include "backend/consume/hold.h"
+#include "backend/consume/inspect.h"
 #include "backend/consume/move.h"
+#include "backend/consume/take.h"
 #include "backend/read/removed.h"
 #include "backend/xact.h"
 #include "dump/restore_groups.h"
-#include "group/take.h"
 #include "log/read/reader.h"
 #include "log/request.h"
 #include "store/files/readers.h"
@@ -116,11 +117,15 @@ look_for_use(const MqSubscriber *subscriber, void *argument)
 					subscriber->pending.is_unloaded;
 	for (int q = 0; q < subscriber->queues; q++)
 	{
+		const MqBookmark *bookmark = &subscriber->bookmarks[q];
+		MqView view = mq_subscriber_view(subscriber, q);
 		int64 first = first_restored(use->restore, q);
+		int64 end;
 
-		use->is_used |= !mq_ahead_is_empty(&subscriber->bookmarks[q].ahead) ||
+		use->is_used |= !mq_bitmap_is_empty(&bookmark->bitmap) ||
 						(first != MQ_NONE &&
-						 mq_view_bookmark(subscriber, q).offset > first);
+						 mq_bookmark_next_unread(bookmark, &view, 0, &end) >
+							 first);
 	}
 }
 
@@ -169,29 +174,14 @@ stretch_of(const MqGroupRestore *groups, const MqItem *item, int64 rank)
 				   sizeof(MqRankStretch), compare_with_rank);
 }
 
-/* One call takes no more than it knows to be free, so this takes several. */
 static void
 pass_offsets(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 			 int64 from, int64 to)
 {
-	MqTaker taker = {.group = member->subscriber,
-					 .holder = mq_holder(),
-					 .queue = item->queue,
-					 .min_offset =
-						 &mq_queue(groups->topic, item->queue)->min_offset};
-
+	CHECK_FOR_INTERRUPTS();
 	from = Max(from, mq_queue_min(groups->topic, item->queue));
-	while (from < to)
-	{
-		CHECK_FOR_INTERRUPTS();
-		taker.first_range = taker.holder->range_count;
-		(void) mq_take_unwanted(&taker, from, to);
-		if (taker.holder->range_count == taker.first_range)
-			refuse(groups, item, "It passes a message twice.");
-		for (int i = taker.first_range; i < taker.holder->range_count; i++)
-			mq_move_over(member, &taker.holder->ranges[i]);
-		from = taker.holder->ranges[taker.holder->range_count - 1].to;
-	}
+	if (from < to && !mq_take_offsets(member, item->queue, from, to))
+		refuse(groups, item, "It passes a message twice.");
 }
 
 static void
@@ -214,7 +204,7 @@ pass_ranks(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 static void
 set_bookmark(MqGroupRestore *groups, MqMember *member, const MqItem *item)
 {
-	int64 offset = Max(mq_member_bookmark(member, item->queue).offset,
+	int64 offset = Max(mq_member_glance(member, item->queue),
 					   mq_first_offset(groups->topic, item->queue));
 	int64 covered = 0;
 
@@ -247,17 +237,6 @@ offset_of(const MqGroupRestore *groups, const MqItem *item)
 		restore->held[item->number].queue != item->queue)
 		refuse(groups, item, "It names a message that the dump lacks.");
 	return restore->held[item->number].offset;
-}
-
-static bool
-has_passed(const MqMember *member, const MqAddress *address)
-{
-	int64 end;
-
-	return address->offset <
-			   mq_member_bookmark(member, address->queue).offset ||
-		   mq_first_free(member->subscriber, address->queue, address->offset,
-						 &end) != address->offset;
 }
 
 static const char *
@@ -294,7 +273,8 @@ enter_pending(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 	delivery.key_hash = mq_order_hash(&message);
 	mq_end_reading();
 
-	if (!is_held && !has_passed(member, &address))
+	if (!is_held &&
+		mq_is_unread(topic, member->subscriber->durable.group, "", &address))
 		refuse(groups, item, "A pending message is also unread.");
 	change =
 		mq_pending_hold_message(member->subscriber, mq_holder(), &delivery,

@@ -1,11 +1,12 @@
 /*
  * claim.c
- *	  The right to move a subscriber's bookmark, until a transaction ends.
+ *	  The sole right to take from one of a subscriber's queues, until a
+ *	  transaction ends.
  *
  * A claim is a field, not a heavyweight lock: that would belong to a portal
  * and not to the transaction, and take a slot of the server's lock table for
- * each queue.  Nobody waits for a claim.  Its owner publishes the bookmark
- * before it lets go, so the next one finds it current.
+ * each queue.  Nobody waits for a claim.  Its owner passes its ranges before
+ * it lets go, so the next one goes on behind them.
  *
  * The subscriber is pinned, and each function but the last takes its lock.
  */
@@ -44,10 +45,9 @@ mq_claim_take(MqSubscriber *subscriber, int queue, int32 process)
 	return is_free;
 }
 
-/* The claimant has moved the bookmark, so waiters and views take notice. */
+/* The claimant is not just looking, so waiters and views take notice. */
 void
-mq_claim_keep(MqSubscriber *subscriber, int queue, TimestampTz now,
-			  bool has_delivered)
+mq_claim_keep(MqSubscriber *subscriber, int queue, TimestampTz now)
 {
 	MqBookmark *bookmark = &subscriber->bookmarks[queue];
 
@@ -55,11 +55,6 @@ mq_claim_keep(MqSubscriber *subscriber, int queue, TimestampTz now,
 	Assert(bookmark->claimed_by != 0);
 	if (bookmark->claimed_at == 0)
 		bookmark->claimed_at = now;
-	if (has_delivered)
-	{
-		bookmark->durable.last_pull_at = now;
-		subscriber->next_queue = (queue + 1) % subscriber->queues;
-	}
 	LWLockRelease(&subscriber->lock);
 }
 
@@ -72,18 +67,6 @@ mq_claim_release(MqSubscriber *subscriber, int queue)
 	if (queue != MQ_NEW_CONSUMER)
 		subscriber->bookmarks[queue].claimed_at = 0;
 	LWLockRelease(&subscriber->lock);
-}
-
-/* As committed. */
-MqBookmark
-mq_bookmark_of(MqSubscriber *subscriber, int queue)
-{
-	MqBookmark bookmark;
-
-	LWLockAcquire(&subscriber->lock, LW_SHARED);
-	bookmark = subscriber->bookmarks[queue];
-	LWLockRelease(&subscriber->lock);
-	return bookmark;
 }
 
 /* A new consumer counts once its creator has published all its bookmarks. */

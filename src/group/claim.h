@@ -1,6 +1,7 @@
 /*
  * claim.h
- *	  The right to move a subscriber's bookmark, until a transaction ends.
+ *	  The sole right to take from one of a subscriber's queues, until a
+ *	  transaction ends.
  */
 #ifndef MQ_CLAIM_H
 #define MQ_CLAIM_H
@@ -11,11 +12,10 @@
 #define MQ_NEW_CONSUMER (-1)
 
 extern bool mq_claim_take(MqSubscriber *subscriber, int queue, int32 process);
-extern void mq_claim_keep(MqSubscriber *subscriber, int queue, TimestampTz now,
-						  bool has_delivered);
+extern void mq_claim_keep(MqSubscriber *subscriber, int queue,
+						  TimestampTz now);
 extern void mq_claim_release(MqSubscriber *subscriber, int queue);
 extern int32 mq_claimant(const MqSubscriber *subscriber, int queue);
-extern MqBookmark mq_bookmark_of(MqSubscriber *subscriber, int queue);
 extern bool mq_subscriber_exists(const MqSubscriber *subscriber,
 								 int32 process);
 

@@ -21,6 +21,7 @@
 #include "storage/lmgr.h"
 #include "utils/timestamp.h"
 
+#include "array.h"
 #include "group/holder.h"
 #include "settings.h"
 
@@ -69,30 +70,13 @@ mq_view_of(const MqPending *entry, const MqHolder *holder)
 	return view;
 }
 
-static void *
-with_room(MemoryContext context, void *array, int count, int *capacity,
-		  size_t item_size)
-{
-	size_t wanted = Max(2 * (size_t) *capacity, 16);
-
-	if (count < *capacity)
-		return array;
-	array = array ? repalloc_huge(array, wanted * item_size) :
-					MemoryContextAlloc(context, wanted * item_size);
-	*capacity = wanted;
-	return array;
-}
-
-/* Comes before the lock: after this, there is room for a hold and a range. */
+/* Comes before the lock: after this, there is room for a hold. */
 void
 mq_holder_prepare(MqHolder *holder)
 {
 	CHECK_FOR_INTERRUPTS();
-	holder->holds = with_room(holder->context, holder->holds, holder->count,
-							  &holder->capacity, sizeof(MqHold));
-	holder->ranges = with_room(holder->context, holder->ranges,
-							   holder->range_count, &holder->range_capacity,
-							   sizeof(MqRange));
+	holder->holds = mq_grow_array(holder->context, holder->holds,
+								  holder->count, sizeof(MqHold));
 }
 
 /* What others can wait for.  Comes before the lock. */
@@ -110,7 +94,7 @@ mq_take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 	MqHold *hold = &holder->holds[holder->count];
 
 	Assert(LWLockHeldByMeInMode(&group->lock, LW_EXCLUSIVE));
-	Assert(holder->count < holder->capacity && !mq_is_anothers(entry, holder));
+	Assert(!mq_is_anothers(entry, holder));
 	*hold = (MqHold){.group = group,
 					 .entry = entry,
 					 .replaces = entry->holder != 0 ? entry->hold : 0,
@@ -202,8 +186,8 @@ mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
 
 /*
  * Whether an earlier message of a key is leased, retrying or in another's open
- * pull.  One that the holder has rightly pulled vouches for all before it,
- * unless its hold is in doubt.
+ * pull, or has failed during ours.  One that the holder has rightly pulled
+ * vouches for all before it, unless its hold is in doubt.
  */
 bool
 mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
@@ -222,7 +206,8 @@ mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 		if (view.was_pulled && entry->hold > holder->doubted &&
 			(state == MQ_NOT_PENDING || entry->hold > holder->pull_start))
 			return false;
-		if (state == MQ_LEASED || state == MQ_RETRYING)
+		if (state == MQ_LEASED || state == MQ_RETRYING ||
+			(view.was_nacked && entry->hold > holder->pull_start))
 			return true;
 	}
 	return false;
@@ -358,25 +343,5 @@ mq_pending_roll_back(MqHolder *holder, int count)
 		else
 			mq_set_release(&hold->group->pending, entry, &entry->delivery);
 		LWLockRelease(&hold->group->lock);
-	}
-}
-
-/*
- * Give up all ranges but the first so many.  After a commit they have been
- * passed.  In a rollback this comes before the holds go, or a key would be
- * free while its message still looked taken.
- */
-void
-mq_ranges_give_back(MqHolder *holder, int count)
-{
-	while (holder->range_count > count)
-	{
-		const MqRange *range = &holder->ranges[--holder->range_count];
-		MqBookmark *bookmark = &range->group->bookmarks[range->queue];
-
-		LWLockAcquire(&range->group->lock, LW_EXCLUSIVE);
-		mq_ahead_give_back(&bookmark->ahead, bookmark->durable.offset,
-						   range->from, range->to);
-		LWLockRelease(&range->group->lock);
 	}
 }

@@ -33,15 +33,6 @@ typedef struct MqHold
 	MqPendingPlace new_place; /* filled in by whoever logs the change */
 } MqHold;
 
-/* Offsets that a pull has taken without a claim: see ahead.c. */
-typedef struct MqRange
-{
-	MqSubscriber *group;
-	int queue;
-	int64 from;
-	int64 to;
-} MqRange;
-
 /* A hold, with what it is sorted by. */
 typedef struct MqSortedHold
 {
@@ -50,20 +41,16 @@ typedef struct MqSortedHold
 	MqAddress address;
 } MqSortedHold;
 
-/* One transaction's holds and ranges. */
+/* One transaction's holds. */
 typedef struct MqHolder
 {
 	int32 process; /* its number + 1 */
 	MemoryContext context;
 	MqHold *holds;
 	int count;
-	int capacity;
 	int pull_start;		  /* so many holds are older than the present pull */
 	int doubted;		  /* and so many say nothing of the order any more */
 	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
-	MqRange *ranges;
-	int range_count;
-	int range_capacity;
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;
 
@@ -87,7 +74,6 @@ extern void mq_holder_sort(MqHolder *holder);
 extern void mq_pending_announce(const MqHolder *holder, TransactionId xid);
 extern void mq_pending_publish(MqHolder *holder);
 extern void mq_pending_roll_back(MqHolder *holder, int count);
-extern void mq_ranges_give_back(MqHolder *holder, int count);
 
 /* The rest is for this folder.  Before the group's lock: */
 extern void mq_holder_prepare(MqHolder *holder);

@@ -160,18 +160,33 @@ mq_parked_first_ready(const MqParked *parked, MqOrderKey *key)
 	return first_offset(strip);
 }
 
+/*
+ * Forget some parked offsets of one queue, and return them as the bits of a
+ * word that begins at *base.  The set is not empty.
+ */
+uint64
+mq_parked_remove_any(MqParked *parked, int *queue, int64 *base)
+{
+	Strip *strip = mq_area_address(parked->by_key);
+	uint64 bits = strip->bits;
+
+	*queue = strip->key.queue;
+	*base = strip->base;
+	set_ready(parked, strip, false);
+	mq_tree_remove(&parked->by_key, &by_key, strip);
+	mq_parked_set_ready(parked, strip->key, true);
+	mq_area_free(MQ_SHARE_PENDING, strip, sizeof(Strip));
+	return bits;
+}
+
 /* Free up to *budget strips; true once all are gone.  The rest stay usable. */
 bool
 mq_parked_free(MqParked *parked, int *budget)
 {
-	for (; *budget > 0 && !mq_parked_is_empty(parked); (*budget)--)
-	{
-		Strip *strip = mq_area_address(parked->by_key);
+	int queue;
+	int64 base;
 
-		set_ready(parked, strip, false);
-		mq_tree_remove(&parked->by_key, &by_key, strip);
-		mq_parked_set_ready(parked, strip->key, true);
-		mq_area_free(MQ_SHARE_PENDING, strip, sizeof(Strip));
-	}
+	for (; *budget > 0 && !mq_parked_is_empty(parked); (*budget)--)
+		(void) mq_parked_remove_any(parked, &queue, &base);
 	return mq_parked_is_empty(parked);
 }

@@ -13,16 +13,27 @@
 #include "utils/timestamp.h"
 
 #include "group/offset_bits.h"
-#include "group/open_pull.h"
+#include "group/owner.h"
 #include "group/pending.h"
 #include "settings.h"
 
 static const MqPendingState lanes[] = {MQ_LEASED, MQ_RETRYING, MQ_DEAD};
 
+static bool
+is_wanted(const MqDelivery *delivery, MqWanted wanted)
+{
+	MqPendingState state = mq_delivery_state(delivery, GetCurrentTimestamp());
+
+	if (wanted == MQ_ANY_LEASE)
+		return delivery->state == MQ_LEASED ||
+			   delivery->state == MQ_LEASED_LAST;
+	return state == (wanted == MQ_DEAD_LETTER ? MQ_DEAD : MQ_LEASED);
+}
+
 /* A message that is in some state.  May wait, like an UPDATE. */
 MqChange *
 mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
-				   MqPendingState state, int64 attempt)
+				   MqWanted wanted, int64 attempt)
 {
 	TransactionId xid = mq_holder_xid(holder);
 	TransactionId rival;
@@ -42,8 +53,7 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 
 			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
-			else if (mq_delivery_state(&view, GetCurrentTimestamp()) ==
-						 state &&
+			else if (is_wanted(&view, wanted) &&
 					 (attempt == MQ_ANY_ATTEMPT || attempt == view.attempt))
 				change = mq_take_hold(group, holder, entry, xid);
 			if (change || TransactionIdIsValid(rival))

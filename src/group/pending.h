@@ -11,6 +11,13 @@
 
 #define MQ_ANY_ATTEMPT 0
 
+typedef enum MqWanted
+{
+	MQ_RUNNING_LEASE,
+	MQ_ANY_LEASE, /* also one that has run out, and was not delivered again */
+	MQ_DEAD_LETTER
+} MqWanted;
+
 /* Lets a transaction's later pulls skip what its earlier ones finished. */
 typedef struct MqResume
 {
@@ -46,7 +53,7 @@ typedef struct MqPendingCounts
  * It starts as the holder sees the message, and is good until the next hold.
  */
 extern MqChange *mq_pending_hold_id(MqSubscriber *group, MqHolder *holder,
-									const pg_uuid_t *id, MqPendingState state,
+									const pg_uuid_t *id, MqWanted wanted,
 									int64 attempt);
 extern MqChange *mq_pending_hold_due(MqSubscriber *group, MqHolder *holder,
 									 bool by_key, TimestampTz now);

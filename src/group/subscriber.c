@@ -40,7 +40,8 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->tree = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
-	all->has_handlers = false;
+	all->has_handlers = all->has_unlogged = false;
+	all->logged_at = 0;
 	pg_atomic_init_u32(&all->is_notified, 0);
 	pg_atomic_init_u32(&all->wants_sweep, 0);
 }
@@ -106,7 +107,7 @@ static bool
 free_contents(MqSubscriber *subscriber, int *budget)
 {
 	for (int q = 0; q < subscriber->queues; q++)
-		if (!mq_ahead_free(&subscriber->bookmarks[q].ahead, budget))
+		if (!mq_bookmark_free(&subscriber->bookmarks[q], budget))
 			return false;
 	return mq_set_free(&subscriber->pending, budget);
 }
@@ -270,8 +271,8 @@ drop(MqSubscriber *subscriber, uint64 version)
 	set_existence(subscriber, false, version);
 	for (int q = 0; q < subscriber->queues; q++)
 		if (version > subscriber->bookmarks[q].durable.version)
-			subscriber->bookmarks[q].durable = (MqBookmarkImage){
-				.version = version};
+			mq_bookmark_set(&subscriber->bookmarks[q],
+							(MqBookmarkImage){.version = version});
 }
 
 static void
@@ -285,33 +286,36 @@ drop_with_group(void *item, void *version)
 }
 
 static void
-move(MqSubscriber *subscriber, const MqOp *op, uint64 version)
+move(MqSubscriber *subscriber, const MqOp *op, uint64 version, MqNeed need)
 {
 	MqBookmark *bookmark = &subscriber->bookmarks[op->queue];
 	MqBookmarkImage *durable = &bookmark->durable;
 
+	/* Only a seek has a version: passing adds up, and outranks nothing. */
 	set_existence(subscriber, true, version);
 	if (version <= durable->version)
 		return;
-	if (op->kind == MQ_OP_BOOKMARK)
+	switch (op->kind)
 	{
-		*durable = (MqBookmarkImage){op->offset, version, op->value,
-									 durable->last_pull_at};
-		mq_ahead_reset(&bookmark->ahead);
-		return;
+		case MQ_OP_BOOKMARK:
+			mq_bookmark_set(bookmark,
+							(MqBookmarkImage){op->offset, version,
+											  Max(op->value, durable->missed),
+											  durable->last_pull_at});
+			break;
+		case MQ_OP_PASS:
+			mq_bookmark_pass(bookmark, op->offset, op->offset + op->value,
+							 need);
+			durable->version = Max(durable->version, 1);
+			break;
+		default:
+			/* MQ_OP_ADVANCE and MQ_OP_MISS, from the WAL of 1.0 and 1.1. */
+			(void) mq_bookmark_expire(bookmark, 0, op->offset,
+									  op->kind == MQ_OP_MISS &&
+											  durable->version != 0 ?
+										  PG_INT64_MAX :
+										  0);
 	}
-
-	/* The others need no claim, so they only add, and outrank nothing. */
-	if (op->kind == MQ_OP_MISS)
-		durable->missed += mq_bookmark_missing(bookmark, op->offset);
-	if (op->kind != MQ_OP_PASS)
-	{
-		mq_ahead_pass(&bookmark->ahead, &durable->offset, 0, op->offset);
-		return;
-	}
-	mq_ahead_pass(&bookmark->ahead, &durable->offset, op->offset,
-				  op->offset + op->value);
-	durable->version = Max(durable->version, 1);
 }
 
 static void
@@ -333,14 +337,14 @@ has_parked_in_vain(const MqSubscriber *subscriber)
 	if (mq_parked_is_empty(&subscriber->pending.parked))
 		return false;
 	for (int q = 0; q < subscriber->queues; q++)
-		if (!mq_ahead_is_empty(&subscriber->bookmarks[q].ahead))
+		if (!mq_bitmap_is_empty(&subscriber->bookmarks[q].bitmap))
 			return false;
 	return true;
 }
 
 static void
 apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
-			 uint64 version)
+			 uint64 version, MqNeed need)
 {
 	MqSubscriber *subscriber =
 		lock_and_enter(all, op->id, op->kind == MQ_OP_GROUP ? "" : name,
@@ -352,17 +356,16 @@ apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
 	else if (op->kind == MQ_OP_DROP_CONSUMER)
 		drop(subscriber, version);
 	else if (op->queue >= 0 && op->queue < all->queues)
-		move(subscriber, op, version);
-	if (op->kind != MQ_OP_PASS && has_parked_in_vain(subscriber))
+		move(subscriber, op, version, need);
+	if (has_parked_in_vain(subscriber))
 		pg_atomic_write_u32(&all->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);
 	LWLockRelease(&all->lock);
 }
 
-/* Cannot fail if the subscriber that it names is pinned. */
-void
-mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
-					 uint64 version)
+static void
+apply(MqSubscribers *all, const MqOp *op, const char *name, uint64 version,
+	  MqNeed need)
 {
 	Assert(mq_op_is_published(op) && version != 0);
 	if (op->kind == MQ_OP_GROUP && (op->value & MQ_GROUP_HANDLER))
@@ -370,48 +373,65 @@ mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
 	if (op->kind == MQ_OP_DROP_GROUP)
 		walk_group(all, op->id, NULL, drop_with_group, &version);
 	else
-		apply_to_one(all, op, name, version);
+		apply_to_one(all, op, name, version, need);
 	if (op->kind == MQ_OP_DROP_GROUP || op->kind == MQ_OP_DROP_CONSUMER)
 		pg_atomic_write_u32(&all->wants_sweep, 1);
 }
 
-typedef struct Excusing
+/* For the writer. */
+void
+mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
+					 uint64 version)
+{
+	apply(all, op, name, version, MQ_IS_LOGGED);
+}
+
+/*
+ * For the backend that has committed it, and has pinned the subscriber that it
+ * names.  Cannot fail: see mq_bookmark_release().
+ */
+void
+mq_subscribers_publish(MqSubscribers *all, const MqOp *op, const char *name)
+{
+	apply(all, op, name, op->version, MQ_MAY_REFUSE);
+}
+
+typedef struct Change
 {
 	MqSubscribers *all;
-	int queue;
-	int64 end;
-	MqExcuser excuser;
+	MqSubscriberChanger changer;
 	void *argument;
-} Excusing;
+} Change;
 
 static void
-excuse_one(void *item, void *argument)
+change_locked(void *item, void *argument)
 {
 	MqSubscriber *subscriber = item;
-	const Excusing *excusing = argument;
-	MqBookmark *bookmark = &subscriber->bookmarks[excusing->queue];
-	int64 offset;
+	const Change *change = argument;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	offset = bookmark->durable.offset;
-	if (bookmark->durable.version != 0 && offset < excusing->end)
-		mq_ahead_pass(&bookmark->ahead, &bookmark->durable.offset, 0,
-					  offset + excusing->excuser(offset, excusing->argument));
-	if (bookmark->durable.offset > offset)
-		bookmark->excused_by = excusing->end;
+	change->changer(subscriber, change->argument);
 	if (has_parked_in_vain(subscriber))
-		pg_atomic_write_u32(&excusing->all->wants_sweep, 1);
+		pg_atomic_write_u32(&change->all->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);
 }
 
-/* Move up each bookmark before an end by what the excuser says: see excuse.c. */
+/* As mq_subscribers_visit(), for the writer to move bookmarks. */
 void
-mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
-					  MqExcuser excuser, void *argument)
+mq_subscribers_change(MqSubscribers *all, uint64 group, const char *consumer,
+					  MqSubscriberChanger changer, void *argument)
+{
+	walk_group(all, group, consumer, change_locked,
+			   &(Change){all, changer, argument});
+}
+
+void
+mq_subscribers_change_all(MqSubscribers *all, MqSubscriberChanger changer,
+						  void *argument)
 {
 	LWLockAcquire(&all->lock, LW_SHARED);
-	mq_tree_visit(all->tree, &by_name, NULL, NULL, excuse_one,
-				  &(Excusing){all, queue, end, excuser, argument});
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, change_locked,
+				  &(Change){all, changer, argument});
 	LWLockRelease(&all->lock);
 }
 
@@ -510,11 +530,11 @@ capture_passed(const MqSubscriber *subscriber, StringInfo buffer)
 
 	for (int q = 0; q < subscriber->queues; q++)
 	{
-		if (mq_ahead_is_empty(&subscriber->bookmarks[q].ahead))
+		if (mq_bitmap_is_empty(&subscriber->bookmarks[q].bitmap))
 			continue;
 		if (start < 0)
 			start = mq_section_begin(buffer, MQ_SECTION_PASSED);
-		mq_ahead_capture(&subscriber->bookmarks[q].ahead, q, buffer);
+		mq_bitmap_capture(&subscriber->bookmarks[q].bitmap, q, buffer);
 	}
 	if (start >= 0)
 		mq_section_end(buffer, start);
@@ -596,8 +616,8 @@ mq_subscribers_restore(MqSubscribers *all, const MqTopicImage *image)
 		for (int q = 0; q < all->queues; q++)
 			subscriber->bookmarks[q].durable = mq_image_bookmarks(from)[q];
 		for (size_t i = 0; i < mq_section_size(passed) / sizeof(*passed); i++)
-			mq_ahead_restore(&subscriber->bookmarks[passed[i].queue].ahead,
-							 &passed[i]);
+			mq_bitmap_restore(&subscriber->bookmarks[passed[i].queue].bitmap,
+							  &passed[i]);
 	}
 	LWLockRelease(&all->lock);
 }

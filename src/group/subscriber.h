@@ -7,19 +7,10 @@
 
 #include "storage/lwlock.h"
 
-#include "group/ahead.h"
+#include "clock.h"
+#include "group/bookmark.h"
 #include "group/pending_set.h"
 #include "store/image.h"
-
-/* Where a subscriber stands in one queue, and who is moving it. */
-typedef struct MqBookmark
-{
-	MqBookmarkImage durable;
-	int32 claimed_by;		/* process number + 1, or 0 */
-	TimestampTz claimed_at; /* 0 while the claimant is only looking */
-	int64 excused_by;		/* the first offset whose rise last moved it up */
-	MqAhead ahead;
-} MqBookmark;
 
 typedef struct MqSubscriber
 {
@@ -39,6 +30,9 @@ typedef struct MqSubscriber
 	bool new_goes_first; /* at the next pull, ahead of retries */
 	int32 created_by;	 /* claims a broadcast consumer that does not exist */
 	int32 next_queue;	 /* where the next pull begins to look */
+	int32 open_ranges;	 /* in all of its queues */
+	int64 unwarned;		 /* expired unread, and no pull has been told */
+	int64 unlogged;		 /* the same, for the server's log */
 	MqPendingSet pending;
 	MqBookmark bookmarks[FLEXIBLE_ARRAY_MEMBER];
 } MqSubscriber;
@@ -50,6 +44,8 @@ typedef struct MqSubscribers
 	uint32 topic;
 	int32 queues;
 	pg_atomic_uint32 wants_sweep;
+	volatile bool has_unlogged; /* see log/write/missed.c */
+	MqInstant logged_at;
 
 	/* See shared/notify.c. */
 	volatile bool has_handlers; /* or has had, since the server started */
@@ -66,6 +62,9 @@ typedef struct MqUnread
 /* Called with the subscriber's lock, shared. */
 typedef void (*MqSubscriberVisitor)(const MqSubscriber *subscriber,
 									void *argument);
+
+/* Called with it exclusive. */
+typedef void (*MqSubscriberChanger)(MqSubscriber *subscriber, void *argument);
 
 extern void mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues,
 								int tranche);
@@ -84,12 +83,16 @@ extern void mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
 							void *argument);
 extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
 								 const char *name, uint64 version);
+extern void mq_subscribers_publish(MqSubscribers *all, const MqOp *op,
+								   const char *name);
 
 /* For the writer. */
-typedef int64 (*MqExcuser)(int64 offset, void *argument);
-
-extern void mq_subscribers_excuse(MqSubscribers *all, int queue, int64 end,
-								  MqExcuser excuser, void *argument);
+extern void mq_subscribers_change(MqSubscribers *all, uint64 group,
+								  const char *consumer,
+								  MqSubscriberChanger changer, void *argument);
+extern void mq_subscribers_change_all(MqSubscribers *all,
+									  MqSubscriberChanger changer,
+									  void *argument);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
 extern bool mq_new_group_has_pending(MqSubscribers *all);
 extern MqUnread *mq_subscribers_unread(MqSubscribers *all);
@@ -111,23 +114,14 @@ mq_subscriber_will_change(MqSubscriber *subscriber, uint64 xid)
 		;
 }
 
-/* How many messages expired before they were read, and are not yet counted. */
-static inline int64
-mq_bookmark_behind(const MqBookmarkImage *bookmark, int64 min_offset)
+/* Messages have expired unread.  Needs the subscriber's lock, exclusive. */
+static inline void
+mq_note_missed(MqSubscribers *all, MqSubscriber *subscriber, int64 count)
 {
-	return bookmark->version != 0 ? Max(min_offset - bookmark->offset, 0) : 0;
-}
-
-/* The same as committed, less what was passed out of turn.  Needs the lock. */
-static inline int64
-mq_bookmark_missing(const MqBookmark *bookmark, int64 min_offset)
-{
-	int64 behind = mq_bookmark_behind(&bookmark->durable, min_offset);
-
-	return behind > 0 ?
-			   behind - mq_ahead_count(&bookmark->ahead,
-									   bookmark->durable.offset, min_offset) :
-			   0;
+	subscriber->unwarned += count;
+	subscriber->unlogged += count;
+	if (count > 0)
+		all->has_unlogged = true;
 }
 
 #endif

@@ -27,6 +27,7 @@
 #include "datum/row.h"
 #include "handler/batch.h"
 #include "schema/handler_function.h"
+#include "store/files/readers.h"
 
 /* A lease has to last from one transaction to the next. */
 #define MIN_LEASE_US (2 * USECS_PER_SEC)
@@ -96,9 +97,8 @@ settle_lost_call(MqHandlerBatch *batch)
 }
 
 static void
-gather(const MqMessage *message, int32 attempt, void *argument)
+gather(Gathering *gathering, const MqMessage *message, int32 attempt)
 {
-	Gathering *gathering = argument;
 	MqHandlerBatch *batch = gathering->batch;
 	MemoryContext caller = MemoryContextSwitchTo(gathering->scratch);
 	Datum values[MQ_COLUMNS];
@@ -133,14 +133,19 @@ pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
 										  ALLOCSET_DEFAULT_SIZES)};
 	MqPullRequest request = {.max_messages = max_messages,
 							 .lease_us = lease_us,
-							 .consumer = batch->consumer,
-							 .emit = gather,
-							 .argument = &gathering};
+							 .consumer = batch->consumer};
+	MqPull *pull;
+	MqMessage message;
+	int32 attempt;
 
 	mq_check_message_columns(gathering.descriptor, 0);
 	PushActiveSnapshot(GetTransactionSnapshot());
-	request.snapshot = GetActiveSnapshot();
-	mq_pull_messages(batch->topic, &batch->row->group, &request);
+	pull = mq_pull_begin(batch->topic, &batch->row->group, &request);
+	mq_begin_reading();
+	while (mq_pull_next(pull, GetActiveSnapshot(), &message, &attempt))
+		gather(&gathering, &message, attempt);
+	mq_end_reading();
+	mq_pull_end(pull);
 	PopActiveSnapshot();
 	ReleaseTupleDesc(gathering.descriptor);
 	settle_lost_call(batch);

@@ -268,8 +268,8 @@ look_ahead(MqRun *run)
 	MqLook look = {.topic = batch->topic,
 				   .group = &batch->row->group,
 				   .consumer = "",
-				   .barren = palloc0(batch->topic->head.queues *
-									 sizeof(MqBarren)),
+				   .rejected = palloc0(batch->topic->head.queues *
+									   sizeof(MqRejected)),
 				   .due_at = DT_NOEND};
 
 	/* What it finds has most likely just arrived, and notified the launcher. */

@@ -189,13 +189,3 @@ mq_sender_status(MqVisibility *visibility, const MqMessage *message)
 			   MQ_RUNNING :
 			   MQ_COMMITTED;
 }
-
-MqXactStatus
-mq_message_status(MqVisibility *visibility, const MqMessage *message,
-				  uint64 decided)
-{
-	MqMessage copy = *message;
-
-	copy.decided.position = decided;
-	return mq_sender_status(visibility, &copy);
-}

@@ -58,9 +58,6 @@ mq_has_decided_since(MqDecided decided)
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);
 extern MqXactStatus mq_sender_status(MqVisibility *visibility,
 									 const MqMessage *message);
-extern MqXactStatus mq_message_status(MqVisibility *visibility,
-									  const MqMessage *message,
-									  uint64 decided);
 extern uint64 mq_widen_xid(TransactionId xid);
 
 extern void mq_find_oldest_outcome(void);

@@ -11,7 +11,6 @@
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 
-#include "group/open_pull.h"
 #include "shared/removal_set.h"
 #include "shared/shared.h"
 #include "store/files/mapped_file.h"
@@ -38,7 +37,7 @@ request_memory(void)
 	if (next_request_hook)
 		next_request_hook();
 	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_open_pulls_size() + mq_readers_size());
+						   mq_readers_size());
 }
 
 static void
@@ -107,7 +106,6 @@ start_memory(void)
 		init_shared(mq_shared);
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
-	mq_open_pulls_start();
 	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);
 

@@ -17,7 +17,7 @@ typedef enum MqOpKind
 	MQ_OP_TOMBSTONE =
 		1,			/* value entries from offset, of "id" bytes, are void */
 	MQ_OP_BOOKMARK, /* the next offset to read; value counts those missed */
-	MQ_OP_ADVANCE,	/* nothing before offset is for this group */
+	MQ_OP_ADVANCE,	/* likewise, but it only rises, and has no version */
 	MQ_OP_GROUP,	/* value holds MQ_GROUP_* flags */
 	MQ_OP_DROP_GROUP,
 	MQ_OP_DROP_CONSUMER,
@@ -27,7 +27,7 @@ typedef enum MqOpKind
 	MQ_OP_REMOVE,	/* bit n of "id" is for offset + n; value bytes in all */
 	MQ_OP_TRUNCATE, /* all before offset goes: value messages, of "id" bytes */
 	MQ_OP_PASS,		/* value offsets from offset on are done with */
-	MQ_OP_MISS		/* those before offset have expired */
+	MQ_OP_MISS		/* only from 1.1: those before offset have expired */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01

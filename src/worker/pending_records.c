@@ -13,6 +13,7 @@
 #include "log/read/queue.h"
 #include "log/read/reader.h"
 #include "log/ring.h"
+#include "log/write/missed.h"
 #include "log/write/sweep.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
@@ -75,6 +76,7 @@ mq_load_pending(MqTopic *topic)
 	size_t count;
 	MqStoredPending *all = mq_pending_read_all(topic, &count);
 
+	mq_count_old_misses(topic);
 	for (size_t i = 0; i < count; i++)
 		if (all[i].info.delivery.key_hash == MQ_KEY_UNKNOWN)
 			learn_key(topic, &all[i].info.delivery);
@@ -197,6 +199,8 @@ mq_tidy_groups(bool asked)
 
 	(void) asked;
 	mq_sweep_memory();
+	mq_foreach_topic(topic)
+		mq_log_missed(topic);
 	if (mq_may_release_messages())
 		mq_foreach_topic(topic)
 			shorten_queue(topic, &budget);

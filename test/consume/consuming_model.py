@@ -23,13 +23,15 @@ Settings = namedtuple("Settings", "name tags ordered broadcast max_attempts", de
 Entry = namedtuple("Entry", "state attempt failures", defaults=(0,))
 
 LEASED, WAITING, DUE, LAPSED, DEAD = "leased", "waiting", "due", "due after its lease", "dead"
+RAN_OUT = "dead after its last lease"
 # These last only until the commit.
 PULLED = "pulled without a lease"
 PUT_BACK = "pulled without a lease, after one that failed"
 EXPIRING = "leased briefly"
 NEARLY_DUE = "due after the commit"
 REDRIVEN = "dead until the commit"
-SHOWN_AS = {LEASED: "leased", WAITING: "retrying", DUE: "retrying", LAPSED: "retrying", DEAD: "dead"}
+SHOWN_AS = {LEASED: "leased", WAITING: "retrying", DUE: "retrying", LAPSED: "retrying", DEAD: "dead",
+            RAN_OUT: "dead"}
 READY = [DUE, LAPSED]
 
 
@@ -101,7 +103,7 @@ class ModelGroup:
         if self.setting("paused"):
             return {}
         entries = {message: entry for message, entry in self.entries().items()
-                   if entry.state not in (DEAD, REDRIVEN, PULLED) and message not in batch}
+                   if entry.state not in (DEAD, RAN_OUT, REDRIVEN, PULLED) and message not in batch}
         leased_by_rival = [key[2] for key in self.rival if key[:2] == ("pending", self.settings.name)
                            and ("read", self.settings.name, consumer, key[2]) in self.rival]
         out = [(self.line_of(message), message.offset) for message in [*entries, *leased_by_rival]]
@@ -152,16 +154,19 @@ class ModelGroup:
         return True
 
     def ack(self, message, attempt):
-        return self.change(message, [LEASED, EXPIRING], attempt, None)
+        """Also of a lease that has run out, whose attempt is one before the next, unless it was the last."""
+        if self.holds(message, [LAPSED]):
+            return self.change(message, [LAPSED], attempt and attempt + 1, None)
+        return self.change(message, [LEASED, EXPIRING, RAN_OUT], attempt, None)
 
     def extend(self, message, attempt, state):
         return self.change(message, [LEASED, EXPIRING], attempt, state)
 
     def redrive(self, message):
-        return self.change(message, [DEAD], None, REDRIVEN, 1, failures=0)
+        return self.change(message, [DEAD, RAN_OUT], None, REDRIVEN, 1, failures=0)
 
     def discard(self, message):
-        return self.change(message, [DEAD], None, None)
+        return self.change(message, [DEAD, RAN_OUT], None, None)
 
     def nack(self, message, attempt, state, is_release=False):
         if not self.holds(message, [LEASED, EXPIRING, PULLED, PUT_BACK], attempt):
@@ -187,7 +192,7 @@ class ModelGroup:
     def fail(self, message, state):
         _, attempt, failures = self.entry(message)
         if state == DEAD or failures + 1 >= self.settings.max_attempts:
-            self.put(message, DEAD, attempt, failures + 1)
+            self.put(message, RAN_OUT if state == LAPSED else DEAD, attempt, failures + 1)
         else:
             self.put(message, state, attempt + 1, failures + 1)
 

@@ -34,7 +34,8 @@ def test_failures_survive_a_crash(cluster):
     cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', ordered => true, max_attempts => 2);"
                     "SELECT mq_send('t', 'poison'), mq_send('t', 'follower')")
     nack_first = ("WITH m AS MATERIALIZED (SELECT * FROM mq_pull('t', 'g', 2)) "
-                  "SELECT body, attempt, mq_nack('t', 'g', id, '0') FROM (SELECT * FROM m LIMIT 1) first")
+                  "SELECT body, attempt, mq_nack('t', 'g', id, '0') "
+                  "FROM (SELECT * FROM m ORDER BY queue_offset LIMIT 1) m")
     seen = []
     for _ in range(4):
         seen += [row[:2] for row in cluster.rows(nack_first)]

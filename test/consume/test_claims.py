@@ -23,7 +23,7 @@ def test_a_claim_outlives_the_cursor_that_took_it(group, peer):
     fail_in_a_cursor(group.db, "SELECT body::int FROM mq_pull('t', 'g', 3)")
     assert peer.take() == []
     group.db.execute("COMMIT")
-    assert peer.take() == ["4", "5", "6"]
+    assert peer.take() == ["oops", "3", "4", "5", "6"]
     assert (group.offsets()[0].next_offset, group.take()) == (6, [])
 
 

@@ -74,7 +74,7 @@ def test_attempt_fences_off_a_worker_whose_lease_ran_out(group, peer):
 def test_a_lease_is_over_when_its_time_has_passed(group):
     (message_id,) = group.lease("m", lease=BRIEF)
     group.outlast(group.now() + BRIEF)
-    assert (group.ack(message_id), group.extend(message_id, LONG)) == (False, False)
+    assert not group.extend(message_id, LONG)
     assert (group.states(), group.summary().leased, group.summary().retrying) == ([("m", "retrying")], 0, 1)
     assert attempts(group.pull()) == [("m", 2)]
 

@@ -16,7 +16,8 @@ from uuid import UUID
 import pytest
 from archive.archiving import alter, archive
 from consuming import BRIEF, LONG, Group, bodies, invocation
-from consuming_model import DEAD, EXPIRING, LEASED, NEARLY_DUE, PULLED, SHOWN_AS, WAITING, Message, ModelGroup, Settings
+from consuming_model import (DEAD, EXPIRING, LAPSED, LEASED, NEARLY_DUE, PULLED, RAN_OUT, SHOWN_AS, WAITING, Message,
+                             ModelGroup, Settings)
 from harness import raises, wait_until
 from sending_once import Sender, id_of
 
@@ -151,10 +152,14 @@ class Run:
 
     def answer(self, db, state):
         """An ack, extend, nack, release, redrive or discard: mostly of a message that it applies to."""
-        group, model, _ = self.choose_group(db, state, [settings for settings in GROUPS if not settings.broadcast])
         call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1.5, "discard": 1.5})
         in_hand = [LEASED, EXPIRING, PULLED]
-        states = {"nack": in_hand, "release": in_hand, "redrive": [DEAD], "discard": [DEAD]}.get(call, [LEASED])
+        states = {"nack": in_hand, "release": in_hand, "redrive": [DEAD, RAN_OUT], "discard": [DEAD, RAN_OUT],
+                  "ack": [LEASED, LAPSED, RAN_OUT], "extend": [LEASED]}[call]
+        groups = [settings for settings in GROUPS if not settings.broadcast]
+        apt = [settings for settings in groups
+               if any(entry.state in states for entry in ModelGroup(settings, self.queues, state).entries().values())]
+        group, model, _ = self.choose_group(db, state, (self.random.random() < 0.5 and apt) or groups)
         entries = model.entries()
         fitting = [message for message in entries if entries[message].state in states]
         candidates = (self.random.random() < 0.9 and fitting) or list(entries) or list(self.by_id.values())
@@ -163,7 +168,7 @@ class Run:
         message = self.random.choice(sorted(candidates))
         attempt = (entries[message].attempt if message in entries else 1) + (self.random.random() < 0.1)
         if call == "ack":
-            attempt = self.random.choice([attempt, None])
+            attempt = self.random.choice([attempt, max(attempt - 1, 1), None])
             results = group.ack(message.id, attempt=attempt), model.ack(message, attempt)
         elif call == "extend":
             results = group.extend(message.id, LONG, attempt=attempt), model.extend(message, attempt, LEASED)

@@ -324,10 +324,17 @@ def test_with_little_memory_pulls_are_shorter_and_a_wait_sleeps(make_cluster):
     cluster = make_cluster({"mqstore.shared_memory": "1MB"}, tiny=False)
     group = Group(cluster.connect()).create()
     group.alter("ordered_by_key", True)
-    cluster.execute("SELECT count(mq_send('t', 'x', key => n)) FROM generate_series(1, 6000) n")
+    fill = "SELECT count(mq_send('t', 'x', key => n)) FROM generate_series(1, 6000) n"
     count = "SELECT count(*) FROM mq_pull('t', 'g', 6000)"
+    cluster.execute(fill)
+    assert cluster.value(count) == 6000
+
+    # Beside a pending message, each key that is pulled takes memory.
+    [leased] = group.lease("leased")
+    cluster.execute(fill)
     assert 0 < cluster.value(count) < 6000
     cluster.execute(count)
+    assert group.ack(leased)
 
     ids = send(group, "a1", "a2")
     assert group.take(1, LONG) == ["a1"]

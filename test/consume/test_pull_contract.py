@@ -55,11 +55,11 @@ def test_a_lost_connection_gives_its_messages_back(group, peer):
     assert bodies(group.collect(1)) == ["m"]
 
 
-def test_outer_where_and_limit_put_nothing_back(group):
+def test_an_outer_limit_leaves_the_rest_and_a_where_puts_nothing_back(group):
     group.send(*numbers(7))
     assert group.db.column("SELECT body FROM mq_pull('t', 'g', 3) LIMIT 1") == ["0"]
-    assert group.db.column("SELECT body FROM mq_pull('t', 'g', 3) WHERE body = '4'") == ["4"]
-    assert group.take() == ["6"]
+    assert group.db.column("SELECT body FROM mq_pull('t', 'g', 3) WHERE body = '2'") == ["2"]
+    assert group.take() == ["4", "5", "6"]
 
 
 def test_members_claim_few_queues_and_never_wait(subscribe, peer, connect):

@@ -135,8 +135,8 @@ def test_the_last_lease_running_out_makes_a_dead_letter(subscribe):
     (message_id,) = group.lease("m", lease=BRIEF)
     group.collect(1, lease=BRIEF)
     assert attempts(wait_until(group.dead_letters)) == [("m", 2)]
-    assert (group.take(), group.ack(message_id), group.summary().dead) == ([], False, 1)
-    assert group.redrive(message_id)
+    assert (group.take(), group.extend(message_id, LONG), group.summary().dead) == ([], False, 1)
+    assert group.redrive(message_id) and not group.ack(message_id)
     assert attempts(group.pull()) == [("m", 1)]
 
 

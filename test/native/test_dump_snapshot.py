@@ -121,10 +121,10 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
         db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 2)")
         db.execute("SELECT * FROM mq_pull('t', 'acking', 1) UNION ALL SELECT * FROM mq_pull('t', 'acking', 1)")
         roll(cleaned == "after the moves")
-        warns = None if cleaned == "never" else 'exactly the place of group "g" of topic "t"'
+        warns = 'exactly the place of group "g" of topic "t"' if cleaned == "after the moves" else None
         script = dump(cluster, "postgres", snapshot, warns=warns)
     copy = restored(cluster, script, warns=warns)
-    assert [row.body for row in unread(copy)["g", None]] == list("345" if cleaned == "never" else "12345")
+    assert [row.body for row in unread(copy)["g", None]] == list("12345" if warns else "345")
     assert [row.body for row in unread(copy, "quiet")["g", None]] == list("345")
     assert [row.body for row in unread(copy)["still", None]] == list("2345")
     assert sorted(row.body for row in unread(copy)["acking", None]) == list("12345")

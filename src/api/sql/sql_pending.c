@@ -137,8 +137,7 @@ read_entry(Listing *listing, MqAddress address, Row *row)
 	state = mq_delivery_state(&shown, listing->now);
 	if ((listing->only_dead && state != MQ_DEAD) ||
 		!mq_pending_scan_read(listing->scan, &info, &row->message) ||
-		mq_message_status(&listing->visibility, &row->message,
-						  PG_UINT64_MAX) == MQ_RUNNING)
+		mq_sender_status(&listing->visibility, &row->message) == MQ_RUNNING)
 		return false;
 	row->state = mq_pending_state_name(state);
 	row->due_at = state == MQ_DEAD ? DT_NOEND : shown.due_at;

@@ -17,6 +17,7 @@ PG_FUNCTION_INFO_V1(mq_wait);
 PG_FUNCTION_INFO_V1(mq_wait_any);
 
 #define LOCK_RETRY_MS 20
+#define PASS_INTERVAL_MS 1000
 #define MAX_TOPICS 1000
 #define NONE (-1)
 
@@ -31,7 +32,7 @@ enum
 typedef struct Wanted
 {
 	NullableDatum name;
-	MqBarren *barren;
+	MqRejected *rejected;
 	uint64 catalog_changes; /* when that was made */
 } Wanted;
 
@@ -43,7 +44,11 @@ typedef struct Wait
 	int count;
 	bool is_for_handler;
 	bool is_in_line;
+	bool is_last_look;
+	bool should_pass;
+	TimestampTz deadline;
 	TimestampTz wake_at;
+	TimestampTz pass_at; /* when rejected messages are next passed */
 } Wait;
 
 static void
@@ -69,16 +74,17 @@ try_lock_group(Oid topic, const char *name, Wait *wait)
 														  NoLock;
 }
 
-static MqBarren *
-barren_of(Wait *wait, Wanted *wanted, int queues)
+static MqRejected *
+rejected_of(Wait *wait, Wanted *wanted, int queues)
 {
-	if (wanted->barren && wanted->catalog_changes == mq_catalog_changes)
-		return wanted->barren;
-	if (wanted->barren)
-		pfree(wanted->barren);
+	if (wanted->rejected && wanted->catalog_changes == mq_catalog_changes)
+		return wanted->rejected;
+	if (wanted->rejected)
+		pfree(wanted->rejected);
 	wanted->catalog_changes = mq_catalog_changes;
-	return wanted->barren = MemoryContextAllocZero(wait->context,
-												   queues * sizeof(MqBarren));
+	return wanted->rejected = MemoryContextAllocZero(wait->context,
+													 queues *
+														 sizeof(MqRejected));
 }
 
 /*
@@ -112,11 +118,15 @@ look_at(Wait *wait, int index, bool is_needed)
 	look.group = &group;
 	mq_consumer_arg(MQ_ARG(ARG_CONSUMER), look.group, &consumer);
 	look.consumer = NameStr(consumer);
-	look.barren = barren_of(wait, &wait->topics[index], topic.queues);
+	look.rejected = rejected_of(wait, &wait->topics[index], topic.queues);
 	if (wait->is_in_line)
 		mq_wait_watch(index, &look);
 
+	if (wait->should_pass && mode == MQ_KEEP_GROUP)
+		look.passes = makeStringInfo();
 	ready = is_needed && mode != NoLock && mq_wait_look(&look);
+	if (look.has_rejected)
+		look.due_at = Min(look.due_at, wait->pass_at);
 	if (look.due_at < wait->wake_at && wait->is_in_line &&
 		mq_wait_is_lookout(index))
 		wait->wake_at = look.due_at;
@@ -130,8 +140,15 @@ look_at(Wait *wait, int index, bool is_needed)
 static int
 first_ready(Wait *wait)
 {
+	TimestampTz now = GetCurrentTimestamp();
 	int ready = NONE;
 
+	wait->is_last_look = now >= wait->deadline;
+
+	/* Not at every look, or each rejected message would cost a record. */
+	wait->should_pass = wait->is_last_look || now >= wait->pass_at;
+	if (wait->should_pass)
+		wait->pass_at = TimestampTzPlusMilliseconds(now, PASS_INTERVAL_MS);
 	for (int i = 0; i < wait->count && (ready == NONE || !wait->is_in_line);
 		 i++)
 		if (look_at(wait, i, ready == NONE))
@@ -147,9 +164,15 @@ wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
 	int64 timeout = mq_duration_us(
 		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
 	TimestampTz deadline = GetCurrentTimestamp() + timeout;
-	Wait wait = {fcinfo,  CurrentMemoryContext, topics,
-				 count,	  is_for_handler,		false,
-				 deadline};
+	Wait wait = {.fcinfo = fcinfo,
+				 .context = CurrentMemoryContext,
+				 .topics = topics,
+				 .count = count,
+				 .is_for_handler = is_for_handler,
+				 .deadline = deadline,
+				 .wake_at = deadline,
+				 .pass_at = TimestampTzPlusMilliseconds(deadline - timeout,
+														PASS_INTERVAL_MS)};
 	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
 												  ALLOCSET_DEFAULT_SIZES);
 	int ready;
@@ -157,8 +180,7 @@ wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
 	if (timeout < 0)
 		(void) mq_duration_arg(MQ_ARG(ARG_TIMEOUT), "timeout", true);
 	MemoryContextSwitchTo(scratch);
-	while ((ready = first_ready(&wait)) == NONE &&
-		   GetCurrentTimestamp() < deadline)
+	while ((ready = first_ready(&wait)) == NONE && !wait.is_last_look)
 	{
 		MemoryContextReset(scratch);
 		if (wait.is_in_line)

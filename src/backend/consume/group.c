@@ -10,14 +10,50 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/datum.h"
 
 #include "backend/consume/group.h"
 #include "backend/consume/hold.h"
 #include "backend/consume/move.h"
 #include "backend/read/cursor.h"
 #include "backend/read/removed.h"
-#include "group/take.h"
+#include "group/keys.h"
 #include "log/request.h"
+
+/* With all that it points to, in the current context. */
+void
+mq_group_copy(const MqGroup *group, MqGroup *copy)
+{
+	const MqFilter *filter = &group->filter;
+	size_t delays_size = group->retry_delay_count * sizeof(Interval);
+
+	*copy = *group;
+	copy->retry_delays = memcpy(palloc(delays_size), group->retry_delays,
+								delays_size);
+	if (filter->predicate)
+		copy->filter.predicate = datumCopy(filter->predicate, false, -1);
+	if (filter->tags)
+		copy->filter.tags = palloc(filter->tag_count * sizeof(MqTag));
+	for (int i = 0; filter->tags && i < filter->tag_count; i++)
+	{
+		copy->filter.tags[i] = filter->tags[i];
+		copy->filter.tags[i].text = pnstrdup(filter->tags[i].text,
+											 filter->tags[i].length);
+	}
+}
+
+/* For a call that has to do with leases or retries. */
+void
+mq_refuse_broadcast(const MqGroup *group)
+{
+	if (group->broadcast)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("broadcast group \"%s\" has no leases or retries",
+						group->name),
+				 errhint(
+					 "Roll the transaction back to get a message again.")));
+}
 
 /* What the store must know of a group's settings: for retention and handlers. */
 MqOp
@@ -73,14 +109,17 @@ mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
 								 group->broadcast ? consumer : "");
 
 	mq_pending_require(member->subscriber);
-	if (!group->ordered_by_key)
-		mq_forget_keys(member->subscriber);
-	if (member->ordered != group->ordered ||
-		member->ordered_by_key != group->ordered_by_key)
-		mq_holds_doubt();
-	member->ordered = group->ordered;
-	member->ordered_by_key = group->ordered_by_key;
 	return member;
+}
+
+/* Say which order the next pull or nack keeps. */
+void
+mq_member_keep_order(MqMember *member, bool ordered, bool by_key)
+{
+	if (member->ordered != ordered || member->ordered_by_key != by_key)
+		mq_holds_doubt();
+	member->ordered = ordered;
+	member->ordered_by_key = by_key;
 }
 
 static void
@@ -150,16 +189,8 @@ static void
 seek_member(MqMember *member, const int64 *targets)
 {
 	for (int q = 0; q < member->topic->head.queues; q++)
-	{
-		int64 min = mq_queue_min(member->topic, q); /* first: see excuse.c */
-		MqBookmarkImage bookmark;
-
-		if (targets[q] == PG_INT64_MAX)
-			continue;
-		bookmark = mq_member_bookmark(member, q);
-		mq_move_by_seek(member, q, targets[q],
-						bookmark.missed + mq_member_missing(member, q, min));
-	}
+		if (targets[q] != PG_INT64_MAX)
+			mq_move_by_seek(member, q, targets[q], 0);
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
 	mq_forget_keys(member->subscriber);
 }

@@ -45,9 +45,12 @@ typedef struct MqSeek
 	int64 offset;
 } MqSeek;
 
+extern void mq_group_copy(const MqGroup *group, MqGroup *copy);
+extern void mq_refuse_broadcast(const MqGroup *group);
 extern MqOp mq_group_op(const MqGroup *group);
 extern MqMember *mq_group_member(MqTopic *topic, const MqGroup *group,
 								 const char *consumer);
+extern void mq_member_keep_order(MqMember *member, bool ordered, bool by_key);
 extern List *mq_consumer_names(MqTopic *topic, uint64 group);
 
 /* The caller has locked the group. */

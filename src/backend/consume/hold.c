@@ -46,10 +46,9 @@ mq_holds_doubt(void)
 }
 
 void
-mq_holds_truncate(int holds, int ranges)
+mq_holds_truncate(int count)
 {
-	mq_ranges_give_back(&holder, ranges);
-	mq_pending_roll_back(&holder, holds);
+	mq_pending_roll_back(&holder, count);
 }
 
 static void
@@ -148,6 +147,6 @@ mq_holds_publish(void)
 void
 mq_holds_end(void)
 {
-	mq_holds_truncate(0, 0);
+	mq_holds_truncate(0);
 	holder = (MqHolder){0};
 }

@@ -11,7 +11,7 @@ extern MqHolder *mq_holder(void);
 extern const MqHolder *mq_holder_so_far(void);
 
 extern void mq_holds_doubt(void);
-extern void mq_holds_truncate(int holds, int ranges);
+extern void mq_holds_truncate(int count);
 extern void mq_holds_append(uint64 xid);
 extern void mq_holds_publish(void);
 extern void mq_holds_end(void);

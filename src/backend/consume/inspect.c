@@ -35,84 +35,29 @@ struct MqPendingScan
 	MqPendingInfo batch[BATCH];
 };
 
-typedef struct Offsets
-{
-	/* Read before the bookmarks, which a truncation moves first. */
-	int64 *mins;
-	MqOffsetInfo *infos;
-} Offsets;
-
-/* NULL if it is empty, or our own move makes it void.  Needs the lock. */
-static const MqAhead *
-ahead_of(const MqSubscriber *subscriber, int queue)
-{
-	const MqMember *member = mq_member_of(subscriber);
-	const MqAhead *ahead = &subscriber->bookmarks[queue].ahead;
-
-	return mq_ahead_is_empty(ahead) ||
-				   (member && mq_member_is_alone(member, queue)) ?
-			   NULL :
-			   ahead;
-}
-
 static void
-describe_bookmark(const MqSubscriber *subscriber, int queue, int64 min,
-				  MqOffsetInfo *info)
+describe_bookmarks(const MqSubscriber *subscriber, void *infos)
 {
-	const MqBookmark *shared = &subscriber->bookmarks[queue];
-	const MqAhead *ahead = ahead_of(subscriber, queue);
-	MqBookmarkImage bookmark = mq_view_bookmark(subscriber, queue);
-	int64 behind = mq_bookmark_behind(&bookmark, min);
-
-	info->next_offset = Max(bookmark.offset, info->next_offset);
-	info->missed = bookmark.missed + behind;
-	info->last_pull_at = bookmark.last_pull_at;
-	if (ahead && behind > 0)
-		info->missed -= mq_ahead_count(ahead, bookmark.offset, min);
-	if (ahead)
-	{
-		info->next_offset = mq_ahead_next_unread(ahead, info->next_offset);
-		info->passed = mq_ahead_count(ahead, info->next_offset, PG_INT64_MAX);
-	}
-	if (shared->claimed_at == 0)
-		return;
-	info->claimant_pid = GetPGProcByNumber(shared->claimed_by - 1)->pid;
-	info->claimant = mq_consumer_labels[shared->claimed_by - 1];
-	NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
-	info->claimed_at = shared->claimed_at;
-}
-
-/* To us, what we have taken is passed. */
-static void
-count_own_range(const MqRange *range, MqOffsetInfo *info)
-{
-	const MqAhead *ahead = ahead_of(range->group, range->queue);
-	int64 next;
-
-	if (!ahead || range->to <= info->next_offset)
-		return;
-	if (range->from > info->next_offset)
-	{
-		info->passed += range->to - range->from;
-		return;
-	}
-	next = mq_ahead_next_unread(ahead, range->to);
-	info->passed -= next - range->to;
-	info->next_offset = next;
-}
-
-static void
-describe_bookmarks(const MqSubscriber *subscriber, void *argument)
-{
-	const Offsets *offsets = argument;
-	const MqHolder *holder = mq_holder_so_far();
-
 	for (int q = 0; q < subscriber->queues; q++)
-		describe_bookmark(subscriber, q, offsets->mins[q], &offsets->infos[q]);
-	for (int i = 0; i < holder->range_count; i++)
-		if (holder->ranges[i].group == subscriber)
-			count_own_range(&holder->ranges[i],
-							&offsets->infos[holder->ranges[i].queue]);
+	{
+		const MqBookmark *bookmark = &subscriber->bookmarks[q];
+		MqOffsetInfo *info = (MqOffsetInfo *) infos + q;
+		MqView view = mq_subscriber_view(subscriber, q);
+		int64 end;
+
+		info->next_offset = mq_bookmark_next_unread(bookmark, &view,
+													info->next_offset, &end);
+		info->passed = mq_bookmark_count_read(bookmark, &view,
+											  info->next_offset, PG_INT64_MAX);
+		info->missed = mq_view_missed(subscriber, q);
+		info->last_pull_at = bookmark->durable.last_pull_at;
+		if (bookmark->claimed_at == 0)
+			continue;
+		info->claimant_pid = GetPGProcByNumber(bookmark->claimed_by - 1)->pid;
+		info->claimant = mq_consumer_labels[bookmark->claimed_by - 1];
+		NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
+		info->claimed_at = bookmark->claimed_at;
+	}
 }
 
 /* One for each queue. */
@@ -120,16 +65,11 @@ MqOffsetInfo *
 mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
 {
 	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
-	int64 *mins = palloc(topic->head.queues * sizeof(int64));
 
 	for (int q = 0; q < topic->head.queues; q++)
-	{
-		mins[q] = mq_queue_min(topic, q);
 		infos[q].next_offset = mq_first_offset(topic, q);
-	}
 	mq_subscribers_visit(&topic->subscribers, group, consumer,
-						 describe_bookmarks, &(Offsets){mins, infos});
-	pfree(mins);
+						 describe_bookmarks, infos);
 	return infos;
 }
 
@@ -145,20 +85,12 @@ answer_unread(const MqSubscriber *subscriber, void *argument)
 	Question *question = argument;
 	int queue = question->address->queue;
 	int64 offset = question->address->offset;
-	const MqAhead *ahead = ahead_of(subscriber, queue);
-	const MqHolder *holder = mq_holder_so_far();
+	MqView view = mq_subscriber_view(subscriber, queue);
+	int64 end;
 
 	question->is_unread =
-		offset >= mq_view_bookmark(subscriber, queue).offset &&
-		(!ahead || mq_ahead_next_unread(ahead, offset) == offset);
-	for (int i = 0; ahead && i < holder->range_count; i++)
-	{
-		const MqRange *range = &holder->ranges[i];
-
-		if (range->group == subscriber && range->queue == queue &&
-			range->from <= offset && offset < range->to)
-			question->is_unread = false;
-	}
+		mq_bookmark_next_unread(&subscriber->bookmarks[queue], &view, offset,
+								&end) == offset;
 }
 
 /* Whether a subscriber has yet to pass a queued message. */

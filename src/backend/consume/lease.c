@@ -38,11 +38,10 @@ mq_interval_us(const Interval *interval)
 }
 
 static MqChange *
-hold(MqMember *member, const pg_uuid_t *id, MqPendingState state,
-	 int64 attempt)
+hold(MqMember *member, const pg_uuid_t *id, MqWanted wanted, int64 attempt)
 {
 	MqChange *change = mq_pending_hold_id(member->subscriber, mq_holder(), id,
-										  state, attempt);
+										  wanted, attempt);
 
 	if (change)
 		mq_xact_will_change(member->topic);
@@ -67,10 +66,11 @@ keep_consumer(MqChange *change)
 													note.consumer);
 }
 
+/* Work that was done late is done all the same, and must not be repeated. */
 bool
 mq_lease_end(MqMember *member, const pg_uuid_t *id, int64 attempt)
 {
-	MqChange *change = hold(member, id, MQ_LEASED, attempt);
+	MqChange *change = hold(member, id, MQ_ANY_LEASE, attempt);
 
 	if (!change)
 		return false;
@@ -83,7 +83,7 @@ bool
 mq_lease_extend(MqMember *member, const pg_uuid_t *id, int64 attempt,
 				int64 lease_us)
 {
-	MqChange *change = hold(member, id, MQ_LEASED, attempt);
+	MqChange *change = hold(member, id, MQ_RUNNING_LEASE, attempt);
 
 	if (!change)
 		return false;
@@ -96,7 +96,7 @@ mq_lease_extend(MqMember *member, const pg_uuid_t *id, int64 attempt,
 bool
 mq_dead_letter_end(MqMember *member, const pg_uuid_t *id, bool redrive)
 {
-	MqChange *change = hold(member, id, MQ_DEAD, MQ_ANY_ATTEMPT);
+	MqChange *change = hold(member, id, MQ_DEAD_LETTER, MQ_ANY_ATTEMPT);
 
 	if (!change)
 		return false;
@@ -173,8 +173,7 @@ put_back_later(MqMember *member, MqDelivery failed, bool by_key)
 		if (!mq_is_removed(member->topic, &change->delivery.address))
 			put_back(change);
 
-	while (by_key ? mq_pulled_next_unheld(member, &failed, &cursor, &pulled) :
-					mq_pulled_pop_later(member, &failed.address, &pulled))
+	while (mq_pulled_next_behind(member, &failed, by_key, &cursor, &pulled))
 		if (!mq_is_removed(member->topic, &pulled.address))
 			put_back(hold_pulled(member, &pulled));
 }
@@ -219,17 +218,22 @@ bool
 mq_lease_nack(MqMember *member, const MqGroup *group, const pg_uuid_t *id,
 			  const MqNack *nack)
 {
-	MqChange *change = hold(member, id, MQ_LEASED, nack->attempt);
+	bool by_key = group->ordered_by_key ||
+				  (group->by_key_is_unset && member->has_pulled_by_key);
 	MqDelivery pulled;
+	MqChange *change;
 
+	mq_member_keep_order(member, group->ordered, by_key);
+	change = hold(member, id, MQ_RUNNING_LEASE, nack->attempt);
 	if (!change && mq_pulled_find(member, id, nack->attempt, &pulled) &&
 		!mq_is_removed(member->topic, &pulled.address))
 		change = hold_pulled(member, &pulled);
 	if (!change)
 		return false;
 	hand_back(change, group, nack);
-	if (group->ordered ||
-		(group->ordered_by_key && change->delivery.key_hash != 0))
-		put_back_later(member, change->delivery, group->ordered_by_key);
+	if (group->ordered)
+		mq_stop_open_pulls(member, change->delivery.address.queue);
+	if (group->ordered || (by_key && change->delivery.key_hash != 0))
+		put_back_later(member, change->delivery, by_key);
 	return true;
 }

@@ -9,11 +9,10 @@
 #include "group/pending.h"
 #include "shared/topic.h"
 
-/* The numbers count from 1, and are 0 for none. */
 typedef struct MqMemberQueue
 {
-	int last_move;	 /* see move.c */
-	int last_pulled; /* see pulled.c */
+	int last_seek;	 /* the number of a move, or 0: see move.c */
+	int stops_pulls; /* those up to this number take no more from it */
 	MqResume resume;
 } MqMemberQueue;
 
@@ -25,7 +24,9 @@ typedef struct MqMember
 	int last_drop;			  /* among the moves */
 	bool new_goes_first;	  /* the subscriber's, once we commit */
 	bool has_pulled;
-	bool has_unheld; /* it has pulled with neither a lease nor order by key */
+	bool has_pulled_by_key;
+	int pulls;		   /* how many it has begun; they are numbered from 1 */
+	int ends_pulls;	   /* those up to this number have met a seek or a drop */
 	const char *label; /* the consumer that its last pull named, or NULL */
 
 	/* As last seen.  A change puts the holds in doubt: see hold.c. */
@@ -40,6 +41,13 @@ extern MqMember *mq_member(MqTopic *topic, uint64 group, const char *consumer);
 extern MqMember *mq_member_if_known(MqTopic *topic, uint64 group);
 extern MqMember *mq_member_of(const MqSubscriber *subscriber);
 extern void mq_members_end(bool committed);
+
+/* Its open pulls could not go on in order there. */
+static inline void
+mq_stop_open_pulls(MqMember *member, int queue)
+{
+	member->queues[queue].stops_pulls = member->pulls;
+}
 
 extern bool mq_has_claimed(const MqMember *member, int queue);
 extern bool mq_claim(MqMember *member, int queue);

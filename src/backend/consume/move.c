@@ -2,9 +2,9 @@
  * move.c
  *	  The operations ("moves") that this transaction will commit.
  *
- * Moves are numbered from 1.  One on a bookmark links to the one it replaces,
- * so that rolling back is popping, and only the last is logged.  They go into
- * CONTROL records before the commit, and are published after it.
+ * Moves are numbered from 1.  A seek links to the one it replaces, so that
+ * rolling back is popping, and only the last is logged.  They go into CONTROL
+ * records before the commit, and are published after it.
  */
 #include "postgres.h"
 
@@ -28,7 +28,6 @@ typedef struct Move
 	MqMember *member;	   /* if it moves or drops one */
 	MqSubscriber *changes; /* the same, or one whose offsets it passes */
 	int replaces;
-	int last_seek; /* of that bookmark, up to this move */
 } Move;
 
 static Move *moves;
@@ -40,12 +39,12 @@ move_at(int number)
 	return number > 0 ? &moves[number - 1] : NULL;
 }
 
-/* Our last move of a bookmark, if we have not dropped the member since. */
+/* Our last seek in a queue, if we have not dropped the member since. */
 static const Move *
-own_move(const MqMember *member, int queue)
+own_seek(const MqMember *member, int queue)
 {
-	return member->queues[queue].last_move > member->last_drop ?
-			   move_at(member->queues[queue].last_move) :
+	return member->queues[queue].last_seek > member->last_drop ?
+			   move_at(member->queues[queue].last_seek) :
 			   NULL;
 }
 
@@ -54,34 +53,10 @@ mq_view_exists(const MqSubscriber *subscriber)
 {
 	const MqMember *member = mq_member_of(subscriber);
 
-	if (member && own_move(member, 0))
+	if (member && own_seek(member, 0))
 		return true;
 	return (!member || member->last_drop == 0) &&
 		   mq_subscriber_exists(subscriber, mq_me());
-}
-
-static MqBookmarkImage
-with_own_move(const MqMember *member, int queue, MqBookmarkImage bookmark)
-{
-	const Move *move = own_move(member, queue);
-
-	if (move && move->op.kind == MQ_OP_ADVANCE)
-		bookmark.offset = Max(bookmark.offset, move->op.offset);
-	else if (move)
-		bookmark = (MqBookmarkImage){move->op.offset, 1, move->op.value,
-									 bookmark.last_pull_at};
-	else if (member->last_drop != 0)
-		bookmark = (MqBookmarkImage){0};
-	return bookmark;
-}
-
-MqBookmarkImage
-mq_view_bookmark(const MqSubscriber *subscriber, int queue)
-{
-	const MqMember *member = mq_member_of(subscriber);
-	MqBookmarkImage bookmark = subscriber->bookmarks[queue].durable;
-
-	return member ? with_own_move(member, queue, bookmark) : bookmark;
 }
 
 bool
@@ -95,59 +70,48 @@ mq_member_exists(const MqMember *member)
 	return exists;
 }
 
-MqBookmarkImage
-mq_member_bookmark(const MqMember *member, int queue)
+MqView
+mq_member_view(const MqMember *member, int queue)
 {
-	return with_own_move(member, queue,
-						 mq_bookmark_of(member->subscriber, queue).durable);
+	const Move *seek = own_seek(member, queue);
+
+	return (MqView){.owner = mq_me(),
+					.seek = Max(member->queues[queue].last_seek,
+								member->last_drop),
+					.offset = seek ? seek->op.offset : 0};
 }
 
-/* Its offset without the lock: good for choosing which queue to claim. */
+/* The same for one that we need not be a member of. */
+MqView
+mq_subscriber_view(const MqSubscriber *subscriber, int queue)
+{
+	const MqMember *member = mq_member_of(subscriber);
+
+	return member ? mq_member_view(member, queue) : (MqView){.owner = mq_me()};
+}
+
+/* How many messages have expired unread.  Needs the subscriber's lock. */
+int64
+mq_view_missed(const MqSubscriber *subscriber, int queue)
+{
+	const MqMember *member = mq_member_of(subscriber);
+	const Move *seek = member ? own_seek(member, queue) : NULL;
+	int64 missed = member && member->last_drop != 0 ?
+					   0 :
+					   subscriber->bookmarks[queue].durable.missed;
+
+	return seek ? Max(seek->op.value, missed) : missed;
+}
+
+/* The bookmark's offset without the lock: good for choosing a queue. */
 int64
 mq_member_glance(const MqMember *member, int queue)
 {
-	return with_own_move(member, queue,
-						 member->subscriber->bookmarks[queue].durable)
-		.offset;
-}
+	MqView view = mq_member_view(member, queue);
 
-/*
- * Whether we have set the bookmark, under a claim.  What the shared one has
- * ahead of it is then void for us, and nobody else takes from the queue.
- */
-bool
-mq_member_is_alone(const MqMember *member, int queue)
-{
-	const Move *move = own_move(member, queue);
-
-	return move && move->op.kind == MQ_OP_BOOKMARK;
-}
-
-/* How many expired before they were read, and are not yet counted as missed. */
-int64
-mq_member_missing(const MqMember *member, int queue, int64 min_offset)
-{
-	MqSubscriber *subscriber = member->subscriber;
-	MqBookmarkImage own;
-	int64 missing;
-
-	if (mq_member_glance(member, queue) >= min_offset)
-		return 0;
-	LWLockAcquire(&subscriber->lock, LW_SHARED);
-	own = mq_view_bookmark(subscriber, queue);
-	missing = mq_bookmark_behind(&own, min_offset);
-	if (missing > 0 && !mq_member_is_alone(member, queue))
-		missing -= mq_ahead_count(&subscriber->bookmarks[queue].ahead,
-								  own.offset, min_offset);
-	LWLockRelease(&subscriber->lock);
-	return missing;
-}
-
-/* The last seek among a bookmark's moves up to this one, or 0. */
-static int
-seek_up_to(int number)
-{
-	return number != 0 ? move_at(number)->last_seek : 0;
+	return view.seek != 0 ?
+			   view.offset :
+			   member->subscriber->bookmarks[queue].durable.offset;
 }
 
 /* Whether a seek after so many moves has gone back to an offset, or before. */
@@ -155,19 +119,18 @@ bool
 mq_member_went_back(const MqMember *member, int queue, int64 offset,
 					int moves_before)
 {
-	for (int number = seek_up_to(member->queues[queue].last_move);
-		 number > moves_before; number = seek_up_to(move_at(number)->replaces))
+	for (int number = member->queues[queue].last_seek; number > moves_before;
+		 number = move_at(number)->replaces)
 		if (move_at(number)->op.offset <= offset)
 			return true;
 	return false;
 }
 
 static Move *
-add_move(MqTopic *topic, const MqOp *op, const char *name)
+push_move(MqTopic *topic, const MqOp *op, const char *name)
 {
 	Move *move;
 
-	mq_xact_will_change(topic);
 	moves = mq_xact_grow(moves, move_count, sizeof(Move));
 	name = name[0] ? MemoryContextStrdup(mq_xact_context, name) : "";
 	move = &moves[move_count++];
@@ -179,27 +142,21 @@ add_move(MqTopic *topic, const MqOp *op, const char *name)
 void
 mq_move_add(MqTopic *topic, const MqOp *op, const char *name)
 {
-	(void) add_move(topic, op, name);
+	mq_xact_will_change(topic);
+	(void) push_move(topic, op, name);
 }
 
 void
 mq_move_note_ddl(void)
 {
-	(void) add_move(NULL, &(MqOp){.kind = OP_DDL}, "");
-}
-
-static bool
-moves_bookmark(const Move *move)
-{
-	return move->member &&
-		   mq_op_rules(move->op.kind)->target == MQ_ON_BOOKMARK;
+	mq_move_add(NULL, &(MqOp){.kind = OP_DDL}, "");
 }
 
 static int *
 link_of(const Move *move)
 {
-	return moves_bookmark(move) ?
-			   &move->member->queues[move->op.queue].last_move :
+	return move->op.kind == MQ_OP_BOOKMARK ?
+			   &move->member->queues[move->op.queue].last_seek :
 			   &move->member->last_drop;
 }
 
@@ -209,70 +166,43 @@ add_member_move(MqMember *member, MqOp op)
 	Move *move;
 
 	op.id = member->subscriber->durable.group;
-	move = add_move(member->topic, &op, member->subscriber->durable.consumer);
+	mq_xact_will_change(member->topic);
+	move = push_move(member->topic, &op, member->subscriber->durable.consumer);
 	move->member = member;
 	move->changes = member->subscriber;
 	move->replaces = *link_of(move);
-	move->last_seek = move->replaces ? move_at(move->replaces)->last_seek : 0;
 	*link_of(move) = move_count;
+	member->ends_pulls = member->pulls;
 }
 
-/* The caller has claimed the queue. */
-void
-mq_move_to(MqMember *member, int queue, int64 offset, int64 missed)
-{
-	Assert(mq_has_claimed(member, queue));
-	add_member_move(member, (MqOp){.kind = MQ_OP_BOOKMARK,
-								   .queue = queue,
-								   .offset = offset,
-								   .value = missed});
-}
-
-/* The caller is alone with the subscriber, and may move it either way. */
+/*
+ * The caller is alone with the subscriber, and may move it either way.  A
+ * restore can raise its count of messages that expired unread.
+ */
 void
 mq_move_by_seek(MqMember *member, int queue, int64 offset, int64 missed)
 {
 	if (!mq_claim(member, queue))
 		elog(ERROR, "queue %d is claimed by another transaction", queue);
-	mq_move_to(member, queue, offset, missed);
-	move_at(move_count)->last_seek = move_count;
-	mq_claim_keep(member->subscriber, queue, GetCurrentTimestamp(), false);
-}
-
-/* Skip what is not for the group, which needs no claim. */
-void
-mq_move_past(MqMember *member, int queue, int64 offset)
-{
-	add_member_move(member, (MqOp){.kind = MQ_OP_ADVANCE,
+	add_member_move(member, (MqOp){.kind = MQ_OP_BOOKMARK,
 								   .queue = queue,
-								   .offset = offset});
+								   .offset = offset,
+								   .value = missed});
+	mq_claim_keep(member->subscriber, queue, GetCurrentTimestamp());
 }
 
-/* These two add up, and replace no other move. */
+/* For the commit, to pass a range that we own. */
 void
-mq_move_over(MqMember *member, const MqRange *range)
+mq_move_over(MqMember *member, int queue, int64 from, int64 to)
 {
-	(void) add_move(member->topic,
-					&(MqOp){.kind = MQ_OP_PASS,
-							.queue = range->queue,
-							.id = member->subscriber->durable.group,
-							.offset = range->from,
-							.value = range->to - range->from},
-					member->subscriber->durable.consumer);
-	move_at(move_count)->changes = member->subscriber;
-}
-
-/* The count is made when it is applied; our own view only goes past them. */
-void
-mq_move_miss(MqMember *member, int queue, int64 min_offset)
-{
-	(void) add_move(member->topic,
-					&(MqOp){.kind = MQ_OP_MISS,
-							.queue = queue,
-							.id = member->subscriber->durable.group,
-							.offset = min_offset},
-					member->subscriber->durable.consumer);
-	mq_move_past(member, queue, min_offset);
+	push_move(member->topic,
+			  &(MqOp){.kind = MQ_OP_PASS,
+					  .queue = queue,
+					  .id = member->subscriber->durable.group,
+					  .offset = from,
+					  .value = to - from},
+			  member->subscriber->durable.consumer)
+		->changes = member->subscriber;
 }
 
 void
@@ -301,7 +231,7 @@ is_logged(int number)
 	const Move *move = move_at(number);
 
 	return move->op.kind != OP_DDL &&
-		   (!moves_bookmark(move) || *link_of(move) == number);
+		   (move->op.kind != MQ_OP_BOOKMARK || *link_of(move) == number);
 }
 
 /* Append one record with moves from a number on; returns the next number. */
@@ -377,8 +307,8 @@ mq_moves_publish(void)
 		if (move->op.kind == MQ_OP_SETTING)
 			mq_topic_set(move->topic, &move->op, move->op.version);
 		else
-			mq_subscribers_apply(&move->topic->subscribers, &move->op,
-								 move->name, move->op.version);
+			mq_subscribers_publish(&move->topic->subscribers, &move->op,
+								   move->name);
 	}
 }
 

@@ -7,29 +7,20 @@
 
 #include "backend/consume/member.h"
 
-/* A subscriber with this transaction's own moves.  These need its lock. */
-extern bool mq_view_exists(const MqSubscriber *subscriber);
-extern MqBookmarkImage mq_view_bookmark(const MqSubscriber *subscriber,
-										int queue);
-
-/* These take it. */
+/* A subscriber with this transaction's own seeks and drops. */
+extern bool mq_view_exists(
+	const MqSubscriber *subscriber); /* needs its lock */
 extern bool mq_member_exists(const MqMember *member);
-extern MqBookmarkImage mq_member_bookmark(const MqMember *member, int queue);
-extern int64 mq_member_missing(const MqMember *member, int queue,
-							   int64 min_offset);
-
+extern MqView mq_member_view(const MqMember *member, int queue);
+extern MqView mq_subscriber_view(const MqSubscriber *subscriber, int queue);
+extern int64 mq_view_missed(const MqSubscriber *subscriber, int queue);
 extern int64 mq_member_glance(const MqMember *member, int queue);
-extern bool mq_member_is_alone(const MqMember *member, int queue);
 extern bool mq_member_went_back(const MqMember *member, int queue,
 								int64 offset, int moves_before);
 
-extern void mq_move_to(MqMember *member, int queue, int64 offset,
-					   int64 missed);
 extern void mq_move_by_seek(MqMember *member, int queue, int64 offset,
 							int64 missed);
-extern void mq_move_past(MqMember *member, int queue, int64 offset);
-extern void mq_move_over(MqMember *member, const MqRange *range);
-extern void mq_move_miss(MqMember *member, int queue, int64 min_offset);
+extern void mq_move_over(MqMember *member, int queue, int64 from, int64 to);
 extern void mq_move_drop(MqMember *member, MqOpKind kind);
 extern void mq_move_add(MqTopic *topic, const MqOp *op, const char *name);
 extern void mq_move_note_ddl(void);

@@ -1,21 +1,19 @@
 /*
  * pull.c
- *	  Handing a group's next messages to one of its members.
+ *	  Handing a group's next messages to one of its members, one at a time.
  *
- * A message that is due again is taken by holding its pending entry.  A leased
- * pull takes new ones from a queue beside other pulls (group/take.c), and adds
- * a move for each range that it got.  Any other pull, and an ordered group's:
+ * A pull has two phases.  In one it takes the pending messages that are due
+ * again, by holding their entries.  In the other it visits each queue once,
+ * beginning after the one that was last used, and takes new messages (take.c).
+ * Retries come first, unless they filled the last pull while new messages were
+ * waiting: then neither kind can starve the other.  An ordered group takes each
+ * queue's retries on its visit there.
  *
- * 1. Claims the queue, or goes on to the next.  Nobody waits.
- * 2. Reads the bookmark, which the last claimant has published, and delivers
- *	  from there for as long as the queue lasts.  If nothing is ahead of the
- *	  bookmark it is alone, and need only move that; else it takes ranges too.
- * 3. Keeps the claim or, with nothing delivered, gives it back.
+ * A pull without a lease, and an ordered group's, claims a queue to take from
+ * it, or else goes on to the next.  Nobody waits.
  *
  * Nothing is logged before the commit, so a rollback or a crash leaves the
- * messages where they were.  Each pull begins at the queue after the last one
- * used.  Retries come first, unless they filled the last pull while new
- * messages were waiting: then neither kind can starve the other.
+ * messages where they were.
  */
 #include "postgres.h"
 
@@ -25,86 +23,179 @@
 #include "backend/consume/hold.h"
 #include "backend/consume/move.h"
 #include "backend/consume/pull.h"
-#include "backend/consume/pulled.h"
-#include "backend/read/cursor.h"
+#include "backend/consume/take.h"
 #include "backend/xact.h"
-#include "group/open_pull.h"
-#include "group/take.h"
-#include "log/request.h"
+#include "group/keys.h"
 #include "settings.h"
 
-typedef struct Pull
+typedef enum Phase
 {
-	MqTopic *topic;
-	const MqGroup *group;
-	const MqPullRequest *request;
-	MqMember *member;
-	MqHolder *holder;
-	MqVisibility visibility;
-	TimestampTz now;
-	int64 messages;
-	uint64 bytes;
-	uint64 body_bytes;
-	int64 missed;
-	bool full;
-	bool has_waited; /* for the ring */
-} Pull;
+	RETRIES,
+	QUEUES,
+	DONE
+} Phase;
 
-static bool
-has_room_for(Pull *pull, const MqMessage *message)
+struct MqPull
 {
-	if (pull->messages > 0 && pull->bytes + mq_content_bytes(&message->head) >
-								  (uint64) mq_max_pull_bytes)
-		pull->full = true;
-	return !pull->full;
+	MqTaker taker; /* with the member, and the time at which the pull began */
+	MqGroup group;
+	MqVisibility visibility;
+	int64 max_messages;
+	int64 lease_us;
+	const char *label; /* the consumer, or NULL; lasts the transaction */
+	int number;		   /* among the member's pulls */
+	int first_hold;	   /* so many holds are older */
+
+	Phase phase;
+	Phase next_phase;
+	bool is_full;
+	int first_queue;
+	int visits;			  /* of queues, with the present one */
+	bool is_visiting;	  /* the taker is open */
+	MqAddress last_retry; /* in an ordered group's queue, */
+	bool has_retries;	  /* while it may have more */
+
+	int64 messages;
+	uint64 body_bytes;
+
+	/* As the last call left them.  If one differs, the caller has done more. */
+	uint64 epoch;
+	int steps;
+	int holds;
+};
+
+/*
+ * Give a broadcast consumer its bookmarks, at its first pull.  False if another
+ * session is just doing that.
+ */
+static bool
+join_broadcast(MqMember *member, const MqGroup *group)
+{
+	int claims_before = mq_claim_count();
+
+	if (mq_member_exists(member))
+		return true;
+	if (!mq_claim(member, MQ_NEW_CONSUMER))
+		return false;
+	if (mq_member_exists(member))
+		mq_claims_truncate(claims_before);
+	else
+		mq_group_start(member, group);
+	return true;
 }
 
 static void
-deliver(Pull *pull, const MqMessage *message, const MqDelivery *delivery)
+warn_of_missed(MqSubscriber *subscriber, const MqGroup *group)
 {
-	if (pull->request->lease_us == 0 && !pull->group->broadcast)
-	{
-		mq_pulled_add(pull->member, delivery);
-		pull->member->has_unheld |= !pull->group->ordered_by_key;
-	}
-	pull->bytes += mq_content_bytes(&message->head);
-	pull->body_bytes += message->head.body_length;
-	pull->full = ++pull->messages >= pull->request->max_messages;
-	pull->request->emit(message, delivery->attempt, pull->request->argument);
+	int64 missed;
+
+	if (likely(subscriber->unwarned == 0))
+		return;
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	missed = subscriber->unwarned;
+	subscriber->unwarned = 0;
+	LWLockRelease(&subscriber->lock);
+	if (missed > 0)
+		ereport(
+			WARNING,
+			(errmsg("%lld messages expired before group \"%s\" read them",
+					(long long) missed, group->name),
+			 errhint(
+				 "Retention waits for a group with keep_unread, up to its topic's max_retention.")));
+}
+
+MqPull *
+mq_pull_begin(MqTopic *topic, const MqGroup *group,
+			  const MqPullRequest *request)
+{
+	MqPull *pull = palloc0(sizeof(MqPull));
+	MqMember *member;
+
+	mq_group_copy(group, &pull->group);
+	group = &pull->group;
+	member = mq_group_member(topic, group, request->consumer);
+	pull->taker = (MqTaker){.member = member,
+							.holder = mq_holder(),
+							.group = group,
+							.visibility = &pull->visibility,
+							.now = GetCurrentTimestamp(),
+							.outcome = request->lease_us != 0 ||
+											   group->broadcast ?
+										   MQ_DELIVERED :
+										   MQ_CONSUMED,
+							.is_leased = request->lease_us != 0,
+							.is_first = true,
+							.bytes_left = mq_max_pull_bytes};
+	pull->max_messages = request->max_messages;
+	pull->lease_us = request->lease_us;
+	pull->phase = pull->next_phase = DONE;
+	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
+
+	/* A new consumer joins even during a pause, or that would skip messages. */
+	if ((group->broadcast && !join_broadcast(member, group)) || group->paused)
+		return pull;
+	mq_meet_loss(topic, true);
+	warn_of_missed(member->subscriber, group);
+	if (!group->ordered_by_key)
+		mq_forget_keys(member->subscriber);
+	if (request->consumer[0])
+		pull->label = MemoryContextStrdup(mq_xact_context, request->consumer);
+	pull->number = ++member->pulls;
+	pull->first_hold = pull->taker.holder->count;
+	pull->first_queue = member->subscriber->next_queue;
+	pull->epoch = mq_xact_epoch;
+	pull->steps = -1;
+
+	/* Where a new lease would be refused, only retries can go on. */
+	pull->phase = group->ordered || (member->new_goes_first &&
+									 !mq_pending_is_full(member->subscriber)) ?
+					  QUEUES :
+					  RETRIES;
+	if (!group->ordered)
+		pull->next_phase = pull->phase == RETRIES ? QUEUES : RETRIES;
+	return pull;
 }
 
 /* What pulling makes of a held message: leased, or done with. */
 static void
-take(const Pull *pull, MqChange *change)
+fill_hold(const MqPull *pull, MqChange *change)
 {
 	MqDelivery delivery = change->delivery;
 
-	if (pull->request->lease_us == 0)
+	if (pull->lease_us == 0)
 		delivery.state = MQ_NOT_PENDING;
-	else if (delivery.failures >= pull->group->max_attempts - 1)
+	else if (delivery.failures >= pull->group.max_attempts - 1)
 		delivery.state = MQ_LEASED_LAST;
 	else
 		delivery.state = MQ_LEASED;
-	delivery.changed_at = pull->now;
+	delivery.changed_at = pull->taker.now;
 	delivery.has_consumer = false;
 	*change = (MqChange){.delivery = delivery,
-						 .note.consumer = pull->member->label,
+						 .note.consumer = pull->label,
 						 .was_pulled = true,
-						 .from_commit_us = pull->request->lease_us};
-	mq_xact_will_change(pull->topic);
+						 .from_commit_us = pull->lease_us};
 }
 
-/* For the last hold taken.  False to stop. */
+/* A rollback or a nack has taken back rows of the queue: see pulled.c, lease.c. */
 static bool
-deliver_again(Pull *pull, MqChange *change)
+is_stopped(const MqPull *pull, int queue)
 {
-	MqMessage message;
+	return pull->taker.member->queues[queue].stops_pulls >= pull->number;
+}
+
+/* Read the pending message that was held last, or let go of it again. */
+static MqTaken
+take_again(MqPull *pull, MqChange *change, MqMessage *message)
+{
+	MqTaker *taker = &pull->taker;
+	MqTaken taken = MQ_TAKEN;
 	MqDamage damage;
 	MqFound found;
 
-	take(pull, change);
-	found = mq_read_pending(pull->topic, &change->delivery.address, &message,
-							&damage);
+	mq_pulled_prepare(taker->member);
+	fill_hold(pull, change);
+	found = mq_read_pending(taker->member->topic, &change->delivery.address,
+							message, &damage);
 
 	/* Without keep_unread, it can be compacted away between pull and nack. */
 	if (found != MQ_FOUND)
@@ -112,401 +203,236 @@ deliver_again(Pull *pull, MqChange *change)
 		if (found == MQ_FOUND_DAMAGE)
 			mq_meet_damage(&damage);
 		change->delivery.state = MQ_NOT_PENDING;
-		return true;
+		return MQ_LOOK_AGAIN;
 	}
-	if (mq_message_status(&pull->visibility, &message, PG_UINT64_MAX) ==
-			MQ_RUNNING ||
-		!has_room_for(pull, &message))
-	{
-		mq_holds_truncate(pull->holder->count - 1, pull->holder->range_count);
-		return false;
-	}
-	deliver(pull, &message, &change->delivery);
-	return true;
-}
-
-static void
-pull_due(Pull *pull)
-{
-	MqSubscriber *group = pull->member->subscriber;
-	MqChange *change;
-
-	while (!pull->full && mq_pending_total(group) > 0 &&
-		   (change = mq_pending_hold_due(group, pull->holder,
-										 pull->group->ordered_by_key,
-										 pull->now)) &&
-		   deliver_again(pull, change))
-		;
-}
-
-/* False if the queue is blocked. */
-static bool
-pull_due_in_order(Pull *pull, int queue)
-{
-	MqMember *member = pull->member;
-	MqAddress after = {.queue = queue, .offset = -1};
-
-	while (!pull->full)
-	{
-		bool is_blocked;
-		MqChange *change =
-			mq_pending_hold_in_order(member->subscriber, pull->holder, &after,
-									 &member->queues[queue].resume, pull->now,
-									 &is_blocked);
-
-		if (!change)
-			return !is_blocked;
-		if (!deliver_again(pull, change))
-			break;
-	}
-	return false;
-}
-
-/* A message that the cursor has found, and stands at. */
-static MqTaken
-deliver_new(Pull *pull, const MqTaker *taker, const MqMessage *message)
-{
-	MqDelivery delivery = {.id = message->head.id,
-						   .address = message->address,
-						   .key_hash = mq_order_hash(message),
-						   .attempt = 1};
-	MqChange *change;
-	MqTaken taken;
-
-	/* At the limit, an error would also undo the deliveries that relieve it. */
-	if (pull->messages > 0 &&
-		(taker->is_leased ? mq_pending_is_full(taker->group) :
-							taker->by_key && !mq_pending_has_room()))
-		pull->full = true;
-	if (!has_room_for(pull, message))
-		return MQ_QUEUE_STOPS;
-	taken = mq_take_message(taker, &delivery, &change);
-	if (change)
-		take(pull, change);
-	if (taken != MQ_TAKEN)
-		return taken;
-
-	/* A waiter passes over it from now on, so a failure of this pull must wake. */
-	if (!change && !taker->is_alone)
-		mq_xact_will_change(pull->topic);
-	mq_open_pull_add(&message->address);
-	deliver(pull, message, &delivery);
+	if (is_stopped(pull, message->address.queue) ||
+		mq_sender_status(&pull->visibility, message) == MQ_RUNNING)
+		taken = MQ_QUEUE_STOPS;
+	else if (!mq_taker_has_room(taker, message))
+		taken = MQ_PULL_IS_FULL;
+	if (taken == MQ_TAKEN)
+		mq_pulled_again(taker->member, &change->delivery, taker->outcome);
+	else
+		mq_holds_truncate(taker->holder->count - 1);
 	return taken;
 }
 
-/* Let a cursor reach its offset, if the queue goes so far. */
-static bool
-extend_cursor(Pull *pull, MqCursor *cursor)
-{
-	if (cursor->offset >= mq_queue_next(pull->topic, cursor->queue) &&
-		cursor->offset < mq_queue_end(pull->topic, cursor->queue) &&
-		!pull->has_waited)
-	{
-		mq_wait_for_topic(pull->topic);
-		pull->has_waited = true;
-	}
-	cursor->end = mq_queue_next(pull->topic, cursor->queue);
-	return cursor->offset < cursor->end;
-}
-
-/* Under a claim, with nothing ahead.  True if the bookmark needs it still. */
-static bool
-pull_alone(Pull *pull, const MqTaker *taker, MqCursor *cursor, bool is_open,
-		   bool has_pulled)
-{
-	MqMember *member = pull->member;
-	MqBookmarkImage bookmark = mq_member_bookmark(member, cursor->queue);
-	int64 start = Max(bookmark.offset, cursor->offset);
-	MqTaken taken = is_open ? MQ_TAKEN : MQ_QUEUE_STOPS;
-	MqMessage message;
-
-	cursor->expired = mq_bookmark_behind(&bookmark, cursor->offset);
-	cursor->offset = start;
-	while (!pull->full && taken != MQ_QUEUE_STOPS && !cursor->blocked &&
-		   (cursor->offset < cursor->end || extend_cursor(pull, cursor)))
-	{
-		if (!mq_cursor_find(cursor, &message))
-			continue;
-		taken = deliver_new(pull, taker, &message);
-		cursor->offset += taken == MQ_TAKEN;
-		has_pulled |= taken == MQ_TAKEN;
-	}
-	pull->missed += cursor->expired;
-
-	if (has_pulled || cursor->expired > 0 ||
-		(cursor->offset > bookmark.offset &&
-		 mq_member_is_alone(member, cursor->queue)))
-	{
-		mq_move_to(member, cursor->queue, cursor->offset,
-				   bookmark.missed + cursor->expired);
-		return true;
-	}
-	if (cursor->offset > start)
-		mq_move_past(member, cursor->queue, cursor->offset);
-	return false;
-}
-
-static void
-note_missed(Pull *pull, int queue)
-{
-	int64 min = mq_queue_min(pull->topic, queue);
-	int64 missing = mq_member_missing(pull->member, queue, min);
-
-	/* A bookmark that was never set has missed nothing, yet has to catch up. */
-	if (missing > 0)
-		mq_move_miss(pull->member, queue, min);
-	else if (mq_member_glance(pull->member, queue) < min)
-		mq_move_past(pull->member, queue, min);
-	pull->missed += missing;
-}
-
-/* The next message within a stretch that was free. */
+/* The retry that has been due for longest. */
 static MqTaken
-pull_next(Pull *pull, const MqTaker *taker, MqCursor *cursor)
+next_retry(MqPull *pull, MqMessage *message, MqChange **change)
 {
-	int64 from = cursor->offset;
-	MqMessage message;
-	bool found = mq_cursor_find(cursor, &message);
+	MqSubscriber *subscriber = pull->taker.member->subscriber;
 
-	if (cursor->expired > 0)
-		note_missed(pull, cursor->queue);
-	else if ((cursor->offset == from ||
-			  mq_take_unwanted(taker, from,
-							   Min(cursor->offset, cursor->end))) &&
-			 found)
-		return deliver_new(pull, taker, &message);
-	return cursor->blocked ? MQ_QUEUE_STOPS : MQ_LOOK_AGAIN;
+	*change = mq_pending_total(subscriber) == 0 ?
+				  NULL :
+				  mq_pending_hold_due(subscriber, pull->taker.holder,
+									  pull->group.ordered_by_key,
+									  pull->taker.now);
+	return *change ? take_again(pull, *change, message) : MQ_QUEUE_STOPS;
 }
 
-/* Deal with the next free stretch of a queue; false if there is no going on. */
-static bool
-pull_stretch(Pull *pull, const MqTaker *taker, MqCursor *cursor)
+/* The next message of the queue that is being visited, which we may take from. */
+static MqTaken
+next_in_queue(MqPull *pull, MqMessage *message, MqChange **change)
 {
-	int64 end;
+	MqTaker *taker = &pull->taker;
+	MqMember *member = taker->member;
+	bool is_blocked = false;
 	MqTaken taken;
 
-	cursor->offset = mq_take_next_free(taker, 0, &end);
-	cursor->expired = 0;
-	if (cursor->offset == MQ_QUEUE_IS_CLAIMED || !extend_cursor(pull, cursor))
-		return false;
-	cursor->end = Min(cursor->end, end);
-
-	/* With order by key, a parked message may come first at any moment. */
-	do
-		taken = pull_next(pull, taker, cursor);
-	while (taken == MQ_TAKEN && !taker->by_key && !pull->full &&
-		   ++cursor->offset < cursor->end);
-	return taken != MQ_QUEUE_STOPS;
-}
-
-static void
-pull_ranges(Pull *pull, const MqTaker *taker, MqCursor *cursor)
-{
-	note_missed(pull, cursor->queue);
-	while (!pull->full && pull_stretch(pull, taker, cursor))
-		;
-	for (int i = taker->first_range; i < pull->holder->range_count; i++)
-		mq_move_over(pull->member, &pull->holder->ranges[i]);
-}
-
-static bool
-is_alone(const Pull *pull, int queue)
-{
-	MqBookmark shared;
-
-	if (mq_member_is_alone(pull->member, queue))
-		return true;
-	if (pull->group->ordered_by_key || !mq_has_claimed(pull->member, queue))
-		return false;
-	shared = mq_bookmark_of(pull->member->subscriber, queue);
-	return mq_ahead_is_empty(&shared.ahead);
-}
-
-static void
-pull_from_queue(Pull *pull, int queue)
-{
-	MqMember *member = pull->member;
-	int claims_before = mq_claim_count();
-	int64 messages_before = pull->messages;
-	MqTaker taker = {.group = member->subscriber,
-					 .holder = pull->holder,
-					 .queue = queue,
-					 .min_offset = &mq_queue(pull->topic, queue)->min_offset,
-					 .now = pull->now,
-					 .is_leased = pull->request->lease_us != 0,
-					 .by_key = pull->group->ordered_by_key,
-					 .first_range = pull->holder->range_count};
-	bool keeps_claim = false;
-	bool is_open;
-	MqCursor cursor;
-
-	if ((!taker.is_leased || pull->group->ordered) && !mq_claim(member, queue))
-		return;
-	taker.is_alone = is_alone(pull, queue);
-	pull->has_waited = false;
-	mq_cursor_open(&cursor, pull->topic, queue,
-				   mq_queue_min(pull->topic, queue), &pull->group->filter,
-				   &pull->visibility);
-	cursor.is_for_pull = true;
-	is_open = !pull->group->ordered || pull_due_in_order(pull, queue);
-	if (taker.is_alone)
-		keeps_claim = pull_alone(pull, &taker, &cursor, is_open,
-								 pull->messages > messages_before);
-	else if (is_open)
-		pull_ranges(pull, &taker, &cursor);
-
-	if (!keeps_claim && pull->messages == messages_before)
-		mq_claims_truncate(claims_before);
-	else if (mq_has_claimed(member, queue))
-		mq_claim_keep(member->subscriber, queue, pull->now,
-					  pull->messages > messages_before);
+	*change = NULL;
+	if (pull->has_retries)
+		*change =
+			mq_pending_hold_in_order(member->subscriber, taker->holder,
+									 &pull->last_retry,
+									 &member->queues[taker->queue].resume,
+									 taker->now, &is_blocked);
+	if (is_blocked)
+		return MQ_QUEUE_STOPS;
+	if (*change)
+	{
+		taken = take_again(pull, *change, message);
+		if (taken == MQ_TAKEN)
+			mq_claim_keep(member->subscriber, taker->queue, taker->now);
+		return taken;
+	}
+	pull->has_retries = false;
+	taken = mq_take_next(taker, message, change);
+	if (*change)
+		fill_hold(pull, *change);
+	return taken;
 }
 
 /* Without the lock, so only a hint. */
 static bool
-has_unread(const Pull *pull, int queue)
+has_unread(const MqMember *member, int queue)
 {
-	const MqSubscriber *group = pull->member->subscriber;
-	int64 offset = mq_member_glance(pull->member, queue);
+	const MqSubscriber *subscriber = member->subscriber;
+	int64 offset = mq_member_glance(member, queue);
 
-	if (!mq_member_is_alone(pull->member, queue) &&
-		mq_parked_is_empty(&group->pending.parked))
-		offset = Max(offset, group->bookmarks[queue].ahead.scan_from);
-	return offset < mq_queue_end(pull->topic, queue);
+	if (mq_member_view(member, queue).seek == 0 &&
+		!mq_waits_for_keys(subscriber))
+		offset = Max(offset, subscriber->bookmarks[queue].scan_from);
+	return offset < mq_queue_end(member->topic, queue);
 }
 
 static bool
-has_any_unread(const Pull *pull)
+has_any_unread(const MqMember *member)
 {
-	for (int q = 0; q < pull->topic->head.queues; q++)
-		if (has_unread(pull, q))
+	for (int q = 0; q < member->topic->head.queues; q++)
+		if (has_unread(member, q))
 			return true;
 	return false;
 }
 
+/* Open the taker at the next queue that may have something, if any is left. */
 static bool
-is_worth_claiming(const Pull *pull, int queue)
+visit_next_queue(MqPull *pull)
 {
-	MqMember *member = pull->member;
-	int32 claimant = mq_claimant(member->subscriber, queue);
+	MqTaker *taker = &pull->taker;
+	MqMember *member = taker->member;
+	int queues = member->topic->head.queues;
 
-	if (claimant != 0 && claimant != mq_me())
-		return false;
-	return has_unread(pull, queue) ||
-		   (pull->group->ordered &&
-			mq_pending_next_due_in(member->subscriber, pull->holder, queue,
-								   &member->queues[queue].resume,
-								   pull->now) != DT_NOBEGIN);
-}
-
-static void
-pull_from_queues(Pull *pull)
-{
-	int queues = pull->topic->head.queues;
-	int first = pull->member->subscriber->next_queue;
-
-	for (int i = 0; i < queues && !pull->full; i++)
-		if (is_worth_claiming(pull, (first + i) % queues))
-			pull_from_queue(pull, (first + i) % queues);
-}
-
-static void
-pull_in_turns(Pull *pull)
-{
-	MqMember *member = pull->member;
-
-	/* Where a new lease would be refused, only retries can go on. */
-	if (member->new_goes_first && !mq_pending_is_full(member->subscriber))
+	while (pull->visits < queues)
 	{
-		pull_from_queues(pull);
-		pull_due(pull);
-		member->new_goes_first = false;
-		return;
+		int queue = (pull->first_queue + pull->visits++) % queues;
+		int32 claimant = mq_claimant(member->subscriber, queue);
+
+		if (claimant != 0 && claimant != mq_me())
+			continue;
+		if (!has_unread(member, queue) &&
+			(!pull->group.ordered ||
+			 mq_pending_next_due_in(member->subscriber, taker->holder, queue,
+									&member->queues[queue].resume,
+									taker->now) == DT_NOBEGIN))
+			continue;
+		mq_taker_open(taker, queue);
+		pull->last_retry = (MqAddress){.queue = queue, .offset = -1};
+		pull->has_retries = pull->group.ordered;
+		return true;
 	}
-	pull_due(pull);
-	member->new_goes_first = pull->full && has_any_unread(pull);
-	pull_from_queues(pull);
+	return false;
 }
 
-/* False if another session is just creating this broadcast consumer. */
-static bool
-join_broadcast(Pull *pull)
+/* The next message of any queue.  A claim is kept only if it delivers one. */
+static MqTaken
+next_in_queues(MqPull *pull, MqMessage *message, MqChange **change)
 {
-	int claims_before = mq_claim_count();
+	MqTaker *taker = &pull->taker;
+	bool claims = !taker->is_leased || pull->group.ordered;
 
-	if (mq_member_exists(pull->member))
-		return true;
-	if (!mq_claim(pull->member, MQ_NEW_CONSUMER))
+	while (pull->is_visiting || (pull->is_visiting = visit_next_queue(pull)))
+	{
+		int claims_before = mq_claim_count();
+		MqTaken taken = MQ_QUEUE_STOPS;
+
+		if (!is_stopped(pull, taker->queue) &&
+			(!claims || mq_claim(taker->member, taker->queue)))
+			do
+				taken = next_in_queue(pull, message, change);
+			while (taken == MQ_LOOK_AGAIN);
+		if (taken != MQ_TAKEN)
+			mq_claims_truncate(claims_before);
+		if (taken != MQ_QUEUE_STOPS)
+			return taken;
+		pull->is_visiting = false;
+	}
+	return MQ_QUEUE_STOPS;
+}
+
+/* Take in whatever the transaction has done since the last row. */
+static void
+catch_up(MqPull *pull)
+{
+	MqMember *member = pull->taker.member;
+	MqHolder *holder = pull->taker.holder;
+	uint32 redrives = member->subscriber->pending.redrives;
+
+	/* A seek or a drop ends the pull, and so does undoing a consumer's start. */
+	if (member->ends_pulls >= pull->number ||
+		(pull->epoch != mq_xact_epoch && pull->group.broadcast &&
+		 !mq_member_exists(member)))
+		pull->phase = DONE;
+	if (pull->epoch == mq_xact_epoch && pull->steps == mq_pulled_count() &&
+		pull->holds == holder->count)
+		return;
+	mq_taker_look_again(&pull->taker);
+	mq_member_keep_order(member, pull->group.ordered,
+						 pull->group.ordered_by_key);
+	pull->first_hold = Min(pull->first_hold, holder->count);
+
+	/*
+	 * A dead letter may have come back ahead of what we have pulled.  Without
+	 * the lock, this misses only one that does so during the pull.
+	 */
+	if (pull->group.ordered_by_key && member->redrives != redrives)
+	{
+		mq_holds_doubt();
+		member->redrives = redrives;
+	}
+}
+
+bool
+mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
+			 int32 *attempt)
+{
+	MqTaker *taker = &pull->taker;
+	MqMember *member = taker->member;
+	MqTaken taken = MQ_QUEUE_STOPS;
+	MqChange *change = NULL;
+
+	if (pull->is_full || pull->phase == DONE)
 		return false;
-	if (mq_member_exists(pull->member))
-		mq_claims_truncate(claims_before);
-	else
-		mq_group_start(pull->member, pull->group);
+	catch_up(pull);
+	pull->visibility.snapshot = snapshot;
+	taker->holder->pull_start = pull->first_hold;
+	while (pull->phase != DONE && taken != MQ_TAKEN && !pull->is_full)
+	{
+		taken = pull->phase == RETRIES ?
+					next_retry(pull, message, &change) :
+					next_in_queues(pull, message, &change);
+		pull->is_full = taken == MQ_PULL_IS_FULL;
+		if (taken != MQ_QUEUE_STOPS)
+			continue;
+		pull->phase = pull->next_phase;
+		pull->next_phase = DONE;
+	}
+	if (taken != MQ_TAKEN)
+		return false;
+
+	*attempt = change ? change->delivery.attempt : 1;
+	member->label = pull->label;
+	member->has_pulled = true;
+	member->has_pulled_by_key |= pull->group.ordered_by_key;
+	taker->is_first = false;
+	taker->bytes_left -= Min(taker->bytes_left,
+							 mq_content_bytes(&message->head));
+	pull->body_bytes += message->head.body_length;
+	pull->is_full = ++pull->messages >= pull->max_messages;
+	pull->epoch = mq_xact_epoch;
+	pull->steps = mq_pulled_count();
+	pull->holds = taker->holder->count;
 	return true;
 }
 
-/*
- * A dead letter may have come back ahead of what we have pulled.  Without the
- * lock, this misses only one that does so during the pull.
- */
-static void
-notice_redrives(MqMember *member)
-{
-	uint32 redrives = member->subscriber->pending.redrives;
-
-	if (member->redrives != redrives)
-		mq_holds_doubt();
-	member->redrives = redrives;
-}
-
 void
-mq_pull_messages(MqTopic *topic, const MqGroup *group,
-				 const MqPullRequest *request)
+mq_pull_end(MqPull *pull)
 {
-	Pull pull = {.topic = topic,
-				 .group = group,
-				 .request = request,
-				 .member = mq_group_member(topic, group, request->consumer),
-				 .holder = mq_holder(),
-				 .visibility = {.snapshot = request->snapshot},
-				 .now = GetCurrentTimestamp()};
+	MqMember *member = pull->taker.member;
+	MqTopic *topic = member->topic;
+	TimestampTz now = pull->taker.now;
 
-	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
-
-	/* A new consumer joins even during a pause, or that would skip messages. */
-	if ((group->broadcast && !join_broadcast(&pull)) || group->paused)
+	if (pull->messages == 0)
 		return;
-	mq_meet_loss(topic, true);
-	if (group->ordered_by_key)
-		notice_redrives(pull.member);
-	pull.holder->pull_start = pull.holder->count;
-	pull.member->label = request->consumer[0] ?
-							 MemoryContextStrdup(mq_xact_context,
-												 request->consumer) :
-							 NULL;
-	mq_open_pull_begin(topic->id);
-	if (group->ordered)
-		pull_from_queues(&pull);
-	else
-		pull_in_turns(&pull);
-	mq_open_pull_end();
+	pg_atomic_fetch_add_u64(&topic->pulled_messages, pull->messages);
+	pg_atomic_fetch_add_u64(&topic->pulled_bytes, pull->body_bytes);
+	member->new_goes_first = pull->phase == RETRIES &&
+							 pull->next_phase == QUEUES &&
+							 has_any_unread(member);
 
 	/* Only one waiter was woken for all there is, and this may not commit soon. */
-	if (pull.full && mq_has_waiters(&topic->waiters) &&
-		(has_any_unread(&pull) ||
-		 mq_pending_next_due(pull.member->subscriber, pull.now) <= pull.now))
+	if (pull->phase != DONE && mq_has_waiters(&topic->waiters) &&
+		(has_any_unread(member) ||
+		 mq_pending_next_due(member->subscriber, now) <= now))
 		mq_topic_wake(topic);
-	if (pull.messages > 0)
-	{
-		pull.member->has_pulled = true;
-		pg_atomic_fetch_add_u64(&topic->pulled_messages, pull.messages);
-		pg_atomic_fetch_add_u64(&topic->pulled_bytes, pull.body_bytes);
-	}
-	if (pull.missed > 0)
-		ereport(
-			WARNING,
-			(errmsg("%lld messages expired before group \"%s\" read them",
-					(long long) pull.missed, group->name),
-			 errhint(
-				 "Retention waits for a group with keep_unread, up to mqstore.max_retention.")));
 }

@@ -1,6 +1,10 @@
 /*
  * pull.h
- *	  Handing a group's next messages to one of its members.
+ *	  Handing a group's next messages to one of its members, one at a time.
+ *
+ * A message is consumed, or leased, by the call that returns it, in the
+ * subtransaction of that call.  Between calls the pull holds no LWLock, and the
+ * transaction may do anything: nack, seek, roll back to a savepoint, pull again.
  */
 #ifndef MQ_PULL_H
 #define MQ_PULL_H
@@ -14,13 +18,22 @@ typedef struct MqPullRequest
 	int64 max_messages;
 	int64 lease_us;		  /* 0 for none */
 	const char *consumer; /* empty for none */
-	Snapshot snapshot;
-	void (*emit)(const MqMessage *message, int32 attempt, void *argument);
-	void *argument;
 } MqPullRequest;
 
-/* The caller has locked the group. */
-extern void mq_pull_messages(MqTopic *topic, const MqGroup *group,
+typedef struct MqPull MqPull;
+
+/*
+ * The caller has locked the group.  The pull is made in the current context, and
+ * must not be used after the transaction.
+ */
+extern MqPull *mq_pull_begin(MqTopic *topic, const MqGroup *group,
 							 const MqPullRequest *request);
+
+/* Inside a reading bracket, which must last as long as the message is used. */
+extern bool mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
+						 int32 *attempt);
+
+/* Only counts and wakes, so an error may skip it. */
+extern void mq_pull_end(MqPull *pull);
 
 #endif

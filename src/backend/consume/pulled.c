@@ -1,11 +1,15 @@
 /*
  * pulled.c
- *	  What this transaction has pulled without a lease, and so may yet nack.
+ *	  The record of what this transaction has pulled.
  *
- * Events are numbered from 1, and a savepoint is their count.  Each queue's
- * messages form a stack, from which an ordered group's nack pops the later
- * ones; a pop is an event too, so that it can be undone.  The index by id is
- * only made when a nack asks.
+ * It is a list of steps, numbered from 1, and a savepoint is their count.  A
+ * step adds offsets to one of our ranges in shared memory, or delivers a message,
+ * or both.  A rollback takes the steps back in reverse; a commit passes the
+ * ranges.
+ *
+ * A nack has to find a message by its id, and those behind it in its queue or
+ * with its key.  Most transactions nack nothing, so those three indexes are made
+ * only when one asks.  Each is a hash table of chains, newest step first.
  */
 #include "postgres.h"
 
@@ -17,117 +21,231 @@
 #include "backend/consume/pulled.h"
 #include "backend/xact.h"
 
-typedef struct Event
+typedef enum IndexKind
+{
+	BY_ID,
+	BY_QUEUE,
+	BY_KEY,
+	INDEXES
+} IndexKind;
+
+typedef struct Step
 {
 	MqMember *member;
-	MqDelivery delivery;
-	int moves_before; /* to tell a later seek from an earlier one */
-	int old_top;	  /* of its queue's stack */
-	int same_id;	  /* the event before it */
-	bool is_pop;
-} Event;
+	MqRange *range;		 /* NULL unless it has taken offsets, */
+	int64 from;			 /* which begin here */
+	MqDelivery delivery; /* for MQ_SKIPPED, only its queue */
+	int moves_before;	 /* to tell a later seek from an earlier one */
+	uint8 outcome;
+	uint8 pops; /* 1 + the index from whose chain it takes a step, or 0 */
+	bool opens_range;
+} Step;
 
-typedef struct Newest
+typedef struct ChainKey
 {
-	pg_uuid_t id;
-	int number;
-} Newest;
+	const MqMember *member;
+	uint64 words[2];
+} ChainKey;
+
+typedef struct Chain
+{
+	ChainKey key;
+	int newest;
+} Chain;
+
+typedef struct Link
+{
+	Chain *chain;  /* NULL if the step does not concern the index */
+	int older;	   /* the chain's newest before the step */
+	int64 highest; /* offset, of this step and the older ones */
+} Link;
+
+typedef struct StepIndex
+{
+	HTAB *chains;
+	Link *links; /* one for each of the first so many steps */
+	int count;
+} StepIndex;
 
 static struct
 {
-	Event *events;
+	Step *steps;
 	int count;
-	HTAB *by_id;
-	int indexed; /* so many events are in it */
+	MqRange *growing; /* so that an error in a read leaves no range growing */
+	StepIndex indexes[INDEXES];
 } state;
 
-static Event *
-event_at(int number)
+static Step *
+step_at(int number)
 {
 	Assert(number >= 1 && number <= state.count);
-	return &state.events[number - 1];
-}
-
-static int *
-top_of(const Event *event)
-{
-	return &event->member->queues[event->delivery.address.queue].last_pulled;
-}
-
-static void
-add_event(Event event, int new_top)
-{
-	state.events = mq_xact_grow(state.events, state.count, sizeof(Event));
-	event.old_top = *top_of(&event);
-	state.events[state.count++] = event;
-	*top_of(&event) = new_top;
+	return &state.steps[number - 1];
 }
 
 void
-mq_pulled_add(MqMember *member, const MqDelivery *delivery)
+mq_pulled_prepare(MqMember *member)
 {
-	add_event((Event){.member = member,
-					  .delivery = *delivery,
-					  .moves_before = mq_move_count()},
-			  state.count + 1);
+	mq_xact_will_change(member->topic);
+	state.steps = mq_xact_grow(state.steps, state.count, sizeof(Step));
 }
 
-/* The newest event for an id, or 0. */
-static int
-newest_with(const pg_uuid_t *id)
+static Step *
+add_step(MqMember *member, const MqDelivery *delivery, MqOutcome outcome)
 {
-	HASHCTL control = {.keysize = UUID_LEN,
-					   .entrysize = sizeof(Newest),
-					   .hcxt = mq_xact_context};
-	Newest *newest;
+	Step *step = &state.steps[state.count++];
 
-	if (state.count == 0)
-		return 0;
-	if (!state.by_id)
-		state.by_id = hash_create("mqstore pulled", 64, &control,
-								  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	while (state.indexed < state.count)
+	*step = (Step){.member = member,
+				   .delivery = *delivery,
+				   .moves_before = mq_move_count(),
+				   .outcome = outcome};
+	return step;
+}
+
+/* Take free offsets in the delivery's queue.  Needs the subscriber's lock. */
+MqRange *
+mq_pulled_take(MqMember *member, const MqView *view, int64 from, int64 to,
+			   const MqDelivery *delivery, MqOutcome outcome)
+{
+	MqSubscriber *subscriber = member->subscriber;
+	MqRange *range =
+		mq_bookmark_take(&subscriber->bookmarks[delivery->address.queue], view,
+						 from, to);
+	Step *step = add_step(member, delivery, outcome);
+
+	step->range = range;
+	step->from = from;
+	step->opens_range = from == range->from;
+	subscriber->open_ranges += step->opens_range;
+	return range;
+}
+
+/* The same for a claimant, without the lock, around its read: see bookmark.h. */
+void
+mq_pulled_begin_growth(MqRange *range)
+{
+	state.growing = range;
+	mq_range_begin_growth(range);
+}
+
+void
+mq_pulled_end_growth(MqMember *member, int64 to, const MqDelivery *delivery,
+					 MqOutcome outcome)
+{
+	int64 from = mq_range_end(state.growing);
+
+	if (to > from)
 	{
-		Event *event = &state.events[state.indexed];
+		Step *step = add_step(member, delivery, outcome);
+
+		step->range = state.growing;
+		step->from = from;
+	}
+	mq_range_end_growth(state.growing, to);
+	state.growing = NULL;
+}
+
+/* For a pending message, whose offset was passed long ago. */
+void
+mq_pulled_again(MqMember *member, const MqDelivery *delivery,
+				MqOutcome outcome)
+{
+	(void) add_step(member, delivery, outcome);
+}
+
+static ChainKey
+key_of(IndexKind kind, const MqMember *member, const MqDelivery *delivery)
+{
+	ChainKey key = {member,
+					{delivery->address.queue,
+					 kind == BY_KEY ? delivery->key_hash : 0}};
+
+	if (kind == BY_ID)
+		memcpy(key.words, &delivery->id, UUID_LEN);
+	return key;
+}
+
+/* Bring an index up to date. */
+static void
+extend_index(IndexKind kind)
+{
+	StepIndex *index = &state.indexes[kind];
+	HASHCTL control = {.keysize = sizeof(ChainKey),
+					   .entrysize = sizeof(Chain),
+					   .hcxt = mq_xact_context};
+
+	if (!index->chains)
+		index->chains = hash_create("mqstore pulled", 64, &control,
+									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	while (index->count < state.count)
+	{
+		const Step *step = &state.steps[index->count];
+		ChainKey key = key_of(kind, step->member, &step->delivery);
+		Link link = {.highest = step->delivery.address.offset};
 		bool found;
 
 		CHECK_FOR_INTERRUPTS();
-		newest = hash_search(state.by_id, &event->delivery.id, HASH_ENTER,
-							 &found);
-		event->same_id = found ? newest->number : 0;
-		newest->number = ++state.indexed;
+		index->links = mq_xact_grow(index->links, index->count, sizeof(Link));
+		if (step->outcome == MQ_CONSUMED || step->pops == kind + 1)
+		{
+			link.chain = hash_search(index->chains, &key, HASH_ENTER, &found);
+			link.older = found ? link.chain->newest : 0;
+			if (link.older != 0)
+				link.highest = Max(link.highest,
+								   index->links[link.older - 1].highest);
+			link.chain->newest = step->pops ?
+									 index->links[link.older - 1].older :
+									 index->count + 1;
+		}
+		index->links[index->count++] = link;
 	}
-	newest = hash_search(state.by_id, id, HASH_FIND, NULL);
-	return newest ? newest->number : 0;
+}
+
+/* The newest step of the chain that a delivery belongs to, or 0. */
+static int
+newest_in(IndexKind kind, const MqMember *member, const MqDelivery *delivery)
+{
+	ChainKey key = key_of(kind, member, delivery);
+	const Chain *chain;
+
+	if (state.count == 0)
+		return 0;
+	extend_index(kind);
+	chain = hash_search(state.indexes[kind].chains, &key, HASH_FIND, NULL);
+	return chain ? chain->newest : 0;
+}
+
+static const Link *
+link_at(IndexKind kind, int number)
+{
+	return &state.indexes[kind].links[number - 1];
 }
 
 /* Unless a seek has since moved the group back to it. */
 static bool
-is_still_pulled(const Event *event, const MqMember *member)
+is_still_pulled(const Step *step)
 {
-	const MqAddress *address = &event->delivery.address;
+	const MqAddress *address = &step->delivery.address;
 
-	return !event->is_pop && event->member == member &&
-		   !mq_member_went_back(member, address->queue, address->offset,
-								event->moves_before);
+	return !mq_member_went_back(step->member, address->queue, address->offset,
+								step->moves_before);
 }
 
 static const MqChange *
-change_of(const Event *event)
+change_of(const Step *step)
 {
-	return mq_pending_own_change(event->member->subscriber, mq_holder_so_far(),
-								 &event->delivery);
+	return mq_pending_own_change(step->member->subscriber, mq_holder_so_far(),
+								 &step->delivery);
 }
 
 /* Whether it would count as consumed, if we committed now. */
 static bool
-is_in_hand(const Event *event, const MqMember *member)
+is_in_hand(const Step *step)
 {
 	const MqChange *change;
 
-	if (!is_still_pulled(event, member))
+	if (!is_still_pulled(step))
 		return false;
-	change = change_of(event);
+	change = change_of(step);
 	return !change || change->delivery.state == MQ_NOT_PENDING;
 }
 
@@ -138,97 +256,84 @@ mq_pulled_find(MqMember *member, const pg_uuid_t *id, int64 attempt,
 {
 	bool found = false;
 
-	for (int number = newest_with(id); number != 0;
-		 number = event_at(number)->same_id)
+	for (int number = newest_in(BY_ID, member, &(MqDelivery){.id = *id});
+		 number != 0; number = link_at(BY_ID, number)->older)
 	{
-		const Event *event = event_at(number);
+		const Step *step = step_at(number);
 		const MqChange *change;
 
 		CHECK_FOR_INTERRUPTS();
-		if (!is_still_pulled(event, member) ||
-			(attempt != MQ_ANY_ATTEMPT &&
-			 attempt != event->delivery.attempt) ||
-			((change = change_of(event)) && change->was_nacked))
+		if (!is_still_pulled(step) ||
+			(attempt != MQ_ANY_ATTEMPT && attempt != step->delivery.attempt) ||
+			((change = change_of(step)) && change->was_nacked))
 			continue;
-		*delivery = event->delivery;
+		*delivery = step->delivery;
 		found = true;
 	}
 	return found;
 }
 
-/* The message is given by its id and address. */
+/* For a message that we have consumed, given by its id and address. */
 bool
 mq_pulled_is_in_hand(MqMember *member, const MqDelivery *delivery)
 {
-	for (int number = newest_with(&delivery->id); number != 0;
-		 number = event_at(number)->same_id)
-		if (mq_address_compare(&event_at(number)->delivery.address,
+	/* Only a nack or a seek can take it away. */
+	if (mq_holder_so_far()->count == 0 && mq_move_count() == 0)
+		return true;
+	for (int number = newest_in(BY_ID, member, delivery); number != 0;
+		 number = link_at(BY_ID, number)->older)
+		if (mq_address_compare(&step_at(number)->delivery.address,
 							   &delivery->address) == 0 &&
-			is_in_hand(event_at(number), member))
+			is_in_hand(step_at(number)))
 			return true;
 	return false;
 }
 
 /*
- * Take out the next message that is in hand and stands behind an address in
- * its queue.  Those before it are under it in the stack, but for a redriven
- * one, which comes out of turn and is passed over.
+ * The next message that is in hand behind a failed one, in its queue or with its
+ * key, for the caller to put back.  *cursor begins at 0.  By key, those that have
+ * a hold are left to mq_pending_hold_follower().
+ *
+ * A chain is in the order of offsets, but for a redriven message, which comes
+ * out of turn.  What is found at its top leaves the chain, by a step that a
+ * rollback can undo, so that the next nack need not walk over it again.
  */
 bool
-mq_pulled_pop_later(MqMember *member, const MqAddress *address,
-					MqDelivery *delivery)
+mq_pulled_next_behind(MqMember *member, const MqDelivery *failed, bool by_key,
+					  int *cursor, MqDelivery *delivery)
 {
-	int number = member->queues[address->queue].last_pulled;
+	IndexKind kind = by_key ? BY_KEY : BY_QUEUE;
 
-	for (; number != 0; number = event_at(number)->old_top)
+	for (;;)
 	{
-		Event event = *event_at(number);
+		int newest = newest_in(kind, member, failed);
+		Step step;
 
 		CHECK_FOR_INTERRUPTS();
-		if (event.delivery.address.offset <= address->offset)
-		{
-			if (event.old_top == 0 ||
-				event_at(event.old_top)->delivery.address.offset <
-					event.delivery.address.offset)
-				return false;
+		*cursor = *cursor != 0 ? link_at(kind, *cursor)->older : newest;
+		if (*cursor == 0 ||
+			link_at(kind, *cursor)->highest <= failed->address.offset)
+			return false;
+		step = *step_at(*cursor);
+		if (step.delivery.address.offset <= failed->address.offset)
 			continue;
+		if (*cursor == newest)
+		{
+			mq_pulled_prepare(member);
+			add_step(member, &step.delivery, MQ_SKIPPED)->pops = kind + 1;
 		}
-		add_event((Event){.member = member,
-						  .delivery = event.delivery,
-						  .is_pop = true},
-				  event.old_top);
-		*delivery = event.delivery;
-		if (is_in_hand(&event, member))
+		*delivery = step.delivery;
+		if (is_in_hand(&step) && !(by_key && change_of(&step)))
 			return true;
 	}
-	return false;
 }
 
-/*
- * The next message behind a failed one with its key that has no hold: order by
- * key has been turned on since it was pulled.  *cursor begins at 0.
- */
+/* Whether there is anything of a group's, or of DDL, to commit. */
 bool
-mq_pulled_next_unheld(MqMember *member, const MqDelivery *failed, int *cursor,
-					  MqDelivery *delivery)
+mq_has_consumed(void)
 {
-	*cursor = *cursor != 0 ? event_at(*cursor)->old_top :
-							 member->queues[failed->address.queue].last_pulled;
-	for (; member->has_unheld && *cursor != 0;
-		 *cursor = event_at(*cursor)->old_top)
-	{
-		const Event *event = event_at(*cursor);
-
-		CHECK_FOR_INTERRUPTS();
-		if (event->delivery.key_hash == failed->key_hash &&
-			event->delivery.address.offset > failed->address.offset &&
-			is_still_pulled(event, member) && !change_of(event))
-		{
-			*delivery = event->delivery;
-			return true;
-		}
-	}
-	return false;
+	return state.count > 0 || mq_move_count() > 0 ||
+		   mq_holder_so_far()->count > 0;
 }
 
 int
@@ -237,25 +342,97 @@ mq_pulled_count(void)
 	return state.count;
 }
 
+static void
+give_back(const Step *step)
+{
+	MqSubscriber *subscriber = step->member->subscriber;
+	const MqAddress *address = &step->delivery.address;
+	MqBookmark *bookmark = &subscriber->bookmarks[address->queue];
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+
+	/* Expiry did not count what we had taken, and now nobody will read it. */
+	if (step->outcome != MQ_SKIPPED && step->range->seek == 0 &&
+		address->offset < bookmark->expired_to)
+	{
+		bookmark->durable.missed++;
+		mq_note_missed(&step->member->topic->subscribers, subscriber, 1);
+	}
+	subscriber->open_ranges -= step->opens_range;
+	mq_bookmark_give_back(bookmark, step->range, step->from);
+	LWLockRelease(&subscriber->lock);
+}
+
+/* Undo all steps but the first so many.  Cannot fail. */
 void
 mq_pulled_truncate(int count)
 {
+	if (state.growing)
+		mq_range_end_growth(state.growing, mq_range_end(state.growing));
+	state.growing = NULL;
+
 	for (; state.count > count; state.count--)
 	{
-		const Event *event = event_at(state.count);
+		const Step *step = step_at(state.count);
 
-		*top_of(event) = event->old_top;
-		if (state.indexed < state.count)
-			continue;
-		((Newest *) hash_search(state.by_id, &event->delivery.id, HASH_FIND,
-								NULL))
-			->number = event->same_id;
-		state.indexed--;
+		if (step->range)
+			give_back(step);
+		if (step->outcome != MQ_SKIPPED)
+			mq_stop_open_pulls(step->member, step->delivery.address.queue);
 	}
+	for (StepIndex *index = state.indexes; index < state.indexes + INDEXES;
+		 index++)
+		while (index->count > count)
+		{
+			const Link *link = &index->links[--index->count];
+
+			if (link->chain)
+				link->chain->newest = link->older;
+		}
 }
 
-void
-mq_pulled_end(void)
+/* Whether it opens a range that no later seek or drop has made void. */
+static bool
+is_to_be_passed(const Step *step)
 {
+	return step->opens_range &&
+		   step->range->seek ==
+			   mq_member_view(step->member, step->delivery.address.queue).seek;
+}
+
+/* Before the commit: add a move for each range. */
+void
+mq_pulled_pass(void)
+{
+	for (const Step *step = state.steps; step < state.steps + state.count;
+		 step++)
+		if (is_to_be_passed(step))
+			mq_move_over(step->member, step->delivery.address.queue,
+						 step->range->from, mq_range_end(step->range));
+}
+
+/* After the moves have been published, and before they end.  Cannot fail. */
+void
+mq_pulled_end(bool committed)
+{
+	if (!committed)
+		mq_pulled_truncate(0);
+	for (const Step *step = state.steps; step < state.steps + state.count;
+		 step++)
+	{
+		MqSubscriber *subscriber = step->member->subscriber;
+		MqBookmark *bookmark;
+
+		if (!step->opens_range)
+			continue;
+		bookmark = &subscriber->bookmarks[step->delivery.address.queue];
+		LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+		subscriber->open_ranges--;
+		if (is_to_be_passed(step))
+			mq_bookmark_release(bookmark, step->range);
+		else
+			mq_bookmark_give_back(bookmark, step->range, step->from);
+		LWLockRelease(&subscriber->lock);
+	}
 	memset(&state, 0, sizeof(state));
 }

@@ -5,7 +5,11 @@
  * A waiter gets in line at each topic (group/waiters.c) before it looks, and
  * sleeps until it is signalled.  Whoever ends a transaction that changed a
  * topic does that, as does the worker for a delayed message.  For leases and
- * retries the line's lookout sets its own timeout.
+ * retries the first waiter of the line sets its own timeout.
+ *
+ * A group whose members only pull after a wait would never get past messages
+ * that its filter rejects.  So a waiter passes those, by a record that counts at
+ * once: its own transaction may last as long as the wait.
  */
 #include "postgres.h"
 
@@ -18,10 +22,12 @@
 #include "backend/consume/client.h"
 #include "backend/consume/hold.h"
 #include "backend/consume/move.h"
+#include "backend/consume/pulled.h"
 #include "backend/consume/wait.h"
 #include "backend/read/cursor.h"
+#include "backend/registry.h"
 #include "backend/xact.h"
-#include "group/take.h"
+#include "group/keys.h"
 #include "log/request.h"
 #include "store/files/readers.h"
 
@@ -30,6 +36,8 @@
 
 /* How long one who has left to pull is given, before the next one looks. */
 #define GRACE_MS 5
+
+#define MAX_PASSES_BYTES (64 * 1024)
 
 typedef struct Watch
 {
@@ -71,15 +79,20 @@ mq_wait_end(bool will_pull)
 }
 
 /* A transaction that has changed anything may see what no other does. */
+static bool
+is_apart(void)
+{
+	return mq_has_consumed() ||
+		   TransactionIdIsValid(GetTopTransactionIdIfAny());
+}
+
 static uint64
 line_of(const MqLook *look)
 {
 	const char *name = look->group->broadcast ? look->consumer : "";
-	bool is_apart = mq_move_count() > 0 || mq_holder_so_far()->count > 0 ||
-					TransactionIdIsValid(GetTopTransactionIdIfAny());
 
 	return hash_bytes_extended((const unsigned char *) name, strlen(name),
-							   look->group->id + (is_apart ? mq_me() : 0)) ^
+							   look->group->id + (is_apart() ? mq_me() : 0)) ^
 		   look->group->ordered_by_key;
 }
 
@@ -117,6 +130,7 @@ static bool
 finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 			  int64 to)
 {
+	MqView view = mq_member_view(member, queue);
 	MqVisibility visibility = {0};
 	MqCursor cursor;
 	MqMessage message;
@@ -137,13 +151,43 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 	found = mq_cursor_find(&cursor, &message);
 	*from = cursor.offset;
 	UnregisterSnapshot(visibility.snapshot);
-	found = found &&
-			!(look->group->ordered_by_key &&
-			  mq_stops_queue(member->subscriber, mq_holder_so_far(), &message,
-							 mq_member_is_alone(member, queue),
-							 GetCurrentTimestamp()));
+	found = found && !(look->group->ordered_by_key &&
+					   mq_stops_queue(member->subscriber, mq_holder_so_far(),
+									  &view, &message, GetCurrentTimestamp()));
 	mq_end_reading();
 	return found;
+}
+
+static int64
+next_free(const MqMember *member, int queue, int64 from, int64 *end)
+{
+	MqSubscriber *subscriber = member->subscriber;
+	MqView view = mq_member_view(member, queue);
+
+	LWLockAcquire(&subscriber->lock, LW_SHARED);
+	from = mq_bookmark_next_free(&subscriber->bookmarks[queue], &view, from,
+								 end);
+	LWLockRelease(&subscriber->lock);
+	return from;
+}
+
+/* Some free offsets hold nothing for the group. */
+static void
+note_rejected(MqLook *look, const MqMember *member, int queue, int64 from,
+			  int64 to)
+{
+	if (from >= to)
+		return;
+	look->has_rejected = true;
+	if (look->passes && look->passes->len < MAX_PASSES_BYTES)
+		mq_op_add(look->passes,
+				  &(MqOp){.kind = MQ_OP_PASS,
+						  .queue = queue,
+						  .topic = look->topic->id,
+						  .id = look->group->id,
+						  .offset = from,
+						  .value = to - from},
+				  member->subscriber->durable.consumer);
 }
 
 /*
@@ -151,45 +195,50 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
  * pull reaches a parked message only if no free one before it stops the queue.
  */
 static bool
-has_new_message(const MqLook *look, MqMember *member, int queue,
-				TimestampTz now)
+has_new_message(MqLook *look, MqMember *member, int queue, TimestampTz now)
 {
-	MqBarren *barren = &look->barren[queue];
-	int64 from = mq_member_glance(member, queue);
-	int64 end = PG_INT64_MAX;
+	MqRejected *known = &look->rejected[queue];
 	int64 ready = PG_INT64_MAX;
+	int64 from;
+	int64 end;
 
 	/* What a removal has skipped can still be parked. */
-	if (from >= mq_queue_end(look->topic, queue))
+	if (mq_member_glance(member, queue) >= mq_queue_end(look->topic, queue))
 		return false;
-	if (!mq_member_is_alone(member, queue))
-	{
+	if (look->group->ordered_by_key && mq_member_view(member, queue).seek == 0)
 		ready = mq_first_ready(member->subscriber, mq_holder_so_far(), queue,
 							   now);
-		from = mq_first_free(member->subscriber, queue, from, &end);
-	}
-	if (from < barren->from || from > barren->to)
-		*barren = (MqBarren){from, from};
-	if (finds_message(look, member, queue, &barren->to, end))
+	from = next_free(member, queue, 0, &end);
+	if (from < known->from || from > known->to)
+		*known = (MqRejected){from, from};
+	if (finds_message(look, member, queue, &known->to, end))
 		return true;
-	for (from = barren->to; from >= end;)
+	note_rejected(look, member, queue, from, Min(known->to, end));
+	for (int64 at = known->to; at >= end;)
 	{
-		from = mq_first_free(member->subscriber, queue, end, &end);
-		if (finds_message(look, member, queue, &from, end))
+		at = from = next_free(member, queue, end, &end);
+		if (finds_message(look, member, queue, &at, end))
 			return true;
+		note_rejected(look, member, queue, from, Min(at, end));
+		if (at < end)
+			return ready <= at;
 	}
-	return ready <= from;
+	return ready <= known->to;
 }
 
 static bool
 look_at_queue(MqLook *look, MqMember *member, int queue, TimestampTz now)
 {
 	MqSubscriber *subscriber = member->subscriber;
-	MqBookmark shared = mq_bookmark_of(subscriber, queue);
+	const MqBookmark *bookmark = &subscriber->bookmarks[queue];
+	bool is_claimed;
 	TimestampTz first_due = DT_NOBEGIN;
 
 	/* A claimant who is only looking will wake nobody. */
-	if (shared.claimed_at != 0 && shared.claimed_by != mq_me())
+	LWLockAcquire(&subscriber->lock, LW_SHARED);
+	is_claimed = bookmark->claimed_at != 0 && bookmark->claimed_by != mq_me();
+	LWLockRelease(&subscriber->lock);
+	if (is_claimed)
 		return false;
 	if (look->group->ordered)
 		first_due = mq_pending_next_due_in(subscriber, mq_holder_so_far(),
@@ -213,12 +262,21 @@ mq_wait_look(MqLook *look)
 		return true;
 	if (group->paused)
 		return false;
+	if (!group->ordered_by_key && mq_waits_for_keys(member->subscriber))
+		return true; /* its pull will set those free */
+	mq_member_keep_order(member, group->ordered, group->ordered_by_key);
 	if (!group->ordered &&
 		is_due(look, mq_pending_next_due(member->subscriber, now), now))
 		return true;
 	for (int q = 0; q < look->topic->head.queues; q++)
 		if (look_at_queue(look, member, q, now))
 			return true;
+
+	/* A pass would make a broadcast consumer that only a pull should make. */
+	if (is_apart() || (group->broadcast && !mq_member_exists(member)))
+		look->has_rejected = false;
+	else if (look->passes && look->passes->len > 0)
+		mq_apply_now(look->passes);
 	return false;
 }
 

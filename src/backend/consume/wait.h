@@ -8,11 +8,11 @@
 #include "backend/consume/group.h"
 
 /* In each queue, a stretch that is known to hold nothing for the group. */
-typedef struct MqBarren
+typedef struct MqRejected
 {
 	int64 from;
 	int64 to;
-} MqBarren;
+} MqRejected;
 
 /* One look at one topic.  The caller has locked the group. */
 typedef struct MqLook
@@ -20,8 +20,15 @@ typedef struct MqLook
 	MqTopic *topic;
 	const MqGroup *group;
 	const char *consumer;
-	MqBarren *barren;
+	MqRejected *rejected;
 	TimestampTz due_at; /* lowered to when time alone may change the answer */
+
+	/*
+	 * Whether it has found messages that the filter rejects.  It passes them if it
+	 * is given an empty buffer, for which the group's settings must be locked.
+	 */
+	bool has_rejected;
+	StringInfo passes;
 } MqLook;
 
 extern bool mq_wait_look(MqLook *look);

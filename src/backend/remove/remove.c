@@ -29,7 +29,7 @@
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "fault.h"
-#include "group/open_pull.h"
+#include "group/owner.h"
 #include "log/read/queue.h"
 #include "log/request.h"
 #include "store/files/readers.h"
@@ -100,24 +100,6 @@ take(MqTopic *topic, const MqAddress *address, CommandId command)
 	return removal;
 }
 
-/* Returns the pulls that it has not waited for. */
-static List *
-wait_for_pulls(List *pulls, int queue, int64 first, uint64 bits)
-{
-	ListCell *cell;
-
-	foreach(cell, pulls)
-	{
-		const MqOpenPull *pull = lfirst(cell);
-
-		if (!mq_open_pull_has(pull, queue, first, bits))
-			continue;
-		mq_wait_for_transaction(pull->transaction);
-		pulls = foreach_delete_current(pulls, cell);
-	}
-	return pulls;
-}
-
 static void
 forget_pulls(void)
 {
@@ -136,13 +118,13 @@ wait_for_known_pulls(MqTopic *topic, const MqAddress *address)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(CurTransactionContext);
 
-		state.pulls = mq_open_pulls_of_others(topic->id);
+		state.pulls = mq_ranges_of_others(&topic->subscribers, mq_me());
 		state.pulled_topic = topic;
 		MemoryContextSwitchTo(caller);
 	}
-	state.pulls = wait_for_pulls(state.pulls, address->queue,
-								 mq_word_start(address->offset),
-								 mq_offset_bit(address->offset));
+	state.pulls = mq_wait_for_owners(state.pulls, address->queue,
+									 mq_word_start(address->offset),
+									 mq_offset_bit(address->offset));
 }
 
 /* The worker may have chosen a waiting message before we entered it. */
@@ -280,13 +262,14 @@ may_be_in_use(const MqRemoval *removal)
 static void
 finish_run(const Own *from, const Own *to)
 {
-	List *pulls = mq_open_pulls_of_others(from->topic->id);
+	List *pulls = mq_ranges_of_others(&from->topic->subscribers, mq_me());
 	List *groups;
 
 	for (const Own *own = from; own < to && pulls != NIL; own++)
 		if (may_be_in_use(own->removal))
-			pulls = wait_for_pulls(pulls, own->removal->queue,
-								   own->removal->first, own->removal->bits);
+			pulls = mq_wait_for_owners(pulls, own->removal->queue,
+									   own->removal->first,
+									   own->removal->bits);
 
 	/* Only now: those pulls may have leased or nacked. */
 	groups = mq_groups_with_pending(from->topic);

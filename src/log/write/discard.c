@@ -12,7 +12,6 @@
 
 #include "log/read/archive.h"
 #include "log/write/discard.h"
-#include "log/write/excuse.h"
 #include "shared/usage.h"
 #include "store/commitlog.h"
 
@@ -140,6 +139,16 @@ note_archived_garbage(MqTopic *topic)
 		mq_note_garbage(0, 0);
 }
 
+static void
+skip_truncated(MqSubscriber *subscriber, void *argument)
+{
+	const MqAddress *end = argument;
+
+	if (subscriber->exists)
+		mq_bookmark_pass(&subscriber->bookmarks[end->queue], 0, end->offset,
+						 MQ_IS_LOGGED);
+}
+
 /* What can fail comes first. */
 static void
 raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
@@ -164,14 +173,10 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 		note_archived_garbage(topic);
 	if (may_have_reasons(topic, number, amount))
 		note_garbage_from(0);
-	if (truncates)
-	{
-		mq_excuse_all(topic, number, end);
-		queue->truncated = end;
-	}
-	else
-		mq_excuse_tombstones(topic, number,
-							 &(MqAmount){end, amount->messages, 0});
+	if (truncates && number >= 0)
+		mq_subscribers_change_all(&topic->subscribers, skip_truncated,
+								  &(MqAddress){.queue = number,
+											   .offset = end});
 	uncount_archived(topic, queue, archived);
 
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
@@ -184,7 +189,7 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 
 /*
  * Make amount->end the queue's first offset; the amount is what that takes
- * away.  A group that had not read it has missed it.
+ * away.  Who has missed it is counted in missed.c.
  */
 void
 mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount)

@@ -21,6 +21,7 @@
 #include "fault.h"
 #include "log/rmgr.h"
 #include "log/write/discard.h"
+#include "log/write/missed.h"
 #include "log/write/upkeep.h"
 #include "store/commitlog.h"
 
@@ -45,6 +46,7 @@ typedef struct PublishRecord
 	uint64 disk_bytes;
 } PublishRecord;
 
+/* Followed by an operation for each bookmark that it has moved. */
 typedef struct ExpireRecord
 {
 	uint32 topic;
@@ -181,22 +183,19 @@ mq_upkeep_abandon(void)
 	mq_shared->upkeep.settled_file = mq_shared->upkeep.last_file;
 }
 
-static void
-apply_expire(MqTopic *topic, const ExpireRecord *record)
-{
-	mq_raise_min(topic, record->queue, &record->amount);
-	topic->archive.expired_at = Max(topic->archive.expired_at, record->newest);
-}
-
 /* As mq_raise_min().  "newest" is when the last that goes was stored, or 0. */
 void
 mq_upkeep_expire(MqTopic *topic, int queue, const MqAmount *amount,
 				 TimestampTz newest)
 {
 	ExpireRecord record = {topic->id, queue, *amount, newest};
+	StringInfoData ops;
 
-	apply_expire(topic, &record);
-	(void) insert(MQ_WAL_EXPIRE, &record, sizeof(record), NULL, 0);
+	initStringInfo(&ops);
+	mq_expire_for_subscribers(topic, queue, amount, &ops);
+	topic->archive.expired_at = Max(topic->archive.expired_at, newest);
+	(void) insert(MQ_WAL_EXPIRE, &record, sizeof(record), ops.data, ops.len);
+	pfree(ops.data);
 }
 
 /* It cannot be taken back, and a torn write needs its record: flush first. */
@@ -247,11 +246,13 @@ redo_publish(MqTopic *topic, const PublishRecord *record, size_t length)
 static bool
 redo_expire(MqTopic *topic, const ExpireRecord *record, size_t length)
 {
-	if (length != sizeof(*record) || record->queue < MQ_FIRST_QUEUE ||
+	if (length < sizeof(*record) || record->queue < MQ_FIRST_QUEUE ||
 		record->queue >= topic->head.queues)
 		return false;
-	apply_expire(topic, record);
-	return true;
+	mq_raise_min(topic, record->queue, &record->amount);
+	topic->archive.expired_at = Max(topic->archive.expired_at, record->newest);
+	return mq_redo_missed(topic, (const char *) (record + 1),
+						  length - sizeof(*record));
 }
 
 /* False if the record makes no sense.  All but ERASE begin with a topic. */

@@ -1,0 +1,186 @@
+/*
+ * sql_pull.c
+ *	  mq_pull and mq_next.
+ */
+#include "postgres.h"
+
+#include "utils/builtins.h"
+
+#include "api/held_cursor.h"
+#include "api/sql/sql_pull.h"
+#include "backend/consume/client.h"
+#include "backend/consume/lease.h"
+#include "backend/consume/pull.h"
+#include "backend/lock.h"
+#include "backend/xact.h"
+#include "datum/args.h"
+#include "schema/topics.h"
+#include "store/files/readers.h"
+
+PG_FUNCTION_INFO_V1(mq_pull);
+PG_FUNCTION_INFO_V1(mq_next);
+
+typedef struct Pulling
+{
+	MqStream stream;
+	MqPull *pull;		  /* NULL once it has ended */
+	MqCursorGuard *guard; /* or NULL */
+
+	/* To take the locks again, should a savepoint have taken them with it. */
+	uint64 epoch;
+	MqTopic *topic;
+	uint64 group_id;
+	Datum group_name;
+} Pulling;
+
+/* For a call that begins with topic and group.  Fills in the request's consumer. */
+static const MqGroup *
+open_group(Pulling *pulling, FunctionCallInfo fcinfo,
+		   NullableDatum consumer_arg, MqPullRequest *request)
+{
+	NameData *consumer = palloc(sizeof(NameData));
+	const MqGroup *group;
+	MqTopicRef topic;
+
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
+	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
+	if (request->lease_us != 0)
+		mq_refuse_broadcast(group);
+	mq_consumer_arg(consumer_arg, group, consumer);
+	request->consumer = NameStr(*consumer);
+
+	pulling->stream.source = (MqRowSource){.topic = CStringGetTextDatum(
+											   NameStr(topic.name)),
+										   .columns = MQ_ALL_COLUMNS};
+	pulling->epoch = mq_xact_epoch;
+	pulling->topic = topic.store;
+	pulling->group_id = group->id;
+	pulling->group_name = CStringGetTextDatum(group->name);
+	return group;
+}
+
+static MqStream *
+begin_pull(FunctionCallInfo fcinfo)
+{
+	Pulling *pulling = palloc0(sizeof(Pulling));
+	MqPullRequest request = {.max_messages = mq_integer_arg(MQ_ARG(2),
+															"max_messages", 1,
+															PG_INT64_MAX)};
+	const MqGroup *group;
+
+	if (!PG_ARGISNULL(3))
+		request.lease_us = mq_duration_arg(MQ_ARG(3), "lease", false);
+	group = open_group(pulling, fcinfo, MQ_ARG(4), &request);
+	if (request.lease_us == 0)
+		pulling->guard = mq_guard_cursor(fcinfo, request.max_messages);
+	pulling->pull = mq_pull_begin(pulling->topic, group, &request);
+	return &pulling->stream;
+}
+
+static MqStream *
+begin_next(FunctionCallInfo fcinfo)
+{
+	Pulling *pulling = palloc0(sizeof(Pulling));
+	MqPullRequest request = {.lease_us = mq_duration_arg(MQ_ARG(2), "lease",
+														 false),
+							 .max_messages = mq_integer_arg(MQ_ARG(5),
+															"max_messages", 1,
+															PG_INT64_MAX)};
+	int count = 0;
+	int attempt_count = 0;
+	Datum *done = PG_ARGISNULL(3) ? NULL :
+									mq_array_arg(MQ_ARG(3), "done", &count);
+	Datum *attempts = PG_ARGISNULL(4) ?
+						  NULL :
+						  mq_array_arg(MQ_ARG(4), "attempts", &attempt_count);
+	const MqGroup *group;
+	MqMember *member;
+
+	if (!PG_ARGISNULL(4) && attempt_count != count)
+		mq_invalid_argument(
+			errmsg("done has %d elements, but attempts has %d", count,
+				   attempt_count),
+			errhint(
+				"Pass each message's attempt at the place of its id, or leave attempts out."));
+	group = open_group(pulling, fcinfo, MQ_ARG(6), &request);
+	member = mq_group_member(pulling->topic, group, request.consumer);
+
+	/* The pull comes first for its copy of the group: an ack may wait. */
+	pulling->pull = mq_pull_begin(pulling->topic, group, &request);
+	for (int i = 0; i < count; i++)
+		(void) mq_lease_end(member, DatumGetUUIDP(done[i]),
+							attempts ?
+								mq_integer_arg((NullableDatum){attempts[i],
+															   false},
+											   "attempts", 1, PG_INT64_MAX) :
+								MQ_ANY_ATTEMPT);
+	return &pulling->stream;
+}
+
+static void
+end_pull(MqStream *stream)
+{
+	Pulling *pulling = (Pulling *) stream;
+
+	if (!pulling->pull)
+		return;
+	mq_pull_end(pulling->pull);
+	pulling->pull = NULL;
+	mq_client_check_if_late();
+}
+
+/* False if the names have come to mean another topic or group. */
+static bool
+lock_again(Pulling *pulling)
+{
+	MqTopicRef topic;
+
+	pulling->epoch = mq_xact_epoch;
+	mq_open_topic((NullableDatum){pulling->stream.source.topic, false},
+				  MQ_ACCESS_CONSUME, &topic);
+	return topic.store == pulling->topic &&
+		   mq_open_group(&topic, (NullableDatum){pulling->group_name, false},
+						 MQ_ACCESS_CONSUME, MQ_USE_GROUP)
+				   ->id == pulling->group_id;
+}
+
+static bool
+next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
+{
+	Pulling *pulling = (Pulling *) stream;
+	MqMessage message;
+	bool found = false;
+
+	if (pulling->pull &&
+		(pulling->epoch == mq_xact_epoch || lock_again(pulling)))
+	{
+		mq_begin_reading();
+		found = mq_pull_next(pulling->pull, snapshot, &message,
+							 &stream->source.attempt);
+		if (found)
+			mq_row_of(&message, &stream->source, values, nulls);
+		mq_end_reading();
+	}
+	if (!found)
+		end_pull(stream);
+	else if (pulling->guard)
+		mq_guard_note_row(pulling->guard);
+	return found;
+}
+
+const MqStreamKind mq_pull_stream = {mq_pull, 0, begin_pull, next_row,
+									 end_pull};
+const MqStreamKind mq_next_stream = {mq_next, 0, begin_next, next_row,
+									 end_pull};
+
+Datum
+mq_pull(PG_FUNCTION_ARGS)
+{
+	return mq_stream_call(&mq_pull_stream, fcinfo);
+}
+
+Datum
+mq_next(PG_FUNCTION_ARGS)
+{
+	return mq_stream_call(&mq_next_stream, fcinfo);
+}

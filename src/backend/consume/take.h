@@ -1,0 +1,55 @@
+/*
+ * take.h
+ *	  Taking one queue's unread messages, one by one.
+ */
+#ifndef MQ_TAKE_H
+#define MQ_TAKE_H
+
+#include "backend/consume/group.h"
+#include "backend/consume/pulled.h"
+#include "backend/read/cursor.h"
+
+/* One pull, at one queue. */
+typedef struct MqTaker
+{
+	/* Set by the pull. */
+	MqMember *member;
+	MqHolder *holder;
+	const MqGroup *group;
+	MqVisibility *visibility;
+	TimestampTz now;
+	MqOutcome outcome;
+	bool is_leased;
+	bool is_first;	   /* it has delivered nothing yet, and so has room */
+	uint64 bytes_left; /* if not */
+
+	int queue;
+	int64 end; /* of the queue, when the pull came to it */
+	MqView view;
+	MqCursor cursor; /* in a stretch of free offsets, and ending with it */
+	bool needs_lock; /* for each message of the stretch */
+	MqRange *range;	 /* if not, the one that grows, once there is one */
+} MqTaker;
+
+typedef enum MqTaken
+{
+	MQ_TAKEN,
+	MQ_QUEUE_STOPS,
+	MQ_PULL_IS_FULL,
+	MQ_LOOK_AGAIN /* within take.c only */
+} MqTaken;
+
+extern void mq_taker_open(MqTaker *taker, int queue);
+extern void mq_taker_look_again(MqTaker *taker);
+extern MqTaken mq_take_next(MqTaker *taker, MqMessage *message,
+							MqChange **change);
+extern bool mq_take_offsets(MqMember *member, int queue, int64 from, int64 to);
+
+static inline bool
+mq_taker_has_room(const MqTaker *taker, const MqMessage *message)
+{
+	return taker->is_first ||
+		   mq_content_bytes(&message->head) <= taker->bytes_left;
+}
+
+#endif

@@ -1,0 +1,251 @@
+/*
+ * missed.c
+ *	  Counting the messages that expire before a subscriber has read them.
+ *
+ * The worker counts them as it expires them, and moves the bookmarks up.  Redo
+ * could not do the same, since it learns of a pull only from the verdict, which
+ * may come after the expiry.  So the WAL record has each subscriber's new total.
+ */
+#include "postgres.h"
+
+#include "nodes/pg_list.h"
+
+#include "log/read/queue.h"
+#include "log/write/discard.h"
+#include "log/write/missed.h"
+
+/* A group that is always behind gets a line in the log only so often. */
+#define LOG_INTERVAL_MS 10000
+
+/* A subscriber whose bookmark is among the offsets that expire. */
+typedef struct Laggard
+{
+	uint64 group;
+	NameData consumer;
+	StringInfoData unread; /* pairs of offsets, if tombstones are among them */
+	int64 messages;		   /* how many it can miss at most */
+} Laggard;
+
+typedef struct Expiry
+{
+	MqTopic *topic;
+	int queue;
+	int64 from;
+	int64 to;
+	bool has_tombstones;
+	List *laggards;
+	const Laggard *current;
+	StringInfo ops;
+} Expiry;
+
+/* A broadcast group's own bookmarks stand for nobody. */
+static bool
+reads(const MqSubscriber *subscriber)
+{
+	return subscriber->exists &&
+		   !(subscriber->durable.flags & MQ_GROUP_BROADCAST);
+}
+
+static void
+find_laggard(const MqSubscriber *subscriber, void *argument)
+{
+	Expiry *expiry = argument;
+	const MqBookmark *bookmark = &subscriber->bookmarks[expiry->queue];
+	int64 stretch[2] = {0, expiry->from};
+	Laggard *laggard;
+
+	if (!reads(subscriber) || bookmark->durable.offset >= expiry->to)
+		return;
+	laggard = palloc0(sizeof(Laggard));
+	laggard->group = subscriber->durable.group;
+	memcpy(&laggard->consumer, subscriber->durable.consumer, NAMEDATALEN);
+	expiry->laggards = lappend(expiry->laggards, laggard);
+	if (!expiry->has_tombstones)
+		return;
+	initStringInfo(&laggard->unread);
+	while (stretch[1] < expiry->to)
+	{
+		stretch[0] = mq_bookmark_next_unread(bookmark, &(MqView){0},
+											 stretch[1], &stretch[1]);
+		stretch[1] = Min(stretch[1], expiry->to);
+		appendBinaryStringInfo(&laggard->unread, (const char *) stretch,
+							   sizeof(stretch));
+	}
+}
+
+static int64
+count_messages(const Expiry *expiry, const Laggard *laggard,
+			   const MqAmount *all)
+{
+	const int64 *stretch = (const int64 *) laggard->unread.data;
+	MqAmount amount = {0};
+
+	if (!expiry->has_tombstones ||
+		(stretch[0] == expiry->from && stretch[1] == expiry->to))
+		return all->messages;
+	for (; (const char *) stretch < laggard->unread.data + laggard->unread.len;
+		 stretch += 2)
+		for (int64 offset = stretch[0]; offset < stretch[1];)
+			offset = mq_queue_measure(expiry->topic, expiry->queue, offset,
+									  stretch[1], &amount);
+	return amount.messages;
+}
+
+static void
+move_laggard(MqSubscriber *subscriber, void *argument)
+{
+	const Expiry *expiry = argument;
+	MqBookmark *bookmark = &subscriber->bookmarks[expiry->queue];
+
+	mq_note_missed(&expiry->topic->subscribers, subscriber,
+				   mq_bookmark_expire(bookmark, expiry->from, expiry->to,
+									  expiry->current->messages));
+	bookmark->expired_to = expiry->to;
+	mq_op_add(expiry->ops,
+			  &(MqOp){.kind = MQ_OP_ADVANCE,
+					  .queue = expiry->queue,
+					  .id = subscriber->durable.group,
+					  .offset = expiry->to,
+					  .value = bookmark->durable.missed},
+			  subscriber->durable.consumer);
+}
+
+/* As mq_raise_min(), for the worker.  Adds what mq_redo_missed() needs to "ops". */
+void
+mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
+						  StringInfo ops)
+{
+	Expiry expiry = {.topic = topic,
+					 .queue = queue,
+					 .from = mq_queue_min(topic, queue),
+					 .to = amount->end,
+					 .ops = ops};
+	ListCell *cell;
+
+	/* 1. While the entries can be read, tell messages from tombstones. */
+	expiry.has_tombstones = amount->messages < expiry.to - expiry.from;
+	if (queue >= 0)
+		mq_subscribers_visit_all(&topic->subscribers, find_laggard, &expiry);
+	foreach(cell, expiry.laggards)
+		((Laggard *) lfirst(cell))->messages =
+			count_messages(&expiry, lfirst(cell), amount);
+
+	/* 2. Pulls go on meanwhile.  What they have taken by now is not missed. */
+	foreach(cell, expiry.laggards)
+	{
+		expiry.current = lfirst(cell);
+		mq_subscribers_change(&topic->subscribers, expiry.current->group,
+							  NameStr(expiry.current->consumer), move_laggard,
+							  &expiry);
+		if (expiry.has_tombstones)
+			pfree(expiry.current->unread.data);
+	}
+	list_free_deep(expiry.laggards);
+
+	/* 3. Only now, or a pull could pass them uncounted as it finds them gone. */
+	mq_raise_min(topic, queue, amount);
+}
+
+static void
+redo_one(MqSubscriber *subscriber, void *argument)
+{
+	const MqOp *op = argument;
+	MqBookmark *bookmark = &subscriber->bookmarks[op->queue];
+
+	if (!subscriber->exists)
+		return;
+	subscriber->unwarned += Max(op->value - bookmark->durable.missed, 0);
+	bookmark->durable.missed = Max(bookmark->durable.missed, op->value);
+	bookmark->expired_to = op->offset;
+	mq_bookmark_pass(bookmark, 0, op->offset, MQ_IS_LOGGED);
+}
+
+/* False if the bytes make no sense. */
+bool
+mq_redo_missed(MqTopic *topic, const char *ops, size_t length)
+{
+	for (size_t at = 0; at < length;)
+	{
+		const MqOp *op = (const MqOp *) (ops + at);
+
+		if (!mq_op_is_sound(op, length - at) || op->queue < 0 ||
+			op->queue >= topic->head.queues)
+			return false;
+		mq_subscribers_change(&topic->subscribers, op->id, mq_op_name(op),
+							  redo_one, unconstify(MqOp *, op));
+		at += mq_op_size(op);
+	}
+	return true;
+}
+
+static void
+count_distance(MqSubscriber *subscriber, void *argument)
+{
+	MqTopic *topic = argument;
+
+	for (int q = 0; reads(subscriber) && q < subscriber->queues; q++)
+		if (subscriber->bookmarks[q].durable.version != 0)
+			subscriber->unwarned +=
+				mq_bookmark_expire(&subscriber->bookmarks[q], 0,
+								   mq_queue_min(topic, q), PG_INT64_MAX);
+}
+
+/*
+ * When the store opens.  1.0 and 1.1 left a bookmark behind its queue's first
+ * offset by as many messages as it had missed.
+ */
+void
+mq_count_old_misses(MqTopic *topic)
+{
+	mq_subscribers_change_all(&topic->subscribers, count_distance, topic);
+}
+
+typedef struct Report
+{
+	const MqTopic *topic;
+	NameData group; /* the last seen: it precedes its consumers */
+	List *lines;
+} Report;
+
+static void
+take_report(MqSubscriber *subscriber, void *argument)
+{
+	Report *report = argument;
+	const char *consumer = subscriber->durable.consumer;
+
+	if (consumer[0] == '\0')
+		memcpy(&report->group, subscriber->durable.group_name, NAMEDATALEN);
+	if (subscriber->unlogged == 0)
+		return;
+	report->lines = lappend(
+		report->lines,
+		psprintf(
+			"%lld messages of topic \"%s\" in database %u expired before group \"%s\"%s%s%s read them",
+			(long long) subscriber->unlogged, report->topic->head.name,
+			report->topic->head.database, NameStr(report->group),
+			consumer[0] ? " (consumer \"" : "", consumer,
+			consumer[0] ? "\")" : ""));
+	subscriber->unlogged = 0;
+}
+
+/* For the worker, now and then. */
+void
+mq_log_missed(MqTopic *topic)
+{
+	MqSubscribers *all = &topic->subscribers;
+	Report report = {.topic = topic};
+	ListCell *cell;
+
+	if (!all->has_unlogged || mq_ms_since(all->logged_at) < LOG_INTERVAL_MS)
+		return;
+	all->has_unlogged = false;
+	all->logged_at = mq_instant();
+	mq_subscribers_change_all(all, take_report, &report);
+	foreach(cell, report.lines)
+		ereport(
+			WARNING,
+			(errmsg_internal("%s", (const char *) lfirst(cell)),
+			 errhint(
+				 "Retention waits for a group with keep_unread, up to its topic's max_retention.")));
+	list_free_deep(report.lines);
+}
