@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Optional
 
 # The top-level folders, from the top layer. One that does not exist is ignored.
-LAYERS = ["handler", "api", "dump", "schema", "datum", "backend", "worker", "log", "shared", "group", "shmem", "store"]
+LAYERS = ["handler", "api", "dump", "schema", "datum", "backend",
+          "worker", "pending", "log", "shared", "group", "shmem", "store"]
 
 # Outside the folders, this unit is above them all. The others there stand beside the lowest.
 ENTRY = "mqstore"

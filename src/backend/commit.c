@@ -19,7 +19,6 @@
 
 #include "backend/citus.h"
 #include "backend/commit.h"
-#include "backend/consume/hold.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/pulled.h"
@@ -30,6 +29,7 @@
 #include "backend/xact.h"
 #include "fault.h"
 #include "log/request.h"
+#include "pending/records.h"
 #include "settings.h"
 
 typedef struct Savepoint
@@ -111,7 +111,7 @@ before_commit(void)
 		if (mq_xact_has_waiters())
 			mq_wake_worker();
 	}
-	mq_holds_append(xid);
+	mq_pending_append(mq_holder_so_far(), xid);
 	mq_pulled_pass();
 	mq_moves_append(xid);
 	mq_removals_append(xid);
@@ -160,11 +160,13 @@ finish(bool committed)
 	if (committed)
 	{
 		MQ_FAULT("commit_after");
-		mq_holds_publish();
+
+		/* In this order, a lease is there once its offset is passed. */
+		mq_pending_publish(mq_holder_so_far());
 		mq_moves_publish();
 	}
 	mq_pulled_end(committed);
-	mq_holds_end();
+	mq_pending_roll_back(mq_holder_so_far(), 0);
 	mq_moves_end();
 	mq_removals_end(committed);
 	mq_members_end(committed);
@@ -238,7 +240,7 @@ roll_back_to(const Savepoint *savepoint)
 
 	/* Ranges first, or a key would be free while its message looked taken. */
 	mq_pulled_truncate(savepoint->pulled);
-	mq_holds_truncate(savepoint->holds);
+	mq_pending_roll_back(mq_holder_so_far(), savepoint->holds);
 	mq_removals_roll_back(savepoint->removals);
 	mq_moves_truncate(savepoint->moves);
 	mq_claims_truncate(savepoint->claims);

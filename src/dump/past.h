@@ -9,7 +9,7 @@
 
 #include "backend/consume/group.h"
 #include "dump/shown.h"
-#include "log/read/pending_queue.h"
+#include "pending/records.h"
 #include "offset_set.h"
 
 /* How a bookmark was last set outright: by a start, a seek or a drop. */

@@ -18,8 +18,8 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
-#include "backend/consume/hold.h"
 #include "backend/consume/inspect.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/take.h"
 #include "backend/read/removed.h"

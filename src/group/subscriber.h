@@ -9,7 +9,7 @@
 
 #include "clock.h"
 #include "group/bookmark.h"
-#include "group/pending_set.h"
+#include "group/pending_index.h"
 #include "store/image.h"
 
 typedef struct MqSubscriber

@@ -2,10 +2,10 @@
  * waiters.c
  *	  The sessions that wait for something to pull from one topic.
  *
- * Those who would all see the same stand in one line.  Only its newest, the
- * lookout, is woken by changes and follows due times, so a message costs the
- * same with two waiters as with two hundred.  A lookout that leaves, for
- * whatever reason, signals the next.
+ * Those who would all see the same stand in one line.  The newest is the first
+ * waiter: it alone is woken by changes and follows due times, so a message costs
+ * the same with two waiters as with two hundred.  When it leaves, for whatever
+ * reason, it signals the next.
  */
 #include "postgres.h"
 
@@ -47,7 +47,7 @@ mq_waiters_init(MqWaiters *waiters, int tranche)
 
 /* Of this line, or else of a later one; NULL if there is none. */
 static MqWaiter *
-lookout_from(MqWaiters *waiters, uint64 line)
+first_from(MqWaiters *waiters, uint64 line)
 {
 	MqWaiter probe = {.line = line, .arrival = PG_UINT64_MAX};
 
@@ -70,9 +70,9 @@ mq_waiters_wake(MqWaiters *waiters)
 	if (!mq_has_waiters(waiters))
 		return;
 	LWLockAcquire(&waiters->lock, LW_SHARED);
-	for (MqWaiter *lookout = lookout_from(waiters, 0); lookout;
-		 lookout = lookout_from(waiters, lookout->line + 1))
-		send_signal(lookout, MQ_LOOK_NOW);
+	for (MqWaiter *first = first_from(waiters, 0); first;
+		 first = first_from(waiters, first->line + 1))
+		send_signal(first, MQ_LOOK_NOW);
 	LWLockRelease(&waiters->lock);
 }
 
@@ -98,29 +98,29 @@ mq_waiter_add(MqWaiters *waiters, uint64 line)
 void
 mq_waiter_remove(MqWaiters *waiters, MqWaiter *waiter, MqSignal to_next)
 {
-	bool was_lookout;
+	bool was_first;
 	MqWaiter *next;
 
 	LWLockAcquire(&waiters->lock, LW_EXCLUSIVE);
-	was_lookout = lookout_from(waiters, waiter->line) == waiter;
+	was_first = first_from(waiters, waiter->line) == waiter;
 	mq_tree_remove(&waiters->tree, &newest_first, waiter);
 	pg_atomic_fetch_sub_u32(&waiters->count, 1);
-	next = lookout_from(waiters, waiter->line);
-	if (was_lookout && next && next->line == waiter->line)
+	next = first_from(waiters, waiter->line);
+	if (was_first && next && next->line == waiter->line)
 		send_signal(next, to_next);
 	LWLockRelease(&waiters->lock);
 	mq_area_free(MQ_SHARE_PENDING, waiter, sizeof(MqWaiter));
 }
 
 bool
-mq_waiter_is_lookout(MqWaiters *waiters, const MqWaiter *waiter)
+mq_waiter_is_first(MqWaiters *waiters, const MqWaiter *waiter)
 {
-	bool is_lookout;
+	bool is_first;
 
 	LWLockAcquire(&waiters->lock, LW_SHARED);
-	is_lookout = lookout_from(waiters, waiter->line) == waiter;
+	is_first = first_from(waiters, waiter->line) == waiter;
 	LWLockRelease(&waiters->lock);
-	return is_lookout;
+	return is_first;
 }
 
 /* The most urgent since the last call. */

@@ -12,7 +12,7 @@
 typedef enum MqSignal
 {
 	MQ_NO_SIGNAL,
-	MQ_LOOK_SOON, /* the last lookout has left to pull: see if it does */
+	MQ_LOOK_SOON, /* the one before has left to pull: see if it does */
 	MQ_LOOK_NOW
 } MqSignal;
 
@@ -32,7 +32,7 @@ extern void mq_waiters_wake(MqWaiters *waiters);
 extern MqWaiter *mq_waiter_add(MqWaiters *waiters, uint64 line);
 extern void mq_waiter_remove(MqWaiters *waiters, MqWaiter *waiter,
 							 MqSignal to_next);
-extern bool mq_waiter_is_lookout(MqWaiters *waiters, const MqWaiter *waiter);
+extern bool mq_waiter_is_first(MqWaiters *waiters, const MqWaiter *waiter);
 extern MqSignal mq_waiter_take_signal(MqWaiter *waiter);
 
 static inline bool

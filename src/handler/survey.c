@@ -8,12 +8,13 @@
  */
 #include "postgres.h"
 
+#include "nodes/pg_list.h"
 #include "utils/timestamp.h"
 
 #include "group/claim.h"
-#include "group/pending.h"
-#include "handler/tasks.h"
+#include "pending/rules.h"
 #include "handler/survey.h"
+#include "handler/tasks.h"
 #include "shared/notify.h"
 #include "shared/topic.h"
 

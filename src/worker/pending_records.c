@@ -9,7 +9,7 @@
  */
 #include "postgres.h"
 
-#include "log/read/pending_queue.h"
+#include "pending/records.h"
 #include "log/read/queue.h"
 #include "log/read/reader.h"
 #include "log/ring.h"

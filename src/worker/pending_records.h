@@ -5,7 +5,7 @@
 #ifndef MQ_PENDING_RECORDS_H
 #define MQ_PENDING_RECORDS_H
 
-#include "group/pending.h"
+#include "pending/list.h"
 #include "shared/topic.h"
 
 extern void mq_load_pending(MqTopic *topic);

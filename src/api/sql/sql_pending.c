@@ -223,10 +223,11 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	return found;
 }
 
-const MqStreamKind mq_pending_stream = {mq_pending, 4, begin_pending,
-										next_row};
+const MqStreamKind mq_pending_stream = {mq_pending, 4, begin_pending, next_row,
+										NULL};
 const MqStreamKind mq_dead_letters_stream = {mq_dead_letters, 1,
-											 begin_dead_letters, next_row};
+											 begin_dead_letters, next_row,
+											 NULL};
 
 Datum
 mq_pending(PG_FUNCTION_ARGS)

@@ -128,7 +128,7 @@ look_at(Wait *wait, int index, bool is_needed)
 	if (look.has_rejected)
 		look.due_at = Min(look.due_at, wait->pass_at);
 	if (look.due_at < wait->wake_at && wait->is_in_line &&
-		mq_wait_is_lookout(index))
+		mq_wait_is_first(index))
 		wait->wake_at = look.due_at;
 	if (mode != NoLock)
 		mq_unlock_group(topic.relation, NameStr(name), mode);

@@ -13,12 +13,12 @@
 #include "utils/datum.h"
 
 #include "backend/consume/group.h"
-#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/read/cursor.h"
 #include "backend/read/removed.h"
-#include "group/keys.h"
 #include "log/request.h"
+#include "pending/keys.h"
 
 /* With all that it points to, in the current context. */
 void
@@ -117,7 +117,7 @@ void
 mq_member_keep_order(MqMember *member, bool ordered, bool by_key)
 {
 	if (member->ordered != ordered || member->ordered_by_key != by_key)
-		mq_holds_doubt();
+		mq_holder_doubt(mq_holder_so_far());
 	member->ordered = ordered;
 	member->ordered_by_key = by_key;
 }

@@ -10,13 +10,13 @@
 #include "storage/proc.h"
 #include "utils/hsearch.h"
 
-#include "backend/consume/hold.h"
 #include "backend/consume/inspect.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/read/removed.h"
-#include "log/read/pending_queue.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "pending/records.h"
 
 #define BATCH 128
 

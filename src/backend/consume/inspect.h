@@ -5,7 +5,7 @@
 #ifndef MQ_INSPECT_H
 #define MQ_INSPECT_H
 
-#include "group/pending.h"
+#include "pending/list.h"
 #include "shared/topic.h"
 
 typedef struct MqOffsetInfo

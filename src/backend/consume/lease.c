@@ -12,14 +12,14 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-#include "backend/consume/hold.h"
 #include "backend/consume/lease.h"
+#include "backend/consume/member.h"
 #include "backend/consume/pulled.h"
 #include "backend/read/removed.h"
 #include "backend/xact.h"
-#include "log/read/pending_queue.h"
 #include "log/read/queue.h"
 #include "log/request.h"
+#include "pending/records.h"
 
 /* Months and days as they fall from now on. */
 int64

@@ -1,6 +1,7 @@
 /*
  * member.c
- *	  This transaction as a member of groups, and the queues that it claims.
+ *	  This transaction as a member of groups, the queues that it claims, and the
+ *	  pending messages that it holds.
  *
  * A claim lasts until the transaction ends, or rolls back to before it.
  */
@@ -30,6 +31,7 @@ static struct
 	HTAB *by_subscriber; /* once there is more than one */
 	Claim *claims;
 	int claim_count;
+	MqHolder holder;
 } state;
 
 /* NULL if this transaction has not used it. */
@@ -155,6 +157,23 @@ mq_claims_truncate(int count)
 
 		mq_claim_release(claim->member->subscriber, claim->queue);
 	}
+}
+
+/* To take a hold with.  The caller then says which topic has changed. */
+MqHolder *
+mq_holder(void)
+{
+	mq_xact_will_change(NULL);
+	state.holder.process = mq_me();
+	state.holder.context = mq_xact_context;
+	return &state.holder;
+}
+
+/* To look at the holds, or to end them. */
+MqHolder *
+mq_holder_so_far(void)
+{
+	return &state.holder;
 }
 
 /* Whatever committed has been published. */

@@ -1,12 +1,14 @@
 /*
  * member.h
- *	  This transaction as a member of groups, and the queues that it claims.
+ *	  This transaction as a member of groups, the queues that it claims, and the
+ *	  pending messages that it holds.
  */
 #ifndef MQ_MEMBER_H
 #define MQ_MEMBER_H
 
 #include "group/claim.h"
-#include "group/pending.h"
+#include "pending/list.h"
+#include "pending/rules.h"
 #include "shared/topic.h"
 
 typedef struct MqMemberQueue
@@ -29,7 +31,7 @@ typedef struct MqMember
 	int ends_pulls;	   /* those up to this number have met a seek or a drop */
 	const char *label; /* the consumer that its last pull named, or NULL */
 
-	/* As last seen.  A change puts the holds in doubt: see hold.c. */
+	/* As last seen.  A change puts the holds in doubt: see pending/hold.h. */
 	bool ordered;
 	bool ordered_by_key;
 	uint32 redrives;
@@ -53,5 +55,8 @@ extern bool mq_has_claimed(const MqMember *member, int queue);
 extern bool mq_claim(MqMember *member, int queue);
 extern int mq_claim_count(void);
 extern void mq_claims_truncate(int count);
+
+extern MqHolder *mq_holder(void);
+extern MqHolder *mq_holder_so_far(void);
 
 #endif

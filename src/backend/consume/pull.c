@@ -20,12 +20,12 @@
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
-#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/pull.h"
 #include "backend/consume/take.h"
 #include "backend/xact.h"
-#include "group/keys.h"
+#include "pending/keys.h"
 #include "settings.h"
 
 typedef enum Phase
@@ -213,7 +213,7 @@ take_again(MqPull *pull, MqChange *change, MqMessage *message)
 	if (taken == MQ_TAKEN)
 		mq_pulled_again(taker->member, &change->delivery, taker->outcome);
 	else
-		mq_holds_truncate(taker->holder->count - 1);
+		mq_pending_roll_back(mq_holder_so_far(), taker->holder->count - 1);
 	return taken;
 }
 
@@ -367,7 +367,7 @@ catch_up(MqPull *pull)
 	 */
 	if (pull->group.ordered_by_key && member->redrives != redrives)
 	{
-		mq_holds_doubt();
+		mq_holder_doubt(mq_holder_so_far());
 		member->redrives = redrives;
 	}
 }

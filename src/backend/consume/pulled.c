@@ -16,7 +16,7 @@
 #include "miscadmin.h"
 #include "utils/hsearch.h"
 
-#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/pulled.h"
 #include "backend/xact.h"

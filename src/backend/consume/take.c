@@ -22,7 +22,7 @@
 #include "backend/consume/take.h"
 #include "backend/read/visibility.h"
 #include "backend/xact.h"
-#include "group/keys.h"
+#include "pending/keys.h"
 #include "log/request.h"
 
 /* What has come since will not be taken, so a pull cannot feed itself. */

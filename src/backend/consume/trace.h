@@ -8,7 +8,7 @@
 #include "utils/snapshot.h"
 
 #include "backend/consume/group.h"
-#include "group/pending.h"
+#include "pending/rules.h"
 
 typedef struct MqTraceRow
 {

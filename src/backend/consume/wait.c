@@ -20,15 +20,15 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume/client.h"
-#include "backend/consume/hold.h"
+#include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/pulled.h"
 #include "backend/consume/wait.h"
 #include "backend/read/cursor.h"
 #include "backend/registry.h"
 #include "backend/xact.h"
-#include "group/keys.h"
 #include "log/request.h"
+#include "pending/keys.h"
 #include "store/files/readers.h"
 
 /* Sleep no longer at a time, so that a jump of the clock is noticed. */
@@ -112,10 +112,10 @@ mq_wait_watch(int index, const MqLook *look)
 }
 
 bool
-mq_wait_is_lookout(int index)
+mq_wait_is_first(int index)
 {
-	return mq_waiter_is_lookout(&watches[index].topic->waiters,
-								watches[index].waiter);
+	return mq_waiter_is_first(&watches[index].topic->waiters,
+							  watches[index].waiter);
 }
 
 static bool

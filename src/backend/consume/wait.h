@@ -35,7 +35,7 @@ extern bool mq_wait_look(MqLook *look);
 
 extern void mq_wait_begin(int topics);
 extern void mq_wait_watch(int index, const MqLook *look);
-extern bool mq_wait_is_lookout(int index);
+extern bool mq_wait_is_first(int index);
 extern void mq_wait_sleep(TimestampTz until);
 extern void mq_wait_end(bool will_pull);
 

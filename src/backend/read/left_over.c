@@ -10,11 +10,10 @@
 
 #include "miscadmin.h"
 
-#include "backend/consume/hold.h"
 #include "backend/consume/member.h"
 #include "backend/read/left_over.h"
-#include "log/read/pending_queue.h"
 #include "log/read/reader.h"
+#include "pending/records.h"
 #include "store/files/readers.h"
 
 #define BATCH 128

@@ -5,7 +5,7 @@
 #ifndef MQ_LEFT_OVER_H
 #define MQ_LEFT_OVER_H
 
-#include "group/pending.h"
+#include "pending/list.h"
 #include "log/read/sought.h"
 #include "shared/topic.h"
 

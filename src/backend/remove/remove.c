@@ -20,7 +20,6 @@
 #include "storage/lmgr.h"
 #include "utils/memutils.h"
 
-#include "backend/consume/hold.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/lock.h"

@@ -17,7 +17,7 @@
 #include "utils/timestamp.h"
 
 #include "fault.h"
-#include "group/pending.h"
+#include "pending/list.h"
 #include "log/read/queue.h"
 #include "log/write/apply.h"
 #include "log/write/upkeep.h"

@@ -1,11 +1,12 @@
 /*
- * pending_queue.h
- *	  Reading a topic's pending queue, which is the truth about pending messages.
+ * records.h
+ *	  Reading and writing a topic's pending queue, which is the truth about
+ *	  pending messages.
  */
-#ifndef MQ_PENDING_QUEUE_H
-#define MQ_PENDING_QUEUE_H
+#ifndef MQ_RECORDS_H
+#define MQ_RECORDS_H
 
-#include "group/pending.h"
+#include "pending/list.h"
 #include "shared/topic.h"
 
 typedef struct MqStoredPending
@@ -21,5 +22,6 @@ extern const MqStoredPending *mq_pending_among(const MqStoredPending *all,
 											   const MqAddress *address);
 extern bool mq_pending_read_note(const MqPendingInfo *info,
 								 MqDeliveryNote *note, MqDamage *damage);
+extern void mq_pending_append(MqHolder *holder, uint64 xid);
 
 #endif

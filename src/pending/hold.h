@@ -1,9 +1,9 @@
 /*
- * holder.h
+ * hold.h
  *	  How a transaction takes hold of pending messages, and lets go.
  */
-#ifndef MQ_HOLDER_H
-#define MQ_HOLDER_H
+#ifndef MQ_HOLD_H
+#define MQ_HOLD_H
 
 #include "group/subscriber.h"
 
@@ -66,6 +66,16 @@ static inline const MqHold *
 mq_sorted_hold(const MqHolder *holder, int index)
 {
 	return holder->sorted ? holder->sorted[index].hold : &holder->holds[index];
+}
+
+/*
+ * Searches for what is out stop at a message that the holder has pulled, or
+ * handed back, in order.  Call this when its holds no longer prove that much.
+ */
+static inline void
+mq_holder_doubt(MqHolder *holder)
+{
+	holder->doubted = holder->count;
 }
 
 extern void mq_holder_sort(MqHolder *holder);

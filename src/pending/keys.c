@@ -11,7 +11,7 @@
 
 #include "miscadmin.h"
 
-#include "group/keys.h"
+#include "pending/keys.h"
 #include "group/offset_bits.h"
 
 /* What is parked goes with the committed bookmark, and not with a seek's. */

@@ -5,7 +5,7 @@
 #ifndef MQ_KEYS_H
 #define MQ_KEYS_H
 
-#include "group/holder.h"
+#include "pending/hold.h"
 
 typedef enum MqKeyVerdict
 {

@@ -1,5 +1,5 @@
 /*
- * holder.c
+ * hold.c
  *	  How a transaction takes hold of pending messages, and lets go.
  *
  * To change a message, a transaction holds its entry as it would a row:
@@ -22,13 +22,13 @@
 #include "utils/timestamp.h"
 
 #include "array.h"
-#include "group/holder.h"
+#include "pending/hold.h"
 #include "settings.h"
 
 /* Fewer entries than this stay in the cache, in whatever order. */
 #define MIN_SORTED_HOLDS 2048
 
-/* Take the lock, with every lease that has run out in its new lane. */
+/* Take the lock, with every lease that has run out under its new state. */
 MqPendingSet *
 mq_group_lock_at(MqSubscriber *group, TimestampTz now)
 {
@@ -281,7 +281,7 @@ mq_pending_announce(const MqHolder *holder, TransactionId xid)
 
 /* In any other order, each would miss the cache all the way down its tree. */
 static void
-change_lanes_in_order(const MqHolder *holder)
+reindex_in_order(const MqHolder *holder)
 {
 	for (int i = 0; i < holder->count; i++)
 	{
@@ -301,7 +301,7 @@ void
 mq_pending_publish(MqHolder *holder)
 {
 	if (holder->sorted)
-		change_lanes_in_order(holder);
+		reindex_in_order(holder);
 	for (int i = 0; i < holder->count;)
 	{
 		MqSubscriber *group = holder->holds[i].group;

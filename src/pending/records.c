@@ -1,19 +1,23 @@
 /*
- * pending_queue.c
- *	  Reading a topic's pending queue, which is the truth about pending
- *	  messages.
+ * records.c
+ *	  Reading and writing a topic's pending queue, which is the truth about
+ *	  pending messages.
  */
 #include "postgres.h"
 
 #include "lib/qunique.h"
 #include "miscadmin.h"
+#include "utils/timestamp.h"
 
 #include "array.h"
-#include "log/read/pending_queue.h"
 #include "log/read/queue.h"
+#include "log/request.h"
 #include "log/xact_status.h"
+#include "pending/records.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
+
+#define BATCH_BYTES (64 * 1024)
 
 static int
 compare_messages(const void *a, const void *b)
@@ -129,4 +133,95 @@ mq_pending_read_note(const MqPendingInfo *info, MqDeliveryNote *note,
 	}
 	mq_end_reading();
 	return record != NULL;
+}
+
+static void
+add_record(StringInfo buffer, MqHold *hold, uint64 xid, TimestampTz now)
+{
+	MqChange *change = &hold->change;
+	MqRecord header = {.type = MQ_RECORD_PENDING,
+					   .queue = MQ_PENDING_QUEUE,
+					   .topic = hold->group->topic,
+					   .xid = xid};
+
+	if (change->from_commit_us != 0)
+		change->delivery.due_at = now + change->from_commit_us;
+	change->delivery.has_reason = change->note.reason != NULL;
+	change->delivery.has_consumer = change->note.consumer != NULL;
+	mq_record_add_delivery(buffer, &header, NULL, hold->group->durable.group,
+						   &change->delivery, change->note);
+}
+
+/* Append records for holds from an index on; returns the next index. */
+static int
+append_records(MqHolder *holder, uint64 xid, int first, StringInfo buffer)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	MqHold *holds = holder->holds;
+	int end = first;
+
+	CHECK_FOR_INTERRUPTS();
+	resetStringInfo(buffer);
+	for (; end < holder->count && buffer->len < BATCH_BYTES; end++)
+		if (mq_hold_needs_record(&holds[end]))
+			add_record(buffer, &holds[end], xid, now);
+	mq_append(buffer->data, buffer->len, MQ_FOR_CONSUMING);
+
+	mq_foreach_record(record, buffer->data, buffer->len)
+	{
+		while (!mq_hold_needs_record(&holds[first]))
+			first++;
+		holds[first++].new_place =
+			(MqPendingPlace){record->position, record->offset, record->size};
+	}
+	return end;
+}
+
+static void
+append_tombstones(const MqHolder *holder, uint64 xid, StringInfo buffer)
+{
+	MqRecord header = {.type = MQ_RECORD_CONTROL, .xid = xid};
+	StringInfoData ops;
+	int last_tombstone = -1;
+
+	initStringInfo(&ops);
+	for (int i = 0; i < holder->count; i++)
+	{
+		const MqHold *hold = mq_sorted_hold(holder, i);
+
+		if (!hold->replaced && hold->old_place.size != 0)
+			mq_op_add_tombstone(&ops, &last_tombstone, hold->group->topic,
+								MQ_PENDING_QUEUE, hold->old_place.offset,
+								hold->old_place.size);
+		if (ops.len == 0 || (ops.len < BATCH_BYTES && i < holder->count - 1))
+			continue;
+		CHECK_FOR_INTERRUPTS();
+		resetStringInfo(buffer);
+		mq_record_add(buffer, &header, NULL, NULL, 0, ops.data, ops.len);
+		mq_append(buffer->data, buffer->len, MQ_FOR_CONSUMING);
+		resetStringInfo(&ops);
+		last_tombstone = -1;
+	}
+}
+
+/*
+ * Before the commit: the last hold on an entry gets a new record, unless the
+ * message is done with, and the entry's old record becomes a tombstone.  A crash
+ * in between leaves records that the first verdict voids.
+ */
+void
+mq_pending_append(MqHolder *holder, uint64 xid)
+{
+	StringInfoData buffer;
+
+	if (holder->count == 0)
+		return;
+	for (int i = 0; i < holder->count; i++)
+		mq_subscriber_will_change(holder->holds[i].group, xid);
+	mq_holder_sort(holder);
+	mq_pending_announce(holder, (TransactionId) xid);
+	initStringInfo(&buffer);
+	for (int i = 0; i < holder->count;)
+		i = append_records(holder, xid, i, &buffer);
+	append_tombstones(holder, xid, &buffer);
 }

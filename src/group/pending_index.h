@@ -1,12 +1,12 @@
 /*
- * pending_set.h
+ * pending_index.h
  *	  The indexes over a group's pending messages.
  *
- * For pending.c, which has the rules.  Every function needs the group's lock,
+ * For src/pending, which has the rules.  Every function needs the group's lock,
  * exclusive unless its MqPendingSet is const.
  */
-#ifndef MQ_PENDING_SET_H
-#define MQ_PENDING_SET_H
+#ifndef MQ_PENDING_INDEX_H
+#define MQ_PENDING_INDEX_H
 
 #include "group/parked.h"
 #include "store/delivery.h"
@@ -24,12 +24,13 @@ typedef struct MqPending
 
 	/* MqPendingStates, but never MQ_LEASED_LAST. */
 	uint8 counted_as;	   /* its state when that was last looked at */
-	uint8 lane;			   /* the same, but MQ_LEASED while in an open pull */
+	uint8 indexed_as;	   /* the same, but MQ_LEASED while in an open pull */
 	bool is_behind;		   /* a retry that was found to wait for its key */
 	bool is_transient : 1; /* only keeps its key while a pull is open */
-	bool is_young : 1;	   /* in by_id alone */
+	bool is_unsorted : 1;  /* in by_id alone */
 
-	MqTreeLinks by_address; /* while it is young: the older, and the newer */
+	MqTreeLinks
+		by_address; /* while it is unsorted: the older, and the newer */
 	MqTreeLinks by_due;
 	MqTreeLinks by_key;
 } MqPending;
@@ -37,16 +38,16 @@ typedef struct MqPending
 typedef struct MqPendingSet
 {
 	MqTree by_id;
-	MqTree by_address; /* within each lane */
+	MqTree by_address; /* within each state */
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
 	MqParked parked;
 
 	/* A list of the entries that the last three trees still lack. */
-	dsa_pointer oldest_young;
-	dsa_pointer newest_young;
-	int young;
-	TimestampTz young_due_at; /* no lease among them ends before */
+	dsa_pointer oldest_unsorted;
+	dsa_pointer newest_unsorted;
+	int unsorted;
+	TimestampTz unsorted_due_at; /* no lease among them ends before */
 
 	int64 total;
 	int64 transient;
@@ -62,6 +63,15 @@ typedef struct MqPendingSet
 	/* It did not fit when the store opened, and is in the files alone. */
 	bool is_unloaded;
 } MqPendingSet;
+
+#define MQ_INDEXED_STATES 3
+
+extern const MqPendingState mq_indexed_states[MQ_INDEXED_STATES];
+
+typedef struct MqPendingWalk
+{
+	MqPending *next[MQ_INDEXED_STATES];
+} MqPendingWalk;
 
 extern MqPending *mq_set_add(MqPendingSet *set, const MqDelivery *delivery,
 							 MqNeed need);
@@ -82,16 +92,20 @@ extern MqPending *mq_set_first_with_id(const MqPendingSet *set,
 									   const MqAddress *address);
 extern MqPending *mq_set_next_with_id(const MqPendingSet *set,
 									  const MqPending *entry);
-extern MqPending *mq_set_first_in_lane(MqPendingSet *set, MqPendingState lane,
-									   int queue, int64 offset);
-extern MqPending *mq_set_next_in_lane(MqPendingSet *set,
-									  const MqPending *entry);
-extern MqPending *mq_set_first_due(MqPendingSet *set, MqPendingState lane);
+extern MqPending *mq_set_first_in_state(MqPendingSet *set,
+										MqPendingState state, int queue,
+										int64 offset);
+extern MqPending *mq_set_next_in_state(MqPendingSet *set,
+									   const MqPending *entry);
+extern MqPending *mq_set_first_due(MqPendingSet *set, MqPendingState state);
 extern MqPending *mq_set_first_behind(const MqPendingSet *set);
 extern MqPending *mq_set_before_in_key(MqPendingSet *set, MqOrderKey key,
 									   int64 offset);
 extern MqPending *mq_set_next_in_key(MqPendingSet *set,
 									 const MqPending *entry);
+extern MqPendingWalk mq_set_walk(MqPendingSet *set, const MqAddress *after,
+								 bool with_live, bool with_dead);
+extern MqPending *mq_set_walk_next(MqPendingSet *set, MqPendingWalk *walk);
 
 static inline MqOrderKey
 mq_key_of(const MqDelivery *delivery)

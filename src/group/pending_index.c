@@ -1,13 +1,13 @@
 /*
- * pending_set.c
+ * pending_index.c
  *	  The indexes over a group's pending messages.
  *
- * Leased, retrying and dead messages are in three lanes, so that a search for
- * one kind never walks over the others.  Memory is taken when an entry is
- * added, so that releasing one, which happens after the commit, cannot fail.
+ * Leased, retrying and dead messages are indexed by their state first, so that a
+ * search for one kind never walks over the others.  Memory is taken when an
+ * entry is added, so that releasing one, after the commit, cannot fail.
  *
  * Most leases are acknowledged before anybody asks for them in order.  So a new
- * entry is young: it can be found by its id, and enters the other trees only
+ * entry is unsorted: it can be found by its id, and enters the other trees only
  * when one of them is searched, or it fails, or many newer ones have come.
  */
 #include "postgres.h"
@@ -15,10 +15,14 @@
 #include "access/transam.h"
 #include "port/pg_bswap.h"
 
-#include "group/pending_set.h"
+#include "group/pending_index.h"
 
 /* Bounds what one search may have to put into the trees first. */
-#define MAX_YOUNG 1024
+#define MAX_UNSORTED 1024
+
+const MqPendingState mq_indexed_states[MQ_INDEXED_STATES] = {MQ_LEASED,
+															 MQ_RETRYING,
+															 MQ_DEAD};
 
 static inline uint64
 id_half(const pg_uuid_t *id, int half)
@@ -48,8 +52,8 @@ compare_addresses(const void *a, const void *b)
 	const MqPending *left = a;
 	const MqPending *right = b;
 
-	if (left->lane != right->lane)
-		return left->lane - right->lane;
+	if (left->indexed_as != right->indexed_as)
+		return left->indexed_as - right->indexed_as;
 	return mq_address_compare(&left->delivery.address,
 							  &right->delivery.address);
 }
@@ -62,7 +66,7 @@ compare_times(const void *a, const void *b)
 
 	if (left->is_behind != right->is_behind)
 		return left->is_behind - right->is_behind;
-	if (left->lane == right->lane &&
+	if (left->indexed_as == right->indexed_as &&
 		left->delivery.due_at != right->delivery.due_at)
 		return MQ_COMPARE(left->delivery.due_at, right->delivery.due_at);
 	return compare_addresses(a, b);
@@ -93,43 +97,43 @@ enter_key(MqPendingSet *set, MqPending *entry)
 }
 
 static MqTreeLinks *
-young_links(dsa_pointer pointer)
+unsorted_links(dsa_pointer pointer)
 {
 	return &((MqPending *) mq_area_address(pointer))->by_address;
 }
 
 static void
-join_young(MqPendingSet *set, MqPending *entry)
+join_unsorted(MqPendingSet *set, MqPending *entry)
 {
-	dsa_pointer older = set->newest_young;
+	dsa_pointer older = set->newest_unsorted;
 
 	entry->by_address = (MqTreeLinks){older, InvalidDsaPointer};
-	*(DsaPointerIsValid(older) ? &young_links(older)->right :
-								 &set->oldest_young) = entry->block.self;
-	set->newest_young = entry->block.self;
-	entry->is_young = true;
-	set->young++;
+	*(DsaPointerIsValid(older) ? &unsorted_links(older)->right :
+								 &set->oldest_unsorted) = entry->block.self;
+	set->newest_unsorted = entry->block.self;
+	entry->is_unsorted = true;
+	set->unsorted++;
 }
 
 static void
-leave_young(MqPendingSet *set, MqPending *entry)
+leave_unsorted(MqPendingSet *set, MqPending *entry)
 {
 	dsa_pointer older = entry->by_address.left;
 	dsa_pointer newer = entry->by_address.right;
 
-	Assert(entry->is_young && entry->lane == MQ_LEASED);
-	*(DsaPointerIsValid(older) ? &young_links(older)->right :
-								 &set->oldest_young) = newer;
-	*(DsaPointerIsValid(newer) ? &young_links(newer)->left :
-								 &set->newest_young) = older;
-	entry->is_young = false;
-	set->young--;
+	Assert(entry->is_unsorted && entry->indexed_as == MQ_LEASED);
+	*(DsaPointerIsValid(older) ? &unsorted_links(older)->right :
+								 &set->oldest_unsorted) = newer;
+	*(DsaPointerIsValid(newer) ? &unsorted_links(newer)->left :
+								 &set->newest_unsorted) = older;
+	entry->is_unsorted = false;
+	set->unsorted--;
 }
 
 static void
-mature(MqPendingSet *set, MqPending *entry)
+sort_entry(MqPendingSet *set, MqPending *entry)
 {
-	leave_young(set, entry);
+	leave_unsorted(set, entry);
 	mq_tree_insert(&set->by_address, &by_address, entry);
 	enter_key(set, entry);
 	if (entry->holder == 0 && entry->counted_as == MQ_LEASED)
@@ -137,11 +141,11 @@ mature(MqPendingSet *set, MqPending *entry)
 }
 
 static void
-mature_all(MqPendingSet *set)
+sort_all(MqPendingSet *set)
 {
-	while (set->young > 0)
-		mature(set, mq_area_address(set->oldest_young));
-	set->young_due_at = DT_NOEND;
+	while (set->unsorted > 0)
+		sort_entry(set, mq_area_address(set->oldest_unsorted));
+	set->unsorted_due_at = DT_NOEND;
 }
 
 static MqPending *
@@ -161,7 +165,7 @@ mq_set_before_in_key(MqPendingSet *set, MqOrderKey key, int64 offset)
 		.delivery = {.address = {.queue = key.queue, .offset = offset},
 					 .key_hash = key.hash}};
 
-	mature_all(set);
+	sort_all(set);
 	return if_has_key(mq_tree_previous(set->by_key, &by_key, &probe), key);
 }
 
@@ -169,7 +173,7 @@ mq_set_before_in_key(MqPendingSet *set, MqOrderKey key, int64 offset)
 MqPending *
 mq_set_next_in_key(MqPendingSet *set, const MqPending *entry)
 {
-	mature_all(set);
+	sort_all(set);
 	return if_has_key(mq_tree_next(set->by_key, &by_key, entry),
 					  mq_key_of(&entry->delivery));
 }
@@ -178,7 +182,7 @@ mq_set_next_in_key(MqPendingSet *set, const MqPending *entry)
 void
 mq_set_put_behind(MqPendingSet *set, MqPending *entry, bool is_behind)
 {
-	Assert(entry->holder == 0 && entry->lane == MQ_RETRYING);
+	Assert(entry->holder == 0 && entry->indexed_as == MQ_RETRYING);
 	Assert(entry->is_behind != is_behind);
 	mq_tree_remove(&set->by_due, &by_due, entry);
 	entry->is_behind = is_behind;
@@ -205,7 +209,7 @@ static void
 leave_key(MqPendingSet *set, MqPending *entry)
 {
 	mq_set_wake_key(set, entry);
-	if (entry->delivery.key_hash != 0 && !entry->is_young)
+	if (entry->delivery.key_hash != 0 && !entry->is_unsorted)
 		mq_tree_remove(&set->by_key, &by_key, entry);
 }
 
@@ -219,21 +223,21 @@ count_as(MqPendingSet *set, MqPending *entry, MqPendingState state)
 
 /* The entry is not in by_due. */
 static void
-change_lane(MqPendingSet *set, MqPending *entry, MqPendingState lane)
+reindex(MqPendingSet *set, MqPending *entry, MqPendingState state)
 {
-	if (entry->lane == lane)
+	if (entry->indexed_as == state)
 		return;
-	Assert(!entry->is_young);
-	if (entry->lane == MQ_DEAD)
+	Assert(!entry->is_unsorted);
+	if (entry->indexed_as == MQ_DEAD)
 	{
 		set->arrivals++;
 		set->redrives++;
 		enter_key(set, entry);
 	}
-	else if (lane == MQ_DEAD)
+	else if (state == MQ_DEAD)
 		leave_key(set, entry);
 	mq_tree_remove(&set->by_address, &by_address, entry);
-	entry->lane = lane;
+	entry->indexed_as = state;
 	mq_tree_insert(&set->by_address, &by_address, entry);
 }
 
@@ -242,9 +246,10 @@ static void
 file_as(MqPendingSet *set, MqPending *entry, MqPendingState state)
 {
 	count_as(set, entry, state);
-	change_lane(set, entry, state);
-	if (entry->is_young)
-		set->young_due_at = Min(set->young_due_at, entry->delivery.due_at);
+	reindex(set, entry, state);
+	if (entry->is_unsorted)
+		set->unsorted_due_at = Min(set->unsorted_due_at,
+								   entry->delivery.due_at);
 	else if (state != MQ_DEAD)
 		mq_tree_insert(&set->by_due, &by_due, entry);
 }
@@ -258,11 +263,11 @@ mq_set_add(MqPendingSet *set, const MqDelivery *delivery, MqNeed need)
 
 	entry->delivery = *delivery;
 	entry->delivery.state = entry->counted_as = MQ_NOT_PENDING;
-	entry->lane = MQ_LEASED;
+	entry->indexed_as = MQ_LEASED;
 	mq_tree_insert(&set->by_id, &by_id, entry);
-	if (set->young == MAX_YOUNG)
-		mature(set, mq_area_address(set->oldest_young));
-	join_young(set, entry);
+	if (set->unsorted == MAX_UNSORTED)
+		sort_entry(set, mq_area_address(set->oldest_unsorted));
+	join_unsorted(set, entry);
 	set->counts[MQ_NOT_PENDING]++;
 	set->total++;
 	set->arrivals++;
@@ -273,7 +278,7 @@ void
 mq_set_hold(MqPendingSet *set, MqPending *entry, int32 holder)
 {
 	Assert(entry->holder == 0 && holder != 0);
-	if (!entry->is_young &&
+	if (!entry->is_unsorted &&
 		(entry->counted_as == MQ_LEASED || entry->counted_as == MQ_RETRYING))
 		mq_tree_remove(&set->by_due, &by_due, entry);
 	set->behind -= entry->is_behind;
@@ -286,7 +291,7 @@ void
 mq_set_note_pull(MqPendingSet *set, MqPending *entry)
 {
 	Assert(entry->holder != 0);
-	change_lane(set, entry, MQ_LEASED);
+	reindex(set, entry, MQ_LEASED);
 }
 
 /* Do a part of its release, as given, ahead of the rest.  It stays held. */
@@ -295,18 +300,18 @@ mq_set_note_commit(MqPendingSet *set, MqPending *entry,
 				   const MqDelivery *delivery)
 {
 	Assert(entry->holder != 0);
-	if (!entry->is_young && delivery->state != MQ_NOT_PENDING)
-		change_lane(set, entry, mq_delivery_state(delivery, DT_NOBEGIN));
+	if (!entry->is_unsorted && delivery->state != MQ_NOT_PENDING)
+		reindex(set, entry, mq_delivery_state(delivery, DT_NOBEGIN));
 }
 
 static void
 remove_entry(MqPendingSet *set, MqPending *entry)
 {
-	if (entry->lane != MQ_DEAD)
+	if (entry->indexed_as != MQ_DEAD)
 		leave_key(set, entry);
 	mq_tree_remove(&set->by_id, &by_id, entry);
-	if (entry->is_young)
-		leave_young(set, entry);
+	if (entry->is_unsorted)
+		leave_unsorted(set, entry);
 	else
 		mq_tree_remove(&set->by_address, &by_address, entry);
 	set->counts[entry->counted_as]--;
@@ -331,36 +336,37 @@ mq_set_release(MqPendingSet *set, MqPending *entry, const MqDelivery *delivery)
 		remove_entry(set, entry);
 		return;
 	}
-	if (entry->is_young && state != MQ_LEASED)
-		mature(set, entry);
+	if (entry->is_unsorted && state != MQ_LEASED)
+		sort_entry(set, entry);
 	entry->delivery = *delivery;
 	entry->holder = 0;
 	entry->holder_xid = InvalidTransactionId;
 	file_as(set, entry, state);
 }
 
-/* Leaves out the young. */
+/* Leaves out the unsorted. */
 static MqPending *
-first_due(const MqPendingSet *set, MqPendingState lane)
+first_due(const MqPendingSet *set, MqPendingState state)
 {
 	MqPending probe;
 	MqPending *entry;
 
-	if (set->counts[lane] == 0 || !DsaPointerIsValid(set->by_due))
+	if (set->counts[state] == 0 || !DsaPointerIsValid(set->by_due))
 		return NULL;
-	probe = (MqPending){.delivery.due_at = DT_NOBEGIN, .lane = lane};
+	probe = (MqPending){.delivery.due_at = DT_NOBEGIN, .indexed_as = state};
 	entry = mq_tree_first_from(set->by_due, &by_due, &probe);
-	return entry && !entry->is_behind && entry->lane == lane ? entry : NULL;
+	return entry && !entry->is_behind && entry->indexed_as == state ? entry :
+																	  NULL;
 }
 
-/* Move one lease that has run out to its new lane; false if there is none. */
+/* Move one lease that has run out to its new state; false if there is none. */
 bool
 mq_set_end_lease(MqPendingSet *set, TimestampTz now)
 {
 	MqPending *entry;
 
-	if (set->young_due_at <= now)
-		mature_all(set);
+	if (set->unsorted_due_at <= now)
+		sort_all(set);
 	entry = first_due(set, MQ_LEASED);
 	if (!entry || entry->delivery.due_at > now)
 		return false;
@@ -416,39 +422,40 @@ mq_set_next_with_id(const MqPendingSet *set, const MqPending *entry)
 }
 
 static MqPending *
-if_in_lane(MqPending *entry, MqPendingState lane)
+if_in_state(MqPending *entry, MqPendingState state)
 {
-	return entry && entry->lane == lane ? entry : NULL;
+	return entry && entry->indexed_as == state ? entry : NULL;
 }
 
 /* From an offset of a queue on.  The result may be in a later queue. */
 MqPending *
-mq_set_first_in_lane(MqPendingSet *set, MqPendingState lane, int queue,
-					 int64 offset)
+mq_set_first_in_state(MqPendingSet *set, MqPendingState state, int queue,
+					  int64 offset)
 {
 	MqPending probe = {.delivery.address = {.queue = queue, .offset = offset},
-					   .lane = lane};
+					   .indexed_as = state};
 
-	mature_all(set);
-	return if_in_lane(mq_tree_first_from(set->by_address, &by_address, &probe),
-					  lane);
+	sort_all(set);
+	return if_in_state(mq_tree_first_from(set->by_address, &by_address,
+										  &probe),
+					   state);
 }
 
 MqPending *
-mq_set_next_in_lane(MqPendingSet *set, const MqPending *entry)
+mq_set_next_in_state(MqPendingSet *set, const MqPending *entry)
 {
-	mature_all(set);
-	return if_in_lane(mq_tree_next(set->by_address, &by_address, entry),
-					  entry->lane);
+	sort_all(set);
+	return if_in_state(mq_tree_next(set->by_address, &by_address, entry),
+					   entry->indexed_as);
 }
 
 /* Of those that nobody holds, and that are not behind their keys. */
 MqPending *
-mq_set_first_due(MqPendingSet *set, MqPendingState lane)
+mq_set_first_due(MqPendingSet *set, MqPendingState state)
 {
-	if (lane == MQ_LEASED)
-		mature_all(set);
-	return first_due(set, lane);
+	if (state == MQ_LEASED)
+		sort_all(set);
+	return first_due(set, state);
 }
 
 MqPending *
@@ -457,4 +464,37 @@ mq_set_first_behind(const MqPendingSet *set)
 	MqPending probe = {.is_behind = true};
 
 	return mq_tree_first_from(set->by_due, &by_due, &probe);
+}
+
+/* Several states at once, in the order of addresses. */
+MqPendingWalk
+mq_set_walk(MqPendingSet *set, const MqAddress *after, bool with_live,
+			bool with_dead)
+{
+	MqPendingWalk walk = {0};
+
+	for (int i = 0; i < MQ_INDEXED_STATES; i++)
+		if (mq_indexed_states[i] == MQ_DEAD ? with_dead : with_live)
+			walk.next[i] = mq_set_first_in_state(set, mq_indexed_states[i],
+												 after->queue,
+												 after->offset + 1);
+	return walk;
+}
+
+MqPending *
+mq_set_walk_next(MqPendingSet *set, MqPendingWalk *walk)
+{
+	MqPending **first = NULL;
+	MqPending *entry;
+
+	for (int i = 0; i < MQ_INDEXED_STATES; i++)
+		if (walk->next[i] &&
+			(!first || mq_address_compare(&walk->next[i]->delivery.address,
+										  &(*first)->delivery.address) < 0))
+			first = &walk->next[i];
+	if (!first)
+		return NULL;
+	entry = *first;
+	*first = mq_set_next_in_state(set, entry);
+	return entry;
 }

@@ -1,13 +1,11 @@
 /*
- * pending.h
+ * rules.h
  *	  A group's leased, retrying and dead messages, and the rules for them.
  */
-#ifndef MQ_PENDING_H
-#define MQ_PENDING_H
+#ifndef MQ_RULES_H
+#define MQ_RULES_H
 
-#include "nodes/pg_list.h"
-
-#include "group/holder.h"
+#include "pending/hold.h"
 
 #define MQ_ANY_ATTEMPT 0
 
@@ -24,29 +22,6 @@ typedef struct MqResume
 	int64 offset;
 	uint64 arrivals;
 } MqResume;
-
-/* A copy of an entry, with the change that the caller has made to it. */
-typedef struct MqPendingInfo
-{
-	MqDelivery delivery;
-	MqPendingPlace place;
-	int32 holder;
-	bool is_own;
-	MqDeliveryNote note; /* if it is, in place of the record's */
-} MqPendingInfo;
-
-typedef struct MqPendingMatch
-{
-	uint64 group;
-	MqPendingInfo info;
-	TransactionId rival; /* another who is changing it, if worth waiting for */
-} MqPendingMatch;
-
-typedef struct MqPendingCounts
-{
-	int64 counts[MQ_PENDING_STATES];
-	TimestampTz oldest_due_at; /* DT_NOEND if no pull would find one */
-} MqPendingCounts;
 
 /*
  * These take a hold, and return its change for the caller to fill in, or NULL.
@@ -83,26 +58,5 @@ extern TimestampTz mq_pending_next_due(MqSubscriber *group, TimestampTz now);
 extern TimestampTz mq_pending_next_due_in(MqSubscriber *group,
 										  const MqHolder *holder, int queue,
 										  MqResume *resume, TimestampTz now);
-extern MqPendingCounts mq_pending_count(MqSubscriber *group,
-										const MqHolder *holder, bool ordered,
-										TimestampTz now);
-extern int mq_pending_list(MqSubscriber *group, const MqHolder *holder,
-						   bool only_dead, MqAddress *after,
-						   MqPendingInfo *infos, int max);
-extern List *mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
-								const pg_uuid_t *id);
-extern bool mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info);
-
-/* For the worker.  Fills in where the message and its record now are. */
-typedef bool (*MqPendingMover)(MqPendingInfo *info, void *argument);
-
-extern bool mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
-							MqPendingMover mover, void *argument);
-extern void mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen);
-extern void mq_pending_load(MqSubscriber *group, const MqPendingInfo *info);
-extern void mq_pending_unload(MqSubscriber *group, bool for_good);
-
-/* An address before every message. */
-#define MQ_BEFORE_ALL ((MqAddress){.offset = -1})
 
 #endif

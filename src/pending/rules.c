@@ -1,11 +1,11 @@
 /*
- * pending.c
+ * rules.c
  *	  A group's leased, retrying and dead messages, and the rules for them.
  *
  * The set is an index of the topic's pending queue, loaded when the store
  * opens and kept current by those who commit.  It exists on a primary only.
  * The group is pinned, and each function takes its lock for itself.
- * holder.c says how a transaction changes a message.
+ * hold.c says how a transaction changes a message.
  */
 #include "postgres.h"
 
@@ -14,10 +14,8 @@
 
 #include "group/offset_bits.h"
 #include "group/owner.h"
-#include "group/pending.h"
+#include "pending/rules.h"
 #include "settings.h"
-
-static const MqPendingState lanes[] = {MQ_LEASED, MQ_RETRYING, MQ_DEAD};
 
 static bool
 is_wanted(const MqDelivery *delivery, MqWanted wanted)
@@ -104,43 +102,6 @@ mq_pending_hold_due(MqSubscriber *group, MqHolder *holder, bool by_key,
 	return change;
 }
 
-/* Several lanes at once, in the order of addresses.  Needs the lock. */
-typedef struct Merge
-{
-	MqPending *next[lengthof(lanes)];
-} Merge;
-
-static Merge
-merge_lanes(MqPendingSet *set, const MqAddress *after, bool with_live,
-			bool with_dead)
-{
-	Merge merge = {0};
-
-	for (size_t i = 0; i < lengthof(lanes); i++)
-		if (lanes[i] == MQ_DEAD ? with_dead : with_live)
-			merge.next[i] = mq_set_first_in_lane(set, lanes[i], after->queue,
-												 after->offset + 1);
-	return merge;
-}
-
-static MqPending *
-merge_next(MqPendingSet *set, Merge *merge)
-{
-	MqPending **first = NULL;
-	MqPending *entry;
-
-	for (size_t i = 0; i < lengthof(lanes); i++)
-		if (merge->next[i] &&
-			(!first || mq_address_compare(&merge->next[i]->delivery.address,
-										  &(*first)->delivery.address) < 0))
-			first = &merge->next[i];
-	if (!first)
-		return NULL;
-	entry = *first;
-	*first = mq_set_next_in_lane(set, entry);
-	return entry;
-}
-
 /*
  * The first message of a queue, after an address, that is leased, retrying or
  * in another's hands.  Needs the lock.
@@ -151,13 +112,13 @@ first_in_order(MqPendingSet *set, const MqHolder *holder, MqAddress after,
 {
 	bool is_from_start = after.offset < 0;
 	MqPending *entry;
-	Merge merge;
+	MqPendingWalk walk;
 
 	if (resume->arrivals != set->arrivals)
 		*resume = (MqResume){0, set->arrivals};
 	after.offset = Max(after.offset, resume->offset - 1);
-	merge = merge_lanes(set, &after, true, false);
-	while ((entry = merge_next(set, &merge)) &&
+	walk = mq_set_walk(set, &after, true, false);
+	while ((entry = mq_set_walk_next(set, &walk)) &&
 		   entry->delivery.address.queue == after.queue)
 	{
 		MqDelivery view = mq_view_of(entry, holder).delivery;
@@ -198,13 +159,13 @@ mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
 	return change;
 }
 
-/* The next entry of its queue in the lane of leases, or NULL.  Needs the lock. */
+/* The next entry of its queue in the state of a lease, or NULL.  Needs the lock. */
 static MqPending *
 next_out(MqPendingSet *set, const MqPending *entry)
 {
 	const MqAddress *address = &entry->delivery.address;
-	MqPending *next = mq_set_first_in_lane(set, MQ_LEASED, address->queue,
-										   address->offset + 1);
+	MqPending *next = mq_set_first_in_state(set, MQ_LEASED, address->queue,
+											address->offset + 1);
 
 	return next && next->delivery.address.queue == address->queue ? next :
 																	NULL;
@@ -219,14 +180,15 @@ static MqPending *
 next_out_in_key(MqPendingSet *set, MqPending *entry)
 {
 	MqPending *in_key = entry;
-	MqPending *in_lane = entry;
+	MqPending *in_state = entry;
 
 	while ((in_key = mq_set_next_in_key(set, in_key)) &&
-		   in_key->lane != MQ_LEASED)
+		   in_key->indexed_as != MQ_LEASED)
 	{
-		in_lane = next_out(set, in_lane);
-		if (!in_lane || in_lane->delivery.key_hash == entry->delivery.key_hash)
-			return in_lane;
+		in_state = next_out(set, in_state);
+		if (!in_state ||
+			in_state->delivery.key_hash == entry->delivery.key_hash)
+			return in_state;
 	}
 	return in_key;
 }
@@ -311,8 +273,8 @@ hold_to_end(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 }
 
 static void
-forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
-			   int queue, int64 offset)
+forget_in_state(MqSubscriber *group, MqHolder *holder, MqPendingState state,
+				int queue, int64 offset)
 {
 	MqPending *entry = NULL;
 
@@ -320,11 +282,11 @@ forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
 	{
 		mq_holder_prepare(holder);
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		entry = entry ?
-					mq_set_next_in_lane(&group->pending, entry) :
-					mq_set_first_in_lane(&group->pending, lane, queue, offset);
+		entry = entry ? mq_set_next_in_state(&group->pending, entry) :
+						mq_set_first_in_state(&group->pending, state, queue,
+											  offset);
 		while (entry && mq_is_anothers(entry, holder))
-			entry = mq_set_next_in_lane(&group->pending, entry);
+			entry = mq_set_next_in_state(&group->pending, entry);
 		if (entry && entry->delivery.address.queue != queue)
 			entry = NULL;
 		if (entry)
@@ -335,16 +297,16 @@ forget_in_lane(MqSubscriber *group, MqHolder *holder, MqPendingState lane,
 
 /*
  * End each queue's messages from an offset on, or else all.  The caller is
- * alone with the group.  Time only moves an entry to a later lane.
+ * alone with the group.  Time only moves an entry to a later state.
  */
 void
 mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 				  const int64 *from_offsets)
 {
 	for (int q = 0; q < group->queues && mq_pending_total(group) > 0; q++)
-		for (size_t i = 0; i < lengthof(lanes); i++)
-			forget_in_lane(group, holder, lanes[i], q,
-						   from_offsets ? from_offsets[q] : 0);
+		for (int i = 0; i < MQ_INDEXED_STATES; i++)
+			forget_in_state(group, holder, mq_indexed_states[i], q,
+							from_offsets ? from_offsets[q] : 0);
 }
 
 /* The next of some offsets that the holder has not ended.  Needs the lock. */
@@ -352,10 +314,10 @@ static MqPending *
 next_to_remove(MqPendingSet *set, const MqHolder *holder,
 			   const MqAddress *after, int64 first, uint64 bits)
 {
-	Merge merge = merge_lanes(set, after, true, true);
+	MqPendingWalk walk = mq_set_walk(set, after, true, true);
 	MqPending *entry;
 
-	while ((entry = merge_next(set, &merge)) &&
+	while ((entry = mq_set_walk_next(set, &walk)) &&
 		   entry->delivery.address.queue == after->queue &&
 		   entry->delivery.address.offset < first + MQ_WORD_OFFSETS)
 		if ((bits & mq_offset_bit(entry->delivery.address.offset)) &&
@@ -490,233 +452,4 @@ mq_pending_next_due_in(MqSubscriber *group, const MqHolder *holder, int queue,
 		due = entry->holder != 0 ? DT_NOEND : entry->delivery.due_at;
 	LWLockRelease(&group->lock);
 	return due;
-}
-
-/* In an ordered group, only the first of each queue is waiting for a pull. */
-static TimestampTz
-oldest_due_at(MqSubscriber *group, const MqHolder *holder, bool ordered,
-			  TimestampTz now)
-{
-	TimestampTz oldest = ordered ? DT_NOEND : mq_pending_next_due(group, now);
-
-	for (int q = 0; ordered && q < group->queues; q++)
-	{
-		TimestampTz due = mq_pending_next_due_in(group, holder, q,
-												 &(MqResume){0}, now);
-
-		if (due != DT_NOBEGIN)
-			oldest = Min(oldest, due);
-	}
-	return oldest <= now ? oldest : DT_NOEND;
-}
-
-MqPendingCounts
-mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
-				 TimestampTz now)
-{
-	MqPendingCounts result;
-
-	memcpy(result.counts, mq_group_lock_at(group, now)->counts,
-		   sizeof(result.counts));
-	LWLockRelease(&group->lock);
-
-	/* Nobody else changes an entry that we hold. */
-	for (int i = 0; holder && i < holder->count; i++)
-	{
-		const MqHold *hold = &holder->holds[i];
-		MqDelivery view;
-
-		if (hold->group != group || hold->replaced)
-			continue;
-		view = mq_view_of(hold->entry, holder).delivery;
-		result.counts[hold->entry->counted_as]--;
-		result.counts[mq_delivery_state(&view, now)]++;
-	}
-	result.oldest_due_at = oldest_due_at(group, holder, ordered, now);
-	return result;
-}
-
-static MqPendingInfo
-describe(const MqPending *entry, const MqHolder *holder)
-{
-	MqChange view = mq_view_of(entry, holder);
-
-	return (MqPendingInfo){view.delivery, entry->place, entry->holder,
-						   mq_is_own(entry, holder), view.note};
-}
-
-/*
- * Copy up to so many entries after *after, which then names the last.  Some
- * may be MQ_NOT_PENDING: new to a transaction, or ended by the holder.  With
- * only_dead, others may be left out.
- */
-int
-mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
-				MqAddress *after, MqPendingInfo *infos, int max)
-{
-	MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
-	Merge merge = merge_lanes(set, after,
-							  !only_dead || (holder && holder->count > 0),
-							  true);
-	const MqPending *entry;
-	int count = 0;
-
-	while (count < max && (entry = merge_next(set, &merge)))
-	{
-		infos[count++] = describe(entry, holder);
-		*after = entry->delivery.address;
-	}
-	LWLockRelease(&group->lock);
-	return count;
-}
-
-typedef struct IdSearch
-{
-	const MqHolder *holder;
-	const pg_uuid_t *id;
-	List *matches;
-} IdSearch;
-
-static void
-match_id(const MqSubscriber *group, void *argument)
-{
-	IdSearch *search = argument;
-
-	if (!group->exists)
-		return;
-	mq_pending_require(group);
-	for (const MqPending *entry =
-			 mq_set_first_with_id(&group->pending, search->id, NULL);
-		 entry; entry = mq_set_next_with_id(&group->pending, entry))
-	{
-		MqPendingMatch *match = palloc0(sizeof(MqPendingMatch));
-
-		match->group = group->durable.group;
-		match->info = describe(entry, search->holder);
-		if (mq_is_anothers(entry, search->holder))
-			match->rival = entry->holder_xid;
-		search->matches = lappend(search->matches, match);
-	}
-}
-
-/*
- * An MqPendingMatch for each entry with an id, in all of a topic's groups.  As
- * in mq_pending_list(), some may be MQ_NOT_PENDING.
- */
-List *
-mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
-				   const pg_uuid_t *id)
-{
-	IdSearch search = {holder, id, NIL};
-
-	mq_groups_visit(all, match_id, &search);
-	return search.matches;
-}
-
-/* Needs the lock. */
-static MqPending *
-find_again(const MqPendingSet *set, const MqPendingInfo *info)
-{
-	const MqAddress *address = &info->delivery.address;
-	MqPending *entry = mq_set_first_with_id(set, &info->delivery.id, address);
-
-	return entry &&
-				   mq_address_compare(&entry->delivery.address, address) == 0 ?
-			   entry :
-			   NULL;
-}
-
-/* Learn where a listed message and its record are now; false if it is gone. */
-bool
-mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
-{
-	const MqPending *entry;
-
-	LWLockAcquire(&group->lock, LW_SHARED);
-	entry = find_again(&group->pending, info);
-	if (entry)
-	{
-		info->delivery.address = entry->delivery.address;
-		info->place = entry->place;
-	}
-	LWLockRelease(&group->lock);
-	return entry != NULL;
-}
-
-/* Likewise, if nobody holds it and its record is the same. */
-static MqPending *
-find_unchanged(const MqPendingSet *set, const MqPendingInfo *seen)
-{
-	MqPending *entry = find_again(set, seen);
-
-	return entry && entry->holder == 0 && entry->place.size != 0 &&
-				   entry->place.offset == seen->place.offset ?
-			   entry :
-			   NULL;
-}
-
-/*
- * Have the mover append a new record for a listed message, unless that has
- * changed or is held: then the result is false.  The mover runs under the
- * lock, so that no transaction comes in between, and must not wait.
- */
-bool
-mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
-				MqPendingMover mover, void *argument)
-{
-	MqPendingInfo moved = *seen;
-	MqPending *entry;
-
-	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = find_unchanged(&group->pending, seen);
-	if (entry && mover(&moved, argument))
-	{
-		entry->delivery.address.position = moved.delivery.address.position;
-		entry->place = moved.place;
-	}
-	LWLockRelease(&group->lock);
-	return entry != NULL;
-}
-
-/* Forget a listed message that cannot be read, unless it has changed. */
-void
-mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
-{
-	MqDelivery gone = seen->delivery;
-	MqPending *entry;
-
-	gone.state = MQ_NOT_PENDING;
-	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = find_unchanged(&group->pending, seen);
-	if (entry)
-	{
-		mq_set_hold(&group->pending, entry, -1);
-		mq_set_release(&group->pending, entry, &gone);
-	}
-	LWLockRelease(&group->lock);
-}
-
-/* Add what a record says, before the store opens. */
-void
-mq_pending_load(MqSubscriber *group, const MqPendingInfo *info)
-{
-	MqPending *entry;
-
-	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = mq_set_add(&group->pending, &info->delivery, MQ_IS_LOGGED);
-	entry->place = info->place;
-	mq_set_release(&group->pending, entry, &info->delivery);
-	LWLockRelease(&group->lock);
-}
-
-/* Undo that: to load them again, or because they do not fit. */
-void
-mq_pending_unload(MqSubscriber *group, bool for_good)
-{
-	int budget = PG_INT32_MAX;
-
-	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	(void) mq_set_free(&group->pending, &budget);
-	group->pending.is_unloaded = for_good;
-	LWLockRelease(&group->lock);
 }

@@ -1,0 +1,242 @@
+/*
+ * list.c
+ *	  Counting and listing a group's pending messages, and what the worker does
+ *	  with those that it has listed.
+ *
+ * The group is pinned, and each function takes its lock for itself.
+ */
+#include "postgres.h"
+
+#include "utils/timestamp.h"
+
+#include "pending/list.h"
+#include "pending/rules.h"
+
+/* In an ordered group, only the first of each queue is waiting for a pull. */
+static TimestampTz
+oldest_due_at(MqSubscriber *group, const MqHolder *holder, bool ordered,
+			  TimestampTz now)
+{
+	TimestampTz oldest = ordered ? DT_NOEND : mq_pending_next_due(group, now);
+
+	for (int q = 0; ordered && q < group->queues; q++)
+	{
+		TimestampTz due = mq_pending_next_due_in(group, holder, q,
+												 &(MqResume){0}, now);
+
+		if (due != DT_NOBEGIN)
+			oldest = Min(oldest, due);
+	}
+	return oldest <= now ? oldest : DT_NOEND;
+}
+
+MqPendingCounts
+mq_pending_count(MqSubscriber *group, const MqHolder *holder, bool ordered,
+				 TimestampTz now)
+{
+	MqPendingCounts result;
+
+	memcpy(result.counts, mq_group_lock_at(group, now)->counts,
+		   sizeof(result.counts));
+	LWLockRelease(&group->lock);
+
+	/* Nobody else changes an entry that we hold. */
+	for (int i = 0; holder && i < holder->count; i++)
+	{
+		const MqHold *hold = &holder->holds[i];
+		MqDelivery view;
+
+		if (hold->group != group || hold->replaced)
+			continue;
+		view = mq_view_of(hold->entry, holder).delivery;
+		result.counts[hold->entry->counted_as]--;
+		result.counts[mq_delivery_state(&view, now)]++;
+	}
+	result.oldest_due_at = oldest_due_at(group, holder, ordered, now);
+	return result;
+}
+
+static MqPendingInfo
+describe(const MqPending *entry, const MqHolder *holder)
+{
+	MqChange view = mq_view_of(entry, holder);
+
+	return (MqPendingInfo){view.delivery, entry->place, entry->holder,
+						   mq_is_own(entry, holder), view.note};
+}
+
+/*
+ * Copy up to so many entries after *after, which then names the last.  Some
+ * may be MQ_NOT_PENDING: new to a transaction, or ended by the holder.  With
+ * only_dead, others may be left out.
+ */
+int
+mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
+				MqAddress *after, MqPendingInfo *infos, int max)
+{
+	MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
+	MqPendingWalk walk =
+		mq_set_walk(set, after, !only_dead || (holder && holder->count > 0),
+					true);
+	const MqPending *entry;
+	int count = 0;
+
+	while (count < max && (entry = mq_set_walk_next(set, &walk)))
+	{
+		infos[count++] = describe(entry, holder);
+		*after = entry->delivery.address;
+	}
+	LWLockRelease(&group->lock);
+	return count;
+}
+
+typedef struct IdSearch
+{
+	const MqHolder *holder;
+	const pg_uuid_t *id;
+	List *matches;
+} IdSearch;
+
+static void
+match_id(const MqSubscriber *group, void *argument)
+{
+	IdSearch *search = argument;
+
+	if (!group->exists)
+		return;
+	mq_pending_require(group);
+	for (const MqPending *entry =
+			 mq_set_first_with_id(&group->pending, search->id, NULL);
+		 entry; entry = mq_set_next_with_id(&group->pending, entry))
+	{
+		MqPendingMatch *match = palloc0(sizeof(MqPendingMatch));
+
+		match->group = group->durable.group;
+		match->info = describe(entry, search->holder);
+		if (mq_is_anothers(entry, search->holder))
+			match->rival = entry->holder_xid;
+		search->matches = lappend(search->matches, match);
+	}
+}
+
+/*
+ * An MqPendingMatch for each entry with an id, in all of a topic's groups.  As
+ * in mq_pending_list(), some may be MQ_NOT_PENDING.
+ */
+List *
+mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
+				   const pg_uuid_t *id)
+{
+	IdSearch search = {holder, id, NIL};
+
+	mq_groups_visit(all, match_id, &search);
+	return search.matches;
+}
+
+/* Needs the lock. */
+static MqPending *
+find_again(const MqPendingSet *set, const MqPendingInfo *info)
+{
+	const MqAddress *address = &info->delivery.address;
+	MqPending *entry = mq_set_first_with_id(set, &info->delivery.id, address);
+
+	return entry &&
+				   mq_address_compare(&entry->delivery.address, address) == 0 ?
+			   entry :
+			   NULL;
+}
+
+/* Learn where a listed message and its record are now; false if it is gone. */
+bool
+mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
+{
+	const MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_SHARED);
+	entry = find_again(&group->pending, info);
+	if (entry)
+	{
+		info->delivery.address = entry->delivery.address;
+		info->place = entry->place;
+	}
+	LWLockRelease(&group->lock);
+	return entry != NULL;
+}
+
+/* Likewise, if nobody holds it and its record is the same. */
+static MqPending *
+find_unchanged(const MqPendingSet *set, const MqPendingInfo *seen)
+{
+	MqPending *entry = find_again(set, seen);
+
+	return entry && entry->holder == 0 && entry->place.size != 0 &&
+				   entry->place.offset == seen->place.offset ?
+			   entry :
+			   NULL;
+}
+
+/*
+ * Have the mover append a new record for a listed message, unless that has
+ * changed or is held: then the result is false.  The mover runs under the
+ * lock, so that no transaction comes in between, and must not wait.
+ */
+bool
+mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
+				MqPendingMover mover, void *argument)
+{
+	MqPendingInfo moved = *seen;
+	MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = find_unchanged(&group->pending, seen);
+	if (entry && mover(&moved, argument))
+	{
+		entry->delivery.address.position = moved.delivery.address.position;
+		entry->place = moved.place;
+	}
+	LWLockRelease(&group->lock);
+	return entry != NULL;
+}
+
+/* Forget a listed message that cannot be read, unless it has changed. */
+void
+mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
+{
+	MqDelivery gone = seen->delivery;
+	MqPending *entry;
+
+	gone.state = MQ_NOT_PENDING;
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = find_unchanged(&group->pending, seen);
+	if (entry)
+	{
+		mq_set_hold(&group->pending, entry, -1);
+		mq_set_release(&group->pending, entry, &gone);
+	}
+	LWLockRelease(&group->lock);
+}
+
+/* Add what a record says, before the store opens. */
+void
+mq_pending_load(MqSubscriber *group, const MqPendingInfo *info)
+{
+	MqPending *entry;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	entry = mq_set_add(&group->pending, &info->delivery, MQ_IS_LOGGED);
+	entry->place = info->place;
+	mq_set_release(&group->pending, entry, &info->delivery);
+	LWLockRelease(&group->lock);
+}
+
+/* Undo that: to load them again, or because they do not fit. */
+void
+mq_pending_unload(MqSubscriber *group, bool for_good)
+{
+	int budget = PG_INT32_MAX;
+
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	(void) mq_set_free(&group->pending, &budget);
+	group->pending.is_unloaded = for_good;
+	LWLockRelease(&group->lock);
+}
