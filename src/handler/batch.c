@@ -39,15 +39,15 @@ typedef struct Pulled
 	Datum row;
 } Pulled;
 
-typedef struct Gathering
+/* An open pull, with what it takes to make rows of its messages. */
+typedef struct Source
 {
-	MqHandlerBatch *batch;
+	MqPull *pull;
+	Snapshot snapshot;
 	TupleDesc descriptor;
 	Datum topic;
 	MemoryContext scratch;
-	Pulled *messages;
-	int count;
-} Gathering;
+} Source;
 
 /* Only a new transaction gets past it, with a new snapshot and no locks. */
 bool
@@ -81,7 +81,7 @@ mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic, MqGroupRow *row)
 }
 
 /* Nack the lost call's message, if it is leased or we have pulled it again. */
-static void
+static bool
 settle_lost_call(MqHandlerBatch *batch)
 {
 	const MqLostCall *lost = &batch->lost;
@@ -91,70 +91,85 @@ settle_lost_call(MqHandlerBatch *batch)
 
 	if (lost->attempt == 0 || batch->progress.has_settled ||
 		!mq_lease_nack(batch->member, &batch->row->group, &lost->id, &nack))
-		return;
+		return false;
 	batch->progress.has_settled = true;
 	batch->progress.failed += !lost->is_release;
+	return true;
 }
 
-static void
-gather(Gathering *gathering, const MqMessage *message, int32 attempt)
+static Source
+begin_pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
 {
-	MqHandlerBatch *batch = gathering->batch;
-	MemoryContext caller = MemoryContextSwitchTo(gathering->scratch);
-	Datum values[MQ_COLUMNS];
-	bool nulls[MQ_COLUMNS];
-
-	mq_row_of(message,
-			  &(MqRowSource){gathering->topic, attempt, MQ_ALL_COLUMNS},
-			  values, nulls);
-	MemoryContextSwitchTo(batch->context);
-	gathering->messages = mq_grow_array(batch->context, gathering->messages,
-										gathering->count, sizeof(Pulled));
-	batch->progress.last = (MqDelivery){.id = message->head.id,
-										.address = message->address,
-										.attempt = attempt};
-	batch->progress.pulled++;
-	gathering->messages[gathering->count++] =
-		(Pulled){batch->progress.last,
-				 HeapTupleGetDatum(
-					 heap_form_tuple(gathering->descriptor, values, nulls))};
-	MemoryContextSwitchTo(caller);
-	MemoryContextReset(gathering->scratch);
-}
-
-static Pulled *
-pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
-{
-	Gathering gathering =
-		{.batch = batch,
-		 .descriptor = lookup_rowtype_tupdesc(mq_message_type(), -1),
-		 .topic = CStringGetTextDatum(get_rel_name(batch->row->topic)),
-		 .scratch = AllocSetContextCreate(batch->context, "mqstore row",
-										  ALLOCSET_DEFAULT_SIZES)};
 	MqPullRequest request = {.max_messages = max_messages,
 							 .lease_us = lease_us,
 							 .consumer = batch->consumer};
-	MqPull *pull;
-	MqMessage message;
-	int32 attempt;
+	Source source =
+		{.snapshot = RegisterSnapshot(GetTransactionSnapshot()),
+		 .descriptor = lookup_rowtype_tupdesc_copy(mq_message_type(), -1),
+		 .topic = CStringGetTextDatum(get_rel_name(batch->row->topic)),
+		 .scratch = AllocSetContextCreate(batch->context, "mqstore row",
+										  ALLOCSET_DEFAULT_SIZES)};
 
-	mq_check_message_columns(gathering.descriptor, 0);
-	PushActiveSnapshot(GetTransactionSnapshot());
-	pull = mq_pull_begin(batch->topic, &batch->row->group, &request);
-	mq_begin_reading();
-	while (mq_pull_next(pull, GetActiveSnapshot(), &message, &attempt))
-		gather(&gathering, &message, attempt);
-	mq_end_reading();
-	mq_pull_end(pull);
-	PopActiveSnapshot();
-	ReleaseTupleDesc(gathering.descriptor);
-	settle_lost_call(batch);
-	if (gathering.count > 0)
-		batch->caller->prepare(batch);
-	return gathering.messages;
+	mq_check_message_columns(source.descriptor, 0);
+	(void) settle_lost_call(batch);
+	source.pull = mq_pull_begin(batch->topic, &batch->row->group, &request);
+	return source;
 }
 
-/* Drop those that a nack, ours or the handler's, or a removal has taken. */
+static void
+end_pull(const Source *source)
+{
+	mq_pull_end(source->pull);
+	UnregisterSnapshot(source->snapshot);
+}
+
+/* The next message to call the handler for, with its row in that context. */
+static bool
+pull_next(MqHandlerBatch *batch, const Source *source, MemoryContext context,
+		  Pulled *pulled)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Datum values[MQ_COLUMNS];
+	bool nulls[MQ_COLUMNS];
+	MqMessage message;
+	int32 attempt;
+	bool found;
+
+	do
+	{
+		MemoryContextReset(source->scratch);
+		MemoryContextSwitchTo(source->scratch);
+		mq_begin_reading();
+		found = mq_pull_next(source->pull, source->snapshot, &message,
+							 &attempt);
+		if (found)
+		{
+			mq_row_of(&message,
+					  &(MqRowSource){source->topic, attempt, MQ_ALL_COLUMNS},
+					  values, nulls);
+			MemoryContextSwitchTo(context);
+			*pulled = (Pulled){{.id = message.head.id,
+								.address = message.address,
+								.attempt = attempt},
+							   HeapTupleGetDatum(
+								   heap_form_tuple(source->descriptor, values,
+												   nulls))};
+		}
+		mq_end_reading();
+		MemoryContextSwitchTo(caller);
+	} while (found &&
+			 memcmp(&pulled->delivery.id, &batch->lost.id, UUID_LEN) == 0 &&
+			 settle_lost_call(batch));
+
+	if (!found)
+		return false;
+	batch->progress.last = pulled->delivery;
+	if (batch->progress.pulled++ == 0)
+		batch->caller->prepare(batch);
+	return true;
+}
+
+/* Drop those that an earlier call, or the nack after it, has taken from us. */
 static int
 keep_in_hand(const MqHandlerBatch *batch, Pulled *messages, int count)
 {
@@ -165,8 +180,7 @@ keep_in_hand(const MqHandlerBatch *batch, Pulled *messages, int count)
 		return 0;
 	for (int i = 0; i < count; i++)
 		if (!mq_is_removed(batch->topic, &messages[i].delivery.address) &&
-			(batch->progress.is_leased || batch->row->group.broadcast ||
-			 mq_pulled_is_in_hand(batch->member, &messages[i].delivery)))
+			mq_pulled_is_in_hand(batch->member, &messages[i].delivery))
 			messages[kept++] = messages[i];
 	return kept;
 }
@@ -229,7 +243,6 @@ handle(MqHandlerBatch *batch, Pulled *messages, int count)
 	/* 1. Call the handler.  Should the process end, the suspect is to blame. */
 	CHECK_FOR_INTERRUPTS();
 	MemoryContextReset(CurrentMemoryContext);
-	count = keep_in_hand(batch, messages, count);
 	if (count == 0)
 		return;
 	progress->has_called = true;
@@ -250,8 +263,10 @@ handle(MqHandlerBatch *batch, Pulled *messages, int count)
 	/* 3. Find the message that fails. */
 	if (count > 1)
 	{
-		handle(batch, messages, count / 2);
-		handle(batch, messages + count / 2, count - count / 2);
+		Pulled *rest = messages + count / 2;
+
+		handle(batch, messages, keep_in_hand(batch, messages, count / 2));
+		handle(batch, rest, keep_in_hand(batch, rest, count - count / 2));
 		return;
 	}
 
@@ -272,17 +287,37 @@ enter_call_context(const MqHandlerBatch *batch)
 							  ALLOCSET_DEFAULT_SIZES));
 }
 
-/* Pull without a lease, and call the handler. */
+/*
+ * Pull without a lease, and call the handler.  One that takes single messages
+ * gets each as it is pulled, so that the batch can end after any call.
+ */
 void
 mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 {
-	Pulled *messages = pull(batch, max_messages, 0);
-	int count = batch->progress.pulled;
-	int step = batch->takes_array ? count : 1;
+	const MqCaller *ops = batch->caller;
+	Source source = begin_pull(batch, max_messages, 0);
+	MemoryContext rows = AllocSetContextCreate(batch->context, "mqstore rows",
+											   ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = enter_call_context(batch);
+	Pulled *gathered = NULL;
+	Pulled message;
+	int count = 0;
 
-	for (int i = 0; i < count; i += step)
-		handle(batch, &messages[i], step);
+	while (pull_next(batch, &source, rows, &message))
+	{
+		if (batch->takes_array)
+		{
+			gathered = mq_grow_array(rows, gathered, count, sizeof(Pulled));
+			gathered[count++] = message;
+			continue;
+		}
+		handle(batch, &message, 1);
+		MemoryContextReset(rows);
+		if (ops->gives_way && ops->gives_way(batch))
+			break;
+	}
+	end_pull(&source);
+	handle(batch, gathered, count);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -294,12 +329,15 @@ void
 mq_batch_lease(MqHandlerBatch *batch)
 {
 	int64 delay_us = mq_interval_us(&batch->row->group.retry_delays[0]);
-	const Pulled *message = pull(batch, 1, Max(delay_us, MIN_LEASE_US));
+	Source source = begin_pull(batch, 1, Max(delay_us, MIN_LEASE_US));
+	Pulled message;
 
-	if (!message)
-		return;
-	batch->leased = message->delivery;
-	batch->leased_row = message->row;
+	if (pull_next(batch, &source, batch->context, &message))
+	{
+		batch->leased = message.delivery;
+		batch->leased_row = message.row;
+	}
+	end_pull(&source);
 }
 
 /* Call the handler for that message, and acknowledge it unless it has failed. */

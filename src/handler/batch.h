@@ -27,6 +27,9 @@ typedef struct MqCaller
 	 * not, its message, which this may change, is the reason for the nack.
 	 */
 	bool (*ends_batch)(MqHandlerBatch *batch, ErrorData *error);
+
+	/* Between two calls: whether to leave the rest unread.  May be NULL. */
+	bool (*gives_way)(const MqHandlerBatch *batch);
 } MqCaller;
 
 /* How far a transaction has got, for whoever commits it or clears up. */

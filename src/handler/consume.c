@@ -133,7 +133,8 @@ ends_batch(MqHandlerBatch *batch, ErrorData *error)
 		   mq_is_conflict(error);
 }
 
-static const MqCaller in_session = {prepare_call, call_handler, ends_batch};
+static const MqCaller in_session = {prepare_call, call_handler, ends_batch,
+									NULL};
 
 static void
 open_group(Consume *consume)

@@ -49,8 +49,10 @@ end_run(MqRun *run, MqInstant wanted_at)
 
 /* Without the lock the answer may be a moment old, which does no harm. */
 static bool
-must_give_way(const MqRun *run)
+must_give_way(const MqHandlerBatch *batch)
 {
+	const MqRun *run = (const MqRun *) batch;
+
 	return run->slot->is_leaving ||
 		   (mq_task_list->is_contended &&
 			mq_instant() - run->began_at > MQ_MS(RUN_MS));
@@ -123,7 +125,7 @@ ends_batch(MqHandlerBatch *batch, ErrorData *error)
 }
 
 static const MqCaller in_background = {find_function, call_function,
-									   ends_batch};
+									   ends_batch, must_give_way};
 
 /*
  * Begin a transaction, and read the group's row and the topic's owner afresh.
@@ -289,7 +291,7 @@ run_batch(MqRun *run)
 	/* 1. Whatever has made the task wanted so far, the pull will see. */
 	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
 	run->is_over |= task->is_gone || task->running > task->workers ||
-					must_give_way(run);
+					must_give_way(batch);
 	if (!run->is_over && task->running == task->workers)
 		task->wanted_at = MQ_NEVER;
 	run->seen = *task;

@@ -80,6 +80,21 @@ def test_an_owner_with_many_groups_gets_no_more_turns_than_one_with_few(make_clu
     assert db.value("SELECT count(*) FROM seen WHERE note::timestamptz < %s", [few.seen(1)[0].note]) < 10
 
 
+def test_a_slow_handler_gives_way_between_two_calls(make_cluster):
+    cluster = make_cluster({"mqstore.max_handler_workers": 2})
+    slow = Handled(cluster.connect()).create(queues=2, workers=2, max_attempts=1)
+    quick = Handled(database(cluster, "other")).create().start()
+    slow.db.execute("SELECT mq_send('t', n::text, key => n, queue => n % 2) FROM generate_series(1, 200) n")
+    slow.start("PERFORM pg_sleep(0.2) WHERE to_regclass('hurry') IS NULL;").blocked(count=2)
+    assert quick.send("a").bodies(1) == ["a"]
+    assert 0 < len(slow.seen()) < 100
+
+    # No call was undone, and what was left had no attempt counted.
+    slow.db.execute("CREATE TABLE hurry ()")
+    assert sorted((int(row.body), row.attempt) for row in slow.seen(200)) == [(n, 1) for n in range(1, 201)]
+    assert slow.calls() == 200
+
+
 def test_calls_that_never_end_do_not_keep_every_process(make_cluster):
     cluster = make_cluster({"mqstore.max_handler_workers": 2})
     greedy = Handled(cluster.connect()).create(queues=2, workers=2, batch=1, handler_timeout="1 day", max_attempts=1)
