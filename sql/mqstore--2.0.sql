@@ -367,6 +367,20 @@ CREATE FUNCTION mq_discard(topic text, consumer_group text, id uuid)
 RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION mq_discard IS 'forget a dead letter';
 
+CREATE FUNCTION mq_peek(topic text, consumer_group text,
+                        max_messages bigint DEFAULT 32,
+                        consumer text DEFAULT NULL)
+RETURNS SETOF mq_message
+AS 'MODULE_PATHNAME' LANGUAGE c ROWS 32 PARALLEL RESTRICTED;
+COMMENT ON FUNCTION mq_peek IS
+    'list a group''s due retries and unread messages, without consuming them';
+
+CREATE FUNCTION mq_retry(topic text, consumer_group text, id uuid,
+                         delay interval DEFAULT NULL, dead boolean DEFAULT false)
+RETURNS boolean AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION mq_retry IS
+    'make a retrying message due now or after a delay, or a dead letter';
+
 CREATE PROCEDURE mq_consume(topic text, consumer_group text, handler text,
                             batch bigint DEFAULT 32,
                             idle_exit interval DEFAULT NULL,

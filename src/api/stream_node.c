@@ -34,6 +34,7 @@
 #include "utils/typcache.h"
 
 #include "api/rescan.h"
+#include "api/sql/sql_operator.h"
 #include "api/sql/sql_pending.h"
 #include "api/sql/sql_pull.h"
 #include "api/sql/sql_read.h"
@@ -71,6 +72,7 @@ static const Streamed streamed[] =
 	 {{"mq_find_key", create_state}, &mq_find_key_stream},
 	 {{"mq_pull", create_state}, &mq_pull_stream},
 	 {{"mq_next", create_state}, &mq_next_stream},
+	 {{"mq_peek", create_state}, &mq_peek_stream},
 	 {{"mq_pending", create_state}, &mq_pending_stream},
 	 {{"mq_dead_letters", create_state}, &mq_dead_letters_stream}};
 static set_rel_pathlist_hook_type next_pathlist_hook;

@@ -25,6 +25,8 @@ is_wanted(const MqDelivery *delivery, MqWanted wanted)
 	if (wanted == MQ_ANY_LEASE)
 		return delivery->state == MQ_LEASED ||
 			   delivery->state == MQ_LEASED_LAST;
+	if (wanted == MQ_RETRY)
+		return state == MQ_RETRYING;
 	return state == (wanted == MQ_DEAD_LETTER ? MQ_DEAD : MQ_LEASED);
 }
 

@@ -13,6 +13,7 @@ typedef enum MqWanted
 {
 	MQ_RUNNING_LEASE,
 	MQ_ANY_LEASE, /* also one that has run out, and was not delivered again */
+	MQ_RETRY,
 	MQ_DEAD_LETTER
 } MqWanted;
 

@@ -10,6 +10,7 @@
 #include "store/message.h"
 
 #define MQ_MAX_REASON_BYTES 8192
+#define MQ_LEASE_EXPIRED "lease expired" /* as a reason */
 
 /* From a record of format 1.  A real hash is odd. */
 #define MQ_KEY_UNKNOWN 2

@@ -26,6 +26,16 @@ def test_redrive_one_and_discard_the_rest(console, db, jobs, monkeypatch):
     assert "no dead letter to redrive" in console.get(f"{GROUP}/redrive", 409).text
 
 
+def test_retry_now_and_give_up(console, db, jobs):
+    db.execute("SELECT mq_nack('t', 'g', %s, '1 h')", [jobs[7]])
+    question = console.get(f"{GROUP}/retrying").click("Retry now")
+    assert "Retry 1 retrying message?" in question.text
+    page = question.confirm()
+    assert db.column("SELECT key FROM mq_peek('t', 'g')") == ["6", "8", "9", "10"]
+    assert "Gave up 2 retrying messages." in page.click("Give up all").confirm().text
+    assert keys(db, "dead") == [3, 4, 5, 6, 7]
+
+
 def test_all_means_those_that_were_counted(console, db, jobs):
     question = console.get(f"{GROUP}/discard")
     assert "Discard 3 dead letters?" in question.text

@@ -50,6 +50,17 @@ def test_pending_messages_show_their_reasons(console, jobs):
     assert group.click("Leased 1").column(3) == ["job 7"]
 
 
+def test_what_a_group_gets_next(console, db, jobs):
+    db.execute("SELECT mq_retry('t', 'g', %s), mq_subscribe('t', 'fan', broadcast => true)", [jobs[6]])
+    assert [row[3:5] for row in console.get("topics/t/groups/g").click("Next").rows] == [
+        ["job 6", "2"], ["job 8", "1"], ["job 9", "1"], ["job 10", "1"]]
+    db.execute("SELECT * FROM mq_pull('t', 'fan', 9, consumer => 'web-1')")
+    fan = console.get("topics/t/groups/fan")
+    assert "Name one" in fan.click("Next").text and fan.click("web-1").column(3) == ["job 10"]
+    db.execute("SELECT mq_send('t', 'job ' || n) FROM generate_series(11, 60) n")
+    assert console.get("topics/t/groups/fan/next", consumer="web-1", page=2).column(3) == ["job 60"]
+
+
 def test_why_a_group_is_behind(console, db, monkeypatch):
     monkeypatch.setattr(problems, "LATE", timedelta())
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', ordered => true)")

@@ -17,7 +17,7 @@ ACTIONS = {
         "SELECT * FROM mq.t", "SELECT * FROM mq_messages('t')", "SELECT mq_messages('t')",
         "SELECT * FROM mq_find_key('t', 'k')", "SELECT * FROM mq_pending('t')",
         "SELECT * FROM mq_dead_letters('t', 'g')", "SELECT * FROM mq_trace('t', 'k')",
-        "SELECT * FROM mq_uncommitted('t')",
+        "SELECT * FROM mq_uncommitted('t')", "SELECT * FROM mq_peek('t', 'g')",
     ],
     "consume": [
         "SELECT * FROM mq_pull('t', 'g')", "SELECT * FROM mq_pull('t', 'g', lease => '1 min')",
@@ -32,7 +32,7 @@ ACTIONS = {
         f"SELECT mq_discard('t', 'g', {NIL})", "SELECT mq_drop_consumer('t', 'fan', 'c')", "SELECT mq_drop_topic('t')",
         "SELECT mq_drop_topic('t', if_exists => true)", "DROP FOREIGN TABLE mq.t",
         "SELECT mq_alter_topic('t', 'retention', '1 day')", "SELECT mq_alter_group('t', 'g', 'paused', true)",
-        "SELECT mq_finish_restore('t')",
+        "SELECT mq_finish_restore('t')", f"SELECT mq_retry('t', 'g', {NIL})",
     ],
     "monitor": ["SELECT * FROM mq_status", "SELECT * FROM mq_files", "SELECT * FROM mq_progress"],
     "operate": ["SELECT * FROM mq_verify()", "SELECT mq_rebuild()", "SELECT mq_flush()", "SELECT mq_expire()"],

@@ -50,7 +50,7 @@ def use_everything(db, schema):
     call("mq_subscribe('t', 'fan', broadcast => true)")
     sent = call("mq_send('t', 'b', key => 42, tag => 'a', headers => '{\"n\": 1}')")[0][0]
     for reader in ("mq_messages('t')", "mq_find_key('t', 42)", "mq_pull('t', 'fan', consumer => 'c')",
-                   "mq_pull('t', 'g', lease => '1 h')", "mq_pending('t')"):
+                   "mq_peek('t', 'g')", "mq_pull('t', 'g', lease => '1 h')", "mq_pending('t')"):
         assert [message.id for message in call(reader)] == [sent]
     assert db.column("SELECT id FROM mq.t WHERE key OPERATOR(pg_catalog.=) '42'") == [sent]
     assert call(f"mq_extend('t', 'g', '{sent}', '2 h')") == [(True,)]
@@ -58,6 +58,7 @@ def use_everything(db, schema):
     assert len(call("mq_dead_letters('t', 'g')")) == 1
     assert call(f"mq_discard('t', 'g', '{sent}')") == [(True,)]
     assert call(f"mq_redrive('t', 'g', '{sent}')") == call(f"mq_ack('t', 'g', '{sent}')") == [(False,)]
+    assert call(f"mq_retry('t', 'g', '{sent}')") == [(False,)]
     call("mq_seek('t', 'g', 'earliest')")
     assert call("mq_wait('t', 'g', '10 s')") == [(True,)]
     db.execute(f"CALL {schema}.mq_consume('t', 'g', 'public.handler', idle_exit => '0')")

@@ -70,7 +70,8 @@ def obstacle(session: Session, topic: Row) -> Optional[Explained]:
 
 @dataclass
 class Action:
-    function: str
+    verb: str
+    call: str  # with a place for the arguments that name the message
     state: str
     noun: str
     past: str
@@ -78,9 +79,13 @@ class Action:
 
 
 ACTIONS = {
-    "redrive": Action("mq_redrive", "dead", "dead letter", "Redrove",
+    "retry": Action("Retry", "mq_retry({})", "retrying", "retrying message", "Ended the wait of",
+                    "Each is due at once. No failure is counted."),
+    "give-up": Action("Give up", "mq_retry({}, dead => true)", "retrying", "retrying message", "Gave up",
+                      "Each becomes a dead letter, which you can redrive or discard. What waited behind it goes on."),
+    "redrive": Action("Redrive", "mq_redrive({})", "dead", "dead letter", "Redrove",
                       "The group gets each again, from attempt 1. Other groups are not affected."),
-    "discard": Action("mq_discard", "dead", "dead letter", "Discarded",
+    "discard": Action("Discard", "mq_discard({})", "dead", "dead letter", "Discarded",
                       "The group will never handle a discarded message. Other groups are not affected."),
 }
 
@@ -95,16 +100,14 @@ def plan_action(session: Session, group: Row, name: str, id: Optional[uuid.UUID]
         """, id=id, limit=1 if id else MAX_MESSAGES, **names)["ids"]
     total = len(ids) // ID_BYTES
     if not total:
-        raise Explained(f"There is no {'such ' if id else ''}{action.noun} to {name}",
+        raise Explained(f"There is no {'such ' if id else ''}{action.noun} to {action.verb.lower()}",
                         "It may have been dealt with meanwhile.", status=409)
 
     def run(session: Session) -> str:
+        call = action.call.format(f"%(topic)s, %(group)s, encode(substr(%(ids)s, n, {ID_BYTES}), 'hex')::uuid")
         done = 0
         for start in range(0, len(ids), BATCH * ID_BYTES):
-            done += session.row(f"""
-                SELECT count(*) FILTER (WHERE {action.function}(%(topic)s, %(group)s,
-                                                                encode(substr(%(ids)s, n, {ID_BYTES}), 'hex')::uuid))
-                FROM generate_series(1, length(%(ids)s), {ID_BYTES}) n""",
+            done += session.row(f"SELECT count(*) FROM generate_series(1, length(%(ids)s), {ID_BYTES}) n WHERE {call}",
                                 ids=ids[start:start + BATCH * ID_BYTES], **names)["count"]
         rest = f" {total - done:,} had moved on meanwhile." if done < total else ""
         return f"{action.past} {count(done, action.noun)}.{rest}"
@@ -112,7 +115,7 @@ def plan_action(session: Session, group: Row, name: str, id: Optional[uuid.UUID]
     effects = [action.effect]
     effects += [f"The message is {id}."] if id else []
     effects += ["That is the most at one time. Repeat it for the rest."] if total == MAX_MESSAGES else []
-    return Plan(name.capitalize(), f"{name.capitalize()} {count(total, action.noun)}?", effects, run, group,
+    return Plan(action.verb, f"{action.verb} {count(total, action.noun)}?", effects, run, group,
                 action.state, is_destructive=name == "discard")
 
 

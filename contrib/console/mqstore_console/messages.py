@@ -129,6 +129,11 @@ def pending(session: Session, topic: str, group: str, state: str, page: int) -> 
                         topic=topic, group=group, length=EXCERPT)
 
 
+def upcoming(session: Session, topic: str, group: str, consumer: Optional[str], page: int) -> Page:
+    return session.page(f"SELECT {COLUMNS} FROM mq_peek(%(topic)s, %(group)s, %(most)s::bigint, %(consumer)s)", page,
+                        topic=topic, group=group, consumer=consumer, most=page * PAGE_ROWS + 1, length=EXCERPT)
+
+
 def reasons(session: Session, topic: str, group: str, state: str) -> list[Row]:
     """The most frequent ones, among the first messages."""
     return session.rows(f"""

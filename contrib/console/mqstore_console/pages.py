@@ -155,6 +155,18 @@ def pending(topic: str, group: str, tab: str) -> str:
                       sampled=messages.REASONS_SAMPLE, obstacle=changes.obstacle(session, topic_row))
 
 
+@pages.get(GROUP + "/next")
+def upcoming(topic: str, group: str) -> str:
+    consumer = request.args.get("consumer") or None
+    with database().session() as session:
+        topic_row = monitoring.topic(session, topic)
+        row = monitoring.group(session, topic, group)
+        listed = (messages.upcoming(session, topic, group, consumer, page_argument())
+                  if consumer or not row["broadcast"] else None)
+        return render("next.html", session, topic=topic_row, group=row, listed=listed,
+                      obstacle=changes.obstacle(session, topic_row))
+
+
 def seek_target() -> seek.Target:
     to = request.args.get("to")
     return seek.Target(start=to if to in ("earliest", "latest") else None,
@@ -163,8 +175,8 @@ def seek_target() -> seek.Target:
                        queue=number_argument("queue"), consumer=request.args.get("consumer") or None)
 
 
-@pages.get(GROUP + "/<any(pause, resume, seek, redrive, discard):change>")
-@pages.get(GROUP + "/<any(redrive, discard):change>/<uuid:id>")
+@pages.get(GROUP + "/<any(pause, resume, seek, retry, 'give-up', redrive, discard):change>")
+@pages.get(GROUP + "/<any(retry, 'give-up', redrive, discard):change>/<uuid:id>")
 def ask(topic: str, group: str, change: str, id: Optional[uuid.UUID] = None) -> str:
     with database().session() as session:
         topic_row = monitoring.topic(session, topic)

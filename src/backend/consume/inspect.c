@@ -252,7 +252,7 @@ mq_pending_state_name(MqPendingState state)
 const char *
 mq_pending_reason(const MqPendingInfo *info, TimestampTz now)
 {
-	return mq_lease_has_expired(&info->delivery, now) ? "lease expired" :
+	return mq_lease_has_expired(&info->delivery, now) ? MQ_LEASE_EXPIRED :
 														info->note.reason;
 }
 
