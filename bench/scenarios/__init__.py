@@ -4,8 +4,8 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, costs, footprint, growth, handlers, jobs, latency, lifetimes, once, reading, scale, sustained,
-               tenancy, throughput)
+from . import (archive, costs, dumps, footprint, growth, handlers, jobs, latency, lifetimes, once, reading, scale,
+               sustained, tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -35,6 +35,8 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "store-size": scale.store_size,
     "bystander": tenancy.bystander,
     "huge-transaction": footprint.huge_transaction,
+    "dump": dumps.dump_and_restore,
+    "dump-memory": dumps.dump_memory,
     "delayed": scale.delayed,
     "send-once": once.send_once,
     "cancel": once.cancel,
