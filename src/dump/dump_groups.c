@@ -25,8 +25,8 @@ count_missed(MqQueueRanks *ranks, const MqPastPlace *place)
 
 /* The item names the subscriber and the queue.  False if it is not exact. */
 static bool
-dump_place(MqQueueRanks *ranks, const MqPastPlace *place, MqItem item,
-		   const MqItemSink *sink)
+dump_place(MqQueueRanks *ranks, const MqPastPlace *place, bool keeps_unread,
+		   MqItem item, const MqItemSink *sink)
 {
 	int64 missed = count_missed(ranks, place);
 	MqOffsetSet passed = {0};
@@ -49,8 +49,12 @@ dump_place(MqQueueRanks *ranks, const MqPastPlace *place, MqItem item,
 		mq_put_item(sink, &item);
 	}
 
-	/* It may have read, after the snapshot, what the dump could not. */
-	return !place->is_inexact && !(place->has_moved && missed > 0);
+	/*
+	 * It may have read, after the snapshot, what the dump could not.  If it
+	 * keeps what is unread, that is how those messages came to expire.
+	 */
+	return !place->is_inexact &&
+		   !(missed > 0 && (place->has_moved || keeps_unread));
 }
 
 /*
@@ -100,7 +104,8 @@ mq_dump_group(const MqPast *past, MqQueueRanks *ranks, MqPastSubscriber *group,
 			item.group = last.group;
 			if (is_broadcast)
 				item.consumer = NameStr(subscriber->name.consumer);
-			if (!dump_place(&ranks[q], &subscriber->places[q], item, sink))
+			if (!dump_place(&ranks[q], &subscriber->places[q],
+							group->group->keep_unread, item, sink))
 				last.is_inexact = true;
 		}
 	}

@@ -285,6 +285,7 @@ static bool
 step_in_merge(MqMessageDump *dump)
 {
 	Source *source;
+	bool has_more;
 
 	if (binaryheap_empty(dump->merge))
 		return false;
@@ -294,8 +295,9 @@ step_in_merge(MqMessageDump *dump)
 		dump_held(dump, source);
 	else
 		dump_queued(dump, source);
+	has_more = find_next(dump, source);
 	mq_end_reading();
-	if (find_next(dump, source))
+	if (has_more)
 		binaryheap_replace_first(dump->merge, PointerGetDatum(source));
 	else
 		(void) binaryheap_remove_first(dump->merge);
