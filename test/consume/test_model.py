@@ -1,4 +1,4 @@
-"""Random calls, transactions and restarts, checked against the reference model.
+"""Random calls, transactions, restarts and dumps, checked against the reference model.
 
 MQSTORE_MODEL_SEED is the first seed, MQSTORE_MODEL_SEEDS their number, and MQSTORE_MODEL_STEPS the number of
 transactions for each. A seed fixes the choices; which messages a pull picks is still up to the store.
@@ -10,14 +10,17 @@ import itertools
 import os
 import random
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from types import SimpleNamespace
 from uuid import UUID
 
 import pytest
 from archive.archiving import alter, archive
 from consuming import BRIEF, LONG, Group, bodies, invocation
-from consuming_model import (DEAD, EXPIRING, LAPSED, LEASED, NEARLY_DUE, PULLED, RAN_OUT, SHOWN_AS, WAITING, Message,
-                             ModelGroup, Settings)
+from consuming_model import (DEAD, DUE, EXPIRING, LAPSED, LEASED, NEARLY_DUE, PULLED, RAN_OUT, SHOWN_AS, WAITING,
+                             Message, ModelGroup, Settings)
 from harness import raises, wait_until
 from sending_once import Sender, id_of
 
@@ -37,6 +40,16 @@ HOSTILE = ["DROP FOREIGN TABLE mq.t", "TRUNCATE mq_group_settings", "SELECT mq_u
 REFUSED = ["ALTER SERVER mqstore RENAME TO x", "ALTER FOREIGN TABLE mq.t DROP COLUMN tag",
            "UPDATE mq_group_settings SET id = id + 100"]
 
+# What goes on in a database after the snapshot of its dump. Removals would count for the dump too.
+AFTER_THE_SNAPSHOT = [
+    "SELECT mq_alter_group('t', consumer_group, 'paused', false) FROM mq_groups WHERE topic = 't' AND paused",
+    *(f"SELECT * FROM mq_pull('t', '{group.name}', 3, consumer => 'x')" for group in GROUPS),
+    *(f"SELECT * FROM mq_pull('t', '{group.name}', 2, '1 h')" for group in GROUPS if not group.broadcast),
+    *(f"SELECT {call}('t', consumer_group, id) FROM mq_pending('t') WHERE state = '{state}'" for call, state in [
+        ("mq_ack", "leased"), ("mq_nack", "leased"), ("mq_redrive", "dead"), ("mq_discard", "dead")]),
+    "SELECT mq_cancel('t', id) FROM (SELECT id FROM mq_pending('t') WHERE state = 'delayed' LIMIT 1) first",
+    "SELECT mq_send('t', 'stray'), mq_send('t', 'stray', delay => '1 ms')"]
+
 
 class Run:
     def __init__(self, cluster, seed):
@@ -49,6 +62,7 @@ class Run:
         self.state = collections.ChainMap(self.committed)
         self.history = collections.deque(maxlen=80)
         self.counts = collections.Counter()
+        self.dbname = "postgres"
         self.connect()
         for settings in GROUPS:
             options = settings._asdict()
@@ -62,7 +76,7 @@ class Run:
         self.db, self.peer = self.session(), self.session()
 
     def session(self):
-        return self.cluster.connect(options="-c statement_timeout=60s")
+        return self.cluster.connect(self.dbname, options="-c statement_timeout=60s")
 
     def note(self, what, *details):
         self.history.append((what, *details))
@@ -436,8 +450,91 @@ class Run:
                 self.note("compacted", message.body)
                 self.committed["removed", message.body] = True
 
+    # Going on in a copy
+
+    def dump(self):
+        """While timers fire, and consumers run on in the original."""
+        options = self.random.choice([[], [], ["--rows-per-insert=50"], ["--include-foreign-data=mqstore"]])
+        timers = self.start_timers()
+        with self.peer.transaction():
+            self.peer.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+            snapshot = self.peer.value("SELECT pg_export_snapshot()")
+            with self.consuming_on():
+                script = self.cluster.run("pg_dump", f"--snapshot={snapshot}", *options, dbname=self.dbname).stdout
+        self.go_on_in("", timers, script)
+
+    def template(self):
+        self.go_on_in(f"TEMPLATE {self.dbname}", self.start_timers())
+
+    def start_timers(self):
+        """Under no key, and due within the time that a copy takes."""
+        timers = {}
+        for _ in range(8):
+            queue, body = self.random.randrange(QUEUES), str(next(self.numbers))
+            delay = timedelta(milliseconds=self.random.randint(1, 200))
+            message_id, = Group(self.db).send(body, queue=queue, tag="c", delay=delay)
+            timers[Message(queue, None, message_id, body, "c", None)] = delay
+        return timers
+
+    @contextlib.contextmanager
+    def consuming_on(self):
+        choices, done = random.Random(self.random.random()), threading.Event()
+
+        def consume():
+            while not done.wait(0.002):
+                self.db.execute(choices.choice(AFTER_THE_SNAPSHOT))
+
+        with ThreadPoolExecutor() as pool:
+            consumer = pool.submit(consume)
+            try:
+                yield
+            finally:
+                done.set()
+            consumer.result()
+
+    def go_on_in(self, clause, timers, script=""):
+        original, self.dbname = self.dbname, f"copy_{next(self.numbers)}"
+        self.db.close()
+        self.peer.close()
+        self.cluster.execute(f"CREATE DATABASE {self.dbname} {clause}", dbname="template1")
+        self.cluster.psql(script, dbname=self.dbname)
+        if original != "postgres":
+            self.cluster.execute(f"DROP DATABASE {original}")
+        self.connect()
+        assert self.db.rows("SELECT * FROM mq_restores") == []
+        self.renumber()
+        for queue in {message.queue for message in timers}:
+            self.learn_offsets(self.db, queue, {message: delay for message, delay in timers.items()
+                                                if message.queue == queue})
+
+    def renumber(self):
+        """The copy has new offsets, nothing of the messages that are gone, and a retry for each lease."""
+        offsets = dict(self.db.rows("""SELECT body, queue_offset FROM mq.t UNION
+                                       SELECT body, queue_offset FROM mq_pending('t') WHERE state <> 'delayed'"""))
+        pending = {key[2] for key in self.committed if key[0] == "pending"}
+        kept = [[message for message in messages if message in pending or self.remaining([message], self.committed)]
+                for messages in self.queues]
+        moved = {message: message._replace(offset=offsets[message.body]) for messages in kept for message in messages}
+        state = {}
+        for key, value in self.committed.items():
+            if key[0] == "next":
+                state[key] = max((moved[message].offset + 1 for message in kept[key[3]] if message.offset < value),
+                                 default=0)
+            elif key[0] == "pending":
+                new_state = {LEASED: WAITING, LAPSED: DUE, RAN_OUT: DEAD}.get(value.state, value.state)
+                attempt = value.attempt + (value.state == LEASED)
+                state[key[:2] + (moved[key[2]],)] = value._replace(state=new_state, attempt=attempt)
+            elif key[0] == "read" and key[3] in moved:
+                state[key[:3] + (moved[key[3]],)] = value
+            elif key[0] not in ("read", "truncated"):
+                state[key] = value
+        self.committed.clear()
+        self.committed.update(state)
+        self.queues[:] = [[moved[message] for message in messages] for messages in kept]
+        self.by_id = {message.id: moved[message] for message in self.by_id.values() if message in moved}
+
     def upkeep(self):
-        if step := self.choose({None: 20, self.archive: 1, self.compact: 1}):
+        if step := self.choose({None: 20, self.archive: 1, self.compact: 1, self.dump: 0.5, self.template: 0.15}):
             self.note(step.__name__)
             step()
         event = self.choose({None: 300, "CHECKPOINT": 6, "SELECT mq_rebuild()": 1, "kill": 2, "fast": 1})
@@ -506,4 +603,4 @@ def test_against_the_model(cluster, seed):
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
                                              "delete", "erase", "truncate", "release", "pause", "resume",
                                              "send once", "duplicate", "mq_cancel", "mq_reschedule",
-                                             "archive", "compact", "wait", "vain wait"))
+                                             "archive", "compact", "dump", "wait", "vain wait"))
