@@ -51,7 +51,8 @@ def pending(db, topic="t"):
     """With each lease as the retry that a restore makes of it."""
     return db.rows(f"""
         SELECT replace(state, 'leased', 'retrying') AS state, consumer_group, due_at, reason,
-               attempt + (state = 'leased')::int AS attempt, {MESSAGE}
+               attempt + (state = 'leased')::int AS attempt, {MESSAGE},
+               CASE WHEN state <> 'delayed' THEN stored_at END AS stored_at
         FROM mq_pending(%s) ORDER BY consumer_group, id""", [topic])
 
 
