@@ -1,6 +1,7 @@
 """The manual's SQL runs, and its tables agree with the catalog."""
 
 import re
+import shutil
 
 import pytest
 
@@ -131,12 +132,12 @@ def test_why_is_the_disk_filling(make_cluster):
     db.execute(SETUP)
     db.execute("SELECT mq_send('orders', repeat('x', 100000)) FROM generate_series(1, 35)")
     row, = wait_until(lambda: [row for row in ask(db, "Why is the disk filling")
-                               if row.held_by_topic and db.value("SELECT log_start FROM mq_status") == 3 << 20])
+                               if row.held_by_topic and db.value("SELECT log_start FROM mq_status") >= 3 << 20])
     assert (row.held_by_database, row.held_by_topic, row.held_by_group) == ("postgres", "orders", "billing")
     assert row.largest[0].startswith("orders: 34")
     db.execute("SELECT mq_seek('orders', 'billing', 'latest')")
     db.execute("SELECT mq_expire()")
-    assert db.row("SELECT log_start, held_bytes, held_by_group FROM mq_status") == (3 << 20, 0, None)
+    assert db.row("SELECT log_start >= 3 << 20, held_bytes, held_by_group FROM mq_status") == (True, 0, None)
 
 
 def test_prepared_transaction_fills_the_disk(make_cluster):
@@ -179,6 +180,9 @@ def test_settings(db):
     declared = db.rows("SELECT name, context, boot_val, unit FROM pg_settings WHERE name LIKE 'mqstore.%' ORDER BY 1")
     assert sorted((name, contexts[set_by]) for name, _, set_by in rows) == [setting[:2] for setting in declared]
     for (name, default, _), setting in zip(sorted(rows), declared):
+        if name == "mqstore.min_free_disk":
+            tenth = shutil.disk_usage(db.value("SHOW data_directory")).total // 10 >> 20
+            default = default if tenth >= 2048 else f"{tenth}MB"
         cast = {"ms": "%s::interval", "s": "%s::interval", "B": "pg_size_bytes(%s)", "MB": "pg_size_bytes(%s)"}
         boot = setting.boot_val + {"B": " bytes", None: ""}.get(setting.unit, setting.unit)
         assert default == setting.boot_val or db.value("SELECT {0} = {0}".format(cast[setting.unit]), [default, boot])

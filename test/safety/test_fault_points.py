@@ -74,10 +74,12 @@ def test_an_index_file_that_could_not_be_begun_leaves_no_trace(cluster):
     cluster.arm("index_roll", "error")
     send_many(cluster, "filler", 150)
     wait_until(expired, "expiry")
+    cluster.configure({"mqstore.retention": None})
+    cluster.execute("SELECT mq_expire(); SELECT mq_send('filler', 'x', key => 'unindexed')")
     cluster.disarm("index_roll")
     cluster.execute("SELECT mq_send('filler', 'x') FROM generate_series(1, 1000)")
     wait_until(lambda: len(files(cluster, "index")) >= 10, "the index to go on")
-    assert cluster.column("SELECT key FROM mq_find_key('filler', 150)") == ["150"]
+    assert cluster.column("SELECT key FROM mq_find_key('filler', 'unindexed')") == ["unindexed"]
     assert cluster.rows("SELECT * FROM mq_verify()") == []
 
 

@@ -238,7 +238,8 @@ choose(bool asked)
 	goal = end_of_dead_files(goal, limit,
 							 asked || cleaning.has_closed ||
 								 mq_space_is_short());
-	cleaning.goal = short_of_prepared(goal);
+	cleaning.goal = short_of_prepared(log_start < newest ? Min(goal, newest) :
+														   goal);
 	if (cleaning.goal <= log_start)
 		return MQ_TASK_DONE;
 
@@ -251,7 +252,6 @@ choose(bool asked)
 		cleaning.limit = mq_get(&mq_shared->decided);
 		return MQ_TASK_MORE;
 	}
-	cleaning.goal = Min(cleaning.goal, newest);
 
 	/*
 	 * A file that expiry is halfway through will soon need nothing moved.  It
