@@ -40,12 +40,12 @@ CREATE FUNCTION place_orders(orders int) RETURNS bigint LANGUAGE sql AS $$
 SELECT place_orders(2000);
 """
 
-# So that there are dead letters from the start.
+# So that there are dead letters and retries from the start.
 FAILURES = """
-SELECT count(mq_nack('orders', 'billing', id, dead => true,
+SELECT count(mq_nack('orders', 'billing', id, '10 min', dead => key::int % 4 = 0,
                      reason => CASE WHEN key::int % 3 = 0 THEN 'no tax rate for the country JP'
                                     ELSE 'the payment provider answered 402: card declined' END))
-FROM mq_pull('orders', 'billing', 2000, consumer => 'billing-1') WHERE key::int % 170 = 0
+FROM mq_pull('orders', 'billing', 2000, consumer => 'billing-1') WHERE key::int % 55 = 0
 """
 
 STEPS = [

@@ -1,6 +1,8 @@
 """The program itself: where it listens, and whom it lets in."""
 
 import http.client
+import os
+import pty
 import re
 import subprocess
 from pathlib import Path
@@ -44,6 +46,24 @@ def test_it_does_not_start_without_its_database(shared_cluster):
     result = subprocess.run([*CONSOLE, "nope"], env=environment(**shared_cluster.client_env()), capture_output=True,
                             text=True)
     assert result.returncode == 1 and '"nope" does not exist' in result.stderr and "Traceback" not in result.stderr
+
+
+def test_it_asks_for_a_password(cluster, tmp_path):
+    cluster.execute("CREATE ROLE ann LOGIN PASSWORD 'her own'")
+    cluster.write_file("pg_hba.conf", "local all ann scram-sha-256\nlocal all all trust\n")
+    cluster.configure()
+    keyboard, terminal = pty.openpty()
+    with subprocess.Popen([*CONSOLE, cluster.conninfo(user="ann")], env=environment(PGPASSFILE=str(tmp_path / "none")),
+                          stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True,
+                          start_new_session=True) as process:
+        try:
+            assert process.stderr.read(len("Password: ")) == "Password: "
+            os.write(keyboard, b"her own\n")
+            assert "ann on" in fetch(next(line.strip() for line in process.stdout if "http://" in line))[1]
+        finally:
+            process.terminate()
+            os.close(keyboard)
+            os.close(terminal)
 
 
 def test_a_change_needs_the_token_and_the_same_origin(console, db, jobs):

@@ -70,7 +70,7 @@ def test_why_a_group_is_behind(console, db, monkeypatch):
     db.execute("SELECT mq_nack('t', 'g', id, '1 h') FROM mq_pull('t', 'g', 1)")
     assert "holds back its queue" in console.get().text
     db.execute("SELECT mq_alter_group('t', 'g', 'paused', true)")
-    assert "It is paused." in console.get("topics/t").text
+    assert "It is paused." in console.get("topics/t").text and "It is paused." in console.get("topics/t/groups/g").text
 
 
 def test_a_broken_handler(cluster):
@@ -86,7 +86,9 @@ def test_messages_that_expired_unread(cluster):
     cluster.execute("""SELECT mq_create_topic('t'), mq_subscribe('t', 'g', keep_unread => false);
                        SELECT mq_alter_topic('t', 'retention', '1 s'), mq_send('t', 'a'), mq_send('t', 'b')""")
     wait_until(lambda: cluster.value("SELECT expired_unread = 2 FROM mq_expire(), mq_groups"))
-    assert "t / g has missed 2 messages" in Visitor(cluster.conninfo()).get().text
+    console = Visitor(cluster.conninfo())
+    assert "t / g has missed 2 messages" in console.get().text
+    assert "The server warns: " in console.get("topics/t/groups/g/seek", to="time", since="2020-01-01").confirm().text
 
 
 def test_looking_changes_nothing_and_text_stays_text(console, db):

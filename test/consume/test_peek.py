@@ -1,7 +1,9 @@
 """mq_peek shows what a group has yet to get, and changes nothing."""
 
+import random
 from datetime import timedelta
 
+import pytest
 from consuming import BRIEF, LONG, Group, attempts, bodies
 from harness import raises, wait_until
 
@@ -98,6 +100,26 @@ def test_a_statement_may_change_what_it_peeks_at(group, db):
     assert db.value("SELECT count(mq_send('t', body)) FROM mq_peek('t', 'g', 1000)") == 1
     assert db.column("SELECT (mq_peek('t', 'g')).body") == ["d", "d"]
     assert "Custom Scan" in db.column("EXPLAIN SELECT * FROM mq_peek('t', 'g')")[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_peek_shows_what_a_pull_then_returns(subscribe, peer, db, seed):
+    group = subscribe(queues=3, tags=["a", "b"])
+    dice = random.Random(seed)
+    for _ in range(25):
+        for _ in range(3):
+            group.send(*"x" * dice.randint(1, 40), queue=dice.randrange(3), tag=dice.choice("abc"))
+        with peer.db.transaction(force_rollback=dice.random() < 0.7):
+            peer.pull(dice.randint(1, 9), LONG)
+            for message in group.pull(dice.randint(1, 30), LONG)[::3]:
+                group.nack(message.id, delay=dice.choice([NOW, LONG]), dead=dice.random() < 0.2)
+        db.execute("DELETE FROM mq.t WHERE queue_offset = %s", [dice.randrange(100)])
+        if dice.random() < 0.1:
+            group.seek(queue=dice.randrange(3), start=dice.choice(["earliest", "latest"]))
+        peeked = db.bulk("SELECT id, attempt, queue, queue_offset FROM mq_peek('t', 'g', 10000)")
+        with group.undone():
+            assert sorted(peeked) == sorted(db.bulk(
+                "SELECT id, attempt, queue, queue_offset FROM mq_pull('t', 'g', 10000)"))
 
 
 def test_snapshot(group, peer, db):

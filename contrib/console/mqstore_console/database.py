@@ -18,6 +18,7 @@ Query = Union[str, sql.Composed]
 
 PAGE_ROWS = 50
 MAX_CONNECTIONS = 4
+MAX_WARNINGS = 3
 
 # So that a server that has vanished gives an error, and not a page that never loads.
 CONNECTION_DEFAULTS = {"fallback_application_name": "mqstore-console", "connect_timeout": "10", "keepalives_idle": "10",
@@ -51,6 +52,8 @@ class Session:
     def __init__(self, connection: psycopg.Connection[Row], timeout: float) -> None:
         self.connection = connection
         self.timeout = timeout
+        self.warnings: list[str] = []
+        connection.add_notice_handler(self.note_warning)
         # A seek that waits for a lock makes the group's members wait behind it, so it gives up early.
         self.rows(BEGIN, statement_ms=str(int(timeout * 1000)), lock_ms=str(int(min(timeout / 2, 3) * 1000)))
         self.server = self.row(SERVER)
@@ -60,6 +63,10 @@ class Session:
         if self.server["version"].startswith("1."):
             raise Explained(f"This database still has mqstore {self.server['version']}",
                             "Run ALTER EXTENSION mqstore UPDATE.", status=503)
+
+    def note_warning(self, notice: psycopg.errors.Diagnostic) -> None:
+        if notice.severity_nonlocalized == "WARNING" and len(self.warnings) < MAX_WARNINGS:
+            self.warnings.append(f"The server warns: {notice.message_primary}.")
 
     def rows(self, query: Query, **params: Any) -> list[Row]:
         return self.connection.execute(query, params).fetchall()

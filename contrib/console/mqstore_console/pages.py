@@ -142,6 +142,7 @@ def group(topic: str, group: str) -> str:
                       settings=monitoring.GROUP_SETTINGS + (monitoring.HANDLER_SETTINGS if row["handler"] else []),
                       bookmarks=monitoring.bookmarks(session, topic, group, page_argument()),
                       handlers=monitoring.handlers(session, topic, [row]),
+                      problems=list(problems.of_groups(session, topic, group)),
                       obstacle=changes.obstacle(session, topic_row))
 
 
@@ -198,6 +199,6 @@ def confirm(name: str) -> Response:
     with database().session(writes=True) as session:
         outcome = plan.run(session)
         g.is_committing = True
-    plans().record(name, outcome)
+    plans().record(name, " ".join([outcome, *session.warnings]))
     return redirect(url_for(".pending" if plan.tab else ".group", topic=plan.group["topic"],
                             group=plan.group["consumer_group"], tab=plan.tab, done=name), 303)

@@ -9,6 +9,7 @@ from .formats import count, duration, size
 
 LATE = timedelta(minutes=5)
 MAX_PROBLEMS = 20
+OF_TOPIC = "(%(topic)s::text IS NULL OR topic = %(topic)s)"
 
 STATES = {
     "full": ("The store is full, and refuses sends",
@@ -83,14 +84,14 @@ def why_behind(session: Session, group: Row) -> str:
     return "Its consumers do not keep up. Pull larger batches, or add members."
 
 
-def of_groups(session: Session, topic: Optional[str]) -> Iterator[Problem]:
+def of_groups(session: Session, topic: Optional[str], name: Optional[str]) -> Iterator[Problem]:
     for group in session.rows(f"""
             SELECT * FROM mq_groups
-            WHERE (%(topic)s::text IS NULL OR topic = %(topic)s)
+            WHERE {OF_TOPIC} AND (%(name)s::text IS NULL OR consumer_group = %(name)s)
               AND (expired_unread > 0 OR dead > 0 OR greatest(oldest_unread_age, oldest_due_age) > %(late)s)
             ORDER BY expired_unread > 0 DESC, greatest(oldest_unread_age, oldest_due_age) > %(late)s IS TRUE DESC,
                      topic, consumer_group
-            LIMIT {MAX_PROBLEMS + 1}""", topic=topic, late=LATE):
+            LIMIT {MAX_PROBLEMS + 1}""", topic=topic, name=name, late=LATE):
         where = {"topic": group["topic"], "group": group["consumer_group"]}
         if group["expired_unread"]:
             yield Problem(True, f"has missed {count(group['expired_unread'], 'message')}",
@@ -108,7 +109,7 @@ def of_groups(session: Session, topic: Optional[str]) -> Iterator[Problem]:
 
 def of_handlers(session: Session, topic: Optional[str]) -> Iterator[Problem]:
     for handler in session.rows(f"""
-            SELECT * FROM mq_handlers WHERE state = 'broken' AND (%(topic)s::text IS NULL OR topic = %(topic)s)
+            SELECT * FROM mq_handlers WHERE state = 'broken' AND {OF_TOPIC}
             ORDER BY topic, consumer_group LIMIT {MAX_PROBLEMS + 1}""", topic=topic):
         yield Problem(True, "has a handler that cannot be called",
                       "Create the function again, or let the topic's owner execute it. Its messages wait.",
@@ -117,7 +118,7 @@ def of_handlers(session: Session, topic: Optional[str]) -> Iterator[Problem]:
 
 def of_restores(session: Session, topic: Optional[str]) -> Iterator[Problem]:
     for restore in session.rows(f"""
-            SELECT * FROM mq_restores WHERE %(topic)s::text IS NULL OR topic = %(topic)s
+            SELECT * FROM mq_restores WHERE {OF_TOPIC}
             ORDER BY topic LIMIT {MAX_PROBLEMS + 1}""", topic=topic):
         yield Problem(False, "has a restore that is not finished",
                       "Load the rest of the dump. If there is no more, call mq_finish_restore().",
@@ -126,5 +127,5 @@ def of_restores(session: Session, topic: Optional[str]) -> Iterator[Problem]:
 
 def of_topics(session: Session, topic: Optional[str] = None) -> list[Problem]:
     """Of one topic, or of all. The critical ones come first."""
-    found = [*of_handlers(session, topic), *of_restores(session, topic), *of_groups(session, topic)]
+    found = [*of_handlers(session, topic), *of_restores(session, topic), *of_groups(session, topic, None)]
     return sorted(found, key=lambda problem: not problem.is_critical)

@@ -173,7 +173,7 @@ find_entry(const MqPeek *peek, QueueReader *reader)
 
 /* A binaryheap has its greatest element first. */
 static int
-compare_readers(Datum a, Datum b, void *argument)
+compare_readers(Datum a, Datum b, void *argument pg_attribute_unused())
 {
 	return MQ_COMPARE(
 		((QueueReader *) DatumGetPointer(b))->cursor.entry.position,
