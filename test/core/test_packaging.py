@@ -39,6 +39,8 @@ def from_deb(root, work):
     server = re.fullmatch(r"(postgresql-\d+)-mqstore", name)[1]
     assert server in run("dpkg-deb", "--field", package, "Depends", cwd=work).split(", ")
     run("dpkg-deb", "--extract", package, root, cwd=work)
+    assert {path.name for path in root.glob(f"usr/share/{name}/prometheus/*")} == {"alerts.yaml", "queries.yaml"}
+    assert (root / f"usr/share/doc/{name}/docs/monitoring.md").exists()
 
 
 def from_git(root, work):
