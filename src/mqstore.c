@@ -19,6 +19,7 @@
 #include "settings.h"
 #include "shared/shared.h"
 #include "worker/worker.h"
+#include "backend/pg_upgrade.h"
 
 MQ_MODULE_MAGIC;
 
@@ -27,18 +28,29 @@ void _PG_init(void);
 void
 _PG_init(void)
 {
+	/* pg_upgrade loads each library as a test, and would leave the store behind. */
+	if (!process_shared_preload_libraries_in_progress && IsBinaryUpgrade)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "mqstore must be in the new cluster's \"shared_preload_libraries\" before pg_upgrade")));
+
 	/* Loaded any other way, each function says so when it is called. */
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 	mq_define_settings();
 	mq_wal_register();
-
-	/* pg_upgrade recreates topics whose store has yet to be copied. */
-	if (IsBinaryUpgrade)
-		return;
 	mq_shared_install();
-	mq_task_list_install();
 	mq_wal_watch_checkpoints();
+
+	/* pg_upgrade's servers may have to recover, but must not use the store. */
+	if (IsBinaryUpgrade)
+	{
+		mq_pg_upgrade_install();
+		return;
+	}
+	mq_task_list_install();
 	mq_worker_register();
 	mq_commit_install();
 	mq_citus_install();

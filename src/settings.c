@@ -31,6 +31,7 @@ int mq_max_pending;
 int mq_shared_memory_mb;
 int mq_max_handler_workers;
 bool mq_skip_damaged;
+bool mq_accept_store;
 int mq_unknown_outcome;
 
 typedef struct IntSetting
@@ -140,6 +141,10 @@ mq_define_settings(void)
 		"Sets whether a commit that wrote only to the store waits for the disk.",
 		NULL, &mq_flush_disk_type, MQ_SYNC_FLUSH, flush_types, PGC_USERSET, 0,
 		NULL, NULL, NULL);
+	DefineCustomBoolVariable(
+		"mqstore.accept_store",
+		"Opens a message store that does not match its cluster.", NULL,
+		&mq_accept_store, false, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable(
 		"mqstore.skip_damaged",
 		"Steps over damaged messages with a warning instead of an error.",

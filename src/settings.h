@@ -38,6 +38,7 @@ extern int mq_max_pending;
 extern int mq_shared_memory_mb;
 extern int mq_max_handler_workers;
 extern bool mq_skip_damaged;
+extern bool mq_accept_store;
 extern int mq_unknown_outcome;
 
 extern void mq_define_settings(void);

@@ -75,4 +75,4 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The store is full, damaged, rebuilding or without its worker; see mq_status
+          summary: The store is full, damaged, missing, refused, rebuilding or without its worker; see mq_status

@@ -57,7 +57,7 @@ mq_store:
                + memory_filters + memory_removals AS memory_bytes
     FROM mq_status
   metrics:
-    - healthy: {usage: GAUGE, description: 0 if the store is full or damaged or without its worker}
+    - healthy: {usage: GAUGE, description: 0 unless the store is whole and takes sends or is a standby's}
     - free_bytes: {usage: GAUGE, description: Free space on the store's filesystem or NaN on a standby}
     - min_free_bytes: {usage: GAUGE, description: mqstore.min_free_disk}
     - disk_bytes: {usage: GAUGE, description: Bytes in use in the store's files}

@@ -17,6 +17,7 @@
 #include "fault.h"
 #include "log/request.h"
 #include "log/write/state.h"
+#include "log/write/identity.h"
 
 #define PATIENCE_MS 10000
 #define NAP_MS 100
@@ -40,6 +41,10 @@ mq_wait_event(MqWaitEvent event)
 void
 mq_require_library(void)
 {
+	if (IsBinaryUpgrade)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("cannot use the message store during pg_upgrade")));
 	if (!mq_shared)
 		ereport(
 			ERROR,
@@ -105,6 +110,8 @@ refuse_missing_store(void)
 
 	if (mq_store_is_newer())
 		mq_report_newer_store(ERROR);
+	if (state == MQ_REFUSED)
+		mq_report_refusal(ERROR);
 	if (state == MQ_DAMAGED)
 		ereport(
 			ERROR,
@@ -125,7 +132,7 @@ refuse_missing_store(void)
 				 "this database has topics, but the directory \"%s\" has no message store",
 				 MQ_DIR),
 			 errhint(
-				 "After pg_upgrade, stop the server and copy that directory from the old data directory. To go on with empty topics instead, call mq_rebuild().")));
+				 "Stop the server and put that directory back. To go on with empty topics instead, call mq_rebuild().")));
 }
 
 static bool
@@ -183,7 +190,7 @@ mq_require_open(void)
 bool
 mq_store_is_open(void)
 {
-	if (!mq_shared)
+	if (!mq_shared || IsBinaryUpgrade)
 		return false;
 	mq_state_load();
 	return is_open();

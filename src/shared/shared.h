@@ -29,11 +29,33 @@ typedef enum MqState
 	MQ_UNLOADED,
 	MQ_ABSENT,	   /* no topic has ever been created */
 	MQ_DAMAGED,	   /* no usable checkpoint */
+	MQ_REFUSED,	   /* missing, or not the one that the cluster needs */
 	MQ_RECOVERING, /* the worker has not looked at it yet */
 	MQ_REBUILDING, /* lost consumequeue files are being restored */
 	MQ_CLOSED,	   /* can be read, but the worker is away */
 	MQ_OPEN
 } MqState;
+
+typedef enum MqRefusal
+{
+	MQ_NOT_REFUSED,
+	MQ_STORE_MISSING,
+	MQ_STORE_OLDER,
+	MQ_STORE_NEWER,
+	MQ_STORE_FOREIGN
+} MqRefusal;
+
+/* For whoever loads the store, and then the writer: see identity.c. */
+typedef struct MqLineage
+{
+	MqIdentity current; /* of the last MARK */
+	MqIdentity saved;	/* of the checkpoint file */
+	uint64 due;			/* as in MqIdentityFile */
+	bool has_topics;
+	bool is_backup; /* recovery began from one */
+	bool is_broken; /* the store was accepted, or made anew */
+	MqRefusal refusal;
+} MqLineage;
 
 typedef enum MqRequest
 {
@@ -144,6 +166,7 @@ typedef struct MqShared
 	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
 	pg_atomic_uint32 finishers;		 /* sessions in COMMIT PREPARED */
 	MqGeometry geometry;
+	MqLineage lineage;
 	uint64 oldest_outcome; /* pg_xact has no file for an older xid */
 	uint32 format;		   /* of the last mark */
 	MqDamage damage;	   /* why the state is MQ_DAMAGED */

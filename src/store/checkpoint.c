@@ -33,7 +33,7 @@ bool
 mq_store_exists(void)
 {
 	return mq_path_exists(copies[0]) || mq_path_exists(copies[1]) ||
-		   mq_path_exists(MQ_COMMITLOG_DIR);
+		   mq_path_exists(MQ_COMMITLOG_DIR) || mq_path_exists(MQ_ARCHIVE_DIR);
 }
 
 const MqImage *

@@ -4,7 +4,11 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include "miscadmin.h"
+#include "storage/fd.h"
 
 #include "store/commitlog.h"
 #include "store/erasure.h"
@@ -213,4 +217,25 @@ mq_log_scan_next(MqLogScan *scan)
 	}
 	scan->position = resynchronize(position, scan->end);
 	return true;
+}
+
+/*
+ * The path of the file that has a position, if it is gone; or if it begins with
+ * zeros, as when the writer has made it again for later records.  Else NULL.
+ */
+const char *
+mq_commitlog_lost_file(uint64 position)
+{
+	MqFileQueue files = mq_commitlog_files();
+	uint64 offset;
+	char *path = pstrdup(mq_file_queue_at(&files, position, &offset)->path);
+	int fd = OpenTransientFile(path, O_RDONLY);
+	MqRecord first = {0};
+
+	if (fd < 0)
+		return errno == ENOENT ? path : NULL;
+	if (read(fd, &first, sizeof(first)) != sizeof(first))
+		first.size = 0;
+	(void) CloseTransientFile(fd);
+	return first.size == 0 ? path : NULL;
 }

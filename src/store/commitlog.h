@@ -63,6 +63,7 @@ extern const MqRecord *mq_commitlog_fetch(uint64 position, MqRecordCopy *copy,
 										  MqDamage *damage);
 extern void mq_commitlog_damage(uint64 position, const char *problem,
 								MqDamage *damage);
+extern const char *mq_commitlog_lost_file(uint64 position);
 extern void mq_commitlog_prefetch(uint64 position, uint32 size);
 extern void mq_commitlog_read_ahead(uint64 position, uint64 end);
 extern void mq_commitlog_write(char *data, size_t length);

@@ -292,6 +292,14 @@ times_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	return mq_time_is_sound(grace->since);
 }
 
+static bool
+identity_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) topic;
+	return size == sizeof(MqIdentity) &&
+		   ((const MqIdentity *) data)->generation <= MQ_MAX_COUNTER;
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -303,6 +311,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_CLOCK] = {MQ_SECTION_IMAGE, clock_is_sound},
 	[MQ_SECTION_TIMES] = {MQ_SECTION_TOPIC, times_are_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
+	[MQ_SECTION_IDENTITY] = {MQ_SECTION_IMAGE, identity_is_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

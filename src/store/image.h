@@ -48,6 +48,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_OLD_FORMAT, /* that of the last MARK, if a release before wrote it */
 	MQ_SECTION_CLOCK,	   /* an MqClockStep for each */
 	MQ_SECTION_TIMES,	   /* a topic's MqGrace, then an MqTimeRun for each */
+	MQ_SECTION_IDENTITY,
 	MQ_SECTION_KINDS
 } MqSectionKind;
 
@@ -157,6 +158,14 @@ typedef struct MqPassedImage
 	int64 to;
 	uint64 bits[MQ_PASSED_WORDS];
 } MqPassedImage;
+
+/* Which store, at which mark.  Zeros for one that an earlier release wrote. */
+typedef struct MqIdentity
+{
+	uint64 cluster; /* random, and the same on standbys and after pg_upgrade */
+	uint64 generation;
+	uint64 nonce; /* tells apart copies of a cluster that have both gone on */
+} MqIdentity;
 
 /* A problem that is not damage.  Recognized by its address. */
 extern const char mq_newer_format[];

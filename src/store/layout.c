@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include <sys/stat.h>
+
 #include "store/layout.h"
 
 const MqGeometry *mq_geometry;
@@ -19,6 +21,26 @@ mq_mend_name(char *name)
 		return false;
 	name[strlen("pgsql")] = '-';
 	return true;
+}
+
+/* One of a data directory's that is a symbolic link, which backups skip; or NULL. */
+const char *
+mq_linked_path(const char *data_directory)
+{
+	static const char *const paths[] = {MQ_DIR,			MQ_COMMITLOG_DIR,
+										MQ_QUEUE_DIR,	MQ_INDEX_DIR,
+										MQ_ARCHIVE_DIR, MQ_CONFIG_DIR};
+
+	for (size_t i = 0; i < lengthof(paths); i++)
+	{
+		char path[MAXPGPATH];
+		struct stat st;
+
+		snprintf(path, sizeof(path), "%s/%s", data_directory, paths[i]);
+		if (lstat(path, &st) == 0 && S_ISLNK(st.st_mode))
+			return paths[i];
+	}
+	return NULL;
 }
 
 void

@@ -59,6 +59,7 @@ typedef struct MqDamage
 } MqDamage;
 
 extern bool mq_mend_name(char *name);
+extern const char *mq_linked_path(const char *data_directory);
 extern void mq_damage_set(MqDamage *damage, const char *path, uint64 offset,
 						  const char *problem);
 extern void mq_damage_report(int elevel, const MqDamage *damage);

@@ -7,6 +7,8 @@
  */
 #include "postgres.h"
 
+#include "storage/ipc.h"
+
 #include "log/read/queue.h"
 #include "log/write/indexer.h"
 #include "log/write/state.h"
@@ -22,6 +24,8 @@
 #include "worker/space.h"
 #include "worker/timers.h"
 #include "worker/verdict.h"
+#include "log/write/identity.h"
+#include "log/write/wal.h"
 
 typedef enum Step
 {
@@ -35,19 +39,35 @@ typedef enum Step
 	STEP_DONE
 } Step;
 
-static void
-settle_geometry(void)
+static MqGeometry
+configured_geometry(void)
 {
-	MqGeometry set = {mq_commitlog_file_mb * MQ_MEGABYTE,
-					  mq_consumequeue_file_entries, mq_index_slots,
-					  mq_index_entries};
+	return (MqGeometry){mq_commitlog_file_mb * MQ_MEGABYTE,
+						mq_consumequeue_file_entries, mq_index_slots,
+						mq_index_entries};
+}
 
-	if (mq_state() == MQ_ABSENT)
-	{
-		mq_shared->geometry = set;
-		mq_shared->next_topic_id = 1;
-	}
-	else if (memcmp(&set, mq_geometry, sizeof(set)) != 0)
+static void
+begin_store(void)
+{
+	if (mq_store_exists())
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg(
+				 "directory \"%s\" is not empty: restart the server to use the store in it, or move that away",
+				 MQ_DIR)));
+	mq_shared->geometry = configured_geometry();
+	mq_shared->next_topic_id = 1;
+	mq_identity_begin_store();
+}
+
+static void
+log_other_geometry(void)
+{
+	MqGeometry set = configured_geometry();
+
+	if (memcmp(&set, mq_geometry, sizeof(set)) != 0)
 		ereport(
 			LOG,
 			(errmsg(
@@ -63,12 +83,19 @@ settle_geometry(void)
 static void
 close_gate(void)
 {
-	settle_geometry();
+	bool is_new = mq_store_is_missing();
+
+	if (is_new)
+		begin_store();
+	else
+		log_other_geometry();
+	if (!mq_shared->was_opened && mq_wal_replay_deferred())
+		proc_exit(1); /* and be started again */
 
 	/* Later, the state may hold positions whose commits are not flushed. */
 	if (!mq_shared->was_opened)
-		(void) mq_checkpoint_write(mq_state_capture(), ERROR);
-	if (mq_state() == MQ_ABSENT)
+		(void) mq_identity_save(mq_state_capture(), ERROR);
+	if (is_new)
 		mq_set_state(MQ_RECOVERING);
 
 	if (!mq_shared->was_opened)
@@ -176,8 +203,9 @@ mq_open_store(bool asked)
 	static Step step = STEP_GATE;
 	bool first_time = !mq_shared->was_opened;
 
+	mq_state_load(); /* again, if it has been accepted since */
 	if (step == STEP_DONE || mq_state() == MQ_DAMAGED ||
-		(mq_state() == MQ_ABSENT && !asked))
+		(mq_store_is_missing() ? !asked : mq_state() == MQ_REFUSED))
 		return true;
 	switch (step)
 	{

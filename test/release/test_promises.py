@@ -22,7 +22,7 @@ def test_a_released_script_is_unchanged(name):
 
 
 def open_sample(make_cluster, path):
-    """A cluster that has been given the sample's store, as after pg_upgrade; and what that held."""
+    """A cluster that has been given the sample's store; and what that held."""
     cluster = make_cluster(SETTINGS, start=False, initdb=["--encoding=UTF8", "--no-locale"])
     archive = cluster.dir / path.name
     archive.write_bytes(path.read_bytes())
@@ -39,6 +39,7 @@ def open_sample(make_cluster, path):
     cluster.run("pg_resetwal", "-x", 10_000, "-D", cluster.data)
     cluster.store.rename(cluster.dir / "own store")
     (cluster.dir / "mqstore").rename(cluster.store)
+    cluster.configure({"mqstore.accept_store": "on"})
     assert all(expected["contents"].values())
     return cluster.start(), expected["contents"]
 

@@ -190,7 +190,7 @@ def test_a_new_standby_follows_an_old_primary(old_cluster, version):
 
 @each_release
 def test_standbys_first_and_then_the_primary_under_load(old_cluster, version):
-    with Ledger(old_cluster).create() as ledger:
+    with Ledger(old_cluster, tolerate=["55000"]).create() as ledger:  # Pulls wait for the update.
         standby = upgrade(old_cluster.standby()).start()
         ledger.wait_for_progress()
         assert format_of(standby) == OLD_FORMAT[version]

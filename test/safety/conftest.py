@@ -45,9 +45,8 @@ def disk_megabytes():
 @pytest.fixture
 def on_small_disk(make_disk, make_cluster, disk_megabytes):
     """A running cluster whose store alone is on a small filesystem, and that filesystem."""
-    disk = make_disk(MemoryDisk, disk_megabytes)
     cluster = make_cluster(start=False, faults=True)
-    cluster.store.symlink_to(disk.path)
+    disk = make_disk(MemoryDisk, disk_megabytes, cluster.store)
     cluster.start().execute("CREATE EXTENSION mqstore")
     return cluster, disk
 

@@ -18,7 +18,7 @@ POINTS = {
            "apply_before", "apply_after_write", "apply_after", "verdict_before", "verdict_after",
            "file_create", "file_extend", "index_roll", "fire_before", "fire_after"],
     "CHECKPOINT": ["mark_before", "mark_ring_paused", "mark_after_wal", "mark_after_sync", "mark_after_checkpoint",
-                   "checkpoint_before_rename"],
+                   "checkpoint_before_rename", "identity_both", "identity_before_last"],
     "SELECT mq_expire()": ["expire_step", "expire_before_mark", "delete_before", "delete_after",
                            "relocate_before", "relocate_after"],
     "SELECT mq_rebuild()": ["rebuild_slice"],

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, Optional
 
 from harness import Cluster, give_to_server, scratch_dir
 
@@ -52,10 +52,12 @@ def fill(path: Path, leave_bytes: int = 0) -> Path:
 
 
 class MemoryDisk:
-    """A tmpfs at `path`."""
+    """A tmpfs at `path`, which may be the place of a cluster's store."""
 
-    def __init__(self, megabytes: int):
-        self.path = scratch_dir()
+    def __init__(self, megabytes: int, store: Optional[Path] = None):
+        self.path = store or scratch_dir()
+        self._leftover = store.parents[1] if store else self.path
+        self.path.mkdir(exist_ok=True)
         atexit.register(self.remove)
         mount("-t", "tmpfs", "-o", f"size={megabytes}m,mode=0700", "tmpfs", self.path)
         give_to_server(self.path)
@@ -63,7 +65,7 @@ class MemoryDisk:
     def remove(self) -> None:
         atexit.unregister(self.remove)
         unmount(self.path)
-        shutil.rmtree(self.path)
+        shutil.rmtree(self._leftover)
 
     def used(self) -> int:
         return shutil.disk_usage(self.path).used

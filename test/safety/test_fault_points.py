@@ -42,7 +42,8 @@ def test_a_crash_at(load, point):
     load.check()
 
 
-@pytest.mark.parametrize("point", [*REDO_POINTS, "apply_after_write", "checkpoint_before_rename"])
+@pytest.mark.parametrize("point", [*REDO_POINTS, "apply_after_write", "checkpoint_before_rename",
+                                   "identity_both", "identity_before_last"])
 def test_a_crash_during_recovery_at(cluster, load, point):
     with load:
         load.wait_for_progress()

@@ -1,18 +1,37 @@
-"""pg_upgrade, which leaves the store behind for the operator to copy."""
+"""pg_upgrade brings the store along in every mode, or fails and leaves the old cluster whole."""
 
+import concurrent.futures
+import os
 import shutil
+import signal
 import subprocess
 
 import pytest
 
 import history
-from harness import CHECKOUT, raises, run_as_server, stage
+from harness import CHECKOUT, NoHistory, raises, released, run_as_server, stage, wait_until
+from mishaps import send_many, status
 from mixed_load import MixedLoad
+from mounted_disk import MemoryDisk
 
 
-def upgrade(make_cluster, old_installation, new_installation):
-    """Returns the load, its stopped cluster, and the upgraded one, which has no store yet."""
-    initdb = ["--data-checksums"] if old_installation is not new_installation else []
+def pg_upgrade(old, new, *options, **how):
+    """It recovers a killed cluster before it looks at --socketdir."""
+    return new.run("pg_upgrade", "--no-sync", "-b", old.installation.bindir, "-B", new.installation.bindir,
+                   "-d", old.data, "-D", new.data, "--socketdir", new.dir, *options, cwd=new.dir,
+                   env={"PGHOST": old.host}, **how)
+
+
+def failure_of(old, new, *options):
+    """What a pg_upgrade that must fail has said, on its output or in the logs that it names."""
+    result = pg_upgrade(old, new, *options, check=False)
+    assert result.returncode != 0
+    logs = [path.read_text() for path in new.data.glob("pg_upgrade_output.d/**/*.txt")]
+    return result.stdout + result.stderr + "".join(logs)
+
+
+def upgrade_under_load(make_cluster, old_installation, new_installation, mode):
+    initdb = ["--data-checksums"]
     old = make_cluster(installation=old_installation, initdb=initdb)
     with MixedLoad(old).create() as load:
         load.wait_for_progress()
@@ -26,16 +45,14 @@ def upgrade(make_cluster, old_installation, new_installation):
         old.execute(f"COMMIT PREPARED '{gid}'")
     offsets = load.offsets()
     old.stop()
+    old.data = old.data.rename(old.dir / "renamed")
+    inode = (old.data / "mqstore/checkpoint").stat().st_ino
 
     new = make_cluster(installation=new_installation, initdb=initdb, start=False)
-    new.run("pg_upgrade", "--no-sync", "-b", old.installation.bindir, "-B", new.installation.bindir,
-            "-d", old.data, "-D", new.data, "--socketdir", new.dir, cwd=new.dir)
-    assert not new.store.exists()
-    return load, offsets, old, new
+    pg_upgrade(old, new, "--jobs=2", *mode.split())
+    assert ((new.store / "checkpoint").stat().st_ino == inode) == (mode in ("--link", "--swap"))
+    shutil.rmtree(old.data)
 
-
-def finish_and_check(load, offsets, old, new):
-    run_as_server(["cp", "-a", old.store, new.data])
     load.cluster = new.start()
     assert load.offsets() == offsets
     with load:
@@ -48,23 +65,111 @@ def finish_and_check(load, offsets, old, new):
     history.assert_erased(new)
 
 
-def test_upgrade_with_the_step_forgotten_at_first(make_cluster):
-    load, offsets, old, new = upgrade(make_cluster, stage(), stage())
-    new.start()
-    assert new.value("SELECT count(*) FROM ledger") == len(offsets)
-    for statement in ["mq_send('ledger', 'x')", "* FROM mq.ledger", "mq_pull('ledger', 'copier')",
-                      "mq_find_key('ledger', 1)", "mq_create_topic('another')"]:
-        with raises("55000", "pg_upgrade"):
-            new.execute(f"SELECT {statement}")
-    new.stop()
-    assert not new.store.exists()
-    finish_and_check(load, offsets, old, new)
+@pytest.fixture
+def old(cluster):
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g')")
+    send_many(cluster, "t", 300)
+    cluster.execute("SELECT mq_pull('t', 'g', 100)")
+    return cluster
+
+
+def assert_whole(cluster):
+    assert cluster.rows("SELECT count(*), (SELECT lag FROM mq_groups) FROM mq.t") == [(300, 200)]
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+
+
+@pytest.mark.parametrize("mode", ["", "--link"], ids=["copy", "link"])
+def test_with_the_old_directory_deleted(make_cluster, mode):
+    upgrade_under_load(make_cluster, stage(), stage(), mode)
 
 
 @pytest.mark.extended
-def test_upgrade_to_another_major_version(make_cluster):
+@pytest.mark.parametrize("mode", ["--copy", "--link", "--swap"])
+def test_to_another_major_version(make_cluster, mode):
     if not shutil.which("micromamba"):
         pytest.skip("two major versions come from conda-forge, which takes micromamba")
     configs = [subprocess.check_output([CHECKOUT / "tools/conda-postgres.sh", major], text=True).strip()
-               for major in ("16", "18")]
-    finish_and_check(*upgrade(make_cluster, *(stage(pg_config=config) for config in configs)))
+               for major in ("17", "18")]
+    upgrade_under_load(make_cluster, *(stage(pg_config=config) for config in configs), mode)
+
+
+def test_of_a_cluster_that_was_killed_and_with_the_copy_by_hand(make_cluster, old):
+    old.kill()
+    new = make_cluster(start=False)
+    pg_upgrade(old, new, "--check")
+    assert not new.store.exists()
+    pg_upgrade(old, new)
+    run_as_server(["cp", "-a", old.store, new.data])
+    assert_whole(new.start())
+    assert_whole(old.start())
+
+
+def test_the_way_back_from_link_mode(make_cluster, old):
+    old.stop()
+    new = make_cluster(start=False)
+    pg_upgrade(old, new, "--link")
+    (old.data / "global/pg_control.old").rename(old.data / "global/pg_control")
+    with raises("55000", f"is missing(?s:.*){new.data}"):
+        old.start().execute("TABLE mq.t")
+    old.stop()
+    run_as_server(["mv", new.store, old.data])
+    assert_whole(old.start())
+
+
+def test_a_store_behind_a_symbolic_link_is_copied(make_cluster, old):
+    old.stop()
+    (old.store / "commitlog").symlink_to((old.store / "commitlog").rename(old.data / "elsewhere"))
+    new = make_cluster(start=False)
+    pg_upgrade(old, new, "--link")
+    shutil.rmtree(old.data)
+    assert_whole(new.start())
+    assert status(new, "state") == "open"
+
+
+def test_without_room(make_disk, make_cluster, old):
+    old.stop()
+    new = make_cluster(start=False)
+    make_disk(MemoryDisk, 1, new.store)
+    assert "The old cluster still has its store" in failure_of(old, new, "--link")
+    assert_whole(old.start())
+
+
+def test_without_the_library_or_without_the_old_store(make_cluster, old):
+    old.stop()
+    unprepared = make_cluster(start=False)
+    unprepared.configure({"shared_preload_libraries": None})
+    assert "shared_preload_libraries" in failure_of(old, unprepared, "--check")
+    old.store.rename(old.dir / "not mounted")
+    assert "is missing or empty" in failure_of(old, make_cluster(start=False))
+
+
+def test_interrupted(make_cluster, old):
+    old.stop()
+    new = make_cluster(start=False, faults=True)
+    with new.paused("upgrade_copying"), concurrent.futures.ThreadPoolExecutor() as pool:
+        upgrading = pool.submit(failure_of, old, new)
+        new.wait_reached("upgrade_copying")
+        os.kill(int((new.data / "postmaster.pid").read_text().split()[0]), signal.SIGQUIT)
+        upgrading.result()
+    wait_until(lambda: not (new.data / "postmaster.pid").exists(), "the server to exit")
+    with raises("55000", f"pg_upgrade did not finish.*{old.data}"):
+        new.start().execute("TABLE mq.t")
+    assert_whole(old.start())
+
+
+def test_from_a_cluster_that_still_runs_1_1(make_cluster):
+    try:
+        old = make_cluster(installation=released("1.1"))
+    except NoHistory as reason:
+        pytest.skip(str(reason))
+    old.execute("SELECT mq_create_topic('t'), mq_send('t', 'kept')")
+    old.stop()
+    new = make_cluster(start=False)
+    pg_upgrade(old, new)
+    new.start().execute("CREATE DATABASE other")
+    with raises("55000", "is missing(?s:.*)pg_upgrade"):
+        new.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('new')", dbname="other")
+    assert status(new, "state") == "missing"
+    new.stop()
+    run_as_server(["cp", "-a", old.store, new.data])
+    assert new.start().column("SELECT body FROM mq.t") == ["kept"]

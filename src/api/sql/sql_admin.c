@@ -19,6 +19,8 @@
 #include "log/write/state.h"
 #include "schema/orphans.h"
 #include "store/files/directory.h"
+#include "log/write/identity.h"
+#include "store/commitlog.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_store);
 PG_FUNCTION_INFO_V1(mq_stat_memory);
@@ -29,10 +31,63 @@ PG_FUNCTION_INFO_V1(mq_rebuild);
 PG_FUNCTION_INFO_V1(mq_flush);
 PG_FUNCTION_INFO_V1(mq_expire);
 
+/* A file or directory of the store that has messages and is not there, or NULL. */
 static const char *
-state_name(void)
+missing_path(void)
 {
-	switch (mq_state())
+	uint64 end = mq_get(&mq_shared->applied);
+	ListCell *cell;
+
+	for (uint64 at = mq_get(&mq_shared->log_start); at < end;
+		 at = mq_commitlog_file_end(at))
+	{
+		const char *path = mq_commitlog_lost_file(at);
+
+		/* Cleaning raises the start before it deletes a file. */
+		if (path && at >= mq_get(&mq_shared->log_start))
+			return path;
+	}
+	foreach(cell, mq_store_topics(InvalidOid))
+		if (mq_get(&((MqTopic *) lfirst(cell))->archive.list) != 0)
+			return mq_path_exists(MQ_ARCHIVE_DIR) ? NULL : MQ_ARCHIVE_DIR;
+	return NULL;
+}
+
+/* Sets *problem if the state has a reason that says more than the worker's error. */
+static const char *
+state_name(const char **problem)
+{
+	MqState state = mq_state();
+	const char *path;
+
+	if (state == MQ_REFUSED)
+	{
+		*problem = mq_refusal_message();
+		return mq_shared->lineage.refusal == MQ_STORE_MISSING ? "missing" :
+																"refused";
+	}
+	if (mq_store_is_newer())
+	{
+		*problem = "the store was written by a newer version of mqstore";
+		return "closed";
+	}
+	if (state == MQ_DAMAGED)
+	{
+		*problem = psprintf("file \"%s\" is damaged: %s",
+							mq_shared->damage.path, mq_shared->damage.problem);
+		return "damaged";
+	}
+	if ((path = mq_linked_path(".")))
+	{
+		*problem = psprintf("\"%s\" is a symbolic link", path);
+		return "linked";
+	}
+	if (state != MQ_ABSENT && (path = missing_path()))
+	{
+		*problem = psprintf("\"%s\" is missing", path);
+		return "incomplete";
+	}
+	switch (state)
 	{
 		case MQ_OPEN:
 			return mq_full_reason(0) || mq_is_out_of_room() ? "full" : "open";
@@ -42,8 +97,6 @@ state_name(void)
 			return "rebuilding";
 		case MQ_RECOVERING:
 			return RecoveryInProgress() ? "standby" : "starting";
-		case MQ_DAMAGED:
-			return mq_store_is_newer() ? "closed" : "damaged";
 		default:
 			return "absent";
 	}
@@ -60,17 +113,6 @@ add_foreign_text(MqResult *result, const char *string)
 			if (IS_HIGHBIT_SET(*c))
 				*c = '?';
 	mq_result_text(result, copy);
-}
-
-static const char *
-last_error(const MqStatus *status)
-{
-	if (mq_store_is_newer())
-		return "the store was written by a newer version of mqstore";
-	if (mq_state() == MQ_DAMAGED)
-		return psprintf("file \"%s\" is damaged: %s", mq_shared->damage.path,
-						mq_shared->damage.problem);
-	return status->last_error;
 }
 
 static void
@@ -102,6 +144,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	uint64 applied;
 	uint64 reserved;
 	int blocked_by;
+	const char *problem = status.last_error;
 
 	mq_require_library();
 	mq_result_begin(&result, fcinfo);
@@ -112,7 +155,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 					 BackendXidGetPid((TransactionId) status.blocked_by_xid) :
 					 status.relocation_blocked_by;
 
-	mq_result_text(&result, state_name());
+	mq_result_text(&result, state_name(&problem));
 	mq_result_int(&result, status.worker_pid, status.worker_pid == 0);
 	mq_result_bigint(&result, mq_get(&mq_shared->log_start));
 	mq_result_bigint(&result, Max(applied, reserved));
@@ -126,7 +169,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	add_foreign_text(&result,
 					 status.held_bytes > 0 ? status.held_by_group : NULL);
 	mq_result_bigint(&result, status.held_bytes);
-	add_foreign_text(&result, last_error(&status));
+	add_foreign_text(&result, problem);
 	mq_result_time(&result, status.last_error_at);
 	mq_result_add(&result, Int64GetDatum(mq_get(&mq_shared->free_bytes)),
 				  status.worker_pid == 0 || mq_state() != MQ_OPEN);
@@ -258,9 +301,15 @@ Datum
 mq_rebuild(PG_FUNCTION_ARGS)
 {
 	(void) fcinfo;
-	(void) mq_request(begin_job("mq_rebuild()") ? MQ_REQUEST_REBUILD :
-												  MQ_REQUEST_CREATE,
-					  ERROR);
+	mq_require_library();
+	PreventCommandDuringRecovery("mq_rebuild()");
+	if (mq_store_is_missing())
+		(void) mq_request(MQ_REQUEST_CREATE, ERROR);
+	else
+	{
+		mq_require_open();
+		(void) mq_request(MQ_REQUEST_REBUILD, ERROR);
+	}
 	PG_RETURN_VOID();
 }
 

@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "common/pg_prng.h"
 #include "port/pg_bswap.h"
 #include "utils/timestamp.h"
@@ -86,11 +87,34 @@ mq_full_reason(uint64 more_bytes)
 	return NULL;
 }
 
+/* A backup would lack the message, and say nothing.  Looks once a second. */
+static void
+refuse_linked_store(void)
+{
+	static int64 checked_in_second = PG_INT64_MIN;
+	int64 second = GetCurrentTransactionStartTimestamp() / USECS_PER_SEC;
+	const char *path;
+
+	if (likely(second == checked_in_second))
+		return;
+	path = mq_linked_path(".");
+	if (path)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot send while \"%s\" is a symbolic link", path),
+			 errdetail("Base backups leave out what is behind it."),
+			 errhint(
+				 "Stop the server, and move the directory there or mount it there.")));
+	checked_in_second = second;
+}
+
 static void
 check_limits(uint64 more_bytes)
 {
 	const char *reason;
 
+	refuse_linked_store();
 	if (!mq_full_reason(more_bytes))
 		return;
 

@@ -21,10 +21,11 @@
 #include "log/write/state.h"
 #include "log/write/sweep.h"
 #include "shared/topic.h"
-#include "store/checkpoint.h"
+#include "store/format.h"
 #include "store/config.h"
 #include "store/files/mapped_file.h"
 #include "yield.h"
+#include "log/write/identity.h"
 
 /* Topics, in one mark; the next goes on from there. */
 #define MAX_FAILED_SWEEPS 100
@@ -78,7 +79,7 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	/* On a standby, this is what advances minRecoveryPoint. */
 	mq_yield();
 	XLogFlush(lsn);
-	written = mq_checkpoint_write(image, elevel);
+	written = mq_identity_save(image, elevel);
 	if (written)
 		mq_config_write(image);
 	MQ_FAULT("mark_after_checkpoint");
@@ -131,6 +132,7 @@ log_image(XLogRecPtr *lsn)
 		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
 		if (mq_shared->format != MQ_FORMAT_VERSION)
 			convert();
+		mq_identity_advance();
 		image = mq_state_capture();
 		XLogBeginInsert();
 		XLogRegisterData((char *) image, image->size);

@@ -22,6 +22,7 @@
 #include "shared/usage.h"
 #include "store/checkpoint.h"
 #include "store/files/directory.h"
+#include "log/write/identity.h"
 
 #define append_struct(buffer, value) \
 	appendBinaryStringInfo(buffer, (const char *) &(value), sizeof(value))
@@ -67,6 +68,8 @@ mq_state_capture(void)
 
 	initStringInfo(&buffer);
 	append_struct(&buffer, image);
+	mq_section_add(&buffer, MQ_SECTION_IDENTITY, &mq_shared->lineage.current,
+				   sizeof(MqIdentity));
 	mq_usage_capture(&buffer);
 	mq_clock_capture(&buffer);
 	if (mq_shared->format != MQ_FORMAT_VERSION)
@@ -208,17 +211,18 @@ mq_report_newer_store(int elevel)
 static MqState
 load_checkpoint(void)
 {
+	bool exists = mq_store_exists();
 	const MqImage *image;
 
 	mq_find_oldest_outcome();
 	mq_shared->format = MQ_FORMAT_VERSION;
-	if (!mq_store_exists())
-		return MQ_ABSENT;
-	image = read_checkpoint();
-	if (!image && mq_shared->damage.problem == mq_newer_format)
+	image = exists ? read_checkpoint() : NULL;
+	if (exists && !image && mq_shared->damage.problem == mq_newer_format)
 		mq_report_newer_store(LOG);
+	if (!mq_identity_admit(image))
+		return MQ_REFUSED;
 	if (!image)
-		return MQ_DAMAGED;
+		return exists ? MQ_DAMAGED : MQ_ABSENT;
 
 	mq_state_restore(image);
 	mq_publish(&mq_shared->flushed, image->log_end);
@@ -235,15 +239,24 @@ load_checkpoint(void)
 	return MQ_RECOVERING;
 }
 
+static bool
+needs_loading(void)
+{
+	MqState state = mq_state();
+
+	return state == MQ_UNLOADED ||
+		   (state == MQ_REFUSED && mq_identity_may_be_accepted());
+}
+
 /* Attach to shared memory, and load the checkpoint file if nobody has. */
 void
 mq_state_load(void)
 {
 	mq_area_attach();
-	if (likely(mq_state() != MQ_UNLOADED))
+	if (likely(!needs_loading()))
 		return;
 	LWLockAcquire(&mq_shared->load_lock, LW_EXCLUSIVE);
-	if (mq_state() == MQ_UNLOADED)
+	if (needs_loading())
 		mq_set_state(load_checkpoint());
 	LWLockRelease(&mq_shared->load_lock);
 }

@@ -35,8 +35,12 @@
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/packed_append.h"
+#include "log/write/identity.h"
+#include "store/deferred_wal.h"
 
 static MemoryContext redo_context;
+static bool has_begun;
+static bool defers;			/* the store is refused, so records go to a file */
 static bool replaying;		/* a MARK has given us the state */
 static bool index_stalled;	/* until the next MARK */
 static bool reindexed;		/* this recovery has made the index afresh */
@@ -103,6 +107,12 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	if (!image)
 	{
 		give_up("a MARK record in the WAL cannot be used");
+		return;
+	}
+	if (!mq_identity_admit_mark(image))
+	{
+		replaying = false;
+		unsynced = InvalidXLogRecPtr;
 		return;
 	}
 	mq_file_become_writer();
@@ -226,41 +236,65 @@ enter_redo(void)
 }
 
 static void
-redo(XLogReaderState *record)
+redo_record(uint8 info, char *data, size_t length, XLogRecPtr lsn)
 {
 	MemoryContext caller = enter_redo();
-	char *data = XLogRecGetData(record);
-	size_t length = XLogRecGetDataLen(record);
-	uint8 info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
 
-	mq_state_load();
-
-	/* Recovery cannot end before the MARK from which that file was made. */
-	if (mq_store_is_newer())
-		mq_report_newer_store(FATAL);
 	switch (info)
 	{
 		case MQ_WAL_APPEND:
-			redo_append(data, length, record->EndRecPtr);
+			redo_append(data, length, lsn);
 			break;
 		case MQ_WAL_PACKED:
-			redo_packed((const MqPackedAppend *) data, length,
-						record->EndRecPtr);
+			redo_packed((const MqPackedAppend *) data, length, lsn);
 			break;
 		case MQ_WAL_MARK:
-			redo_mark((const MqImage *) data, length, record->EndRecPtr);
+			redo_mark((const MqImage *) data, length, lsn);
 			break;
 		case MQ_WAL_FILE:
 		case MQ_WAL_PUBLISH:
 		case MQ_WAL_EXPIRE:
 		case MQ_WAL_ERASE:
-			redo_upkeep(info, data, length, record->EndRecPtr);
+			redo_upkeep(info, data, length, lsn);
 			break;
 		default:
 			stop_for_upgrade(
 				"the WAL record is of a kind that it does not know");
 	}
 	MemoryContextSwitchTo(caller);
+}
+
+static void
+redo(XLogReaderState *record)
+{
+	uint8 info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
+	char *data = XLogRecGetData(record);
+	size_t length = XLogRecGetDataLen(record);
+
+	if (!has_begun)
+	{
+		MemoryContext caller = enter_redo();
+
+		mq_state_load();
+		MemoryContextSwitchTo(caller);
+
+		/* Recovery cannot end before the MARK from which that file was made. */
+		if (mq_store_is_newer())
+			mq_report_newer_store(FATAL);
+
+		/* Only after a crash is the WAL bounded, and the right store at hand. */
+		defers = mq_state() == MQ_REFUSED && !ArchiveRecoveryRequested &&
+				 !mq_shared->lineage.is_backup;
+
+		/* An interrupted recovery may have deferred these very records. */
+		if (!defers)
+			mq_deferred_wal_remove();
+		has_begun = true;
+	}
+	if (defers)
+		mq_deferred_wal_add(info, data, length, record->EndRecPtr);
+	else
+		redo_record(info, data, length, record->EndRecPtr);
 }
 
 /* Make the files and the checkpoint file stand without the WAL so far. */
@@ -298,6 +332,23 @@ end_redo(void)
 	/* Short of consistency, the server is about to refuse to start. */
 	if (reachedConsistency || !ArchiveRecoveryRequested)
 		save_outcomes();
+	mq_deferred_wal_finish();
+	mq_identity_end_recovery();
+}
+
+/*
+ * For the worker, before it touches a store that has come back.  After true it
+ * must exit, and leave the rest to a new process as recovery does.
+ */
+bool
+mq_wal_replay_deferred(void)
+{
+	bool any = !mq_shared->lineage.is_broken &&
+			   mq_deferred_wal_replay(redo_record);
+
+	sync_replayed();
+	mq_deferred_wal_remove();
+	return any;
 }
 
 /*

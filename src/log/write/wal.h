@@ -7,5 +7,6 @@
 
 extern void mq_wal_register(void);
 extern void mq_wal_watch_checkpoints(void);
+extern bool mq_wal_replay_deferred(void);
 
 #endif

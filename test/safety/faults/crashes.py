@@ -2,7 +2,7 @@
 
 import shutil
 
-from harness import wait_until
+from harness import raises, run_as_server, wait_until
 from mishaps import (EXPIRY_POINTS, PROVOCATION, REDO_POINTS, SURVIVABLE_POINTS, crash_in_recovery, fire, kill_process,
                      send_many, terminate_worker, wait_for_new_worker)
 
@@ -117,6 +117,30 @@ def lose_derived_files(pair: Pair) -> str:
     pair.primary.stop(pair.random.choice(["fast", "immediate"]))
     shutil.rmtree(pair.primary.store / kind)
     pair.primary.start()
+    return kind
+
+
+@fault(3)
+def start_with_the_wrong_store(pair: Pair) -> str:
+    """An old copy, or none, is refused. With its own store back, the cluster has lost nothing."""
+    primary, kind = pair.primary, pair.random.choice(["older", "missing"])
+    own, stale = primary.data / "own", primary.data / "stale"
+    if kind == "older":
+        primary.stop()
+        run_as_server(["cp", "-a", primary.store, stale])
+        primary.start()
+        pair.load.wait_for_progress(3)
+    primary.stop(pair.random.choice(["fast", "immediate"]))
+    primary.store.rename(own)
+    if kind == "older":
+        stale.rename(primary.store)
+    pair.load.tolerate += ("55000",)
+    with raises("55000", f"is {kind}"):
+        primary.start().execute("SELECT FROM mq.filler")
+    primary.stop(pair.random.choice(["fast", "immediate"]))
+    shutil.rmtree(primary.store, ignore_errors=True)
+    own.rename(primary.store)
+    primary.start()
     return kind
 
 
