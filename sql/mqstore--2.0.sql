@@ -169,7 +169,7 @@ RETURNS TABLE (due_at timestamptz,
                key text, extra_keys text[], tag text, headers jsonb, body text,
                body_bytes bytea, sent_at timestamptz, stored_at timestamptz,
                attempt integer, log_offset bigint)
-AS 'MODULE_PATHNAME' LANGUAGE c;
+AS 'MODULE_PATHNAME' LANGUAGE c PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_uncommitted IS
     'list what this transaction has sent so far';
 
@@ -192,14 +192,16 @@ CREATE FUNCTION mq_messages(topic text, queue bigint DEFAULT NULL,
                             until timestamptz DEFAULT NULL,
                             tags text[] DEFAULT NULL,
                             max_messages bigint DEFAULT NULL)
-RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c STABLE;
+RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c STABLE
+PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_messages IS 'read a topic, oldest first';
 
 CREATE FUNCTION mq_find_key(topic text, key anycompatible,
                             since timestamptz DEFAULT NULL,
                             until timestamptz DEFAULT NULL,
                             max_messages bigint DEFAULT 32)
-RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c STABLE ROWS 4;
+RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c STABLE ROWS 4
+PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_find_key IS
     'find messages by key, extra key or id, newest first';
 
@@ -346,7 +348,7 @@ RETURNS TABLE (state text, consumer_group text, due_at timestamptz, reason text,
                key text, extra_keys text[], tag text, headers jsonb, body text,
                body_bytes bytea, sent_at timestamptz, stored_at timestamptz,
                attempt integer, log_offset bigint)
-AS 'MODULE_PATHNAME' LANGUAGE c;
+AS 'MODULE_PATHNAME' LANGUAGE c PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_pending IS
     'list the messages that are delayed, leased, retrying or dead';
 
@@ -356,7 +358,7 @@ RETURNS TABLE (reason text,
                key text, extra_keys text[], tag text, headers jsonb, body text,
                body_bytes bytea, sent_at timestamptz, stored_at timestamptz,
                attempt integer, log_offset bigint)
-AS 'MODULE_PATHNAME' LANGUAGE c;
+AS 'MODULE_PATHNAME' LANGUAGE c PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_dead_letters IS 'list a group''s dead letters';
 
 CREATE FUNCTION mq_redrive(topic text, consumer_group text, id uuid)
@@ -515,7 +517,7 @@ CREATE FUNCTION mq_trace(topic text, key anycompatible)
 RETURNS TABLE (id uuid, queue integer, queue_offset bigint, consumer_group text,
                consumer text, state text, attempt integer,
                changed_at timestamptz, due_at timestamptz, reason text)
-AS 'MODULE_PATHNAME' LANGUAGE c ROWS 4;
+AS 'MODULE_PATHNAME' LANGUAGE c ROWS 4 PARALLEL RESTRICTED;
 COMMENT ON FUNCTION mq_trace IS
     'show what has become of a key, extra key or id in each group';
 

@@ -2,7 +2,7 @@
 SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g');
 CREATE PROCEDURE send(body text) LANGUAGE sql AS $$ SELECT mq_send('t', body) $$;
 
--- Both or neither, and not before the commit.
+-- Both or neither.
 CREATE TABLE orders (id int PRIMARY KEY DEFERRABLE INITIALLY DEFERRED);
 BEGIN;
 INSERT INTO orders VALUES (1);

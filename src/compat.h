@@ -45,8 +45,10 @@
 
 #if PG_VERSION_NUM >= 180000
 #define mq_report_session_user() pgstat_bestart_final()
+#define mq_pathkey_ascends(key) ((key)->pk_cmptype == COMPARE_LT)
 #else
 #define mq_report_session_user() pgstat_bestart()
+#define mq_pathkey_ascends(key) ((key)->pk_strategy == BTLessStrategyNumber)
 #endif
 
 #if PG_VERSION_NUM >= 180000

@@ -8,6 +8,7 @@
 #include "fmgr.h"
 #include "utils/snapshot.h"
 
+#include "backend/read/bounds.h"
 #include "datum/row.h"
 
 #define MQ_MAX_LEADING_COLUMNS 4
@@ -17,6 +18,7 @@
 typedef struct MqStream
 {
 	MqRowSource source;
+	MqReadMode mode; /* the plan node sets it after begin(), from the query */
 } MqStream;
 
 typedef struct MqStreamKind

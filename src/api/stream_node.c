@@ -33,6 +33,7 @@
 #include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
+#include "api/paging.h"
 #include "api/rescan.h"
 #include "api/sql/sql_operator.h"
 #include "api/sql/sql_pending.h"
@@ -143,6 +144,7 @@ start_stream(StreamState *state)
 	state->stream = state->kind->begin(fcinfo);
 	fcinfo->resultinfo = NULL;
 	state->stream->source.columns = state->columns;
+	state->stream->mode = linitial_int(plan_of(state)->custom_private);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -313,6 +315,10 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 								&call);
 	plan->flags = path->flags;
 	plan->custom_exprs = list_make1(call);
+	plan->custom_private = list_make1_int(
+		mq_read_mode(root, relation,
+					 ((const Streamed *) plan->methods)->kind !=
+						 &mq_messages_stream));
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
 	foreach(cell,

@@ -148,7 +148,7 @@ will_read(Oid relation, MqTopic *topic, Snapshot snapshot, const Pages *read)
 	RelationClose(table);
 }
 
-/* Call before mq_scan_begin(). */
+/* Call before looking at any queue. */
 void
 mq_serializable_will_scan(Oid relation, MqTopic *topic, Snapshot snapshot)
 {
@@ -156,7 +156,7 @@ mq_serializable_will_scan(Oid relation, MqTopic *topic, Snapshot snapshot)
 		will_read(relation, topic, snapshot, &(Pages){0});
 }
 
-/* Call before mq_lookup_begin(). */
+/* Call before the search begins. */
 void
 mq_serializable_will_look_up(Oid relation, MqTopic *topic, Snapshot snapshot,
 							 const MqSought *sought)
@@ -184,7 +184,21 @@ mq_serializable_missed(MqTopic *topic, Snapshot snapshot, uint64 xid)
 	RelationClose(table);
 }
 
-/* For a scan that a running sender has stopped: it misses all the rest too. */
+/* For a message that the snapshot sees, but that lies beyond the end of a page. */
+void
+mq_serializable_withheld(MqTopic *topic, Snapshot snapshot,
+						 const MqMessage *message)
+{
+	/* What the worker appended is as new as its place in the queue. */
+	Relation table = message->is_settled ?
+						 NULL :
+						 open_if_watched(topic->head.relation, snapshot);
+
+	if (table)
+		refuse_incomplete_read(table);
+}
+
+/* For each cursor of a page that ends early: it misses all the rest. */
 void
 mq_serializable_stopped(const MqCursor *cursor)
 {
@@ -193,22 +207,19 @@ mq_serializable_stopped(const MqCursor *cursor)
 	MqCursor rest = *cursor;
 	MqMessage message;
 
-	Assert(cursor->blocked);
 	if (!table)
 		return;
 	rest.blocked = false;
 	while (mq_cursor_peek(&rest))
 	{
-		bool is_visible = mq_cursor_read(&rest, &message);
-
-		/* What the worker appended is as new as its place in the queue. */
-		if (is_visible && !message.is_settled)
-			refuse_incomplete_read(table);
-		if (rest.blocked)
+		if (mq_cursor_read(&rest, &message))
+			mq_serializable_withheld(cursor->topic, snapshot, &message);
+		else if (rest.blocked)
 			CheckForSerializableConflictOut(table, (TransactionId) message.xid,
 											snapshot);
-		rest.offset += is_visible || rest.blocked;
-		rest.blocked = false;
+		else
+			continue;
+		mq_cursor_step(&rest);
 	}
 	RelationClose(table);
 }

@@ -17,6 +17,8 @@ extern void mq_serializable_will_look_up(Oid relation, MqTopic *topic,
 										 const MqSought *sought);
 extern void mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
 								   uint64 xid);
+extern void mq_serializable_withheld(MqTopic *topic, Snapshot snapshot,
+									 const MqMessage *message);
 extern void mq_serializable_stopped(const MqCursor *cursor);
 extern void mq_serializable_wrote(MqTopic *topic, const MqMessage *message);
 

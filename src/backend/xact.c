@@ -52,6 +52,19 @@ mq_xact_grow(void *array, size_t count, size_t item_size)
 	return mq_grow_array(mq_xact_context, array, count, item_size);
 }
 
+/* A worker's changes would be lost with it, and the leader can take no xid. */
+void
+mq_prevent_parallel_change(void)
+{
+	if (unlikely(IsInParallelMode()))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_INVALID_TRANSACTION_STATE),
+			 errmsg(
+				 "cannot change the message store during a parallel operation"),
+			 errhint("Mark the function that does so PARALLEL UNSAFE.")));
+}
+
 /* Call before adding to any of the lists.  The topic may be NULL. */
 void
 mq_xact_will_change(MqTopic *topic)
@@ -62,6 +75,7 @@ mq_xact_will_change(MqTopic *topic)
 			(errcode(ERRCODE_INVALID_TRANSACTION_STATE),
 			 errmsg(
 				 "cannot use the message store while the transaction is committing")));
+	mq_prevent_parallel_change();
 	if (mq_citus_is_loaded)
 		mq_citus_will_change();
 	mq_xact_join();

@@ -15,6 +15,7 @@
 #include "access/transam.h"
 #include "access/xact.h"
 #include "storage/lwlock.h"
+#include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
 #include "compat.h"
@@ -25,6 +26,8 @@
 #include "store/files/directory.h"
 #include "store/layout.h"
 #include "store/outcomes.h"
+
+#define MAX_XIDS_TO_CHECK 1000
 
 /* pg_xact has two bits for each. */
 #define XIDS_PER_FILE ((uint64) BLCKSZ * 4 * SLRU_PAGES_PER_SEGMENT)
@@ -54,6 +57,25 @@ static bool
 is_running(uint64 xid, Snapshot snapshot)
 {
 	return XidInMVCCSnapshot((TransactionId) xid, snapshot) && is_recent(xid);
+}
+
+/*
+ * True if whatever is running for a snapshot is running still, so that no verdict
+ * has spoken of it.  False also where that would take long to find out.
+ */
+bool
+mq_snapshot_is_current(Snapshot snapshot)
+{
+	uint64 next = next_xid();
+	uint64 xid = mq_widen_xid(snapshot->xmin);
+
+	if (xid + MAX_XIDS_TO_CHECK < next || mq_shared->unconfirmed.count > 0)
+		return false;
+	for (; xid < next; xid++)
+		if (XidInMVCCSnapshot((TransactionId) xid, snapshot) &&
+			!TransactionIdIsInProgress((TransactionId) xid))
+			return false;
+	return true;
 }
 
 static bool

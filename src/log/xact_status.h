@@ -58,6 +58,7 @@ mq_has_decided_since(MqDecided decided)
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);
 extern MqXactStatus mq_sender_status(MqVisibility *visibility,
 									 const MqMessage *message);
+extern bool mq_snapshot_is_current(Snapshot snapshot);
 extern uint64 mq_widen_xid(TransactionId xid);
 
 extern void mq_find_oldest_outcome(void);

@@ -366,6 +366,9 @@ mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
 	uint64 changes = mq_catalog_changes;
 	ResourceOwner caller;
 
+	if (rules[access].command)
+		mq_prevent_parallel_change();
+
 	/* 1. This transaction has it open already. */
 	if (is_known && last->is_locked && last->epoch == mq_xact_epoch &&
 		!(XactReadOnly && rules[access].command))

@@ -49,7 +49,6 @@ typedef struct MqQueue
 	pg_atomic_uint64 min_offset; /* raised under the topic's lock */
 	pg_atomic_uint64 next_offset;
 	pg_atomic_uint64 archived; /* offsets before it have no entry any more */
-	int64 truncated; /* the first offset that the last truncation left */
 	int64 messages;
 	int64 bytes;
 	int64 archived_bytes; /* of those, in the archive */

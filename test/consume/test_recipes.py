@@ -248,6 +248,8 @@ def test_optimistic_concurrency(db, connect):
     for stream, version in [("order-42", 7), ("order-42", 81), ("order-42", None), ("empty", 5), ("empty", -1)]:
         with raises("40001", "is not at version"):
             db.execute("SELECT append_event(%s, %s, '{}')", [stream, version])
+    db.execute(f"BEGIN; {append} {append} COMMIT")
+    assert db.value("SELECT stream_version('order-42')") == 82
 
 
 def test_tenants(cluster):

@@ -261,12 +261,12 @@ def test_a_delete_that_fails_halfway_is_undone_and_an_earlier_one_stays(db, t):
     assert t.table() == bodies(t.pending()) == ["2", "oops"]
 
 
-def test_delete_leaves_delayed_messages_and_own_sends(t):
+def test_delete_takes_own_sends_and_leaves_delayed_messages(t):
     t.send("delayed", delay=LONG)
     with t.db.transaction():
         t.send("own")
-        assert t.delete() == 0
-    assert t.everything_shown() == {"delayed", "own"}
+        assert t.delete() == 1
+    assert t.everything_shown() == {"delayed"}
 
 
 def test_delete_ends_the_message_for_every_group(db, subscribe):

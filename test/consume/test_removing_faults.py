@@ -73,11 +73,11 @@ def test_a_removal_that_is_logged_but_does_not_commit_hides_nothing(fault_cluste
         assert (t.everything_shown(), t.counts()) == before
 
 
-def test_delete_reaches_behind_a_commit_in_progress_and_a_backward_scan_does_not(fault_cluster, t):
+def test_delete_reaches_behind_a_commit_in_progress_and_a_backward_page_does_not(fault_cluster, t):
     t.send("before")
     with stalled_commit(fault_cluster, "SELECT mq_send('t', 'stalled')"):
         t.send("behind")
-        assert t.table() == t.db.column("SELECT body FROM mq.t ORDER BY log_offset DESC LIMIT 5") == ["before"]
+        assert t.db.column("SELECT body FROM mq.t WHERE log_offset > 0 ORDER BY log_offset DESC LIMIT 5") == ["before"]
         assert t.delete() == 2
     assert t.table() == ["stalled"]
 

@@ -33,7 +33,7 @@ def test_insert_is_a_send(db):
 def test_insert_keeps_the_given_columns_and_assigns_the_rest(db):
     db.execute("CREATE TABLE source OF mq_message")
     db.execute("""INSERT INTO source VALUES
-        (gen_random_uuid(), 'x', 3, 77, 'k', '{a,b}', 'tag', '{"h": 1}', 'b', NULL, '2001-02-03', '2002-01-01', 9, 5),
+        (gen_random_uuid(), NULL, 3, 77, 'k', '{a,b}', 'tag', '{"h": 1}', 'b', NULL, '2001-02-03', '2002-01-01', 9, 5),
         (gen_random_uuid(), 'x', 3, 77, NULL, NULL, NULL, NULL, NULL, '\\x00ff', '2101-02-03', '2002-01-01', 9, 5)""")
     db.execute("INSERT INTO mq.t SELECT * FROM source")
     assert db.rows(f"SELECT {GIVEN} FROM mq.t") == db.rows(f"SELECT {GIVEN} FROM source")
@@ -56,7 +56,7 @@ def test_insert_follows_the_transaction(db):
         with db.transaction(force_rollback=True):
             db.execute("INSERT INTO mq.t (body) VALUES ('undone')")
             copy_in(db, "(body)", "undone\n")
-        assert db.rows("SELECT * FROM mq.t") == []
+        assert db.rows("SELECT body, log_offset FROM mq.t") == [("kept", None)]
     assert db.column("SELECT body FROM mq.t") == ["kept"]
 
 

@@ -126,7 +126,7 @@ def test_pulls_take_no_predicate_locks(db, pair):
         session.execute("COMMIT")
 
 
-def test_a_scan_fails_rather_than_miss_a_message_behind_a_stalled_commit(fault_cluster):
+def test_a_page_fails_rather_than_miss_a_message_behind_a_stalled_commit(fault_cluster):
     db, stalled = fault_cluster.connect(), fault_cluster.connect()
     db.execute("SELECT mq_create_topic('t', 1)")
     with ThreadPoolExecutor() as pool, fault_cluster.paused("commit_before"):
@@ -135,10 +135,11 @@ def test_a_scan_fails_rather_than_miss_a_message_behind_a_stalled_commit(fault_c
         with fault_cluster.frozen(stalled.info.backend_pid):
             fault_cluster.disarm("commit_before")
             db.execute("SELECT mq_send('t', 'second')")
-            assert db.column("SELECT body FROM mq.t") == []
+            assert db.column("SELECT body FROM mq.t ORDER BY queue_offset") == []
             db.execute("SET default_transaction_isolation = serializable")
             with raises("40001", "another commit"):
-                db.execute("SELECT body FROM mq.t")
+                db.execute("SELECT body FROM mq.t ORDER BY queue_offset")
+            assert db.column("SELECT body FROM mq.t") == ["second"]
     assert db.column("SELECT body FROM mq.t") == ["first", "second"]
 
 

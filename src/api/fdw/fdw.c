@@ -41,9 +41,18 @@ column(const TupleTableSlot *slot, MqColumn number)
 	return (NullableDatum){slot->tts_values[number], slot->tts_isnull[number]};
 }
 
+/* Whether a row names another topic than this one. */
+static bool
+is_from_elsewhere(const TupleTableSlot *slot, Relation table)
+{
+	return !slot->tts_isnull[MQ_COL_TOPIC] &&
+		   strcmp(TextDatumGetCString(slot->tts_values[MQ_COL_TOPIC]),
+				  RelationGetRelationName(table)) != 0;
+}
+
 /* A dump has all the columns, so those that the store assigns are ignored. */
 static void
-take_row(MqSend *send, const TupleTableSlot *slot, int queues)
+take_row(MqSend *send, const TupleTableSlot *slot, Relation table, int queues)
 {
 	NullableDatum queue = column(slot, MQ_COL_QUEUE);
 
@@ -53,6 +62,10 @@ take_row(MqSend *send, const TupleTableSlot *slot, int queues)
 	mq_set_extra_keys(send, column(slot, MQ_COL_EXTRA_KEYS));
 	mq_set_tag(send, column(slot, MQ_COL_TAG));
 	mq_set_headers(send, column(slot, MQ_COL_HEADERS));
+
+	/* Later sends with its key must not overtake it in another queue. */
+	queue.isnull = queue.isnull ||
+				   (send->message.key && is_from_elsewhere(slot, table));
 	queue.value = Int64GetDatum(DatumGetInt32(queue.value));
 	send->queue = mq_optional_integer_arg(queue, "queue", 0, queues - 1,
 										  MQ_ANY_QUEUE);
@@ -173,7 +186,7 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 							may_be_dumped(slot, target->ri_RelationDesc) &&
 							mq_rows_are_restored(state->topic);
 	}
-	take_row(&send, slot, state->topic->head.queues);
+	take_row(&send, slot, target->ri_RelationDesc, state->topic->head.queues);
 	if (state->is_restore && may_be_dumped(slot, target->ri_RelationDesc))
 		slot = restore_row(state, slot, &send);
 	else if (!state->sends_once || !send.has_id)

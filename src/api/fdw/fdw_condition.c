@@ -6,6 +6,7 @@
 
 #include "access/transam.h"
 #include "catalog/pg_am.h"
+#include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
 #include "commands/defrem.h"
 #include "nodes/nodeFuncs.h"
@@ -47,10 +48,35 @@ is_usable(const MqCondition *condition, Oid collation)
 		case MQ_COL_QUEUE:
 		case MQ_COL_QUEUE_OFFSET:
 		case MQ_COL_STORED_AT:
+		case MQ_COL_LOG_OFFSET:
 			return is_equality || !condition->is_array;
 		default:
 			return false;
 	}
+}
+
+/* Whether it can be evaluated once, before the scan. */
+static bool
+is_value(Expr *expression, Index relid)
+{
+	Bitmapset *own_columns = NULL;
+
+	pull_varattnos((Node *) expression, relid, &own_columns);
+	return !own_columns && !contain_volatile_functions((Node *) expression) &&
+		   !contain_subplans((Node *) expression);
+}
+
+static bool
+match_extra_keys(Oid collation, Expr *keys, Expr *value, bool is_array,
+				 Index relid, MqCondition *condition)
+{
+	if (column_of(keys, relid) != MQ_COL_EXTRA_KEYS ||
+		!is_value(value, relid) || !OidIsValid(collation) ||
+		!get_collation_isdeterministic(collation))
+		return false;
+	*condition = (MqCondition){MQ_COL_EXTRA_KEYS, BTEqualStrategyNumber,
+							   is_array, TEXTOID, value};
+	return true;
 }
 
 static bool
@@ -58,19 +84,15 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 	  MqCondition *condition)
 {
 	int column = column_of(left, relid);
-	Bitmapset *own_columns = NULL;
 	Oid left_type;
 	Oid opclass;
 
 	if (column < 0 || column >= MQ_COLUMNS || !OidIsValid(opno))
 		return false;
-	pull_varattnos((Node *) right, relid, &own_columns);
 	op_input_types(opno, &left_type, &condition->type);
 	opclass = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
-	if (own_columns || left_type != mq_column_type(column) ||
-		!OidIsValid(opclass) || condition->type >= FirstNormalObjectId ||
-		contain_volatile_functions((Node *) right) ||
-		contain_subplans((Node *) right))
+	if (left_type != mq_column_type(column) || !OidIsValid(opclass) ||
+		condition->type >= FirstNormalObjectId || !is_value(right, relid))
 		return false;
 
 	condition->column = column;
@@ -81,6 +103,35 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 		   is_usable(condition, collation);
 }
 
+/* "key = a OR key = b" is "key = ANY (ARRAY[a, b])". */
+static bool
+match_alternatives(List *clauses, Index relid, MqCondition *condition)
+{
+	ArrayExpr *array = makeNode(ArrayExpr);
+	ListCell *cell;
+
+	foreach(cell, clauses)
+	{
+		MqCondition one;
+
+		if (!mq_condition_of(lfirst(cell), relid, &one) || one.is_array ||
+			one.strategy != BTEqualStrategyNumber ||
+			one.column == MQ_COL_EXTRA_KEYS ||
+			(array->elements != NIL &&
+			 (one.column != condition->column || one.type != condition->type)))
+			return false;
+		*condition = one;
+		array->elements = lappend(array->elements, one.value);
+	}
+	array->element_typeid = condition->type;
+	array->array_typeid = get_array_type(condition->type);
+	array->array_collid = get_typcollation(condition->type);
+	array->location = -1;
+	condition->is_array = true;
+	condition->value = (Expr *) array;
+	return true;
+}
+
 bool
 mq_condition_of(Expr *clause, Index relid, MqCondition *condition)
 {
@@ -88,6 +139,16 @@ mq_condition_of(Expr *clause, Index relid, MqCondition *condition)
 	const OpExpr *op = (OpExpr *) clause;
 
 	condition->is_array = IsA(clause, ScalarArrayOpExpr);
+	if (is_orclause(clause))
+		return match_alternatives(((BoolExpr *) clause)->args, relid,
+								  condition);
+	if (IsA(clause, OpExpr) && op->opno == OID_ARRAY_CONTAINS_OP)
+		return match_extra_keys(op->inputcollid, linitial(op->args),
+								lsecond(op->args), true, relid, condition);
+	if (condition->is_array && any->useOr && any->opno == TextEqualOperator &&
+		match_extra_keys(any->inputcollid, lsecond(any->args),
+						 linitial(any->args), false, relid, condition))
+		return true;
 	if (condition->is_array)
 		return any->useOr &&
 			   match(any->opno, any->inputcollid, linitial(any->args),
@@ -126,6 +187,8 @@ mq_lookup_condition(const MqCondition *conditions, int count)
 			return i;
 		if (conditions[i].column == MQ_COL_KEY &&
 			(found < 0 || !conditions[i].is_array))
+			found = i;
+		if (conditions[i].column == MQ_COL_EXTRA_KEYS && found < 0)
 			found = i;
 	}
 	return found;
@@ -235,10 +298,15 @@ mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
 	int count;
 	Datum *values = mq_condition_values(condition, value, &count);
 
+	if (condition->column == MQ_COL_EXTRA_KEYS)
+		return;
 	if (condition->column == MQ_COL_QUEUE || count == 0)
 		narrow_queues(bounds, condition, values, count);
 	else if (condition->column == MQ_COL_QUEUE_OFFSET)
 		narrow_range(&bounds->from_offset, &bounds->to_offset, condition,
+					 values, count);
+	else if (condition->column == MQ_COL_LOG_OFFSET)
+		narrow_range(&bounds->from_position, &bounds->to_position, condition,
 					 values, count);
 	else if (condition->column == MQ_COL_STORED_AT)
 		narrow_range(&bounds->since, &bounds->until, condition, values, count);

@@ -11,10 +11,13 @@
 #include "access/stratnum.h"
 #include "nodes/primnodes.h"
 
-#include "backend/read/scan.h"
+#include "backend/read/bounds.h"
 #include "datum/row.h"
 
-/* column <strategy> value, or column = ANY (value). */
+/*
+ * column <strategy> value, or column = ANY (value).  For extra_keys it is that
+ * they contain the value, or all of its elements.
+ */
 typedef struct MqCondition
 {
 	MqColumn column;

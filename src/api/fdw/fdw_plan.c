@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/sysattr.h"
+#include "access/table.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
@@ -19,11 +20,15 @@
 #include "optimizer/paths.h"
 #include "optimizer/planmain.h"
 #include "optimizer/restrictinfo.h"
+#include "utils/lsyscache.h"
 #include "utils/selfuncs.h"
 #include "utils/typcache.h"
 
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_plan.h"
+#include "api/fdw/fdw_scan.h"
+#include "api/paging.h"
+#include "backend/read/parallel.h"
 #include "compat.h"
 #include "log/request.h"
 #include "schema/topics.h"
@@ -31,9 +36,19 @@
 #define ROWS_PER_KEY 4
 #define TAG_SELECTIVITY 0.2
 #define UNKNOWN_ARRAY_LENGTH 10
+#define LEADER_COST_PER_WORKER 0.3
+
+/* A relation's fdw_private. */
+typedef struct Planning
+{
+	MqTopic *topic; /* NULL if the store has never heard of it */
+	MqReadMode mode;
+	List *joins; /* the join clauses that the store could use */
+} Planning;
 
 typedef struct Estimate
 {
+	bool is_lookup;
 	double read; /* messages that the store hands over */
 	double rows; /* those that pass all conditions */
 	Cost startup;
@@ -72,7 +87,10 @@ narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
 	if (condition->column == MQ_COL_QUEUE && !condition->is_array &&
 		condition->strategy == BTEqualStrategyNumber)
 		narrowing->one_queue = true;
-	if (condition->column == MQ_COL_ID || condition->column == MQ_COL_KEY)
+	if (condition->column == MQ_COL_EXTRA_KEYS)
+		count = 1;
+	if (condition->column == MQ_COL_ID || condition->column == MQ_COL_KEY ||
+		condition->column == MQ_COL_EXTRA_KEYS)
 	{
 		double rows = count *
 					  (condition->column == MQ_COL_ID ? 1.0 : ROWS_PER_KEY);
@@ -91,6 +109,8 @@ narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
 		narrowing->selectivity *= DEFAULT_INEQ_SEL;
 	else if (condition->column == MQ_COL_QUEUE)
 		narrowing->selectivity *= Min((double) count / topic->head.queues, 1);
+	else if (condition->column == MQ_COL_LOG_OFFSET)
+		narrowing->selectivity *= Min(count / Max(entries, 1), 1);
 	else
 		narrowing->selectivity *=
 			Min((double) count * topic->head.queues / Max(entries, 1), 1);
@@ -123,13 +143,14 @@ static void
 estimate_scan(PlannerInfo *root, RelOptInfo *relation,
 			  const Narrowing *narrowing, Estimate *result)
 {
-	MqTopic *topic = relation->fdw_private;
-	double entries = mq_scan_size(topic, &narrowing->bounds) *
+	const Planning *planning = relation->fdw_private;
+	MqTopic *topic = planning->topic;
+	double entries = mq_bounds_size(topic, &narrowing->bounds) *
 					 narrowing->selectivity;
 
 	result->read = entries *
 				   (narrowing->bounds.filter.tags ?
-						mq_scan_tag_share(topic, &narrowing->bounds) :
+						mq_bounds_tag_share(topic, &narrowing->bounds) :
 						narrowing->tag_share);
 	result->startup = seq_page_cost + topic->head.queues * cpu_tuple_cost;
 	result->total = (entries - result->read) * cpu_operator_cost;
@@ -142,7 +163,8 @@ estimate_scan(PlannerInfo *root, RelOptInfo *relation,
 static Estimate
 estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
 {
-	MqTopic *topic = relation->fdw_private;
+	const Planning *planning = relation->fdw_private;
+	MqTopic *topic = planning->topic;
 	Narrowing narrowing = {.bounds = MQ_WHOLE_TOPIC,
 						   .selectivity = 1,
 						   .tag_share = 1};
@@ -163,6 +185,7 @@ estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
 	}
 	if (narrowing.lookups > 0)
 	{
+		result.is_lookup = true;
 		result.read = Min(narrowing.looked_up, relation->tuples);
 		result.startup = narrowing.lookups * seq_page_cost;
 	}
@@ -179,39 +202,6 @@ estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
 	return result;
 }
 
-static void
-get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
-{
-	MqTopic *topic = mq_topic_for_reading(table);
-
-	if (topic)
-		mq_wait_for_topic(topic);
-	relation->fdw_private = topic;
-	relation->tuples = topic ? mq_scan_size(topic, &MQ_WHOLE_TOPIC) : 0;
-	relation->rows = estimate(root, relation, relation->baserestrictinfo).rows;
-}
-
-static void
-add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
-{
-	ParamPathInfo *parameters;
-	Estimate cost;
-
-	outer = bms_union(outer, relation->lateral_relids);
-	parameters = get_baserel_parampathinfo(root, relation, outer);
-	cost = estimate(root, relation,
-					list_concat_copy(relation->baserestrictinfo,
-									 parameters ? parameters->ppi_clauses :
-												  NIL));
-	if (parameters)
-		parameters->ppi_rows = cost.rows = Min(cost.rows, relation->rows);
-	add_path(relation,
-			 (Path *) mq_foreign_path(root, relation, cost.rows, cost.startup,
-									  cost.total, cost.order, outer,
-									  list_make1(
-										  makeBoolean(cost.is_backward))));
-}
-
 static bool
 is_column(PlannerInfo *root, RelOptInfo *relation,
 		  EquivalenceClass *equivalence, EquivalenceMember *member,
@@ -223,33 +213,6 @@ is_column(PlannerInfo *root, RelOptInfo *relation,
 	(void) equivalence;
 	return IsA(var, Var) && (Index) var->varno == relation->relid &&
 		   var->varattno == *(const int *) column + 1;
-}
-
-/* A plain path, and one for each other relation that a join could look up by. */
-static void
-get_paths(PlannerInfo *root, RelOptInfo *relation, Oid table)
-{
-	List *clauses = list_copy(relation->joininfo);
-	ListCell *cell;
-
-	(void) table;
-	add_scan_path(root, relation, NULL);
-	for (int column = 0; relation->has_eclass_joins && column < MQ_COLUMNS;
-		 column++)
-		clauses = list_concat(clauses, generate_implied_equalities_for_column(
-										   root, relation, is_column, &column,
-										   relation->lateral_referencers));
-	foreach(cell, clauses)
-	{
-		RestrictInfo *clause = lfirst_node(RestrictInfo, cell);
-		MqCondition condition;
-
-		if (join_clause_is_movable_to(clause, relation) &&
-			mq_condition_of(clause->clause, relation->relid, &condition))
-			add_scan_path(root, relation,
-						  bms_del_member(bms_copy(clause->clause_relids),
-										 relation->relid));
-	}
 }
 
 static uint32
@@ -267,10 +230,195 @@ needed_columns(const RelOptInfo *relation, List *expressions)
 			   columns;
 }
 
+static List *
+usable_joins(PlannerInfo *root, RelOptInfo *relation)
+{
+	List *clauses = list_copy(relation->joininfo);
+	ListCell *cell;
+
+	for (int column = 0; relation->has_eclass_joins && column < MQ_COLUMNS;
+		 column++)
+		clauses = list_concat(clauses, generate_implied_equalities_for_column(
+										   root, relation, is_column, &column,
+										   relation->lateral_referencers));
+	foreach(cell, clauses)
+	{
+		RestrictInfo *clause = lfirst_node(RestrictInfo, cell);
+		MqCondition condition;
+
+		if (!join_clause_is_movable_to(clause, relation) ||
+			!mq_condition_of(clause->clause, relation->relid, &condition))
+			clauses = foreach_delete_current(clauses, cell);
+	}
+	return clauses;
+}
+
+static bool
+has_key_or_id(List *clauses, Index relid)
+{
+	ListCell *cell;
+
+	foreach(cell, clauses)
+	{
+		MqCondition condition;
+
+		if (mq_condition_of(lfirst_node(RestrictInfo, cell)->clause, relid,
+							&condition) &&
+			(condition.column == MQ_COL_KEY || condition.column == MQ_COL_ID))
+			return true;
+	}
+	return false;
+}
+
+static bool
+is_parallel_safe(PlannerInfo *root, RelOptInfo *relation, RangeTblEntry *entry)
+{
+	Relation table = table_open(entry->relid, NoLock);
+	bool has_changed = mq_may_have_changed(table);
+
+	(void) root;
+	(void) relation;
+	table_close(table, NoLock);
+	return !has_changed;
+}
+
+/* Whether the statement is "SELECT *", as a dump's is. */
+static bool
+lists_everything(PlannerInfo *root, RelOptInfo *relation)
+{
+	return relation->baserestrictinfo == NIL && !root->parse->hasAggs &&
+		   bms_membership(root->all_baserels) == BMS_SINGLETON &&
+		   needed_columns(relation, relation->reltarget->exprs) ==
+			   MQ_ALL_COLUMNS;
+}
+
+static void
+get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
+{
+	Planning *planning = palloc(sizeof(Planning));
+	MqTopic *topic = mq_topic_for_reading(table);
+
+	if (topic)
+		mq_wait_for_topic(topic);
+	*planning = (Planning){topic, MQ_READ_ALL, usable_joins(root, relation)};
+
+	/* Nobody goes on from what a DELETE has found. */
+	if (!bms_is_member(relation->relid, root->all_result_relids))
+		planning->mode = mq_read_mode(root, relation,
+									  has_key_or_id(relation->baserestrictinfo,
+													relation->relid) ||
+										  has_key_or_id(planning->joins,
+														relation->relid));
+
+	/* Each worker would end a page elsewhere, and a listing keeps its order. */
+	if (planning->mode != MQ_READ_ALL || lists_everything(root, relation))
+		relation->consider_parallel = false;
+	relation->fdw_private = planning;
+	relation->tuples = topic ? mq_bounds_size(topic, &MQ_WHOLE_TOPIC) : 0;
+	relation->rows = estimate(root, relation, relation->baserestrictinfo).rows;
+}
+
+static Path *
+make_path(PlannerInfo *root, RelOptInfo *relation, const Estimate *cost,
+		  Relids outer)
+{
+	const Planning *planning = relation->fdw_private;
+
+	return (
+		Path *) mq_foreign_path(root, relation, cost->rows, cost->startup,
+								cost->total, cost->order, outer,
+								list_make2(makeInteger(planning->mode),
+										   makeBoolean(cost->is_backward)));
+}
+
+/* Its rows and costs are one process's, as the server counts them. */
+static void
+add_parallel_path(PlannerInfo *root, RelOptInfo *relation, Estimate cost)
+{
+	MqTopic *topic = ((Planning *) relation->fdw_private)->topic;
+	double pages = cost.read / Max(relation->tuples, 1) *
+				   mq_topic_bytes(topic) / BLCKSZ;
+	int workers = compute_parallel_worker(relation, pages, -1,
+										  max_parallel_workers_per_gather);
+	double share = workers;
+	Path *path;
+
+	if (workers == 0)
+		return;
+	if (parallel_leader_participation)
+		share += Max(1 - LEADER_COST_PER_WORKER * workers, 0);
+	cost.rows = clamp_row_est(cost.rows / share);
+	cost.total = cost.startup + (cost.total - cost.startup) / share;
+	cost.order = NIL;
+	cost.is_backward = false;
+	path = make_path(root, relation, &cost, NULL);
+	path->parallel_aware = true;
+	path->parallel_workers = workers;
+	add_partial_path(relation, path);
+}
+
+static void
+add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
+{
+	const Planning *planning = relation->fdw_private;
+	ParamPathInfo *parameters;
+	Estimate cost;
+
+	outer = bms_union(outer, relation->lateral_relids);
+	parameters = get_baserel_parampathinfo(root, relation, outer);
+	cost = estimate(root, relation,
+					list_concat_copy(relation->baserestrictinfo,
+									 parameters ? parameters->ppi_clauses :
+												  NIL));
+	if (parameters)
+		parameters->ppi_rows = cost.rows = Min(cost.rows, relation->rows);
+	add_path(relation, make_path(root, relation, &cost, outer));
+	if (relation->consider_parallel && !parameters && !cost.is_lookup &&
+		planning->topic)
+		add_parallel_path(root, relation, cost);
+}
+
 /*
- * fdw_private is the needed columns, whether to read backward, and then one
- * condition for each of fdw_exprs.
+ * A plain path, and one for each other relation that a join could look up by.
+ * A page must have one end for all its rows, so it is read once for each of
+ * another relation's only if those bring its lower bound.
  */
+static void
+get_paths(PlannerInfo *root, RelOptInfo *relation, Oid table)
+{
+	const Planning *planning = relation->fdw_private;
+	ListCell *cell;
+
+	(void) table;
+	add_scan_path(root, relation, NULL);
+	foreach(cell, planning->joins)
+	{
+		RestrictInfo *clause = lfirst_node(RestrictInfo, cell);
+
+		if (planning->mode == MQ_READ_ALL ||
+			mq_has_lower_bound(list_make1(clause), relation->relid))
+			add_scan_path(root, relation,
+						  bms_del_member(bms_copy(clause->clause_relids),
+										 relation->relid));
+	}
+}
+
+/* A lock that holds nobody back would let two workers take one message. */
+static RowMarkType
+get_row_mark(RangeTblEntry *entry, LockClauseStrength strength)
+{
+	if (strength != LCS_NONE)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg("cannot lock rows of topic \"%s\"",
+					get_rel_name(entry->relid)),
+			 errhint(
+				 "Use mq_pull() to give each message to one worker. To lock only another table's rows, name it after FOR UPDATE OF.")));
+	return ROW_MARK_COPY;
+}
+
+/* See MqPlanItem for its fdw_private. */
 static ForeignScan *
 get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 		 List *targets, List *clauses, Plan *outer)
@@ -319,6 +467,7 @@ mq_fdw_install(void)
 {
 	next_stats_hook = get_relation_stats_hook;
 	get_relation_stats_hook = describe_column;
+	mq_fdw_install_scanning();
 }
 
 void
@@ -327,4 +476,6 @@ mq_fdw_add_planning(FdwRoutine *routine)
 	routine->GetForeignRelSize = get_size;
 	routine->GetForeignPaths = get_paths;
 	routine->GetForeignPlan = get_plan;
+	routine->GetForeignRowMarkType = get_row_mark;
+	routine->IsForeignScanParallelSafe = is_parallel_safe;
 }

@@ -2,11 +2,13 @@
  * fdw_remove.c
  *	  DELETE and TRUNCATE on a topic's table.
  *
- * The scan hands over each message's queue and offset as junk columns, and its
- * whole row if there is a RETURNING.
+ * The scan hands over each message's queue, offset and ctid as junk columns, and
+ * its whole row if there is a RETURNING.
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
+#include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "nodes/makefuncs.h"
 #include "optimizer/appendinfo.h"
@@ -14,12 +16,15 @@
 #include "utils/rel.h"
 
 #include "api/fdw/fdw_remove.h"
+#include "api/fdw/fdw_scan.h"
 #include "backend/remove/remove.h"
+#include "backend/send/buffer.h"
 #include "datum/row.h"
 #include "schema/topics.h"
 
 #define QUEUE_JUNK "mq_queue"
 #define OFFSET_JUNK "mq_queue_offset"
+#define PLACE_JUNK "mq_place"
 #define ROW_JUNK "mq_row"
 
 typedef struct Deletion
@@ -27,6 +32,7 @@ typedef struct Deletion
 	MqTopic *topic;
 	AttrNumber queue;
 	AttrNumber offset;
+	AttrNumber place;
 	AttrNumber row; /* if the statement returns any */
 } Deletion;
 
@@ -50,6 +56,10 @@ add_targets(PlannerInfo *root, Index number, RangeTblEntry *entry,
 	mq_check_message_columns(RelationGetDescr(table), 0);
 	add_junk_column(root, number, MQ_COL_QUEUE, QUEUE_JUNK);
 	add_junk_column(root, number, MQ_COL_QUEUE_OFFSET, OFFSET_JUNK);
+	add_row_identity_var(root,
+						 makeVar(number, SelfItemPointerAttributeNumber,
+								 TIDOID, -1, InvalidOid, 0),
+						 number, PLACE_JUNK);
 	if (root->parse->returningList != NIL)
 		add_row_identity_var(root,
 							 makeVar(number, InvalidAttrNumber, RECORDOID, -1,
@@ -70,6 +80,7 @@ mq_fdw_begin_delete(ModifyTableState *node, ResultRelInfo *target)
 				   .queue = ExecFindJunkAttributeInTlist(columns, QUEUE_JUNK),
 				   .offset = ExecFindJunkAttributeInTlist(columns,
 														  OFFSET_JUNK),
+				   .place = ExecFindJunkAttributeInTlist(columns, PLACE_JUNK),
 				   .row = ExecFindJunkAttributeInTlist(columns, ROW_JUNK)};
 }
 
@@ -91,13 +102,20 @@ delete_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	MemoryContext caller = MemoryContextSwitchTo(
 		GetPerTupleMemoryContext(estate));
 	const Deletion *deletion = target->ri_FdwState;
-	MqAddress address = {.queue = DatumGetInt32(
-							 junk(planned, deletion->queue)),
-						 .offset = DatumGetInt64(
-							 junk(planned, deletion->offset))};
-	bool removed = mq_remove_message(deletion->topic, &address,
-									 estate->es_output_cid);
+	MqAddress address = {
+		.queue = DatumGetInt32(junk(planned, deletion->queue))};
+	bool is_own_send;
+	bool removed;
 
+	address.offset = DatumGetInt64(
+		ExecGetJunkAttribute(planned, deletion->offset, &is_own_send));
+	if (is_own_send)
+		removed = mq_buffer_withdraw(mq_place_of((ItemPointer) DatumGetPointer(
+										 junk(planned, deletion->place))),
+									 estate->es_output_cid);
+	else
+		removed = mq_remove_message(deletion->topic, &address,
+									estate->es_output_cid);
 	if (removed && AttributeNumberIsValid(deletion->row))
 		ExecStoreHeapTupleDatum(junk(planned, deletion->row), slot);
 	MemoryContextSwitchTo(caller);

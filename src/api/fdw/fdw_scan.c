@@ -7,6 +7,7 @@
 #include "commands/explain.h"
 #include "executor/executor.h"
 #include "lib/qunique.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
@@ -16,17 +17,11 @@
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_scan.h"
 #include "backend/read/lookup.h"
-#include "backend/serializable.h"
+#include "backend/read/scan.h"
 #include "compat.h"
 #include "dump/shown.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
-
-typedef struct Key
-{
-	const char *bytes;
-	size_t length;
-} Key;
 
 typedef struct TopicScan
 {
@@ -34,20 +29,19 @@ typedef struct TopicScan
 	List *values; /* an ExprState for each */
 	int lookup_condition;
 	bool is_backward;
+	MqReadMode mode;
 	MqRowSource source;
-	MemoryContext context;		  /* reset for each rescan */
-	MemoryContext lookup_context; /* and this for each key */
-
-	bool started;
-	Oid relation;
+	MqParallelScan *parallel; /* or NULL */
+	MemoryContext context;	  /* reset for each rescan */
 	MqTopic *topic;
-	MqScanBounds bounds;
+
+	/* One of the first two, from the first row on. */
 	MqScan *scan;
-	MqShown *shown; /* if this may be a dump */
 	MqLookup *lookup;
-	Key *keys;
-	size_t keys_left;
+	MqShown *shown; /* if this may be a dump */
 } TopicScan;
+
+static ExecutorStart_hook_type next_start_hook;
 
 static void
 begin_scan(ForeignScanState *node, int flags)
@@ -62,89 +56,96 @@ begin_scan(ForeignScanState *node, int flags)
 	scan->conditions = palloc(count * sizeof(MqCondition));
 	for (int i = 0; i < count; i++)
 		scan->conditions[i] = mq_condition_unpack(
-			list_nth(plan->fdw_private, i + 2));
+			list_nth(plan->fdw_private, MQ_PLAN_CONDITIONS + i));
 	scan->values = ExecInitExprList(plan->fdw_exprs, &node->ss.ps);
 	scan->lookup_condition = mq_lookup_condition(scan->conditions, count);
-	scan->is_backward = boolVal(lsecond(plan->fdw_private));
-	scan->source = (MqRowSource){CStringGetTextDatum(
-									 RelationGetRelationName(table)),
-								 1, intVal(linitial(plan->fdw_private))};
+	scan->is_backward = boolVal(
+		list_nth(plan->fdw_private, MQ_PLAN_IS_BACKWARD));
+	scan->mode = intVal(list_nth(plan->fdw_private, MQ_PLAN_MODE));
+	scan->source =
+		(MqRowSource){CStringGetTextDatum(RelationGetRelationName(table)), 1,
+					  intVal(list_nth(plan->fdw_private, MQ_PLAN_COLUMNS))};
 	scan->context = AllocSetContextCreate(CurrentMemoryContext, "mqstore scan",
 										  ALLOCSET_DEFAULT_SIZES);
-	scan->lookup_context = AllocSetContextCreate(CurrentMemoryContext,
-												 "mqstore lookup",
-												 ALLOCSET_SMALL_SIZES);
 	node->fdw_state = scan;
 }
 
 static int
 compare_keys(const void *a, const void *b)
 {
-	const Key *left = a;
-	const Key *right = b;
+	const MqSought *left = a;
+	const MqSought *right = b;
 
 	if (left->length != right->length)
 		return left->length < right->length ? -1 : 1;
-	return memcmp(left->bytes, right->bytes, left->length);
+	return memcmp(left->key, right->key, left->length);
 }
 
-static void
-set_keys(TopicScan *scan, const MqCondition *condition, NullableDatum value)
+/* NULL if no lookup will do, since every array contains the empty one. */
+static MqSought *
+keys_of(const MqCondition *condition, NullableDatum value, int *count)
 {
-	int count;
-	Datum *values = mq_condition_values(condition, value, &count);
+	Datum *values = mq_condition_values(condition, value, count);
+	MqSought *keys;
 
-	scan->keys = palloc(count * sizeof(Key));
-	for (int i = 0; i < count; i++)
+	if (condition->column == MQ_COL_EXTRA_KEYS && *count == 0 && !value.isnull)
+		return NULL;
+	if (condition->column == MQ_COL_EXTRA_KEYS)
+		*count = Min(*count, 1);
+	keys = MemoryContextAllocHuge(CurrentMemoryContext,
+								  *count * sizeof(MqSought));
+	for (int i = 0; i < *count; i++)
 	{
+		const char *key;
+
 		if (condition->column == MQ_COL_ID)
-			scan->keys[i] = (Key){DatumGetPointer(
-									  datumCopy(values[i], false, UUID_LEN)),
-								  UUID_LEN};
-		else
 		{
-			const char *key = TextDatumGetCString(values[i]);
-
-			scan->keys[i] = (Key){key, strlen(key)};
+			key = DatumGetPointer(datumCopy(values[i], false, UUID_LEN));
+			keys[i] = mq_sought(MQ_BY_ID, key, UUID_LEN);
+			continue;
 		}
+		key = TextDatumGetCString(values[i]);
+		keys[i] = mq_sought(condition->column == MQ_COL_KEY ? MQ_BY_KEY :
+															  MQ_BY_ANY_KEY,
+							key, strlen(key));
 	}
-	qsort(scan->keys, count, sizeof(Key), compare_keys);
-	scan->keys_left = qunique(scan->keys, count, sizeof(Key), compare_keys);
-}
-
-static MqScan *
-open_queues(ForeignScanState *node, TopicScan *scan)
-{
-	EState *estate = node->ss.ps.state;
-
-	mq_serializable_will_scan(scan->relation, scan->topic,
-							  estate->es_snapshot);
-	if (scan->is_backward)
-		return mq_scan_begin_backward(scan->topic, &scan->bounds,
-									  estate->es_snapshot);
-	scan->bounds.passes_running =
-		ExecRelationIsTargetRelation(estate,
-									 ((Scan *) node->ss.ps.plan)->scanrelid);
-	return mq_scan_begin(scan->topic, &scan->bounds);
+	qsort(keys, *count, sizeof(MqSought), compare_keys);
+	*count = qunique(keys, *count, sizeof(MqSought), compare_keys);
+	return keys;
 }
 
 static bool
 shows_everything(const ForeignScanState *node, const TopicScan *scan)
 {
 	return node->ss.ps.qual == NULL && scan->values == NIL &&
-		   !scan->is_backward && scan->source.columns == MQ_ALL_COLUMNS;
+		   !scan->is_backward && !scan->parallel &&
+		   scan->source.columns == MQ_ALL_COLUMNS;
+}
+
+static MqTopic *
+topic_of(ForeignScanState *node)
+{
+	TopicScan *scan = node->fdw_state;
+
+	if (!scan->topic)
+		scan->topic = mq_topic_for_reading(
+			RelationGetRelid(node->ss.ss_currentRelation));
+	return scan->topic;
 }
 
 static void
 start_scan(ForeignScanState *node, TopicScan *scan)
 {
 	MemoryContext caller = MemoryContextSwitchTo(scan->context);
+	Oid relation = RelationGetRelid(node->ss.ss_currentRelation);
+	Snapshot snapshot = node->ss.ps.state->es_snapshot;
+	MqTopic *topic = topic_of(node);
+	MqScanBounds bounds = MQ_WHOLE_TOPIC;
+	MqSought *keys = NULL;
+	int count = 0;
 	ListCell *cell;
 
-	scan->relation = RelationGetRelid(node->ss.ss_currentRelation);
-	if (!scan->topic)
-		scan->topic = mq_topic_for_reading(scan->relation);
-	scan->bounds = MQ_WHOLE_TOPIC;
+	bounds.mode = scan->mode;
 	foreach(cell, scan->values)
 	{
 		const MqCondition *condition =
@@ -155,45 +156,18 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 												node->ss.ps.ps_ExprContext,
 												&value.isnull);
 		if (foreach_current_index(cell) == scan->lookup_condition)
-			set_keys(scan, condition, value);
+			keys = keys_of(condition, value, &count);
 		else
-			mq_narrow_bounds(&scan->bounds, condition, value);
+			mq_narrow_bounds(&bounds, condition, value);
 	}
-	scan->shown = shows_everything(node, scan) ? mq_shown_begin(scan->topic) :
-												 NULL;
-	scan->scan = scan->lookup_condition < 0 ? open_queues(node, scan) : NULL;
-	scan->lookup = NULL;
-	scan->started = true;
+	scan->shown = shows_everything(node, scan) ? mq_shown_begin(topic) : NULL;
+	if (keys)
+		scan->lookup = mq_lookup_begin(relation, topic, &bounds, snapshot,
+									   keys, count);
+	else
+		scan->scan = mq_scan_begin(relation, topic, &bounds, snapshot,
+								   scan->is_backward, scan->parallel);
 	MemoryContextSwitchTo(caller);
-}
-
-static bool
-next_looked_up(TopicScan *scan, Snapshot snapshot, MqMessage *message)
-{
-	bool by_id = scan->conditions[scan->lookup_condition].column == MQ_COL_ID;
-	MqSearchKind kind = by_id ? MQ_BY_ID : MQ_BY_KEY;
-
-	for (;;)
-	{
-		MemoryContext caller;
-		const Key *key;
-		MqSought sought;
-
-		if (scan->lookup && mq_lookup_next(scan->lookup, snapshot, message))
-			return true;
-		if (scan->keys_left == 0)
-			return false;
-		key = &scan->keys[--scan->keys_left];
-		MemoryContextReset(scan->lookup_context);
-		caller = MemoryContextSwitchTo(scan->lookup_context);
-		sought = mq_sought(kind, key->bytes, key->length);
-		sought.since = scan->bounds.since;
-		sought.until = scan->bounds.until;
-		mq_serializable_will_look_up(scan->relation, scan->topic, snapshot,
-									 &sought);
-		scan->lookup = mq_lookup_begin(scan->topic, &sought);
-		MemoryContextSwitchTo(caller);
-	}
 }
 
 static TupleTableSlot *
@@ -204,15 +178,17 @@ next_tuple(ForeignScanState *node)
 	Snapshot snapshot = node->ss.ps.state->es_snapshot;
 	MqMessage message;
 
-	if (!scan->started)
+	if (!scan->scan && !scan->lookup)
 		start_scan(node, scan);
 	mq_begin_reading();
 	if (scan->scan ? mq_scan_next(scan->scan, snapshot, &message) :
-					 next_looked_up(scan, snapshot, &message))
+					 mq_lookup_next(scan->lookup, snapshot, &message))
 	{
 		mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
 		ExecStoreVirtualTuple(slot);
-		if (scan->shown)
+		if (message.is_own_send)
+			mq_set_place(&slot->tts_tid, message.address.position);
+		else if (scan->shown)
 			mq_shown_add(scan->shown, &message);
 	}
 	else if (scan->shown)
@@ -230,7 +206,66 @@ reset_scan(ForeignScanState *node)
 	TopicScan *scan = node->fdw_state;
 
 	MemoryContextReset(scan->context);
-	scan->started = false;
+	scan->scan = NULL;
+	scan->lookup = NULL;
+}
+
+static Size
+estimate_shared(ForeignScanState *node, ParallelContext *context)
+{
+	(void) context;
+	return mq_parallel_scan_size(
+		mq_topic_queues(RelationGetRelid(node->ss.ss_currentRelation)));
+}
+
+static void
+attach_shared(ForeignScanState *node, shm_toc *toc, void *shared)
+{
+	(void) toc;
+	((TopicScan *) node->fdw_state)->parallel = shared;
+}
+
+static void
+initialize_shared(ForeignScanState *node, ParallelContext *context,
+				  void *shared)
+{
+	mq_parallel_scan_init(shared, topic_of(node));
+	attach_shared(node, context->toc, shared);
+}
+
+static bool
+needs_leader(PlanState *node, void *argument)
+{
+	const ForeignScanState *scan = (ForeignScanState *) node;
+
+	if (IsA(node, ForeignScanState) && node->plan->parallel_safe &&
+		scan->fdwroutine->BeginForeignScan == begin_scan &&
+		mq_may_have_changed(scan->ss.ss_currentRelation))
+		return true;
+	return planstate_tree_walker(node, needs_leader, argument);
+}
+
+/*
+ * A cached plan may be older than this transaction's changes to a topic, and
+ * give its scan to workers.  It then runs without any, as it does in a cursor.
+ */
+static void
+start_executor(QueryDesc *query, int flags)
+{
+	if (next_start_hook)
+		next_start_hook(query, flags);
+	else
+		standard_ExecutorStart(query, flags);
+	if (query->plannedstmt->parallelModeNeeded &&
+		needs_leader(query->planstate, NULL))
+	{
+		PlannedStmt *serial = MemoryContextAlloc(GetMemoryChunkContext(query),
+												 sizeof(PlannedStmt));
+
+		*serial = *query->plannedstmt;
+		serial->parallelModeNeeded = false;
+		query->plannedstmt = serial;
+	}
 }
 
 static void
@@ -245,7 +280,7 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		MqColumn column = scan->conditions[i].column;
 
 		if (scan->lookup_condition < 0 || i == scan->lookup_condition ||
-			column == MQ_COL_STORED_AT)
+			column == MQ_COL_STORED_AT || column == MQ_COL_LOG_OFFSET)
 			columns = list_append_unique_ptr(columns,
 											 (void *) mq_column_name(column));
 	}
@@ -258,6 +293,15 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		ExplainPropertyText("Scan Direction", "Backward", explain);
 	if (columns != NIL)
 		ExplainPropertyList("Access Columns", columns, explain);
+	if (explain->verbose)
+		ExplainPropertyBool("Paging", scan->mode != MQ_READ_ALL, explain);
+}
+
+void
+mq_fdw_install_scanning(void)
+{
+	next_start_hook = ExecutorStart_hook;
+	ExecutorStart_hook = start_executor;
 }
 
 void
@@ -267,5 +311,9 @@ mq_fdw_add_scanning(FdwRoutine *routine)
 	routine->IterateForeignScan = next_tuple;
 	routine->ReScanForeignScan = reset_scan;
 	routine->EndForeignScan = reset_scan;
+	routine->EstimateDSMForeignScan = estimate_shared;
+	routine->InitializeDSMForeignScan = initialize_shared;
+	routine->ReInitializeDSMForeignScan = initialize_shared;
+	routine->InitializeWorkerForeignScan = attach_shared;
 	routine->ExplainForeignScan = explain_scan;
 }

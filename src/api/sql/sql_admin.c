@@ -290,6 +290,7 @@ begin_job(const char *command)
 {
 	mq_require_library();
 	PreventCommandDuringRecovery(command);
+	PreventCommandIfParallelMode(command);
 	if (mq_state() == MQ_ABSENT)
 		return false;
 	mq_require_open();

@@ -5,12 +5,11 @@
 #include "postgres.h"
 
 #include "utils/builtins.h"
-#include "utils/snapmgr.h"
+#include "utils/memutils.h"
 
 #include "api/sql/sql_read.h"
 #include "backend/read/lookup.h"
 #include "backend/read/scan.h"
-#include "backend/serializable.h"
 #include "datum/args.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
@@ -21,19 +20,25 @@ PG_FUNCTION_INFO_V1(mq_find_key);
 typedef struct Reading
 {
 	MqStream stream;
-	MqScan *scan; /* or else */
-	MqLookup *lookup;
+	MqTopicRef topic;
+	MqScanBounds bounds;
+	MqSought sought; /* if it has a key */
 	int64 remaining;
+
+	/* One of these, from the first row on. */
+	MqScan *scan;
+	MqLookup *lookup;
 } Reading;
 
 static Reading *
-begin_reading(FunctionCallInfo fcinfo, MqTopicRef *topic)
+begin_reading(FunctionCallInfo fcinfo)
 {
 	Reading *reading = palloc0(sizeof(Reading));
 
-	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, topic);
+	mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &reading->topic);
+	reading->bounds = MQ_WHOLE_TOPIC;
 	reading->stream.source = (MqRowSource){CStringGetTextDatum(
-											   NameStr(topic->name)),
+											   NameStr(reading->topic.name)),
 										   1, MQ_ALL_COLUMNS};
 	return reading;
 }
@@ -48,9 +53,8 @@ limit_arg(NullableDatum arg)
 static MqStream *
 begin_messages(FunctionCallInfo fcinfo)
 {
-	MqTopicRef topic;
-	Reading *reading = begin_reading(fcinfo, &topic);
-	MqScanBounds bounds = MQ_WHOLE_TOPIC;
+	Reading *reading = begin_reading(fcinfo);
+	MqScanBounds *bounds = &reading->bounds;
 
 	if (PG_ARGISNULL(1) && !PG_ARGISNULL(2))
 		mq_invalid_argument(
@@ -59,44 +63,59 @@ begin_messages(FunctionCallInfo fcinfo)
 				"Offsets count within each queue. Pass queue, or use since."));
 	if (!PG_ARGISNULL(1))
 	{
-		bounds.all_queues = false;
-		bounds.queues = bms_make_singleton(
-			mq_integer_arg(MQ_ARG(1), "queue", 0, topic.queues - 1));
+		bounds->all_queues = false;
+		bounds->queues = bms_make_singleton(
+			mq_integer_arg(MQ_ARG(1), "queue", 0, reading->topic.queues - 1));
 	}
-	bounds.from_offset = mq_optional_integer_arg(MQ_ARG(2), "from_offset", 0,
-												 PG_INT64_MAX, 0);
-	bounds.since = mq_optional_time_arg(MQ_ARG(3), DT_NOBEGIN);
-	bounds.until = mq_optional_time_arg(MQ_ARG(4), DT_NOEND);
+	bounds->from_offset = mq_optional_integer_arg(MQ_ARG(2), "from_offset", 0,
+												  PG_INT64_MAX, 0);
+	bounds->since = mq_optional_time_arg(MQ_ARG(3), DT_NOBEGIN);
+	bounds->until = mq_optional_time_arg(MQ_ARG(4), DT_NOEND);
 	if (!PG_ARGISNULL(5))
 	{
 		ArrayType *tags = PG_GETARG_ARRAYTYPE_P_COPY(5);
 
 		if (ARR_NDIM(tags) > 0)
-			mq_filter_set_tags(&bounds.filter, tags);
+			mq_filter_set_tags(&bounds->filter, tags);
 	}
 	reading->remaining = limit_arg(MQ_ARG(6));
-	mq_serializable_will_scan(topic.relation, topic.store,
-							  GetActiveSnapshot());
-	reading->scan = mq_scan_begin(topic.store, &bounds);
+
+	/* Unless the plan node knows the query better. */
+	reading->stream.mode = MQ_READ_PAGE;
 	return &reading->stream;
 }
 
 static MqStream *
 begin_find_key(FunctionCallInfo fcinfo)
 {
-	MqTopicRef topic;
-	Reading *reading = begin_reading(fcinfo, &topic);
+	Reading *reading = begin_reading(fcinfo);
 	int length;
 	const char *key = mq_sought_key_arg(fcinfo, 1, &length);
-	MqSought sought = mq_sought(MQ_BY_ANY_KEY, pnstrdup(key, length), length);
 
+	reading->sought = mq_sought(MQ_BY_ANY_KEY, pnstrdup(key, length), length);
 	reading->remaining = limit_arg(MQ_ARG(4));
-	sought.since = mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN);
-	sought.until = mq_optional_time_arg(MQ_ARG(3), DT_NOEND);
-	mq_serializable_will_look_up(topic.relation, topic.store,
-								 GetActiveSnapshot(), &sought);
-	reading->lookup = mq_lookup_begin(topic.store, &sought);
+	reading->bounds.since = mq_optional_time_arg(MQ_ARG(2), DT_NOBEGIN);
+	reading->bounds.until = mq_optional_time_arg(MQ_ARG(3), DT_NOEND);
 	return &reading->stream;
+}
+
+static void
+start(Reading *reading, Snapshot snapshot)
+{
+	MemoryContext caller = MemoryContextSwitchTo(
+		GetMemoryChunkContext(reading));
+	const MqTopicRef *topic = &reading->topic;
+	MqScanBounds *bounds = &reading->bounds;
+
+	bounds->mode = bounds->all_queues ? reading->stream.mode : MQ_READ_PAGE;
+	if (reading->sought.key)
+		reading->lookup = mq_lookup_begin(topic->relation, topic->store,
+										  bounds, snapshot, &reading->sought,
+										  1);
+	else
+		reading->scan = mq_scan_begin(topic->relation, topic->store, bounds,
+									  snapshot, false, NULL);
+	MemoryContextSwitchTo(caller);
 }
 
 static bool
@@ -109,6 +128,8 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	if (reading->remaining == 0)
 		return false;
 	reading->remaining--;
+	if (!reading->scan && !reading->lookup)
+		start(reading, snapshot);
 	mq_begin_reading();
 	found = reading->scan ?
 				mq_scan_next(reading->scan, snapshot, &message) :
@@ -120,9 +141,9 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 }
 
 const MqStreamKind mq_messages_stream = {mq_messages, 0, begin_messages,
-										 next_row};
+										 next_row, NULL};
 const MqStreamKind mq_find_key_stream = {mq_find_key, 0, begin_find_key,
-										 next_row};
+										 next_row, NULL};
 
 Datum
 mq_messages(PG_FUNCTION_ARGS)

@@ -46,7 +46,7 @@ add_row(MqResult *rows, uint32 topic_id, const MqMessage *message)
 Datum
 mq_uncommitted(PG_FUNCTION_ARGS)
 {
-	MqBufferScan scan = {0};
+	MqBufferScan scan;
 	MqTopicRef only;
 	MqMessage message;
 	uint32 topic;
@@ -55,9 +55,12 @@ mq_uncommitted(PG_FUNCTION_ARGS)
 	mq_result_begin(&rows, fcinfo);
 	if (!PG_ARGISNULL(0))
 		mq_open_topic(MQ_ARG(0), MQ_ACCESS_READ, &only);
+	if (!PG_ARGISNULL(0) && !only.store)
+		return (Datum) 0;
+	mq_buffer_scan_begin(&scan, PG_ARGISNULL(0) ? 0 : only.store->id,
+						 InvalidCommandId);
 	while (mq_buffer_next(&scan, &topic, &message))
-		if ((PG_ARGISNULL(0) || (only.store && only.store->id == topic)) &&
-			mq_buffer_shows(&message, InvalidCommandId))
+		if (mq_buffer_shows(&message, InvalidCommandId))
 			add_row(&rows, topic, &message);
 	return (Datum) 0;
 }

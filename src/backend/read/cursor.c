@@ -93,13 +93,7 @@ step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 		return;
 	}
 	if (found == MQ_FOUND_EXPIRED)
-	{
-		int64 truncated;
-
 		next = mq_queue_min(cursor->topic, cursor->queue);
-		truncated = mq_queue(cursor->topic, cursor->queue)->truncated;
-		cursor->expired += Max(next - Max(cursor->offset, truncated), 0);
-	}
 	else if (found != MQ_FOUND &&
 			 cursor->offset < mq_queue_archived(cursor->topic, cursor->queue))
 		next = mq_archive_skip(cursor->topic, cursor->queue, cursor->offset,
@@ -195,6 +189,17 @@ mq_cursor_find(MqCursor *cursor, MqMessage *message)
 		if (mq_cursor_read(cursor, message))
 			return true;
 	return false;
+}
+
+/*
+ * Every message that a snapshot taken earlier sees lies before the result, and
+ * all that lie before it are in their queues.
+ */
+uint64
+mq_readable_position(MqTopic *topic)
+{
+	mq_wait_for_topic(topic);
+	return mq_get(&mq_shared->applied);
 }
 
 /* The end of a queue, short of any undecided message that a snapshot sees as running. */

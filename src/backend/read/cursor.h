@@ -22,7 +22,6 @@ typedef struct MqCursor
 
 	MqEntry entry;	/* after mq_cursor_peek(), the one at offset */
 	bool blocked;	/* by a running transaction, at offset */
-	int64 expired;	/* messages that went before they were reached */
 	uint64 remover; /* who is removing the message last read, or 0 */
 } MqCursor;
 
@@ -36,6 +35,7 @@ extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
+extern uint64 mq_readable_position(MqTopic *topic);
 extern int64 mq_readable_end(MqTopic *topic, int queue,
 							 MqVisibility *visibility);
 extern int64 mq_offset_of_latest(MqTopic *topic, int queue);

@@ -1,17 +1,20 @@
 /*
  * lookup.h
- *	  The messages with an id or key that a snapshot sees, newest first.
+ *	  The messages with some ids or keys that a snapshot sees.
  */
 #ifndef MQ_LOOKUP_H
 #define MQ_LOOKUP_H
 
 #include "utils/snapshot.h"
 
-#include "backend/read/locator.h"
+#include "backend/read/bounds.h"
+#include "log/read/sought.h"
 
 typedef struct MqLookup MqLookup;
 
-extern MqLookup *mq_lookup_begin(MqTopic *topic, const MqSought *sought);
+extern MqLookup *mq_lookup_begin(Oid relation, MqTopic *topic,
+								 const MqScanBounds *bounds, Snapshot snapshot,
+								 const MqSought *sought, int count);
 extern bool mq_lookup_next(MqLookup *lookup, Snapshot snapshot,
 						   MqMessage *message);
 

@@ -1,25 +1,36 @@
 /*
  * scan.c
  *	  Reading a topic in log order or its reverse, by merging its queues.
+ *
+ * The transaction's own sends are the newest, so they come last, or first in a
+ * backward scan.
  */
 #include "postgres.h"
 
-#include "common/pg_prng.h"
 #include "lib/binaryheap.h"
 
-#include "backend/read/removed.h"
+#include "backend/read/cursor.h"
 #include "backend/read/scan.h"
+#include "backend/send/buffer.h"
 #include "backend/serializable.h"
 #include "log/request.h"
 
-#define TAG_SAMPLE_SIZE 256
-
 struct MqScan
 {
+	MqTopic *topic;
+	int queues;
 	MqScanBounds bounds;
 	MqVisibility visibility;
-	binaryheap *heap; /* of cursors that stand at an entry */
 	bool is_backward;
+	uint64 end; /* the position at which a page stops, at the latest */
+
+	bool has_own_sends; /* that are still to be read, by one of these */
+	MqBufferScan own;
+	MqBufferSearch own_backward;
+
+	MqParallelScan *parallel; /* or NULL */
+	MqOffsetRange *ranges;	  /* what the bounds leave of each queue */
+	binaryheap *heap;		  /* of cursors that stand at an entry */
 	bool first_is_used;
 	MqCursor cursors[FLEXIBLE_ARRAY_MEMBER];
 };
@@ -35,197 +46,205 @@ compare_cursors(Datum a, Datum b, void *argument)
 												MQ_COMPARE(right, left);
 }
 
-/* The offsets that the bounds leave of a queue. */
+/* Over all of the ranges, or in a parallel scan over one chunk of them. */
 static void
-find_range(MqTopic *topic, int queue, const MqScanBounds *bounds, int64 *from,
-		   int64 *to)
+open_queues(MqScan *scan, uint64 chunk)
 {
-	*from = mq_first_offset(topic, queue);
-	*from = Max(*from, bounds->from_offset);
-	*to = Min(bounds->to_offset, mq_queue_next(topic, queue));
-	if (bounds->since != DT_NOBEGIN || bounds->until != DT_NOEND)
+	for (int q = 0; q < scan->queues; q++)
 	{
-		MqOffsetRange found[MQ_MAX_TIME_RUNS];
-		int count = mq_offsets_in_time(topic, queue,
-									   (MqOffsetRange){*from, *to},
-									   bounds->since, bounds->until, found);
+		MqCursor *cursor = &scan->cursors[q];
+		MqOffsetRange range = scan->ranges[q];
 
-		*from = count > 0 ? found[0].from : *to;
-		*to = count > 0 ? found[count - 1].to : *to;
-	}
-}
-
-static bool
-includes(const MqScanBounds *bounds, int queue)
-{
-	return bounds->all_queues || bms_is_member(queue, bounds->queues);
-}
-
-/* How many entries a scan would pass, whatever their tags. */
-int64
-mq_scan_size(MqTopic *topic, const MqScanBounds *bounds)
-{
-	int64 size = 0;
-
-	for (int q = 0; q < topic->head.queues; q++)
-	{
-		int64 from;
-		int64 to;
-
-		if (!includes(bounds, q))
-			continue;
-		find_range(topic, q, bounds, &from, &to);
-		size += from < to ? to - from : 0;
-	}
-	return size;
-}
-
-/* The share of those that have one of the filter's tags, from a sample. */
-double
-mq_scan_tag_share(MqTopic *topic, const MqScanBounds *bounds)
-{
-	uint64 max_gap = 2 * (mq_scan_size(topic, bounds) / TAG_SAMPLE_SIZE);
-	pg_prng_state random;
-	int64 skip = 0;
-	int sampled = 0;
-	int hits = 0;
-
-	/* Uneven gaps, since tags often take turns; the same ones each time. */
-	pg_prng_seed(&random, 0);
-	for (int q = 0; q < topic->head.queues; q++)
-	{
-		int64 at = 0;
-		int64 to = 0;
-
-		if (includes(bounds, q))
-			find_range(topic, q, bounds, &at, &to);
-		if (at >= to)
-			continue;
-		for (at += skip; at < to; sampled++)
+		if (scan->parallel)
 		{
-			MqEntry entry;
-			MqDamage damage;
+			MqOffsetRange part = mq_parallel_scan_range(scan->parallel, chunk,
+														q);
 
-			hits += mq_queue_entry(topic, q, at, &entry, &damage) ==
-						MQ_FOUND &&
-					mq_filter_has_hash(&bounds->filter, entry.tag_hash);
-			at += 1 + pg_prng_uint64_range(&random, 0, max_gap);
+			range.from = Max(range.from, part.from);
+			range.to = Min(range.to, part.to);
 		}
-		skip = at - to;
+		if (range.from >= range.to)
+			continue;
+		mq_cursor_open(cursor, scan->topic, q,
+					   scan->is_backward ? range.to - 1 : range.from,
+					   &scan->bounds.filter, &scan->visibility);
+		cursor->end = scan->is_backward ? range.from - 1 : range.to;
+		cursor->is_backward = scan->is_backward;
+		if (mq_cursor_peek(cursor))
+			binaryheap_add_unordered(scan->heap, PointerGetDatum(cursor));
 	}
-	return Max(hits, 0.5) / Max(sampled, 1);
+	binaryheap_build(scan->heap);
 }
 
-/* Begin where a forward cursor would end, so that both give the same rows. */
+/*
+ * A backward page begins where a forward one would end.  For a snapshot that is
+ * still current, only what no verdict has reached needs to be looked at.
+ */
 static void
-turn_round(MqCursor *cursor)
+find_end_of_page(MqScan *scan, Snapshot snapshot)
 {
-	int64 from = cursor->offset;
-	int64 end = mq_readable_end(cursor->topic, cursor->queue,
-								cursor->visibility);
-
-	if (end >= from && end < cursor->end)
+	scan->visibility.snapshot = snapshot;
+	for (int q = 0; q < scan->queues; q++)
 	{
-		cursor->offset = end;
-		cursor->blocked = true;
-		mq_serializable_stopped(cursor);
-		cursor->end = end;
+		MqOffsetRange range = scan->ranges[q];
+		MqMessage message;
+		MqCursor cursor;
+		int64 readable;
+
+		if (range.from >= range.to)
+			continue;
+		readable = mq_readable_end(scan->topic, q, &scan->visibility);
+		if (readable > range.from && mq_snapshot_is_current(snapshot))
+			range.from = readable;
+		mq_cursor_open(&cursor, scan->topic, q, range.from,
+					   &scan->bounds.filter, &scan->visibility);
+		cursor.end = range.to;
+		while (mq_cursor_find(&cursor, &message))
+			mq_cursor_step(&cursor);
+		if (cursor.blocked)
+			scan->end = Min(scan->end, message.address.position);
 	}
-	cursor->offset = cursor->end - 1;
-	cursor->end = from - 1;
-	cursor->is_backward = true;
-	cursor->blocked = false;
 }
 
-static void
-open_queue(MqScan *scan, MqTopic *topic, int queue)
-{
-	const MqScanBounds *bounds = &scan->bounds;
-	MqCursor *cursor = &scan->cursors[queue];
-
-	if (mq_queue_end(topic, queue) > mq_queue_next(topic, queue))
-		mq_wait_for_topic(topic);
-	mq_cursor_open(cursor, topic, queue, 0, &bounds->filter,
-				   &scan->visibility);
-	find_range(topic, queue, bounds, &cursor->offset, &cursor->end);
-	if (scan->is_backward && cursor->offset < cursor->end)
-		turn_round(cursor);
-	if (mq_cursor_peek(cursor))
-		binaryheap_add_unordered(scan->heap, PointerGetDatum(cursor));
-}
-
-static MqScan *
-begin(MqTopic *topic, const MqScanBounds *bounds, Snapshot backward_snapshot)
+/* The topic is NULL if the store has never heard of it. */
+MqScan *
+mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
+			  Snapshot snapshot, bool is_backward, MqParallelScan *parallel)
 {
 	int queues = topic ? topic->head.queues : 0;
 	MqScan *scan = palloc0(offsetof(MqScan, cursors) +
 						   queues * sizeof(MqCursor));
 
+	Assert(bounds->mode == MQ_READ_ALL || !parallel);
+	mq_serializable_will_scan(relation, topic, snapshot);
+	scan->topic = topic;
+	scan->queues = queues;
 	scan->bounds = *bounds;
-	scan->is_backward = backward_snapshot != NULL;
-	scan->visibility.snapshot = backward_snapshot;
+	scan->is_backward = is_backward;
 	scan->heap = binaryheap_allocate(queues, compare_cursors, scan);
+	if (!topic)
+		return scan;
+	mq_check_parallel_read(topic);
+
+	/*
+	 * Fix a page's end before looking at any queue's.  A delayed message joins
+	 * its queue outside any snapshot.  Of two that do so meanwhile, we could
+	 * otherwise show the later and not the earlier.
+	 */
+	scan->end = mq_readable_position(topic);
+	if (bounds->mode == MQ_READ_ALL)
+		scan->end = PG_UINT64_MAX;
+
+	scan->ranges = palloc(queues * sizeof(MqOffsetRange));
 	for (int q = 0; q < queues; q++)
-		if (includes(bounds, q))
-			open_queue(scan, topic, q);
-	binaryheap_build(scan->heap);
+		scan->ranges[q] = mq_bounds_range(topic, q, bounds);
+	if (is_backward && bounds->mode != MQ_READ_ALL)
+		find_end_of_page(scan, snapshot);
+	scan->parallel = parallel;
+	if (!parallel)
+		open_queues(scan, 0);
+
+	scan->has_own_sends = mq_buffer_length() > 0 &&
+						  mq_bounds_admit_own_sends(bounds);
+	if (scan->has_own_sends && is_backward)
+		mq_buffer_search_begin(&scan->own_backward, topic->id, NULL);
+	else if (scan->has_own_sends)
+		mq_buffer_scan_begin(&scan->own, topic->id, snapshot->curcid);
 	return scan;
 }
 
-/* The topic is NULL if the store has never heard of it. */
-MqScan *
-mq_scan_begin(MqTopic *topic, const MqScanBounds *bounds)
+static bool
+next_own_send(MqScan *scan, MqMessage *message)
 {
-	return begin(topic, bounds, NULL);
-}
+	CommandId command = scan->visibility.snapshot->curcid;
+	uint32 ignored;
 
-/* The same from the newest message on, for this snapshot only. */
-MqScan *
-mq_scan_begin_backward(MqTopic *topic, const MqScanBounds *bounds,
-					   Snapshot snapshot)
-{
-	return begin(topic, bounds, snapshot);
-}
-
-/* The message is the one that has blocked the cursor, if any has. */
-static void
-move_first(MqScan *scan, MqCursor *cursor, const MqMessage *message)
-{
-	if (cursor->blocked && (scan->is_backward || scan->bounds.passes_running))
+	while (scan->has_own_sends)
 	{
-		mq_serializable_missed(cursor->topic, scan->visibility.snapshot,
-							   message->xid);
-		mq_cursor_step(cursor);
+		if (!(scan->is_backward ?
+				  mq_buffer_search_next(&scan->own_backward, message) :
+				  mq_buffer_next(&scan->own, &ignored, message)))
+			scan->has_own_sends = false;
+		else if (message->address.queue != MQ_DELAYED_QUEUE &&
+				 mq_bounds_include(&scan->bounds, message->address.queue) &&
+				 mq_filter_matches(&scan->bounds.filter, message) &&
+				 mq_buffer_shows(message, command))
+			return true;
 	}
-	else if (cursor->blocked)
-		mq_serializable_stopped(cursor);
-	if (mq_cursor_peek(cursor))
-		binaryheap_replace_first(scan->heap, PointerGetDatum(cursor));
-	else
-		(void) binaryheap_remove_first(scan->heap);
+	return false;
+}
+
+/* What follows in any queue has a later position, so all of them stop. */
+static void
+end_page(MqScan *scan)
+{
+	while (!binaryheap_empty(scan->heap))
+		mq_serializable_stopped(
+			(MqCursor *) DatumGetPointer(binaryheap_remove_first(scan->heap)));
 }
 
 /* Looks no further than the message it reads, which damage might be. */
-bool
-mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
+static bool
+next_queued(MqScan *scan, MqMessage *message)
 {
-	scan->visibility.snapshot = snapshot;
+	Snapshot snapshot = scan->visibility.snapshot;
+
 	while (!binaryheap_empty(scan->heap))
 	{
 		MqCursor *cursor = (MqCursor *) DatumGetPointer(
 			binaryheap_first(scan->heap));
 
 		if (scan->first_is_used)
+		{
 			mq_cursor_step(cursor);
-		scan->first_is_used = !scan->first_is_used &&
-							  mq_cursor_read(cursor, message);
-		if (scan->first_is_used && cursor->remover != 0)
-			mq_serializable_missed(cursor->topic, snapshot, cursor->remover);
-		if (!scan->first_is_used)
-			move_first(scan, cursor, message);
-		else if (message->stored_at >= scan->bounds.since &&
-				 message->stored_at < scan->bounds.until)
-			return true;
+			scan->first_is_used = false;
+		}
+		else if (cursor->entry.position >= scan->end && !scan->is_backward)
+			break;
+		else if (mq_cursor_read(cursor, message))
+		{
+			scan->first_is_used = true;
+			if (cursor->remover != 0)
+				mq_serializable_missed(scan->topic, snapshot, cursor->remover);
+			if (message->address.position >= scan->end)
+				mq_serializable_withheld(scan->topic, snapshot, message);
+			else if (message->stored_at >= scan->bounds.since &&
+					 message->stored_at < scan->bounds.until)
+				return true;
+			continue;
+		}
+		else if (cursor->blocked && scan->bounds.mode != MQ_READ_ALL &&
+				 !scan->is_backward)
+			break;
+		else if (cursor->blocked)
+		{
+			mq_serializable_missed(scan->topic, snapshot, message->xid);
+			mq_cursor_step(cursor);
+		}
+
+		if (mq_cursor_peek(cursor))
+			binaryheap_replace_first(scan->heap, PointerGetDatum(cursor));
+		else
+			(void) binaryheap_remove_first(scan->heap);
 	}
+	end_page(scan);
 	return false;
+}
+
+/* The snapshot is the one that it began with, wherever that is kept now. */
+bool
+mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
+{
+	uint64 chunk;
+
+	scan->visibility.snapshot = snapshot;
+	if (scan->is_backward && next_own_send(scan, message))
+		return true;
+	while (!next_queued(scan, message))
+	{
+		if (!scan->parallel || !mq_parallel_scan_next(scan->parallel, &chunk))
+			return next_own_send(scan, message);
+		open_queues(scan, chunk);
+	}
+	return true;
 }

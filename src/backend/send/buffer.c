@@ -62,6 +62,7 @@ typedef struct SendBuffer
 {
 	File file;		/* or -1 */
 	uint64 spilled; /* bytes in it */
+	TimestampTz last_sent_at;
 	SendIndex indexes[INDEXES];
 	MqPlaces withdrawn;
 	CommandId *withdrawn_by; /* for each item of those */
@@ -72,7 +73,12 @@ typedef struct SendBuffer
 	int last_sent_to;
 } SendBuffer;
 
-static SendBuffer buffer = {.file = -1};
+#define EMPTY_BUFFER \
+	{ \
+		.file = -1, .last_sent_at = DT_NOBEGIN \
+	}
+
+static SendBuffer buffer = EMPTY_BUFFER;
 
 /* What follows the file.  Its space outlasts the transaction. */
 static StringInfoData memory;
@@ -131,6 +137,13 @@ mq_buffer_length(void)
 	return buffer.spilled + memory.len;
 }
 
+/* A sent_at.  They rise strictly, as nothing else gives own sends an order. */
+TimestampTz
+mq_buffer_next_time(TimestampTz now)
+{
+	return buffer.last_sent_at = Max(now, buffer.last_sent_at + 1);
+}
+
 /* Read whole records from the file: about so many bytes, and at least one. */
 static void
 read_back(StringInfo into, uint64 from, size_t wanted)
@@ -186,16 +199,11 @@ step(MqBufferScan *scan, size_t read_ahead, MqMessage *message)
 	return record->topic;
 }
 
-/* Oldest first.  What it allocates is in the context of the first call. */
-bool
-mq_buffer_next(MqBufferScan *scan, uint32 *topic, MqMessage *message)
+/* See mq_buffer_add(). */
+static CommandId
+command_of(const MqMessage *message)
 {
-	if (scan->next >= mq_buffer_length())
-		return false;
-	if (!scan->part.data)
-		initStringInfo(&scan->part);
-	*topic = step(scan, READ_BYTES, message);
-	return true;
+	return (CommandId) message->address.offset;
 }
 
 static uint32
@@ -244,6 +252,45 @@ search_index(IndexKind kind, uint32 hash)
 	if (scan.part.data)
 		pfree(scan.part.data);
 	return mq_places_newest(&index->places, hash);
+}
+
+/*
+ * Over the sends before a command, to one topic or with 0 to all.  Its memory is
+ * the current context's.
+ */
+void
+mq_buffer_scan_begin(MqBufferScan *scan, uint32 topic, CommandId command)
+{
+	const MqPlaces *places = &buffer.indexes[BY_TOPIC].places;
+
+	*scan = (MqBufferScan){.topic = topic,
+						   .command = command,
+						   .end = topic == 0 ? mq_buffer_length() : 0};
+	initStringInfo(&scan->part);
+	for (uint32 number = topic == 0 ? 0 : search_index(BY_TOPIC, topic);
+		 number != 0; number = mq_places_older(places, number))
+	{
+		scan->next = places->items[number - 1].place;
+		scan->end = Max(scan->end, scan->next + 1);
+	}
+}
+
+/*
+ * Oldest first.  It ends at the first send that is too new, since a savepoint
+ * may have put other records in the place of that one and all later ones.
+ */
+bool
+mq_buffer_next(MqBufferScan *scan, uint32 *topic, MqMessage *message)
+{
+	while (scan->next < Min(scan->end, mq_buffer_length()))
+	{
+		*topic = step(scan, READ_BYTES, message);
+		if (command_of(message) >= scan->command)
+			scan->end = 0;
+		else if (scan->topic == 0 || *topic == scan->topic)
+			return true;
+	}
+	return false;
 }
 
 /* Among the sends so far.  Its memory is the current context's. */
@@ -332,7 +379,7 @@ is_withdrawn(uint64 place)
 bool
 mq_buffer_shows(const MqMessage *message, CommandId command)
 {
-	return (CommandId) message->address.offset < command &&
+	return command_of(message) < command &&
 		   withdrawn_by(message->address.position) >= command;
 }
 
@@ -576,7 +623,7 @@ mq_buffer_end(bool committed)
 		pg_atomic_fetch_add_u64(&buffer.sent_to.topics[i]->sent_bytes,
 								buffer.sent[i].bytes);
 	}
-	buffer = (SendBuffer){.file = -1};
+	buffer = (SendBuffer) EMPTY_BUFFER;
 	memory.len = 0;
 	if (memory.maxlen > KEEP_BYTES)
 	{

@@ -15,10 +15,12 @@ typedef struct MqBufferMark
 	uint32 withdrawn;
 } MqBufferMark;
 
-/* Begins as zeros. */
 typedef struct MqBufferScan
 {
+	uint32 topic; /* or 0 for all */
+	CommandId command;
 	uint64 next;
+	uint64 end;
 	StringInfoData part; /* of the temporary file */
 	uint64 part_place;
 } MqBufferScan;
@@ -38,6 +40,7 @@ typedef struct MqBufferSearch
 extern void mq_buffer_add(const MqRecord *header, const MqRoute *route,
 						  const MqMessage *message);
 extern uint64 mq_buffer_length(void);
+extern TimestampTz mq_buffer_next_time(TimestampTz now);
 extern void mq_append_unbuffered(char *data, size_t length);
 extern bool mq_buffer_withdraw(uint64 place, CommandId command);
 
@@ -45,6 +48,8 @@ extern bool mq_buffer_withdraw(uint64 place, CommandId command);
  * These return withdrawn sends too.  A message's place in the buffer is its
  * address.position, and it is good until the next call or the next send.
  */
+extern void mq_buffer_scan_begin(MqBufferScan *scan, uint32 topic,
+								 CommandId command);
 extern bool mq_buffer_next(MqBufferScan *scan, uint32 *topic,
 						   MqMessage *message);
 extern void mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,

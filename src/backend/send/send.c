@@ -190,6 +190,7 @@ mq_send_message(MqTopic *topic, MqSend *send)
 	MqRecord header = {.type = MQ_RECORD_MESSAGE, .topic = topic->id};
 	MqRoute route = {.time = send->due_at};
 
+	mq_xact_will_change(topic);
 	if (head->body_length > (uint32) mq_max_message_bytes)
 		mq_refuse_large_body(head->body_length, true);
 	mq_check_room(head, buffered);
@@ -200,7 +201,7 @@ mq_send_message(MqTopic *topic, MqSend *send)
 	if (!send->has_id)
 		make_id(&head->id, now);
 	if (!send->has_sent_at)
-		head->sent_at = now;
+		head->sent_at = mq_buffer_next_time(now);
 	head->queue = send->queue == MQ_ANY_QUEUE ? choose_queue(topic, message) :
 												send->queue;
 	head->tag_hash = message->tag ?
@@ -208,6 +209,5 @@ mq_send_message(MqTopic *topic, MqSend *send)
 						 0;
 	header.queue = delayed ? MQ_DELAYED_QUEUE : head->queue;
 
-	mq_xact_will_change(topic);
 	mq_buffer_add(&header, delayed ? &route : NULL, message);
 }
