@@ -1,8 +1,10 @@
 """Whatever stands in the way gets a plain explanation."""
 
+import re
 import shutil
 
-from harness import wait_until
+from harness import CHECKOUT, wait_until
+from mqstore_console import problems
 from mqstore_console.database import Database
 from visiting import Visitor
 
@@ -65,8 +67,13 @@ def test_lost_connection_and_missing_store(cluster):
     cluster.stop()
     shutil.rmtree(cluster.store)
     cluster.start()
-    assert "The store is not available" in console.get().text
+    wait_until(lambda: "The store's directory is missing. Stop the server" in console.get().text)
     assert "The store is not available" in console.get("topics/t/messages", 503).text
+
+
+def test_every_state_of_the_store_has_a_remedy():
+    row = re.search(r"(?s)### mq_status.*?\| `state` \|(.*?)\n", (CHECKOUT / "docs/monitoring.md").read_text())[1]
+    assert set(re.findall(r"`([a-z]+)`", row)) == {"absent", "open", "standby", *problems.STATES}
 
 
 def test_full_store(make_cluster):
