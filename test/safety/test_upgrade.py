@@ -8,10 +8,10 @@ import subprocess
 
 import pytest
 
+import everything
 import history
 from harness import CHECKOUT, NoHistory, raises, released, run_as_server, stage, wait_until
 from mishaps import send_many, status
-from mixed_load import MixedLoad
 from mounted_disk import MemoryDisk
 
 
@@ -30,39 +30,20 @@ def failure_of(old, new, *options):
     return result.stdout + result.stderr + "".join(logs)
 
 
-def upgrade_under_load(make_cluster, old_installation, new_installation, mode):
-    initdb = ["--data-checksums"]
-    old = make_cluster(installation=old_installation, initdb=initdb)
-    with MixedLoad(old).create() as load:
-        load.wait_for_progress()
-    load.check()
-    for statement in (history.SCHEMA, history.START, history.ROUND):
-        old.execute(statement)
-    # Leave unread messages, delays and leases behind; pg_upgrade refuses prepared transactions.
-    with load:
-        load.wait_for_progress()
-    for gid in old.column("SELECT gid FROM pg_prepared_xacts"):
-        old.execute(f"COMMIT PREPARED '{gid}'")
-    offsets = load.offsets()
+def upgrade_everything(make_cluster, old_installation, new_installation, mode):
+    old = make_cluster(installation=old_installation, initdb=["--data-checksums"])
+    everything.fill(old)
+    expected = everything.picture(old, physical=True)
     old.stop()
     old.data = old.data.rename(old.dir / "renamed")
     inode = (old.data / "mqstore/checkpoint").stat().st_ino
 
-    new = make_cluster(installation=new_installation, initdb=initdb, start=False)
+    new = make_cluster(installation=new_installation, initdb=["--data-checksums"], start=False)
     pg_upgrade(old, new, "--jobs=2", *mode.split())
     assert ((new.store / "checkpoint").stat().st_ino == inode) == (mode in ("--link", "--swap"))
     shutil.rmtree(old.data)
-
-    load.cluster = new.start()
-    assert load.offsets() == offsets
-    with load:
-        load.wait_for_progress()
-        new.restart("kill")
-        load.wait_for_progress()
-    load.check()
-    new.execute(history.ROUND)
-    history.check(new)
-    history.assert_erased(new)
+    assert everything.picture(new.start(), physical=True) == expected
+    everything.assert_goes_on(new)
 
 
 @pytest.fixture
@@ -80,7 +61,7 @@ def assert_whole(cluster):
 
 @pytest.mark.parametrize("mode", ["", "--link"], ids=["copy", "link"])
 def test_with_the_old_directory_deleted(make_cluster, mode):
-    upgrade_under_load(make_cluster, stage(), stage(), mode)
+    upgrade_everything(make_cluster, stage(), stage(), mode)
 
 
 @pytest.mark.extended
@@ -90,7 +71,32 @@ def test_to_another_major_version(make_cluster, mode):
         pytest.skip("two major versions come from conda-forge, which takes micromamba")
     configs = [subprocess.check_output([CHECKOUT / "tools/conda-postgres.sh", major], text=True).strip()
                for major in ("17", "18")]
-    upgrade_under_load(make_cluster, *(stage(pg_config=config) for config in configs), mode)
+    upgrade_everything(make_cluster, *(stage(pg_config=config) for config in configs), mode)
+
+
+def test_a_load_goes_on(make_cluster, cluster, load):
+    for statement in (history.SCHEMA, history.START, history.ROUND):
+        cluster.execute(statement)
+    # Leave unread messages, delays and leases behind; pg_upgrade refuses prepared transactions.
+    with load:
+        load.wait_for_progress()
+    for gid in cluster.column("SELECT gid FROM pg_prepared_xacts"):
+        cluster.execute(f"COMMIT PREPARED '{gid}'")
+    offsets = load.offsets()
+    cluster.stop()
+    new = load.cluster = make_cluster(start=False)
+    pg_upgrade(cluster, new)
+
+    new.start()
+    assert load.offsets() == offsets
+    with load:
+        load.wait_for_progress()
+        new.restart("kill")
+        load.wait_for_progress()
+    load.check()
+    new.execute(history.ROUND)
+    history.check(new)
+    history.assert_erased(new)
 
 
 def test_of_a_cluster_that_was_killed_and_with_the_copy_by_hand(make_cluster, old):

@@ -5,22 +5,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import psycopg
 import pytest
 
-from harness import CHECKOUT, Connection, give_to_server, run_as_server, stage
+import everything
+from harness import CHECKOUT, TINY, Cluster, give_to_server, run_as_server, stage
 from harness.cluster import free_port
 
 SCRIPTS = ["pg_createcluster", "pg_ctlcluster", "pg_dropcluster", "pg_lsclusters", "pg_upgradecluster"]
 LIBRARY = Path("/usr/share/perl5/PgCommon.pm")
-
-FILL = """CREATE EXTENSION mqstore;
-          SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g');
-          SELECT mq_send('t', n::text, key => n % 7) FROM generate_series(1, 100) n;
-          SELECT mq_send('t', 'later', delay => '1 year')"""
-CONSUME = "SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 30) WHERE body::int % 10 = 0"
-STATE = ["SELECT id, queue, key, body, stored_at FROM mq.t ORDER BY queue, queue_offset",
-         "SELECT state, id, body FROM mq_pending('t') ORDER BY id", "SELECT lag FROM mq_groups"]
 
 
 def relocate(root, installations):
@@ -54,25 +46,22 @@ def test_pg_upgradecluster(scratch, method):
         env = {"PG_CLUSTER_CONF_ROOT": str(scratch / "etc/postgresql"), "HOME": str(scratch)}
         return run_as_server([scratch / "bin" / script, *arguments], env=env, **options)
 
-    def connect():
-        return Connection.connect(psycopg.conninfo.make_conninfo(host=sockets, port=port, dbname="shop", user=owner),
-                                  autocommit=True)
-
-    owner = scratch.owner()
+    settings = {**TINY, "shared_preload_libraries": "mqstore", "listen_addresses": "", "ssl": "off",
+                "mqstore.min_free_disk": 0}
     try:
         run("pg_createcluster", old.major, "main", "--start", "--port", port, "--socketdir", sockets,
-            "-o", "shared_preload_libraries=mqstore", "-o", "listen_addresses=", "-o", "mqstore.min_free_disk=0",
-            "-o", "ssl=off", "--", "--auth=trust")
-        run_as_server([old.bindir / "createdb", "-h", sockets, "-p", port, "shop"])
-        with connect() as db:
-            db.execute(FILL)
-            db.execute(CONSUME)
-            before = [db.rows(query) for query in STATE]
-        run("pg_upgradecluster", *method, old.major, "main")
-        run("pg_dropcluster", old.major, "main")
-        with connect() as db:
-            assert db.info.server_version // 10000 == new.major
-            assert all(before) and [db.rows(query) for query in STATE] == before
+            *(f"--pgoption={name}={value}" for name, value in settings.items()), "--", "--auth=trust")
+        run_as_server([old.bindir / "psql", "-h", sockets, "-p", port, "-c", "CREATE USER postgres SUPERUSER",
+                       "postgres"])
+        with Cluster(init=False) as cluster:
+            cluster.host, cluster.port = str(sockets), port
+            everything.fill(cluster)
+            expected = everything.picture(cluster, physical=bool(method))
+            run("pg_upgradecluster", *method, old.major, "main")
+            run("pg_dropcluster", old.major, "main")
+            assert cluster.value("SHOW server_version_num").startswith(str(new.major))
+            assert everything.picture(cluster, physical=bool(method)) == expected
+            everything.assert_goes_on(cluster)
     finally:
         for installation in (old, new):
             run("pg_ctlcluster", installation.major, "main", "stop", "--mode=immediate", check=False)
