@@ -1,6 +1,6 @@
 /*
  * compat.h
- *	  Every difference between PostgreSQL 15 and 18 that mqstore meets.
+ *	  Every difference between PostgreSQL 15 and 19 that mqstore meets.
  */
 #ifndef MQ_COMPAT_H
 #define MQ_COMPAT_H
@@ -72,6 +72,43 @@
 						fdw_private) \
 	create_foreignscan_path(root, rel, NULL, rows, startup, total, order, \
 							outer, NULL, fdw_private)
+#endif
+
+/* A time that is out of range becomes infinite. */
+#if PG_VERSION_NUM >= 190000
+#include "nodes/miscnodes.h"
+#define MQ_IGNORE_ERRORS \
+	((Node *) &(ErrorSaveContext){.type = T_ErrorSaveContext})
+#define mq_date_as_time(date) date2timestamptz_safe(date, MQ_IGNORE_ERRORS)
+#define mq_timestamp_as_time(timestamp) \
+	timestamp2timestamptz_safe(timestamp, MQ_IGNORE_ERRORS)
+#else
+#define mq_date_as_time(date) date2timestamptz_opt_overflow(date, &(int){0})
+#define mq_timestamp_as_time(timestamp) \
+	timestamp2timestamptz_opt_overflow(timestamp, &(int){0})
+#endif
+
+#if PG_VERSION_NUM >= 190000
+#define mq_function_candidates(names, count) \
+	FuncnameGetCandidates(names, count, NIL, false, false, false, true, \
+						  &(int){0})
+#define mq_tranche_new(name) LWLockNewTrancheId(name)
+#else
+#include "storage/lwlock.h"
+#define PG_SIG_IGN SIG_IGN
+#define pg_fallthrough __attribute__((fallthrough))
+#define mq_function_candidates(names, count) \
+	FuncnameGetCandidates(names, count, NIL, false, false, false, true)
+
+/* For the postmaster, whose children inherit the name. */
+static inline int
+mq_tranche_new(const char *name)
+{
+	int tranche = LWLockNewTrancheId();
+
+	LWLockRegisterTranche(tranche, name);
+	return tranche;
+}
 #endif
 
 #endif

@@ -25,6 +25,7 @@
 #include "executor/executor.h"
 #include "fmgr.h"
 #include "nodes/extensible.h"
+#include "storage/lockdefs.h"
 #include "tcop/pquery.h"
 #include "tcop/utility.h"
 #include "utils/guc.h"

@@ -275,7 +275,7 @@ mq_key_arg(NullableDatum arg, Oid type, int *length)
 			return numeric_key(value, length);
 		case BPCHAROID:
 			value = DirectFunctionCall1(rtrim1, value);
-			/* FALLTHROUGH */
+			pg_fallthrough;
 		case TEXTOID:
 		case VARCHAROID:
 			string = DatumGetTextPP(value);

@@ -26,6 +26,7 @@
 #include "handler/survey.h"
 #include "log/request.h"
 #include "settings.h"
+#include "compat.h"
 
 /* For a database's lock, an overdue call, and a free worker slot. */
 #define POLL_MS 100
@@ -320,7 +321,7 @@ mq_launcher_main(Datum argument)
 	(void) argument;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
-	pqsignal(SIGINT, SIG_IGN);
+	pqsignal(SIGINT, PG_SIG_IGN);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	pgstat_report_appname("mqstore");

@@ -99,8 +99,7 @@ static Oid
 function_named(const char *name, Oid type)
 {
 	for (FuncCandidateList candidate =
-			 FuncnameGetCandidates(parts_of(bare_name(name)), 1, NIL, false,
-								   false, false, true);
+			 mq_function_candidates(parts_of(bare_name(name)), 1);
 		 candidate; candidate = candidate->next)
 		if (candidate->args[0] == type)
 			return candidate->oid;

@@ -15,6 +15,7 @@
 #include "shared/shared.h"
 #include "store/files/mapped_file.h"
 #include "store/files/readers.h"
+#include "compat.h"
 
 MqShared *mq_shared;
 char *mq_ring;
@@ -77,10 +78,10 @@ init_shared(MqShared *s)
 	init_progress(&s->verify);
 	init_progress(&s->rebuild);
 
-	s->tranche = LWLockNewTrancheId();
-	s->topic_tranche = LWLockNewTrancheId();
-	s->group_tranche = LWLockNewTrancheId();
-	LWLockInitialize(&s->append_lock, LWLockNewTrancheId());
+	s->tranche = mq_tranche_new("MqstoreState");
+	s->topic_tranche = mq_tranche_new("MqstoreTopic");
+	s->group_tranche = mq_tranche_new("MqstoreGroup");
+	LWLockInitialize(&s->append_lock, mq_tranche_new("MqstoreAppend"));
 	for (size_t i = 0; i < lengthof(locks); i++)
 		LWLockInitialize(locks[i], s->tranche);
 	ConditionVariableInit(&s->progress);
@@ -108,11 +109,6 @@ start_memory(void)
 	mq_removals_start(mq_shared->tranche);
 	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);
-
-	LWLockRegisterTranche(mq_shared->tranche, "MqstoreState");
-	LWLockRegisterTranche(mq_shared->topic_tranche, "MqstoreTopic");
-	LWLockRegisterTranche(mq_shared->group_tranche, "MqstoreGroup");
-	LWLockRegisterTranche(mq_shared->append_lock.tranche, "MqstoreAppend");
 }
 
 void

@@ -26,6 +26,7 @@
 #include "worker/verdict.h"
 #include "log/write/identity.h"
 #include "log/write/wal.h"
+#include "compat.h"
 
 typedef enum Step
 {
@@ -212,7 +213,7 @@ mq_open_store(bool asked)
 		case STEP_GATE:
 			close_gate();
 			step = STEP_MARK;
-			/* FALLTHROUGH */
+			pg_fallthrough;
 		case STEP_MARK:
 			mq_gate_mark();
 			if (mq_topic_dirs_convert())

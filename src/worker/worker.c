@@ -27,6 +27,7 @@
 #include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
+#include "utils/wait_event.h"
 
 #include "clock.h"
 #include "log/request.h"
@@ -52,6 +53,7 @@
 #include "worker/worker.h"
 #include "worker/write_back.h"
 #include "yield.h"
+#include "compat.h"
 
 #define WORKER_NAME "mqstore worker"
 #define ROUND_MS 50
@@ -402,7 +404,7 @@ mq_worker_main(Datum argument)
 	(void) argument;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
-	pqsignal(SIGINT, SIG_IGN);
+	pqsignal(SIGINT, PG_SIG_IGN);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
 	pgstat_report_appname("mqstore");

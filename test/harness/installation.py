@@ -4,6 +4,7 @@ import fcntl
 import functools
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -54,7 +55,7 @@ class Installation:
 
     def __init__(self, bindir: Path):
         self.bindir = Path(bindir)
-        self.major = int(self.config("--version").split()[1].split(".")[0])
+        self.major = int(re.findall(r"\d+", self.config("--version"))[0])
 
     def config(self, option: str) -> str:
         return subprocess.check_output([self.bindir / "pg_config", option], text=True).strip()

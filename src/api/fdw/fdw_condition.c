@@ -17,6 +17,7 @@
 #include "utils/timestamp.h"
 
 #include "api/fdw/fdw_condition.h"
+#include "compat.h"
 
 /* The column that an expression is, or -1. */
 static int
@@ -227,8 +228,6 @@ mq_condition_values(const MqCondition *condition, NullableDatum value,
 static int64
 number_of(Datum value, Oid type)
 {
-	int overflow;
-
 	switch (type)
 	{
 		case INT2OID:
@@ -236,11 +235,9 @@ number_of(Datum value, Oid type)
 		case INT4OID:
 			return DatumGetInt32(value);
 		case DATEOID:
-			return date2timestamptz_opt_overflow(DatumGetDateADT(value),
-												 &overflow);
+			return mq_date_as_time(DatumGetDateADT(value));
 		case TIMESTAMPOID:
-			return timestamp2timestamptz_opt_overflow(DatumGetTimestamp(value),
-													  &overflow);
+			return mq_timestamp_as_time(DatumGetTimestamp(value));
 		default:
 			return DatumGetInt64(value);
 	}
