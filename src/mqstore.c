@@ -13,6 +13,7 @@
 #include "backend/citus.h"
 #include "backend/commit.h"
 #include "compat.h"
+#include "dump/keep.h"
 #include "dump/load.h"
 #include "handler/tasks.h"
 #include "log/write/wal.h"
@@ -55,6 +56,7 @@ _PG_init(void)
 	mq_commit_install();
 	mq_citus_install();
 	mq_load_install();
+	mq_keep_install();
 	mq_ddl_install();
 	mq_fdw_install();
 	mq_stream_install();

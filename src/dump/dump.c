@@ -23,6 +23,7 @@
 #include "dump/dump.h"
 #include "dump/dump_groups.h"
 #include "dump/dump_messages.h"
+#include "dump/keep.h"
 
 /* The topic that is being dumped. */
 typedef struct Progress
@@ -91,6 +92,7 @@ mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 
 		if (!topic->store)
 			continue;
+		mq_keep_for_dump(topic->store);
 		mq_meet_loss(topic->store, false);
 		dump->pasts = lappend(dump->pasts,
 							  mq_past_begin(topic->store, topic->shown,
@@ -174,6 +176,8 @@ end_topic(MqDump *dump)
 		item.key_encoding = key_encoding_of(topic);
 	}
 	mq_put_item(&dump->counting, &item);
+	if (topic->store)
+		mq_stop_keeping(topic->store);
 	dump->current.topic = NULL;
 	MemoryContextReset(dump->topic_context);
 }

@@ -8,8 +8,9 @@
  *	  present may lack it, and undo what has committed later.
  * 3. If undoing needs older records, look for them, the newest file first.
  *
- * Nothing keeps the files for this.  Where they have gone, groups go back
- * further than they were, and are noted as inexact.
+ * keep.c keeps the files for this, but not on a standby or a full disk.  Where
+ * they have gone, groups go back further than they were, and are noted as
+ * inexact.
  */
 #include "postgres.h"
 
@@ -144,6 +145,7 @@ find_bound(MqHistory *history)
 	return 0;
 }
 
+/* The first record that is too new, or "decided" if that comes first. */
 static uint64
 find_start(MqHistory *history, uint64 decided)
 {
@@ -166,7 +168,10 @@ may_have_changed(const MqHistory *history, const MqPast *past)
 	return mq_get(&past->topic->last_changer) >= history->xmin;
 }
 
-/* One that has not committed by now had not when the present was copied. */
+/*
+ * For a transaction that the snapshot sees as running.  If it has not committed
+ * by now, the copy of the present has nothing of it either.
+ */
 static bool
 has_committed_since(const MqRecord *record)
 {
@@ -221,7 +226,10 @@ replay(MqHistory *history)
 	}
 }
 
-/* Verdicts have just the operations that committed, however long ago. */
+/*
+ * Operations are taken from the verdicts here, which have just those that
+ * committed: pg_xact may have forgotten transactions as old as these.
+ */
 static void
 offer_file(MqHistory *history, uint64 to)
 {

@@ -3,9 +3,15 @@
  *	  A topic's subscribers and pending messages as they were at a snapshot.
  *
  * The store keeps only the present, so that is copied, and then corrected by
- * what history.c finds in the commitlog.  What a later transaction has passed
- * is simply taken out again.  Where one has set a bookmark, the last setting
- * before it has to be found, and so has each record that one has retired.
+ * what history.c finds in the commitlog:
+ *
+ * - What the snapshot sees is done again, since the copy may have missed it.
+ * - Offsets that a later transaction has passed are taken out again.
+ * - A later seek or drop leaves nothing of use in the present.  The last
+ *	 setting of the bookmark before it has to be found, with the passes since.
+ * - So has the record of each pending message that a later transaction ended.
+ *
+ * The functions are in the order in which history.c calls them.
  */
 #include "postgres.h"
 
@@ -155,7 +161,7 @@ compare_places(const void *a, const void *b)
 					  ((const MqStoredPending *) b)->info.place.offset);
 }
 
-/* Every record from this position on will be told of, in order. */
+/* Forget the pending records from a position on: the replay adds them anew. */
 void
 mq_past_replay_from(MqPast *past, uint64 position)
 {
@@ -190,7 +196,10 @@ retire(MqPast *past, int64 offset)
 		stored->info.delivery.state = MQ_NOT_PENDING;
 }
 
-/* One that the worker has written again is as new as the one it replaces. */
+/*
+ * A pending record that the replay has met.  If the worker has only relocated
+ * it, the snapshot sees it exactly if it sees the one that it replaces.
+ */
 void
 mq_past_add_pending(MqPast *past, const MqRecord *record, bool is_seen)
 {
@@ -240,6 +249,7 @@ log_op(MqPastPlace *place, const MqOp *op, uint64 version)
 			(MqLoggedPass){0, op->offset, version};
 }
 
+/* With "if_needed", only for the places where the present is of no use. */
 static void
 log_for_subscriber(MqPast *past, const MqOp *op, uint64 version,
 				   bool if_needed)
@@ -331,6 +341,7 @@ mq_past_undo(MqPast *past, const MqOp *op)
 		subscriber->was_dropped = true;
 }
 
+/* Decide for which places the present is of no use. */
 void
 mq_past_end_replay(MqPast *past)
 {
@@ -353,7 +364,7 @@ mq_past_end_replay(MqPast *past)
 	}
 }
 
-/* Whether older parts of the commitlog have to be offered. */
+/* Whether a setting or a pending record is yet to be found in older files. */
 bool
 mq_past_wants_more(const MqPast *past)
 {
@@ -373,13 +384,14 @@ mq_past_wants_more(const MqPast *past)
 	return past->missing > 0;
 }
 
-/* From a verdict, and older than all that was replayed. */
+/* An operation from a verdict in those files, older than all that was replayed. */
 void
 mq_past_offer_op(MqPast *past, const MqOp *op)
 {
 	log_for_subscriber(past, op, op->version, true);
 }
 
+/* A record of an internal queue in those files. */
 void
 mq_past_offer_record(MqPast *past, const MqRecord *record)
 {
@@ -412,7 +424,10 @@ note_if_still(const MqSubscriber *shared, void *argument)
 								stillness->xmin;
 }
 
-/* For a snapshot of a primary: a standby does not learn who changed a group. */
+/*
+ * Where the commitlog has a gap, the present still holds for subscribers that no
+ * transaction has changed since the snapshot.  Only a primary knows those.
+ */
 void
 mq_past_find_still(MqPast *past, uint64 xmin)
 {
@@ -420,6 +435,7 @@ mq_past_find_still(MqPast *past, uint64 xmin)
 							 &(Stillness){past, xmin});
 }
 
+/* Combine the present with what the commitlog has said. */
 static void
 settle_place(MqPastPlace *place, bool saw_whole_log)
 {
@@ -446,6 +462,7 @@ settle_place(MqPastPlace *place, bool saw_whole_log)
 		place->passed = mq_offsets_without(&place->passed, &place->undone);
 }
 
+/* Keep the newest live record of each message, for the snapshot's groups. */
 static void
 settle_pending(MqPast *past)
 {
@@ -484,6 +501,7 @@ pass_pending(MqPast *past)
 				&((MqPastSubscriber *) lfirst(cell))->places[q].passed);
 }
 
+/* If the whole commitlog was read, a bookmark without a setting never had one. */
 void
 mq_past_end(MqPast *past, bool saw_whole_log)
 {

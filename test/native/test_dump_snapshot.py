@@ -210,6 +210,41 @@ def test_what_changes_while_the_stream_is_read(db, dbname, connect, shared_clust
     assert_finished(copy)
 
 
+def test_jobs_that_are_done_during_a_dump_do_not_expire_under_it(cluster):
+    db = cluster.connect()
+    db.execute("""CREATE TABLE slow (); SELECT mq_create_topic(t, 1), mq_subscribe(t, 'g'), mq_send(t, 'job'),
+                  mq_alter_topic(t, 'retention', '1 ms'), mq_alter_topic(t, 'dump', t = 't')
+                  FROM unnest('{t,left_out}'::text[]) t""")
+    left = "SELECT topic FROM mq_expire(), mq_topics WHERE messages > 0"
+    with ThreadPoolExecutor() as pool:
+        with (blocker := cluster.connect()).transaction():
+            blocker.execute("LOCK slow")
+            script = pool.submit(dump, cluster, "postgres")
+            wait_until(lambda: db.rows("SELECT 1 FROM pg_locks WHERE NOT granted"), "pg_dump to wait")
+            db.execute("SELECT * FROM mq_pull('t', 'g'); SELECT * FROM mq_pull('left_out', 'g')")
+            fill_log(db)
+            wait_until(lambda: db.column(left) == ["t"], "the topic that is not dumped to expire")
+            assert db.value("SELECT log_start FROM mq_expire(), mq_status") == 0
+        copy = restored(cluster, script.result())
+    wait_until(lambda: db.column(left) == [], "the other to follow")
+    wait_until(lambda: db.value("SELECT log_start FROM mq_expire(), mq_status") > 0, "the files to go")
+    assert [row.body for row in unread(copy)["g", None]] == ["job"]
+    assert_finished(copy)
+
+
+def test_job_that_has_expired_under_a_dump_is_told_of(cluster):
+    db = cluster.connect()
+    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'job'),
+                         mq_alter_topic('t', 'retention', '1 ms')""")
+    with snapshot_of(cluster.connect()) as snapshot:
+        db.execute("SELECT * FROM mq_pull('t', 'g')")
+        wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
+        script = dump(cluster, "postgres", snapshot, warns='place of group "g"')
+    copy = restored(cluster, script, warns='place of group "g"')
+    assert copy.value("SELECT expired_unread FROM mq_groups") == 1
+    assert_finished(copy, "lacks those that expired")
+
+
 def test_topics_that_are_renamed_or_dropped_during_a_dump(db, connect):
     db.execute("SELECT mq_create_topic(t, 1), mq_send(t, t) FROM unnest('{a,b}'::text[]) t")
     dumper = connect()

@@ -32,6 +32,7 @@
 #include "backend/consume/move.h"
 #include "backend/registry.h"
 #include "datum/row.h"
+#include "dump/keep.h"
 #include "dump/load.h"
 #include "dump/staged.h"
 #include "dump/template.h"
@@ -263,6 +264,8 @@ after_statement(void)
 	}
 	else if (running.tag == T_AlterTableStmt)
 		mq_guard_own_trigger((AlterTableStmt *) running.statement);
+	else if (running.tag == T_VariableSetStmt)
+		mq_keep_if_dump_begins((VariableSetStmt *) running.statement);
 	else if (running.tag == T_CopyStmt)
 		mq_load_after_copy((CopyStmt *) running.statement);
 

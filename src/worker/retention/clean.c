@@ -220,6 +220,16 @@ keep_spare(void)
 		(void) mq_preallocate(MQ_SPARE_FILE, mq_spare_bytes());
 }
 
+/* It reads there what the topic's groups have done since its snapshot. */
+static bool
+dump_needs_log(void)
+{
+	mq_foreach_topic(topic)
+		if (mq_is_kept_for_dump(topic))
+			return true;
+	return false;
+}
+
 static MqOutcome
 choose(bool asked)
 {
@@ -233,6 +243,8 @@ choose(bool asked)
 	/* Only what a step has just freed is taken from a disk that is full. */
 	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
 		keep_spare();
+	if (dump_needs_log())
+		return MQ_TASK_DONE;
 	if (limit >= newest && !cleaning.has_closed && newest_cannot_wait())
 		limit = newest + mq_geometry->log_file_size;
 	goal = end_of_dead_files(goal, limit,

@@ -38,6 +38,13 @@ seconds_before(TimestampTz now, int seconds)
 	return seconds < 0 ? DT_NOBEGIN : now - seconds * USECS_PER_SEC;
 }
 
+/* A dump needs what its snapshot saw, but not at the price of a full store. */
+bool
+mq_is_kept_for_dump(MqTopic *topic)
+{
+	return pg_atomic_read_u32(&topic->dumps) > 0 && !mq_space_is_short();
+}
+
 MqPolicy
 mq_policy_of(MqTopic *topic)
 {
@@ -53,6 +60,8 @@ mq_policy_of(MqTopic *topic)
 		return policy;
 	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
 										DT_NOBEGIN);
+	if (mq_is_kept_for_dump(topic))
+		return policy;
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,
 									 settings[MQ_SET_COMPACT_AFTER].value !=
 											 MQ_UNSET ?

@@ -17,6 +17,7 @@ typedef struct MqPolicy
 	TimestampTz compact_before;
 } MqPolicy;
 
+extern bool mq_is_kept_for_dump(MqTopic *topic);
 extern MqPolicy mq_policy_of(MqTopic *topic);
 extern int64 mq_first_younger(MqTopic *topic, int queue,
 							  const MqPolicy *policy, TimestampTz cutoff);

@@ -1,0 +1,123 @@
+/*
+ * keep.c
+ *	  Keeping a topic's messages from expiring while a dump may need them.
+ *
+ * A job that is unread at the dump's snapshot may be done, and expire, before
+ * the dump gets to its topic.  The restored database would then have neither
+ * the job nor its effects.  So a dump holds up expiry as it holds up vacuum,
+ * and keeps the commitlog files that history.c reads.  The worker overrules
+ * both while space is short: see worker/retention/policy.c.
+ *
+ * Other long snapshots must not do that, and pg_dump may touch nothing of ours
+ * for hours.  It is known by its application_name, when it sets up its
+ * transaction.  Under another name, topics are kept from the start of the
+ * stream only, and a dump that has lost messages says so.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/reloptions.h"
+#include "catalog/pg_foreign_table.h"
+#include "miscadmin.h"
+#include "utils/guc.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+#include "utils/syscache.h"
+
+#include "backend/registry.h"
+#include "dump/keep.h"
+#include "log/request.h"
+#include "schema/topic_options.h"
+#include "schema/topics.h"
+
+/* The topics in whose "dumps" this transaction counts; they are pinned. */
+static HTAB *kept;
+
+void
+mq_keep_for_dump(MqTopic *topic)
+{
+	bool is_kept;
+
+	if (!kept)
+	{
+		HASHCTL control = {.keysize = sizeof(topic),
+						   .entrysize = sizeof(topic),
+						   .hcxt = TopTransactionContext};
+
+		kept = hash_create("mqstore kept topics", 16, &control,
+						   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	}
+	(void) hash_search(kept, &topic, HASH_ENTER, &is_kept);
+	if (!is_kept)
+		pg_atomic_fetch_add_u32(&topic->dumps, 1);
+}
+
+/* Once the dump has all of the topic. */
+void
+mq_stop_keeping(MqTopic *topic)
+{
+	if (kept && hash_search(kept, &topic, HASH_REMOVE, NULL))
+		pg_atomic_fetch_sub_u32(&topic->dumps, 1);
+}
+
+/* We have no lock, so the table may have gone. */
+static bool
+is_dumped(Oid relation)
+{
+	HeapTuple tuple = SearchSysCache1(FOREIGNTABLEREL,
+									  ObjectIdGetDatum(relation));
+	bool is_null;
+	Datum options;
+	bool result;
+
+	if (!tuple)
+		return false;
+	options = SysCacheGetAttr(FOREIGNTABLEREL, tuple,
+							  Anum_pg_foreign_table_ftoptions, &is_null);
+	result = is_null || mq_dump_option(untransformRelOptions(options));
+	ReleaseSysCache(tuple);
+	return result;
+}
+
+/* Call after the statement has run.  The snapshot is yet to be taken. */
+void
+mq_keep_if_dump_begins(const VariableSetStmt *statement)
+{
+	ListCell *cell;
+
+	if (statement->kind != VAR_SET_MULTI ||
+		strcmp(statement->name, "TRANSACTION") != 0 || !XactReadOnly ||
+		!IsolationUsesXactSnapshot() ||
+		strcmp(application_name, "pg_dump") != 0 || !mq_store_is_open())
+		return;
+	foreach(cell, mq_store_topics(MyDatabaseId))
+	{
+		Oid relation = ((MqTopic *) lfirst(cell))->head.relation;
+
+		if (mq_may_read(relation) && is_dumped(relation))
+			mq_keep_for_dump(lfirst(cell));
+	}
+}
+
+static void
+on_transaction(XactEvent event, void *argument)
+{
+	HASH_SEQ_STATUS scan;
+	MqTopic **topic;
+
+	(void) argument;
+	if (!kept || event == XACT_EVENT_PRE_COMMIT ||
+		event == XACT_EVENT_PRE_PREPARE)
+		return;
+	hash_seq_init(&scan, kept);
+	while ((topic = hash_seq_search(&scan)))
+		pg_atomic_fetch_sub_u32(&(*topic)->dumps, 1);
+	kept = NULL;
+}
+
+/* Call after mq_commit_install(), so that this runs before the pins go. */
+void
+mq_keep_install(void)
+{
+	RegisterXactCallback(on_transaction, NULL);
+}
