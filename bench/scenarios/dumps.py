@@ -17,10 +17,9 @@ TABLE = ["CREATE INDEX ON events (id)", "CREATE INDEX ON events (key)", "CREATE 
 NO_TEMPORARY_FILE = {"PGOPTIONS": "-c temp_file_limit=0"}
 
 
-def dump(cluster: Cluster, dbname: str, **options: object) -> float:
-    """Uncompressed, or the time would be zlib's."""
+def dump(cluster: Cluster, dbname: str, *arguments: str, **options: object) -> float:
     settle(cluster)
-    return timed(partial(cluster.run, "pg_dump", "-Fc", "-Z0", "--no-sync", "-f", cluster.dir / f"{dbname}.dump",
+    return timed(partial(cluster.run, "pg_dump", "-Fc", "--no-sync", "-f", cluster.dir / f"{dbname}.dump", *arguments,
                          dbname=dbname, **options))
 
 
@@ -48,18 +47,19 @@ def copy_to_table(cluster: Cluster) -> None:
 def dump_and_restore(plan: Plan) -> Result:
     """pg_dump and pg_restore of a topic, against a table of the same rows with its indexes."""
     figures = []
-    for load, messages in ((LARGE, plan.size(500_000)), (SMALL, plan.size(1_000_000))):
+    for load, messages in ((LARGE, plan.size(200_000)), (SMALL, plan.size(1_000_000))):
         with server() as cluster:
             MqStore(cluster).fill(load, messages)
             cluster.execute(f"DROP TABLE {load.bodies.name}_{load.batch}")
             copy_to_table(cluster)
-            dumps = interleave({"mqstore": partial(dump, cluster, "postgres"),
-                                "table": partial(dump, cluster, "rows")}, plan.rounds())
-            restores = interleave({"mqstore": partial(restore, cluster, "postgres", "mq.events", messages),
-                                   "table": partial(restore, cluster, "rows", "events", messages)}, plan.rounds())
+            times = {" ".join(["pg_dump -Fc", *arguments]): interleave(
+                {"mqstore": partial(dump, cluster, "postgres", *arguments),
+                 "table": partial(dump, cluster, "rows", *arguments)}, plan.rounds()) for arguments in ([], ["-Z0"])}
+            times["pg_restore"] = interleave(
+                {"mqstore": partial(restore, cluster, "postgres", "mq.events", messages),
+                 "table": partial(restore, cluster, "rows", "events", messages)}, plan.rounds())
         figures += [Figure(f"`{program}` of {messages:,} × {load.size_text}", "s", samples,
-                           [Target("table", at_most=1)])
-                    for program, samples in (("pg_dump", dumps), ("pg_restore", restores))]
+                           [Target("table", at_most=1)]) for program, samples in times.items()]
     return Result(figures)
 
 
@@ -77,7 +77,7 @@ def dump_memory(plan: Plan) -> Result:
                     return 0
 
             MqStore(cluster).fill(SMALL, messages)
-            for program, run in (("pg_dump", partial(dump, cluster, "postgres")),
+            for program, run in (("pg_dump", partial(dump, cluster, "postgres", "-Z0")),
                                  ("pg_restore", partial(restore, cluster, "postgres", "mq.events", messages))):
                 peaks[program][name] = [peak_during(partial(run, env=NO_TEMPORARY_FILE), partial(used, program)) / MB]
     large, small = counts

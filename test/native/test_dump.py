@@ -169,3 +169,39 @@ def test_restore_into_a_cluster_without_a_store(db, dbname, shared_cluster, make
     target.psql(shared_cluster.run("pg_dump", dbname=dbname).stdout)
     target.restart("kill")
     assert_restored(target.connect(), db, messages(db))
+
+
+def test_dump_of_one_topic(db, dbname, shared_cluster, new_database):
+    copy = new_database()
+    load(shared_cluster, copy, dump(shared_cluster, dbname, "--table=mq.t", "--extension=mqstore"), warns="skipped")
+    assert (messages(copy), pending(copy)) == (messages(db), pending(db))
+    assert copy.rows("SELECT topic, waiting_for FROM mq_restores ORDER BY 1") == [("empty", None), (ODD, None)]
+    copy.execute("SELECT mq_finish_restore(topic) FROM mq_restores")
+    assert_finished(copy)
+
+
+def test_no_temporary_file(db, dbname, shared_cluster, new_database, scratch, form):
+    db.execute("""SELECT mq_send('t', repeat('x', 100000), delay => n % 2 * interval '1 h')
+                  FROM generate_series(1, 120) n""")
+    strict = {"PGOPTIONS": "-c temp_file_limit=0"}
+    copy = new_database()
+    shared_cluster.run("pg_dump", "-Fc", "-Z0", *form, "-f", scratch / "dump", dbname=dbname, env=strict)
+    shared_cluster.run("pg_restore", "-d", copy.info.dbname, scratch / "dump", env=strict)
+    assert (messages(copy), pending(copy)) == (messages(db), pending(db))
+
+
+def test_retention_goes_on_in_the_copy(make_cluster, clock, form):
+    cluster = make_cluster(env=clock.env)
+    cluster.execute("SELECT mq_create_topic('t', 2), mq_alter_topic('t', 'retention', '7 days')")
+    for day in range(6):
+        cluster.execute("SELECT mq_send('t', %s)", [str(day)])
+        clock.step(days=1)
+    cluster.execute("CREATE DATABASE copy")
+    copy = cluster.connect("copy")
+    load(cluster, copy, dump(cluster, "postgres", *form))
+    assert copy.column("SELECT body FROM mq_messages('t', since => now() - interval '36 h')") == ["5"]
+    copy.execute("SELECT mq_expire()")    # The worker sees that nothing was past its time at the restore.
+    clock.step(days=2, hours=12)
+    for db in (cluster, copy):
+        db.execute("SELECT mq_expire()")
+        assert db.column("SELECT body FROM mq.t ORDER BY stored_at") == ["2", "3", "4", "5"]
