@@ -18,7 +18,9 @@
  * A pending message may have left its queue.  It is dumped as "held", in its
  * old place among the others, so that a retry still comes before its key's
  * later messages.  If the first phase's messages went out as rows of the
- * topic's table, it is too late for that, and the held ones come last.
+ * topic's table, it is too late for that, and the held ones come last.  The
+ * fourth phase then also has whatever the table's scan passed over, such as a
+ * fired delay that a synchronous standby had yet to confirm.
  */
 #include "postgres.h"
 
@@ -163,6 +165,8 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 	int64 from = source->offset;
 
 	source->offset = mq_queue_skip(dump->topic, source->queue, from, 1);
+	if (dump->past->shown)
+		from = Max(from, dump->past->shown->queues[source->queue].end);
 	if (found == MQ_FOUND_EXPIRED)
 		mq_offset_set_add(&dump->ranks[source->queue].expired,
 						  GetMemoryChunkContext(dump), from, source->offset);
@@ -178,10 +182,17 @@ find_next(MqMessageDump *dump, Source *source)
 	{
 		MqDamage damage;
 		MqEntry entry;
-		MqFound found = mq_queue_entry(dump->topic, source->queue,
-									   source->offset, &entry, &damage);
+		MqFound found;
 
 		CHECK_FOR_INTERRUPTS();
+		if (dump->past->shown &&
+			mq_was_shown(dump->past->shown, source->queue, source->offset))
+		{
+			source->offset++;
+			continue;
+		}
+		found = mq_queue_entry(dump->topic, source->queue, source->offset,
+							   &entry, &damage);
 		if (found == MQ_FOUND)
 		{
 			source->position = entry.position;
@@ -433,7 +444,7 @@ mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
 							   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
 	for (int q = 0; q < queues; q++)
 	{
-		int64 first = past->shown ? past->shown->queues[q].end :
+		int64 first = past->shown ? past->shown->queues[q].from :
 									mq_first_offset(past->topic, q);
 
 		dump->sources[q] = (Source){.queue = q, .offset = first};

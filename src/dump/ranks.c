@@ -66,8 +66,7 @@ count_shown(MqQueueRanks *ranks, const MqShown *shown, int queue)
 		if (landmark->offset >= shown->queues[queue].end)
 			break;
 		landmark->rank = mq_shown_rank(shown, queue, landmark->offset);
-		landmark->is_dumped =
-			mq_shown_rank(shown, queue, landmark->offset + 1) > landmark->rank;
+		landmark->is_dumped = mq_was_shown(shown, queue, landmark->offset);
 	}
 	ranks->dumped = shown->queues[queue].count;
 	mq_offset_set_add(&ranks->expired, CurrentMemoryContext, 0,

@@ -190,3 +190,10 @@ mq_shown_rank(const MqShown *shown, int queue, int64 offset)
 						 mq_bits_before(stretch->first, offset)) +
 		   Max(offset - stretch->first - MQ_WORD_OFFSETS, 0);
 }
+
+bool
+mq_was_shown(const MqShown *shown, int queue, int64 offset)
+{
+	return mq_shown_rank(shown, queue, offset + 1) >
+		   mq_shown_rank(shown, queue, offset);
+}

@@ -49,5 +49,6 @@ extern void mq_shown_end(MqShown *shown);
 extern const MqShown *mq_shown_of(Oid relation);
 extern MqShown *mq_shown_copy(const MqShown *shown);
 extern int64 mq_shown_rank(const MqShown *shown, int queue, int64 offset);
+extern bool mq_was_shown(const MqShown *shown, int queue, int64 offset);
 
 #endif

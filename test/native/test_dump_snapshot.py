@@ -283,10 +283,11 @@ def test_fired_delay_that_a_synchronous_standby_lacks_is_dumped(make_cluster, fo
     db.execute("SET synchronous_commit = local; SELECT mq_reschedule('t', id, '0.3 s') FROM mq_pending('t')")
     wait_until(lambda: db.value("SELECT delayed FROM mq_topics") == 0, "the delay to fire")
     db.execute("SELECT mq_send('t', 'behind it')")
-    assert db.rows("SELECT * FROM mq.t") == []
+    assert db.column("SELECT body FROM mq.t") == ["behind it"]
     script = dump(cluster, "postgres", *form)
     cluster.configure({"synchronous_commit": "local", "synchronous_standby_names": None})
-    assert [row.body for row in unread(restored(cluster, script))["g", None]] == ["x", "behind it"]
+    bodies = [row.body for row in unread(restored(cluster, script))["g", None]]
+    assert bodies == (["behind it", "x"] if form else ["x", "behind it"])
 
 
 @contextlib.contextmanager
