@@ -82,19 +82,24 @@ static const struct
 /* Grows whenever a name or a privilege may have come to mean something else. */
 uint64 mq_catalog_changes;
 
-static MemoryContext cache_context;
-static HTAB *cache;
-static bool cache_is_stale;
+static struct
+{
+	MemoryContext context;
+	HTAB *topics; /* of Cached */
+	bool is_stale;
+} cache;
+
 static LastOpened last_opened[lengthof(rules)];
 
 static void
 invalidate_relation(Datum argument, Oid relation)
 {
 	(void) argument;
-	if (cache && (!OidIsValid(relation) ||
-				  hash_search(cache, &relation, HASH_FIND, NULL)))
+	if (cache.topics &&
+		(!OidIsValid(relation) ||
+		 hash_search(cache.topics, &relation, HASH_FIND, NULL)))
 	{
-		cache_is_stale = true;
+		cache.is_stale = true;
 		mq_catalog_changes++;
 	}
 }
@@ -113,9 +118,9 @@ reset_cache(void)
 {
 	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Cached)};
 
-	if (!cache_context)
+	if (!cache.context)
 	{
-		cache_context = AllocSetContextCreate(TopMemoryContext,
+		cache.context = AllocSetContextCreate(TopMemoryContext,
 											  "mqstore catalog",
 											  ALLOCSET_SMALL_SIZES);
 		CacheRegisterRelcacheCallback(invalidate_relation, 0);
@@ -125,12 +130,12 @@ reset_cache(void)
 		CacheRegisterSyscacheCallback(DATABASEOID, invalidate_privileges, 0);
 		CacheRegisterSyscacheCallback(NAMESPACEOID, invalidate_privileges, 0);
 	}
-	cache = NULL;
-	MemoryContextReset(cache_context);
-	control.hcxt = cache_context;
-	cache = hash_create("mqstore topics", 32, &control,
-						HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	cache_is_stale = false;
+	cache.topics = NULL;
+	MemoryContextReset(cache.context);
+	control.hcxt = cache.context;
+	cache.topics = hash_create("mqstore topics", 32, &control,
+							   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	cache.is_stale = false;
 	mq_catalog_changes++;
 }
 
@@ -141,9 +146,9 @@ cached(Oid relation)
 	Cached *entry;
 	bool found;
 
-	if (!cache || cache_is_stale)
+	if (!cache.topics || cache.is_stale)
 		reset_cache();
-	entry = hash_search(cache, &relation, HASH_ENTER, &found);
+	entry = hash_search(cache.topics, &relation, HASH_ENTER, &found);
 	if (!found)
 		*entry = (Cached){relation, -1, NIL};
 	return entry;
@@ -203,7 +208,7 @@ mq_cached_group(Oid relation, const char *name)
 	/* Read twice, so that asking for a missing group leaks nothing. */
 	if (mq_group_rows(relation, name) == NIL)
 		return NULL;
-	caller = MemoryContextSwitchTo(cache_context);
+	caller = MemoryContextSwitchTo(cache.context);
 	rows = mq_group_rows(relation, name);
 	entry->groups = list_concat(entry->groups, rows);
 	MemoryContextSwitchTo(caller);
@@ -348,81 +353,84 @@ static inline bool
 is_named(NullableDatum arg, const char *name)
 {
 	const text *value = (text *) DatumGetPointer(arg.value);
-	size_t length = strlen(name);
+	size_t length;
 
-	return !arg.isnull && !VARATT_IS_EXTERNAL(value) &&
-		   !VARATT_IS_COMPRESSED(value) &&
-		   VARSIZE_ANY_EXHDR(value) == length &&
+	if (arg.isnull || VARATT_IS_EXTERNAL(value) || VARATT_IS_COMPRESSED(value))
+		return false;
+	length = VARSIZE_ANY_EXHDR(value);
+	return length < NAMEDATALEN && name[length] == '\0' &&
 		   memcmp(VARDATA_ANY(value), name, length) == 0;
 }
 
-/* Find the topic, check the privileges on it, lock it and pin it. */
-void
-mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+/* Apart, so that a send pays nothing for it.  Fills in last_opened. */
+static pg_noinline void
+lock_and_pin(NullableDatum name, MqAccess access, bool is_known)
 {
 	LastOpened *last = &last_opened[access];
-	bool is_known = last->user == GetUserId() &&
-					last->catalog_changes == mq_catalog_changes &&
-					is_named(name, NameStr(last->topic.name));
 	uint64 changes = mq_catalog_changes;
+	MqTopicRef topic = last->topic;
 	ResourceOwner caller;
 
-	if (rules[access].command)
-		mq_prevent_parallel_change();
-
-	/* 1. This transaction has it open already. */
-	if (is_known && last->is_locked && last->epoch == mq_xact_epoch &&
-		!(XactReadOnly && rules[access].command))
-	{
-		*topic = last->topic;
-
-		/* A send only fills a buffer; its commit looks at the store. */
-		if (access == MQ_ACCESS_SEND)
-			return;
-		if (access == MQ_ACCESS_READ)
-			mq_require_readable();
-		else
-			mq_require_open();
-		mq_notice_file_changes();
-		return;
-	}
-
 	mq_require_library();
-	mq_name_arg(name, "topic", &topic->name);
+	mq_name_arg(name, "topic", &topic.name);
 	if (rules[access].command)
 		PreventCommandIfReadOnly(rules[access].command);
 	if (access == MQ_ACCESS_WAIT)
 		PreventCommandDuringRecovery("mq_wait()");
 
 	/*
-	 * 2. An earlier transaction has found it.  Taking the lock reads the
+	 * An earlier transaction may have found it.  Taking the lock reads the
 	 * invalidations, so only afterwards do we know that the answer stands.
 	 */
 	caller = mq_lock_for_transaction();
 	if (is_known)
 	{
-		*topic = last->topic;
-		LockRelationOid(topic->relation, rules[access].lock);
+		LockRelationOid(topic.relation, rules[access].lock);
 		is_known = changes == mq_catalog_changes;
 		if (!is_known)
-			UnlockRelationOid(topic->relation, rules[access].lock);
+			UnlockRelationOid(topic.relation, rules[access].lock);
 	}
-
-	/* 3. Ask the catalog. */
 	if (!is_known)
 	{
 		changes = mq_catalog_changes;
-		resolve(topic, access);
+		resolve(&topic, access);
 	}
 	CurrentResourceOwner = caller;
-	topic->store = access == MQ_ACCESS_READ ?
-					   mq_topic_for_reading(topic->relation) :
-					   mq_topic_for_writing(topic->relation);
-	*last = (LastOpened){.topic = *topic,
+	topic.store = access == MQ_ACCESS_READ ?
+					  mq_topic_for_reading(topic.relation) :
+					  mq_topic_for_writing(topic.relation);
+	*last = (LastOpened){.topic = topic,
 						 .user = GetUserId(),
 						 .catalog_changes = changes,
-						 .is_locked = topic->store != NULL,
+						 .is_locked = topic.store != NULL,
 						 .epoch = mq_xact_epoch};
+}
+
+/* Find the topic, check the privileges on it, lock it and pin it. */
+void
+mq_open_topic(NullableDatum name, MqAccess access, MqTopicRef *topic)
+{
+	const LastOpened *last = &last_opened[access];
+	bool is_known = last->user == GetUserId() &&
+					last->catalog_changes == mq_catalog_changes &&
+					is_named(name, NameStr(last->topic.name));
+
+	if (rules[access].command)
+		mq_prevent_parallel_change();
+	if (!is_known || !last->is_locked || last->epoch != mq_xact_epoch ||
+		(XactReadOnly && rules[access].command))
+		lock_and_pin(name, access, is_known);
+
+	/* A send only fills a buffer; its commit looks at the store. */
+	else if (access != MQ_ACCESS_SEND)
+	{
+		if (access == MQ_ACCESS_READ)
+			mq_require_readable();
+		else
+			mq_require_open();
+		mq_notice_file_changes();
+	}
+	*topic = last->topic;
 }
 
 /* The same, or false where that would have to wait for the table's lock. */
