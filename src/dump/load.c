@@ -27,8 +27,9 @@
 #include "utils/snapmgr.h"
 
 #include "backend/lock.h"
-#include "backend/read/removed.h"
+#include "backend/read/amount.h"
 #include "backend/registry.h"
+#include "backend/remove/removed.h"
 #include "backend/send/key_queue.h"
 #include "backend/send/send.h"
 #include "compat.h"

@@ -22,7 +22,7 @@
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/take.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "backend/xact.h"
 #include "dump/restore_groups.h"
 #include "log/read/reader.h"

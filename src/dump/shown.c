@@ -16,7 +16,7 @@
 #include "utils/memutils.h"
 
 #include "array.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "dump/shown.h"
 #include "group/offset_bits.h"
 

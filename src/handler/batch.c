@@ -25,7 +25,7 @@
 #include "backend/consume/lease.h"
 #include "backend/consume/pull.h"
 #include "backend/consume/pulled.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "datum/row.h"
 #include "handler/batch.h"
 #include "schema/handler_function.h"

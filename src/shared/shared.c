@@ -11,6 +11,7 @@
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 
+#include "shared/count_cache.h"
 #include "shared/removal_set.h"
 #include "shared/shared.h"
 #include "store/files/mapped_file.h"
@@ -38,7 +39,7 @@ request_memory(void)
 	if (next_request_hook)
 		next_request_hook();
 	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_readers_size());
+						   mq_count_cache_size() + mq_readers_size());
 }
 
 static void
@@ -107,6 +108,7 @@ start_memory(void)
 		init_shared(mq_shared);
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
+	mq_count_cache_start();
 	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);
 }

@@ -17,6 +17,7 @@
 #include "log/read/tombstones.h"
 #include "log/ring.h"
 #include "log/write/indexer.h"
+#include "shared/count_cache.h"
 #include "store/commitlog.h"
 #include "worker/gate.h"
 #include "worker/prepared.h"
@@ -88,6 +89,7 @@ end(void)
 	rebuild = NULL;
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
 	mq_announce_file_changes();
+	mq_count_cache_clear();
 }
 
 static void

@@ -80,12 +80,28 @@ def test_such_a_change_would_be_noticed(db, name, change):
     assert broken_promises(released, interface(db)) == [name]
 
 
+# What the changelog lists: an outer LIMIT leaves the rest of a pull unread, and a statement sees earlier sends.
+CHANGED_RESULTS = {
+    "pull": [("= 'h';\n body \n------\n h\n(1 row)", "= 'h';\n body \n------\n(0 rows)"),
+             (" pull \n------\n i j\n", " pull  \n-------\n h i j\n")],
+    "transactions": [("own_sends_seen \n----------------\n              0",
+                      "own_sends_seen \n----------------\n              1")],
+}
+
+
 def test_the_programs_of_1_0_still_run(make_cluster, old_installation, tmp_path):
     """The release's own regression tests, against the present library."""
     cluster = make_cluster(tiny=False, extension=False)
     cluster.execute("CREATE EXTENSION mqstore VERSION '1.0'; ALTER EXTENSION mqstore UPDATE")
-    for name in ("Makefile", "mqstore.control", "sql", "expected"):
+    for name in ("Makefile", "mqstore.control", "sql"):
         (tmp_path / name).symlink_to(released_source("1.0") / name)
+    (tmp_path / "expected").mkdir()
+    for path in (released_source("1.0") / "expected").iterdir():
+        text = path.read_text()
+        for old, new in CHANGED_RESULTS.get(path.stem, []):
+            assert text.count(old) == 1
+            text = text.replace(old, new)
+        (tmp_path / "expected" / path.name).write_text(text)
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PG", "MAKE"))}
     result = subprocess.run(["make", "installcheck", f"PG_CONFIG={os.environ.get('PG_CONFIG', 'pg_config')}",
                              "REGRESS_OPTS=--use-existing --dbname=postgres"],

@@ -12,13 +12,11 @@
 
 #include "api/result.h"
 #include "backend/consume/inspect.h"
-#include "backend/read/removed.h"
+#include "backend/read/amount.h"
+#include "backend/remove/removed.h"
 #include "log/read/times.h"
 #include "log/request.h"
 #include "schema/topics.h"
-
-/* So many may be read for one group, to leave tombstones out of its lag. */
-#define LAG_ENTRIES 65536
 
 PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_disk);
@@ -126,20 +124,9 @@ mq_stat_queues(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* What was passed out of turn may be tombstones too, so each count is a bound. */
-static int64
-lag_of(MqTopic *topic, int queue, const MqOffsetInfo *info, int64 *budget)
-{
-	int64 offsets = mq_queue_next(topic, queue) - info->next_offset -
-					info->passed;
-	int64 messages = mq_messages_from(topic, queue, info->next_offset, budget);
-
-	return Max(Min(offsets, messages), 0);
-}
-
 static void
 add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
-			const char *consumer, int64 *budget)
+			const char *consumer)
 {
 	MqOffsetInfo *infos = topic ? mq_inspect_offsets(topic, group, consumer) :
 								  palloc0(queues * sizeof(MqOffsetInfo));
@@ -148,7 +135,7 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 	{
 		const MqOffsetInfo *info = &infos[q];
 		const char *claimant = NameStr(info->claimant);
-		int64 lag = topic ? lag_of(topic, q, info, budget) : 0;
+		int64 lag = info->lag;
 
 		mq_result_text(result, consumer[0] ? consumer : NULL);
 		mq_result_int(result, q, false);
@@ -175,16 +162,15 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	MqTopic *topic;
 	int queues = begin_topic(&result, fcinfo, &topic);
 	uint64 group = PG_GETARG_INT64(1);
-	int64 budget = LAG_ENTRIES;
 	ListCell *cell;
 
 	if (queues == 0)
 		return (Datum) 0;
 	if (!PG_GETARG_BOOL(2))
-		add_offsets(&result, topic, queues, group, "", &budget);
+		add_offsets(&result, topic, queues, group, "");
 	else if (topic)
 		foreach(cell, mq_consumer_names(topic, group))
-			add_offsets(&result, topic, queues, group, lfirst(cell), &budget);
+			add_offsets(&result, topic, queues, group, lfirst(cell));
 	return (Datum) 0;
 }
 

@@ -16,7 +16,7 @@
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/read/cursor.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "log/request.h"
 #include "pending/keys.h"
 

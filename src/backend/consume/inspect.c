@@ -13,9 +13,12 @@
 #include "backend/consume/inspect.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
-#include "backend/read/removed.h"
+#include "backend/read/amount.h"
+#include "backend/remove/removed.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "log/xact_status.h"
+#include "offset_set.h"
 #include "pending/records.h"
 
 #define BATCH 128
@@ -25,7 +28,7 @@ struct MqPendingScan
 	MqTopic *topic;
 	uint64 group;
 	bool only_dead;
-	uint64 decided; /* when it began */
+	MqDecided decided; /* when it began */
 	size_t next;
 	size_t count;
 
@@ -35,20 +38,58 @@ struct MqPendingScan
 	MqPendingInfo batch[BATCH];
 };
 
-static void
-describe_bookmarks(const MqSubscriber *subscriber, void *infos)
+typedef struct Offsets
 {
+	MqTopic *topic;
+	MqOffsetInfo *infos;
+	MqOffsetSet *unread; /* for each queue: what is still to be counted */
+	bool is_known;		 /* the store has the subscriber */
+} Offsets;
+
+/*
+ * What was passed out of turn may have been removed since.  So in a queue with
+ * gaps, the unread stretches are noted, and counted when the lock has gone.
+ */
+static void
+find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
+		 const MqView *view)
+{
+	MqOffsetInfo *info = &offsets->infos[queue];
+	int64 next = mq_queue_next(offsets->topic, queue);
+	int64 from = info->next_offset;
+	int64 end;
+
+	if (from < next && !mq_queue_has_gaps(offsets->topic, queue))
+	{
+		info->lag = next - from -
+					mq_bookmark_count_read(bookmark, view, from, next);
+		return;
+	}
+	while ((from = mq_bookmark_next_unread(bookmark, view, from, &end)) < next)
+	{
+		end = Min(end, next);
+		mq_offset_set_add(&offsets->unread[queue], CurrentMemoryContext, from,
+						  end);
+		from = end;
+	}
+}
+
+static void
+describe_bookmarks(const MqSubscriber *subscriber, void *argument)
+{
+	Offsets *offsets = argument;
+
+	offsets->is_known = true;
 	for (int q = 0; q < subscriber->queues; q++)
 	{
 		const MqBookmark *bookmark = &subscriber->bookmarks[q];
-		MqOffsetInfo *info = (MqOffsetInfo *) infos + q;
+		MqOffsetInfo *info = &offsets->infos[q];
 		MqView view = mq_subscriber_view(subscriber, q);
 		int64 end;
 
 		info->next_offset = mq_bookmark_next_unread(bookmark, &view,
 													info->next_offset, &end);
-		info->passed = mq_bookmark_count_read(bookmark, &view,
-											  info->next_offset, PG_INT64_MAX);
+		find_lag(offsets, q, bookmark, &view);
 		info->missed = mq_view_missed(subscriber, q);
 		info->last_pull_at = bookmark->durable.last_pull_at;
 		if (bookmark->claimed_at == 0)
@@ -64,13 +105,31 @@ describe_bookmarks(const MqSubscriber *subscriber, void *infos)
 MqOffsetInfo *
 mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
 {
-	MqOffsetInfo *infos = palloc0(topic->head.queues * sizeof(MqOffsetInfo));
+	int queues = topic->head.queues;
+	Offsets offsets = {.topic = topic,
+					   .infos = palloc0(queues * sizeof(MqOffsetInfo)),
+					   .unread = palloc0(queues * sizeof(MqOffsetSet))};
 
-	for (int q = 0; q < topic->head.queues; q++)
-		infos[q].next_offset = mq_first_offset(topic, q);
+	for (int q = 0; q < queues; q++)
+		offsets.infos[q].next_offset = mq_first_offset(topic, q);
 	mq_subscribers_visit(&topic->subscribers, group, consumer,
-						 describe_bookmarks, infos);
-	return infos;
+						 describe_bookmarks, &offsets);
+	for (int q = 0; q < queues; q++)
+	{
+		MqOffsetSet *unread = &offsets.unread[q];
+
+		if (!offsets.is_known)
+			offsets.infos[q].lag = mq_queue_amount(topic, q).messages;
+		mq_offset_set_sort(unread);
+		for (size_t i = 0; i < unread->count; i++)
+			offsets.infos[q].lag += mq_messages_between(topic, q,
+														unread->ranges[i].from,
+														unread->ranges[i].to);
+		if (unread->ranges)
+			pfree(unread->ranges);
+	}
+	pfree(offsets.unread);
+	return offsets.infos;
 }
 
 typedef struct Question
@@ -129,7 +188,7 @@ mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 	scan->topic = topic;
 	scan->group = group;
 	scan->only_dead = only_dead;
-	scan->decided = mq_get(&mq_shared->decided);
+	scan->decided = mq_decided();
 	scan->after = MQ_BEFORE_ALL;
 	scan->subscriber = loaded_group(topic, group, &is_empty);
 	if (!scan->subscriber && !is_empty)
@@ -144,7 +203,7 @@ is_removed(const MqPendingScan *scan, const MqPendingInfo *info)
 	const MqAddress *address = &info->delivery.address;
 
 	return mq_is_removed(scan->topic, address) ||
-		   (scan->stored && scan->decided != mq_get(&mq_shared->decided) &&
+		   (scan->stored && mq_has_decided_since(scan->decided) &&
 			!mq_queue_has(scan->topic, MQ_PENDING_QUEUE, info->place.offset) &&
 			!mq_queue_has(scan->topic, address->queue, address->offset));
 }

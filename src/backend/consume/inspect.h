@@ -12,7 +12,7 @@ typedef struct MqOffsetInfo
 {
 	int64 next_offset;
 	int64 missed;
-	int64 passed;			  /* offsets beyond next_offset */
+	int64 lag;
 	TimestampTz last_pull_at; /* 0 for never */
 	int claimant_pid;		  /* 0 if it is not claimed */
 	NameData claimant;

@@ -15,7 +15,7 @@
 #include "backend/consume/lease.h"
 #include "backend/consume/member.h"
 #include "backend/consume/pulled.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "backend/xact.h"
 #include "log/read/queue.h"
 #include "log/request.h"

@@ -7,7 +7,7 @@
 #include "common/pg_prng.h"
 
 #include "backend/read/bounds.h"
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "log/read/queue.h"
 #include "log/read/time_search.h"
 

@@ -5,7 +5,7 @@
 #ifndef MQ_VISIBILITY_H
 #define MQ_VISIBILITY_H
 
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "log/xact_status.h"
 
 typedef enum MqSight

@@ -7,7 +7,7 @@
 
 #include "nodes/pg_list.h"
 
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 
 /* What a savepoint goes back to. */
 typedef struct MqRemovalMark

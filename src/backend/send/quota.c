@@ -15,7 +15,8 @@
 #include "storage/proc.h"
 #include "utils/builtins.h"
 
-#include "backend/read/removed.h"
+#include "backend/read/amount.h"
+#include "backend/remove/removed.h"
 #include "backend/send/quota.h"
 #include "backend/xact.h"
 #include "compat.h"

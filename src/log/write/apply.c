@@ -15,6 +15,7 @@
 #include "log/write/apply.h"
 #include "log/write/discard.h"
 #include "log/write/recent.h"
+#include "shared/count_cache.h"
 #include "shared/removal_set.h"
 #include "shared/time_runs.h"
 #include "shared/topic.h"
@@ -33,6 +34,7 @@ static uint64 done;
 void
 mq_apply_restart(void)
 {
+	mq_count_cache_clear();
 	done = 0;
 	mq_recent_forget();
 }

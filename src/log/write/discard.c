@@ -12,6 +12,7 @@
 
 #include "log/read/archive.h"
 #include "log/write/discard.h"
+#include "shared/count_cache.h"
 #include "shared/usage.h"
 #include "store/commitlog.h"
 
@@ -72,7 +73,10 @@ mq_punch(MqTopic *topic, const MqPunch *tombstones, XLogRecPtr lsn)
 		position = 0;
 	}
 	if (queue >= 0)
+	{
 		topic->archive.punches++;
+		mq_count_cache_forget(topic->id, queue, from, end);
+	}
 	if (!tombstones->is_retired && queue != MQ_PENDING_QUEUE)
 		note_garbage_from(position);
 }

@@ -30,9 +30,9 @@ extern MqRemoved mq_find_removal(MqTopic *topic, int queue, int64 offset,
 								 CommandId command, MqRemover *remover);
 extern bool mq_is_removed(MqTopic *topic, const MqAddress *address);
 
+extern int64 mq_truncated_to(MqTopic *topic, int queue);
 extern int64 mq_first_offset(MqTopic *topic, int queue);
-extern MqAmount mq_queue_amount(MqTopic *topic, int queue);
-extern int64 mq_messages_from(MqTopic *topic, int queue, int64 from,
-							  int64 *budget);
+extern MqAmount mq_removed_between(MqTopic *topic, int queue, int64 from,
+								   int64 to);
 
 #endif

@@ -8,18 +8,13 @@
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
 #include "port/pg_bitutils.h"
 #include "storage/procarray.h"
 
-#include "backend/read/removed.h"
+#include "backend/remove/removed.h"
 #include "backend/xact.h"
-#include "log/read/queue.h"
-#include "log/request.h"
 #include "log/xact_status.h"
 #include "settings.h"
-
-#define TALLY_TRIES 3
 
 /* As of now, and not as of a snapshot. */
 static MqXactStatus
@@ -119,8 +114,8 @@ find_truncation(const MqRemoval *removal, void *argument)
 }
 
 /* 0 unless a truncation is waiting for its verdict. */
-static int64
-truncated_to(MqTopic *topic, int queue)
+int64
+mq_truncated_to(MqTopic *topic, int queue)
 {
 	int64 end = 0;
 
@@ -132,7 +127,7 @@ truncated_to(MqTopic *topic, int queue)
 int64
 mq_first_offset(MqTopic *topic, int queue)
 {
-	int64 truncated = truncated_to(topic, queue);
+	int64 truncated = mq_truncated_to(topic, queue);
 	int64 min = mq_queue_min(topic, queue);
 
 	return Max(truncated, min);
@@ -165,126 +160,12 @@ count_removed(const MqRemoval *removal, void *argument)
 							   pg_popcount64(removal->bits);
 }
 
-static MqAmount
-removed_between(MqTopic *topic, int queue, int64 from, int64 to)
+/* What the set hides of a range that begins at mq_first_offset() or later. */
+MqAmount
+mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to)
 {
 	Counting counting = {.from = from, .to = to};
 
 	mq_removals_visit(topic->id, queue, from, to, count_removed, &counting);
 	return counting.removed;
-}
-
-/* By reading the entries, from the first offset on. */
-static MqAmount
-measure(MqTopic *topic, int queue, int64 from, int64 to)
-{
-	MqAmount amount = {0};
-
-	while (from < to)
-	{
-		CHECK_FOR_INTERRUPTS();
-		from = mq_queue_measure(topic, queue, from, to, &amount);
-	}
-	return amount;
-}
-
-/* The counts and the set are read apart, so a verdict can come in between. */
-typedef struct Tally
-{
-	MqDecided decided;
-	int tries_left;
-} Tally;
-
-static Tally
-begin_tally(const MqTopic *topic)
-{
-	MqDecided decided = mq_decided();
-
-	return (Tally){decided, mq_may_have_removals(topic->id) ? TALLY_TRIES : 0};
-}
-
-static bool
-is_spoilt(Tally *tally)
-{
-	if (tally->tries_left-- == 0)
-		return false;
-	mq_wait_for_ring();
-	if (!mq_has_decided_since(tally->decided))
-		return false;
-	tally->decided = mq_decided();
-	return true;
-}
-
-static MqAmount
-amount_of(MqTopic *topic, int queue)
-{
-	int64 truncated = truncated_to(topic, queue);
-	int64 first = mq_first_offset(topic, queue);
-	int64 next = mq_queue_next(topic, queue);
-	MqAmount amount = {.messages = mq_queue(topic, queue)->messages,
-					   .bytes = mq_queue(topic, queue)->bytes};
-	MqAmount removed = removed_between(topic, queue, first, next);
-
-	if (truncated > 0)
-		amount = measure(topic, queue, first, next);
-	return (MqAmount){.end = next,
-					  .messages = Max(amount.messages - removed.messages, 0),
-					  .bytes = Max(amount.bytes - removed.bytes, 0)};
-}
-
-/* What a queue holds. */
-MqAmount
-mq_queue_amount(MqTopic *topic, int queue)
-{
-	Tally tally = begin_tally(topic);
-	MqAmount amount;
-
-	do
-		amount = amount_of(topic, queue);
-	while (is_spoilt(&tally));
-	return amount;
-}
-
-static int64
-count_messages(MqTopic *topic, int queue, int64 from, int64 to, int64 *budget)
-{
-	*budget -= to - from;
-	return measure(topic, queue, from, to).messages -
-		   removed_between(topic, queue, from, to).messages;
-}
-
-static int64
-messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
-{
-	int64 first = mq_first_offset(topic, queue);
-	MqAmount all;
-
-	if (from >= mq_queue_next(topic, queue))
-		return 0;
-	all = amount_of(topic, queue);
-	if (from <= first)
-		return all.messages;
-	if (all.messages >= all.end - first ||
-		Min(from - first, all.end - from) > *budget)
-		return Min(all.end - from, all.messages);
-	if (from - first < all.end - from)
-		return all.messages -
-			   count_messages(topic, queue, first, from, budget);
-	return count_messages(topic, queue, from, all.end, budget);
-}
-
-/*
- * How many messages a queue has from an offset on.  Where it has tombstones, that
- * takes reading entries; past a budget of those, the result is an upper bound.
- */
-int64
-mq_messages_from(MqTopic *topic, int queue, int64 from, int64 *budget)
-{
-	Tally tally = begin_tally(topic);
-	int64 count;
-
-	do
-		count = messages_from(topic, queue, from, budget);
-	while (is_spoilt(&tally));
-	return count;
 }
