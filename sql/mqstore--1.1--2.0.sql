@@ -60,7 +60,12 @@ ALTER TABLE mq_group_settings
     ADD COLUMN handler_runs_as_id oid,
     ADD COLUMN handler_owned_by_id oid,
     ADD COLUMN row_version smallint,
-    ADD COLUMN topic_name text;
+    ADD COLUMN topic_name text,
+    ADD COLUMN max_leased integer,
+    ADD COLUMN max_per_key integer,
+    ADD COLUMN rate text,
+    ADD COLUMN rate_per_key text,
+    ADD COLUMN share_queues boolean;
 
 -- Roles go by OID, 0 for one that is gone, and a false ordered_by_key was the
 -- default.  The store knows neither setting, so the trigger has nothing to do.
@@ -77,6 +82,15 @@ SET role_id = CASE WHEN role IS NOT NULL THEN coalesce(
 ALTER TABLE mq_group_settings ENABLE ALWAYS TRIGGER mq_group_settings_changed;
 
 -- Consuming
+
+CREATE FUNCTION mq_next(topic text, consumer_group text, lease interval,
+                        done uuid[] DEFAULT NULL,
+                        attempts bigint[] DEFAULT NULL,
+                        max_messages bigint DEFAULT 1,
+                        consumer text DEFAULT NULL)
+RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+COMMENT ON FUNCTION mq_next IS
+    'acknowledge the messages that are done, and lease the next';
 
 CREATE OR REPLACE
        PROCEDURE mq_consume(topic text, consumer_group text, handler text,
@@ -166,6 +180,10 @@ GRANT EXECUTE ON FUNCTION mq_stat_restores, mq_dump.stream TO PUBLIC;
 
 -- Looking
 
+CREATE FUNCTION mq_stat_waiting_for(topic oid, consumer_group name)
+RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
+COMMENT ON FUNCTION mq_stat_waiting_for IS 'for the view mq_groups';
+
 CREATE OR REPLACE VIEW mq_topics AS
 SELECT c.relname::text COLLATE "default" AS topic,
        pg_catalog.pg_get_userbyid(c.relowner) AS owner, s.*, o.*,
@@ -204,7 +222,11 @@ SELECT c.relname::text COLLATE "default" AS topic,
              AND d.datname = pg_catalog.current_database())) AS paused,
        g.ordered_by_key, g.handler,
        coalesce(g.workers, 1) AS workers, coalesce(g.batch, 100) AS batch,
-       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout
+       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout,
+       g.max_leased, g.max_per_key, g.rate, g.rate_per_key,
+       g.share_queues IS TRUE AS share_queues,
+       CASE WHEN o.lag > 0 OR p.retrying > 0
+            THEN mq_stat_waiting_for(c.oid, g.consumer_group) END AS waiting_for
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
      mq_stat_deliveries(c.oid, g.id, g.ordered,

@@ -238,6 +238,11 @@ CREATE TABLE mq_group_settings (
     handler_owned_by_id oid,
     row_version smallint,   -- tells the rows of older dumps
     topic_name text,        -- in a dump only, in place of the topic
+    max_leased integer,
+    max_per_key integer,
+    rate text,
+    rate_per_key text,
+    share_queues boolean,
     PRIMARY KEY (topic, consumer_group),
     CONSTRAINT mq_group_settings_id_key UNIQUE (topic, id)
 ) USING heap;
@@ -305,6 +310,15 @@ CREATE FUNCTION mq_pull(topic text, consumer_group text,
 RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c ROWS 32;
 COMMENT ON FUNCTION mq_pull IS
     'take a group''s next messages; it moves on when the transaction commits';
+
+CREATE FUNCTION mq_next(topic text, consumer_group text, lease interval,
+                        done uuid[] DEFAULT NULL,
+                        attempts bigint[] DEFAULT NULL,
+                        max_messages bigint DEFAULT 1,
+                        consumer text DEFAULT NULL)
+RETURNS SETOF mq_message AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+COMMENT ON FUNCTION mq_next IS
+    'acknowledge the messages that are done, and lease the next';
 
 CREATE FUNCTION mq_wait(topic text, consumer_group text, timeout interval,
                         consumer text DEFAULT NULL)
@@ -553,6 +567,10 @@ RETURNS TABLE (leased bigint, retrying bigint, dead bigint,
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
 COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
 
+CREATE FUNCTION mq_stat_waiting_for(topic oid, consumer_group name)
+RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
+COMMENT ON FUNCTION mq_stat_waiting_for IS 'for the view mq_groups';
+
 CREATE VIEW mq_topics AS
 SELECT c.relname::text COLLATE "default" AS topic,
        pg_catalog.pg_get_userbyid(c.relowner) AS owner, s.*, o.*,
@@ -609,7 +627,11 @@ SELECT c.relname::text COLLATE "default" AS topic,
              AND d.datname = pg_catalog.current_database())) AS paused,
        g.ordered_by_key, g.handler,
        coalesce(g.workers, 1) AS workers, coalesce(g.batch, 100) AS batch,
-       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout
+       coalesce(g.handler_timeout, interval '1 min') AS handler_timeout,
+       g.max_leased, g.max_per_key, g.rate, g.rate_per_key,
+       g.share_queues IS TRUE AS share_queues,
+       CASE WHEN o.lag > 0 OR p.retrying > 0
+            THEN mq_stat_waiting_for(c.oid, g.consumer_group) END AS waiting_for
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
      mq_stat_deliveries(c.oid, g.id, g.ordered,

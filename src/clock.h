@@ -24,6 +24,13 @@ mq_instant(void)
 	return ((int64) now.tv_sec + PG_INT32_MAX) * 1000000 + now.tv_nsec / 1000;
 }
 
+/* The same clock, for rates, whose intervals can be under a microsecond. */
+static inline int64
+mq_nanoseconds(void)
+{
+	return mq_instant() * 1000;
+}
+
 static inline int64
 mq_ms_since(MqInstant then)
 {

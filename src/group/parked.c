@@ -91,6 +91,29 @@ mq_parked_set_ready(MqParked *parked, MqOrderKey key, bool is_ready)
 	set_ready(parked, strip_from(parked, key, 0), is_ready);
 }
 
+/* Make a key ready, in every queue that it was sent to. */
+void
+mq_parked_wake(MqParked *parked, uint64 hash)
+{
+	Strip probe = {.key.hash = hash};
+	Strip *strip;
+
+	while ((strip = mq_tree_first_from(parked->by_key, &by_key, &probe)) &&
+		   strip->key.hash == hash)
+	{
+		set_ready(parked, strip, true);
+		probe.key.queue = strip->key.queue + 1;
+	}
+}
+
+/* Some key that has parked messages, and its first offset.  There is one. */
+int64
+mq_parked_any(const MqParked *parked, MqOrderKey *key)
+{
+	*key = ((const Strip *) mq_area_address(parked->by_key))->key;
+	return mq_parked_first(parked, *key);
+}
+
 bool
 mq_parked_has_room(void)
 {

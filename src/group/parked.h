@@ -34,6 +34,8 @@ extern int64 mq_parked_first(const MqParked *parked, MqOrderKey key);
 extern void mq_parked_remove_first(MqParked *parked, MqOrderKey key);
 extern void mq_parked_set_ready(MqParked *parked, MqOrderKey key,
 								bool is_ready);
+extern void mq_parked_wake(MqParked *parked, uint64 hash);
+extern int64 mq_parked_any(const MqParked *parked, MqOrderKey *key);
 extern int64 mq_parked_first_ready(const MqParked *parked, MqOrderKey *key);
 extern uint64 mq_parked_remove_any(MqParked *parked, int *queue, int64 *base);
 extern bool mq_parked_free(MqParked *parked, int *budget);

@@ -15,6 +15,7 @@
 #include "access/transam.h"
 #include "port/pg_bswap.h"
 
+#include "clock.h"
 #include "group/pending_index.h"
 
 /* Bounds what one search may have to put into the trees first. */
@@ -59,20 +60,6 @@ compare_addresses(const void *a, const void *b)
 }
 
 static int
-compare_times(const void *a, const void *b)
-{
-	const MqPending *left = a;
-	const MqPending *right = b;
-
-	if (left->is_behind != right->is_behind)
-		return left->is_behind - right->is_behind;
-	if (left->indexed_as == right->indexed_as &&
-		left->delivery.due_at != right->delivery.due_at)
-		return MQ_COMPARE(left->delivery.due_at, right->delivery.due_at);
-	return compare_addresses(a, b);
-}
-
-static int
 compare_keys(const void *a, const void *b)
 {
 	const MqDelivery *left = &((const MqPending *) a)->delivery;
@@ -81,6 +68,23 @@ compare_keys(const void *a, const void *b)
 	if (left->key_hash != right->key_hash)
 		return MQ_COMPARE(left->key_hash, right->key_hash);
 	return mq_address_compare(&left->address, &right->address);
+}
+
+/* Those that are behind their keys come last, and by key. */
+static int
+compare_times(const void *a, const void *b)
+{
+	const MqPending *left = a;
+	const MqPending *right = b;
+
+	if (left->is_behind != right->is_behind)
+		return left->is_behind - right->is_behind;
+	if (left->is_behind)
+		return compare_keys(a, b);
+	if (left->indexed_as == right->indexed_as &&
+		left->delivery.due_at != right->delivery.due_at)
+		return MQ_COMPARE(left->delivery.due_at, right->delivery.due_at);
+	return compare_addresses(a, b);
 }
 
 static const MqTreeOrder by_key = {offsetof(MqPending, by_key), compare_keys};
@@ -190,19 +194,69 @@ mq_set_put_behind(MqPendingSet *set, MqPending *entry, bool is_behind)
 	mq_tree_insert(&set->by_due, &by_due, entry);
 }
 
-/* What waits behind an entry may be free: the next pull will see. */
+/* In each queue, the first retry and the first parked message of a key. */
+static void
+wake_hash(MqPendingSet *set, uint64 hash)
+{
+	MqPending probe = {.delivery.key_hash = hash, .is_behind = true};
+	MqPending *retry;
+
+	while (set->behind > 0 &&
+		   (retry = mq_tree_first_from(set->by_due, &by_due, &probe)) &&
+		   retry->delivery.key_hash == hash)
+	{
+		probe.delivery.address.queue = retry->delivery.address.queue + 1;
+		mq_set_put_behind(set, retry, false);
+	}
+	if (!mq_parked_is_empty(&set->parked))
+		mq_parked_wake(&set->parked, hash);
+}
+
+/*
+ * What waits for an entry's key may be free: the next pull will see.  Each
+ * message that it takes wakes the key again, for the one after.
+ */
 void
 mq_set_wake_key(MqPendingSet *set, const MqPending *entry)
 {
-	MqPending *next;
+	if (entry->delivery.key_hash != 0)
+		wake_hash(set, entry->delivery.key_hash);
+}
 
-	if (entry->delivery.key_hash == 0)
+/* Run one key's timer that is due; false if there is none. */
+bool
+mq_set_end_timer(MqPendingSet *set)
+{
+	MqKeyUse *use = DsaPointerIsValid(set->keys.by_timer) ?
+						mq_key_use_next_timer(&set->keys) :
+						NULL;
+	int64 now = use ? mq_nanoseconds() : 0;
+
+	if (!use || use->timer_at > now)
+		return false;
+	wake_hash(set, use->hash);
+	mq_key_use_set_timer(&set->keys, use,
+						 use->paid_at > now ? use->paid_at : 0);
+	mq_key_use_free_if_idle(&set->keys, use);
+	return true;
+}
+
+/* An entry's pull has ended, and perhaps it is not out any more either. */
+static void
+give_key_room(MqPendingSet *set, MqPending *entry, bool is_out)
+{
+	bool uncounts = entry->is_counted && !is_out;
+	MqKeyUse *use;
+
+	if (!uncounts && !entry->is_in_pull)
 		return;
-	if (set->behind > 0 && (next = mq_set_next_in_key(set, entry)) &&
-		next->is_behind)
-		mq_set_put_behind(set, next, false);
-	if (!mq_parked_is_empty(&set->parked))
-		mq_parked_set_ready(&set->parked, mq_key_of(&entry->delivery), true);
+	use = mq_key_use(&set->keys, entry->delivery.key_hash);
+	use->out -= uncounts;
+	use->pulled -= entry->is_in_pull;
+	entry->is_counted &= is_out;
+	entry->is_in_pull = false;
+	mq_key_use_free_if_idle(&set->keys, use);
+	mq_set_wake_key(set, entry);
 }
 
 static void
@@ -236,6 +290,7 @@ reindex(MqPendingSet *set, MqPending *entry, MqPendingState state)
 	}
 	else if (state == MQ_DEAD)
 		leave_key(set, entry);
+	set->out += (state == MQ_LEASED) - (entry->indexed_as == MQ_LEASED);
 	mq_tree_remove(&set->by_address, &by_address, entry);
 	entry->indexed_as = state;
 	mq_tree_insert(&set->by_address, &by_address, entry);
@@ -245,6 +300,7 @@ reindex(MqPendingSet *set, MqPending *entry, MqPendingState state)
 static void
 file_as(MqPendingSet *set, MqPending *entry, MqPendingState state)
 {
+	give_key_room(set, entry, state == MQ_LEASED);
 	count_as(set, entry, state);
 	reindex(set, entry, state);
 	if (entry->is_unsorted)
@@ -270,6 +326,7 @@ mq_set_add(MqPendingSet *set, const MqDelivery *delivery, MqNeed need)
 	join_unsorted(set, entry);
 	set->counts[MQ_NOT_PENDING]++;
 	set->total++;
+	set->out++;
 	set->arrivals++;
 	return entry;
 }
@@ -307,6 +364,7 @@ mq_set_note_commit(MqPendingSet *set, MqPending *entry,
 static void
 remove_entry(MqPendingSet *set, MqPending *entry)
 {
+	give_key_room(set, entry, false);
 	if (entry->indexed_as != MQ_DEAD)
 		leave_key(set, entry);
 	mq_tree_remove(&set->by_id, &by_id, entry);
@@ -316,6 +374,7 @@ remove_entry(MqPendingSet *set, MqPending *entry)
 		mq_tree_remove(&set->by_address, &by_address, entry);
 	set->counts[entry->counted_as]--;
 	set->total--;
+	set->out -= entry->indexed_as == MQ_LEASED;
 	mq_area_free(MQ_SHARE_PENDING, entry, sizeof(MqPending));
 }
 
@@ -379,7 +438,8 @@ mq_set_end_lease(MqPendingSet *set, TimestampTz now)
 bool
 mq_set_free(MqPendingSet *set, int *budget)
 {
-	if (!mq_parked_free(&set->parked, budget))
+	if (!mq_parked_free(&set->parked, budget) ||
+		!mq_key_uses_free(&set->keys, budget))
 		return false;
 	for (; *budget > 0; (*budget)--)
 	{

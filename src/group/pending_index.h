@@ -8,6 +8,7 @@
 #ifndef MQ_PENDING_INDEX_H
 #define MQ_PENDING_INDEX_H
 
+#include "group/key_use.h"
 #include "group/parked.h"
 #include "store/delivery.h"
 
@@ -27,6 +28,8 @@ typedef struct MqPending
 	uint8 indexed_as;	   /* the same, but MQ_LEASED while in an open pull */
 	bool is_behind;		   /* a retry that was found to wait for its key */
 	bool is_transient : 1; /* only keeps its key while a pull is open */
+	bool is_counted : 1;   /* in its key's "out" */
+	bool is_in_pull : 1;   /* in its key's "pulled" */
 	bool is_unsorted : 1;  /* in by_id alone */
 
 	MqTreeLinks
@@ -42,6 +45,15 @@ typedef struct MqPendingSet
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
 	MqParked parked;
+
+	/* For src/pending/flow.c and keys.c.  None of it is logged. */
+	MqKeyUses keys;
+	bool counts_keys; /* every lease is counted for its key */
+	int64 out;		  /* entries that are indexed as leased */
+	int64 paid_at;	  /* for the group's rate */
+	uint64
+		waiting_rules; /* by which the messages were made to wait for keys */
+	uint32 deferrals;  /* how often one was */
 
 	/* A list of the entries that the last three trees still lack. */
 	dsa_pointer oldest_unsorted;
@@ -82,6 +94,7 @@ extern void mq_set_note_commit(MqPendingSet *set, MqPending *entry,
 extern void mq_set_release(MqPendingSet *set, MqPending *entry,
 						   const MqDelivery *delivery);
 extern bool mq_set_end_lease(MqPendingSet *set, TimestampTz now);
+extern bool mq_set_end_timer(MqPendingSet *set);
 extern void mq_set_put_behind(MqPendingSet *set, MqPending *entry,
 							  bool is_behind);
 extern void mq_set_wake_key(MqPendingSet *set, const MqPending *entry);

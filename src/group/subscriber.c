@@ -631,15 +631,20 @@ collect_dropped(void *item, void *list)
 		*(List **) list = lappend(*(List **) list, subscriber);
 }
 
+/* What no pull may come to free. */
 static void
-free_parked_in_vain(void *item, void *all)
+free_left_over(void *item, void *all)
 {
 	MqSubscriber *subscriber = item;
 	int budget = FREED_PER_SWEEP;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	if (has_parked_in_vain(subscriber) &&
-		!mq_parked_free(&subscriber->pending.parked, &budget))
+	for (int i = 0;
+		 i < FREED_PER_SWEEP && mq_set_end_timer(&subscriber->pending); i++)
+		;
+	if ((has_parked_in_vain(subscriber) &&
+		 !mq_parked_free(&subscriber->pending.parked, &budget)) ||
+		DsaPointerIsValid(subscriber->pending.keys.by_timer))
 		pg_atomic_write_u32(&((MqSubscribers *) all)->wants_sweep, 1);
 	LWLockRelease(&subscriber->lock);
 }
@@ -657,7 +662,7 @@ mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
 	mq_tree_visit(all->tree, &by_name, NULL, NULL, collect_dropped, &dropped);
 	pg_atomic_write_u32(&all->wants_sweep, 0);
-	mq_tree_visit(all->tree, &by_name, NULL, NULL, free_parked_in_vain, all);
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, free_left_over, all);
 	foreach(cell, dropped)
 	{
 		MqSubscriber *subscriber = lfirst(cell);

@@ -28,12 +28,14 @@
 /* Fewer entries than this stay in the cache, in whatever order. */
 #define MIN_SORTED_HOLDS 2048
 
-/* Take the lock, with every lease that has run out under its new state. */
+/* Take the lock, with every lease and every key's timer that has run out ended. */
 MqPendingSet *
 mq_group_lock_at(MqSubscriber *group, TimestampTz now)
 {
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	for (int step = 1; mq_set_end_lease(&group->pending, now); step++)
+	for (int step = 1; mq_set_end_lease(&group->pending, now) ||
+					   mq_set_end_timer(&group->pending);
+		 step++)
 	{
 		if (step % MQ_STEPS_PER_LOCK != 0)
 			continue;
@@ -328,6 +330,12 @@ void
 mq_pending_roll_back(MqHolder *holder, int count)
 {
 	holder->doubted = Min(holder->doubted, count);
+	if (holder->credited > count)
+	{
+		hash_destroy(holder->credits);
+		holder->credits = NULL;
+		holder->credited = 0;
+	}
 	for (; holder->count > count; holder->count--)
 	{
 		const MqHold *hold = &holder->holds[holder->count - 1];

@@ -5,6 +5,8 @@
 #ifndef MQ_HOLD_H
 #define MQ_HOLD_H
 
+#include "utils/hsearch.h"
+
 #include "group/subscriber.h"
 
 /* A long job lets others have the lock after so many entries. */
@@ -27,6 +29,8 @@ typedef struct MqHold
 	MqPending *entry;
 	int replaces;
 	bool replaced;
+	bool frees_group; /* these two are for flow.c */
+	bool frees_key;
 	TransactionId old_xid;
 	MqChange change;
 	MqPendingPlace old_place;
@@ -51,6 +55,10 @@ typedef struct MqHolder
 	int pull_start;		  /* so many holds are older than the present pull */
 	int doubted;		  /* and so many say nothing of the order any more */
 	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
+	HTAB *credits;		  /* see flow.c */
+	int credited;		  /* so many holds are in it */
+	uint32 deferrals; /* how often it has made a message wait for its key */
+	uint32 deferrals_seen; /* and others had, at its last pull: see keys.c */
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;
 

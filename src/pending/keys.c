@@ -1,111 +1,222 @@
 /*
  * keys.c
- *	  Whether a message's key may go now, and the messages that wait for theirs.
+ *	  The messages that wait for their keys.
  *
  * A pull that minds keys judges a message only when it is the first free one of
  * its queue, so each is judged after all before it, whichever pulls do that.  If
  * it has to wait, it is parked: it stays unread, and pulls step over it.  When
- * its key may be free again, its offset is set free, and it is judged anew.
+ * its key may be free again, its offset is set free, and it is judged anew.  A
+ * retry that has to wait is put behind the due ones in the same way.
  */
 #include "postgres.h"
 
+#include "common/hashfn.h"
 #include "miscadmin.h"
 
 #include "pending/keys.h"
 #include "group/offset_bits.h"
 
-/* What is parked goes with the committed bookmark, and not with a seek's. */
-static bool
-may_park(const MqView *view)
+/* In place of the rules, once messages have been made to wait by different ones. */
+#define MIXED_RULES 0
+
+/* Stands for the settings that decide whether a key waits. */
+static uint64
+rules_of(const MqFlow *flow)
 {
-	return view->seek == 0 && mq_parked_has_room();
+	const MqLimits *limits = &flow->limits;
+	int32 rules[] = {flow->ordered,
+					 flow->by_key,
+					 limits->share_queues,
+					 limits->max_per_key,
+					 limits->rate_per_key.count,
+					 limits->rate_per_key.seconds};
+
+	return hash_bytes_extended((const unsigned char *) rules, sizeof(rules),
+							   0) |
+		   1;
+}
+
+/* Comes before a message is made to wait. */
+static void
+note_deferral(const MqFlow *flow)
+{
+	MqPendingSet *set = &flow->group->pending;
+	uint64 rules = rules_of(flow);
+
+	set->waiting_rules = !mq_waits_for_keys(flow->group) ||
+								 set->waiting_rules == rules ?
+							 rules :
+							 MIXED_RULES;
+	set->deferrals++;
+	flow->holder->deferrals++;
+}
+
+/* Under other settings, or for a handler's order that a plain pull does not keep. */
+bool
+mq_keys_wait_by_other_rules(const MqFlow *flow)
+{
+	return mq_waits_for_keys(flow->group) &&
+		   flow->group->pending.waiting_rules != rules_of(flow);
+}
+
+/*
+ * Before a pull.  A key that this transaction is done with is still out for the
+ * others, who may have made its messages wait since our last pull.
+ */
+void
+mq_prepare_keys(const MqFlow *flow)
+{
+	MqHolder *holder = flow->holder;
+	MqSubscriber *group = flow->group;
+	uint32 by_others = group->pending.deferrals - holder->deferrals;
+
+	mq_flow_count_keys(flow);
+	if (mq_keys_wait_by_other_rules(flow))
+		mq_forget_keys(group);
+	if (by_others == holder->deferrals_seen || !mq_waits_for_keys(group))
+		return;
+	holder->deferrals_seen = by_others;
+	for (int i = 0; i < holder->count; i++)
+	{
+		if (holder->holds[i].group != group || holder->holds[i].replaced)
+			continue;
+		CHECK_FOR_INTERRUPTS();
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		mq_set_wake_key(&group->pending, holder->holds[i].entry);
+		LWLockRelease(&group->lock);
+	}
+}
+
+/*
+ * What is parked goes with the committed bookmark, and not with a seek's.  In an
+ * ordered group nothing may overtake.
+ */
+static bool
+may_park(const MqFlow *flow, const MqView *view)
+{
+	return view->seek == 0 && !flow->ordered && mq_parked_has_room();
 }
 
 /* For the first free message of its queue, which has a key. */
 MqKeyVerdict
-mq_admit_key(MqSubscriber *group, const MqHolder *holder, const MqView *view,
-			 const MqDelivery *delivery, TimestampTz now)
+mq_admit_key(const MqFlow *flow, const MqView *view,
+			 const MqDelivery *delivery)
 {
-	MqPendingSet *set = &group->pending;
+	MqPendingSet *set = &flow->group->pending;
 	MqOrderKey key = mq_key_of(delivery);
 	int64 offset = delivery->address.offset;
 
 	if ((view->seek != 0 || mq_parked_first(&set->parked, key) >= offset) &&
-		!mq_key_is_out(set, holder, key, offset, now))
+		mq_key_obstacle(flow, key, offset) == MQ_NO_OBSTACLE)
 		return MQ_KEY_GOES;
-	if (!may_park(view))
+	if (!may_park(flow, view))
 		return MQ_KEY_STOPS_QUEUE;
 
 	/* In this order, a failure leaves at worst a message that is parked in vain. */
+	note_deferral(flow);
 	mq_parked_add(&set->parked, key, offset);
-	return mq_bitmap_park(&group->bookmarks[key.queue].bitmap, offset) ?
+	return mq_bitmap_park(&flow->group->bookmarks[key.queue].bitmap, offset) ?
 			   MQ_KEY_PARKED :
 			   MQ_KEY_STOPS_QUEUE;
 }
 
-/* The first parked offset of a queue whose key is not out, and that key. */
-static int64
-first_ready(MqPendingSet *set, const MqHolder *holder, MqOrderKey *key,
-			TimestampTz now)
+/* For a retry that is due.  False if it has been put behind. */
+bool
+mq_admit_retry(const MqFlow *flow, MqPending *entry)
 {
+	if (mq_key_obstacle(flow, mq_key_of(&entry->delivery),
+						entry->delivery.address.offset) == MQ_NO_OBSTACLE)
+		return true;
+	note_deferral(flow);
+	mq_set_put_behind(&flow->group->pending, entry, true);
+	return false;
+}
+
+/* The first parked offset of a queue whose key may go, and that key. */
+static int64
+first_ready(const MqFlow *flow, MqOrderKey *key)
+{
+	MqParked *parked = &flow->group->pending.parked;
 	int64 offset;
 
-	while ((offset = mq_parked_first_ready(&set->parked, key)) !=
-			   PG_INT64_MAX &&
-		   mq_key_is_out(set, holder, *key, offset, now))
-		mq_parked_set_ready(&set->parked, *key, false);
+	while ((offset = mq_parked_first_ready(parked, key)) != PG_INT64_MAX &&
+		   mq_key_obstacle(flow, *key, offset) != MQ_NO_OBSTACLE)
+	{
+		note_deferral(flow);
+		mq_parked_set_ready(parked, *key, false);
+	}
 	return offset;
 }
 
 /* Set the first such offset free, unless it is beyond an end. */
 bool
-mq_unpark_before(MqSubscriber *group, const MqHolder *holder, int queue,
-				 int64 end, TimestampTz now)
+mq_unpark_before(const MqFlow *flow, int queue, int64 end)
 {
 	MqOrderKey key = {.queue = queue};
-	int64 offset = first_ready(&group->pending, holder, &key, now);
+	int64 offset = first_ready(flow, &key);
 
 	if (offset > end)
 		return false;
-	mq_parked_remove_first(&group->pending.parked, key);
-	mq_bookmark_unpark(&group->bookmarks[queue], offset);
+	mq_parked_remove_first(&flow->group->pending.parked, key);
+	mq_bookmark_unpark(&flow->group->bookmarks[queue], offset);
 	return true;
 }
 
 /* For a waiter: that offset, or PG_INT64_MAX. */
 int64
-mq_first_ready(MqSubscriber *group, const MqHolder *holder, int queue,
-			   TimestampTz now)
+mq_first_ready(const MqFlow *flow, int queue)
 {
-	MqOrderKey key = {.queue = queue};
 	int64 offset;
 
-	if (mq_parked_is_empty(&group->pending.parked))
+	if (mq_parked_is_empty(&flow->group->pending.parked))
 		return PG_INT64_MAX;
-	offset = first_ready(mq_group_lock_at(group, now), holder, &key, now);
-	LWLockRelease(&group->lock);
+	(void) mq_group_lock_at(flow->group, flow->now);
+	offset = first_ready(flow, &(MqOrderKey){.queue = queue});
+	LWLockRelease(&flow->group->lock);
 	return offset;
 }
 
 /* For a waiter: whether a pull would get MQ_KEY_STOPS_QUEUE for a message. */
 bool
-mq_stops_queue(MqSubscriber *group, const MqHolder *holder, const MqView *view,
-			   const MqMessage *message, TimestampTz now)
+mq_stops_queue(const MqFlow *flow, const MqView *view,
+			   const MqMessage *message)
 {
 	MqOrderKey key = {mq_order_hash(message), message->address.queue};
-	bool is_out;
+	MqObstacle obstacle;
 
-	if (may_park(view))
+	if (!mq_minds_keys(flow) || may_park(flow, view))
 		return false;
-	is_out = mq_key_is_out(mq_group_lock_at(group, now), holder, key,
-						   message->address.offset, now);
-	LWLockRelease(&group->lock);
-	return is_out;
+	(void) mq_group_lock_at(flow->group, flow->now);
+	obstacle = mq_key_obstacle(flow, key, message->address.offset);
+	LWLockRelease(&flow->group->lock);
+	return obstacle != MQ_NO_OBSTACLE;
+}
+
+/* For the views: what one of the messages that were made to wait is waiting for. */
+MqObstacle
+mq_waiting_keys_obstacle(const MqFlow *flow)
+{
+	const MqPendingSet *set = mq_group_lock_at(flow->group, flow->now);
+	const MqPending *retry = mq_set_first_behind(set);
+	MqObstacle obstacle = MQ_NO_OBSTACLE;
+	MqOrderKey key;
+
+	if (retry)
+		obstacle = mq_key_obstacle(flow, mq_key_of(&retry->delivery),
+								   retry->delivery.address.offset);
+	if (obstacle == MQ_NO_OBSTACLE && !mq_parked_is_empty(&set->parked))
+	{
+		int64 offset = mq_parked_any(&set->parked, &key);
+
+		obstacle = mq_key_obstacle(flow, key, offset);
+	}
+	LWLockRelease(&flow->group->lock);
+	return obstacle;
 }
 
 /*
- * Set free all that waits for a key, after a seek or for a pull that does not
- * mind keys.  Each step leaves the rest in order, so this can be cancelled, and
+ * Set free all that waits for a key, after a seek or for a pull with other
+ * rules.  Each step leaves the rest in order, so this can be cancelled, and
  * another pull may be parking meanwhile.
  */
 void

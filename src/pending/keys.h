@@ -1,11 +1,11 @@
 /*
  * keys.h
- *	  Whether a message's key may go now, and the messages that wait for theirs.
+ *	  The messages that wait for their keys.
  */
 #ifndef MQ_KEYS_H
 #define MQ_KEYS_H
 
-#include "pending/hold.h"
+#include "pending/flow.h"
 
 typedef enum MqKeyVerdict
 {
@@ -15,21 +15,22 @@ typedef enum MqKeyVerdict
 } MqKeyVerdict;
 
 /* These need the lock of mq_group_lock_at(). */
-extern MqKeyVerdict mq_admit_key(MqSubscriber *group, const MqHolder *holder,
-								 const MqView *view,
-								 const MqDelivery *delivery, TimestampTz now);
-extern bool mq_unpark_before(MqSubscriber *group, const MqHolder *holder,
-							 int queue, int64 end, TimestampTz now);
+extern MqKeyVerdict mq_admit_key(const MqFlow *flow, const MqView *view,
+								 const MqDelivery *delivery);
+extern bool mq_admit_retry(const MqFlow *flow, MqPending *entry);
+extern bool mq_unpark_before(const MqFlow *flow, int queue, int64 end);
 
 /* These take it. */
-extern int64 mq_first_ready(MqSubscriber *group, const MqHolder *holder,
-							int queue, TimestampTz now);
-extern bool mq_stops_queue(MqSubscriber *group, const MqHolder *holder,
-						   const MqView *view, const MqMessage *message,
-						   TimestampTz now);
+extern void mq_prepare_keys(const MqFlow *flow);
+extern int64 mq_first_ready(const MqFlow *flow, int queue);
+extern bool mq_stops_queue(const MqFlow *flow, const MqView *view,
+						   const MqMessage *message);
+extern MqObstacle mq_waiting_keys_obstacle(const MqFlow *flow);
 extern void mq_forget_keys(MqSubscriber *group);
 
-/* Without the lock, so only a hint. */
+/* Without the lock, so only hints. */
+extern bool mq_keys_wait_by_other_rules(const MqFlow *flow);
+
 static inline bool
 mq_waits_for_keys(const MqSubscriber *group)
 {

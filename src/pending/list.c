@@ -17,12 +17,14 @@ static TimestampTz
 oldest_due_at(MqSubscriber *group, const MqHolder *holder, bool ordered,
 			  TimestampTz now)
 {
+	MqFlow flow = {.group = group,
+				   .holder = unconstify(MqHolder *, holder),
+				   .now = now};
 	TimestampTz oldest = ordered ? DT_NOEND : mq_pending_next_due(group, now);
 
 	for (int q = 0; ordered && q < group->queues; q++)
 	{
-		TimestampTz due = mq_pending_next_due_in(group, holder, q,
-												 &(MqResume){0}, now);
+		TimestampTz due = mq_pending_next_due_in(&flow, q, &(MqResume){0});
 
 		if (due != DT_NOBEGIN)
 			oldest = Min(oldest, due);
@@ -74,13 +76,18 @@ int
 mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 				MqAddress *after, MqPendingInfo *infos, int max)
 {
-	MqPendingSet *set = mq_group_lock_at(group, GetCurrentTimestamp());
-	MqPendingWalk walk =
-		mq_set_walk(set, after, !only_dead || (holder && holder->count > 0),
-					true);
+	MqPendingSet *set = &group->pending;
+	MqPendingWalk walk;
 	const MqPending *entry;
 	int count = 0;
 
+	/* Ending the leases that have run out can take long, and the worker need not. */
+	if (only_dead)
+		(void) mq_group_lock_at(group, GetCurrentTimestamp());
+	else
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	walk = mq_set_walk(set, after, !only_dead || (holder && holder->count > 0),
+					   true);
 	while (count < max && (entry = mq_set_walk_next(set, &walk)))
 	{
 		infos[count++] = describe(entry, holder);

@@ -14,6 +14,7 @@
 
 #include "group/offset_bits.h"
 #include "group/owner.h"
+#include "pending/keys.h"
 #include "pending/rules.h"
 #include "settings.h"
 
@@ -65,42 +66,37 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 
 /* Needs the lock. */
 static MqChange *
-hold_for_pull(MqSubscriber *group, MqHolder *holder, MqPending *entry,
-			  TimestampTz now)
+hold_for_pull(const MqFlow *flow, MqPending *entry)
 {
-	MqChange *change = mq_take_hold(group, holder, entry,
+	MqChange *change = mq_take_hold(flow->group, flow->holder, entry,
 									InvalidTransactionId);
 
-	mq_set_note_pull(&group->pending, entry);
-	change->delivery = mq_delivery_at(change->delivery, now);
+	mq_set_note_pull(&flow->group->pending, entry);
+	mq_flow_charge(flow, entry->delivery.key_hash, entry);
+	change->delivery = mq_delivery_at(change->delivery, flow->now);
 	return change;
 }
 
-/* The retry, or expired lease, that has been due for longest. */
+/* The retry, or expired lease, that has been due for longest and may go. */
 MqChange *
-mq_pending_hold_due(MqSubscriber *group, MqHolder *holder, bool by_key,
-					TimestampTz now)
+mq_pending_hold_due(const MqFlow *flow, bool *is_at_limit)
 {
 	MqChange *change = NULL;
 	bool is_due;
 
 	do
 	{
-		MqPendingSet *set;
 		MqPending *entry;
 
-		mq_holder_prepare(holder);
-		set = mq_group_lock_at(group, now);
-		entry = mq_set_first_due(set, MQ_RETRYING);
-		is_due = entry && entry->delivery.due_at <= now;
-		if (is_due && by_key &&
-			mq_key_is_out(set, holder, mq_key_of(&entry->delivery),
-						  entry->delivery.address.offset, now))
-			mq_set_put_behind(set, entry, true);
-		else if (is_due)
-			change = hold_for_pull(group, holder, entry, now);
-		LWLockRelease(&group->lock);
-	} while (is_due && !change);
+		mq_holder_prepare(flow->holder);
+		entry = mq_set_first_due(mq_group_lock_at(flow->group, flow->now),
+								 MQ_RETRYING);
+		is_due = entry && entry->delivery.due_at <= flow->now;
+		*is_at_limit = is_due && mq_group_obstacle(flow) != MQ_NO_OBSTACLE;
+		if (is_due && !*is_at_limit && mq_admit_retry(flow, entry))
+			change = hold_for_pull(flow, entry);
+		LWLockRelease(&flow->group->lock);
+	} while (is_due && !change && !*is_at_limit);
 	return change;
 }
 
@@ -135,29 +131,39 @@ first_in_order(MqPendingSet *set, const MqHolder *holder, MqAddress after,
 	return NULL;
 }
 
+/* When an ordered group's entry may go; DT_NOEND if time alone does not say. */
+static TimestampTz
+due_in_order(const MqFlow *flow, const MqPending *entry)
+{
+	if (entry->holder != 0 ||
+		mq_key_obstacle(flow, mq_key_of(&entry->delivery),
+						entry->delivery.address.offset) != MQ_NO_OBSTACLE)
+		return DT_NOEND;
+	return entry->delivery.due_at;
+}
+
 /*
  * In an ordered group's queue, the first pending message after *after, which
- * then names it.  If that is not due, the queue is blocked.
+ * then names it.  If that may not go, the queue is blocked.
  */
 MqChange *
-mq_pending_hold_in_order(MqSubscriber *group, MqHolder *holder,
-						 MqAddress *after, MqResume *resume, TimestampTz now,
-						 bool *is_blocked)
+mq_pending_hold_in_order(const MqFlow *flow, MqAddress *after,
+						 MqResume *resume, bool *is_blocked)
 {
 	MqChange *change = NULL;
 	MqPending *entry;
 
-	mq_holder_prepare(holder);
-	entry = first_in_order(mq_group_lock_at(group, now), holder, *after,
-						   resume, now);
-	*is_blocked = entry &&
-				  (entry->holder != 0 || entry->delivery.due_at > now);
+	mq_holder_prepare(flow->holder);
+	entry = first_in_order(mq_group_lock_at(flow->group, flow->now),
+						   flow->holder, *after, resume, flow->now);
+	*is_blocked = entry && (due_in_order(flow, entry) > flow->now ||
+							mq_group_obstacle(flow) != MQ_NO_OBSTACLE);
 	if (entry && !*is_blocked)
 	{
 		*after = entry->delivery.address;
-		change = hold_for_pull(group, holder, entry, now);
+		change = hold_for_pull(flow, entry);
 	}
-	LWLockRelease(&group->lock);
+	LWLockRelease(&flow->group->lock);
 	return change;
 }
 
@@ -435,23 +441,23 @@ mq_pending_next_due(MqSubscriber *group, TimestampTz now)
 }
 
 /*
- * The same for a queue of an ordered group: DT_NOEND if a transaction blocks
- * it, and DT_NOBEGIN if it has nothing pending.
+ * The same for a queue of an ordered group: DT_NOEND if a transaction or a limit
+ * blocks it, and DT_NOBEGIN if it has nothing pending.
  */
 TimestampTz
-mq_pending_next_due_in(MqSubscriber *group, const MqHolder *holder, int queue,
-					   MqResume *resume, TimestampTz now)
+mq_pending_next_due_in(const MqFlow *flow, int queue, MqResume *resume)
 {
 	TimestampTz due = DT_NOBEGIN;
 	const MqPending *entry;
 
-	if (mq_pending_total(group) == 0)
+	if (mq_pending_total(flow->group) == 0)
 		return due;
-	entry = first_in_order(mq_group_lock_at(group, now), holder,
+	entry = first_in_order(mq_group_lock_at(flow->group, flow->now),
+						   flow->holder,
 						   (MqAddress){.queue = queue, .offset = -1}, resume,
-						   now);
+						   flow->now);
 	if (entry)
-		due = entry->holder != 0 ? DT_NOEND : entry->delivery.due_at;
-	LWLockRelease(&group->lock);
+		due = due_in_order(flow, entry);
+	LWLockRelease(&flow->group->lock);
 	return due;
 }

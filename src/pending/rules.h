@@ -5,7 +5,7 @@
 #ifndef MQ_RULES_H
 #define MQ_RULES_H
 
-#include "pending/hold.h"
+#include "pending/flow.h"
 
 #define MQ_ANY_ATTEMPT 0
 
@@ -31,12 +31,9 @@ typedef struct MqResume
 extern MqChange *mq_pending_hold_id(MqSubscriber *group, MqHolder *holder,
 									const pg_uuid_t *id, MqWanted wanted,
 									int64 attempt);
-extern MqChange *mq_pending_hold_due(MqSubscriber *group, MqHolder *holder,
-									 bool by_key, TimestampTz now);
-extern MqChange *mq_pending_hold_in_order(MqSubscriber *group,
-										  MqHolder *holder, MqAddress *after,
-										  MqResume *resume, TimestampTz now,
-										  bool *is_blocked);
+extern MqChange *mq_pending_hold_due(const MqFlow *flow, bool *is_at_limit);
+extern MqChange *mq_pending_hold_in_order(const MqFlow *flow, MqAddress *after,
+										  MqResume *resume, bool *is_blocked);
 extern MqChange *mq_pending_hold_follower(MqSubscriber *group,
 										  MqHolder *holder, bool by_key);
 extern MqChange *mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
@@ -56,8 +53,7 @@ extern const MqChange *mq_pending_own_change(MqSubscriber *group,
 											 const MqHolder *holder,
 											 const MqDelivery *delivery);
 extern TimestampTz mq_pending_next_due(MqSubscriber *group, TimestampTz now);
-extern TimestampTz mq_pending_next_due_in(MqSubscriber *group,
-										  const MqHolder *holder, int queue,
-										  MqResume *resume, TimestampTz now);
+extern TimestampTz mq_pending_next_due_in(const MqFlow *flow, int queue,
+										  MqResume *resume);
 
 #endif

@@ -13,6 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "datum/args.h"
+#include "datum/rate.h"
 #include "schema/group_options.h"
 #include "schema/handler_function.h"
 
@@ -170,6 +171,35 @@ set_handler_timeout(MqGroupRow *row, NullableDatum arg)
 	row->handler.timeout = *DatumGetIntervalP(arg.value);
 }
 
+static void
+set_max_leased(MqGroupRow *row, NullableDatum arg)
+{
+	row->group.limits.max_leased = mq_optional_integer_arg(arg, "max_leased",
+														   1, PG_INT32_MAX, 0);
+}
+
+static void
+set_max_per_key(MqGroupRow *row, NullableDatum arg)
+{
+	row->group.limits.max_per_key =
+		mq_optional_integer_arg(arg, "max_per_key", 1, PG_INT32_MAX, 0);
+}
+
+static void
+set_rate(MqGroupRow *row, NullableDatum arg)
+{
+	row->group.limits.rate = mq_rate_arg(arg);
+}
+
+static void
+set_rate_per_key(MqGroupRow *row, NullableDatum arg)
+{
+	row->group.limits.rate_per_key = mq_rate_arg(arg);
+}
+
+#define VALID_LIMIT "an integer from 1 to 2147483647, or NULL for no limit"
+#define VALID_RATE \
+	"a rate such as 100/s, 60/min or 1000/h, or NULL for no limit"
 #define FLAG(field) "true or false", NULL, offsetof(MqGroupRow, group.field)
 
 /* clang-format off */
@@ -203,6 +233,15 @@ static const Option options[] = {
 	 "an integer from 1 to 1000000", set_batch, 0},
 	{"handler_timeout", INTERVALOID, NOT_IN_SUBSCRIBE, "1 min",
 	 "an interval greater than zero, such as 30s", set_handler_timeout, 0},
+	{"max_leased", INT8OID, NOT_IN_SUBSCRIBE, NULL,
+	 VALID_LIMIT, set_max_leased, 0},
+	{"max_per_key", INT8OID, NOT_IN_SUBSCRIBE, NULL,
+	 VALID_LIMIT, set_max_per_key, 0},
+	{"rate", TEXTOID, NOT_IN_SUBSCRIBE, NULL, VALID_RATE, set_rate, 0},
+	{"rate_per_key", TEXTOID, NOT_IN_SUBSCRIBE, NULL,
+	 VALID_RATE, set_rate_per_key, 0},
+	{"share_queues", BOOLOID, NOT_IN_SUBSCRIBE, "false",
+	 FLAG(limits.share_queues)},
 };
 /* clang-format on */
 
@@ -345,12 +384,18 @@ mq_take_group_option(const char *name, const char *value, MqGroupRow *row)
 	PG_END_TRY();
 }
 
-/* If so, the change must wait for open pulls, which keep keys or do not. */
+/*
+ * Whether a change has to wait for the open pulls, since those have noted less,
+ * or more, of their messages than later ones will count on.
+ */
 bool
-mq_order_by_key_differs(const MqGroup *a, const MqGroup *b)
+mq_change_waits_for_pulls(const MqGroup *a, const MqGroup *b)
 {
 	return a->ordered_by_key != b->ordered_by_key ||
-		   a->by_key_is_unset != b->by_key_is_unset;
+		   a->by_key_is_unset != b->by_key_is_unset ||
+		   a->limits.share_queues != b->limits.share_queues ||
+		   (a->limits.max_leased == 0) != (b->limits.max_leased == 0) ||
+		   (a->limits.max_per_key == 0) != (b->limits.max_per_key == 0);
 }
 
 /* What depends on more than one setting. */
@@ -360,6 +405,18 @@ mq_check_group_options(const MqGroupRow *row)
 	const MqGroup *group = &row->group;
 
 	mq_check_handler(row);
+	if (group->broadcast && mq_has_limits(&group->limits))
+		mq_invalid_argument(
+			errmsg(
+				"broadcast group \"%s\" cannot have limits, or share its queues",
+				group->name),
+			errdetail("Each of its consumers reads on its own."));
+	if (group->ordered && group->limits.share_queues)
+		mq_invalid_argument(
+			errmsg("group \"%s\" cannot both be ordered and share its queues",
+				   group->name),
+			errhint(
+				"Use ordered_by_key to keep each key's order in a shared queue."));
 	if (group->ordered_by_key && (group->ordered || group->broadcast))
 		mq_invalid_argument(
 			errmsg("group \"%s\" cannot be both ordered_by_key and %s",

@@ -24,6 +24,7 @@
 
 #include "compat.h"
 #include "datum/args.h"
+#include "datum/rate.h"
 #include "schema/extension.h"
 #include "schema/groups.h"
 
@@ -61,6 +62,11 @@ enum
 	COL_HANDLER_OWNED_BY_ID,
 	COL_ROW_VERSION, /* NULL in a dump from before version 2.0 */
 	COL_TOPIC_NAME,	 /* in a dump only */
+	COL_MAX_LEASED,
+	COL_MAX_PER_KEY,
+	COL_RATE,
+	COL_RATE_PER_KEY,
+	COL_SHARE_QUEUES,
 	COLUMNS
 };
 
@@ -91,6 +97,11 @@ static const Oid column_types[COLUMNS] = {
 	[COL_HANDLER_OWNED_BY_ID] = OIDOID,
 	[COL_ROW_VERSION] = INT2OID,
 	[COL_TOPIC_NAME] = TEXTOID,
+	[COL_MAX_LEASED] = INT4OID,
+	[COL_MAX_PER_KEY] = INT4OID,
+	[COL_RATE] = TEXTOID,
+	[COL_RATE_PER_KEY] = TEXTOID,
+	[COL_SHARE_QUEUES] = BOOLOID,
 };
 
 static void
@@ -223,6 +234,23 @@ read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
 							 MyDatabaseId;
 }
 
+static MqLimits
+read_limits(const Datum *values, const bool *nulls)
+{
+#define COLUMN(number) ((NullableDatum){values[number], nulls[number]})
+	return (MqLimits){
+		.max_leased = nulls[COL_MAX_LEASED] ?
+						  0 :
+						  Max(DatumGetInt32(values[COL_MAX_LEASED]), 1),
+		.max_per_key = nulls[COL_MAX_PER_KEY] ?
+						   0 :
+						   Max(DatumGetInt32(values[COL_MAX_PER_KEY]), 1),
+		.rate = mq_rate_arg(COLUMN(COL_RATE)),
+		.rate_per_key = mq_rate_arg(COLUMN(COL_RATE_PER_KEY)),
+		.share_queues = mq_optional_bool_arg(COLUMN(COL_SHARE_QUEUES), false)};
+#undef COLUMN
+}
+
 MqGroupRow *
 mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 {
@@ -254,6 +282,7 @@ mq_group_row_of(HeapTuple tuple, TupleDesc descriptor)
 								DatumGetBool(values[COL_ORDERED_BY_KEY]);
 	row->group.by_key_is_unset = nulls[COL_ORDERED_BY_KEY];
 	row->is_from_old_dump = nulls[COL_ROW_VERSION];
+	row->group.limits = read_limits(values, nulls);
 	read_handler(row, values, nulls);
 	derive_settings(row);
 	return row;
@@ -305,6 +334,19 @@ write_handler(const MqHandlerSettings *handler, Datum *values, bool *nulls)
 	values[COL_HANDLER_DATABASE] = ObjectIdGetDatum(MyDatabaseId);
 }
 
+static void
+write_limits(const MqLimits *limits, Datum *values, bool *nulls)
+{
+	values[COL_MAX_LEASED] = Int32GetDatum(limits->max_leased);
+	nulls[COL_MAX_LEASED] = limits->max_leased == 0;
+	values[COL_MAX_PER_KEY] = Int32GetDatum(limits->max_per_key);
+	nulls[COL_MAX_PER_KEY] = limits->max_per_key == 0;
+	values[COL_RATE] = mq_rate_text(limits->rate, &nulls[COL_RATE]);
+	values[COL_RATE_PER_KEY] = mq_rate_text(limits->rate_per_key,
+											&nulls[COL_RATE_PER_KEY]);
+	values[COL_SHARE_QUEUES] = BoolGetDatum(limits->share_queues);
+}
+
 static HeapTuple
 tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 {
@@ -330,6 +372,7 @@ tuple_of(const MqGroupRow *row, TupleDesc descriptor)
 	namestrcpy(&name, row->group.name);
 	write_role(&row->role, values, nulls, COL_ROLE, COL_ROLE_ID);
 	write_handler(&row->handler, values, nulls);
+	write_limits(&row->group.limits, values, nulls);
 	return heap_form_tuple(descriptor, values, nulls);
 }
 

@@ -13,7 +13,7 @@ NOT_SETTINGS = {
     "mq_topics": {"topic", "messages", "bytes", "delayed", "oldest_at", "newest_at", "messages_sent", "bytes_sent",
                   "messages_pulled", "bytes_pulled", "disk_bytes"},
     "mq_groups": {"topic", "consumer_group", "lag", "oldest_unread_age", "leased", "retrying", "dead",
-                  "expired_unread", "oldest_due_age"},
+                  "expired_unread", "oldest_due_age", "waiting_for"},
 }
 
 

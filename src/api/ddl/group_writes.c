@@ -149,7 +149,7 @@ row_updated(const TriggerData *trigger, const MqGroupRow *old, MqGroupRow *row)
 
 	/* Its members must be done with the old name, which they lock, or order. */
 	if (strcmp(row->group.name, old->group.name) != 0 ||
-		mq_order_by_key_differs(&old->group, &row->group))
+		mq_change_waits_for_pulls(&old->group, &row->group))
 		(void) lock_group(old, MQ_OWN_GROUP);
 	row_stored(trigger, row, old);
 }

@@ -177,7 +177,7 @@ mq_alter_group(PG_FUNCTION_ARGS)
 	old = row->group;
 	mq_take_group_option(setting, value, row);
 	mq_check_group_options(row);
-	if (mq_order_by_key_differs(&old, &row->group))
+	if (mq_change_waits_for_pulls(&old, &row->group))
 		mq_lock_group(topic.relation, row->group.name, MQ_OWN_GROUP);
 	mq_group_row_store(row);
 	mq_group_configure(topic.store, &row->group);

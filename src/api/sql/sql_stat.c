@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
 #include "api/result.h"
@@ -23,6 +24,7 @@ PG_FUNCTION_INFO_V1(mq_stat_disk);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
 PG_FUNCTION_INFO_V1(mq_stat_offsets);
 PG_FUNCTION_INFO_V1(mq_stat_deliveries);
+PG_FUNCTION_INFO_V1(mq_stat_waiting_for);
 
 /* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
 static int
@@ -191,4 +193,26 @@ mq_stat_deliveries(PG_FUNCTION_ARGS)
 	mq_result_time(&result, pending.oldest_due_at);
 	mq_result_end_row(&result);
 	return (Datum) 0;
+}
+
+Datum
+mq_stat_waiting_for(PG_FUNCTION_ARGS)
+{
+	const MqGroupRow *row;
+	const char *setting;
+	MqTopic *topic = NULL;
+	MqGroup group;
+
+	if (open_topic(PG_GETARG_OID(0), &topic) == 0 || !topic ||
+		!mq_shared->was_opened ||
+		!(row = mq_cached_group(PG_GETARG_OID(0),
+								NameStr(*PG_GETARG_NAME(1)))))
+		PG_RETURN_NULL();
+	group = row->group;
+	if (group.has_handler)
+		mq_use_handlers_order(&group);
+	setting = mq_group_waits_for(topic, &group);
+	if (!setting)
+		PG_RETURN_NULL();
+	PG_RETURN_TEXT_P(cstring_to_text(setting));
 }

@@ -11,6 +11,7 @@
 
 #include "miscadmin.h"
 #include "utils/datum.h"
+#include "utils/timestamp.h"
 
 #include "backend/consume/group.h"
 #include "backend/consume/member.h"
@@ -110,6 +111,43 @@ mq_group_member(MqTopic *topic, const MqGroup *group, const char *consumer)
 
 	mq_pending_require(member->subscriber);
 	return member;
+}
+
+/* For a pull or a look that begins now. */
+MqFlow
+mq_group_flow(const MqMember *member, const MqGroup *group)
+{
+	return (MqFlow){.group = member->subscriber,
+					.holder = mq_holder_so_far(),
+					.limits = group->limits,
+					.ordered = group->ordered,
+					.by_key = group->ordered_by_key,
+					.now = GetCurrentTimestamp()};
+}
+
+/* The setting that keeps a group from its next message, or NULL.  On a primary. */
+const char *
+mq_group_waits_for(MqTopic *topic, const MqGroup *group)
+{
+	static const char *const names[] = {[MQ_AT_MAX_LEASED] = "max_leased",
+										[MQ_AT_RATE] = "rate",
+										[MQ_BEHIND_IN_KEY] = "ordered_by_key",
+										[MQ_KEY_IN_PULL] = "share_queues",
+										[MQ_AT_MAX_PER_KEY] = "max_per_key",
+										[MQ_AT_RATE_PER_KEY] = "rate_per_key"};
+	MqMember *member = mq_member_if_known(topic, group->id);
+	TimestampTz ignored = DT_NOEND;
+	MqObstacle obstacle;
+	MqFlow flow;
+
+	if (group->paused)
+		return "paused";
+	if (!member)
+		return NULL;
+	flow = mq_group_flow(member, group);
+	obstacle = mq_flow_look(&flow, &ignored);
+	return names[obstacle != MQ_NO_OBSTACLE ? obstacle :
+											  mq_waiting_keys_obstacle(&flow)];
 }
 
 /* Say which order the next pull or nack keeps. */

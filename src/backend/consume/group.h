@@ -21,6 +21,7 @@ typedef struct MqGroup
 	bool ordered;
 	bool ordered_by_key;
 	bool by_key_is_unset; /* then it is off for pulls, and on for handlers */
+	MqLimits limits;
 	bool paused;
 	bool has_handler;
 	bool keep_unread;
@@ -50,6 +51,8 @@ extern void mq_refuse_broadcast(const MqGroup *group);
 extern MqOp mq_group_op(const MqGroup *group);
 extern MqMember *mq_group_member(MqTopic *topic, const MqGroup *group,
 								 const char *consumer);
+extern MqFlow mq_group_flow(const MqMember *member, const MqGroup *group);
+extern const char *mq_group_waits_for(MqTopic *topic, const MqGroup *group);
 extern void mq_member_keep_order(MqMember *member, bool ordered, bool by_key);
 extern List *mq_consumer_names(MqTopic *topic, uint64 group);
 

@@ -10,7 +10,8 @@
  * queue's retries on its visit there.
  *
  * A pull without a lease, and an ordered group's, claims a queue to take from
- * it, or else goes on to the next.  Nobody waits.
+ * it, or else goes on to the next.  Nobody waits.  Under share_queues it takes
+ * messages as a leased one does.
  *
  * Nothing is logged before the commit, so a rollback or a crash leaves the
  * messages where they were.
@@ -115,10 +116,9 @@ mq_pull_begin(MqTopic *topic, const MqGroup *group,
 	group = &pull->group;
 	member = mq_group_member(topic, group, request->consumer);
 	pull->taker = (MqTaker){.member = member,
-							.holder = mq_holder(),
+							.flow = mq_group_flow(member, group),
 							.group = group,
 							.visibility = &pull->visibility,
-							.now = GetCurrentTimestamp(),
 							.outcome = request->lease_us != 0 ||
 											   group->broadcast ?
 										   MQ_DELIVERED :
@@ -126,7 +126,11 @@ mq_pull_begin(MqTopic *topic, const MqGroup *group,
 							.is_leased = request->lease_us != 0,
 							.is_first = true,
 							.bytes_left = mq_max_pull_bytes};
+	pull->taker.flow.holder = mq_holder();
 	pull->max_messages = request->max_messages;
+	if (group->limits.rate.count != 0)
+		pull->max_messages = Min(pull->max_messages,
+								 mq_rate_burst(group->limits.rate));
 	pull->lease_us = request->lease_us;
 	pull->phase = pull->next_phase = DONE;
 	namestrcpy(&mq_consumer_labels[mq_me() - 1], request->consumer);
@@ -136,12 +140,11 @@ mq_pull_begin(MqTopic *topic, const MqGroup *group,
 		return pull;
 	mq_meet_loss(topic, true);
 	warn_of_missed(member->subscriber, group);
-	if (!group->ordered_by_key)
-		mq_forget_keys(member->subscriber);
+	mq_prepare_keys(&pull->taker.flow);
 	if (request->consumer[0])
 		pull->label = MemoryContextStrdup(mq_xact_context, request->consumer);
 	pull->number = ++member->pulls;
-	pull->first_hold = pull->taker.holder->count;
+	pull->first_hold = pull->taker.flow.holder->count;
 	pull->first_queue = member->subscriber->next_queue;
 	pull->epoch = mq_xact_epoch;
 	pull->steps = -1;
@@ -168,7 +171,7 @@ fill_hold(const MqPull *pull, MqChange *change)
 		delivery.state = MQ_LEASED_LAST;
 	else
 		delivery.state = MQ_LEASED;
-	delivery.changed_at = pull->taker.now;
+	delivery.changed_at = pull->taker.flow.now;
 	delivery.has_consumer = false;
 	*change = (MqChange){.delivery = delivery,
 						 .note.consumer = pull->label,
@@ -213,7 +216,8 @@ take_again(MqPull *pull, MqChange *change, MqMessage *message)
 	if (taken == MQ_TAKEN)
 		mq_pulled_again(taker->member, &change->delivery, taker->outcome);
 	else
-		mq_pending_roll_back(mq_holder_so_far(), taker->holder->count - 1);
+		mq_pending_roll_back(mq_holder_so_far(),
+							 taker->flow.holder->count - 1);
 	return taken;
 }
 
@@ -221,14 +225,14 @@ take_again(MqPull *pull, MqChange *change, MqMessage *message)
 static MqTaken
 next_retry(MqPull *pull, MqMessage *message, MqChange **change)
 {
-	MqSubscriber *subscriber = pull->taker.member->subscriber;
+	bool is_at_limit = false;
 
-	*change = mq_pending_total(subscriber) == 0 ?
-				  NULL :
-				  mq_pending_hold_due(subscriber, pull->taker.holder,
-									  pull->group.ordered_by_key,
-									  pull->taker.now);
-	return *change ? take_again(pull, *change, message) : MQ_QUEUE_STOPS;
+	*change = NULL;
+	if (mq_pending_total(pull->taker.flow.group) > 0)
+		*change = mq_pending_hold_due(&pull->taker.flow, &is_at_limit);
+	if (*change)
+		return take_again(pull, *change, message);
+	return is_at_limit ? MQ_PULL_IS_FULL : MQ_QUEUE_STOPS;
 }
 
 /* The next message of the queue that is being visited, which we may take from. */
@@ -243,17 +247,16 @@ next_in_queue(MqPull *pull, MqMessage *message, MqChange **change)
 	*change = NULL;
 	if (pull->has_retries)
 		*change =
-			mq_pending_hold_in_order(member->subscriber, taker->holder,
-									 &pull->last_retry,
+			mq_pending_hold_in_order(&taker->flow, &pull->last_retry,
 									 &member->queues[taker->queue].resume,
-									 taker->now, &is_blocked);
+									 &is_blocked);
 	if (is_blocked)
 		return MQ_QUEUE_STOPS;
 	if (*change)
 	{
 		taken = take_again(pull, *change, message);
 		if (taken == MQ_TAKEN)
-			mq_claim_keep(member->subscriber, taker->queue, taker->now);
+			mq_claim_keep(member->subscriber, taker->queue, taker->flow.now);
 		return taken;
 	}
 	pull->has_retries = false;
@@ -302,9 +305,9 @@ visit_next_queue(MqPull *pull)
 			continue;
 		if (!has_unread(member, queue) &&
 			(!pull->group.ordered ||
-			 mq_pending_next_due_in(member->subscriber, taker->holder, queue,
-									&member->queues[queue].resume,
-									taker->now) == DT_NOBEGIN))
+			 mq_pending_next_due_in(&taker->flow, queue,
+									&member->queues[queue].resume) ==
+				 DT_NOBEGIN))
 			continue;
 		mq_taker_open(taker, queue);
 		pull->last_retry = (MqAddress){.queue = queue, .offset = -1};
@@ -319,7 +322,8 @@ static MqTaken
 next_in_queues(MqPull *pull, MqMessage *message, MqChange **change)
 {
 	MqTaker *taker = &pull->taker;
-	bool claims = !taker->is_leased || pull->group.ordered;
+	bool claims = pull->group.ordered ||
+				  (!taker->is_leased && !pull->group.limits.share_queues);
 
 	while (pull->is_visiting || (pull->is_visiting = visit_next_queue(pull)))
 	{
@@ -345,7 +349,7 @@ static void
 catch_up(MqPull *pull)
 {
 	MqMember *member = pull->taker.member;
-	MqHolder *holder = pull->taker.holder;
+	MqHolder *holder = pull->taker.flow.holder;
 	uint32 redrives = member->subscriber->pending.redrives;
 
 	/* A seek or a drop ends the pull, and so does undoing a consumer's start. */
@@ -385,7 +389,7 @@ mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
 		return false;
 	catch_up(pull);
 	pull->visibility.snapshot = snapshot;
-	taker->holder->pull_start = pull->first_hold;
+	taker->flow.holder->pull_start = pull->first_hold;
 	while (pull->phase != DONE && taken != MQ_TAKEN && !pull->is_full)
 	{
 		taken = pull->phase == RETRIES ?
@@ -411,7 +415,7 @@ mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
 	pull->is_full = ++pull->messages >= pull->max_messages;
 	pull->epoch = mq_xact_epoch;
 	pull->steps = mq_pulled_count();
-	pull->holds = taker->holder->count;
+	pull->holds = taker->flow.holder->count;
 	return true;
 }
 
@@ -420,10 +424,14 @@ mq_pull_end(MqPull *pull)
 {
 	MqMember *member = pull->taker.member;
 	MqTopic *topic = member->topic;
-	TimestampTz now = pull->taker.now;
+	TimestampTz now = pull->taker.flow.now;
 
 	if (pull->messages == 0)
 		return;
+
+	/* The worker frees what is left of the keys' timers if no pull follows. */
+	if (pull->group.limits.rate_per_key.count != 0)
+		pg_atomic_write_u32(&topic->subscribers.wants_sweep, 1);
 	pg_atomic_fetch_add_u64(&topic->pulled_messages, pull->messages);
 	pg_atomic_fetch_add_u64(&topic->pulled_bytes, pull->body_bytes);
 	member->new_goes_first = pull->phase == RETRIES &&

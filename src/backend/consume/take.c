@@ -5,7 +5,7 @@
  * 1. Under the group's lock, find the first stretch of free offsets.
  * 2. Without it, read on to the next message that is for the group.
  * 3. Under it again, take the offsets up to that message if they are still free,
- *	  and hold the message if a lease or its key needs that.
+ *	  and hold the message if a lease, its key or a limit needs that.
  *
  * Nothing is taken ahead of the row that is delivered, so whenever the caller
  * stops, there is nothing to give back.
@@ -53,9 +53,9 @@ lock_queue(const MqTaker *taker)
 	MqSubscriber *subscriber = taker->member->subscriber;
 	MqBookmark *bookmark = &subscriber->bookmarks[taker->queue];
 
-	/* Only keys depend on which leases have run out. */
-	if (taker->group->ordered_by_key)
-		(void) mq_group_lock_at(subscriber, taker->now);
+	/* Only keys and limits depend on which leases have run out. */
+	if (taker->flow.by_key || mq_has_limits(&taker->flow.limits))
+		(void) mq_group_lock_at(subscriber, taker->flow.now);
 	else
 		LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
 	return bookmark->claimed_by == 0 || bookmark->claimed_by == mq_me() ?
@@ -81,7 +81,7 @@ find_stretch(MqTaker *taker)
 	MqSubscriber *subscriber = taker->member->subscriber;
 	MqTopic *topic = taker->member->topic;
 	MqCursor *cursor = &taker->cursor;
-	bool by_key = taker->group->ordered_by_key;
+	const MqFlow *flow = &taker->flow;
 	const MqBookmark *bookmark;
 	bool has_unparked;
 
@@ -94,13 +94,12 @@ find_stretch(MqTaker *taker)
 		cursor->offset =
 			mq_bookmark_first_free(&subscriber->bookmarks[taker->queue],
 								   &taker->view, &cursor->end);
-		has_unparked = bookmark && by_key && taker->view.seek == 0 &&
-					   mq_unpark_before(subscriber, taker->holder,
-										taker->queue, cursor->offset,
-										taker->now);
+		has_unparked = bookmark && mq_minds_keys(flow) &&
+					   taker->view.seek == 0 &&
+					   mq_unpark_before(flow, taker->queue, cursor->offset);
 		taker->needs_lock = !bookmark || bookmark->claimed_by == 0 ||
-							taker->is_leased ||
-							(by_key && !claim_keeps_order(subscriber));
+							taker->is_leased || mq_has_limits(&flow->limits) ||
+							(flow->by_key && !claim_keeps_order(subscriber));
 		LWLockRelease(&subscriber->lock);
 	} while (has_unparked);
 	if (!bookmark || cursor->offset >= taker->end)
@@ -149,8 +148,7 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 {
 	MqSubscriber *subscriber = taker->member->subscriber;
 	MqTopic *topic = taker->member->topic;
-	bool minds_key = taker->needs_lock && taker->group->ordered_by_key &&
-					 delivery->key_hash != 0;
+	const MqFlow *flow = &taker->flow;
 	MqRemover remover;
 
 	/* A remover who has come since the read has not seen our range: see owner.c. */
@@ -158,21 +156,27 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 							  message, &remover) != MQ_VISIBLE ||
 		remover.xid != 0)
 		return MQ_LOOK_AGAIN;
-	if (minds_key)
+	if (!taker->needs_lock)
+		return MQ_TAKEN;
+	if (mq_group_obstacle(flow) != MQ_NO_OBSTACLE)
+		return MQ_PULL_IS_FULL;
+	if (mq_minds_keys(flow) && delivery->key_hash != 0)
 	{
-		MqKeyVerdict verdict = mq_admit_key(subscriber, taker->holder,
-											&taker->view, delivery,
-											taker->now);
+		MqKeyVerdict verdict = mq_admit_key(flow, &taker->view, delivery);
 
 		if (verdict != MQ_KEY_GOES)
 			return verdict == MQ_KEY_PARKED ? MQ_LOOK_AGAIN : MQ_QUEUE_STOPS;
 	}
-	if (!taker->is_leased && !minds_key)
-		return MQ_TAKEN;
-	*change = mq_hold_pulled(subscriber, taker->holder, delivery,
-							 &mq_queue(topic, taker->queue)->min_offset,
-							 !taker->is_leased);
-	return *change ? MQ_TAKEN : MQ_LOOK_AGAIN;
+	if ((taker->is_leased || mq_flow_needs_entry(flow, delivery->key_hash)) &&
+		!(*change = mq_hold_pulled(subscriber, flow->holder, delivery,
+								   &mq_queue(topic, taker->queue)->min_offset,
+								   !taker->is_leased)))
+		return MQ_LOOK_AGAIN;
+	mq_flow_charge(flow, delivery->key_hash,
+				   *change ?
+					   flow->holder->holds[flow->holder->count - 1].entry :
+					   NULL);
+	return MQ_TAKEN;
 }
 
 /* Steps 2 and 3. */
@@ -191,7 +195,7 @@ take_locked(MqTaker *taker, MqMessage *message, MqChange **change)
 	if (taken != MQ_TAKEN && cursor->offset == from)
 		return taken;
 	mq_pulled_prepare(taker->member);
-	mq_holder_prepare(taker->holder);
+	mq_holder_prepare(taker->flow.holder);
 	bookmark = lock_queue(taker);
 	if (!bookmark)
 	{
@@ -199,8 +203,8 @@ take_locked(MqTaker *taker, MqMessage *message, MqChange **change)
 		return MQ_QUEUE_STOPS;
 	}
 
-	/* With order by key, what another pull has given back comes first again. */
-	first_free = taker->group->ordered_by_key ?
+	/* Where keys matter, what another pull has given back comes first again. */
+	first_free = mq_minds_keys(&taker->flow) ?
 					 mq_bookmark_first_free(bookmark, &taker->view, &end) :
 					 mq_bookmark_next_free(bookmark, &taker->view, from, &end);
 	if (first_free != from || end < cursor->offset + (taken == MQ_TAKEN))
@@ -220,8 +224,8 @@ take_locked(MqTaker *taker, MqMessage *message, MqChange **change)
 	if (taken == MQ_TAKEN)
 	{
 		if (bookmark->claimed_by != 0 && bookmark->claimed_at == 0)
-			bookmark->claimed_at = taker->now;
-		bookmark->durable.last_pull_at = taker->now;
+			bookmark->claimed_at = taker->flow.now;
+		bookmark->durable.last_pull_at = taker->flow.now;
 		subscriber->next_queue = (taker->queue + 1) % subscriber->queues;
 	}
 	else

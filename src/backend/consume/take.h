@@ -14,10 +14,9 @@ typedef struct MqTaker
 {
 	/* Set by the pull. */
 	MqMember *member;
-	MqHolder *holder;
+	MqFlow flow;
 	const MqGroup *group;
 	MqVisibility *visibility;
-	TimestampTz now;
 	MqOutcome outcome;
 	bool is_leased;
 	bool is_first;	   /* it has delivered nothing yet, and so has room */

@@ -127,8 +127,8 @@ is_due(MqLook *look, TimestampTz due_at, TimestampTz now)
 
 /* Moves *from past what holds nothing for the group. */
 static bool
-finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
-			  int64 to)
+finds_message(const MqLook *look, const MqFlow *flow, MqMember *member,
+			  int queue, int64 *from, int64 to)
 {
 	MqView view = mq_member_view(member, queue);
 	MqVisibility visibility = {0};
@@ -151,9 +151,7 @@ finds_message(const MqLook *look, MqMember *member, int queue, int64 *from,
 	found = mq_cursor_find(&cursor, &message);
 	*from = cursor.offset;
 	UnregisterSnapshot(visibility.snapshot);
-	found = found && !(look->group->ordered_by_key &&
-					   mq_stops_queue(member->subscriber, mq_holder_so_far(),
-									  &view, &message, GetCurrentTimestamp()));
+	found = found && !mq_stops_queue(flow, &view, &message);
 	mq_end_reading();
 	return found;
 }
@@ -195,7 +193,7 @@ note_rejected(MqLook *look, const MqMember *member, int queue, int64 from,
  * pull reaches a parked message only if no free one before it stops the queue.
  */
 static bool
-has_new_message(MqLook *look, MqMember *member, int queue, TimestampTz now)
+has_new_message(MqLook *look, const MqFlow *flow, MqMember *member, int queue)
 {
 	MqRejected *known = &look->rejected[queue];
 	int64 ready = PG_INT64_MAX;
@@ -205,19 +203,18 @@ has_new_message(MqLook *look, MqMember *member, int queue, TimestampTz now)
 	/* What a removal has skipped can still be parked. */
 	if (mq_member_glance(member, queue) >= mq_queue_end(look->topic, queue))
 		return false;
-	if (look->group->ordered_by_key && mq_member_view(member, queue).seek == 0)
-		ready = mq_first_ready(member->subscriber, mq_holder_so_far(), queue,
-							   now);
+	if (mq_member_view(member, queue).seek == 0)
+		ready = mq_first_ready(flow, queue);
 	from = next_free(member, queue, 0, &end);
 	if (from < known->from || from > known->to)
 		*known = (MqRejected){from, from};
-	if (finds_message(look, member, queue, &known->to, end))
+	if (finds_message(look, flow, member, queue, &known->to, end))
 		return true;
 	note_rejected(look, member, queue, from, Min(known->to, end));
 	for (int64 at = known->to; at >= end;)
 	{
 		at = from = next_free(member, queue, end, &end);
-		if (finds_message(look, member, queue, &at, end))
+		if (finds_message(look, flow, member, queue, &at, end))
 			return true;
 		note_rejected(look, member, queue, from, Min(at, end));
 		if (at < end)
@@ -227,7 +224,7 @@ has_new_message(MqLook *look, MqMember *member, int queue, TimestampTz now)
 }
 
 static bool
-look_at_queue(MqLook *look, MqMember *member, int queue, TimestampTz now)
+look_at_queue(MqLook *look, const MqFlow *flow, MqMember *member, int queue)
 {
 	MqSubscriber *subscriber = member->subscriber;
 	const MqBookmark *bookmark = &subscriber->bookmarks[queue];
@@ -241,12 +238,11 @@ look_at_queue(MqLook *look, MqMember *member, int queue, TimestampTz now)
 	if (is_claimed)
 		return false;
 	if (look->group->ordered)
-		first_due = mq_pending_next_due_in(subscriber, mq_holder_so_far(),
-										   queue,
-										   &member->queues[queue].resume, now);
+		first_due = mq_pending_next_due_in(flow, queue,
+										   &member->queues[queue].resume);
 	if (first_due != DT_NOBEGIN)
-		return is_due(look, first_due, now);
-	return has_new_message(look, member, queue, now);
+		return is_due(look, first_due, flow->now);
+	return has_new_message(look, flow, member, queue);
 }
 
 /* Whether a pull may find something now. */
@@ -255,22 +251,30 @@ mq_wait_look(MqLook *look)
 {
 	const MqGroup *group = look->group;
 	MqMember *member = mq_group_member(look->topic, group, look->consumer);
-	TimestampTz now = GetCurrentTimestamp();
+	MqFlow flow = mq_group_flow(member, group);
+	TimestampTz now = flow.now;
 
 	/* Until its first pull it has no bookmark, and would miss what comes. */
 	if (group->broadcast && group->start_latest && !mq_member_exists(member))
 		return true;
 	if (group->paused)
 		return false;
-	if (!group->ordered_by_key && mq_waits_for_keys(member->subscriber))
+	mq_flow_count_keys(&flow);
+	if (mq_flow_look(&flow, &look->due_at) != MQ_NO_OBSTACLE)
+		return false;
+	if (mq_keys_wait_by_other_rules(&flow))
 		return true; /* its pull will set those free */
 	mq_member_keep_order(member, group->ordered, group->ordered_by_key);
 	if (!group->ordered &&
 		is_due(look, mq_pending_next_due(member->subscriber, now), now))
 		return true;
 	for (int q = 0; q < look->topic->head.queues; q++)
-		if (look_at_queue(look, member, q, now))
+		if (look_at_queue(look, &flow, member, q))
 			return true;
+
+	/* Looking at the keys may have set a timer. */
+	if (group->limits.rate_per_key.count != 0)
+		(void) mq_flow_look(&flow, &look->due_at);
 
 	/* A pass would make a broadcast consumer that only a pull should make. */
 	if (is_apart() || (group->broadcast && !mq_member_exists(member)))

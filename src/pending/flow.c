@@ -1,0 +1,286 @@
+/*
+ * flow.c
+ *	  Whether a group, and a key, may have another message now.
+ *
+ * A pull asks, takes its message and is charged for it under one hold of the
+ * group's lock, so no race passes a limit.  What is out is counted by the
+ * pending entries; under such a limit a pull without a lease makes transient
+ * ones.  The index gives the room back as an entry is released or runs out.
+ *
+ * A rate is kept as the time at which all deliveries so far will have been paid
+ * for.  Each adds one interval to that, and may go while it is less than a burst
+ * of intervals ahead.  A rollback gets no refund: its messages may have been
+ * acted on.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "clock.h"
+#include "pending/flow.h"
+
+#define BURST_PARTS 10
+
+/* A pull that is late by so small a part of an interval is on schedule. */
+#define LENIENCY_PARTS 10
+
+typedef struct CreditKey
+{
+	const MqSubscriber *group;
+	uint64 hash; /* 0 for the whole group */
+} CreditKey;
+
+typedef struct Credit
+{
+	CreditKey key;
+	int count;
+} Credit;
+
+int32
+mq_rate_burst(MqRate rate)
+{
+	return Max(rate.count / BURST_PARTS, 1);
+}
+
+static int64
+interval_of(MqRate rate)
+{
+	return (rate.seconds * INT64CONST(1000000000) + rate.count - 1) /
+		   rate.count;
+}
+
+static int64
+allowed_at(MqRate rate, int64 paid_at)
+{
+	return paid_at - (mq_rate_burst(rate) - 1) * interval_of(rate);
+}
+
+/* No debt is more than a burst, unless the rate was lower when it was made. */
+static bool
+is_over_rate(MqRate rate, int64 *paid_at)
+{
+	int64 now = mq_nanoseconds();
+
+	*paid_at = Min(*paid_at, now + mq_rate_burst(rate) * interval_of(rate));
+	return allowed_at(rate, *paid_at) > now;
+}
+
+static void
+pay(MqRate rate, int64 *paid_at)
+{
+	int64 now = mq_nanoseconds();
+
+	if (now - *paid_at > interval_of(rate) / LENIENCY_PARTS)
+		*paid_at = now;
+	*paid_at += interval_of(rate);
+}
+
+static int *
+credit_for(MqHolder *holder, const MqSubscriber *group, uint64 hash)
+{
+	bool found;
+	Credit *credit = hash_search(holder->credits, &(CreditKey){group, hash},
+								 HASH_ENTER, &found);
+
+	if (!found)
+		credit->count = 0;
+	return &credit->count;
+}
+
+/*
+ * How many of the messages that count against a limit the holder has acked or
+ * handed back.  For others they count until the commit.  But it may use their
+ * room at once, since whatever undoes them undoes its later pulls too.
+ */
+static int
+own_credit(const MqFlow *flow, uint64 hash)
+{
+	MqHolder *holder = flow->holder;
+	HASHCTL control = {.keysize = sizeof(CreditKey),
+					   .entrysize = sizeof(Credit),
+					   .hcxt = holder->context};
+
+	if (holder->count == 0)
+		return 0;
+	if (!holder->credits)
+		holder->credits = hash_create("mqstore credits", 8, &control,
+									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	for (; holder->credited < holder->count; holder->credited++)
+	{
+		MqHold *hold = &holder->holds[holder->credited];
+		const MqHold *old = hold->replaces ?
+								&holder->holds[hold->replaces - 1] :
+								&(MqHold){0};
+		const MqDelivery *delivery = &hold->change.delivery;
+		bool ends = !hold->change.was_pulled && delivery->state != MQ_LEASED &&
+					delivery->state != MQ_LEASED_LAST;
+
+		hold->frees_group = ends && hold->entry->indexed_as == MQ_LEASED;
+		hold->frees_key = ends && hold->entry->is_counted;
+		*credit_for(holder, hold->group, 0) += hold->frees_group -
+											   old->frees_group;
+		if (hold->frees_key != old->frees_key)
+			*credit_for(holder, hold->group, delivery->key_hash) +=
+				hold->frees_key - old->frees_key;
+	}
+	return *credit_for(holder, flow->group, hash);
+}
+
+/* For any message. */
+MqObstacle
+mq_group_obstacle(const MqFlow *flow)
+{
+	MqPendingSet *set = &flow->group->pending;
+	int32 max = flow->limits.max_leased;
+
+	if (max != 0 && set->out >= max && set->out - own_credit(flow, 0) >= max)
+		return MQ_AT_MAX_LEASED;
+	if (flow->limits.rate.count != 0 &&
+		is_over_rate(flow->limits.rate, &set->paid_at))
+		return MQ_AT_RATE;
+	return MQ_NO_OBSTACLE;
+}
+
+/*
+ * The one rule for keys: may the message at an offset go now?  Whatever removes
+ * an obstacle wakes the key: see mq_set_wake_key().
+ */
+MqObstacle
+mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
+{
+	MqPendingSet *set = &flow->group->pending;
+	const MqLimits *limits = &flow->limits;
+	MqKeyUse *use;
+
+	if (flow->by_key &&
+		mq_key_is_out(set, flow->holder, key, offset, flow->now))
+		return MQ_BEHIND_IN_KEY;
+	if (!mq_limits_keys(limits) || !(use = mq_key_use(&set->keys, key.hash)))
+		return MQ_NO_OBSTACLE;
+	if (limits->share_queues && use->pulled > 0 &&
+		use->puller != flow->holder->process)
+		return MQ_KEY_IN_PULL;
+	if (limits->max_per_key != 0 && use->out >= limits->max_per_key &&
+		use->out - own_credit(flow, key.hash) >= limits->max_per_key)
+		return MQ_AT_MAX_PER_KEY;
+	if (limits->rate_per_key.count == 0 ||
+		!is_over_rate(limits->rate_per_key, &use->paid_at))
+		return MQ_NO_OBSTACLE;
+	mq_key_use_set_timer(&set->keys, use,
+						 allowed_at(limits->rate_per_key, use->paid_at));
+	return MQ_AT_RATE_PER_KEY;
+}
+
+/* Whether a message has to be held, although it is pulled without a lease. */
+bool
+mq_flow_needs_entry(const MqFlow *flow, uint64 key_hash)
+{
+	return flow->limits.max_leased != 0 ||
+		   (key_hash != 0 && (flow->by_key || flow->limits.max_per_key != 0 ||
+							  flow->limits.share_queues));
+}
+
+/* A message is being delivered.  The entry is NULL if it needs none. */
+void
+mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
+{
+	MqPendingSet *set = &flow->group->pending;
+	const MqLimits *limits = &flow->limits;
+	MqKeyUse *use;
+
+	if (limits->rate.count != 0)
+		pay(limits->rate, &set->paid_at);
+	if (key_hash == 0 || !mq_limits_keys(limits))
+		return;
+	use = mq_key_use_enter(&set->keys, key_hash);
+	if (limits->max_per_key != 0 && !entry->is_counted)
+	{
+		entry->is_counted = true;
+		use->out++;
+	}
+	if (limits->share_queues && !entry->is_in_pull)
+	{
+		entry->is_in_pull = true;
+		use->pulled++;
+		use->puller = flow->holder->process;
+	}
+	if (limits->rate_per_key.count == 0)
+		return;
+
+	/* A timer that is set is no later than this one, and will set the next. */
+	pay(limits->rate_per_key, &use->paid_at);
+	if (use->timer_at == 0)
+		mq_key_use_set_timer(&set->keys, use, use->paid_at);
+}
+
+/*
+ * Before a pull or a look: count the leases of each key, if they were taken
+ * before a restart or without max_per_key.  Setting that waits for open pulls.
+ */
+void
+mq_flow_count_keys(const MqFlow *flow)
+{
+	MqPendingSet *set = &flow->group->pending;
+	bool counts_keys = flow->limits.max_per_key != 0;
+	MqAddress from = {0};
+
+	while (set->counts_keys != counts_keys)
+	{
+		MqPending *entry = NULL;
+
+		CHECK_FOR_INTERRUPTS();
+		LWLockAcquire(&flow->group->lock, LW_EXCLUSIVE);
+		if (counts_keys)
+			entry = mq_set_first_in_state(set, MQ_LEASED, from.queue,
+										  from.offset);
+		for (int i = 0; entry && i < MQ_STEPS_PER_LOCK; i++)
+		{
+			if (entry->delivery.key_hash != 0 && !entry->is_counted)
+			{
+				mq_key_use_enter(&set->keys, entry->delivery.key_hash)->out++;
+				entry->is_counted = true;
+			}
+			entry = mq_set_next_in_state(set, entry);
+		}
+		if (entry)
+			from = entry->delivery.address;
+		else
+			set->counts_keys = counts_keys;
+		LWLockRelease(&flow->group->lock);
+	}
+}
+
+static void
+lower_to(TimestampTz *due_at, const MqFlow *flow, int64 nanoseconds)
+{
+	TimestampTz time = flow->now + (nanoseconds - mq_nanoseconds()) / 1000 + 1;
+
+	*due_at = Min(*due_at, time);
+}
+
+/*
+ * For a waiter: what keeps the whole group from another message.  Lowers *due_at
+ * to when time alone may remove that, or else a key's obstacle.
+ */
+MqObstacle
+mq_flow_look(const MqFlow *flow, TimestampTz *due_at)
+{
+	MqPendingSet *set;
+	MqObstacle obstacle;
+	const MqPending *lease;
+	const MqKeyUse *timer;
+
+	if (!mq_has_limits(&flow->limits))
+		return MQ_NO_OBSTACLE;
+	set = mq_group_lock_at(flow->group, flow->now);
+	obstacle = mq_group_obstacle(flow);
+	if (obstacle == MQ_AT_RATE)
+		lower_to(due_at, flow, allowed_at(flow->limits.rate, set->paid_at));
+	else if ((lease = mq_set_first_due(set, MQ_LEASED)))
+		*due_at = Min(*due_at, lease->delivery.due_at);
+	if (obstacle == MQ_NO_OBSTACLE &&
+		(timer = mq_key_use_next_timer(&set->keys)))
+		lower_to(due_at, flow, timer->timer_at);
+	LWLockRelease(&flow->group->lock);
+	return obstacle;
+}

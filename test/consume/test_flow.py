@@ -1,0 +1,329 @@
+"""Limits on what a group and each key have out, on their rates, and shared queues."""
+
+import collections
+import time
+
+import pytest
+
+from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies, in_background
+from harness import raises, wait_until
+
+LIMITS = [("max_leased", 5), ("max_per_key", 3), ("rate", "100/s"), ("rate_per_key", "60/min"), ("share_queues", True)]
+
+
+def send(group, *texts, **options):
+    """Each with its first letter as its key, or with none if that is a dash. Returns the ids by body."""
+    return {text: group.send(text, key=None if text[0] == "-" else text[0], **options)[0] for text in texts}
+
+
+def fill(group, count, keys):
+    group.db.execute("SELECT count(mq_send('t', n::text, key => n %% %s)) FROM generate_series(1, %s) n", [keys, count])
+
+
+# Settings
+
+@pytest.mark.parametrize("setting, value", LIMITS)
+def test_a_setting_shows_and_null_lifts_it(subscribe, setting, value):
+    group, broadcast = subscribe(), subscribe("all", broadcast=True)
+    group.alter(setting, value)
+    assert getattr(group.summary(), setting) == value
+    group.alter(setting, None)
+    assert not getattr(group.summary(), setting)
+    with raises("22023", "broadcast"):
+        broadcast.alter(setting, value)
+
+
+@pytest.mark.parametrize("setting, value", [
+    ("max_leased", 0), ("max_per_key", -1), ("max_leased", 1 << 31), ("max_per_key", "1.5"), ("share_queues", "maybe"),
+    *[("rate", rate) for rate in ("100", "0/s", "-1/s", "1.5/s", "1/m", "/s", "", "1/s/s", "9" * 30 + "/s")]])
+def test_bad_values(group, setting, value):
+    with raises("22023"):
+        group.alter(setting, value)
+
+
+def test_a_rate_is_shown_in_one_way(group):
+    group.alter("rate", " 5 / Minute")
+    assert group.summary().rate == "5/min"
+
+
+def test_an_ordered_group_cannot_share_its_queues(subscribe):
+    with raises("22023"):
+        subscribe(ordered=True).alter("share_queues", True)
+    shared = subscribe("shared")
+    shared.alter("share_queues", True)
+    with raises("22023"):
+        shared.subscribe(ordered=True)
+
+
+# max_leased
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_max_leased_counts_leases_and_open_pulls_of_all_members(subscribe, peer, ordered):
+    group = subscribe(queues=8, ordered=ordered)
+    group.alter("max_leased", 3)
+    for queue in range(8):
+        group.send(str(queue), queue=queue)
+    [leased] = group.pull(1, LONG)
+    with group.db.transaction():
+        assert len(group.pull(1)) == 1
+        assert len(peer.pull(8, LONG)) == 1
+        assert group.pull() == peer.pull() == [] and not peer.wait(BRIEF)
+        assert peer.summary().waiting_for == "max_leased"
+    assert (group.summary().lag, group.summary().waiting_for) == (5, None)
+    assert group.ack(leased.id)
+    assert attempts(group.pull(8, LONG))[1:] == [(bodies(group.pending())[-1], 1)]
+
+
+@pytest.mark.parametrize("setting", ["max_leased", "max_per_key"])
+@pytest.mark.parametrize("freeing", ["ack", "nack", "release", "bury", "expiry", "delete", "raise", "lift"])
+def test_a_waiter_wakes_when_there_is_room(group, peer, setting, freeing):
+    group.alter(setting, 1)
+    ids = send(group, "a1", "a2")
+    assert group.take(2, LONG) == ["a1"] and not peer.wait(BRIEF)
+    waiting = blocked(group.db, peer, "wait")
+    {"ack": lambda: group.ack(ids["a1"]), "nack": lambda: group.nack(ids["a1"], delay=LONG),
+     "release": lambda: group.release(ids["a1"], delay=LONG), "bury": lambda: group.nack(ids["a1"], dead=True),
+     "expiry": lambda: group.extend(ids["a1"], "100 ms"),
+     "delete": lambda: group.db.execute("DELETE FROM mq.t WHERE body = 'a1'"),
+     "raise": lambda: group.alter(setting, 2), "lift": lambda: group.alter(setting, None)}[freeing]()
+    assert waiting.result(PATIENCE)
+    assert attempts(peer.pull(2, LONG)) == [("a1", 2) if freeing == "expiry" else ("a2", 1)]
+
+
+@pytest.mark.parametrize("setting", ["max_leased", "max_per_key"])
+def test_an_ack_makes_room_for_its_own_transaction_alone(group, peer, setting):
+    group.alter(setting, 1)
+    ids = send(group, "a1", "a2", "a3")
+    assert group.take(3, LONG) == ["a1"]
+    with group.db.transaction():
+        with group.db.transaction(force_rollback=True):
+            group.ack(ids["a1"])
+            assert group.take(3, LONG) == ["a2"]
+        assert group.take(3, LONG) == []
+        group.ack(ids["a1"])
+        assert peer.take(3, LONG) == []
+        assert group.take(3, LONG) == ["a2"] and group.take(3, LONG) == []
+    assert bodies(group.rows("mq_next", LONG, [ids["a2"]], max_messages=3)) == ["a3"]
+
+
+@pytest.mark.parametrize("setting", ["max_leased", "max_per_key"])
+def test_due_retries_wait_for_room_with_nothing_counted(group, setting):
+    ids = send(group, "a1", "a2", "a3")
+    for job in group.pull(3, LONG):
+        group.release(job.id)
+    group.alter(setting, 1)
+    for body in ids:
+        assert attempts(group.pull(3, LONG)) == [(body, 2)]
+        assert group.pull() == [] and not group.wait(BRIEF)
+        group.ack(ids[body])
+
+
+@pytest.mark.parametrize("setting", ["max_leased", "max_per_key"])
+def test_leases_count_that_are_older_than_the_limit_or_the_server(cluster, setting):
+    group = Group(cluster.connect()).create()
+    fill(group, 1000, 1)
+    assert len(group.pull(600, LONG)) == 600
+    group.alter(setting, 601)
+    assert len(group.pull(600, LONG)) == 1
+    group.alter(setting, 602)
+    cluster.restart("kill")
+    assert len(Group(cluster.connect()).pull(600, LONG)) == 1
+
+
+def test_setting_a_limit_waits_for_open_pulls_and_changing_one_does_not(group, peer):
+    group.send("1", "2")
+    with group.db.transaction():
+        group.pull(1)
+        setting = blocked(group.db, peer, "alter", "max_leased", 1)
+    setting.result(PATIENCE)
+    with group.db.transaction():
+        group.pull(1)
+        peer.alter("max_leased", 2)
+        peer.alter("rate", "1/s")
+
+
+# max_per_key
+
+@pytest.mark.parametrize("lease", [None, LONG])
+def test_other_keys_and_messages_without_one_go_on(group, lease):
+    group.alter("max_per_key", 2)
+    send(group, "a1", "a2", "a3", "-1", "b1", "a4", "-2", "-3", "b2", "b3")
+    with group.db.transaction():
+        assert group.take(20, lease) == ["a1", "a2", "-1", "b1", "-2", "-3", "b2"]
+        assert (group.summary().lag, group.summary().waiting_for) == (3, "max_per_key")
+    if lease:
+        group.db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pending('t', 'g')")
+    assert attempts(group.pull(20, lease)) == [("a3", 1), ("a4", 1), ("b3", 1)]
+
+
+def test_a_key_counts_over_all_queues(subscribe):
+    group = subscribe(queues=3)
+    group.alter("max_per_key", 1)
+    for queue in range(3):
+        send(group, f"a{queue}", queue=queue)
+    for _ in range(3):
+        [job] = group.pull(3, LONG)
+        assert group.pull() == []
+        group.ack(job.id)
+    assert group.summary().lag == 0
+
+
+def test_an_ordered_group_lets_nothing_overtake(subscribe):
+    group = subscribe(ordered=True)
+    group.alter("max_per_key", 1)
+    send(group, "a1", "a2", "b1")
+    assert (group.take(), group.take()) == (["a1"], ["a2", "b1"])
+
+
+def test_a_second_pull_gets_what_waited_for_its_own_message(group, peer):
+    group.alter("ordered_by_key", True)
+    ids = send(group, "a1", "a2")
+    assert group.take(1, LONG) == ["a1"]
+    with group.db.transaction():
+        group.ack(ids["a1"])
+        assert peer.take(2, LONG) == []
+        assert group.take(2, LONG) == ["a2"]
+
+
+# Rates
+
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+@pytest.mark.parametrize("rate, burst", [("1/h", 1), ("19/day", 1), ("100/day", 10)])
+def test_a_burst_is_a_tenth_and_at_least_one(group, setting, rate, burst):
+    group.alter(setting, rate)
+    fill(group, 30, 1)
+    assert len(group.pull(100)) == burst
+    assert group.pull() == [] and not group.wait(BRIEF)
+    assert (group.summary().lag, group.summary().waiting_for) == (30 - burst, setting)
+
+
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_backlog_and_its_retries_never_go_faster_and_waits_are_not_in_vain(subscribe, setting, ordered):
+    group = subscribe(ordered=ordered)
+    group.alter(setting, "19/s")
+    fill(group, 3, 1)
+    began, delivered, pulls = time.monotonic(), [], 0
+    while len(delivered) < 6:
+        assert group.wait()
+        pulls += 1
+        for job in group.pull(10, LONG):
+            delivered.append((job.body, job.attempt))
+            assert (group.ack if job.attempt == 2 else group.release)(job.id)
+        assert len(delivered) <= 1 + 19 * (time.monotonic() - began)
+    assert sorted(delivered) == [(body, attempt) for body in "123" for attempt in (1, 2)]
+    assert pulls <= 3 * len(delivered)
+
+
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+def test_a_higher_rate_takes_effect_at_once(group, setting):
+    group.alter(setting, "1/day")
+    fill(group, 2, 1)
+    assert group.take() == ["1"] and group.take() == []
+    group.alter(setting, "100/s")
+    assert group.wait() and bodies(group.collect(1)) == ["2"]
+
+
+def test_rate_per_key_leaves_other_keys_alone(group):
+    group.alter("rate_per_key", "1/h")
+    send(group, "a1", "a2", "b1", "-1", "-2", "b2", "c1")
+    assert group.take() == ["a1", "b1", "-1", "-2", "c1"]
+
+
+def test_the_memory_of_keys_goes_once_they_are_not_limited(cluster):
+    group = Group(cluster.connect()).create()
+    group.alter("rate_per_key", "1/s")
+    fill(group, 5000, 5000)
+    with group.db.transaction():
+        assert len(group.pull(5000)) == 5000
+        assert group.db.value("SELECT memory_pending FROM mq_status") > 0
+    wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0)
+
+
+# share_queues
+
+def test_members_share_a_queue_and_a_key_is_in_one_open_pull(group, peer, how):
+    group.alter("share_queues", True)
+    send(group, "a1", "b1", "a2", "-1", "b2", "c1")
+    with group.undone(how):
+        assert group.take(1) == ["a1"]
+        assert peer.take(3) == ["b1", "-1", "b2"]
+        assert [row.claimed_by_pid for row in peer.offsets()] == [None]
+        assert peer.summary().waiting_for == "share_queues"
+        assert group.take(1) == ["a2"]
+    assert peer.take() == ["a1", "a2", "c1"]
+
+
+def test_a_retry_waits_for_the_open_pull_of_its_key(group, peer):
+    group.alter("share_queues", True)
+    ids = send(group, "a1", "a2")
+    assert group.take(1, LONG) == ["a1"]
+    with group.db.transaction():
+        assert group.take() == ["a2"]
+        peer.release(ids["a1"])
+        assert peer.take() == []
+        waiting = blocked(group.db, peer, "wait")
+    assert waiting.result(PATIENCE) and peer.take() == ["a1"]
+
+
+# Races, and consumers without a client
+
+@pytest.mark.parametrize("setting, limit", [("max_leased", 3), ("max_per_key", 2), ("share_queues", 1)])
+def test_no_race_passes_a_limit(subscribe, connect, setting, limit):
+    group = subscribe(queues=2)
+    group.alter("share_queues", True)
+    group.alter(setting, limit)
+    fill(group, 300, 3)
+    # A worker has one of these locks for as long as it works: with `limit` of them, one is always free.
+    slot = "0" if setting == "max_leased" else "key::int"
+    work = f"""SELECT id, body, (SELECT n FROM generate_series(1, {limit}) n
+                                WHERE pg_try_advisory_lock({slot}, n) LIMIT 1) AS slot, {slot} AS owner
+               FROM mq_pull('t', 'g', 1, %s)"""
+
+    def consume(member, lease):
+        done = []
+        while member.summary().lag or member.summary().leased:
+            with member.db.transaction():
+                jobs = member.db.rows(work, [lease])
+                if not lease:
+                    member.db.execute("SELECT pg_sleep(0.001), pg_advisory_unlock_all()")
+            if lease:
+                member.db.execute("SELECT pg_advisory_unlock_all()")
+                assert all(member.ack(job.id) for job in jobs)
+            assert all(job.slot for job in jobs)
+            done += bodies(jobs)
+            member.wait("5 ms")
+        return done
+
+    leases = [None] * 6 if setting == "share_queues" else [None, LONG] * 3
+    workers = [in_background(consume, Group(connect()), lease) for lease in leases]
+    done = collections.Counter(body for worker in workers for body in worker.result(2 * PATIENCE))
+    assert done == {str(number): 1 for number in range(1, 301)}
+
+
+@pytest.mark.parametrize("runner", ["handler", "mq_consume"])
+def test_handlers_keep_the_rate_and_wake_for_it(cluster, runner):
+    group = Group(cluster.connect()).create()
+    group.db.execute("""CREATE TABLE calls (body text, at timestamptz DEFAULT clock_timestamp());
+        CREATE FUNCTION note(m mq_message) RETURNS void LANGUAGE sql AS 'INSERT INTO calls VALUES (m.body)'""")
+    group.alter("rate", "10/s")
+    fill(group, 5, 5)
+    began = group.now()
+    if runner == "handler":
+        group.alter("handler", "note")
+    else:
+        group.consume("note", idle_exit="2 s")
+    wait_until(lambda: group.db.value("SELECT count(*) FROM calls") == 5)
+    assert (group.db.value("SELECT max(at) FROM calls") - began).total_seconds() >= 0.4
+
+
+def test_a_handler_can_have_more_workers_than_queues(cluster):
+    group = Group(cluster.connect()).create()
+    group.db.execute("CREATE FUNCTION work(m mq_message) RETURNS void LANGUAGE sql "
+                     "AS 'SELECT pg_advisory_xact_lock_shared(1)'; SELECT pg_advisory_lock(1)")
+    for setting, value in [("share_queues", True), ("workers", 3), ("batch", 1), ("handler", "work")]:
+        group.alter(setting, value)
+    fill(group, 6, 6)
+    wait_until(lambda: group.db.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted") == 3)
+    group.db.execute("SELECT pg_advisory_unlock(1)")
+    wait_until(lambda: group.summary().lag == 0)
