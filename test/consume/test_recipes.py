@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import threading
+import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -25,7 +26,7 @@ def code_blocks(page, section=None):
 
 
 class Endpoint(ThreadingHTTPServer):
-    """Accepts events, but for: poison, flaky at first, and stall, whose first request it never answers."""
+    """Accepts events, but for: poison; and at first flaky, moved, and stall, which it never answers."""
 
     request_queue_size = 32
 
@@ -42,7 +43,7 @@ class Request(BaseHTTPRequestHandler):
     def do_POST(self):
         endpoint, message_id = self.server, self.headers["Idempotency-Key"]
         event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["event"]
-        endpoint.requests[self.headers["Customer"]].append(event)
+        endpoint.requests[urllib.parse.unquote(self.headers["Customer"])].append(event)
         endpoint.tries[message_id] += 1
         first = endpoint.tries[message_id] == 1
         if event == "together":
@@ -51,7 +52,13 @@ class Request(BaseHTTPRequestHandler):
             endpoint.stalled_port = self.client_address[1]
             self.rfile.read()
             return
-        self.send_response(500 if (event == "poison" and not endpoint.mended) or (event == "flaky" and first) else 204)
+        fails = (event == "poison" and not endpoint.mended) or (event == "flaky" and first)
+        self.send_response(500 if fails else 302 if event == "moved" and first else 204)
+        self.send_header("Location", "/")
+        self.end_headers()
+
+    def do_GET(self):
+        self.send_response(204)
         self.end_headers()
 
     def log_message(self, *_):
@@ -88,9 +95,8 @@ def process_on_port(processes, port):
 
 
 def test_webhook_relay(shared_cluster, dbname, db, endpoint, workers, tmp_path):
-    set_up, send_one, program, _, list_dead, redrive = code_blocks("recipes.md", "A webhook relay")
+    set_up, program, redrive = code_blocks("recipes.md", "A webhook relay")
     db.execute(set_up)
-    db.execute(send_one)
     group = Group(db, "relay", "webhooks")
     group.subscribe(retry_delays=[BRIEF])
     (tmp_path / "relay.py").write_text(program)
@@ -109,27 +115,27 @@ def test_webhook_relay(shared_cluster, dbname, db, endpoint, workers, tmp_path):
 
     events = {f"customer {number}": list(range(10)) for number in range(20)}
     events["customer 0"][3], events["customer 1"][4], events["customer 2"][5] = "poison", "flaky", "stall"
+    events["顧客\n"] = [0, 1, "moved", *range(7)]
     for step in range(10):
         for customer, its_events in events.items():
             group.send(json.dumps({"event": its_events[step]}), key=customer)
 
     process_on_port(workers, wait_until(lambda: endpoint.stalled_port, "the stalled request")).kill()
     (orphan,) = [row for row in group.pending() if "stall" in row.body]
-    wait_until(lambda: db.value("SELECT sum(lag) = 0 FROM mq_offsets WHERE queue <> %s", [orphan.queue]),
-               "the other queues to drain")
+    wait_until(lambda: db.value("SELECT (lag, leased, retrying) = (4, 1, 0) FROM mq_groups"), "the other customers")
     assert (orphan.state, endpoint.requests["customer 2"]) == ("leased", [0, 1, 2, 3, 4, "stall"])
     # Spares the test the rest of the minute; the lease still ends by running out.
     assert group.extend(orphan.id, 100 * BRIEF)
     wait_until_idle()
 
-    tries = {"poison": 5, "flaky": 2, "stall": 2}
+    tries = {"poison": 5, "flaky": 2, "moved": 2, "stall": 2}
     expected = {customer: [event for event in its_events for _ in range(tries.get(event, 1))]
                 for customer, its_events in events.items()}
     assert endpoint.requests == {**expected, "acme": ["signed up"], **{f"queue {n}": ["together"] for n in range(8)}}
-    assert db.rows(list_dead) == [("customer 0", '{"event": "poison"}', 5, "HTTP Error 500: Internal Server Error")]
+    assert [(row.body, row.attempt) for row in group.dead_letters()] == [('{"event": "poison"}', 5)]
 
     endpoint.mended = True
-    assert db.column(redrive) == [True]
+    assert db.rows(redrive) == [("customer 0", "<HTTPError 500: 'Internal Server Error'>", True)]
     wait_until_idle()
     assert (endpoint.requests["customer 0"], group.pending()) == ([*expected["customer 0"], "poison"], [])
     assert [worker.poll() is None for worker in workers].count(True) == 7
@@ -257,15 +263,26 @@ def test_tenants(cluster):
     cluster.psql(set_up + add_tenant + add_tenant.replace("acme", "other").replace("7", "8"))
     cluster.execute("CREATE ROLE stranger LOGIN")
     acme, other, stranger = (cluster.connect(user=name) for name in ("acme", "other", "stranger"))
-    message = acme.row("SELECT * FROM pull_events(10, '1 h')")
+    message = acme.row("SELECT * FROM next_events()")
     assert message.body == '{"invoice": 7}'
-    assert other.column("SELECT body FROM pull_events(10)") == ['{"invoice": 8}']
-    assert [tenant.value("SELECT ack_event(%s, 1)", [message.id]) for tenant in (other, acme)] == [False, True]
+    assert other.column("SELECT body FROM next_events(%s)", [[message.id]]) == ['{"invoice": 8}']
+    assert cluster.value("SELECT leased FROM mq_groups WHERE consumer_group = 'acme'") == 1
+    assert acme.rows("SELECT * FROM next_events(%s)", [[message.id]]) == []
+    assert cluster.column("SELECT consumer_group FROM mq_pending('events')") == ["other"]
     for source in ("mq.events", "mq_pull('events', 'other')", "mq_messages('events')", "mq_pending('events')"):
         with raises("42501"):
             acme.execute(f"SELECT * FROM {source}")
     with raises("42501"):
-        stranger.execute("SELECT pull_events(1)")
+        stranger.execute("SELECT next_events()")
+
+    # A tenant with no tag, one with no group, and one that has lost the tag of a message that is due again.
+    cluster.execute("""CREATE ROLE untagged LOGIN IN ROLE tenants; CREATE ROLE groupless LOGIN IN ROLE tenants;
+                       SELECT mq_subscribe('events', 'untagged', tags => '{}');
+                       SELECT mq_release('events', 'other', id) FROM mq_pending('events');
+                       SELECT mq_subscribe('events', 'other', tags => '{new}')""")
+    for name in ("untagged", "groupless", "other"):
+        assert cluster.connect(user=name).rows("SELECT * FROM next_events()") == []
+    assert cluster.value("SELECT lag FROM mq_groups WHERE consumer_group = 'untagged'") == 2
 
 
 def test_the_examples_of_the_consuming_page(shared_cluster, dbname, db):

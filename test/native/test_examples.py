@@ -38,9 +38,9 @@ def java(cluster, source):
     return ["java", "-cp", "/usr/share/java/postgresql.jar", source, url]
 
 
-def start(cluster, *command):
+def start(cluster, *command, **options):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
-    return subprocess.Popen(command, env={**inherited, **cluster.client_env()})
+    return subprocess.Popen(command, env={**inherited, **cluster.client_env()}, **options)
 
 
 def check_pair(shop, producer, consumer):
@@ -68,17 +68,28 @@ def check_pair(shop, producer, consumer):
         waiting.wait()
 
 
+def check_worker(shop, worker):
+    shop.execute("SELECT mq_send('emails', body, key => 1) FROM unnest('{a@b,nowhere,c@d}'::text[]) body")
+    process = start(shop, *worker, "0.1", stdout=subprocess.PIPE, text=True)
+    assert (process.communicate()[0], process.returncode) == ("mail to a@b\nmail to c@d\n", 0)
+    assert shop.rows("SELECT body, state, reason ~ 'not an address' FROM mq_pending('emails')") == [
+        ("nowhere", "retrying", True)]
+
+
 def test_python(shop):
+    check_worker(shop, [sys.executable, EXAMPLES / "python/worker.py"])
     check_pair(shop, *([sys.executable, EXAMPLES / "python" / name] for name in ("producer.py", "consumer.py")))
 
 
 @pytest.mark.extended
 def test_node(shop, node_project):
+    check_worker(shop, ["node", node_project / "worker.js"])
     check_pair(shop, ["node", node_project / "producer.js"], ["node", node_project / "consumer.js"])
 
 
 @pytest.mark.extended
 def test_jdbc(shop):
+    check_worker(shop, java(shop, EXAMPLES / "java/Worker.java"))
     check_pair(shop, java(shop, EXAMPLES / "java/Producer.java"), java(shop, EXAMPLES / "java/Consumer.java"))
 
 
