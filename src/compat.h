@@ -33,12 +33,14 @@
 
 #if PG_VERSION_NUM >= 170000
 #define MQ_MY_PROC_NUMBER MyProcNumber
-#define MQ_MY_LXID (MyProc->vxid.lxid)
+#define MQ_LXID_OF(proc) ((proc)->vxid.lxid)
+#define MQ_MY_LXID MQ_LXID_OF(MyProc)
 #define MQ_OLDEST_CLOG_XID (TransamVariables->oldestClogXid)
 #define mq_wait_event_new(name) WaitEventExtensionNew(name)
 #else
 #define MQ_MY_PROC_NUMBER (MyProc->pgprocno)
-#define MQ_MY_LXID (MyProc->lxid)
+#define MQ_LXID_OF(proc) ((proc)->lxid)
+#define MQ_MY_LXID MQ_LXID_OF(MyProc)
 #define MQ_OLDEST_CLOG_XID (ShmemVariableCache->oldestClogXid)
 #define mq_wait_event_new(name) ((void) (name), PG_WAIT_EXTENSION)
 #endif

@@ -16,6 +16,7 @@
 
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "storage/proc.h"
 
 #include "backend/citus.h"
 #include "backend/commit.h"
@@ -27,6 +28,7 @@
 #include "backend/send/buffer.h"
 #include "backend/send/reserve.h"
 #include "backend/xact.h"
+#include "compat.h"
 #include "fault.h"
 #include "log/request.h"
 #include "pending/records.h"
@@ -122,6 +124,9 @@ before_commit(void)
 		own_commit_level = synchronous_commit;
 		synchronous_commit = SYNCHRONOUS_COMMIT_OFF;
 	}
+
+	/* From here it may wait for a lock or a standby, with its snapshot. */
+	mq_processes[MQ_MY_PROC_NUMBER].reads_no_more = MQ_MY_LXID;
 	MQ_FAULT("commit_before");
 }
 
@@ -153,6 +158,7 @@ before_prepare(void)
 static void
 finish(bool committed)
 {
+	mq_processes[MQ_MY_PROC_NUMBER].reads_no_more = InvalidLocalTransactionId;
 	if (own_commit_level >= 0)
 		synchronous_commit = own_commit_level;
 	own_commit_level = -1;

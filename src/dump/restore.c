@@ -31,6 +31,7 @@
 #include "dump/restore.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "shared/verdicts.h"
 
 #define FLUSH_BYTES (256 * 1024)
 #define MAX_VERDICT_WAIT_MS 1000
@@ -311,8 +312,8 @@ mq_await_verdict(uint64 xid)
 {
 	uint64 position = mq_get(&mq_shared->reserved) - 1;
 
-	for (int waited = 0; waited < MAX_VERDICT_WAIT_MS &&
-						 !mq_was_decided(mq_decided(), position, xid);
+	for (int waited = 0;
+		 waited < MAX_VERDICT_WAIT_MS && !mq_is_decided(position, xid);
 		 waited++)
 	{
 		mq_wake_worker();

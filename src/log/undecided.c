@@ -17,6 +17,7 @@
 #include "log/read/queue.h"
 #include "log/undecided.h"
 #include "log/xact_status.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "store/outcomes.h"
 
@@ -41,7 +42,8 @@ mq_each_undecided(MqUndecidedCallback callback, void *argument)
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (scan.damaged || (scan.record->flags & MQ_SETTLED) ||
-			scan.record->xid == last_xid)
+			scan.record->xid == last_xid ||
+			mq_is_decided(scan.record->position, scan.record->xid))
 			continue;
 		last_xid = scan.record->xid;
 		callback(scan.record, argument);

@@ -34,25 +34,36 @@ typedef struct MqVisibility
 static inline MqDecided
 mq_decided(void)
 {
-	return (MqDecided){mq_get(&mq_shared->decided)};
+	MqDecided decided;
+
+	/* In this order: see verdicts.c. */
+	decided.count = mq_get(&mq_shared->verdict_count);
+	decided.position = mq_get(&mq_shared->decided);
+	decided.covered = mq_get(&mq_shared->covered);
+	decided.lowest_open_xid = mq_get(&mq_shared->lowest_open_xid);
+	return decided;
 }
 
 /* For a message that is known to have committed, such as a pending one. */
-#define MQ_ALL_DECIDED ((MqDecided){PG_UINT64_MAX})
+#define MQ_ALL_DECIDED \
+	((MqDecided){.count = PG_UINT64_MAX, .position = PG_UINT64_MAX})
 
-/* Whether a verdict had then dealt with a transaction's record. */
+/*
+ * Whether a verdict had then dealt with a transaction's record.  It may say no
+ * for one that is younger than an open one, which pg_xact cannot forget.
+ */
 static inline bool
 mq_was_decided(MqDecided decided, uint64 position, uint64 xid)
 {
-	(void) xid;
-	return position < decided.position;
+	return position < decided.position ||
+		   (position < decided.covered && xid < decided.lowest_open_xid);
 }
 
 /* Whether there has been a verdict since.  Never after MQ_ALL_DECIDED. */
 static inline bool
 mq_has_decided_since(MqDecided decided)
 {
-	return decided.position < mq_decided().position;
+	return decided.count < mq_get(&mq_shared->verdict_count);
 }
 
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);

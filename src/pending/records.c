@@ -12,7 +12,7 @@
 #include "array.h"
 #include "log/read/queue.h"
 #include "log/request.h"
-#include "log/xact_status.h"
+#include "shared/verdicts.h"
 #include "pending/records.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
@@ -57,9 +57,11 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 {
 	MqStoredPending *all = mq_grow_array(CurrentMemoryContext, NULL, 0,
 										 sizeof(MqStoredPending));
-	MqDecided decided = mq_decided();
-	int64 end = mq_queue_next(topic, MQ_PENDING_QUEUE);
+	MqCoverage *coverage = palloc(sizeof(MqCoverage));
+	int64 end;
 
+	mq_coverage_read(coverage);
+	end = mq_queue_next(topic, MQ_PENDING_QUEUE);
 	*count = 0;
 	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE); offset < end;
 		 offset++)
@@ -69,7 +71,7 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 		MqStoredPending found = {0};
 
 		if (!record ||
-			(!mq_was_decided(decided, record->position, record->xid) &&
+			(!mq_coverage_has(coverage, record->position, record->xid) &&
 			 !(record->flags & MQ_SETTLED)))
 			continue;
 		found.group = mq_record_delivery(record, &found.info.delivery);
@@ -81,6 +83,8 @@ mq_pending_read_all(MqTopic *topic, size_t *count)
 			all[(*count)++] = found;
 		CHECK_FOR_INTERRUPTS();
 	}
+
+	pfree(coverage);
 
 	/* A verdict can stop between a new record and the old one's tombstone. */
 	*count = mq_pending_keep_newest(all, *count);

@@ -6,11 +6,11 @@
  * removal is here, where it is a lock while its transaction runs, and hides its
  * messages once that has committed.  On a primary its backend enters it, and in
  * recovery its CONTROL record does.  The set is in no MARK: it is what the
- * commitlog says beyond "decided".
+ * undecided records of the commitlog say.
  *
- * A removal leaves after its tombstones are made and "decided" has moved.  So a
- * reader either looks here before it reads the entry, or looks at "decided"
- * again afterwards.
+ * A removal leaves after its tombstones are made and its verdict counts.  So a
+ * reader either looks here before it reads the entry, or asks afterwards whether
+ * there has been a verdict.
  */
 #include "postgres.h"
 
@@ -18,6 +18,7 @@
 #include "storage/shmem.h"
 
 #include "shared/removal_set.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 
 typedef struct Removals
@@ -272,17 +273,23 @@ mq_removals_learn(const MqRecord *record)
 	}
 }
 
-/* A verdict has dealt with all that was logged before a position. */
-void
-mq_removals_decided(uint64 position)
+static void
+forget(bool only_decided)
 {
+	uint64 end = only_decided ? mq_get(&mq_shared->covered) : PG_UINT64_MAX;
+	MqRemoval probe = {0};
 	MqRemoval *removal;
 
 	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
 	while ((removal = mq_tree_first_from(set->by_position, &by_position,
-										 &(MqRemoval){0})) &&
-		   removal->position < position)
+										 &probe)) &&
+		   removal->position < end)
 	{
+		if (only_decided && !mq_is_decided(removal->position, removal->xid))
+		{
+			probe.position = removal->position + 1;
+			continue;
+		}
 		mq_tree_remove(&set->by_position, &by_position, removal);
 		removal->is_decided = true;
 		if (removal->owner == 0)
@@ -291,16 +298,24 @@ mq_removals_decided(uint64 position)
 	LWLockRelease(&set->lock);
 }
 
+/* After a verdict. */
+void
+mq_removals_decided(void)
+{
+	forget(true);
+}
+
 /* Start again from the commitlog, when the state has come from an image. */
 void
 mq_removals_load(uint64 decided, uint64 applied)
 {
 	MqLogScan scan;
 
-	mq_removals_decided(PG_UINT64_MAX);
+	forget(false);
 	mq_log_scan_begin(&scan, decided, applied);
 	while (mq_log_scan_next(&scan))
-		if (!scan.damaged && !(scan.record->flags & MQ_SETTLED))
+		if (!scan.damaged && !(scan.record->flags & MQ_SETTLED) &&
+			!mq_is_decided(scan.record->position, scan.record->xid))
 			mq_removals_learn(scan.record);
 }
 

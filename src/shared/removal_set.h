@@ -84,7 +84,7 @@ extern bool mq_worker_is_moving(void);
 
 /* For the writer. */
 extern void mq_removals_learn(const MqRecord *record);
-extern void mq_removals_decided(uint64 position);
+extern void mq_removals_decided(void);
 extern void mq_removals_load(uint64 decided, uint64 applied);
 extern bool mq_removal_is_logged(uint32 topic, int queue, int64 offset);
 extern bool mq_may_move(uint32 topic, int queue, int64 offset);

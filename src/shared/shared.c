@@ -14,6 +14,7 @@
 #include "shared/count_cache.h"
 #include "shared/removal_set.h"
 #include "shared/shared.h"
+#include "shared/verdicts.h"
 #include "store/files/mapped_file.h"
 #include "store/files/readers.h"
 #include "compat.h"
@@ -21,6 +22,7 @@
 MqShared *mq_shared;
 char *mq_ring;
 NameData *mq_consumer_labels;
+MqProcess *mq_processes;
 
 static uint64 known_file_generation;
 static shmem_request_hook_type next_request_hook;
@@ -30,7 +32,7 @@ static Size
 shared_size(void)
 {
 	return CACHELINEALIGN(sizeof(MqShared)) + MQ_RING_BYTES + mq_area_size() +
-		   MaxBackends * sizeof(NameData);
+		   MaxBackends * (sizeof(NameData) + sizeof(MqProcess));
 }
 
 static void
@@ -39,7 +41,8 @@ request_memory(void)
 	if (next_request_hook)
 		next_request_hook();
 	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_count_cache_size() + mq_readers_size());
+						   mq_count_cache_size() + mq_verdicts_size() +
+						   mq_readers_size());
 }
 
 static void
@@ -54,11 +57,12 @@ static void
 init_shared(MqShared *s)
 {
 	pg_atomic_uint64 *const counters[] =
-		{&s->reserved,		  &s->log_start,	 &s->decided,
-		 &s->expire_decided,  &s->applied,		 &s->allocated,
-		 &s->flushed,		  &s->trusted,		 &s->derived_bytes,
-		 &s->free_bytes,	  &s->skipped_to,	 &s->skipped_bytes,
-		 &s->indexed,		  &s->index_version, &s->topics_version,
+		{&s->reserved,		  &s->log_start,	   &s->decided,
+		 &s->covered,		  &s->lowest_open_xid, &s->verdict_count,
+		 &s->expire_covered,  &s->applied,		   &s->allocated,
+		 &s->flushed,		  &s->trusted,		   &s->derived_bytes,
+		 &s->free_bytes,	  &s->skipped_to,	   &s->skipped_bytes,
+		 &s->indexed,		  &s->index_version,   &s->topics_version,
 		 &s->file_generation, &s->ring_waits};
 	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
 							 &s->topics_lock, &s->load_lock};
@@ -103,12 +107,17 @@ start_memory(void)
 	mq_ring = (char *) mq_shared + CACHELINEALIGN(sizeof(MqShared));
 	area_place = mq_ring + MQ_RING_BYTES;
 	mq_consumer_labels = (NameData *) (area_place + mq_area_size());
+	mq_processes = (MqProcess *) (mq_consumer_labels + MaxBackends);
 	mq_geometry = &mq_shared->geometry;
 	if (!found)
+	{
 		init_shared(mq_shared);
+		memset(mq_processes, 0, MaxBackends * sizeof(MqProcess));
+	}
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
 	mq_count_cache_start();
+	mq_verdicts_start();
 	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);
 }

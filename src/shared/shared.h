@@ -4,7 +4,7 @@
  *
  * Positions in the commitlog always stand in this order:
  *
- *	 log_start <= decided <= applied <= reserved <= allocated
+ *	 log_start <= decided <= covered <= applied <= reserved <= allocated
  *
  * Locks are taken in the order that docs/architecture.md gives.
  */
@@ -150,8 +150,11 @@ typedef struct MqShared
 	/* The writer's side. */
 	pg_atomic_uint32 state;
 	pg_atomic_uint64 log_start;
-	pg_atomic_uint64 decided;
-	pg_atomic_uint64 expire_decided; /* as the last mq_expire() found it */
+	pg_atomic_uint64 decided; /* for these four, see verdicts.c */
+	pg_atomic_uint64 covered;
+	pg_atomic_uint64 lowest_open_xid;
+	pg_atomic_uint64 verdict_count;
+	pg_atomic_uint64 expire_covered; /* as the last mq_expire() found it */
 	bool purge_was_put_off;			 /* in the last erasure */
 	pg_atomic_uint64 applied;
 	pg_atomic_uint64 allocated;
@@ -221,6 +224,15 @@ extern char *mq_ring;
 
 /* By process number: the consumer that its last pull named. */
 extern NameData *mq_consumer_labels;
+
+/* By process number. */
+typedef struct MqProcess
+{
+	/* This transaction's snapshots do not hold compaction back. */
+	volatile LocalTransactionId reads_no_more;
+} MqProcess;
+
+extern MqProcess *mq_processes;
 
 extern void mq_shared_install(void);
 extern void mq_notice_file_changes(void);

@@ -19,6 +19,7 @@ StaticAssertDecl(sizeof(MqArchiveImage) == 24, "so is MqArchiveImage");
 StaticAssertDecl(sizeof(MqArchivedImage) == 24, "so is MqArchivedImage");
 StaticAssertDecl(sizeof(MqPassedImage) == 56, "so is MqPassedImage");
 StaticAssertDecl(sizeof(MqClockStep) == 40, "so is MqClockStep");
+StaticAssertDecl(sizeof(MqOpenXact) == 32, "so is MqOpenXact");
 StaticAssertDecl(sizeof(MqGrace) == 16, "so is MqGrace");
 StaticAssertDecl(sizeof(MqTimeRun) == 32, "so is MqTimeRun");
 
@@ -300,6 +301,14 @@ identity_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 		   ((const MqIdentity *) data)->generation <= MQ_MAX_COUNTER;
 }
 
+static bool
+open_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) data;
+	(void) topic;
+	return size % sizeof(MqOpenXact) == sizeof(uint64);
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -310,6 +319,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_PASSED] = {MQ_SECTION_SUBSCRIBER, passed_is_sound},
 	[MQ_SECTION_CLOCK] = {MQ_SECTION_IMAGE, clock_is_sound},
 	[MQ_SECTION_TIMES] = {MQ_SECTION_TOPIC, times_are_sound},
+	[MQ_SECTION_OPEN] = {MQ_SECTION_IMAGE, open_is_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 	[MQ_SECTION_IDENTITY] = {MQ_SECTION_IMAGE, identity_is_sound},
 };

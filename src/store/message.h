@@ -45,7 +45,10 @@ typedef struct MqAddress
 /* How far the verdicts had got at some moment: see log/xact_status.h. */
 typedef struct MqDecided
 {
+	uint64 count;
 	uint64 position;
+	uint64 covered;
+	uint64 lowest_open_xid;
 } MqDecided;
 
 /*

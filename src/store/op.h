@@ -27,7 +27,9 @@ typedef enum MqOpKind
 	MQ_OP_REMOVE,	/* bit n of "id" is for offset + n; value bytes in all */
 	MQ_OP_TRUNCATE, /* all before offset goes: value messages, of "id" bytes */
 	MQ_OP_PASS,		/* value offsets from offset on are done with */
-	MQ_OP_MISS		/* only from 1.1: those before offset have expired */
+	MQ_OP_MISS,		/* only from 1.1: those before offset have expired */
+	MQ_OP_COVER,	/* the verdict goes from position "offset" up to "value" */
+	MQ_OP_OPEN		/* but not for transaction "id": see MqOpenXact */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01
@@ -54,7 +56,8 @@ typedef struct MqOp
  */
 typedef enum MqOpTarget
 {
-	MQ_ON_ENTRIES = 1,
+	MQ_ON_VERDICTS = 1, /* has no topic */
+	MQ_ON_ENTRIES,
 	MQ_ON_TOPIC,
 	MQ_ON_SETTING,
 	MQ_ON_SUBSCRIBER,

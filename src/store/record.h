@@ -90,6 +90,15 @@ typedef struct MqVerdictHead
 	uint64 to;
 } MqVerdictHead;
 
+/* A running transaction that a verdict has gone past: see verdicts.c. */
+typedef struct MqOpenXact
+{
+	uint64 xid;
+	uint64 from; /* its records that await a verdict are in [from, to) */
+	uint64 to;
+	uint64 has_ops; /* else only its abort needs anything said */
+} MqOpenXact;
+
 typedef struct MqTopicHead
 {
 	Oid database;

@@ -18,6 +18,7 @@
 #include "log/ring.h"
 #include "log/write/indexer.h"
 #include "shared/count_cache.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "worker/gate.h"
 #include "worker/prepared.h"
@@ -116,7 +117,7 @@ learn(const MqRecord *record)
 		const MqVerdictHead *verdict = mq_record_payload(record);
 
 		if (rebuild->open_stretch)
-			rebuild->open_stretch->to = verdict->from;
+			rebuild->open_stretch->to = mq_verdict_covers_from(record);
 		rebuild->open_stretch = NULL;
 		rebuild->decided = verdict->to;
 	}
@@ -128,7 +129,7 @@ has_lost_verdict(const MqRecord *record)
 	ListCell *cell;
 
 	if ((record->flags & MQ_SETTLED) ||
-		record->position >= mq_get(&mq_shared->decided))
+		record->position >= mq_get(&mq_shared->covered))
 		return false;
 	foreach(cell, rebuild->undecided)
 	{

@@ -9,7 +9,7 @@
 #include "worker/snapshot.h"
 
 /*
- * A judge with a new snapshot, good until the job returns.  Without one,
+ * A new snapshot, good until the job returns.  Without one,
  * RecentXmin would be stale and running transactions would look aborted.
  */
 MqVisibility

@@ -5,18 +5,23 @@
  * A verdict covers the records up to the first of a running transaction.  It
  * repeats the operations that committed, and has a tombstone for each entry that
  * aborted or was removed.  After it, nobody needs pg_xact for those records.
+ *
+ * A transaction that is still running a while after it appended is left open,
+ * and the verdicts go on without it: see shared/verdicts.c.
  */
 #include "postgres.h"
 
 #include "access/transam.h"
 #include "access/xlog.h"
 
+#include "clock.h"
 #include "fault.h"
 #include "group/offset_bits.h"
 #include "log/read/queue.h"
 #include "log/ring.h"
 #include "log/write/recent.h"
 #include "shared/topic.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/snapshot.h"
@@ -26,9 +31,16 @@
 #define WORK_PER_SLICE 200000
 #define WORK_PER_TOMBSTONE 4
 
+/* A commit that takes longer than about this has stalled. */
+#define PATIENCE_MS 200
+
 typedef struct Verdict
 {
-	MqVerdictHead head;
+	MqCoverage coverage; /* as it will be afterwards */
+	MqVisibility visibility;
+	uint64
+		stalled_before; /* running transactions' records before it are old */
+	uint64 stopped_by;	/* the xid of the one at which it stopped, or 0 */
 	StringInfoData ops;
 	int last_tombstone;
 	int work; /* records and entries read */
@@ -140,77 +152,175 @@ add_effects(Verdict *verdict, const MqRecord *record, MqXactStatus status)
 		add_removals(verdict, record);
 }
 
-/* A commit counts as blocking once it has stopped two verdicts in a row. */
+/* One that is not open counts once it has stopped two verdicts in a row. */
 static void
-report_running(uint64 xid)
+report_running(const Verdict *verdict)
 {
 	static uint64 previous;
+	uint64 xid = verdict->stopped_by == previous ? previous : 0;
 
+	previous = verdict->stopped_by;
+	if (verdict->coverage.count > 0)
+		xid = verdict->coverage.open[0].xid;
 	SpinLockAcquire(&mq_shared->mutex);
-	mq_shared->status.blocked_by_xid = xid == previous ? xid : 0;
+	mq_shared->status.blocked_by_xid = xid;
 	SpinLockRelease(&mq_shared->mutex);
-	previous = xid;
 }
 
-/* Step over a stretch that needs nothing said of it, without reading it. */
-static bool
-skip_stretch(MqLogScan *scan, MqVisibility *visibility)
+/* The records before the result have waited for at least PATIENCE_MS. */
+static uint64
+position_of_patience(void)
 {
-	MqRecentStretch stretch;
+	static MqInstant noted_at;
+	static uint64 noted;
+	static uint64 result;
 
-	if (!mq_recent_stretch_at(scan->position, &stretch) ||
-		(stretch.xid != 0 &&
-		 mq_xact_status(visibility, stretch.xid) != MQ_COMMITTED))
-		return false;
-	scan->position = Min(stretch.to, scan->end);
-	return true;
+	if (mq_ms_since(noted_at) >= PATIENCE_MS)
+	{
+		result = noted;
+		noted = mq_get(&mq_shared->applied);
+		noted_at = mq_instant();
+	}
+	return MQ_FAULT_SKIPS("patience") ? PG_UINT64_MAX : result;
 }
 
-/* Step over one record, or over damage.  False if its transaction is running. */
 static bool
-decide_record(Verdict *verdict, MqLogScan *scan, MqVisibility *visibility)
+is_full(Verdict *verdict)
+{
+	return ++verdict->work > WORK_PER_SLICE ||
+		   verdict->ops.len >= MQ_BATCH_BYTES;
+}
+
+/* The next record if it needs a verdict, or else NULL. */
+static const MqRecord *
+next_unsettled(MqLogScan *scan)
 {
 	(void) mq_log_scan_next(scan);
 	if (scan->damaged)
 		mq_damage_report(WARNING, &scan->damage);
-	else if (!(scan->record->flags & MQ_SETTLED))
-	{
-		MqXactStatus status = mq_xact_status(visibility, scan->record->xid);
-
-		if (status == MQ_RUNNING)
-			return false;
-		add_effects(verdict, scan->record, status);
-	}
-	return true;
+	return scan->damaged || (scan->record->flags & MQ_SETTLED) ? NULL :
+																 scan->record;
 }
 
 /*
- * True if it stopped at the end or at a running transaction.  A yield may
- * renew the snapshot, which only lets more transactions end.
+ * Deal with the open transactions that have ended; false if some of their
+ * records are left.  One may have waited for another, so all their records are
+ * taken in the order of the log.
  */
 static bool
-collect(Verdict *verdict)
+close_ended(Verdict *verdict)
 {
-	MqVisibility visibility = mq_worker_visibility();
-	MqLogScan scan;
+	MqCoverage *coverage = &verdict->coverage;
+	MqXactStatus statuses[MQ_MAX_OPEN_XACTS];
+	MqOpenXact *first;
+	int kept = 0;
 
-	mq_log_scan_begin(&scan, verdict->head.from, mq_get(&mq_shared->applied));
-	scan.trusted = mq_get(&mq_shared->trusted);
-	for (int count = 0; scan.position < scan.end; count++)
+	for (int i = 0; i < coverage->count; i++)
 	{
-		if (!skip_stretch(&scan, &visibility) &&
-			!decide_record(verdict, &scan, &visibility))
-		{
-			report_running(scan.record->xid);
-			return true;
-		}
-		verdict->head.to = scan.position;
-		if (++verdict->work > WORK_PER_SLICE ||
-			verdict->ops.len >= MQ_BATCH_BYTES)
-			return false;
-		mq_yield_at_step(count);
+		MqOpenXact *open = &coverage->open[i];
+
+		statuses[i] = mq_xact_status(&verdict->visibility, open->xid);
+		if (statuses[i] == MQ_COMMITTED && !open->has_ops)
+			open->from = open->to;
 	}
-	report_running(0);
+	for (int step = 0;; step++)
+	{
+		const MqRecord *record;
+		MqLogScan scan;
+
+		first = NULL;
+		for (int i = 0; i < coverage->count; i++)
+		{
+			MqOpenXact *open = &coverage->open[i];
+
+			if (statuses[i] != MQ_RUNNING && open->from < open->to &&
+				(!first || open->from < first->from))
+				first = open;
+		}
+		if (!first || is_full(verdict))
+			break;
+		mq_log_scan_begin(&scan, first->from, first->to);
+		scan.trusted = mq_get(&mq_shared->trusted);
+		record = next_unsettled(&scan);
+		if (record && record->xid == first->xid)
+			add_effects(verdict, record, statuses[first - coverage->open]);
+		first->from = scan.position;
+		mq_yield_at_step(step);
+	}
+	for (int i = 0; i < coverage->count; i++)
+		if (coverage->open[i].from < coverage->open[i].to)
+			coverage->open[kept++] = coverage->open[i];
+	coverage->count = kept;
+	return first == NULL;
+}
+
+static MqOpenXact *
+find_open(MqCoverage *coverage, uint64 xid)
+{
+	for (int i = 0; i < coverage->count; i++)
+		if (coverage->open[i].xid == xid)
+			return &coverage->open[i];
+	return NULL;
+}
+
+/* Once it is open it stays so, although a yield may renew the snapshot. */
+static MqXactStatus
+status_of(Verdict *verdict, uint64 xid)
+{
+	return find_open(&verdict->coverage, xid) ?
+			   MQ_RUNNING :
+			   mq_xact_status(&verdict->visibility, xid);
+}
+
+/* Go past some records of a running transaction; false if it is too soon. */
+static bool
+leave_open(Verdict *verdict, MqOpenXact records)
+{
+	MqCoverage *coverage = &verdict->coverage;
+	MqOpenXact *open = find_open(coverage, records.xid);
+
+	if (open)
+	{
+		open->to = records.to;
+		open->has_ops |= records.has_ops;
+	}
+	else if (records.from < verdict->stalled_before &&
+			 coverage->count < MQ_MAX_OPEN_XACTS)
+		coverage->open[coverage->count++] = records;
+	else
+		verdict->stopped_by = records.xid;
+	return verdict->stopped_by == 0;
+}
+
+/* Step over a stretch of sends, one record, or damage.  False to stop before it. */
+static bool
+cover_next(Verdict *verdict, MqLogScan *scan)
+{
+	uint64 from = scan->position;
+	MqXactStatus status = MQ_ABORTED;
+	MqRecentStretch stretch;
+	const MqRecord *record;
+
+	/* Unless they aborted, nothing is said of sends, so they need no reading. */
+	if (mq_recent_stretch_at(from, &stretch))
+		status = stretch.xid == 0 ? MQ_COMMITTED :
+									status_of(verdict, stretch.xid);
+	if (status != MQ_ABORTED)
+	{
+		scan->position = Min(stretch.to, scan->end);
+		return status == MQ_COMMITTED ||
+			   leave_open(verdict, (MqOpenXact){stretch.xid, from,
+												scan->position, false});
+	}
+	record = next_unsettled(scan);
+	if (!record)
+		return true;
+	status = status_of(verdict, record->xid);
+	if (status == MQ_RUNNING)
+		return leave_open(verdict,
+						  (MqOpenXact){record->xid, from, scan->position,
+									   !mq_record_is_queued(record)});
+	add_effects(verdict, record, status);
 	return true;
 }
 
@@ -223,26 +333,58 @@ mq_decide(bool asked)
 {
 	MqRecord header = {.type = MQ_RECORD_VERDICT, .flags = MQ_SETTLED};
 	Verdict verdict = {.last_tombstone = -1};
+	MqCoverage *coverage = &verdict.coverage;
+	MqVerdictHead head = {0};
 	StringInfoData records;
-	bool finished;
+	MqLogScan scan;
+	uint64 from;
+	int was_open;
+	bool has_room;
 
+	/*
+	 * 1. Fix the end, and then take the snapshot.  So if a transaction has waited
+	 * for another before it appended, the snapshot sees the other as ended.
+	 */
 	(void) asked;
 	mq_ring_drain();
-	verdict.head.from = verdict.head.to = mq_get(&mq_shared->decided);
-	if (verdict.head.from == mq_get(&mq_shared->applied))
+	mq_coverage_read(coverage);
+	from = coverage->covered;
+	was_open = coverage->count;
+	mq_log_scan_begin(&scan, from, mq_get(&mq_shared->applied));
+	scan.trusted = mq_get(&mq_shared->trusted);
+	verdict.stalled_before = position_of_patience();
+	if (from == scan.end && was_open == 0)
 	{
-		report_running(0);
+		report_running(&verdict);
 		return true;
 	}
+	verdict.visibility = mq_worker_visibility();
 	initStringInfo(&verdict.ops);
-	finished = collect(&verdict);
-	if (verdict.head.to == verdict.head.from)
-		return true;
-	Assert(verdict.head.from < verdict.head.to &&
-		   verdict.head.to <= mq_get(&mq_shared->applied));
 
+	/* 2. Close what has ended, before anything that may build on it. */
+	has_room = close_ended(&verdict) && !is_full(&verdict);
+
+	/* 3. Go on through the log. */
+	for (int step = 0;
+		 has_room && scan.position < scan.end && cover_next(&verdict, &scan);
+		 step++)
+	{
+		coverage->covered = scan.position;
+		has_room = !is_full(&verdict);
+		mq_yield_at_step(step);
+	}
+	report_running(&verdict);
+	if (has_room && coverage->covered == from && coverage->count == was_open)
+		return true;
+
+	/* 4. Append it.  Applying it is what moves the positions. */
+	head = (MqVerdictHead){mq_get(&mq_shared->decided), coverage->covered};
+	for (int i = 0; i < coverage->count; i++)
+		head.to = Min(head.to, coverage->open[i].from);
+	if (was_open > 0 || coverage->count > 0)
+		mq_coverage_add_ops(&verdict.ops, from, coverage);
 	initStringInfo(&records);
-	mq_record_add(&records, &header, NULL, &verdict.head, sizeof(verdict.head),
+	mq_record_add(&records, &header, NULL, &head, sizeof(head),
 				  verdict.ops.data, verdict.ops.len);
 	MQ_FAULT("verdict_before");
 	mq_worker_append(&records);
@@ -251,7 +393,7 @@ mq_decide(bool asked)
 	/* A standby learns positions from it, so have the WAL writer flush it. */
 	if (verdict.ops.len > 0)
 		XLogSetAsyncXactLSN(XactLastRecEnd);
-	return finished;
+	return has_room;
 }
 
 static void

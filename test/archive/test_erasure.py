@@ -223,7 +223,7 @@ def test_mq_expire_waits_for_a_commit_that_is_ahead_of_the_removal(fault_cluster
     assert files_with(fault_cluster.store, SECRET) == [] and db.notices == []
 
 
-def test_mq_expire_warns_if_a_stuck_commit_keeps_it_from_erasing(fault_cluster):
+def test_a_stuck_commit_does_not_keep_mq_expire_from_erasing(fault_cluster):
     db, other = fault_cluster.connect(), fault_cluster.connect()
     create(db, queues=1)
     send_secret(db)
@@ -234,9 +234,7 @@ def test_mq_expire_warns_if_a_stuck_commit_keeps_it_from_erasing(fault_cluster):
             fault_cluster.disarm("commit_before")
             db.execute("DELETE FROM mq.t")
             db.execute("SELECT mq_expire()")
-    db.execute("SELECT mq_expire()")
-    assert db.notices == ["WARNING: a commit that is still under way holds up erasure"]
-    assert files_with(fault_cluster.store, SECRET) == []
+            assert files_with(fault_cluster.store, SECRET) == [] and db.notices == []
 
 
 def test_a_segment_that_a_transaction_holds_up_gives_a_warning_and_is_soon_tried_again(cluster, db):

@@ -6,21 +6,24 @@
 
 #include <sys/stat.h>
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "storage/proc.h"
 #include "storage/procarray.h"
 #include "tcop/utility.h"
 
 #include "api/result.h"
 #include "backend/read/verify.h"
 #include "backend/registry.h"
+#include "compat.h"
 #include "log/request.h"
+#include "log/write/identity.h"
 #include "log/write/state.h"
 #include "schema/orphans.h"
-#include "store/files/directory.h"
-#include "log/write/identity.h"
 #include "store/commitlog.h"
+#include "store/files/directory.h"
 
 PG_FUNCTION_INFO_V1(mq_stat_store);
 PG_FUNCTION_INFO_V1(mq_stat_memory);
@@ -323,6 +326,25 @@ mq_flush(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
+/* The snapshot of the statement that asks for compaction must not prevent it. */
+static void
+request_expiry(void)
+{
+	MqProcess *me = &mq_processes[MQ_MY_PROC_NUMBER];
+
+	if (!IsolationUsesXactSnapshot())
+		me->reads_no_more = MQ_MY_LXID;
+	PG_TRY();
+	{
+		(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
+	}
+	PG_FINALLY();
+	{
+		me->reads_no_more = InvalidLocalTransactionId;
+	}
+	PG_END_TRY();
+}
+
 Datum
 mq_expire(PG_FUNCTION_ARGS)
 {
@@ -334,8 +356,8 @@ mq_expire(PG_FUNCTION_ARGS)
 	mq_sweep_orphans();
 	(void) mq_request(MQ_REQUEST_PREPARED, ERROR);
 	end = mq_get(&mq_shared->reserved);
-	(void) mq_request(MQ_REQUEST_EXPIRE, ERROR);
-	if (mq_get(&mq_shared->expire_decided) < end)
+	request_expiry();
+	if (mq_get(&mq_shared->expire_covered) < end)
 		ereport(
 			WARNING,
 			(errmsg("a commit that is still under way holds up erasure"),

@@ -15,6 +15,7 @@
 #include "log/read/archive.h"
 #include "log/request.h"
 #include "settings.h"
+#include "shared/verdicts.h"
 #include "store/files/readers.h"
 
 /* Any group may have been owed a waiting message that could not be read. */
@@ -206,9 +207,11 @@ mq_readable_position(MqTopic *topic)
 int64
 mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 {
-	MqDecided decided = mq_decided();
-	int64 end = mq_queue_next(topic, queue);
+	MqCoverage coverage;
+	int64 end;
 
+	mq_coverage_read(&coverage);
+	end = mq_queue_next(topic, queue);
 	for (int64 offset = end - 1; offset >= mq_queue_logged(topic, queue);
 		 offset--)
 	{
@@ -219,8 +222,15 @@ mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 
 		CHECK_FOR_INTERRUPTS();
 		if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
-			mq_was_decided(decided, entry.position, PG_UINT64_MAX))
-			break;
+			mq_coverage_has(&coverage, entry.position, 0))
+		{
+			uint64 open_end = mq_open_end_before(&coverage, entry.position);
+			int64 next = mq_offset_at_position(topic, queue, open_end);
+
+			/* Go on with what a stalled commit may have sent, if anything. */
+			offset = Min(offset, next);
+			continue;
+		}
 		if (found == MQ_FOUND &&
 			mq_read_queued(topic, queue, offset, &message, &ignored) ==
 				MQ_FOUND &&

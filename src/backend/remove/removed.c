@@ -15,6 +15,7 @@
 #include "backend/xact.h"
 #include "log/xact_status.h"
 #include "settings.h"
+#include "shared/verdicts.h"
 
 /* As of now, and not as of a snapshot. */
 static MqXactStatus
@@ -148,7 +149,7 @@ count_removed(const MqRemoval *removal, void *argument)
 
 	if (removal->first == MQ_TRUNCATION ||
 		(removal->position != 0 &&
-		 mq_was_decided(mq_decided(), removal->position, removal->xid)))
+		 mq_is_decided(removal->position, removal->xid)))
 		return;
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,

@@ -20,6 +20,7 @@
 #include "shared/time_runs.h"
 #include "shared/topic.h"
 #include "shared/usage.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
@@ -134,6 +135,8 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 
 	switch (mq_op_rules(op->kind)->target)
 	{
+		case MQ_ON_VERDICTS:
+			break;
 		case MQ_ON_ENTRIES:
 			/* A verdict has tombstones in place of MQ_OP_REMOVE. */
 			if (op->kind == MQ_OP_TOMBSTONE)
@@ -223,15 +226,10 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 
 	if (record->type == MQ_RECORD_CONTROL && !settled)
 		note_changer(record);
+	if (settled)
+		mq_verdicts_apply(record);
 	if (record->type == MQ_RECORD_VERDICT)
-	{
-		mq_publish(&mq_shared->decided,
-				   Max(((const MqVerdictHead *) mq_record_payload(record))->to,
-					   mq_get(&mq_shared->decided)));
-		mq_removals_decided(mq_get(&mq_shared->decided));
-	}
-	if (settled && mq_get(&mq_shared->decided) == record->position)
-		mq_publish(&mq_shared->decided, mq_commitlog_after(record));
+		mq_removals_decided();
 }
 
 /*

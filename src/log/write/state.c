@@ -11,6 +11,7 @@
 
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"
+#include "log/write/identity.h"
 #include "log/write/indexer.h"
 #include "log/write/state.h"
 #include "log/write/topic_dir.h"
@@ -20,9 +21,9 @@
 #include "shared/time_runs.h"
 #include "shared/topic.h"
 #include "shared/usage.h"
+#include "shared/verdicts.h"
 #include "store/checkpoint.h"
 #include "store/files/directory.h"
-#include "log/write/identity.h"
 
 #define append_struct(buffer, value) \
 	appendBinaryStringInfo(buffer, (const char *) &(value), sizeof(value))
@@ -72,6 +73,7 @@ mq_state_capture(void)
 				   sizeof(MqIdentity));
 	mq_usage_capture(&buffer);
 	mq_clock_capture(&buffer);
+	mq_verdicts_capture(&buffer);
 	if (mq_shared->format != MQ_FORMAT_VERSION)
 		mq_section_add(&buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
 					   sizeof(uint32));
@@ -164,7 +166,7 @@ mq_state_restore(const MqImage *image)
 	mq_shared->next_topic_id = image->next_topic_id;
 	mq_clock_restore(image);
 	mq_publish(&mq_shared->log_start, image->log_start);
-	mq_publish(&mq_shared->decided, image->decided);
+	mq_verdicts_restore(image);
 	mq_publish(&mq_shared->applied, image->log_end);
 	mq_apply_restart();
 }

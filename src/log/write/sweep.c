@@ -185,7 +185,7 @@ mq_sweep_memory(void)
 	mq_topics_free_dropped();
 	mq_foreach_topic(topic)
 	{
-		mq_subscribers_sweep(&topic->subscribers, mq_get(&mq_shared->decided));
+		mq_subscribers_sweep(&topic->subscribers, mq_get(&mq_shared->covered));
 		mq_yield();
 	}
 }

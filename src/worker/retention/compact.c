@@ -15,18 +15,18 @@
  */
 #include "postgres.h"
 
-#include "storage/procarray.h"
 #include "utils/memutils.h"
 
 #include "clock.h"
 #include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/reader.h"
-#include "log/xact_status.h"
 #include "shared/removal_set.h"
 #include "shared/unread.h"
+#include "shared/verdicts.h"
 #include "worker/append.h"
 #include "worker/retention/compact.h"
+#include "worker/retention/horizon.h"
 #include "worker/retention/key_map.h"
 #include "worker/retention/policy.h"
 #include "yield.h"
@@ -191,17 +191,6 @@ goes_on(int step)
 		   (step % STEPS_PER_LOOK != 0 || !mq_yield_is_due());
 }
 
-/* Every snapshot sees what committed before it, also on a standby that says. */
-static uint64
-oldest_running_xid(void)
-{
-	TransactionId xmin;
-	TransactionId catalog_xmin;
-
-	GetReplicationHorizons(&xmin, &catalog_xmin);
-	return mq_widen_xid(xmin);
-}
-
 /* False if the map is full. */
 static bool
 learn_key(const MqMessage *message)
@@ -221,15 +210,14 @@ learn_key(const MqMessage *message)
 static void
 learn_some(MqTopic *topic)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
-	uint64 horizon = oldest_running_xid();
+	MqHorizon horizon = mq_horizon_of(topic->head.database);
 	MqMessage message;
 
 	for (int step = 1; goes_on(step); step++)
 	{
 		if (!read_or_skip(topic, &message))
 			continue;
-		if (message.address.position >= decided || message.xid >= horizon)
+		if (!mq_all_can_see(&horizon, &message))
 			compaction.end = compaction.old_end = compaction.offset;
 		else if (message.key && !learn_key(&message))
 			compaction.end = compaction.offset;
@@ -257,7 +245,6 @@ latest_of(const MqMessage *message)
 static void
 revive_some(MqTopic *topic)
 {
-	uint64 decided = mq_get(&mq_shared->decided);
 	MqMessage message;
 
 	for (int step = 1; goes_on(step); step++)
@@ -267,7 +254,7 @@ revive_some(MqTopic *topic)
 		if (!read_or_skip(topic, &message))
 			continue;
 		latest = latest_of(&message);
-		if (latest && message.address.position < decided)
+		if (latest && mq_is_decided(message.address.position, message.xid))
 			latest->ends_key = false;
 		compaction.offset++;
 	}
@@ -389,6 +376,7 @@ mq_compact(bool asked)
 	if (!compaction.is_running)
 		compaction = (Compaction){.topic = compaction.topic + 1};
 	compaction.is_running = false;
+	mq_horizon_sample();
 	while (step(asked))
 	{
 		compaction.is_running = mq_yield_is_due();

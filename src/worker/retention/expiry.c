@@ -14,6 +14,7 @@
 #include "log/read/archive.h"
 #include "log/read/reader.h"
 #include "log/write/upkeep.h"
+#include "shared/verdicts.h"
 #include "worker/retention/expiry.h"
 #include "yield.h"
 
@@ -68,7 +69,8 @@ measure_logged(MqTopic *topic, int queue, int64 end, uint64 position,
 		if (!mq_entry_read(&files, offset, &entry, &ignored) ||
 			entry.position < previous)
 			continue;
-		if (entry.position >= position)
+		if (entry.position >= position ||
+			(queue >= 0 && !mq_record_is_decided(entry.position)))
 		{
 			if (entry.size == 0 ||
 				mq_entry_is_confirmed(&files, offset, &entry))
@@ -106,7 +108,7 @@ bool
 mq_expire_to_offset(MqTopic *topic, int queue, int64 end)
 {
 	return end <= mq_queue_min(topic, queue) ||
-		   expire_slice(topic, queue, end, mq_get(&mq_shared->decided));
+		   expire_slice(topic, queue, end, mq_get(&mq_shared->covered));
 }
 
 /* All the entries of an internal queue before a position.  Yields. */

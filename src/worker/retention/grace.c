@@ -15,6 +15,7 @@
 #include "utils/timestamp.h"
 
 #include "settings.h"
+#include "shared/verdicts.h"
 #include "worker/retention/grace.h"
 
 static bool
@@ -53,7 +54,7 @@ mq_grace_holds(MqTopic *topic, const MqPolicy *policy)
 	if (grace->since == 0)
 	{
 		if (mq_topic_is_restoring(topic) ||
-			mq_get(&mq_shared->decided) < grace->position)
+			!mq_is_decided(grace->position - 1, 0))
 			return true;
 		if (has_future_stamps(topic, now))
 			mq_clock_note_future(grace->position);

@@ -189,7 +189,7 @@ walk_what_was_read(MqTopic *topic)
 		from[q] = mq_queue_min(topic, q);
 		to[q] = Min(unread[q].offset, mq_queue_next(topic, q));
 	}
-	return mq_walk_begin(topic, from, to, mq_get(&mq_shared->decided));
+	return mq_walk_begin(topic, from, to, mq_get(&mq_shared->covered));
 }
 
 static bool

@@ -83,7 +83,7 @@ typedef struct Retention
 	/* For mq_expire(). */
 	bool is_asked;
 	MqInstant asked_at;
-	uint64 awaited; /* the tasks begin once this is decided; then 0 */
+	uint64 awaited; /* the tasks begin once verdicts cover this; then 0 */
 	size_t next_task;
 
 	MqInstant sampled_at;
@@ -218,14 +218,14 @@ mq_retain(bool asked)
 static bool
 catch_up_on_outcomes(void)
 {
-	while (mq_get(&mq_shared->decided) < retention.awaited && !mq_decide(true))
+	while (mq_get(&mq_shared->covered) < retention.awaited && !mq_decide(true))
 		mq_yield();
-	if (mq_get(&mq_shared->decided) < retention.awaited &&
+	if (mq_get(&mq_shared->covered) < retention.awaited &&
 		mq_ms_since(retention.asked_at) < VERDICT_WAIT_MS)
 		return false;
 	(void) mq_settle_new_topics(true);
-	pg_atomic_write_u64(&mq_shared->expire_decided,
-						mq_get(&mq_shared->decided));
+	pg_atomic_write_u64(&mq_shared->expire_covered,
+						mq_get(&mq_shared->covered));
 	retention.awaited = 0;
 	return true;
 }

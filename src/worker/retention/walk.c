@@ -10,6 +10,7 @@
 
 #include "lib/binaryheap.h"
 
+#include "shared/verdicts.h"
 #include "worker/retention/walk.h"
 #include "yield.h"
 
@@ -40,7 +41,7 @@ compare_places(Datum a, Datum b, void *argument)
 	return (left < right) - (left > right);
 }
 
-/* Over each queue's offsets in a range, short of a position. */
+/* Over each queue's offsets in a range, short of a position and of what is undecided. */
 MqWalk *
 mq_walk_begin(MqTopic *topic, const int64 *from, const int64 *to,
 			  uint64 position)
@@ -74,7 +75,8 @@ is_beyond(const MqWalk *walk, MqTopic *topic, MqStep *step)
 {
 	MqFileQueue files = mq_queue_files(topic, step->queue);
 
-	if (step->entry.position < walk->position)
+	if (step->entry.position < walk->position &&
+		mq_record_is_decided(step->entry.position))
 		return false;
 	if (step->found == MQ_FOUND_TOMBSTONE ||
 		step->offset < mq_queue_archived(topic, step->queue) ||
