@@ -73,6 +73,22 @@ def test_why_a_group_is_behind(console, db, monkeypatch):
     assert "It is paused." in console.get("topics/t").text and "It is paused." in console.get("topics/t/groups/g").text
 
 
+def test_a_group_at_its_limit(console, db, jobs, monkeypatch):
+    monkeypatch.setattr(problems, "LATE", timedelta())
+    db.execute("SELECT mq_alter_group('t', 'g', 'max_leased', 1)")
+    assert console.get("topics/t").column(0)[0] == "g waits for max_leased"
+    page = console.get("topics/t/groups/g")
+    assert "Messages wait for its max_leased" in page.text and "max_leased 1" in page.text
+
+
+def test_a_restore_that_fell_short(cluster):
+    cluster.execute("SELECT mq_create_topic('t'), mq_subscribe('t', 'g'), mq_send('t', 'b')")
+    cluster.execute("CREATE DATABASE copy")
+    cluster.psql(cluster.run("pg_dump", "--exclude-table=mq.t").stdout, dbname="copy")
+    page = Visitor(cluster.conninfo("copy")).get()
+    assert "The topic t was not restored exactly" in page.text and "no topic of that name" in page.text
+
+
 def test_a_broken_handler(cluster):
     cluster.execute("""SELECT mq_create_topic('t'), mq_subscribe('t', 'g');
                        CREATE FUNCTION f(mq_message) RETURNS void LANGUAGE sql AS '';

@@ -89,6 +89,16 @@ def test_a_lease_that_has_run_out(group, change, trace, can_ack):
     assert group.ack(id) == can_ack
 
 
+@pytest.mark.parametrize("setting", ["max_leased", "max_per_key"])
+@pytest.mark.parametrize("change", [{}, {"dead": True}, {"delay": LONG}])
+def test_it_takes_no_room_under_a_limit(group, setting, change):
+    group.alter(setting, 1)
+    id, = group.lease("a", lease=BRIEF, key="k")
+    wait_until(lambda: retry(group, id, **change))
+    group.send("b", "c", key="k")
+    assert len(group.pull(lease=LONG)) == 1 and group.pull(lease=LONG) == []
+
+
 def test_undone(group, how):
     id = fail(group)
     before = group.pending()

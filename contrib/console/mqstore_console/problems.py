@@ -85,6 +85,10 @@ def why_behind(session: Session, group: Row) -> str:
     if queues["claimed"] and queues["claimed"] > timedelta(minutes=1):
         return (f"Process {queues['pid']} pulled {duration(queues['claimed'])} ago, and has not committed. "
                 f"After SELECT pg_terminate_backend({queues['pid']}) its messages come again.")
+    if group["waiting_for"] in ("ordered_by_key", "share_queues"):
+        return "Messages wait for an earlier one with their key, which is being handled or retrying. Read its reason."
+    if group["waiting_for"]:
+        return f"Messages wait for its {group['waiting_for']}. If they should not, raise that with mq_alter_group()."
     if group["ordered"] and group["leased"] + group["retrying"]:
         return "The group is ordered, so a leased or retrying message holds back its queue. Read its reason."
     if queues["idle"] is None or queues["idle"] > LATE:
@@ -128,9 +132,14 @@ def of_restores(session: Session, topic: Optional[str]) -> Iterator[Problem]:
     for restore in session.rows(f"""
             SELECT * FROM mq_restores WHERE {OF_TOPIC}
             ORDER BY topic LIMIT {MAX_PROBLEMS + 1}""", topic=topic):
-        yield Problem(False, "has a restore that is not finished",
-                      "Load the rest of the dump. If there is no more, call mq_finish_restore().",
-                      f"Waiting for: {restore['waiting_for']}", restore["topic"])
+        if restore["waiting_for"]:
+            yield Problem(False, f"is being restored, and waits for its {restore['waiting_for']}",
+                          "Load the rest of the dump. If there is no more, call mq_finish_restore().",
+                          restore["reason"], restore["topic"])
+        else:
+            # With no link, since the topic may be one that the restore has skipped.
+            yield Problem(False, f"The topic {restore['topic']} was not restored exactly",
+                          "Once you have dealt with it, call mq_finish_restore().", restore["reason"])
 
 
 def of_topics(session: Session, topic: Optional[str] = None) -> list[Problem]:
