@@ -81,6 +81,7 @@ def fail_over(pair: Pair) -> None:
     pair.primary.kill()
     swap(pair)
     pair.load.confirmed, pair.load.confirmed_jobs = kept
+    pair.load.forget_pages(pair.standby)
     pair.load.start()
     rejoin(pair)
 

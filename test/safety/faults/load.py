@@ -1,17 +1,21 @@
 """MixedLoad, with an ordered group, shared queues, handlers, removals, and clients whose statements fail halfway."""
 
+import collections
 import contextlib
 import itertools
 import math
 import random
 import threading
-from typing import Any, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterator
+
+import psycopg
 
 import history
 from harness import Connection
 from mixed_load import MixedLoad
 
 from . import handled, keyed, ordered, reminders, removals, stumbles
+from .pagers import Pager
 from .server import Server
 
 SLACK_S = 0.25
@@ -22,10 +26,12 @@ KEYS = 8
 class TortureLoad(MixedLoad):
     """It is brisk up to a fault and while its progress is waited for, and slack during a restart or a rewind."""
 
-    def __init__(self, cluster: Server, seed: int):
+    def __init__(self, cluster: Server, standby: Callable[[], Server], seed: int):
         # XX000 is what a fault point's error raises.
         super().__init__(cluster, seed=seed, tolerate=["XX000"])
-        self._regulars = [*self.steps, self.write_history]
+        self._regulars = [*self.steps, self.write_history, self.page, self.page_on_standby]
+        self._standby = standby
+        self._pagers: dict[Server, Pager] = collections.defaultdict(Pager)
         crews = [[self.work_in_order, self.stumble], [self.work_beside_others] * SHARING_WORKERS,
                  [self.remove, self.mail], [self.remind] * 2]
         self._shifts = itertools.cycle([*crews, *crews, sum(crews, []), *crews])
@@ -116,6 +122,26 @@ class TortureLoad(MixedLoad):
             self.counts["archiving"] += 1
         self._stopping.wait(0.1)
 
+    def forget_pages(self, server: Server) -> None:
+        """For a primary that may have shown more than its successor has."""
+        self._pagers.pop(server, None)
+
+    def page(self, db: Connection, rng: random.Random) -> None:
+        self._page_through(self.cluster, db, rng)
+
+    def page_on_standby(self, _: Connection, rng: random.Random) -> None:
+        standby = self._standby()
+        with standby.session() as db:
+            # Before it is rewound, a former primary runs by itself for a moment.
+            if db.value("SELECT pg_is_in_recovery()"):
+                self._page_through(standby, db, rng)
+
+    def _page_through(self, server: Server, db: Connection, rng: random.Random) -> None:
+        # The second is a conflict with recovery.
+        with contextlib.suppress(psycopg.errors.LockNotAvailable, psycopg.errors.SerializationFailure):
+            self.counts["paged"] += self._pagers[server].read_page(db, rng)
+        self._stopping.wait(0.02)
+
     def remove(self, db: Connection, rng: random.Random) -> None:
         removals.change(db, rng, self.counts)
         self._stopping.wait(0.02)
@@ -134,6 +160,8 @@ class TortureLoad(MixedLoad):
         self.counts |= keyed.check(db)
         history.check(db)
         removals.check(db)
+        for pager in self._pagers.values():
+            pager.check(db, self.may_have_expired)
         claims = db.rows("SELECT * FROM mq_offsets WHERE claimed_by_pid IS NOT NULL")
         assert not claims, f"no transaction is open, but queues are claimed: {claims}"
         return entries

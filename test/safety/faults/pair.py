@@ -60,7 +60,10 @@ class Pair:
         self.load = self._new_load()
 
     def _new_load(self) -> TortureLoad:
-        return TortureLoad(self.primary, seed=self.random.getrandbits(32)).create()
+        load = TortureLoad(self.primary, lambda: self.standby, seed=self.random.getrandbits(32)).create()
+        # Or its readers there would page through the last load's topics.
+        self.standby.wait_for_replay(self.primary)
+        return load
 
     def sync_disk(self, server: Server) -> None:
         if self.disks:
