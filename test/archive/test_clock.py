@@ -198,6 +198,8 @@ def test_searches_by_time_agree_with_the_stamps_however_the_clock_goes(cluster, 
     rng = random.Random(steps)
     create(db, queues=3, retention="forever")
     standby = cluster.standby()
+    db.execute("SET enable_sort = off")
+    db.execute("PREPARE newest AS SELECT log_offset FROM mq.t ORDER BY stored_at DESC; EXECUTE newest")
     for step in range(steps):
         clock.step(seconds=rng.choice([-1, -1, 1]) * rng.choice([10, 3600, 3e7]))
         for _ in range(60 // steps):
@@ -209,12 +211,15 @@ def test_searches_by_time_agree_with_the_stamps_however_the_clock_goes(cluster, 
     standby.wait_for_replay(cluster)
 
     rows = db.rows("SELECT stored_at, log_offset, key FROM mq.t ORDER BY log_offset")
+    assert db.column("EXECUTE newest") == [row[1] for row in sorted(rows, reverse=True)]
     for reader in (again(cluster, "kill"), standby.connect()):
+        reader.execute("SET enable_sort = off")
         for _ in range(25):
             since, until = sorted(rng.choice(rows)[0] + timedelta(microseconds=rng.randrange(2)) for _ in "ab")
             expected = [row for row in rows if since <= row[0] < until]
             query = "SELECT stored_at, log_offset, key FROM mq.t WHERE stored_at >= %s AND stored_at < %s"
             assert reader.rows(f"{query} ORDER BY log_offset", [since, until]) == expected
+            assert reader.rows(f"{query} AND log_offset > 0 ORDER BY stored_at", [since, until]) == sorted(expected)
             assert reader.column("SELECT log_offset FROM mq_find_key('t', '1', since => %s, until => %s, "
                                  "max_messages => 1000)", [since, until]) == [
                 row[1] for row in reversed(expected) if row[2] == "1"]

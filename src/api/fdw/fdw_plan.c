@@ -55,6 +55,7 @@ typedef struct Estimate
 	Cost total;
 	List *order; /* pathkeys */
 	bool is_backward;
+	bool by_time;
 } Estimate;
 
 /* What is known of some conditions at planning time. */
@@ -136,6 +137,7 @@ try_order(PlannerInfo *root, RelOptInfo *relation, MqColumn column,
 														  operators->lt_opr,
 													  relation->relids));
 		result->is_backward = backward && result->order != NIL;
+		result->by_time = column == MQ_COL_STORED_AT && result->order != NIL;
 	}
 }
 
@@ -324,11 +326,11 @@ make_path(PlannerInfo *root, RelOptInfo *relation, const Estimate *cost,
 {
 	const Planning *planning = relation->fdw_private;
 
-	return (
-		Path *) mq_foreign_path(root, relation, cost->rows, cost->startup,
-								cost->total, cost->order, outer,
-								list_make2(makeInteger(planning->mode),
-										   makeBoolean(cost->is_backward)));
+	return (Path *) mq_foreign_path(root, relation, cost->rows, cost->startup,
+									cost->total, cost->order, outer,
+									list_make3(makeInteger(planning->mode),
+											   makeBoolean(cost->is_backward),
+											   makeBoolean(cost->by_time)));
 }
 
 /* Its rows and costs are one process's, as the server counts them. */
@@ -350,7 +352,7 @@ add_parallel_path(PlannerInfo *root, RelOptInfo *relation, Estimate cost)
 	cost.rows = clamp_row_est(cost.rows / share);
 	cost.total = cost.startup + (cost.total - cost.startup) / share;
 	cost.order = NIL;
-	cost.is_backward = false;
+	cost.is_backward = cost.by_time = false;
 	path = make_path(root, relation, &cost, NULL);
 	path->parallel_aware = true;
 	path->parallel_workers = workers;

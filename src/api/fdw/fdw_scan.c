@@ -29,6 +29,7 @@ typedef struct TopicScan
 	List *values; /* an ExprState for each */
 	int lookup_condition;
 	bool is_backward;
+	bool by_time;
 	MqReadMode mode;
 	MqRowSource source;
 	MqParallelScan *parallel; /* or NULL */
@@ -61,6 +62,7 @@ begin_scan(ForeignScanState *node, int flags)
 	scan->lookup_condition = mq_lookup_condition(scan->conditions, count);
 	scan->is_backward = boolVal(
 		list_nth(plan->fdw_private, MQ_PLAN_IS_BACKWARD));
+	scan->by_time = boolVal(list_nth(plan->fdw_private, MQ_PLAN_BY_TIME));
 	scan->mode = intVal(list_nth(plan->fdw_private, MQ_PLAN_MODE));
 	scan->source =
 		(MqRowSource){CStringGetTextDatum(RelationGetRelationName(table)), 1,
@@ -118,7 +120,7 @@ static bool
 shows_everything(const ForeignScanState *node, const TopicScan *scan)
 {
 	return node->ss.ps.qual == NULL && scan->values == NIL &&
-		   !scan->is_backward && !scan->parallel &&
+		   !scan->is_backward && !scan->by_time && !scan->parallel &&
 		   scan->source.columns == MQ_ALL_COLUMNS;
 }
 
@@ -146,6 +148,7 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	ListCell *cell;
 
 	bounds.mode = scan->mode;
+	bounds.by_time = scan->by_time;
 	foreach(cell, scan->values)
 	{
 		const MqCondition *condition =

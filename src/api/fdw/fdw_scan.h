@@ -13,6 +13,7 @@ typedef enum MqPlanItem
 	MQ_PLAN_COLUMNS, /* a bit for each that is needed */
 	MQ_PLAN_MODE,
 	MQ_PLAN_IS_BACKWARD,
+	MQ_PLAN_BY_TIME,
 	MQ_PLAN_CONDITIONS /* from here on, one for each of fdw_exprs */
 } MqPlanItem;
 

@@ -14,17 +14,18 @@
 #define TAG_SAMPLE_SIZE 256
 
 /*
- * The offsets that the bounds leave of a queue.  An end that takes a search is
- * one further: that message may be damaged, and yet within the bounds.
+ * The offsets that the bounds leave of a queue, in order.  Returns the number of
+ * ranges, which is above 1 only where stamps have fallen.
  */
-MqOffsetRange
-mq_bounds_range(MqTopic *topic, int queue, const MqScanBounds *bounds)
+int
+mq_bounds_ranges(MqTopic *topic, int queue, const MqScanBounds *bounds,
+				 MqTimeRange found[MQ_MAX_TIME_RUNS])
 {
 	int64 from;
 	int64 to;
 
 	if (!mq_bounds_include(bounds, queue))
-		return (MqOffsetRange){0};
+		return 0;
 	from = mq_first_offset(topic, queue);
 	to = mq_queue_next(topic, queue);
 	from = Max(from, bounds->from_offset);
@@ -43,16 +44,24 @@ mq_bounds_range(MqTopic *topic, int queue, const MqScanBounds *bounds)
 
 		to = Min(to, end + 1);
 	}
-	if (bounds->since != DT_NOBEGIN || bounds->until != DT_NOEND)
-	{
-		MqOffsetRange found[MQ_MAX_TIME_RUNS];
-		int count = mq_offsets_in_time(topic, queue, (MqOffsetRange){from, to},
-									   bounds->since, bounds->until, found);
+	if (bounds->since != DT_NOBEGIN || bounds->until != DT_NOEND ||
+		bounds->by_time)
+		return mq_offsets_in_time(topic, queue, (MqOffsetRange){from, to},
+								  bounds->since, bounds->until, found);
+	found[0] = (MqTimeRange){{from, to}, false};
+	return from < to;
+}
 
-		from = count > 0 ? found[0].from : to;
-		to = count > 0 ? found[count - 1].to : to;
-	}
-	return from < to ? (MqOffsetRange){from, to} : (MqOffsetRange){0};
+/* One range that holds them all. */
+MqOffsetRange
+mq_bounds_range(MqTopic *topic, int queue, const MqScanBounds *bounds)
+{
+	MqTimeRange found[MQ_MAX_TIME_RUNS];
+	int count = mq_bounds_ranges(topic, queue, bounds, found);
+
+	if (count == 0)
+		return (MqOffsetRange){0};
+	return (MqOffsetRange){found[0].offsets.from, found[count - 1].offsets.to};
 }
 
 /* Their offsets and store times are NULL, which is within no range. */

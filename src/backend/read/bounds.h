@@ -8,6 +8,7 @@
 #include "nodes/bitmapset.h"
 
 #include "backend/read/filter.h"
+#include "log/read/time_search.h"
 #include "offset_set.h"
 #include "shared/topic.h"
 
@@ -26,6 +27,7 @@ typedef enum MqReadMode
 typedef struct MqScanBounds
 {
 	MqReadMode mode;
+	bool by_time; /* in order of stored_at, and not of the log */
 	bool all_queues;
 	Bitmapset *queues;
 	int64 from_offset;
@@ -46,6 +48,9 @@ typedef struct MqScanBounds
 
 extern MqOffsetRange mq_bounds_range(MqTopic *topic, int queue,
 									 const MqScanBounds *bounds);
+extern int mq_bounds_ranges(MqTopic *topic, int queue,
+							const MqScanBounds *bounds,
+							MqTimeRange found[MQ_MAX_TIME_RUNS]);
 extern bool mq_bounds_admit_own_sends(const MqScanBounds *bounds);
 extern int64 mq_bounds_size(MqTopic *topic, const MqScanBounds *bounds);
 extern double mq_bounds_tag_share(MqTopic *topic, const MqScanBounds *bounds);

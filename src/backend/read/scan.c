@@ -2,6 +2,9 @@
  * scan.c
  *	  Reading a topic in log order or its reverse, by merging its queues.
  *
+ * Where stamps have fallen, a queue is read in several parts.  Merged by their
+ * stamps, those give the order of stored_at, which is otherwise the log's.
+ *
  * The transaction's own sends are the newest, so they come last, or first in a
  * backward scan.
  */
@@ -9,19 +12,31 @@
 
 #include "lib/binaryheap.h"
 
+#include "array.h"
 #include "backend/read/cursor.h"
 #include "backend/read/scan.h"
 #include "backend/send/buffer.h"
 #include "backend/serializable.h"
 #include "log/request.h"
+#include "shared/time_runs.h"
+
+/* A cursor over some of a queue's offsets. */
+typedef struct Part
+{
+	MqCursor cursor;
+	int queue;
+	MqOffsetRange range;
+	TimestampTz
+		time; /* of the cursor's entry, if the parts are merged by that */
+} Part;
 
 struct MqScan
 {
 	MqTopic *topic;
-	int queues;
 	MqScanBounds bounds;
 	MqVisibility visibility;
 	bool is_backward;
+	bool merges_by_time;
 	uint64 end; /* the position at which a page stops, at the latest */
 
 	bool has_own_sends; /* that are still to be read, by one of these */
@@ -29,31 +44,79 @@ struct MqScan
 	MqBufferSearch own_backward;
 
 	MqParallelScan *parallel; /* or NULL */
-	MqOffsetRange *ranges;	  /* what the bounds leave of each queue */
-	binaryheap *heap;		  /* of cursors that stand at an entry */
+	Part *parts;			  /* what the bounds leave of the queues */
+	int part_count;
+	binaryheap *heap; /* of parts whose cursors stand at an entry */
 	bool first_is_used;
-	MqCursor cursors[FLEXIBLE_ARRAY_MEMBER];
 };
 
 /* A binaryheap has its greatest element first. */
 static int
-compare_cursors(Datum a, Datum b, void *argument)
+compare_parts(Datum a, Datum b, void *argument)
 {
-	uint64 left = ((MqCursor *) DatumGetPointer(a))->entry.position;
-	uint64 right = ((MqCursor *) DatumGetPointer(b))->entry.position;
+	const Part *left = (Part *) DatumGetPointer(a);
+	const Part *right = (Part *) DatumGetPointer(b);
+	int order = left->time != right->time ?
+					MQ_COMPARE(left->time, right->time) :
+					MQ_COMPARE(left->cursor.entry.position,
+							   right->cursor.entry.position);
 
-	return ((MqScan *) argument)->is_backward ? MQ_COMPARE(left, right) :
-												MQ_COMPARE(right, left);
+	return ((MqScan *) argument)->is_backward ? order : -order;
+}
+
+/* Then a page can stop where it meets a commit that is under way. */
+static bool
+follows_log(const MqScan *scan)
+{
+	return !scan->is_backward && !scan->merges_by_time;
+}
+
+static void
+add_parts(MqScan *scan, int queue)
+{
+	MqTimeRange found[MQ_MAX_TIME_RUNS];
+	int count = mq_bounds_ranges(scan->topic, queue, &scan->bounds, found);
+
+	for (int i = 0; i < count; i++)
+		for (MqOffsetRange rest = found[i].offsets; rest.from < rest.to;)
+		{
+			int64 end = found[i].is_rough && scan->bounds.by_time ?
+							mq_end_of_rise(scan->topic, queue, rest) :
+							rest.to;
+
+			scan->parts = mq_grow_array(CurrentMemoryContext, scan->parts,
+										scan->part_count, sizeof(Part));
+			scan->parts[scan->part_count++] =
+				(Part){.queue = queue, .range = {rest.from, end}};
+			rest.from = end;
+		}
+}
+
+/* One whose time cannot be read comes at once, so that its damage is reported. */
+static inline bool
+peek(const MqScan *scan, Part *part)
+{
+	if (!mq_cursor_peek(&part->cursor))
+		return false;
+	if (unlikely(scan->merges_by_time))
+	{
+		part->time = mq_time_at_offset(scan->topic, part->queue,
+									   part->cursor.offset);
+		if (part->time == DT_NOEND && !scan->is_backward)
+			part->time = DT_NOBEGIN;
+	}
+	return true;
 }
 
 /* Over all of the ranges, or in a parallel scan over one chunk of them. */
 static void
 open_queues(MqScan *scan, uint64 chunk)
 {
-	for (int q = 0; q < scan->queues; q++)
+	for (int i = 0; i < scan->part_count; i++)
 	{
-		MqCursor *cursor = &scan->cursors[q];
-		MqOffsetRange range = scan->ranges[q];
+		MqCursor *cursor = &scan->parts[i].cursor;
+		MqOffsetRange range = scan->parts[i].range;
+		int q = scan->parts[i].queue;
 
 		if (scan->parallel)
 		{
@@ -70,29 +133,29 @@ open_queues(MqScan *scan, uint64 chunk)
 					   &scan->bounds.filter, &scan->visibility);
 		cursor->end = scan->is_backward ? range.from - 1 : range.to;
 		cursor->is_backward = scan->is_backward;
-		if (mq_cursor_peek(cursor))
-			binaryheap_add_unordered(scan->heap, PointerGetDatum(cursor));
+		if (peek(scan, &scan->parts[i]))
+			binaryheap_add_unordered(scan->heap,
+									 PointerGetDatum(&scan->parts[i]));
 	}
 	binaryheap_build(scan->heap);
 }
 
 /*
- * A backward page begins where a forward one would end.  For a snapshot that is
+ * In any order, a page ends where it would in the log's.  For a snapshot that is
  * still current, only what no verdict has reached needs to be looked at.
  */
 static void
 find_end_of_page(MqScan *scan, Snapshot snapshot)
 {
 	scan->visibility.snapshot = snapshot;
-	for (int q = 0; q < scan->queues; q++)
+	for (int i = 0; i < scan->part_count; i++)
 	{
-		MqOffsetRange range = scan->ranges[q];
+		MqOffsetRange range = scan->parts[i].range;
+		int q = scan->parts[i].queue;
 		MqMessage message;
 		MqCursor cursor;
 		int64 readable;
 
-		if (range.from >= range.to)
-			continue;
 		readable = mq_readable_end(scan->topic, q, &scan->visibility);
 		if (readable > range.from && mq_snapshot_is_current(snapshot))
 			range.from = readable;
@@ -111,17 +174,13 @@ MqScan *
 mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 			  Snapshot snapshot, bool is_backward, MqParallelScan *parallel)
 {
-	int queues = topic ? topic->head.queues : 0;
-	MqScan *scan = palloc0(offsetof(MqScan, cursors) +
-						   queues * sizeof(MqCursor));
+	MqScan *scan = palloc0(sizeof(MqScan));
 
 	Assert(bounds->mode == MQ_READ_ALL || !parallel);
 	mq_serializable_will_scan(relation, topic, snapshot);
 	scan->topic = topic;
-	scan->queues = queues;
 	scan->bounds = *bounds;
 	scan->is_backward = is_backward;
-	scan->heap = binaryheap_allocate(queues, compare_cursors, scan);
 	if (!topic)
 		return scan;
 	mq_check_parallel_read(topic);
@@ -135,10 +194,11 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	if (bounds->mode == MQ_READ_ALL)
 		scan->end = PG_UINT64_MAX;
 
-	scan->ranges = palloc(queues * sizeof(MqOffsetRange));
-	for (int q = 0; q < queues; q++)
-		scan->ranges[q] = mq_bounds_range(topic, q, bounds);
-	if (is_backward && bounds->mode != MQ_READ_ALL)
+	for (int q = 0; q < topic->head.queues; q++)
+		add_parts(scan, q);
+	scan->merges_by_time = bounds->by_time && mq_time_runs_of(topic).count > 1;
+	scan->heap = binaryheap_allocate(scan->part_count, compare_parts, scan);
+	if (!follows_log(scan) && bounds->mode != MQ_READ_ALL)
 		find_end_of_page(scan, snapshot);
 	scan->parallel = parallel;
 	if (!parallel)
@@ -180,7 +240,8 @@ end_page(MqScan *scan)
 {
 	while (!binaryheap_empty(scan->heap))
 		mq_serializable_stopped(
-			(MqCursor *) DatumGetPointer(binaryheap_remove_first(scan->heap)));
+			&((Part *) DatumGetPointer(binaryheap_remove_first(scan->heap)))
+				 ->cursor);
 }
 
 /* Looks no further than the message it reads, which damage might be. */
@@ -191,15 +252,15 @@ next_queued(MqScan *scan, MqMessage *message)
 
 	while (!binaryheap_empty(scan->heap))
 	{
-		MqCursor *cursor = (MqCursor *) DatumGetPointer(
-			binaryheap_first(scan->heap));
+		Part *part = (Part *) DatumGetPointer(binaryheap_first(scan->heap));
+		MqCursor *cursor = &part->cursor;
 
 		if (scan->first_is_used)
 		{
 			mq_cursor_step(cursor);
 			scan->first_is_used = false;
 		}
-		else if (cursor->entry.position >= scan->end && !scan->is_backward)
+		else if (cursor->entry.position >= scan->end && follows_log(scan))
 			break;
 		else if (mq_cursor_read(cursor, message))
 		{
@@ -214,7 +275,7 @@ next_queued(MqScan *scan, MqMessage *message)
 			continue;
 		}
 		else if (cursor->blocked && scan->bounds.mode != MQ_READ_ALL &&
-				 !scan->is_backward)
+				 follows_log(scan))
 			break;
 		else if (cursor->blocked)
 		{
@@ -222,8 +283,8 @@ next_queued(MqScan *scan, MqMessage *message)
 			mq_cursor_step(cursor);
 		}
 
-		if (mq_cursor_peek(cursor))
-			binaryheap_replace_first(scan->heap, PointerGetDatum(cursor));
+		if (peek(scan, part))
+			binaryheap_replace_first(scan->heap, PointerGetDatum(part));
 		else
 			(void) binaryheap_remove_first(scan->heap);
 	}
@@ -237,6 +298,8 @@ mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 {
 	uint64 chunk;
 
+	if (!scan->topic)
+		return false;
 	scan->visibility.snapshot = snapshot;
 	if (scan->is_backward && next_own_send(scan, message))
 		return true;

@@ -228,7 +228,7 @@ skip_older(MqTopic *topic, int queue, const QueueRuns *runs, int i,
 int
 mq_offsets_in_time(MqTopic *topic, int queue, MqOffsetRange within,
 				   TimestampTz since, TimestampTz until,
-				   MqOffsetRange found[MQ_MAX_TIME_RUNS])
+				   MqTimeRange found[MQ_MAX_TIME_RUNS])
 {
 	QueueRuns runs;
 	int count = 0;
@@ -249,10 +249,29 @@ mq_offsets_in_time(MqTopic *topic, int queue, MqOffsetRange within,
 			to = Min(to, 1 + search_time(topic, queue, from, to,
 										 until + run->slack, false));
 		if (from < to)
-			found[count++] = (MqOffsetRange){from, to};
+			found[count++] = (MqTimeRange){{from, to}, run->slack > 0};
 	}
 	mq_end_reading();
 	return count;
+}
+
+/* Where the stamps first fall within a range, or else its end.  Reads them all. */
+int64
+mq_end_of_rise(MqTopic *topic, int queue, MqOffsetRange within)
+{
+	TimestampTz last = DT_NOBEGIN;
+
+	for (; within.from < within.to; within.from++)
+	{
+		TimestampTz time = mq_time_at_offset(topic, queue, within.from);
+
+		CHECK_FOR_INTERRUPTS();
+		if (time < last)
+			break;
+		if (time != DT_NOEND)
+			last = time;
+	}
+	return within.from;
 }
 
 /* Where the messages from an offset on stop being stamped before a time. */
