@@ -14,10 +14,12 @@ The store may choose among the deliverable messages, so the model judges a pull 
 """
 
 import itertools
+import math
 from collections import ChainMap, namedtuple
 
 Message = namedtuple("Message", "queue offset id body tag key")
-Settings = namedtuple("Settings", "name tags ordered broadcast max_attempts", defaults=(None, False, False, 3))
+Settings = namedtuple("Settings", "name tags ordered broadcast max_attempts limits",
+                      defaults=(None, False, False, 3, {}))
 
 # `attempt` is the one that is running, that comes next, or that was the last.
 Entry = namedtuple("Entry", "state attempt failures", defaults=(0,))
@@ -32,6 +34,7 @@ NEARLY_DUE = "due after the commit"
 REDRIVEN = "dead until the commit"
 SHOWN_AS = {LEASED: "leased", WAITING: "retrying", DUE: "retrying", LAPSED: "retrying", DEAD: "dead",
             RAN_OUT: "dead"}
+OUT = [LEASED, EXPIRING, PULLED]
 READY = [DUE, LAPSED]
 
 
@@ -49,6 +52,25 @@ class ModelGroup:
 
     def alter(self, name, value):
         self.state["setting", self.settings.name, name] = value or None
+
+    def minds_keys(self):
+        return self.setting("ordered_by_key") or {"max_per_key", "share_queues"} & set(self.settings.limits)
+
+    def is_at_limit(self, message, is_in_doubt=False):
+        """In doubt, whatever the rival has changed and whatever this transaction has removed may still count."""
+        limits, name = self.settings.limits, self.settings.name
+        own = ChainMap(*self.state.maps[:-1])
+        rivals = {key[2] for key in self.rival if key[:2] == ("pending", name)
+                  and (is_in_doubt or self.rival[key] and self.rival[key].state in OUT)}
+        out = rivals | {other for other, entry in self.entries().items() if entry.state in OUT}
+        if is_in_doubt:
+            out |= {other for other in self.changed_in(own) if ("removed", other.body) in own}
+        in_rivals_pull = {other.key for other in rivals
+                          if is_in_doubt or self.rival["pending", name, other].state == PULLED}
+        with_its_key = [other for other in out if message.key and other.key == message.key]
+        return (len(out) >= limits.get("max_leased", math.inf)
+                or len(with_its_key) >= limits.get("max_per_key", math.inf)
+                or (limits.get("share_queues") and message.key and message.key in in_rivals_pull))
 
     def line_of(self, message):
         """Messages wait for the earlier ones of their line, if they have one."""
@@ -88,13 +110,13 @@ class ModelGroup:
                 and not self.state.get(("read", self.settings.name, consumer, message)))
 
     def next_unread(self, consumer, queue):
-        """The first that the rival has not taken; with order by key, the first of each key."""
+        """The first that the rival has not taken; where keys matter, the first of each key."""
         if ("claim", self.settings.name, consumer, queue) in self.rival:
             return []
         free = (message for message in self.from_bookmark(consumer, queue) if self.is_unread(consumer, message)
                 and ("read", self.settings.name, consumer, message) not in self.rival)
         firsts = {}
-        for message in free if self.setting("ordered_by_key") else itertools.islice(free, 1):
+        for message in free if self.minds_keys() else itertools.islice(free, 1):
             firsts.setdefault(message.key, message)
         return list(firsts.values())
 
@@ -110,25 +132,26 @@ class ModelGroup:
         found = {message: entry.attempt for message, entry in entries.items()
                  if entry.state in ready and ("pending", self.settings.name, message) not in self.rival}
         found |= {message: 1 for queue in range(len(self.queues)) for message in self.next_unread(consumer, queue)}
-        return {message: attempt for message, attempt in found.items()
-                if not any(line and line == self.line_of(message) and offset < message.offset for line, offset in out)}
+        return {message: attempt for message, attempt in found.items() if not self.is_at_limit(message)
+                and not any(line == self.line_of(message) and offset < message.offset for line, offset in out if line)}
 
     def owed(self, consumer, batch):
         """Of those, the ones that a pull with room for them must not leave."""
         own = ChainMap(*self.state.maps[:-1])
         if self.settings.broadcast and self.rival:
             return []  # It may be creating this consumer.
-        if self.setting("ordered_by_key") and ("sought", self.settings.name) in own:
+        if self.minds_keys() and ("sought", self.settings.name) in own:
             return []  # Until the commit, a key that is out then stops its queue.
-        # A redrive blocks its line, and an ack or a pull frees its key, from the commit at the latest.
+        # A redrive blocks its line from the commit at the latest.
         unsettled = self.changed_in(self.rival) | {
-            message for message in self.changed_in(own)
-            if self.setting("ordered_by_key") or self.holds(message, [REDRIVEN])}
+            message for message in self.changed_in(own) if self.holds(message, [REDRIVEN, PUT_BACK])
+            or self.setting("ordered_by_key") and ("removed", message.body) in own}
         lines = {self.line_of(message) for message in unsettled} - {None}
         being_removed = {message.queue for messages in self.queues for message in messages
                          if ("removed", message.body) in self.rival}
         return [message for message in self.deliverable(consumer, READY, batch)
-                if self.line_of(message) not in lines and message.queue not in being_removed]
+                if self.line_of(message) not in lines and message.queue not in being_removed
+                and not self.is_at_limit(message, is_in_doubt=True)]
 
     def pull(self, consumer, delivered, state, had_room):
         batch = []
@@ -139,7 +162,7 @@ class ModelGroup:
             if is_new:
                 self.state["read", self.settings.name, consumer, message] = True
             # A leased pull takes messages, not queues.
-            if self.settings.ordered or (is_new and state == PULLED):
+            if self.settings.ordered or (is_new and state == PULLED and not self.settings.limits.get("share_queues")):
                 self.state["claim", self.settings.name, consumer, message.queue] = True
             if not self.settings.broadcast:
                 self.put(message, state, attempt)

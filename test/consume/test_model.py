@@ -30,7 +30,10 @@ STEPS = int(os.environ.get("MQSTORE_MODEL_STEPS", 300))
 
 QUEUES = 3
 GROUPS = [Settings("plain"), Settings("tagged", tags=["Aa"], max_attempts=2), Settings("ordered", ordered=True),
-          Settings("broadcast", broadcast=True, tags=["Aa", "c"]), Settings("keyed", tags=["Aa", "BB", "c"])]
+          Settings("broadcast", broadcast=True, tags=["Aa", "c"]),
+          Settings("limited", limits={"max_leased": 5, "max_per_key": 2}),
+          Settings("shared", limits={"share_queues": True, "max_per_key": 3}),
+          Settings("keyed", tags=["Aa", "BB", "c"])]
 KEYED = GROUPS[-1]
 
 # Each would destroy the topic or its groups, if it were kept.
@@ -66,7 +69,10 @@ class Run:
         self.connect()
         for settings in GROUPS:
             options = settings._asdict()
-            Group(self.db, options.pop("name")).create(QUEUES, retry_delays=[LONG], **options)
+            limits = options.pop("limits")
+            group = Group(self.db, options.pop("name")).create(QUEUES, retry_delays=[LONG], **options)
+            for setting, value in limits.items():
+                group.alter(setting, value)
         Group(self.db, topic="quiet").create()
         for settings in GROUPS:
             self.db.execute("SELECT mq_subscribe('quiet', %s, broadcast => %s)", [settings.name, settings.broadcast])
@@ -583,8 +589,11 @@ class Run:
             group.alter("paused", False)
             model.alter("paused", False)
             for consumer in "xy" if settings.broadcast else [None]:
-                rows = group.drain(consumer=consumer)
-                model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows], PULLED, had_room=True)
+                rows = None
+                while rows != []:
+                    rows = group.pull(100_000, consumer=consumer)
+                    model.pull(consumer, [(self.by_id[row.id], row.attempt) for row in rows], PULLED, had_room=True)
+                    model.settle()
         assert self.db.rows("SELECT * FROM mq_verify()") == []
 
 

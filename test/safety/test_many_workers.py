@@ -52,7 +52,7 @@ def test_leases_and_order_hold(make_cluster, name):
         workers.wait_for_pulls()
     with cluster.connect() as db:
         counts = keyed.check(db)
-        keyed.drain(db)
+        keyed.drain(db, [name] if name == "limited" else ["plain", "by_key"])
         keyed.check(db)
         assert db.rows("SELECT * FROM mq_verify()") == []
     print(dict(counts))
@@ -67,13 +67,28 @@ def test_leases_and_order_hold(make_cluster, name):
     ("was in hand", [("delivery", "a", 2, "k", 1, 2, 9)]),
     ("wrong attempt", [("release", "a", 1), ("delivery", "a", 1, "k", 1)]),
     ("after it was finished", [("bury", "a", 1), ("delivery", "a", 2, "k", 1)]),
-    ("ended no lease", [("nack", "a", 1), ("ack", "b", 1)]),
+    ("ended no lease", [("nack", "a", 1, None, None, None, 5), ("ack", "b", 1)]),
     ("ended no lease", [("delivery", "a", 2, "k", 1), ("ack", "a", 1)]),
 ])
 def test_the_check_notices(complaint, events):
     replay = keyed.Replay(by_key=True)
     first_pull = [("delivery", "a", 1, "k", 1, 1, 0, 10), ("delivery", "b", 1, "k", 2, 1, 0, 10)]
     *sound, wrong = [Event(*event) for event in first_pull + events]
+    for event in sound:
+        replay.add(event)
+    with pytest.raises(AssertionError, match=complaint):
+        replay.add(wrong)
+
+
+@pytest.mark.parametrize("complaint, deliveries", [
+    ("passed max_leased", [(str(n), 1, None, n, n, 0, 10) for n in range(keyed.MAX_LEASED + 1)]),
+    ("passed max_per_key", [(str(n), 1, "k", n, n, 0, 10) for n in range(keyed.MAX_PER_KEY + 1)]),
+    ("during the open pull", [("a", 1, "k", 1, 1, 0, None), ("b", 1, "k", 2, 2, 0, 10)]),
+    ("passed the rate", [(str(n), 1, None, n, n, 1, 0.5) for n in range(keyed.RATE // 5 + keyed.MAX_LEASED + 1)]),
+])
+def test_the_check_of_limits_notices(complaint, deliveries):
+    replay = keyed.Replay(by_key=False, is_limited=True)
+    *sound, wrong = [Event("delivery", *delivery) for delivery in deliveries]
     for event in sound:
         replay.add(event)
     with pytest.raises(AssertionError, match=complaint):

@@ -10,7 +10,8 @@ import pytest
 from faults import FAULTS, ordered
 from harness import CHECKOUT
 
-Event = collections.namedtuple("Event", "event id attempt queue_offset xact queue", defaults=(None, None, 0))
+Event = collections.namedtuple("Event", "event id attempt queue_offset xact queue at leased_until",
+                               defaults=(None, None, 0, 0, 10))
 
 # Adds a fault that sends a message of which the ledger has no row, and one that never ends.
 WITH_BAD_FAULTS = """

@@ -1,4 +1,4 @@
-"""Workers who share a topic's queues, in a plain group and in one ordered by key, and the check of what they did.
+"""Workers who share a topic's queues, in a plain group, one ordered by key and one with limits, and the check.
 
 Every delivery, and every answer that returned true, is a row of `keyed_log`. A row is numbered while its
 transaction holds the message, so the numbers give the order of whatever could conflict.
@@ -6,6 +6,7 @@ transaction holds the message, so the numbers give the order of whatever could c
 
 import collections
 import contextlib
+import math
 import random
 from typing import Any
 
@@ -14,7 +15,10 @@ import psycopg
 from harness import Connection, wait_until
 from harness.ledger import assert_same, ids
 
-GROUPS = ["plain", "by_key"]
+GROUPS = ["plain", "by_key", "limited"]
+MAX_LEASED = 6
+MAX_PER_KEY = 2
+RATE = 400
 
 SCHEMA = """
 CREATE TABLE keyed_sent (id uuid);
@@ -22,10 +26,14 @@ CREATE TABLE keyed_log (n bigserial PRIMARY KEY, consumer_group text, event text
                         queue_offset bigint, pull uuid, at float8, leased_until float8);
 SELECT mq_create_topic('keyed', 2);
 SELECT mq_subscribe('keyed', name, tags => '{work}', max_attempts => 1000, retry_delays => '{5 ms}')
-FROM unnest('{plain, by_key}'::text[]) name;
+FROM unnest('{plain, by_key, limited}'::text[]) name;
 SELECT mq_alter_group('keyed', 'by_key', 'ordered_by_key', true);
-
--- A few keys are busy, some messages have none, and some are for neither group.
+""" + f"""
+SELECT mq_alter_group('keyed', 'limited', setting, value)
+FROM (VALUES ('max_leased', '{MAX_LEASED}'), ('max_per_key', '{MAX_PER_KEY}'), ('rate', '{RATE}/s'),
+             ('rate_per_key', '{RATE}/s'), ('share_queues', 'true')) limits (setting, value);
+""" + """
+-- A few keys are busy, some messages have none, and some are for no group.
 CREATE FUNCTION keyed_send(messages int, keys int) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     WITH sent AS (
@@ -54,7 +62,8 @@ END $$;
 -- "keep" is what a worker does in place of an ack, with a message that it has pulled without a lease.
 CREATE FUNCTION keyed_answer(job keyed_log, answer text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO keyed_log (consumer_group, event, id, attempt) SELECT job.consumer_group, answer, job.id, job.attempt
+    INSERT INTO keyed_log (consumer_group, event, id, attempt, at)
+    SELECT job.consumer_group, answer, job.id, job.attempt, date_part('epoch', clock_timestamp())
     WHERE CASE answer WHEN 'keep' THEN true
                       WHEN 'ack' THEN mq_ack('keyed', job.consumer_group, job.id, job.attempt)
                       WHEN 'release' THEN mq_release('keyed', job.consumer_group, job.id, attempt => job.attempt)
@@ -139,22 +148,30 @@ def work(db: Connection, rng: random.Random, names: list[str], keys: int) -> int
     return pulled
 
 
-def drain(db: Connection) -> None:
+def drain(db: Connection, names: list[str]) -> None:
     def all_finished(name: str) -> bool:
         # A wait that overlooked a job would leave it unfinished.
-        if db.value("SELECT mq_wait_any('{keyed}', %s, '20 ms')", [name]):
-            db.execute("SELECT keyed_answer(job, 'ack') FROM unnest(keyed_pull(%s, 10000, 60)) job", [name])
+        while db.value("SELECT mq_wait_any('{keyed}', %s, '20 ms')", [name]) and db.rows(
+                "SELECT keyed_answer(job, 'ack') FROM unnest(keyed_pull(%s, 10000, 60)) job", [name]):
+            pass
         return not db.rows(UNFINISHED, {"name": name})
 
-    for name in GROUPS:
+    for name in names:
         wait_until(lambda: all_finished(name), f"the group {name} to finish every job")
+
+
+def may_have_run_out(delivery: Any, later: Any) -> bool:
+    """Such a lease counts against no limit, is not put back by a nack, and can still be acknowledged."""
+    return bool(delivery.leased_until and later.at and delivery.leased_until <= later.at)
 
 
 class Replay:
     """Of one group. `counts` has its events, and how often a lease ran out or a message was put back."""
 
-    def __init__(self, by_key: bool) -> None:
+    def __init__(self, by_key: bool, is_limited: bool = False) -> None:
         self.by_key = by_key
+        self.is_limited = is_limited
+        self.rate_debt = self.last_at = 0.0
         self.open: dict[str, Any] = {}  # the last delivery of each message that is not finished
         self.in_hand: set[str] = set()
         self.finished: set[str] = set()
@@ -186,13 +203,31 @@ class Replay:
             assert other.queue_offset >= row.queue_offset or other.pull == row.pull, f"{row} overtook {other}"
         self.open[row.id] = row
         self.in_hand.add(row.id)
+        if self.is_limited:
+            self._check_limits(row)
+
+    def _check_limits(self, row: Any) -> None:
+        others = [self.open[other] for other in self.in_hand - {row.id}]
+        out = [row, *(other for other in others if not may_have_run_out(other, row))]
+        assert len(out) <= MAX_LEASED, f"{out} passed max_leased"
+        with_its_key = [other for other in out if row.key and other.key == row.key]
+        assert len(with_its_key) <= MAX_PER_KEY, f"{with_its_key} passed max_per_key"
+        for other in with_its_key:
+            assert other.leased_until or other.pull == row.pull, f"{row} came during the open pull of {other}"
+
+        # A restart grants another burst, rows are logged a little after their pulls, and the clock may be set back.
+        elapsed = row.at - self.last_at if row.at > self.last_at - 0.1 else math.inf
+        self.rate_debt = max(self.rate_debt - RATE * elapsed, 0) + 1
+        self.last_at = row.at
+        assert self.rate_debt <= 2 * RATE / 10 + MAX_LEASED, f"{row} passed the rate"
 
     def _answer(self, row: Any) -> None:
         last = self.open.get(row.id)
         assert row.id in self.in_hand and row.attempt == last.attempt, f"{row} ended no lease; the last was {last}"
         self.in_hand.remove(row.id)
         if row.event not in ("ack", "keep"):
-            later = {other.id for other in self._with_its_key(last) if other.queue_offset > last.queue_offset}
+            later = {other.id for other in self._with_its_key(last)
+                     if other.queue_offset > last.queue_offset and not may_have_run_out(other, row)}
             self.counts["put_back"] += len(later & self.in_hand)
             self.in_hand -= later
         if row.event not in ("nack", "release"):
@@ -206,7 +241,7 @@ def check(db: Connection) -> collections.Counter[str]:
     """When no worker is running. Returns what happened how often, such as "by_key_release"."""
     counts: collections.Counter[str] = collections.Counter()
     for name in GROUPS:
-        replay = Replay(name == "by_key")
+        replay = Replay(name == "by_key", name == "limited")
         for row in db.bulk("SELECT * FROM keyed_log WHERE consumer_group = %s ORDER BY n", [name]):
             replay.add(row)
         assert_same(f"pending in {name}", ids(db.bulk("SELECT id FROM mq_pending('keyed', %s)", [name])),

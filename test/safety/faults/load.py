@@ -169,4 +169,4 @@ class TortureLoad(MixedLoad):
     def _drain(self, db: Connection) -> None:
         super()._drain(db)
         ordered.drain(db)
-        keyed.drain(db)
+        keyed.drain(db, keyed.GROUPS)

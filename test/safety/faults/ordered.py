@@ -11,16 +11,19 @@ from typing import Any
 from harness import Connection, wait_until
 from harness.ledger import assert_same, ids
 
+from .keyed import may_have_run_out
+
 SCHEMA = """
 CREATE TABLE line (n bigserial, event text, id uuid, attempt int, queue int, queue_offset bigint,
-                   xact xid8 DEFAULT pg_current_xact_id());
+                   xact xid8 DEFAULT pg_current_xact_id(),
+                   at float8 DEFAULT date_part('epoch', clock_timestamp()), leased_until float8);
 SELECT mq_subscribe('jobs', 'line', ordered => true, max_attempts => 1000, retry_delays => '{5 ms}');
 
 CREATE FUNCTION line_lease(batch int, lease_s float8) RETURNS TABLE (id uuid, attempt int) LANGUAGE plpgsql AS $$
 #variable_conflict use_column
 BEGIN
-    RETURN QUERY INSERT INTO line (event, id, attempt, queue, queue_offset)
-    SELECT 'delivery', id, attempt, queue, queue_offset
+    RETURN QUERY INSERT INTO line (event, id, attempt, queue, queue_offset, leased_until)
+    SELECT 'delivery', id, attempt, queue, queue_offset, date_part('epoch', now()) + lease_s
     FROM mq_pull('jobs', 'line', batch, lease => lease_s * interval '1 s')
     RETURNING id, attempt;
 END $$;
@@ -98,7 +101,8 @@ class Replay:
 
     def nack(self, row: Any) -> None:
         failed = self._end_lease(row)
-        self.leased -= {other.id for other in self._in_queue(failed.queue) if other.queue_offset > failed.queue_offset}
+        self.leased -= {other.id for other in self._in_queue(failed.queue)
+                        if other.queue_offset > failed.queue_offset and not may_have_run_out(other, row)}
 
 
 def check(db: Connection) -> None:
