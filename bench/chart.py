@@ -15,7 +15,7 @@ CURVES_HEIGHT = 320
 INK = "#222222"
 # Distinct under the common kinds of colour blindness.
 COLOURS = {"mqstore": "#0072b2", "table": "#d55e00", "PgQ": "#009e73", "WAL": "#999999", "Redis": "#cc79a7",
-           "jsonb table": "#e69f00", "1.0": "#56b4e9"}
+           "jsonb table": "#e69f00", "1.1": "#56b4e9"}
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", bold: bool = False) -> str:
@@ -82,7 +82,7 @@ def curves(result: Result, top: float) -> list[str]:
 def chart(results: list[Result]) -> str:
     races = [figure for result in results for figure in result.figures
              if figure.unit == "msg/s" and "mqstore" in figure.samples and set(figure.samples) <= set(COLOURS)
-             and set(figure.samples) != {"mqstore", "1.0"}]
+             and set(figure.samples) != {"mqstore", "1.1"}]
     parts = [text(MARGIN, 24, "Messages a second. A bar is the median round; its line spans the slowest and the "
                               "fastest. Each panel has its own scale.")]
     height = 56

@@ -6,7 +6,6 @@ from .pgbench import Script
 ID = "'01234567-89ab-7def-8123-456789abcdef'::uuid"
 BODY = f"repeat('x', {JOB_BYTES})"
 EMIT = "pg_logical_emit_message(true, '{name}', 'x')"
-COMMITS_A_BATCH = 2
 
 
 class JobWal(JobQueue):
@@ -18,6 +17,8 @@ class JobWal(JobQueue):
                    f"FROM (SELECT {ID} AS id, {BODY} AS body FROM {EMIT}, generate_series(1, {{batch}})) job")
     ACK_BATCH = f"SELECT count(uuid_hash(id)) FROM {EMIT}, unnest(:ids::uuid[]) id"
 
+    COMMITS_A_BATCH = 2
+
     batch = 1
     stocked = 0
     commits_then = 0
@@ -26,7 +27,7 @@ class JobWal(JobQueue):
         return self.db.value("SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint")
 
     def unfinished(self) -> int:
-        return self.stocked - (self.commits() - self.commits_then) // COMMITS_A_BATCH * self.batch
+        return self.stocked - (self.commits() - self.commits_then) // self.COMMITS_A_BATCH * self.batch
 
     def stock(self, jobs: int) -> None:
         self.stocked, self.commits_then = jobs, self.commits()
@@ -34,3 +35,12 @@ class JobWal(JobQueue):
     def script(self, workers: int, batch: int) -> Script:
         self.batch = batch
         return super().script(workers, batch)
+
+
+class NextWal(JobWal):
+    """The same with one statement and one commit for each job."""
+
+    COMMITS_A_BATCH = 1
+
+    def script(self, workers: int, batch: int) -> Script:
+        return Script(self.cluster, f"{self.LEASE_ONE.format(name=self.name)} \\aset", workers)

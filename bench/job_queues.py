@@ -3,7 +3,7 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from typing import Iterator
+from typing import Any, Iterator
 
 from harness import Cluster
 
@@ -84,12 +84,13 @@ class JobTopic(JobQueue):
     ACK_BATCH = "SELECT count(mq_ack('{name}', 'workers', id)) FROM unnest(:ids::uuid[]) id"
     SEND = "SELECT count(mq_send('{name}', %s::text, key => {key})) FROM generate_series(1, %s::int)"
 
-    def __init__(self, cluster: Cluster, name: str, queues: int = 8, by_key: bool = False):
+    def __init__(self, cluster: Cluster, name: str, queues: int = 8, **settings: Any):
         super().__init__(cluster, name)
         self.stuck = 0
         self.db.execute("CREATE EXTENSION IF NOT EXISTS mqstore")
         self.db.execute("SELECT mq_create_topic(%s, %s), mq_subscribe(%s, 'workers')", [name, queues, name])
-        self.db.execute("SELECT mq_alter_group(%s, 'workers', 'ordered_by_key', %s)", [name, by_key])
+        for setting, value in settings.items():
+            self.db.execute("SELECT mq_alter_group(%s, 'workers', %s, %s::text)", [name, setting, str(value)])
 
     def unfinished(self) -> int:
         return int(self.db.value("SELECT lag + leased + retrying + dead FROM mq_groups WHERE topic = %s",
@@ -99,8 +100,26 @@ class JobTopic(JobQueue):
         super().stock(jobs)
         self.db.execute("SELECT mq_flush()")
 
-    def lease_one(self) -> int:
-        return self.db.value(f"SELECT count(*) FROM {self.PULL.format(name=self.name, batch=1, lease=LEASE)}")
+    def lease(self, jobs: int) -> int:
+        return self.db.value(f"SELECT count(*) FROM {self.PULL.format(name=self.name, batch=jobs, lease=LEASE)}")
+
+
+class NextTopic(JobTopic):
+    """Its workers acknowledge one job and lease the next in one statement."""
+
+    NEXT = ("SELECT id, attempt, 1 AS got, body "
+            "FROM mq_next('{name}', 'workers', {lease}, ARRAY[:id::uuid], ARRAY[:attempt::bigint])")
+
+    def script(self, workers: int, batch: int) -> Script:
+        text = f"\\set got 0\n{self.NEXT} \\aset\n\\if :got = 0\n{COUNT_EMPTY};\n\\endif"
+        return Script(self.cluster, text.format(name=self.name, lease=LEASE), workers, {"id": "0" * 32, "attempt": 1})
+
+
+class PlainTopic(JobTopic):
+    """Its members pull without a lease."""
+
+    def script(self, workers: int, batch: int) -> Script:
+        return Script(self.cluster, f"SELECT id, body FROM mq_pull('{self.name}', 'workers', {batch});", workers)
 
 
 class Crew:

@@ -3,44 +3,31 @@
 import contextlib
 from typing import Any, Iterator, Optional
 
-from harness import NoHistory, released
-
 from .contestants import JsonbTable, MqStore, PgQ, Table, Wal
 from .redis import redis_program, redis_server
 from .rounds import progress
 from .server import server
 
-RELEASE = "1.0"
 OTHER_QUEUES = ("table", "PgQ", "WAL", "Redis")
-RIVALS = (*OTHER_QUEUES, "jsonb table", RELEASE)
+RIVALS = (*OTHER_QUEUES, "jsonb table")
 IN_POSTGRES = {"table": Table, "jsonb table": JsonbTable, "PgQ": PgQ, "WAL": Wal}
-
-
-def has_release() -> bool:
-    try:
-        released(RELEASE)
-    except NoHistory:
-        return False
-    return True
 
 
 @contextlib.contextmanager
 def lineup(rivals: list[str], durable: bool = True,
            settings: Optional[dict[str, Any]] = None) -> Iterator[dict[str, Any]]:
-    """Contestants by name, mqstore first. Those in PostgreSQL share one server; the release has one like it."""
+    """Contestants by name, mqstore first. Those in PostgreSQL share one server."""
     settings = {"synchronous_commit": "on" if durable else "off", **(settings or {})}
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(server(settings))
         installed = {"PgQ": cluster.column("SELECT 1 FROM pg_available_extensions WHERE name = 'pgq'"),
-                     "Redis": redis_program(), RELEASE: RELEASE in rivals and has_release()}
+                     "Redis": redis_program()}
         contestants: dict[str, Any] = {"mqstore": MqStore(cluster)}
         for name in rivals:
             if not installed.get(name, True):
                 progress(f"  {name} is not installed and is left out")
             elif name == "Redis":
                 contestants[name] = stack.enter_context(redis_server(durable))
-            elif name == RELEASE:
-                contestants[name] = MqStore(stack.enter_context(server(settings, installation=released(RELEASE))))
             else:
                 contestants[name] = IN_POSTGRES[name](cluster)
         yield contestants

@@ -18,6 +18,14 @@ from .workload import LARGE, PULL_BATCH, Load
 # A script is atomic and is flushed once, like a transaction. A pipeline would be flushed for every read.
 SEND_BATCH = "for n = 1, ARGV[1] do redis.call('XADD', 'events', '*', 'key', ARGV[2] .. n, 'body', ARGV[3]) end"
 
+# Acknowledges the batch before and reads the next. redis-benchmark cannot pass ids on, so a key keeps them.
+NEXT_JOBS = ("local done = redis.call('GET', 'done') "
+             "if done then redis.call('XACK', 'events', 'readers', unpack(cjson.decode(done))) end "
+             "local jobs = redis.call('XREADGROUP', 'GROUP', 'readers', 'worker', 'COUNT', ARGV[1], "
+             "'STREAMS', 'events', '>')[1][2] "
+             "local ids = {} for n, job in ipairs(jobs) do ids[n] = job[1] end "
+             "redis.call('SET', 'done', cjson.encode(ids)) return jobs")
+
 
 def redis_program() -> Optional[str]:
     """Debian's redis-server is a link to redis-check-rdb, which acts by the name it is called."""
@@ -62,6 +70,14 @@ class Redis(Queue):
     def run_pulls(self, transactions: int) -> float:
         return self.repeat(transactions, 1, "XREADGROUP", "GROUP", "readers", "reader", "COUNT", PULL_BATCH, "NOACK",
                            "STREAMS", "events", ">")
+
+    def finish_jobs(self, jobs: int, workers: int, batch: int, body: str) -> float:
+        """The seconds in which workers acknowledge and read so many jobs, in one round trip for each batch."""
+        self.reset()
+        self.call("EVAL", SEND_BATCH, 0, jobs + workers * batch, "job", body)
+        seconds = self.repeat(jobs // batch, workers, "EVAL", NEXT_JOBS, 0, batch)
+        expect("jobs read", self.unread(), workers * batch + jobs % batch)
+        return seconds
 
     def reset(self) -> None:
         self.call("FLUSHALL", "SYNC")

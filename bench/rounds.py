@@ -78,10 +78,10 @@ def calibrate(run: Callable[[int], float], seconds: float) -> int:
 
 
 def race(runs: Mapping[str, Callable[[int], float]], messages_each: int, rounds: int, seconds: float,
-         same_work: bool = False, twin: str = "") -> Samples:
+         same_work: bool = False) -> Samples:
     """Messages a second. A run makes that many transactions a client, and returns the seconds they took.
 
-    The twin, or with same_work everybody, makes as many as the first.
+    With same_work, everybody makes as many as the first.
     """
     def turn(run: Callable[[int], float], transactions: int) -> Callable[[], float]:
         return lambda: transactions * messages_each / run(transactions)
@@ -89,7 +89,7 @@ def race(runs: Mapping[str, Callable[[int], float]], messages_each: int, rounds:
     turns = {}
     firsts = 0
     for name, run in runs.items():
-        if firsts and (same_work or name == twin):
+        if firsts and same_work:
             transactions = firsts
             run(transactions)
         else:

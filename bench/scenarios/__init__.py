@@ -4,8 +4,8 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, costs, dumps, footprint, growth, handlers, jobs, latency, lifetimes, once, reading, scale,
-               sustained, tenancy, throughput)
+from . import (archive, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once, pulls, reading,
+               scale, sustained, tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -19,10 +19,15 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "single": throughput.single,
     "single-async": throughput.single_async,
     "pull": throughput.pull,
+    "pull-large": pulls.large,
     "release": throughput.release,
     "jobs": jobs.jobs,
+    "jobs-next": jobs.jobs_next,
     "jobs-batch": jobs.jobs_batch,
     "jobs-by-key": jobs.jobs_by_key,
+    "limits": flow.limits,
+    "rates": flow.rates,
+    "shared-queue": flow.shared_queue,
     "waiters": jobs.waiters,
     "long-transaction": sustained.long_transaction,
     "wake": latency.wake,

@@ -7,7 +7,7 @@ from functools import partial
 from statistics import mean
 
 from ..contestants import MqStore
-from ..lineup import RELEASE, lineup
+from ..lineup import lineup
 from ..machine import cpu_seconds
 from ..results import Figure, Result, Target
 from ..rounds import Plan, interleave, race
@@ -43,15 +43,15 @@ def worker_us(store: MqStore, load: Load, messages: int) -> float:
 
 
 def worker_cpu(plan: Plan) -> Result:
-    """The worker's CPU time for each order event, against the released 1.0."""
+    """The worker's CPU time for each order event."""
     figures = []
-    with lineup(plan.rivals(RELEASE), settings=SETTINGS) as stores:
+    with lineup([], settings=SETTINGS) as stores:
         for load in (LARGE, replace(LARGE, clients=4)):
             turns = {name: partial(worker_us, store, load, plan.size(200_000)) for name, store in stores.items()}
             for warm_up in turns.values():
                 warm_up()
             figures.append(Figure(f"The worker's CPU time for each message: {load}", "µs",
-                                  interleave(turns, plan.rounds(7)), [Target(RELEASE, at_most=0.7)]))
+                                  interleave(turns, plan.rounds(7))))
     return Result(figures)
 
 

@@ -3,17 +3,20 @@
 import contextlib
 import time
 from functools import partial
+from typing import Callable
 
 from harness import Cluster, wait_until
 
 from ..contestants import MqStore
-from ..job_ceiling import JobWal
-from ..job_queues import JOB_BYTES, KEYS, JobQueue, JobTable, JobTopic, crew
+from ..job_ceiling import JobWal, NextWal
+from ..job_queues import JOB_BYTES, KEYS, JobQueue, JobTable, JobTopic, NextTopic, crew
 from ..machine import cpu_seconds
 from ..pgbench import Script
+from ..redis import redis_program, redis_server
 from ..results import Figure, Result, Samples, Target
-from ..rounds import Plan, expect, interleave, progress, timed
+from ..rounds import Plan, calibrate, expect, interleave, progress, timed
 from ..server import server
+from ..workload import body
 
 CONNECTIONS = {"max_connections": 300}
 ROUNDS = 7
@@ -22,8 +25,18 @@ WAIT_AND_PULL = f"SELECT mq_wait('events', 'readers', '1 hour');\n{MqStore.PULL.
 SEND_EVERY_S = 0.005
 
 
-def contest(plan: Plan, entrants: dict[str, tuple[JobQueue, int]], batch: int = 1,
-            seconds: float = 1) -> tuple[Samples, Samples]:
+def redis_turn(stack: contextlib.ExitStack, workers: int, batch: int, seconds: float) -> Callable[[], float]:
+    redis = stack.enter_context(redis_server(durable=True))
+
+    def run(batches: int) -> float:
+        return redis.finish_jobs(max(batches, workers) * batch, workers, batch, body(JOB_BYTES))
+
+    batches = max(calibrate(run, seconds), workers)
+    return lambda: batches * batch / run(batches)
+
+
+def contest(plan: Plan, entrants: dict[str, tuple[JobQueue, int]], batch: int = 1, seconds: float = 1,
+            redis_workers: int = 0) -> tuple[Samples, Samples]:
     """Of each queue and its number of workers: finished jobs a second, and the percentage of empty pulls."""
     seconds = plan.seconds(seconds)
     with contextlib.ExitStack() as stack:
@@ -31,7 +44,10 @@ def contest(plan: Plan, entrants: dict[str, tuple[JobQueue, int]], batch: int = 
         for name, (queue, workers) in entrants.items():
             progress(f"  warming up: {name}")
             crews[name] = stack.enter_context(crew(queue, workers, batch, seconds))
-        rates = interleave({name: partial(each.turn, seconds) for name, each in crews.items()}, plan.rounds(ROUNDS))
+        turns: dict[str, Callable[[], float]] = {name: partial(each.turn, seconds) for name, each in crews.items()}
+        if redis_workers and plan.rivals("Redis") and redis_program():
+            turns["Redis"] = redis_turn(stack, redis_workers, batch, seconds)
+        rates = interleave(turns, plan.rounds(ROUNDS))
     return rates, {name: each.empty_percents for name, each in crews.items()}
 
 
@@ -60,39 +76,50 @@ def jobs(plan: Plan) -> Result:
     work = f"Lease and ack one job of {JOB_BYTES} B at a time, 64 workers"
     return Result([
         Figure(f"{work}, 8 queues", "jobs/s", only(rates, "8 queues", "table", "16 workers", "WAL"),
-               [Target("table", at_least=4), Target("16 workers", at_least=1)]),
+               [Target("WAL", at_least=0.8), Target("16 workers", at_least=1)]),
         Figure("Empty pulls among those", "%", only(empty, "8 queues"), [Target(at_most=1)]),
         Figure(f"{work}, 1 queue", "jobs/s", only(rates, "1 queue", "8 queues"), [Target("8 queues", at_least=0.9)]),
         *ceiling("one job at a time, 64 workers", rates)])
+
+
+def jobs_next(plan: Plan) -> Result:
+    """One job at a time with mq_next, with 64 workers."""
+    with server(CONNECTIONS) as cluster:
+        kinds = {"table": partial(JobTable, cluster, "jobs"), "WAL": partial(NextWal, cluster, "ceiling")}
+        entrants: dict[str, tuple[JobQueue, int]] = {"mqstore": (NextTopic(cluster, "next"), 64)}
+        rates, _ = contest(plan, entrants | {name: (kinds[name](), 64) for name in plan.rivals(*kinds)},
+                           redis_workers=64)
+    return Result([Figure(f"`mq_next`, one job of {JOB_BYTES} B at a time, 64 workers", "jobs/s", rates,
+                          [Target("WAL", at_least=0.7), Target("table", at_least=4), Target("Redis", at_least=0.9)])])
 
 
 def jobs_batch(plan: Plan) -> Result:
     """Lease and acknowledge 100 jobs at a time, with 4 workers."""
     with server() as cluster:
         entrants: dict[str, tuple[JobQueue, int]] = {"mqstore": (JobTopic(cluster, "batches"), 4)}
-        rates, _ = contest(plan, entrants | rivals(plan, cluster, 4), batch=100, seconds=0.5)
+        rates, _ = contest(plan, entrants | rivals(plan, cluster, 4), batch=100, seconds=0.5, redis_workers=4)
     return Result([Figure(f"Lease and ack 100 jobs of {JOB_BYTES} B at a time, 4 workers", "jobs/s", rates,
-                          [Target("table", at_least=6)]),
+                          [Target("WAL", at_least=0.8)]),
                    *ceiling("100 jobs at a time, 4 workers", rates)])
 
 
-def stick_a_key(topic: JobTopic, behind: int) -> float:
+def stick_a_key(topic: JobTopic, behind: int, leased: int = 1) -> float:
     """Returns the seconds in which one pull finds that all the others have to wait."""
-    topic.stuck = 1 + behind
+    topic.stuck = leased + behind
     topic.send(topic.stuck, key="'stuck'::text")
     topic.db.execute("SELECT mq_flush()")
-    expect("jobs leased", topic.lease_one(), 1)
-    return timed(lambda: expect("jobs leased behind it", topic.lease_one(), 0))
+    expect("jobs leased", topic.lease(leased), leased)
+    return timed(lambda: expect("jobs leased behind it", topic.lease(1), 0))
 
 
 def jobs_by_key(plan: Plan) -> Result:
     """One job at a time in order by key, with 32 workers; also with one key stuck."""
     behind = plan.size(2_000_000)
     with server(CONNECTIONS) as cluster:
-        stuck = JobTopic(cluster, "stuck", by_key=True)
+        stuck = JobTopic(cluster, "stuck", ordered_by_key=True)
         parking_s = stick_a_key(stuck, behind)
-        rates, _ = contest(plan, {"by key": (JobTopic(cluster, "by_key", by_key=True), 32), "stuck": (stuck, 32),
-                                  "unordered": (JobTopic(cluster, "unordered"), 32)})
+        rates, _ = contest(plan, {"by key": (JobTopic(cluster, "by_key", ordered_by_key=True), 32),
+                                  "stuck": (stuck, 32), "unordered": (JobTopic(cluster, "unordered"), 32)})
     return Result([
         Figure(f"Lease and ack one job at a time with `ordered_by_key`, {KEYS:,} keys, 32 workers", "jobs/s",
                only(rates, "by key", "unordered"), [Target("unordered", at_least=0.7)]),

@@ -5,12 +5,10 @@ import time
 from functools import partial
 from typing import Callable
 
-from harness import released
-
 from ..event_store import EventStore, event_store
 from ..machine import GB, MB, peak_during, private_bytes, touch_free_memory
 from ..results import Figure, Result, Target
-from ..rounds import Plan, expect, interleave, percentile, progress, race
+from ..rounds import Plan, expect, interleave, percentile, progress
 from ..server import settle
 from ..workload import LARGE, PULL_BATCH, Load
 
@@ -123,19 +121,10 @@ def keep_up(store: EventStore, files: int) -> None:
 
 
 def defaults(plan: Plan) -> Result:
-    """Topics without settings, whose groups keep up, against the released 1.0."""
-    with event_store(plan) as store, event_store(plan, installation=released("1.0")) as old:
-        stores = {"mqstore": store, "1.0": old}
-        # First: behind the gigabytes of the sends, the group would not be one that keeps up.
-        pulls = race({name: each.pull for name, each in stores.items()}, PULL_BATCH, plan.rounds(9),
-                     plan.seconds(0.5), same_work=True)
-        sends = race({name: partial(send_turn, each) for name, each in stores.items()}, LARGE.messages,
-                     plan.rounds(9), plan.seconds(0.5), same_work=True)
+    """Topics without settings, whose groups keep up, while files expire."""
+    with event_store(plan) as store:
         moved = peak_during(partial(keep_up, store, 4), partial(store.allocated_bytes, "archive"))
-    as_before = [Target("1.0", at_least=0.95)]
-    return Result([Figure("Default settings: send 1,000 events a transaction, 1 client", "msg/s", sends, as_before),
-                   Figure(f"Default settings: pull {PULL_BATCH} events, 1 client", "msg/s", pulls, as_before),
-                   Figure("Default settings: the archive's peak size while files expire behind a group", "B",
+    return Result([Figure("Default settings: the archive's peak size while files expire behind a group", "B",
                           {"mqstore": [moved]}, [Target(at_most=0)])])
 
 

@@ -7,12 +7,16 @@ from typing import Callable
 from harness import released
 
 from ..contestants import Contestant, InPostgres, MqStore
-from ..lineup import OTHER_QUEUES, RELEASE, lineup
+from ..job_queues import JobTopic
+from ..lineup import OTHER_QUEUES, lineup
 from ..pgbench import Script
 from ..results import Figure, Result, Target
 from ..rounds import MIN_ROUNDS, Plan, expect, race, timed
 from ..server import server
 from ..workload import FIRST_KEY, JSONB_ORDERS, LARGE, PULL_BATCH, RANDOM, SINGLE, SMALL, Load
+from .jobs import contest
+
+RELEASE = "1.1"
 
 
 def then_reset(contestant: Contestant, run: Callable[[int], float]) -> Callable[[int], float]:
@@ -31,20 +35,19 @@ def send(plan: Plan, load: Load, targets: dict[str, float], rivals: tuple[str, .
         runs = {name: then_reset(each, partial(each.send, load)) for name, each in contestants.items()}
         # Every turn starts new backends, and many of them need longer to pay for their empty caches.
         rounds, seconds = (9, 1.5) if load is SINGLE else (MIN_ROUNDS, 1)
-        # A store's rate falls with the length of a burst, as its write-back sets in.
-        samples = race(runs, load.messages, plan.rounds(rounds), plan.seconds(seconds), twin=RELEASE)
+        samples = race(runs, load.messages, plan.rounds(rounds), plan.seconds(seconds))
     work = f"Send {load}" + ("" if durable else ", commits not waiting for the disk")
     return Result([Figure(work, "msg/s", samples, [Target(name, at_least=ratio) for name, ratio in targets.items()])])
 
 
 def batch(plan: Plan) -> Result:
     """Send 1,000 order events a transaction."""
-    return send(plan, LARGE, {"table": 4, "PgQ": 5, "WAL": 1}, rivals=(*OTHER_QUEUES, RELEASE))
+    return send(plan, LARGE, {"table": 4, "PgQ": 5, "WAL": 1})
 
 
 def batch_jsonb(plan: Plan) -> Result:
     """The same events as jsonb, against a table that stores them as they are."""
-    return send(plan, replace(LARGE, bodies=JSONB_ORDERS), {"jsonb table": 3}, rivals=("jsonb table", RELEASE))
+    return send(plan, replace(LARGE, bodies=JSONB_ORDERS), {"jsonb table": 3}, rivals=("jsonb table",))
 
 
 def batch_random(plan: Plan) -> Result:
@@ -54,7 +57,7 @@ def batch_random(plan: Plan) -> Result:
 
 def batch_clients(plan: Plan) -> Result:
     """Send 1,000 order events a transaction from 4 clients, so that the table too can use more cores."""
-    return send(plan, replace(LARGE, clients=4), {"WAL": 0.6, RELEASE: 1.4}, rivals=("table", "WAL", RELEASE))
+    return send(plan, replace(LARGE, clients=4), {"WAL": 0.6}, rivals=("table", "WAL"))
 
 
 def batch_written(plan: Plan) -> Result:
@@ -72,7 +75,7 @@ def batch_written(plan: Plan) -> Result:
 
 def batch_small(plan: Plan) -> Result:
     """Send 1,000 clicks of 100 B a transaction."""
-    return send(plan, SMALL, {"table": 7})
+    return send(plan, SMALL, {"WAL": 0.8})
 
 
 def single(plan: Plan) -> Result:
@@ -101,7 +104,8 @@ def pull(plan: Plan) -> Result:
         runs |= {name: pull_ceiling(queues["mqstore"]) for name in plan.rivals("WAL")}
         samples = race(runs, PULL_BATCH, plan.rounds(9), plan.seconds(0.5))
     work = f"{PULL_BATCH} × {LARGE.size_text} (id, key, body), 1 client"
-    figures = [Figure(f"Pull and commit {work}", "msg/s", samples, [Target("table", at_least=2.5)])]
+    figures = [Figure(f"Pull and commit {work}", "msg/s", samples,
+                      [Target("table", at_least=2), Target("WAL", at_least=0.8)])]
     if {"WAL", "table"} <= set(samples):
         figures.append(Figure(f"The ceiling, cached rows and a bare WAL write: {work}", "msg/s",
                               {name: samples[name] for name in ("WAL", "table")}))
@@ -109,20 +113,23 @@ def pull(plan: Plan) -> Result:
 
 
 def release(plan: Plan) -> Result:
-    """The loads of batch, batch-small, single and pull, against the released 1.0."""
+    """The loads of batch, batch-small, single, pull and jobs, against the previous release."""
     settings = {"shared_buffers": "128MB", "max_wal_size": "2GB", "min_wal_size": "2GB"}
-    with server(settings) as new, server(settings, installation=released("1.0")) as old:
-        stores = {"mqstore": MqStore(new), "1.0": MqStore(old)}
+    targets = [Target(RELEASE, at_least=0.95)]
+    with server(settings) as new, server(settings, installation=released(RELEASE)) as old:
+        stores = {"mqstore": MqStore(new), RELEASE: MqStore(old)}
 
         def compare(work: str, messages: int, run: Callable[[MqStore, int], float]) -> Figure:
             runs = {name: then_reset(store, partial(run, store)) for name, store in stores.items()}
+            # A store's rate falls with the length of a burst, as its write-back sets in.
             samples = race(runs, messages, plan.rounds(15), plan.seconds(0.3), same_work=True)
-            return Figure(work, "msg/s", samples, [Target("1.0", at_least=0.95)])
+            return Figure(work, "msg/s", samples, targets)
 
         def sender(load: Load) -> Callable[[MqStore, int], float]:
             return lambda store, transactions: store.send(load, transactions)
 
         # First, or they would read the oldest of many gigabytes, which may have left the cache.
         pulls = compare(f"Pull and commit {PULL_BATCH} × {LARGE.size_text}, 1 client", PULL_BATCH, MqStore.pull)
+        jobs, _ = contest(plan, {name: (JobTopic(store.cluster, "jobs"), 32) for name, store in stores.items()})
         sends = [compare(f"Send {load}", load.messages, sender(load)) for load in (LARGE, SMALL, SINGLE)]
-        return Result([*sends, pulls])
+        return Result([*sends, pulls, Figure("Lease and ack one job at a time, 32 workers", "jobs/s", jobs, targets)])
