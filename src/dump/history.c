@@ -195,7 +195,7 @@ replay_ops(MqHistory *history, const MqRecord *record)
 		if (past && status == MQ_COMMITTED)
 			mq_past_redo(past, op, mq_op_version(record, op));
 		else if (past)
-			mq_past_undo(past, op);
+			mq_past_undo(past, op, mq_op_version(record, op));
 	}
 }
 

@@ -20,6 +20,7 @@
 
 #include "array.h"
 #include "backend/consume/inspect.h"
+#include "backend/remove/removed.h"
 #include "dump/past.h"
 #include "group/offset_bits.h"
 #include "log/read/reader.h"
@@ -81,7 +82,11 @@ copy_subscriber(const MqSubscriber *shared, void *argument)
 	MqPastSubscriber *copy = subscriber_of(past, shared->durable.group,
 										   shared->durable.consumer);
 
-	for (int q = 0; copy && q < shared->queues; q++)
+	if (!copy)
+		return;
+	copy->exists = shared->exists;
+	copy->began = shared->began;
+	for (int q = 0; q < shared->queues; q++)
 	{
 		const MqBookmark *bookmark = &shared->bookmarks[q];
 		MqPastPlace *place = &copy->places[q];
@@ -130,6 +135,9 @@ mq_past_begin(MqTopic *topic, const MqShown *shown, List *groups)
 		copy->group = group;
 		past->groups = lappend(past->groups, copy);
 	}
+	past->truncated = palloc(topic->head.queues * sizeof(int64));
+	for (int q = 0; q < topic->head.queues; q++)
+		past->truncated[q] = mq_truncated_to(topic, q);
 	mq_subscribers_visit_all(&topic->subscribers, copy_subscriber, past);
 	past->pending = mq_pending_read_all(topic, &past->pending_count);
 	return past;
@@ -320,7 +328,7 @@ mq_past_note_rejected(MqPast *past, const MqOp *op)
 
 /* An operation that has committed since the snapshot. */
 void
-mq_past_undo(MqPast *past, const MqOp *op)
+mq_past_undo(MqPast *past, const MqOp *op, uint64 version)
 {
 	MqPastSubscriber *subscriber;
 
@@ -333,6 +341,7 @@ mq_past_undo(MqPast *past, const MqOp *op)
 							   op->kind == MQ_OP_GROUP ? "" : mq_op_name(op));
 	if (!subscriber)
 		return;
+	subscriber->began_too_late |= version == subscriber->began;
 	if (is_for_a_place(past, op))
 		undo_move(&subscriber->places[op->queue], op);
 	else if (op->kind == MQ_OP_GROUP)
@@ -364,6 +373,18 @@ mq_past_end_replay(MqPast *past)
 	}
 }
 
+/*
+ * Whether a consumer has no history before the snapshot to be looked for.  One
+ * that does not exist at present has begun since the copy.
+ */
+static bool
+is_new(const MqPast *past, const MqPastSubscriber *subscriber)
+{
+	return !subscriber->group && !subscriber->was_dropped &&
+		   !mq_past_group(past, subscriber->name.group)->was_dropped &&
+		   (subscriber->began_too_late || !subscriber->exists);
+}
+
 /* Whether a setting or a pending record is yet to be found in older files. */
 bool
 mq_past_wants_more(const MqPast *past)
@@ -374,7 +395,8 @@ mq_past_wants_more(const MqPast *past)
 	{
 		const MqPastSubscriber *subscriber = lfirst(cell);
 
-		if (subscriber->group && subscriber->group->broadcast)
+		if ((subscriber->group && subscriber->group->broadcast) ||
+			is_new(past, subscriber))
 			continue;
 		for (int q = 0; q < past->topic->head.queues; q++)
 			if (subscriber->places[q].needs_log &&
@@ -522,7 +544,10 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 
 			if (subscriber->is_unknown)
 				*place = (MqPastPlace){.needs_log = true};
-			settle_place(place, saw_whole_log && !past->is_unknown);
+			settle_place(place, (saw_whole_log || is_new(past, subscriber)) &&
+									!past->is_unknown);
+			add_range(&place->passed, 0, past->truncated[q]);
+			mq_offset_set_sort(&place->passed);
 		}
 	}
 	settle_pending(past);

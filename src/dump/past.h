@@ -60,6 +60,11 @@ typedef struct MqPastSubscriber
 	bool has_stood_still; /* that is known without the commitlog */
 	bool is_unknown;
 
+	/* A broadcast consumer may have come about after the snapshot. */
+	bool exists;  /* at present */
+	uint64 began; /* as in MqSubscriber */
+	bool began_too_late;
+
 	/* For a group itself. */
 	const MqGroup *group;
 	List *consumers; /* an MqPastSubscriber for each, if it is broadcast */
@@ -71,9 +76,10 @@ typedef struct MqPast
 {
 	MqTopic *topic;
 	const MqShown *shown; /* or NULL */
-	List *groups;		  /* an MqPastSubscriber for each */
-	List *all;			  /* those, and the consumers */
-	HTAB *subscribers;	  /* the same, by name */
+	int64 *truncated;  /* by queue: where a truncation has yet to move them */
+	List *groups;	   /* an MqPastSubscriber for each */
+	List *all;		   /* those, and the consumers */
+	HTAB *subscribers; /* the same, by name */
 
 	/* In the end, by group and address. */
 	MqStoredPending *pending;
@@ -103,7 +109,7 @@ extern void mq_past_read_note(MqPast *past, const MqStoredPending *stored,
 /* What the commitlog says; see history.c. */
 extern void mq_past_replay_from(MqPast *past, uint64 position);
 extern void mq_past_redo(MqPast *past, const MqOp *op, uint64 version);
-extern void mq_past_undo(MqPast *past, const MqOp *op);
+extern void mq_past_undo(MqPast *past, const MqOp *op, uint64 version);
 extern void mq_past_note_rejected(MqPast *past, const MqOp *op);
 extern void mq_past_add_pending(MqPast *past, const MqRecord *record,
 								bool is_seen);

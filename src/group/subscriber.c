@@ -261,6 +261,8 @@ set_existence(MqSubscriber *subscriber, bool exists, uint64 version)
 	Assert(LWLockHeldByMeInMode(&subscriber->lock, LW_EXCLUSIVE));
 	if (version <= subscriber->durable.version)
 		return;
+	if (exists && !subscriber->exists)
+		subscriber->began = version;
 	subscriber->durable.version = version;
 	subscriber->exists = exists;
 }

@@ -33,6 +33,7 @@ typedef struct MqSubscriber
 	int32 open_ranges;	 /* in all of its queues */
 	int64 unwarned;		 /* expired unread, and no pull has been told */
 	int64 unlogged;		 /* the same, for the server's log */
+	uint64 began; /* the version that made it exist, or 0 if not known */
 	MqPendingSet pending;
 	MqBookmark bookmarks[FLEXIBLE_ARRAY_MEMBER];
 } MqSubscriber;

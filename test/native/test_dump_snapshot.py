@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from archive.archiving import archive
 
 from dumping import AS_ROWS, assert_finished, dump, fill, load, parts, pending, picture, unread
 from harness import NoHistory, released, wait_until
@@ -243,6 +244,20 @@ def test_job_that_has_expired_under_a_dump_is_told_of(cluster):
     copy = restored(cluster, script, warns='place of group "g"')
     assert copy.value("SELECT expired_unread FROM mq_groups") == 1
     assert_finished(copy, "lacks those that expired")
+
+
+def test_new_consumer_and_fresh_truncation_leave_a_dump_exact(cluster):
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g'), mq_subscribe('t', 'fan', broadcast => true)")
+    archive(db)
+    for _ in range(2):    # a verdict in the last file, and then a commit
+        db.execute("SELECT mq_send('t', 'gone'); COMMIT; SELECT pg_sleep(0.1)")
+    dumper = cluster.connect()
+    db.execute("TRUNCATE mq.t")
+    with snapshot_of(dumper):
+        db.execute("SELECT * FROM mq_pull('t', 'fan', consumer => 'new')")
+        assert dumper.rows("""SELECT DISTINCT consumer_group, consumer, number, inexact FROM mq_dump.stream()
+                              WHERE kind = 'bookmark' OR inexact""") == [("g", None, 0, None)]
 
 
 def test_topics_that_are_renamed_or_dropped_during_a_dump(db, connect):
