@@ -116,7 +116,8 @@ def database_picture(db, physical=False):
     state = ("state, attempt" if physical else
              "replace(state, 'leased', 'retrying') AS state, attempt + (state = 'leased')::int AS attempt")
     offsets = ", queue_offset, log_offset" if physical else ""
-    changing = "{oldest_unread_age,oldest_due_age%s}" % ("" if physical else ",leased,retrying,paused")
+    # waiting_for tells what pulls have met since the server started, and is stored nowhere.
+    changing = "{oldest_unread_age,oldest_due_age,waiting_for%s}" % ("" if physical else ",leased,retrying,paused")
     queries = {
         "topics": """SELECT topic, owner, queues, messages, bytes, delayed, oldest_at, newest_at, retention,
                             compact_after FROM mq_topics ORDER BY 1""",
