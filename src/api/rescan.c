@@ -11,43 +11,44 @@
 
 #include "api/rescan.h"
 
-/* Whether one run of a plan reaches a node in it, and only once. */
+/*
+ * Whether one run of a plan reaches a node in it, and only once.  That can be
+ * through a CTE or an InitPlan, but no SubPlan: even one that is hashed runs
+ * again for each copy of its expression, as in each partition's scan.
+ */
 static bool
-runs_once(const Plan *plan, const Plan *node)
+runs_once(const PlannedStmt *statement, const Plan *plan, const Plan *node)
 {
 	ListCell *cell;
 
 	if (!plan || plan == node)
 		return plan != NULL;
+	foreach(cell, plan->initPlan)
+	{
+		const Plan *first = exec_subplan_get_plan(statement,
+												  lfirst_node(SubPlan, cell));
+
+		if (first && bms_is_empty(first->extParam) &&
+			runs_once(statement, first, node))
+			return true;
+	}
 	if (IsA(plan, SubqueryScan))
-		return runs_once(((const SubqueryScan *) plan)->subplan, node);
+		return runs_once(statement, ((const SubqueryScan *) plan)->subplan,
+						 node);
 	if (IsA(plan, Append))
 		foreach(cell, ((const Append *) plan)->appendplans)
-			if (runs_once(lfirst(cell), node))
+			if (runs_once(statement, lfirst(cell), node))
 				return true;
-	return runs_once(plan->lefttree, node) ||
+	return runs_once(statement, plan->lefttree, node) ||
 		   (!IsA(plan, NestLoop) && !IsA(plan, RecursiveUnion) &&
-			runs_once(plan->righttree, node));
+			runs_once(statement, plan->righttree, node));
 }
 
 /* False if in doubt.  The caller looks at EXEC_FLAG_REWIND for itself. */
 bool
 mq_is_scanned_once(const PlannedStmt *statement, const Plan *node)
 {
-	ListCell *cell;
-
-	/* These are the CTEs and the uncorrelated subqueries. */
-	foreach(cell, statement->subplans)
-	{
-		const Plan *plan = lfirst(cell);
-
-		if (plan && bms_is_empty(plan->extParam) &&
-			!bms_is_member(foreach_current_index(cell) + 1,
-						   statement->rewindPlanIDs) &&
-			runs_once(plan, node))
-			return true;
-	}
-	return runs_once(statement->planTree, node);
+	return runs_once(statement, statement->planTree, node);
 }
 
 typedef struct ParamSearch

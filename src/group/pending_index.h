@@ -54,6 +54,7 @@ typedef struct MqPendingSet
 	uint64
 		waiting_rules; /* by which the messages were made to wait for keys */
 	uint32 deferrals;  /* how often one was */
+	bool waits_for_order; /* one was by a pull that keeps each key's order */
 
 	/* A list of the entries that the last three trees still lack. */
 	dsa_pointer oldest_unsorted;

@@ -19,17 +19,13 @@
 /* In place of the rules, once messages have been made to wait by different ones. */
 #define MIXED_RULES 0
 
-/* Stands for the settings that decide whether a key waits. */
+/* Stands for the settings that decide whether a key waits, but for its order. */
 static uint64
 rules_of(const MqFlow *flow)
 {
 	const MqLimits *limits = &flow->limits;
-	int32 rules[] = {flow->ordered,
-					 flow->by_key,
-					 limits->share_queues,
-					 limits->max_per_key,
-					 limits->rate_per_key.count,
-					 limits->rate_per_key.seconds};
+	int32 rules[] = {flow->ordered, limits->share_queues, limits->max_per_key,
+					 limits->rate_per_key.count, limits->rate_per_key.seconds};
 
 	return hash_bytes_extended((const unsigned char *) rules, sizeof(rules),
 							   0) |
@@ -42,21 +38,28 @@ note_deferral(const MqFlow *flow)
 {
 	MqPendingSet *set = &flow->group->pending;
 	uint64 rules = rules_of(flow);
+	bool is_first = !mq_waits_for_keys(flow->group);
 
-	set->waiting_rules = !mq_waits_for_keys(flow->group) ||
-								 set->waiting_rules == rules ?
-							 rules :
-							 MIXED_RULES;
+	set->waiting_rules = is_first || set->waiting_rules == rules ? rules :
+																   MIXED_RULES;
+	set->waits_for_order = flow->by_key || (!is_first && set->waits_for_order);
 	set->deferrals++;
 	flow->holder->deferrals++;
 }
 
-/* Under other settings, or for a handler's order that a plain pull does not keep. */
+/*
+ * Under other settings, or for a handler's order that a plain pull does not keep.
+ * What waits for a plain pull would wait for a handler too, so the two do not
+ * set the same messages free by turns.
+ */
 bool
 mq_keys_wait_by_other_rules(const MqFlow *flow)
 {
+	const MqPendingSet *set = &flow->group->pending;
+
 	return mq_waits_for_keys(flow->group) &&
-		   flow->group->pending.waiting_rules != rules_of(flow);
+		   (set->waiting_rules != rules_of(flow) ||
+			(set->waits_for_order && !flow->by_key));
 }
 
 /*

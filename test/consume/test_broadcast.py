@@ -1,8 +1,8 @@
 """Groups with broadcast => true, and mq_drop_consumer."""
 
 import pytest
-from consuming import LONG, bodies
-from harness import raises
+from consuming import LONG, Group, bodies
+from harness import raises, wait_until
 
 
 @pytest.fixture
@@ -103,6 +103,20 @@ def test_drop_and_pull_in_one_transaction(group):
         assert group.call("mq_drop_consumer", "a")
         assert group.take(1, consumer="a") == ["1"]
     assert group.take(consumer="a") == ["2", "3"]
+
+
+def test_a_consumer_goes_with_its_group_though_the_transaction_has_pulled_for_it(cluster):
+    group = Group(cluster.connect()).create(broadcast=True)
+    group.send("1", "2", "3")
+    group.pull(1, consumer="old")
+    with group.db.transaction():
+        group.pull(1, consumer="old")
+        group.db.execute("DECLARE c CURSOR FOR SELECT body FROM mq_pull('t', 'g', consumer => 'new')")
+        assert group.db.column("FETCH 1 c") == ["1"]
+        assert group.call("mq_unsubscribe")
+        rest = group.db.column("FETCH ALL c")
+    wait_until(lambda: cluster.value("SELECT memory_consumers FROM mq_status") == 0)
+    assert rest == []
 
 
 def test_seek_moves_one_consumer_or_all(group):

@@ -130,6 +130,19 @@ def test_leases_count_that_are_older_than_the_limit_or_the_server(cluster, setti
     assert len(Group(cluster.connect()).pull(600, LONG)) == 1
 
 
+def test_a_pull_that_a_rollback_has_left_without_its_lock_does_not_pass_a_new_limit(subscribe, peer):
+    group = subscribe(queues=4)
+    for queue in range(4):
+        group.send(str(queue), queue=queue)
+    with group.db.transaction():
+        group.db.execute("DECLARE c CURSOR FOR SELECT * FROM mq_pull('t', 'g', lease => '1 h')")
+        with group.db.transaction(force_rollback=True):
+            group.db.execute("FETCH 1 c")
+        peer.alter("max_leased", 1)
+        assert group.db.rows("FETCH ALL c") == []
+    assert len(group.pull(4, LONG)) == 1
+
+
 def test_setting_a_limit_waits_for_open_pulls_and_changing_one_does_not(group, peer):
     group.send("1", "2")
     with group.db.transaction():
@@ -173,6 +186,17 @@ def test_an_ordered_group_lets_nothing_overtake(subscribe):
     group.alter("max_per_key", 1)
     send(group, "a1", "a2", "b1")
     assert (group.take(), group.take()) == (["a1"], ["a2", "b1"])
+
+
+def test_members_that_differ_in_keeping_order_do_not_wake_each_other_for_ever(group):
+    group.db.execute("CREATE FUNCTION work(m mq_message) RETURNS void LANGUAGE sql AS ''")
+    group.alter("max_per_key", 1)
+    send(group, "a1", "a2")
+    assert group.take(2, LONG) == ["a1"]
+    group.consume("work")
+    assert group.take() == []
+    group.consume("work")
+    assert not group.wait(BRIEF)
 
 
 def test_a_second_pull_gets_what_waited_for_its_own_message(group, peer):
@@ -222,6 +246,20 @@ def test_a_higher_rate_takes_effect_at_once(group, setting):
     assert group.take() == ["1"] and group.take() == []
     group.alter(setting, "100/s")
     assert group.wait() and bodies(group.collect(1)) == ["2"]
+
+
+@pytest.mark.parametrize("setting, value", [("rate", "1/h"), ("max_leased", 1)])
+def test_a_waiter_at_a_limit_passes_what_the_filter_rejects(subscribe, peer, setting, value):
+    group = subscribe(tags=["wanted"])
+    group.alter(setting, value)
+    group.lease("1", tag="wanted")
+    waiting = blocked(group.db, peer, "wait")
+    group.send("2", "3", tag="other")
+    wait_until(lambda: group.summary().lag == 0)
+    group.send("4", tag="wanted")
+    assert not group.wait(BRIEF) and not waiting.done()
+    group.alter(setting, None)
+    assert waiting.result(PATIENCE) and peer.take() == ["4"]
 
 
 def test_rate_per_key_leaves_other_keys_alone(group):

@@ -102,6 +102,28 @@ def test_a_rescan_goes_on_where_an_earlier_scan_stopped(group):
     assert group.take() == TEN[4:]
 
 
+def test_the_partitions_of_a_table_share_the_rows_of_a_hashed_subquery(group):
+    group.send(*TEN)
+    group.db.execute("""CREATE TABLE p (body text) PARTITION BY LIST (body);
+        CREATE TABLE p0 PARTITION OF p FOR VALUES IN ('0', '8'); CREATE TABLE p1 PARTITION OF p DEFAULT;
+        INSERT INTO p VALUES ('0'), ('8'), ('1'), ('9')""")
+    assert group.db.column("SELECT body FROM p WHERE body NOT IN (SELECT body FROM mq_pull('t', 'g', 2))") == ["8", "9"]
+    assert group.take() == TEN[2:]
+
+
+@pytest.mark.parametrize("pull", ["body FROM mq_pull(topic, 'g', 1)", "(mq_pull(topic, 'g', 1)).body"])
+def test_an_update_that_meets_a_changed_row_does_not_pull_for_it_twice(group, peer, pull):
+    group.send(*TEN)
+    group.db.execute("CREATE TABLE latest AS SELECT 't' AS topic, '' AS got")
+    peer.update = lambda: peer.db.column(f"UPDATE latest SET got = (SELECT {pull}) RETURNING got")
+    with group.db.transaction():
+        group.db.execute("UPDATE latest SET got = 'other'")
+        updating = blocked(group.db, peer, "update")
+    with raises("40001", "concurrent update"):
+        updating.result(PATIENCE)
+    assert (peer.update(), group.take()) == (["0"], TEN[1:])
+
+
 def test_other_arguments_pull_again(group):
     group.send(*TEN)
     assert group.db.rows("SELECT n, body FROM generate_series(1, 2) n, mq_pull('t', 'g', n)") == [

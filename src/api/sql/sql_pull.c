@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "nodes/execnodes.h"
 #include "utils/builtins.h"
 
 #include "api/held_cursor.h"
@@ -14,6 +15,7 @@
 #include "backend/lock.h"
 #include "backend/xact.h"
 #include "datum/args.h"
+#include "schema/group_options.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
 
@@ -29,9 +31,30 @@ typedef struct Pulling
 	/* To take the locks again, should a savepoint have taken them with it. */
 	uint64 epoch;
 	MqTopic *topic;
-	uint64 group_id;
+	MqGroup group; /* without what it points to */
 	Datum group_name;
 } Pulling;
+
+/*
+ * A statement that finds its row changed computes it again, in a copy of its
+ * plan.  The first pull for that row would be consumed, and its result dropped.
+ */
+static void
+refuse_recheck(FunctionCallInfo fcinfo)
+{
+	const EState *estate =
+		((ReturnSetInfo *) fcinfo->resultinfo)->econtext->ecxt_estate;
+
+	if (estate && estate->es_epq_active)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg("could not serialize access due to concurrent update"),
+			 errdetail(
+				 "Computing the changed row again would pull other messages."),
+			 errhint(
+				 "Retry the transaction, or lock the row before pulling.")));
+}
 
 /* For a call that begins with topic and group.  Fills in the request's consumer. */
 static const MqGroup *
@@ -42,6 +65,7 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 	const MqGroup *group;
 	MqTopicRef topic;
 
+	refuse_recheck(fcinfo);
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	if (request->lease_us != 0)
@@ -54,7 +78,7 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 										   .columns = MQ_ALL_COLUMNS};
 	pulling->epoch = mq_xact_epoch;
 	pulling->topic = topic.store;
-	pulling->group_id = group->id;
+	pulling->group = *group;
 	pulling->group_name = CStringGetTextDatum(group->name);
 	return group;
 }
@@ -129,19 +153,26 @@ end_pull(MqStream *stream)
 	mq_client_check_if_late();
 }
 
-/* False if the names have come to mean another topic or group. */
+/*
+ * False if the names have come to mean another topic or group, or a setting has
+ * changed that would have waited for this pull.
+ */
 static bool
 lock_again(Pulling *pulling)
 {
+	const MqGroup *group;
 	MqTopicRef topic;
 
 	pulling->epoch = mq_xact_epoch;
 	mq_open_topic((NullableDatum){pulling->stream.source.topic, false},
 				  MQ_ACCESS_CONSUME, &topic);
-	return topic.store == pulling->topic &&
-		   mq_open_group(&topic, (NullableDatum){pulling->group_name, false},
-						 MQ_ACCESS_CONSUME, MQ_USE_GROUP)
-				   ->id == pulling->group_id;
+	if (topic.store != pulling->topic)
+		return false;
+	group = mq_open_group(&topic, (NullableDatum){pulling->group_name, false},
+						  MQ_ACCESS_CONSUME, MQ_USE_GROUP);
+	return group->id == pulling->group.id &&
+		   group->ordered == pulling->group.ordered &&
+		   !mq_change_waits_for_pulls(&pulling->group, group);
 }
 
 static bool

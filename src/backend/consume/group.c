@@ -93,11 +93,28 @@ mq_group_start(MqMember *member, const MqGroup *group)
 						0);
 }
 
+static void
+add_own_consumer(const MqSubscriber *subscriber, void *argument)
+{
+	List **members = argument;
+	MqMember *member = mq_member_of(subscriber);
+
+	if (member && subscriber->durable.consumer[0] != '\0')
+		*members = lappend(*members, member);
+}
+
 void
 mq_group_drop(MqTopic *topic, uint64 group)
 {
 	MqMember *member = mq_member(topic, group, "");
+	List *consumers = NIL;
+	ListCell *cell;
 
+	/* Or the commit would pass what they have pulled, and so make them anew. */
+	mq_subscribers_visit(&topic->subscribers, group, NULL, add_own_consumer,
+						 &consumers);
+	foreach(cell, consumers)
+		mq_move_drop(lfirst(cell), MQ_OP_DROP_CONSUMER);
 	mq_pending_forget(member->subscriber, mq_holder(), NULL);
 	mq_move_drop(member, MQ_OP_DROP_GROUP);
 }

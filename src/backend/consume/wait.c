@@ -90,10 +90,13 @@ static uint64
 line_of(const MqLook *look)
 {
 	const char *name = look->group->broadcast ? look->consumer : "";
+	uint64 view[] = {look->group->id, look->group->ordered_by_key,
+					 is_apart() ? mq_me() : 0};
 
 	return hash_bytes_extended((const unsigned char *) name, strlen(name),
-							   look->group->id + (is_apart() ? mq_me() : 0)) ^
-		   look->group->ordered_by_key;
+							   hash_bytes_extended((const unsigned char *)
+													   view,
+												   sizeof(view), 0));
 }
 
 /* Be in line for one of the topics, whose name may have come to mean another. */
@@ -245,6 +248,42 @@ look_at_queue(MqLook *look, const MqFlow *flow, MqMember *member, int queue)
 	return has_new_message(look, flow, member, queue);
 }
 
+/* Whether a pull would find something, if no limit holds the whole group. */
+static bool
+look_at_all(MqLook *look, const MqFlow *flow, MqMember *member)
+{
+	const MqGroup *group = look->group;
+
+	if (mq_keys_wait_by_other_rules(flow))
+		return true; /* its pull will set those free */
+	mq_member_keep_order(member, group->ordered, group->ordered_by_key);
+	if (!group->ordered &&
+		is_due(look, mq_pending_next_due(member->subscriber, flow->now),
+			   flow->now))
+		return true;
+	for (int q = 0; q < look->topic->head.queues; q++)
+		if (look_at_queue(look, flow, member, q))
+			return true;
+
+	/* Looking at the keys may have set a timer. */
+	if (group->limits.rate_per_key.count != 0)
+		(void) mq_flow_look(flow, &look->due_at);
+	return false;
+}
+
+/* While a limit holds the group, only the looks that may pass read its queues. */
+static void
+look_for_rejected(MqLook *look, const MqFlow *flow, MqMember *member)
+{
+	const MqFilter *filter = &look->group->filter;
+
+	if (!filter->tags && !filter->predicate)
+		return;
+	look->has_rejected = !look->passes;
+	for (int q = 0; look->passes && q < look->topic->head.queues; q++)
+		(void) has_new_message(look, flow, member, q);
+}
+
 /* Whether a pull may find something now. */
 bool
 mq_wait_look(MqLook *look)
@@ -252,7 +291,6 @@ mq_wait_look(MqLook *look)
 	const MqGroup *group = look->group;
 	MqMember *member = mq_group_member(look->topic, group, look->consumer);
 	MqFlow flow = mq_group_flow(member, group);
-	TimestampTz now = flow.now;
 
 	/* Until its first pull it has no bookmark, and would miss what comes. */
 	if (group->broadcast && group->start_latest && !mq_member_exists(member))
@@ -261,20 +299,9 @@ mq_wait_look(MqLook *look)
 		return false;
 	mq_flow_count_keys(&flow);
 	if (mq_flow_look(&flow, &look->due_at) != MQ_NO_OBSTACLE)
-		return false;
-	if (mq_keys_wait_by_other_rules(&flow))
-		return true; /* its pull will set those free */
-	mq_member_keep_order(member, group->ordered, group->ordered_by_key);
-	if (!group->ordered &&
-		is_due(look, mq_pending_next_due(member->subscriber, now), now))
+		look_for_rejected(look, &flow, member);
+	else if (look_at_all(look, &flow, member))
 		return true;
-	for (int q = 0; q < look->topic->head.queues; q++)
-		if (look_at_queue(look, &flow, member, q))
-			return true;
-
-	/* Looking at the keys may have set a timer. */
-	if (group->limits.rate_per_key.count != 0)
-		(void) mq_flow_look(&flow, &look->due_at);
 
 	/* A pass would make a broadcast consumer that only a pull should make. */
 	if (is_apart() || (group->broadcast && !mq_member_exists(member)))
