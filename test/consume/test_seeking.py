@@ -2,7 +2,7 @@
 
 import pytest
 from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies
-from harness import raises
+from harness import raises, wait_until
 
 
 def test_start_replays_or_skips_for_this_group_only(subscribe):
@@ -138,3 +138,21 @@ def test_latest_does_not_skip_a_message_that_commits_afterwards(group, peer):
         peer.send("open")
         group.seek(start="latest")
     assert group.take() == ["open"]
+
+
+@pytest.mark.parametrize("read_before", [None, 1, 4], ids=["new", "behind", "at the end"])
+def test_what_expires_ahead_of_an_open_seek_is_counted_once(cluster, read_before):
+    other = Group(cluster.connect(), "other").create(keep_unread=False)
+    other.send("1", "2", "3", "4")
+    group = Group(cluster.connect())
+    if read_before:
+        group.create(keep_unread=False).pull(read_before)
+    with group.db.transaction():
+        group.seek(start="earliest") if read_before else group.subscribe()
+        assert group.take(1) == ["1"]
+        other.db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
+        wait_until(lambda: other.db.execute("SELECT mq_expire()") and not other.stored(), "all to expire")
+    assert (group.take(), group.summary().expired_unread) == ([], 3)
+    assert len([notice for notice in group.db.notices if "3 messages expired" in notice]) == 1
+    cluster.restart("kill")
+    assert Group(cluster.connect()).summary().expired_unread == 3

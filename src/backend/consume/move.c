@@ -12,6 +12,7 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume/move.h"
+#include "backend/remove/removed.h"
 #include "backend/xact.h"
 #include "log/request.h"
 
@@ -28,6 +29,11 @@ typedef struct Move
 	MqMember *member;	   /* if it moves or drops one */
 	MqSubscriber *changes; /* the same, or one whose offsets it passes */
 	int replaces;
+
+	/* For a seek: see mq_moves_count_expired(). */
+	int64 first_kept; /* the first offset from it on that was in the queue */
+	int64 missed_before; /* the count of those that had expired unread */
+	int64 unreported;	 /* what it adds to that, beyond what expiry has */
 } Move;
 
 static Move *moves;
@@ -182,12 +188,20 @@ add_member_move(MqMember *member, MqOp op)
 void
 mq_move_by_seek(MqMember *member, int queue, int64 offset, int64 missed)
 {
+	int64 first_kept = Max(offset, mq_first_offset(member->topic, queue));
+	int64 missed_before;
+
 	if (!mq_claim(member, queue))
 		elog(ERROR, "queue %d is claimed by another transaction", queue);
+	LWLockAcquire(&member->subscriber->lock, LW_SHARED);
+	missed_before = Max(missed, mq_view_missed(member->subscriber, queue));
+	LWLockRelease(&member->subscriber->lock);
 	add_member_move(member, (MqOp){.kind = MQ_OP_BOOKMARK,
 								   .queue = queue,
 								   .offset = offset,
 								   .value = missed});
+	move_at(move_count)->first_kept = first_kept;
+	move_at(move_count)->missed_before = missed_before;
 	mq_claim_keep(member->subscriber, queue, GetCurrentTimestamp());
 }
 
@@ -232,6 +246,37 @@ is_logged(int number)
 
 	return move->op.kind != OP_DDL &&
 		   (move->op.kind != MQ_OP_BOOKMARK || *link_of(move) == number);
+}
+
+/*
+ * Before the commit.  Expiry knows only the committed bookmarks, so a seek, or a
+ * new group, counts for itself what has expired ahead of it since it was made.
+ */
+void
+mq_moves_count_expired(void)
+{
+	for (Move *move = moves; move < moves + move_count; move++)
+	{
+		int queue = move->op.queue;
+		MqSubscriber *subscriber = move->changes;
+		MqView view;
+		int64 min;
+
+		if (move->op.kind != MQ_OP_BOOKMARK ||
+			move != own_seek(move->member, queue) ||
+			(min = mq_queue_min(move->topic, queue)) <= move->first_kept)
+			continue;
+		view = mq_member_view(move->member, queue);
+		LWLockAcquire(&subscriber->lock, LW_SHARED);
+		move->op.value = move->missed_before + min - move->first_kept -
+						 mq_bookmark_count_read(&subscriber->bookmarks[queue],
+												&view, move->first_kept, min);
+		move->unreported = move->op.value -
+						   Max(move->missed_before,
+							   subscriber->bookmarks[queue].durable.missed);
+		LWLockRelease(&subscriber->lock);
+		move->op.offset = min;
+	}
 }
 
 /* Append one record with moves from a number on; returns the next number. */
@@ -309,6 +354,12 @@ mq_moves_publish(void)
 		else
 			mq_subscribers_publish(&move->topic->subscribers, &move->op,
 								   move->name);
+		if (move->unreported <= 0)
+			continue;
+		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
+		mq_note_missed(&move->topic->subscribers, move->changes,
+					   move->unreported);
+		LWLockRelease(&move->changes->lock);
 	}
 }
 
