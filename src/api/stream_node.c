@@ -145,7 +145,7 @@ start_stream(StreamState *state)
 	state->stream = state->kind->begin(fcinfo);
 	fcinfo->resultinfo = NULL;
 	state->stream->source.columns = state->columns;
-	state->stream->mode = linitial_int(plan_of(state)->custom_private);
+	state->stream->mode = intVal(linitial(plan_of(state)->custom_private));
 	MemoryContextSwitchTo(caller);
 }
 
@@ -316,10 +316,12 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 								&call);
 	plan->flags = path->flags;
 	plan->custom_exprs = list_make1(call);
-	plan->custom_private = list_make1_int(
-		mq_read_mode(root, relation,
-					 ((const Streamed *) plan->methods)->kind !=
-						 &mq_messages_stream));
+
+	/* Citus takes the first item of any custom scan's list for a node. */
+	plan->custom_private = list_make1(
+		makeInteger(mq_read_mode(root, relation,
+								 ((const Streamed *) plan->methods)->kind !=
+									 &mq_messages_stream)));
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
 	foreach(cell,

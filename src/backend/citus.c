@@ -16,20 +16,34 @@
  *	  a write to one shard commits at once.  So after a change to the store we
  *	  ask for a block, and after such a write we refuse the change.
  *
+ * Citus exports no call for either request.  But it grants both to an INSERT ...
+ * SELECT into a distributed table, before it looks for rows; so we insert none
+ * into one of our own, which takes no remote command.
+ *
  * Nothing here is installed on a server without Citus.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/xact.h"
+#include "catalog/dependency.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_class.h"
 #include "catalog/pg_namespace.h"
+#include "commands/extension.h"
 #include "executor/executor.h"
+#include "executor/spi.h"
 #include "fmgr.h"
+#include "miscadmin.h"
 #include "nodes/extensible.h"
+#include "parser/parse_func.h"
 #include "storage/lockdefs.h"
 #include "tcop/pquery.h"
 #include "tcop/utility.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
 
 #include "backend/citus.h"
 
@@ -37,6 +51,8 @@
 #define TASK_SESSION "citus_internal gpid="
 #define ANY_SESSION "citus_"
 #define SCAN_NAME "Citus "
+#define HELPER_SCHEMA "mq_citus"
+#define HELPER_TABLE "two_phases"
 #define EXPLAIN_FUNCTION "worker_save_query_explain_analyze"
 
 typedef enum Task
@@ -53,11 +69,6 @@ static ExecutorStart_hook_type next_start_hook;
 static ExecutorFinish_hook_type next_finish_hook;
 static ProcessUtility_hook_type next_utility_hook;
 
-/* NULL where Citus hides its symbols, as it does from PostgreSQL 16 on. */
-static void (*use_coordinated_transaction)(void);
-static void (*use_two_phases)(void);
-static bool (*in_coordinated_transaction)(void);
-
 /* What the session's current top-level statement is. */
 static Task task;
 
@@ -70,6 +81,9 @@ static struct
 	bool copied;
 	bool wrote_here; /* since the last write through Citus started */
 	bool committed_apart;
+	bool is_asking; /* for two phases */
+	bool helper_is_distributed;
+	bool has_two_phases;
 } xact;
 
 static bool
@@ -187,6 +201,98 @@ sends_write_task(const PlannedStmt *plan)
 			count_sources(plan, RTE_RELATION, NoLock) == 0);
 }
 
+/* InvalidOid unless the extension mqstore_citus has the table. */
+static Oid
+helper_owner(void)
+{
+	Oid table = get_relname_relid(HELPER_TABLE,
+								  get_namespace_oid(HELPER_SCHEMA, true));
+	Oid extension = get_extension_oid("mqstore_citus", true);
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(table));
+	Oid owner;
+
+	if (!tuple)
+		return InvalidOid;
+	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
+	ReleaseSysCache(tuple);
+	return OidIsValid(extension) && getExtensionOfObject(RelationRelationId,
+														 table) == extension ?
+			   owner :
+			   InvalidOid;
+}
+
+/* As its owner, so that nobody needs a grant.  An abort restores the user. */
+static void
+insert_no_rows(Oid owner)
+{
+	Oid user;
+	int context;
+
+	GetUserIdAndSecContext(&user, &context);
+	SetUserIdAndSecContext(owner, context | SECURITY_LOCAL_USERID_CHANGE |
+									  SECURITY_RESTRICTED_OPERATION);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	SPI_connect();
+	xact.is_asking = true;
+	PG_TRY();
+	{
+		(void) SPI_execute("INSERT INTO " HELPER_SCHEMA "." HELPER_TABLE
+						   " SELECT 0 WHERE false",
+						   false, 0);
+	}
+	PG_FINALLY();
+	{
+		xact.is_asking = false;
+	}
+	PG_END_TRY();
+	SPI_finish();
+	PopActiveSnapshot();
+	SetUserIdAndSecContext(user, context);
+}
+
+/* Has Citus open a block on each node that it uses, and commit in two phases. */
+static void
+require_two_phases(void)
+{
+	Oid owner;
+
+	if (xact.has_two_phases)
+		return;
+	owner = helper_owner();
+	if (OidIsValid(owner))
+		insert_no_rows(owner);
+	xact.has_two_phases = xact.helper_is_distributed;
+	if (!xact.has_two_phases)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot commit messages together with a write through Citus"),
+			 errdetail("That needs the distributed table %s.%s.",
+					   HELPER_SCHEMA, HELPER_TABLE),
+			 errhint(
+				 "On the coordinator, create or update the extension mqstore_citus, and call mq_cluster_sync().")));
+}
+
+/* If not, Citus has committed each write as it went. */
+static bool
+is_coordinated(void)
+{
+	Oid function;
+	bool is_null;
+
+	if (IsTransactionBlock() || xact.has_two_phases)
+		return true;
+	function =
+		LookupFuncName(list_make2(makeString("pg_catalog"),
+								  makeString("get_current_transaction_id")),
+					   0, NULL, false);
+	return DatumGetInt64(GetAttributeByName(DatumGetHeapTupleHeader(
+												OidFunctionCall0(function)),
+											"transaction_number", &is_null)) !=
+		   0;
+}
+
 static void
 on_executor_start(QueryDesc *query, int flags)
 {
@@ -198,6 +304,13 @@ on_executor_start(QueryDesc *query, int flags)
 	(next_start_hook ? next_start_hook : standard_ExecutorStart)(query, flags);
 	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		return;
+
+	/* It is a plan of Citus only if the table has been distributed. */
+	if (xact.is_asking)
+	{
+		xact.helper_is_distributed |= sends_write_task(plan);
+		return;
+	}
 	if (!sends_write_task(plan))
 	{
 		xact.wrote_here |= writes_rows(plan);
@@ -210,19 +323,18 @@ on_executor_start(QueryDesc *query, int flags)
 	 * Starting has evaluated the functions in VALUES.  In autocommit, a task
 	 * for one shard would now go out without a BEGIN.
 	 */
-	if (xact.changed_store && use_coordinated_transaction)
-		use_coordinated_transaction();
+	if (xact.changed_store)
+		require_two_phases();
 }
 
 /* Citus writes to a shard of this node by a plan nested in its own. */
 static void
 on_executor_finish(QueryDesc *query)
 {
-	if (in_coordinated_transaction && sends_write_task(query->plannedstmt))
+	if (!xact.is_asking && sends_write_task(query->plannedstmt))
 	{
 		xact.committed_apart |= query->estate->es_processed > 0 &&
-								!xact.wrote_here &&
-								!in_coordinated_transaction();
+								!xact.wrote_here && !is_coordinated();
 
 		/* If this was nested, the outer write is on this node. */
 		xact.wrote_here = true;
@@ -294,24 +406,6 @@ mq_citus_will_change(void)
 	xact.changed_store = true;
 }
 
-static void
-warn_of_one_phase(void)
-{
-	static bool has_warned;
-
-	if (has_warned)
-		return;
-	has_warned = true;
-	ereport(
-		WARNING,
-		(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		 errmsg("cannot make this build of Citus commit in two phases"),
-		 errdetail(
-			 "If a transaction writes rows on exactly one other node, a failure during its commit can keep them and undo what it sent or consumed here."),
-		 errhint(
-			 "Send and consume on the node that has the rows: from a trigger, a distributed function or a handler.")));
-}
-
 /*
  * For a transaction that has changed the store.  Citus was loaded first, so
  * its own callback comes after ours.  Returns whether other nodes may depend
@@ -320,10 +414,8 @@ warn_of_one_phase(void)
 bool
 mq_citus_before_commit(void)
 {
-	if (use_two_phases)
-		use_two_phases();
-	else if (xact.sent_write_task)
-		warn_of_one_phase();
+	if (xact.sent_write_task)
+		require_two_phases();
 	return xact.sent_write_task || xact.copied;
 }
 
@@ -343,16 +435,6 @@ mq_citus_install(void)
 	mq_citus_is_loaded = GetConfigOption("citus.version", true, false) != NULL;
 	if (!mq_citus_is_loaded)
 		return;
-	use_coordinated_transaction = (void (*)(
-		void)) load_external_function("citus", "UseCoordinatedTransaction",
-									  false, NULL);
-	use_two_phases = (void (*)(
-		void)) load_external_function("citus",
-									  "Use2PCForCoordinatedTransaction", false,
-									  NULL);
-	in_coordinated_transaction = (bool (*)(
-		void)) load_external_function("citus", "InCoordinatedTransaction",
-									  false, NULL);
 	next_finish_hook = ExecutorFinish_hook;
 	ExecutorFinish_hook = on_executor_finish;
 	next_start_hook = ExecutorStart_hook;

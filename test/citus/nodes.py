@@ -93,10 +93,6 @@ class Nodes:
     def sync(self, prune: bool = False) -> list[Any]:
         return self.coordinator.rows("SELECT * FROM mq_cluster_sync(%s)", [prune])
 
-    def can_ask_for_two_phases(self) -> bool:
-        """From PostgreSQL 16 on, a library exports only what it has marked."""
-        return self.installation.major == 15
-
     def ids_on(self, node: Cluster, count: int = 1) -> list[int]:
         """The lowest ids whose rows are on that worker."""
         return self.coordinator.column("""

@@ -245,8 +245,6 @@ def run_in_an_after_trigger(db, statements):
 
 @pytest.mark.parametrize("run", [run_in_a_pipeline, run_in_an_after_trigger])
 def test_a_send_cannot_follow_a_write_that_citus_has_committed_at_once(nodes, db, run):
-    if not nodes.can_ask_for_two_phases():
-        pytest.skip("this build of Citus does not tell")
     write, send = "INSERT INTO notes VALUES ({}, 'note')".format, "SELECT mq_send('events', 'x', key => {})".format
     with raises("0A000", "Citus has committed a write"):
         run(db, [write(1), send(1)])
@@ -264,10 +262,6 @@ def test_a_send_cannot_follow_a_write_that_citus_has_committed_at_once(nodes, db
     expect(nodes, [3, 4, own])
 
 
-def warns_instead(db):
-    return any("cannot make this build of Citus commit in two phases" in notice for notice in db.notices)
-
-
 @pytest.mark.parametrize("origin, statement", [
     (0, "BEGIN; INSERT INTO notes VALUES ({0}, 'note'); SELECT mq_send('events', 'x', key => {0}); COMMIT"),
     (0, "INSERT INTO notes VALUES ({0}, mq_send('events', 'x', key => {0}))"),
@@ -283,9 +277,7 @@ def test_a_change_here_and_a_row_on_one_other_node_commit_in_two_phases(make_nod
     db = here.connect()
     db.execute(seed)
     db.execute(statement.format(first))
-    assert warns_instead(db) != nodes.can_ask_for_two_phases()
-    if warns_instead(db):
-        return
+    assert db.notices == []
     db.execute(seed)
     before = here.rows("SELECT lag FROM mq_groups")
 
@@ -298,6 +290,58 @@ def test_a_change_here_and_a_row_on_one_other_node_commit_in_two_phases(make_nod
     wait_until(lambda: not there.column("SELECT 1 FROM pg_prepared_xacts"), "Citus's recovery")
     assert here.column("SELECT id FROM notes") == [first]
     assert here.rows("SELECT lag FROM mq_groups") == before
+
+
+HANDLER = """
+CREATE ROLE clerk LOGIN;
+GRANT ALL ON notes TO clerk;
+ALTER FOREIGN TABLE mq.events OWNER TO clerk;
+CREATE FUNCTION take(m mq_message) RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN INSERT INTO public.notes VALUES (m.key::bigint, 'handled'); END $$;
+SELECT mq_alter_group('events', 'readers', 'handler', 'take');
+"""
+
+
+@pytest.mark.parametrize("writer", ["a handler", "a session"])
+def test_so_do_those_of_an_ordinary_role(make_nodes, writer):
+    nodes = make_nodes().open_shop()
+    here, there = nodes.workers
+    nodes.coordinator.psql(HANDLER)
+    nodes.sync()
+    (key,) = nodes.ids_on(there)
+    # Citus counts from 1 at each start, and does not recover a transaction while another has its number.
+    here.psql("DELETE FROM notes;" * 5)
+    there.configure({"synchronous_standby_names": "absent"})
+    statement = f"SELECT mq_send('events', 'x', key => {key})"
+    if writer == "a session":
+        statement = f"BEGIN; INSERT INTO notes VALUES ({key}, 'sent'); {statement}; COMMIT"
+    db = here.connect(user="clerk")
+    db.pgconn.send_query(statement.encode())
+    waiting = wait_until(lambda: there.column("SELECT query FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    assert waiting[0].startswith("PREPARE TRANSACTION")
+
+    here.restart("kill")
+    there.configure({"synchronous_standby_names": None})
+    expected = ["handled"] if writer == "a handler" else []
+    wait_until(lambda: not there.column("SELECT 1 FROM pg_prepared_xacts") and
+               here.value("SELECT lag + leased + retrying FROM mq_groups") == 0, "Citus's recovery and the handler")
+    assert here.column("SELECT item FROM notes") == expected and len(nodes.keys()) == len(expected)
+
+
+def test_they_are_refused_until_mq_cluster_sync_has_run(make_nodes):
+    nodes = make_nodes(workers=1)
+    db = nodes.coordinator.connect()
+    db.execute("CREATE TABLE notes (id bigint); SELECT create_distributed_table('notes', 'id')")
+    db.execute("SELECT mq_create_topic('events')")
+    write, send = "INSERT INTO notes VALUES (1)", "SELECT mq_send('events', 'x', key => 1)"
+    for statements in [(write, send), (send, write)]:
+        with raises("0A000", "mq_cluster_sync"), db.transaction():
+            for statement in statements:
+                db.execute(statement)
+    assert db.rows("TABLE notes") == db.rows("TABLE mq.events") == []
+    nodes.sync()
+    db.execute(f"{write}; {send}")
+    assert nodes.keys() == db.column("TABLE notes") == [1]
 
 
 def test_a_commit_that_decides_for_other_nodes_is_never_asynchronous(make_nodes):

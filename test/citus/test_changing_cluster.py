@@ -118,8 +118,6 @@ class Ledger:
 
 def test_the_ledger_through_crashes_of_every_node(make_nodes):
     nodes = make_nodes().open_shop()
-    if not nodes.can_ask_for_two_phases():
-        pytest.skip("this build of Citus commits a row on one other node in one phase")
     with Ledger(nodes) as ledger:
         for victim in nodes.all * 2:
             ledger.wait_for_progress()

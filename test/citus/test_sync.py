@@ -11,7 +11,9 @@ pytestmark = pytest.mark.citus
 ODD = """o'd"d\\ %s $$ ü;"""
 
 STATE = [
-    "SELECT topic, owner, queues, retention, max_retention, max_bytes, compact_after FROM mq_topics ORDER BY 1",
+    "SELECT topic, owner, queues, retention, max_retention, max_bytes, compact_after, dump FROM mq_topics ORDER BY 1",
+    """SELECT conrelid::regclass::text, conname, pg_get_constraintdef(oid) FROM pg_constraint
+       WHERE connamespace = 'mq'::regnamespace ORDER BY 1, 2""",
     """SELECT to_jsonb(g) - '{lag, oldest_unread_age, oldest_due_age, leased, retrying, dead, expired_unread}'::text[]
        FROM mq_groups g ORDER BY topic, consumer_group""",
     """SELECT DISTINCT table_name, column_name, grantee, privilege_type, is_grantable
@@ -20,11 +22,13 @@ STATE = [
        FROM information_schema.table_privileges WHERE table_schema = 'mq' ORDER BY 1, 2, 3, 4""",
 ]
 
-TOPIC_SETTINGS = {"retention": "7 years", "max_retention": "forever", "max_bytes": "10GB", "compact_after": "1 day"}
+TOPIC_SETTINGS = {"retention": "7 years", "max_retention": "forever", "max_bytes": "10GB", "compact_after": "1 day",
+                  "dump": "false"}
 GROUP_SETTINGS = {
     "tags": '{a,"b,\'c"}', "filter": '$.region == "e\'u"', "start": "latest", "ordered": "true", "max_attempts": "3",
     "retry_delays": "{1s,1 day 2h}", "keep_unread": "false", "role": "billing", "paused": "true",
     "ordered_by_key": "false", "handler": "bill", "workers": "3", "batch": "7", "handler_timeout": "90 s",
+    "max_leased": "20", "max_per_key": "2", "rate": "60/min", "rate_per_key": "5/s", "share_queues": "false",
 }
 
 

@@ -18,8 +18,8 @@ NOT_SETTINGS = {
 
 
 def test_the_extension_is_installed_and_asks_for_citus(db):
-    assert db.rows("SELECT requires::text[] FROM pg_available_extension_versions WHERE name = 'mqstore_citus'") == [
-        (["mqstore", "citus"],)]
+    assert db.rows("SELECT DISTINCT requires::text[] FROM pg_available_extension_versions "
+                   "WHERE name = 'mqstore_citus'") == [(["mqstore", "citus"],)]
     with raises("42704", 'required extension "citus"'):
         db.execute("CREATE EXTENSION mqstore_citus")
 
@@ -42,12 +42,12 @@ def test_the_make_targets_say_so(db, target):
 
 @pytest.mark.parametrize("view, group", [("mq_topics", None), ("mq_groups", "g")])
 def test_the_definitions_for_other_nodes_have_every_setting_of_the_views(db, view, group):
-    script = (CHECKOUT / "sql/mqstore_citus--1.1.sql").read_text().replace("@extschema@", "public")
+    script = "".join((CHECKOUT / f"sql/mqstore_citus--{name}.sql").read_text() for name in ("1.1", "1.1--2.0"))
     for pattern in (r"CREATE TYPE public\.mq_definition .*?;", r"CREATE FUNCTION public\.mq_node_grants\(.*?\$\$;",
-                    r"CREATE FUNCTION public\.mq_node_definitions\(.*?\$\$;"):
-        db.execute(re.search(pattern, script, re.S)[0])
+                    r"CREATE OR REPLACE FUNCTION public\.mq_node_definitions\(.*?\$\$;"):
+        db.execute(re.search(pattern, script.replace("@extschema@", "public"), re.S)[0])
     db.execute("SELECT mq_create_topic('t'), mq_subscribe('t', 'g')")
     defined = db.column("""SELECT setting FROM mq_node_definitions()
                            WHERE topic = 't' AND consumer_group IS NOT DISTINCT FROM %s""", [group])
     columns = db.column("SELECT attname::text FROM pg_attribute WHERE attrelid = %s::regclass", [view])
-    assert set(defined) - {"grants"} == set(columns) - NOT_SETTINGS[view]
+    assert set(defined) - {"grants", "checks"} == set(columns) - NOT_SETTINGS[view]

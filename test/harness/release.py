@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from .installation import CHECKOUT, Installation
+from .installation import CHECKOUT, Installation, stage
 
 RELEASES = {
     "1.0": "733c354ca22d26c03f7e0715ddc52437ac112add",
@@ -15,7 +15,7 @@ RELEASES = {
 
 
 class NoHistory(Exception):
-    """This copy of the source is an archive, or a shallow clone."""
+    """This copy of the source is an archive, or a shallow clone; or the release does not build for this server."""
 
 
 def unpack(version: str, target: Path) -> None:
@@ -49,5 +49,7 @@ def released(version: str = "1.0") -> Installation:
 
     To upgrade a stopped cluster, set its `installation` to stage().
     """
+    if stage().major > 18:
+        raise NoHistory(f"mqstore {version} does not build for PostgreSQL 19 or later")
     command = [released_source(version) / "tools/stage.sh", "--cflags", ""]
     return Installation(Path(subprocess.check_output(command, text=True).strip()))
