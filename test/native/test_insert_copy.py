@@ -129,7 +129,7 @@ def test_copy_out_and_in_again(db, format):
 
 def test_messages_cannot_be_changed(db):
     db.execute("INSERT INTO mq.t (body) VALUES ('a')")
-    with raises("0A000"):
+    with raises("0A000", "cannot update messages"):
         db.execute("UPDATE mq.t SET body = 'b'")
     assert db.column("SELECT body FROM mq.t") == ["a"]
 

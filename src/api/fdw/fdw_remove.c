@@ -51,6 +51,16 @@ add_targets(PlannerInfo *root, Index number, RangeTblEntry *entry,
 			Relation table)
 {
 	(void) entry;
+
+	/* The executor would refuse too, but could not say what to do instead. */
+	if (root->parse->commandType == CMD_UPDATE)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg("cannot update messages of topic \"%s\"",
+					RelationGetRelationName(table)),
+			 errhint(
+				 "Use mq_pull() or mq_next() to take a message and mark it as done. To change one, delete it and send another.")));
 	if (root->parse->commandType != CMD_DELETE)
 		return;
 	mq_check_message_columns(RelationGetDescr(table), 0);
