@@ -9,6 +9,7 @@
 
 #include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
+#include "api/memoize.h"
 #include "api/stream_node.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
@@ -60,4 +61,5 @@ _PG_init(void)
 	mq_ddl_install();
 	mq_fdw_install();
 	mq_stream_install();
+	mq_memoize_install();
 }

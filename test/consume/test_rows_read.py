@@ -130,6 +130,34 @@ def test_other_arguments_pull_again(group):
         (1, "0"), (2, "1"), (2, "2")]
 
 
+@pytest.mark.parametrize("query", [
+    "SELECT body FROM workers, mq_pull(topic, 'g', 1)",
+    "SELECT body FROM workers, mq_pull(topic, 'g', 1, '1 h') WITH ORDINALITY",
+    "SELECT body FROM workers LEFT JOIN mq_next(topic, 'g', '1 h') ON true",
+    "SELECT body FROM workers, mq_pull(topic, 'g', 1) FOR UPDATE OF workers",
+    "SELECT body FROM workers, ROWS FROM (mq_pull(topic, 'g', 1), generate_series(1, 1))",
+    "SELECT body FROM workers, LATERAL (SELECT * FROM mq_pull(topic, 'g', 1)) m",
+    "SELECT body FROM workers, LATERAL (SELECT * FROM mq_pull(topic, 'g') LIMIT 1) m",
+    "SELECT body FROM workers, LATERAL (SELECT (mq_pull(topic, 'g', 1)).*) m",
+    "SELECT body FROM workers, LATERAL (SELECT max(body) AS body FROM mq_pull(topic, 'g', 1)) m",
+    "SELECT body FROM workers, LATERAL (SELECT body FROM mq_pull(topic, 'g', 1) "
+    "UNION ALL SELECT body FROM mq_pull(topic, 'none', 1)) m",
+    "SELECT body FROM workers, unnest(ARRAY(SELECT body FROM mq_pull(topic, 'g', 1))) body",
+    "SELECT body FROM workers, wrapper(topic)"])
+def test_outer_rows_with_equal_arguments_do_not_share_a_message(group, query):
+    group.send(*TEN)
+    group.db.execute("""SELECT mq_subscribe('t', 'none', tags => '{none}');
+        CREATE TABLE workers AS SELECT 't' AS topic FROM generate_series(1, 100); ANALYZE workers;
+        CREATE FUNCTION wrapper(topic text) RETURNS SETOF mq_message LANGUAGE sql
+            AS $$ SELECT * FROM mq_pull(topic, 'g', 1) $$""")
+    assert [body for body in group.db.column(query) if body] == TEN
+
+
+def test_a_lateral_read_may_still_be_cached(group):
+    group.db.execute("CREATE TABLE wanted AS SELECT 'k' AS key FROM generate_series(1, 100); ANALYZE wanted")
+    assert "Memoize" in "".join(group.db.column("EXPLAIN SELECT body FROM wanted w, mq_find_key('t', w.key)"))
+
+
 def test_a_large_pull_needs_no_temporary_file(group):
     group.db.execute("SELECT count(mq_send('t', repeat('x', 1000))) FROM generate_series(1, 2000)")
     group.db.execute("SET work_mem = '64kB'; SET temp_file_limit = 0")
