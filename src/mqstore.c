@@ -1,6 +1,6 @@
 /*
  * mqstore.c
- *	  Loading the library.  docs/architecture.md describes the whole.
+ *	  Loading the library.  docs/internals/architecture.md describes the whole.
  */
 #include "postgres.h"
 

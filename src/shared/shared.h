@@ -6,7 +6,7 @@
  *
  *	 log_start <= decided <= covered <= applied <= reserved <= allocated
  *
- * Locks are taken in the order that docs/architecture.md gives.
+ * Locks are taken in the order that docs/internals/architecture.md gives.
  */
 #ifndef MQ_SHARED_H
 #define MQ_SHARED_H

@@ -1,7 +1,7 @@
 /*
  * layout.h
  *	  Where the store's files are, how large they get, and how a fault in one
- *	  is described.  docs/file-format.md specifies their bytes.
+ *	  is described.  docs/internals/file-format.md specifies their bytes.
  */
 #ifndef MQ_LAYOUT_H
 #define MQ_LAYOUT_H

@@ -1,4 +1,4 @@
-"""Takes a segment apart as docs/file-format.md describes it, without the library."""
+"""Takes a segment apart as docs/internals/file-format.md describes it, without the library."""
 
 import ctypes
 import ctypes.util

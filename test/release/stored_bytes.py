@@ -1,4 +1,4 @@
-"""Reading and rewriting images and WAL records, by docs/file-format.md and PostgreSQL's xlogrecord.h."""
+"""Reading and rewriting images and WAL records, by docs/internals/file-format.md and PostgreSQL's xlogrecord.h."""
 
 import re
 import struct
