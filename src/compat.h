@@ -48,9 +48,11 @@
 #if PG_VERSION_NUM >= 180000
 #define mq_report_session_user() pgstat_bestart_final()
 #define mq_pathkey_ascends(key) ((key)->pk_cmptype == COMPARE_LT)
+#define mq_check_is_enforced(check) ((check)->ccenforced)
 #else
 #define mq_report_session_user() pgstat_bestart()
 #define mq_pathkey_ascends(key) ((key)->pk_strategy == BTLessStrategyNumber)
+#define mq_check_is_enforced(check) true
 #endif
 
 #if PG_VERSION_NUM >= 180000

@@ -103,14 +103,10 @@ extra_keys_of(const MqMessage *message)
 		construct_array(keys, count, TEXTOID, -1, false, TYPALIGN_INT));
 }
 
-#define ASSIGNED_AT_COMMIT \
-	(1U << MQ_COL_QUEUE_OFFSET | 1U << MQ_COL_STORED_AT | \
-	 1U << MQ_COL_LOG_OFFSET)
-
 static uint32
 null_columns(const MqMessage *message)
 {
-	return (message->is_own_send ? ASSIGNED_AT_COMMIT : 0) |
+	return (message->is_own_send ? MQ_ASSIGNED_AT_COMMIT : 0) |
 		   (uint32) !message->key << MQ_COL_KEY |
 		   (uint32) !message->extra_keys << MQ_COL_EXTRA_KEYS |
 		   (uint32) !message->tag << MQ_COL_TAG |

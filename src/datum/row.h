@@ -30,6 +30,9 @@ typedef enum MqColumn
 } MqColumn;
 
 #define MQ_ALL_COLUMNS ((1U << MQ_COLUMNS) - 1)
+#define MQ_ASSIGNED_AT_COMMIT \
+	(1U << MQ_COL_QUEUE_OFFSET | 1U << MQ_COL_STORED_AT | \
+	 1U << MQ_COL_LOG_OFFSET)
 
 /* What a row has that its message has not, and the columns that are needed. */
 typedef struct MqRowSource

@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_authid.h"
@@ -332,6 +333,7 @@ resolve(MqTopicRef *topic, MqAccess access)
 					  .relname = NameStr(topic->name),
 					  .relpersistence = RELPERSISTENCE_PERMANENT,
 					  .location = -1};
+	HeapTuple table_row;
 
 	topic->relation = RangeVarGetRelidExtended(&table, rules[access].lock,
 											   RVR_MISSING_OK, check_access,
@@ -346,6 +348,9 @@ resolve(MqTopicRef *topic, MqAccess access)
 			 errmsg("topic \"%s\" does not exist", NameStr(topic->name)),
 			 errhint(
 				 "Create it with mq_create_topic(). Names are exact and have no schema; mq_topics lists them.")));
+	table_row = SearchSysCache1(RELOID, ObjectIdGetDatum(topic->relation));
+	topic->has_checks = ((Form_pg_class) GETSTRUCT(table_row))->relchecks > 0;
+	ReleaseSysCache(table_row);
 }
 
 /* False also for a toasted value, which may be too large to unpack. */

@@ -26,7 +26,8 @@ typedef struct MqTopicRef
 	NameData name;
 	Oid relation;
 	int queues;
-	MqTopic *store; /* for reading, NULL if the store has never heard of it */
+	bool has_checks; /* CHECK constraints */
+	MqTopic *store;	 /* for reading, NULL if the store has never heard of it */
 } MqTopicRef;
 
 extern uint64 mq_catalog_changes;

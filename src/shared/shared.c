@@ -11,13 +11,14 @@
 #include "storage/ipc.h"
 #include "storage/shmem.h"
 
+#include "compat.h"
 #include "shared/count_cache.h"
+#include "shared/key_floors.h"
 #include "shared/removal_set.h"
 #include "shared/shared.h"
 #include "shared/verdicts.h"
 #include "store/files/mapped_file.h"
 #include "store/files/readers.h"
-#include "compat.h"
 
 MqShared *mq_shared;
 char *mq_ring;
@@ -41,8 +42,8 @@ request_memory(void)
 	if (next_request_hook)
 		next_request_hook();
 	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_count_cache_size() + mq_verdicts_size() +
-						   mq_readers_size());
+						   mq_count_cache_size() + mq_key_floors_size() +
+						   mq_verdicts_size() + mq_readers_size());
 }
 
 static void
@@ -117,6 +118,7 @@ start_memory(void)
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
 	mq_count_cache_start();
+	mq_key_floors_start();
 	mq_verdicts_start();
 	mq_readers_start();
 	LWLockRelease(AddinShmemInitLock);

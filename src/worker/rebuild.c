@@ -18,6 +18,7 @@
 #include "log/ring.h"
 #include "log/write/indexer.h"
 #include "shared/count_cache.h"
+#include "shared/key_floors.h"
 #include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "worker/gate.h"
@@ -91,6 +92,7 @@ end(void)
 	pg_atomic_write_u32(&mq_shared->rebuild.pid, 0);
 	mq_announce_file_changes();
 	mq_count_cache_clear();
+	mq_key_floors_clear();
 }
 
 static void

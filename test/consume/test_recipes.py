@@ -236,6 +236,14 @@ def test_debouncing(db):
     assert db.column("SELECT key FROM mq.reindex") == ["1"] and db.value(due_times)
 
 
+def test_check_of_a_json_body(db):
+    db.execute("".join(code_blocks("recipes.md", "A check of a JSON body")))
+    for body in ("'{}'", """'{"amount": "12"}'""", "'binary'::bytea"):
+        with raises("23514", "has_amount"):
+            db.execute(f"SELECT mq_send('payments', {body})")
+    assert db.value("SELECT count(*) FROM mq.payments") == 1
+
+
 def test_optimistic_concurrency(db, connect):
     set_up, append = code_blocks("recipes.md", "Optimistic concurrency")
     db.execute(set_up)

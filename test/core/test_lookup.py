@@ -101,3 +101,25 @@ def test_a_lookup_waits_for_its_own_topic_only(fault_cluster):
             find(db, 2)
         db.execute("RESET statement_timeout")
     assert find(db, 2) == ["2"]
+
+
+def test_a_key_with_many_dead_messages_keeps_its_live_ones(cluster):
+    """A search notes where the dead begin, and later ones stop there."""
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 1), mq_create_topic('u', 1)")
+    db.execute("SELECT mq_send('t', 'extra', extra_keys => '{k}'), mq_send('u', 'elsewhere', 'k')")
+    db.execute("SELECT mq_send('t', 'delayed', 'k', delay => '1 h')")
+    kept = []
+    for number in range(6):
+        db.execute("SELECT mq_send(t, 'dead', 'k') FROM generate_series(1, 9), unnest('{t,u}'::text[]) t")
+        db.execute("DELETE FROM mq.t WHERE body = 'dead'; DELETE FROM mq.u WHERE body = 'dead'")
+        db.execute("SELECT mq_expire()")
+        for _ in range(2):
+            assert db.column("SELECT body FROM mq.t WHERE key = 'k' AND stored_at > now()") == []
+            assert db.column("SELECT body FROM mq.t WHERE key = 'k'") == kept
+            assert db.column("SELECT body FROM mq_find_key('t', 'k')") == [*kept, "extra"]
+            assert db.column("SELECT body FROM mq.u WHERE key = 'k'") == ["elsewhere"]
+        if number % 2:
+            kept.insert(0, str(number))
+            db.execute("SELECT mq_send('t', %s::text, 'k')", kept[:1])
+    assert db.value("SELECT mq_erase('t', 'k'::text)") == len(kept) + 2

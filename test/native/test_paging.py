@@ -137,12 +137,13 @@ def test_readers_miss_nothing_beside_senders_and_timers(db, connect):
 
 @pytest.mark.parametrize("is_archived", [False, True])
 def test_a_range_of_log_offsets_reads_only_itself(make_cluster, is_archived):
-    db = make_cluster({"mqstore.retention": 0}, tiny=is_archived).connect()
+    db = make_cluster({"mqstore.retention": "1s"}, tiny=is_archived).connect()
     db.execute("SELECT mq_create_topic('t', 3), mq_alter_topic('t', 'retention', 'forever')")
     db.execute("SELECT count(mq_send('t', lpad(n::text, 900, '0'))) FROM generate_series(1, 6000) n")
     db.execute("DELETE FROM mq.t WHERE body::int % 5 = 0 OR body::int BETWEEN 1000 AND 2000")
     db.execute("SELECT mq_expire()")
-    assert is_archived == (db.value("SELECT log_start FROM mq_status") > 0)
+    if is_archived:
+        wait_until(lambda: db.value("SELECT (SELECT log_start >= 5 << 20 FROM mq_status) FROM mq_expire()"))
     offsets = db.column("SELECT log_offset FROM mq.t")
     for at in (0, 1, 795, 2500, len(offsets) - 11):
         for low, high in ((offsets[at], offsets[at + 10]), (offsets[at] + 1, offsets[at + 10] - 1)):

@@ -10,8 +10,6 @@ import random
 import uuid
 from typing import Any, Iterator, Optional
 
-import psycopg
-
 from harness import Cluster, Connection, Ledger, wait_until
 from harness.ledger import (ENTRIES, MESSAGES, assert_in_key_order, assert_kept, assert_same, check_consumed,
                             check_lookups, ids)
@@ -61,16 +59,6 @@ EXPIRED = """SELECT DISTINCT c.* FROM {} c JOIN mq_queues q USING (queue)
              WHERE q.topic = %s AND c.queue_offset < q.min_offset"""
 
 FAR_OFF_S = 86400
-
-
-def verify(db: Connection) -> list[Any]:
-    """Cleaning may still be under way, and does not wait for mq_verify(), which then says to try again."""
-    try:
-        return db.rows("SELECT * FROM mq_verify()")
-    except psycopg.errors.ObjectNotInPrerequisiteState as error:
-        if "was removed while it was being read" not in str(error):
-            raise
-        return db.rows("SELECT * FROM mq_verify()")
 
 
 class MixedLoad(Ledger):
@@ -159,7 +147,7 @@ class MixedLoad(Ledger):
                 self._drain(db)
                 self._check_all(db, in_recovery)
                 assert_same("consumed", ids(db.bulk("SELECT id FROM ledger_consumed")), ids(entries))
-            damage = verify(db)
+            damage = db.rows("SELECT * FROM mq_verify()")
             assert not damage, damage[:5]
         return len(entries)
 

@@ -16,14 +16,17 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
+#include "catalog/pg_constraint.h"
 #include "catalog/pg_database.h"
 #include "catalog/pg_foreign_table.h"
 #include "foreign/foreign.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/guc.h"
+#include "utils/memutils.h"
 #include "utils/rel.h"
 
+#include "api/checks.h"
 #include "api/ddl/ddl.h"
 #include "api/ddl/ddl_guard.h"
 #include "api/ddl/group_writes.h"
@@ -47,6 +50,7 @@ typedef struct Running
 	NodeTag tag;
 	Node *statement; /* a procedure that rolls back may free its own */
 	Oid new_topic;
+	List *constraints; /* that it has added or validated */
 } Running;
 
 static object_access_hook_type next_access_hook;
@@ -77,7 +81,9 @@ check_columns(Oid relation, const CreateForeignTableStmt *statement)
 	if (!table)
 		return;
 	descriptor = RelationGetDescr(table);
-	if (!mq_has_message_columns(descriptor, 0) || descriptor->constr)
+	if (!mq_has_message_columns(descriptor, 0) ||
+		(descriptor->constr && (descriptor->constr->has_not_null ||
+								descriptor->constr->num_defval > 0)))
 		refuse_new_topic(statement);
 	for (int i = 0; i < MQ_COLUMNS; i++)
 		if (strcmp(NameStr(TupleDescAttr(descriptor, i)->attname),
@@ -178,6 +184,20 @@ options_changed(Oid relation, const AlterTableStmt *statement)
 		mq_move_add(topic, lfirst(cell), "");
 }
 
+/* The catalog does not show yet whose it is. */
+static void
+constraint_changed(Oid constraint)
+{
+	MemoryContext caller;
+
+	if (running.tag != T_AlterTableStmt &&
+		running.tag != T_CreateForeignTableStmt)
+		return;
+	caller = MemoryContextSwitchTo(CurTransactionContext);
+	running.constraints = lappend_oid(running.constraints, constraint);
+	MemoryContextSwitchTo(caller);
+}
+
 static void
 database_created(Oid database)
 {
@@ -239,6 +259,9 @@ on_object_access(ObjectAccessType access, Oid catalog, Oid object, int part,
 	else if (catalog == ForeignTableRelationId && access == OAT_POST_ALTER &&
 			 running.tag == T_AlterTableStmt && mq_is_topic(object))
 		options_changed(object, (AlterTableStmt *) running.statement);
+	else if (catalog == ConstraintRelationId &&
+			 (access == OAT_POST_CREATE || access == OAT_POST_ALTER))
+		constraint_changed(object);
 	else if (catalog == DatabaseRelationId && access == OAT_DROP)
 		database_dropped(object);
 	else if (catalog == DatabaseRelationId && access == OAT_POST_CREATE)
@@ -256,6 +279,14 @@ is_commit_prepared(const Node *statement)
 static void
 after_statement(void)
 {
+	ListCell *cell;
+
+	foreach(cell, running.constraints)
+	{
+		CommandCounterIncrement();
+		mq_check_new_constraint(lfirst_oid(cell));
+	}
+
 	if (OidIsValid(running.new_topic))
 	{
 		CommandCounterIncrement();
@@ -293,7 +324,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	if (is_commit_prepared(plan->utilityStmt))
 		mq_commit_prepared_begins();
 	running = (Running){nodeTag(plan->utilityStmt), plan->utilityStmt,
-						InvalidOid};
+						InvalidOid, NIL};
 	PG_TRY();
 	{
 		run(plan, query, read_only_tree, context, parameters, environment,

@@ -83,7 +83,7 @@ guard_topic(const RangeVar *name)
 			 errdetail(
 				 "A topic's columns, queues and schema are fixed, and it takes no part in inheritance."),
 			 errhint(
-				 "It can be renamed, or given other settings or another owner.")));
+				 "It can be renamed, or given other settings, check constraints or another owner.")));
 }
 
 static void
@@ -141,6 +141,16 @@ is_tuning(AlterTableType type)
 		   type == AT_DropCluster;
 }
 
+/* A topic can have no other kind of constraint to drop or validate. */
+static bool
+changes_checks(const AlterTableCmd *command)
+{
+	return command->subtype == AT_DropConstraint ||
+		   command->subtype == AT_ValidateConstraint ||
+		   (command->subtype == AT_AddConstraint &&
+			castNode(Constraint, command->def)->contype == CONSTR_CHECK);
+}
+
 static void
 guard_alter_table(const AlterTableStmt *statement)
 {
@@ -160,6 +170,9 @@ guard_alter_table(const AlterTableStmt *statement)
 			if (mq_is_topic(relation_named(statement->relation)))
 				(void) mq_altered_settings(statement);
 		}
+		else if (changes_checks(command))
+			mq_guard_alteration(RelationRelationId,
+								relation_named(statement->relation));
 		else if (is_tuning(command->subtype))
 			guard_topic(statement->relation);
 		else if (command->subtype != AT_ChangeOwner &&

@@ -12,6 +12,7 @@
 #include "utils/rel.h"
 #include "utils/timestamp.h"
 
+#include "api/checks.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/fdw/fdw_remove.h"
 #include "api/fdw/fdw_scan.h"
@@ -193,6 +194,9 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 		mq_send_message(state->topic, &send);
 	else if (!mq_send_unless_present(state->topic, &send))
 		slot = NULL;
+	if (slot && RelationGetDescr(target->ri_RelationDesc)->constr)
+		mq_check_send(RelationGetRelid(target->ri_RelationDesc),
+					  &send.message);
 	if (slot && (target->ri_projectReturning || target->ri_TrigDesc ||
 				 target->ri_WithCheckOptions))
 		slot = sent_row(estate, target, slot, &send.message.head);

@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "api/checks.h"
 #include "api/dedup_id.h"
 #include "backend/send/once.h"
 #include "compat.h"
@@ -74,6 +75,8 @@ send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 	else if (!mq_send_unless_present(topic.store, &send))
 		PG_RETURN_NULL();
 	*id = send.message.head.id;
+	if (topic.has_checks)
+		mq_check_send(topic.relation, &send.message);
 	PG_RETURN_UUID_P(id);
 }
 

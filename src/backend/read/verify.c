@@ -6,18 +6,24 @@
  * against the record that makes it, that undecided records can be judged,
  * every index entry and slot, the archive (verify_archive.c), and the
  * checkpoint files; not what is written or expires meanwhile.
+ *
+ * The worker does not wait for us before it removes a file, and touching that is
+ * an ERROR.  So the check keeps its place, and goes on from there after one.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
+#include "utils/resowner.h"
 
 #include "backend/read/verify.h"
 #include "backend/read/verify_archive.h"
 #include "backend/registry.h"
+#include "fault.h"
 #include "log/read/queue.h"
 #include "log/read/tombstones.h"
 #include "log/request.h"
@@ -25,6 +31,7 @@
 #include "log/xact_status.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
+#include "store/files/window.h"
 #include "store/index.h"
 
 typedef struct Verify
@@ -37,8 +44,14 @@ typedef struct Verify
 	/* What the commitlog says, up to a position. */
 	MqTombstones *tombstones;
 	uint64 learned;
-	uint64
-		damaged_to; /* the reason for a tombstone before it may be unreadable */
+	uint64 damaged_to; /* a tombstone before it may have lost its reason */
+
+	/* How far it has got among the topics. */
+	List *topics;
+	int topics_done;
+	MqTopic *topic; /* that is being checked, or NULL */
+	int queue;
+	int64 offset;
 } Verify;
 
 /* A stretch of entries with one problem is one fault. */
@@ -49,6 +62,11 @@ report(Verify *verify, const MqDamage *damage)
 					 damage->offset == verify->last.offset + MQ_ENTRY_BYTES &&
 					 strcmp(damage->path, verify->last.path) == 0;
 
+	/* The files of a topic go when it is dropped. */
+	if (verify->topic &&
+		mq_topic_pin(verify->topic->head.database,
+					 verify->topic->head.relation) != verify->topic)
+		return;
 	verify->last = *damage;
 	if (!continues)
 		verify->report(damage, verify->argument);
@@ -87,6 +105,7 @@ verify_commitlog(Verify *verify)
 	for (uint64 at = scan.position; mq_log_scan_next(&scan);
 		 at = scan.position)
 	{
+		MQ_FAULT("verify_record");
 		if (!scan.damaged)
 			mq_tombstones_learn(verify->tombstones, scan.record);
 		else if (at >= mq_get(&mq_shared->log_start))
@@ -95,6 +114,7 @@ verify_commitlog(Verify *verify)
 			verify->damaged_to = scan.position;
 		}
 		scan.position = Max(scan.position, mq_get(&mq_shared->log_start));
+		verify->learned = scan.position;
 		mq_commitlog_read_ahead(scan.position, scan.end);
 		advance(verify, scan.position - at);
 	}
@@ -181,14 +201,16 @@ verify_queue(Verify *verify, MqTopic *topic, int queue)
 	int64 end = mq_queue_next(topic, queue);
 	uint64 known_start = mq_get(&mq_shared->log_start);
 
-	for (int64 offset = mq_queue_logged(topic, queue); offset < end;
-		 offset = Max(offset + 1, mq_queue_logged(topic, queue)))
+	for (int64 offset = Max(verify->offset, mq_queue_logged(topic, queue));
+		 offset < end; offset = Max(offset + 1, mq_queue_logged(topic, queue)))
 	{
 		const MqRecord *record;
 		MqEntry entry;
 		MqDamage damage;
 		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &damage);
 
+		MQ_FAULT("verify_entry");
+		verify->offset = offset;
 		advance(verify, MQ_ENTRY_BYTES);
 		if (found == MQ_FOUND && mq_entry_is_confirmed(&files, offset, &entry))
 			known_start = entry.position;
@@ -292,27 +314,76 @@ archive_checked(const MqDamage *damage, uint64 bytes, void *verify)
 	advance(verify, bytes);
 }
 
+/* From wherever the last call has stopped. */
+static void
+verify_rest(Verify *verify)
+{
+	/* Look at the files that are there now, not at old mappings. */
+	mq_file_forget_all();
+	verify->topic = NULL;
+	verify_commitlog(verify);
+	for (; verify->topics_done < list_length(verify->topics);
+		 verify->topics_done++)
+	{
+		verify->topic = list_nth(verify->topics, verify->topics_done);
+		for (; verify->queue < verify->topic->head.queues; verify->queue++)
+		{
+			verify_queue(verify, verify->topic, verify->queue);
+			verify->offset = 0;
+		}
+		mq_verify_archive(verify->topic, archive_checked, verify);
+		mq_each_prepared(verify->topic, verify_outcome, verify);
+		verify->queue = MQ_FIRST_QUEUE;
+	}
+	verify->topic = NULL;
+	mq_each_undecided(verify_outcome, verify);
+	verify_index(verify);
+}
+
+/* False if a file went under it.  The subtransaction frees what it had then. */
+static bool
+try_rest(Verify *verify)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	uint64 met = mq_removed_files_met;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		verify_rest(verify);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		ErrorData *error;
+
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		if (met == mq_removed_files_met)
+		{
+			CurrentResourceOwner = owner;
+			ReThrowError(error);
+		}
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return met == mq_removed_files_met;
+}
+
 static void
 verify_files(Verify *verify)
 {
-	ListCell *cell;
-
-	/* Look at the files that are there now, not at old mappings. */
-	mq_file_forget_all();
 	verify->tombstones = mq_tombstones_create(CurrentMemoryContext);
-	verify_commitlog(verify);
-	foreach(cell, mq_store_topics(InvalidOid))
-	{
-		MqTopic *topic = lfirst(cell);
-
-		mq_foreach_queue(q, topic)
-			verify_queue(verify, topic, q);
-		mq_verify_archive(topic, archive_checked, verify);
-		mq_each_prepared(topic, verify_outcome, verify);
-	}
-	mq_each_undecided(verify_outcome, verify);
+	verify->topics = mq_store_topics(InvalidOid);
+	verify->queue = MQ_FIRST_QUEUE;
+	while (!try_rest(verify))
+		CHECK_FOR_INTERRUPTS();
 	mq_tombstones_free(verify->tombstones);
-	verify_index(verify);
 }
 
 static void

@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "backend/read/verify_archive.h"
+#include "fault.h"
 #include "log/read/archive.h"
 #include "store/archive_file.h"
 
@@ -137,6 +138,7 @@ verify_segment(Check *check)
 	{
 		if (!open_segment(check, &segment))
 			return;
+		MQ_FAULT("verify_block");
 		verify_block(check, &segment, i);
 	}
 

@@ -13,6 +13,7 @@
  */
 #include "postgres.h"
 
+#include "common/hashfn.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
@@ -23,11 +24,16 @@
 #include "log/read/search.h"
 #include "log/request.h"
 #include "log/xact_status.h"
+#include "settings.h"
+#include "shared/key_floors.h"
 #include "shared/time_runs.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 #include "store/hash.h"
 #include "store/index.h"
+
+/* A search looks for its key's floor once it has met so many dead records. */
+#define MANY_DEAD 4
 
 /* The rest of a search among waiting messages. */
 typedef struct Waiting
@@ -48,7 +54,12 @@ struct MqSearch
 	MqRecordCopy *copy; /* NULL until it is needed */
 	Waiting *waiting;	/* NULL for a search of the numbered queues */
 
-	bool is_past; /* all that is left is older than "since" */
+	/* See key_floors.c. */
+	int64 dead;
+	uint64 floor;
+	uint64 lowest; /* position of a message found, or else where it began */
+
+	bool is_past; /* all that is left is older than "since", or has gone */
 	bool started;
 	uint64 version; /* of the set of files that the rest refers to */
 	uint64 generation;
@@ -116,7 +127,45 @@ mq_search_begin(MqTopic *topic, const MqSought *sought)
 						 .hash = mq_index_hash(topic->id, sought->key,
 											   sought->length),
 						 .before = mq_get(&mq_shared->applied)};
+	search->lowest = search->before;
 	return search;
+}
+
+static MqFloorKey
+floor_key(const MqSearch *search)
+{
+	const unsigned char *key = (const unsigned char *) search->sought.key;
+	int length = search->sought.length;
+
+	return (MqFloorKey){.hashes = {hash_bytes_extended(key, length, 0),
+								   hash_bytes_extended(key, length, 1)},
+						.topic = search->topic->id,
+						.kind = search->sought.kind * 2 +
+								(search->waiting != NULL)};
+}
+
+static void
+meet_dead(MqSearch *search)
+{
+	MqFloorKey key;
+
+	if (++search->dead != MANY_DEAD)
+		return;
+	key = floor_key(search);
+	search->floor = mq_key_floor(&key);
+}
+
+/* For a search that has ended, if it has left nothing out. */
+static void
+note_floor(const MqSearch *search)
+{
+	MqFloorKey key;
+
+	if (search->dead < MANY_DEAD || mq_skip_damaged ||
+		search->sought.since != DT_NOBEGIN || search->sought.until != DT_NOEND)
+		return;
+	key = floor_key(search);
+	mq_key_floor_set(&key, search->lowest);
 }
 
 static bool
@@ -302,6 +351,8 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 						   &entry, &damage);
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(&damage);
+	else if (found != MQ_FOUND)
+		meet_dead(search);
 
 	/* Whoever reschedules a message sends it again under its id. */
 	if (search->waiting &&
@@ -396,7 +447,8 @@ next_waiting(MqSearch *search, MqMessage *message)
 	{
 		uint64 position;
 
-		while (next_candidate(search, &position) && position >= waiting->from)
+		while (next_candidate(search, &position) &&
+			   position >= Max(waiting->from, search->floor))
 			if (examine(search, position, message))
 				return true;
 		if (!needs_another_pass(search))
@@ -417,8 +469,11 @@ next_message(MqSearch *search, MqMessage *message)
 	while (!search->archive.topic && !search->is_past &&
 		   next_candidate(search, &position) &&
 		   position >= mq_get(&mq_shared->log_start))
-		if (examine(search, position, message))
+	{
+		search->is_past = position < search->floor;
+		if (!search->is_past && examine(search, position, message))
 			return true;
+	}
 	if (search->is_past)
 		return false;
 	if (!search->archive.topic)
@@ -443,6 +498,10 @@ mq_search_next(MqSearch *search, MqMessage *message)
 	mq_begin_reading();
 	result = next_message(search, message);
 	message->decided = decided;
+	if (result)
+		search->lowest = Min(search->lowest, message->address.position);
+	else if (search)
+		note_floor(search);
 	mq_end_reading();
 	return result;
 }

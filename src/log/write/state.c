@@ -16,6 +16,7 @@
 #include "log/write/state.h"
 #include "log/write/topic_dir.h"
 #include "log/xact_status.h"
+#include "shared/key_floors.h"
 #include "shared/removal_set.h"
 #include "shared/store_clock.h"
 #include "shared/time_runs.h"
@@ -169,6 +170,7 @@ mq_state_restore(const MqImage *image)
 	mq_verdicts_restore(image);
 	mq_publish(&mq_shared->applied, image->log_end);
 	mq_apply_restart();
+	mq_key_floors_clear();
 }
 
 /* The twin of a newer file is no substitute: it can only be out of date. */

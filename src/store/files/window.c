@@ -52,6 +52,8 @@ typedef struct Windows
 static Windows all = {.lent = DLIST_STATIC_INIT(all.lent),
 					  .others = DLIST_STATIC_INIT(all.others)};
 
+uint64 mq_removed_files_met;
+
 static void
 raise_bus_error(MqFile *file, uint64 offset)
 {
@@ -59,6 +61,8 @@ raise_bus_error(MqFile *file, uint64 offset)
 
 	file->size = 0;
 	if (access(file->path, F_OK) != 0 && errno == ENOENT)
+	{
+		mq_removed_files_met++;
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -66,6 +70,7 @@ raise_bus_error(MqFile *file, uint64 offset)
 					file->path),
 			 errhint(
 				 "Its messages have expired or were dropped. Try again.")));
+	}
 	mq_damage_set(&damage, file->path, offset,
 				  "the page could not be read or written");
 	mq_damage_report(ERROR, &damage);

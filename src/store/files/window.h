@@ -30,6 +30,9 @@ typedef struct MqWindow
 	MqFile *file;
 } MqWindow;
 
+/* How many ERRORs this process has had for a file that went under it. */
+extern uint64 mq_removed_files_met;
+
 extern int mq_window_shift(uint64 capacity, const MqWindowing *windowing);
 extern bool mq_window_map(MqFile *file, uint64 offset, int fd, bool writable);
 extern void mq_window_use(MqWindow *window);
