@@ -182,7 +182,8 @@ keep_in_hand(const MqHandlerBatch *batch, Pulled *messages, int count)
 		return 0;
 	for (int i = 0; i < count; i++)
 		if (!mq_is_removed(batch->topic, &messages[i].delivery.address) &&
-			mq_pulled_is_in_hand(batch->member, &messages[i].delivery))
+			(batch->row->group.broadcast ||
+			 mq_pulled_is_in_hand(batch->member, &messages[i].delivery)))
 			messages[kept++] = messages[i];
 	return kept;
 }
@@ -290,8 +291,8 @@ enter_call_context(const MqHandlerBatch *batch)
 }
 
 /*
- * Pull without a lease, and call the handler.  One that takes single messages
- * gets each as it is pulled, so that the batch can end after any call.
+ * Pull without a lease, and call the handler.  If the batch may have to end after
+ * any call, each message is handled as it is pulled, and none has to go back.
  */
 void
 mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
@@ -307,7 +308,7 @@ mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 
 	while (pull_next(batch, &source, rows, &message))
 	{
-		if (batch->takes_array)
+		if (batch->takes_array || !ops->gives_way)
 		{
 			gathered = mq_grow_array(rows, gathered, count, sizeof(Pulled));
 			gathered[count++] = message;
@@ -315,11 +316,15 @@ mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 		}
 		handle(batch, &message, 1);
 		MemoryContextReset(rows);
-		if (ops->gives_way && ops->gives_way(batch))
+		if (ops->gives_way(batch))
 			break;
 	}
 	end_pull(&source);
-	handle(batch, gathered, count);
+	if (batch->takes_array)
+		handle(batch, gathered, count);
+	else
+		for (int i = 0; i < count; i++)
+			handle(batch, &gathered[i], keep_in_hand(batch, &gathered[i], 1));
 	MemoryContextSwitchTo(caller);
 }
 
