@@ -299,7 +299,7 @@ mq_rebuild_store(bool asked)
 	(void) asked;
 	if (!indexing)
 	{
-		if (!mq_rebuild_queues())
+		if (!mq_write_back_for_mark() || !mq_rebuild_queues())
 			return false;
 		look_at_waiting_messages_again();
 		mq_restore_lists();
