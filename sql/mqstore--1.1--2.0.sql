@@ -183,6 +183,7 @@ GRANT EXECUTE ON FUNCTION mq_stat_restores, mq_dump.stream TO PUBLIC;
 CREATE FUNCTION mq_stat_waiting_for(topic oid, consumer_group name)
 RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
 COMMENT ON FUNCTION mq_stat_waiting_for IS 'for the view mq_groups';
+GRANT EXECUTE ON FUNCTION mq_stat_waiting_for TO PUBLIC;
 
 CREATE OR REPLACE VIEW mq_topics AS
 SELECT c.relname::text COLLATE "default" AS topic,

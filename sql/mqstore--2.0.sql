@@ -718,7 +718,8 @@ GRANT SELECT ON mq_status, mq_files, mq_progress TO pg_monitor;
 -- The views and pg_dump need these, whatever the default privileges.
 -- All but mq_stat_memory check the caller's rights on the topic.
 GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_deliveries,
-    mq_stat_memory, mq_stat_restores, mq_dump.stream TO PUBLIC;
+    mq_stat_waiting_for, mq_stat_memory, mq_stat_restores, mq_dump.stream
+    TO PUBLIC;
 
 -- Operating
 
