@@ -7,6 +7,8 @@
 
 #include <time.h>
 
+#include "utils/timestamp.h"
+
 /* Microseconds; 0 is long ago.  The same in all processes, until a reboot. */
 typedef int64 MqInstant;
 
@@ -29,6 +31,15 @@ static inline int64
 mq_nanoseconds(void)
 {
 	return mq_instant() * 1000;
+}
+
+/* When the system's clock will show that time, if nobody sets it. */
+static inline MqInstant
+mq_instant_at(TimestampTz time)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	return time == DT_NOEND ? MQ_NEVER : mq_instant() + (Max(time, now) - now);
 }
 
 static inline int64

@@ -91,15 +91,6 @@ mq_wake_launcher(void)
 		SetLatch(latch);
 }
 
-/* When the system's clock will show that time, if nobody sets it. */
-MqInstant
-mq_instant_at(TimestampTz time)
-{
-	TimestampTz now = GetCurrentTimestamp();
-
-	return time == DT_NOEND ? MQ_NEVER : mq_instant() + (Max(time, now) - now);
-}
-
 static int
 compare_groups(const void *a, const void *b)
 {

@@ -95,7 +95,6 @@ extern MqTaskList *mq_task_list;
 extern void mq_task_list_install(void);
 extern void mq_wake_launcher(void);
 extern void mq_copy_message(char *place, const char *message);
-extern MqInstant mq_instant_at(TimestampTz time);
 extern int mq_tenant_compare(const MqTenant *a, const MqTenant *b);
 
 /* These need the lock, exclusive to change anything. */

@@ -269,13 +269,14 @@ def test_rate_per_key_leaves_other_keys_alone(group):
 
 
 def test_the_memory_of_keys_goes_once_they_are_not_limited(cluster):
-    group = Group(cluster.connect()).create()
-    group.alter("rate_per_key", "1/s")
-    fill(group, 5000, 5000)
-    with group.db.transaction():
-        assert len(group.pull(5000)) == 5000
-        assert group.db.value("SELECT memory_pending FROM mq_status") > 0
+    slow, quick = (Group(cluster.connect(), name).create() for name in ("slow", "quick"))
+    slow.alter("rate_per_key", "1/h")
+    quick.alter("rate_per_key", "1/s")
+    fill(slow, 5000, 5000)
+    assert len(quick.pull(5000)) == 5000
     wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0)
+    assert len(slow.pull(5000)) == 5000
+    assert cluster.value("SELECT memory_pending FROM mq_status") > 0
 
 
 # share_queues

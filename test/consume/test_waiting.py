@@ -28,6 +28,22 @@ def test_false_only_after_the_timeout(group):
     assert group.wait(timedelta(0)) is False
 
 
+def test_setting_the_clock_changes_no_timeout(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    group = Group(cluster.connect()).create()
+    member = group.on(cluster.connect())
+    waiting = asleep_in_wait(group, member)
+    clock.step(days=400)
+    group.alter("max_attempts", 5)
+    assert group.wait(SOON) is False
+    group.send("m")
+    assert waiting.result(PATIENCE) is True
+    assert group.take() == ["m"]
+    waiting = blocked(group.db, member, "wait", timedelta(seconds=2))
+    clock.step(days=-800)
+    assert waiting.result(PATIENCE) is False
+
+
 def test_true_at_once_and_consumes_nothing(group):
     group.send("m")
     with group.db.transaction():

@@ -46,16 +46,15 @@ typedef struct Wait
 	bool is_in_line;
 	bool is_last_look;
 	bool should_pass;
-	TimestampTz deadline;
-	TimestampTz wake_at;
-	TimestampTz pass_at; /* when rejected messages are next passed */
+	MqInstant deadline;
+	MqInstant wake_at;
+	MqInstant pass_at; /* when rejected messages are next passed */
 } Wait;
 
 static void
 retry_soon(Wait *wait)
 {
-	TimestampTz soon = TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
-												   LOCK_RETRY_MS);
+	MqInstant soon = mq_instant() + MQ_MS(LOCK_RETRY_MS);
 
 	wait->wake_at = Min(wait->wake_at, soon);
 }
@@ -101,6 +100,7 @@ look_at(Wait *wait, int index, bool is_needed)
 	NameData name;
 	NameData consumer;
 	LOCKMODE mode;
+	MqInstant due_at;
 	bool ready;
 
 	/* Queueing here would keep the lines of our other topics asleep. */
@@ -125,11 +125,11 @@ look_at(Wait *wait, int index, bool is_needed)
 	if (wait->should_pass && mode == MQ_KEEP_GROUP)
 		look.passes = makeStringInfo();
 	ready = is_needed && mode != NoLock && mq_wait_look(&look);
+	due_at = mq_instant_at(look.due_at);
 	if (look.has_rejected)
-		look.due_at = Min(look.due_at, wait->pass_at);
-	if (look.due_at < wait->wake_at && wait->is_in_line &&
-		mq_wait_is_first(index))
-		wait->wake_at = look.due_at;
+		due_at = Min(due_at, wait->pass_at);
+	if (due_at < wait->wake_at && wait->is_in_line && mq_wait_is_first(index))
+		wait->wake_at = due_at;
 	if (mode != NoLock)
 		mq_unlock_group(topic.relation, NameStr(name), mode);
 	mq_unlock_topic(&topic, MQ_ACCESS_WAIT);
@@ -140,7 +140,7 @@ look_at(Wait *wait, int index, bool is_needed)
 static int
 first_ready(Wait *wait)
 {
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 	int ready = NONE;
 
 	wait->is_last_look = now >= wait->deadline;
@@ -148,7 +148,7 @@ first_ready(Wait *wait)
 	/* Not at every look, or each rejected message would cost a record. */
 	wait->should_pass = wait->is_last_look || now >= wait->pass_at;
 	if (wait->should_pass)
-		wait->pass_at = TimestampTzPlusMilliseconds(now, PASS_INTERVAL_MS);
+		wait->pass_at = now + MQ_MS(PASS_INTERVAL_MS);
 	for (int i = 0; i < wait->count && (ready == NONE || !wait->is_in_line);
 		 i++)
 		if (look_at(wait, i, ready == NONE))
@@ -163,7 +163,8 @@ wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
 {
 	int64 timeout = mq_duration_us(
 		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
-	TimestampTz deadline = GetCurrentTimestamp() + timeout;
+	MqInstant now = mq_instant();
+	MqInstant deadline = now + timeout;
 	Wait wait = {.fcinfo = fcinfo,
 				 .context = CurrentMemoryContext,
 				 .topics = topics,
@@ -171,8 +172,7 @@ wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
 				 .is_for_handler = is_for_handler,
 				 .deadline = deadline,
 				 .wake_at = deadline,
-				 .pass_at = TimestampTzPlusMilliseconds(deadline - timeout,
-														PASS_INTERVAL_MS)};
+				 .pass_at = now + MQ_MS(PASS_INTERVAL_MS)};
 	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
 												  ALLOCSET_DEFAULT_SIZES);
 	int ready;

@@ -329,20 +329,20 @@ take_signals(void)
 
 /* Until it is time to look again.  The latch is set for much else besides. */
 void
-mq_wait_sleep(TimestampTz until)
+mq_wait_sleep(MqInstant until)
 {
-	TimestampTz now = GetCurrentTimestamp();
+	MqInstant now = mq_instant();
 	MqSignal signal;
 
-	until = Min(until, TimestampTzPlusMilliseconds(now, MAX_SLEEP_MS));
+	until = Min(until, now + MQ_MS(MAX_SLEEP_MS));
 	while ((signal = take_signals()) != MQ_LOOK_NOW && now < until)
 	{
 		if (signal == MQ_LOOK_SOON)
-			until = Min(until, TimestampTzPlusMilliseconds(now, GRACE_MS));
-		mq_client_sleep(TimestampDifferenceMilliseconds(now, until),
+			until = Min(until, now + MQ_MS(GRACE_MS));
+		mq_client_sleep((until - now + 999) / 1000,
 						mq_wait_event(MQ_WAIT_MESSAGE));
 		CHECK_FOR_INTERRUPTS();
-		now = GetCurrentTimestamp();
+		now = mq_instant();
 	}
 	CHECK_FOR_INTERRUPTS();
 }

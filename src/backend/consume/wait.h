@@ -6,6 +6,7 @@
 #define MQ_WAIT_H
 
 #include "backend/consume/group.h"
+#include "clock.h"
 
 /* In each queue, a stretch that is known to hold nothing for the group. */
 typedef struct MqRejected
@@ -36,7 +37,7 @@ extern bool mq_wait_look(MqLook *look);
 extern void mq_wait_begin(int topics);
 extern void mq_wait_watch(int index, const MqLook *look);
 extern bool mq_wait_is_first(int index);
-extern void mq_wait_sleep(TimestampTz until);
+extern void mq_wait_sleep(MqInstant until);
 extern void mq_wait_end(bool will_pull);
 
 #endif
