@@ -23,7 +23,7 @@ def file_mb(plan: Plan) -> int:
 
 
 class EventStore(MqStore):
-    def bodies(self, load: Load) -> str:
+    def bodies_table(self) -> None:
         """Always 1,000 different ones: far more than a block of the archive holds, so no repeat helps compression."""
         if not self.db.value("SELECT to_regclass('event_bodies')"):
             self.db.execute("CREATE TABLE event_bodies AS SELECT n - 1 AS n, body "
@@ -31,6 +31,9 @@ class EventStore(MqStore):
                             [LARGE.bodies.texts])
             self.db.execute("CREATE INDEX ON event_bodies (n)")
             self.db.execute("VACUUM (FREEZE, ANALYZE) event_bodies")
+
+    def bodies(self, load: Load) -> str:
+        self.bodies_table()
         if load.batch == LARGE.batch:
             return "event_bodies"
         first = f":turn::int * {load.batch} % {LARGE.batch}"
@@ -72,18 +75,25 @@ class EventStore(MqStore):
 
     def fill_archive(self, messages: int) -> None:
         """Sends so many, and leaves them all in the archive."""
-        self.alter(retention="forever")
-        self.cluster.configure({"mqstore.retention": "1s"})
+        self.begin_archiving()
         for sent in range(0, messages, STEP_MESSAGES):
             self.fill(LARGE, min(STEP_MESSAGES, messages - sent))
             self.expire()
+        self.archive_all()
+        expect("messages archived", self.messages(), messages)
+
+    def begin_archiving(self) -> None:
+        self.alter(retention="forever")
+        self.cluster.configure({"mqstore.retention": "1s"})
+
+    def archive_all(self) -> None:
+        self.begin_archiving()
         end = self.status("log_end")
         self.end_file()
         time.sleep(1.1)
         self.expire()
         self.cluster.configure({"mqstore.retention": None})
         expect("bytes of events left in the commitlog", max(end - self.status("log_start"), 0), 0)
-        expect("messages archived", self.messages(), messages)
         settle(self.cluster)
 
     def restart(self) -> None:

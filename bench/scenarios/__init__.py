@@ -4,8 +4,8 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once, pulls, reading,
-               scale, sustained, tenancy, throughput)
+from . import (archive, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once, pulls, queries,
+               reading, scale, sustained, tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -51,6 +51,8 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "checkpoint": tenancy.checkpoint,
     "idle": tenancy.idle,
     "scan": reading.scan,
+    "scans": queries.scans,
+    "seeks": queries.seeks,
     "views": reading.views,
     "growth": growth.growth,
     "defaults": lifetimes.defaults,
