@@ -60,20 +60,33 @@ is_running(uint64 xid, Snapshot snapshot)
 }
 
 /*
- * True if whatever is running for a snapshot is running still, so that no verdict
- * has spoken of it.  False also where that would take long to find out.
+ * True if no verdict has spoken of a transaction that is running for a snapshot.
+ * False also where that would take long to find out.
  */
 bool
 mq_snapshot_is_current(Snapshot snapshot)
 {
+	uint64 bound = mq_get(&mq_shared->xid_bound);
 	uint64 next = next_xid();
-	uint64 xid = mq_widen_xid(snapshot->xmin);
+	uint64 xmax = mq_widen_xid(snapshot->xmax);
 
-	if (xid + MAX_XIDS_TO_CHECK < next || mq_shared->unconfirmed.count > 0)
+	/* A subtransaction ends with its parent, so these are enough. */
+	const TransactionId *listed = snapshot->takenDuringRecovery ?
+									  snapshot->subxip :
+									  snapshot->xip;
+	int count = snapshot->takenDuringRecovery ? snapshot->subxcnt :
+												(int) snapshot->xcnt;
+
+	bound = Min(bound, next);
+	if (Max(bound, xmax) - xmax + count > MAX_XIDS_TO_CHECK ||
+		mq_shared->unconfirmed.count > 0)
 		return false;
-	for (; xid < next; xid++)
-		if (XidInMVCCSnapshot((TransactionId) xid, snapshot) &&
-			!TransactionIdIsInProgress((TransactionId) xid))
+	for (int i = 0; i < count; i++)
+		if (mq_widen_xid(listed[i]) < bound &&
+			!TransactionIdIsInProgress(listed[i]))
+			return false;
+	for (uint64 xid = xmax; xid < bound; xid++)
+		if (!TransactionIdIsInProgress((TransactionId) xid))
 			return false;
 	return true;
 }

@@ -150,10 +150,11 @@ typedef struct MqShared
 	/* The writer's side. */
 	pg_atomic_uint32 state;
 	pg_atomic_uint64 log_start;
-	pg_atomic_uint64 decided; /* for these four, see verdicts.c */
+	pg_atomic_uint64 decided; /* for these five, see verdicts.c */
 	pg_atomic_uint64 covered;
 	pg_atomic_uint64 lowest_open_xid;
 	pg_atomic_uint64 verdict_count;
+	pg_atomic_uint64 xid_bound;
 	pg_atomic_uint64 expire_covered; /* as the last mq_expire() found it */
 	bool purge_was_put_off;			 /* in the last erasure */
 	pg_atomic_uint64 applied;

@@ -6,9 +6,13 @@
  * for a lock or a standby, and must not hold up the others.  So a verdict may
  * name it as open and go on, up to "covered", and a later one closes it.  With
  * none open, the two positions are the same.
+ *
+ * Every transaction whose records count as decided has an id below "xid_bound",
+ * which is raised before they do.
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "storage/shmem.h"
 
 #include "shared/verdicts.h"
@@ -189,7 +193,13 @@ void
 mq_verdicts_apply(const MqRecord *record)
 {
 	if (record->type == MQ_RECORD_VERDICT)
+	{
+		mq_publish(&mq_shared->xid_bound,
+				   U64FromFullTransactionId(ReadNextFullTransactionId()));
 		apply_verdict(record);
+	}
+	else if (record->xid >= mq_get(&mq_shared->xid_bound))
+		mq_publish(&mq_shared->xid_bound, record->xid + 1);
 
 	/* It needs no verdict of its own. */
 	if (mq_get(&mq_shared->covered) != record->position)
@@ -222,6 +232,7 @@ mq_verdicts_restore(const MqImage *image)
 										   MQ_SECTION_OPEN);
 	MqCoverage coverage = {.covered = stored ? *stored : image->decided};
 
+	mq_publish(&mq_shared->xid_bound, PG_UINT64_MAX);
 	coverage.covered = Min(Max(coverage.covered, image->decided),
 						   image->log_end);
 	coverage.count = Min(mq_section_size(stored) / sizeof(MqOpenXact),

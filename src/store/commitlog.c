@@ -55,6 +55,8 @@ mq_commitlog_header(uint64 position, MqDamage *damage)
 		return NULL;
 	}
 	size = Min(Max(record->size, sizeof(MqRecord)), MQ_MAX_RECORD_BYTES);
+	if (likely(mq_file_window(file, offset, size)))
+		return record;
 	record = (const MqRecord *) mq_file_bytes(file, offset, size);
 	if (!record)
 		mq_damage_set(damage, file->path, offset,

@@ -53,16 +53,11 @@ mq_entry_of(const MqRecord *record)
 					 record->type == MQ_RECORD_MESSAGE ? head->tag_hash : 0};
 }
 
-bool
-mq_entry_read(const MqFileQueue *queue, int64 offset, MqEntry *entry,
-			  MqDamage *damage)
+static inline bool
+decode(const char *bytes, int64 offset, MqEntry *entry)
 {
-	const char *bytes = mq_file_queue_bytes(queue, offset * MQ_ENTRY_BYTES,
-											MQ_ENTRY_BYTES, damage);
 	uint64 tag;
 
-	if (!bytes)
-		return false;
 	entry->position = get64(bytes);
 	entry->size = pg_ntoh32(*(const uint32 *) (bytes + SIZE_AT));
 	tag = get64(bytes + TAG_AT);
@@ -77,9 +72,43 @@ mq_entry_read(const MqFileQueue *queue, int64 offset, MqEntry *entry,
 		entry->tag_hash = 0;
 		return true;
 	}
+	return false;
+}
+
+bool
+mq_entry_read(const MqFileQueue *queue, int64 offset, MqEntry *entry,
+			  MqDamage *damage)
+{
+	const char *bytes = mq_file_queue_bytes(queue, offset * MQ_ENTRY_BYTES,
+											MQ_ENTRY_BYTES, damage);
+
+	if (!bytes)
+		return false;
+	if (decode(bytes, offset, entry))
+		return true;
 	mq_file_queue_damage(queue, offset * MQ_ENTRY_BYTES,
 						 "the entry is invalid", damage);
 	return false;
+}
+
+/* Up to so many, as long as they are sound and in one file.  Returns how many. */
+int
+mq_entries_read(const MqFileQueue *queue, int64 offset, int count,
+				MqEntry *entries)
+{
+	uint64 at;
+	MqFile *file = mq_file_queue_at(queue, offset * MQ_ENTRY_BYTES, &at);
+	const char *bytes;
+	int done = 0;
+
+	Assert(count > 0 && count <= MQ_MAX_ENTRIES_AT_ONCE);
+	count = Min((uint64) count, (queue->file_size - at) / MQ_ENTRY_BYTES);
+	bytes = mq_file_bytes(file, at, count * MQ_ENTRY_BYTES);
+	while (
+		bytes && done < count &&
+		decode(bytes + done * MQ_ENTRY_BYTES, offset + done, &entries[done]))
+		done++;
+	return done;
 }
 
 static bool

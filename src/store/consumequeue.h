@@ -10,6 +10,9 @@
 
 #define MQ_ENTRY_BYTES 20
 
+/* They fit into the overlap of two windows. */
+#define MQ_MAX_ENTRIES_AT_ONCE 200
+
 typedef struct MqEntry
 {
 	uint64 position;
@@ -27,6 +30,8 @@ mq_consumequeue_files(uint32 topic, const char *topic_dir, int queue)
 extern MqEntry mq_entry_of(const MqRecord *record);
 extern bool mq_entry_read(const MqFileQueue *queue, int64 offset,
 						  MqEntry *entry, MqDamage *damage);
+extern int mq_entries_read(const MqFileQueue *queue, int64 offset, int count,
+						   MqEntry *entries);
 extern const MqRecord *mq_entry_record(const MqFileQueue *queue, int64 offset,
 									   const MqEntry *entry, MqDamage *damage);
 extern bool mq_entry_is_confirmed(const MqFileQueue *queue, int64 offset,

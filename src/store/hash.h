@@ -5,20 +5,9 @@
 #ifndef MQ_HASH_H
 #define MQ_HASH_H
 
-#include "port/pg_crc32c.h"
 #include "utils/uuid.h"
 
-/* Of a structure's bytes from one offset up to another. */
-static inline pg_crc32c
-mq_crc(const void *start, size_t from, size_t to)
-{
-	pg_crc32c crc;
-
-	INIT_CRC32C(crc);
-	COMP_CRC32C(crc, (const char *) start + from, to - from);
-	FIN_CRC32C(crc);
-	return crc;
-}
+#include "store/crc.h"
 
 /* Keeps delayed and prepared messages out of the way of other lookups. */
 static inline uint32

@@ -71,7 +71,7 @@ def build(decoder: str) -> Path:
                     "-fno-strict-aliasing", "-D_GNU_SOURCE", f"-I{CHECKOUT}/src",
                     "-isystem", pg_config("--includedir-server"), "-idirafter", CHECKOUT / "tools/include",
                     DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c",
-                    *(CHECKOUT / f"src/store/{name}.c" for name in SOURCES[decoder]),
+                    *(CHECKOUT / f"src/store/{name}.c" for name in ["crc", *SOURCES[decoder]]),
                     f"-L{pg_config('--pkglibdir')}", f"-L{pg_config('--libdir')}", "-lpgport",
                     *(flag for flag in pg_config("--libs").split() if flag in ("-lzstd", "-llz4")),
                     "-o", WORK / decoder], check=True)

@@ -13,10 +13,12 @@
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
 #include "utils/date.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
 
 #include "api/fdw/fdw_condition.h"
+#include "backend/read/body_search.h"
 #include "compat.h"
 
 /* The column that an expression is, or -1. */
@@ -80,6 +82,82 @@ match_extra_keys(Oid collation, Expr *keys, Expr *value, bool is_array,
 	return true;
 }
 
+/* Whether it is the body as json or jsonb, or some part of that. */
+static bool
+is_json_of_body(Expr *expression, Index relid)
+{
+	const CoerceViaIO *cast = (CoerceViaIO *) expression;
+	const SubscriptingRef *subscript = (SubscriptingRef *) expression;
+
+	if (IsA(expression, CoerceViaIO))
+		return (cast->resulttype == JSONBOID || cast->resulttype == JSONOID) &&
+			   column_of(cast->arg, relid) == MQ_COL_BODY;
+	if (IsA(expression, SubscriptingRef))
+		return !subscript->refassgnexpr &&
+			   is_json_of_body(subscript->refexpr, relid);
+	if (!IsA(expression, OpExpr))
+		return false;
+	switch (get_opcode(((OpExpr *) expression)->opno))
+	{
+		case F_JSONB_OBJECT_FIELD:
+		case F_JSONB_ARRAY_ELEMENT:
+		case F_JSONB_EXTRACT_PATH:
+		case F_JSON_OBJECT_FIELD:
+		case F_JSON_ARRAY_ELEMENT:
+		case F_JSON_EXTRACT_PATH:
+			return is_json_of_body(linitial(((OpExpr *) expression)->args),
+								   relid);
+		default:
+			return false;
+	}
+}
+
+/* Whether it takes such a part as text, with ->> or #>>. */
+static bool
+is_text_of_json(Expr *expression, Index relid)
+{
+	if (IsA(expression, RelabelType))
+		return is_text_of_json(((RelabelType *) expression)->arg, relid);
+	if (!IsA(expression, OpExpr))
+		return false;
+	switch (get_opcode(((OpExpr *) expression)->opno))
+	{
+		case F_JSONB_OBJECT_FIELD_TEXT:
+		case F_JSONB_ARRAY_ELEMENT_TEXT:
+		case F_JSONB_EXTRACT_PATH_TEXT:
+		case F_JSON_OBJECT_FIELD_TEXT:
+		case F_JSON_ARRAY_ELEMENT_TEXT:
+		case F_JSON_EXTRACT_PATH_TEXT:
+			return is_json_of_body(linitial(((OpExpr *) expression)->args),
+								   relid);
+		default:
+			return false;
+	}
+}
+
+static bool
+match_body(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
+		   MqCondition *condition)
+{
+	Oid function = get_opcode(opno);
+	StrategyNumber strategy;
+
+	if (function == F_TEXTLIKE && column_of(left, relid) == MQ_COL_BODY)
+		strategy = MQ_BODY_LIKE;
+	else if (function == F_TEXTEQ && is_text_of_json(left, relid))
+		strategy = MQ_BODY_JSON_TEXT;
+	else if (function == F_JSONB_CONTAINS && is_json_of_body(left, relid))
+		strategy = MQ_BODY_JSON_CONTAINS;
+	else
+		return false;
+	*condition = (MqCondition){MQ_COL_BODY, strategy, false,
+							   exprType((Node *) right), right};
+	return is_value(right, relid) &&
+		   (strategy == MQ_BODY_JSON_CONTAINS ||
+			(OidIsValid(collation) &&
+			 get_collation_isdeterministic(collation)));
+}
+
 static bool
 match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 	  MqCondition *condition)
@@ -88,7 +166,12 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 	Oid left_type;
 	Oid opclass;
 
-	if (column < 0 || column >= MQ_COLUMNS || !OidIsValid(opno))
+	if (!OidIsValid(opno))
+		return false;
+	if (column < 0 || column == MQ_COL_BODY)
+		return !condition->is_array &&
+			   match_body(opno, collation, left, right, relid, condition);
+	if (column >= MQ_COLUMNS)
 		return false;
 	op_input_types(opno, &left_type, &condition->type);
 	opclass = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
@@ -159,6 +242,28 @@ mq_condition_of(Expr *clause, Index relid, MqCondition *condition)
 				  lsecond(op->args), relid, condition) ||
 			match(get_commutator(op->opno), op->inputcollid, lsecond(op->args),
 				  linitial(op->args), relid, condition));
+}
+
+/* NULL if none would help. */
+static MqBodySearch *
+search_for(const MqCondition *condition, Datum value)
+{
+	if (condition->strategy == MQ_BODY_LIKE)
+		return mq_search_for_like(DatumGetTextPP(value));
+	if (condition->strategy == MQ_BODY_JSON_TEXT)
+		return mq_search_for_json_text(DatumGetTextPP(value));
+	return mq_search_for_json_part(DatumGetJsonbP(value));
+}
+
+/* Whether the store gives no message but those that satisfy it. */
+bool
+mq_condition_is_exact(const MqCondition *condition)
+{
+	const Const *value = (Const *) condition->value;
+
+	return condition->column == MQ_COL_BODY && IsA(value, Const) &&
+		   !value->constisnull &&
+		   mq_body_search_is_exact(search_for(condition, value->constvalue));
 }
 
 /* All but the value, in a form that a plan can hold. */
@@ -307,6 +412,13 @@ mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
 					 values, count);
 	else if (condition->column == MQ_COL_STORED_AT)
 		narrow_range(&bounds->since, &bounds->until, condition, values, count);
+	else if (condition->column == MQ_COL_BODY)
+	{
+		MqBodySearch *search = search_for(condition, values[0]);
+
+		if (search)
+			bounds->filter.searches = lappend(bounds->filter.searches, search);
+	}
 	else if (condition->column == MQ_COL_TAG)
 		mq_filter_set_tags(&bounds->filter,
 						   construct_array(values, count, TEXTOID, -1, false,

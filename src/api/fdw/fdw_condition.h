@@ -2,8 +2,8 @@
  * fdw_condition.h
  *	  The conditions on a topic's table that the store can use.
  *
- * The executor checks every condition on every row.  Those that the store
- * understands also narrow what is read.
+ * Those that the store understands narrow what is read.  The executor still
+ * checks them on every row, unless the store's answer is exact.
  */
 #ifndef MQ_FDW_CONDITION_H
 #define MQ_FDW_CONDITION_H
@@ -13,6 +13,11 @@
 
 #include "backend/read/bounds.h"
 #include "datum/row.h"
+
+/* In place of a B-tree's strategy, for the body. */
+#define MQ_BODY_LIKE (BTMaxStrategyNumber + 1)
+#define MQ_BODY_JSON_TEXT (BTMaxStrategyNumber + 2) /* ... ->> k = value */
+#define MQ_BODY_JSON_CONTAINS (BTMaxStrategyNumber + 3)
 
 /*
  * column <strategy> value, or column = ANY (value).  For extra_keys it is that
@@ -28,6 +33,7 @@ typedef struct MqCondition
 } MqCondition;
 
 extern bool mq_condition_of(Expr *clause, Index relid, MqCondition *condition);
+extern bool mq_condition_is_exact(const MqCondition *condition);
 extern List *mq_condition_pack(const MqCondition *condition);
 extern MqCondition mq_condition_unpack(List *packed);
 extern Datum *mq_condition_values(const MqCondition *condition,

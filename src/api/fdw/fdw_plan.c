@@ -179,8 +179,10 @@ estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
 	{
 		MqCondition condition;
 
-		if (topic && mq_condition_of(lfirst_node(RestrictInfo, cell)->clause,
-									 relation->relid, &condition))
+		if (topic &&
+			mq_condition_of(lfirst_node(RestrictInfo, cell)->clause,
+							relation->relid, &condition) &&
+			condition.column != MQ_COL_BODY)
 			narrow(root, topic, &condition, relation->tuples, &narrowing);
 		else
 			others = lappend(others, lfirst(cell));
@@ -249,7 +251,8 @@ usable_joins(PlannerInfo *root, RelOptInfo *relation)
 		MqCondition condition;
 
 		if (!join_clause_is_movable_to(clause, relation) ||
-			!mq_condition_of(clause->clause, relation->relid, &condition))
+			!mq_condition_of(clause->clause, relation->relid, &condition) ||
+			condition.column == MQ_COL_BODY)
 			clauses = foreach_delete_current(clauses, cell);
 	}
 	return clauses;
@@ -426,15 +429,12 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 		 List *targets, List *clauses, Plan *outer)
 {
 	List *quals = extract_actual_clauses(clauses, false);
-	List *packed = list_make1(makeInteger(
-		needed_columns(relation, list_concat_copy(path->path.pathtarget->exprs,
-												  quals))));
+	List *packed = list_copy(path->fdw_private);
 	List *values = NIL;
 	ListCell *cell;
 
 	(void) root;
 	(void) table;
-	packed = list_concat(packed, path->fdw_private);
 	foreach(cell, quals)
 	{
 		MqCondition condition;
@@ -443,7 +443,13 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 			continue;
 		packed = lappend(packed, mq_condition_pack(&condition));
 		values = lappend(values, condition.value);
+		if (mq_condition_is_exact(&condition))
+			quals = foreach_delete_current(quals, cell);
 	}
+	packed = lcons(makeInteger(needed_columns(
+					   relation,
+					   list_concat_copy(path->path.pathtarget->exprs, quals))),
+				   packed);
 	return make_foreignscan(targets, quals, relation->relid, values, packed,
 							NIL, NIL, outer);
 }

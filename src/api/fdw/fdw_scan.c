@@ -13,6 +13,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/ruleutils.h"
 
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_scan.h"
@@ -40,6 +41,7 @@ typedef struct TopicScan
 	MqScan *scan;
 	MqLookup *lookup;
 	MqShown *shown; /* if this may be a dump */
+	int64 counted;	/* rows without columns that are still to be given */
 } TopicScan;
 
 static ExecutorStart_hook_type next_start_hook;
@@ -148,6 +150,7 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	ListCell *cell;
 
 	bounds.mode = scan->mode;
+	bounds.is_for_count = scan->source.columns == 0 && scan->values == NIL;
 	bounds.by_time = scan->by_time;
 	foreach(cell, scan->values)
 	{
@@ -177,12 +180,27 @@ static TupleTableSlot *
 next_tuple(ForeignScanState *node)
 {
 	TopicScan *scan = node->fdw_state;
-	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
+	TupleTableSlot *slot = node->ss.ss_ScanTupleSlot;
 	Snapshot snapshot = node->ss.ps.state->es_snapshot;
 	MqMessage message;
 
+	/* The slot still has the last of these rows. */
+	if (scan->counted > 0 && !TTS_EMPTY(slot))
+	{
+		scan->counted--;
+		return slot;
+	}
+	ExecClearTuple(slot);
 	if (!scan->scan && !scan->lookup)
 		start_scan(node, scan);
+	if (scan->source.columns == 0 && scan->scan && scan->counted == 0)
+		scan->counted = mq_scan_count(scan->scan);
+	if (scan->counted > 0)
+	{
+		scan->counted--;
+		memset(slot->tts_isnull, true, MQ_COLUMNS * sizeof(bool));
+		return ExecStoreVirtualTuple(slot);
+	}
 	mq_begin_reading();
 	if (scan->scan ? mq_scan_next(scan->scan, snapshot, &message) :
 					 mq_lookup_next(scan->lookup, snapshot, &message))
@@ -211,6 +229,7 @@ reset_scan(ForeignScanState *node)
 	MemoryContextReset(scan->context);
 	scan->scan = NULL;
 	scan->lookup = NULL;
+	scan->counted = 0;
 }
 
 static Size
@@ -271,19 +290,32 @@ start_executor(QueryDesc *query, int flags)
 	}
 }
 
+/* A parameter could only be named with the plan's ancestors, which we lack. */
+static char *
+describe_value(Node *value)
+{
+	return IsA(value, Const) ? deparse_expression(value, NIL, false, false) :
+							   "(computed)";
+}
+
 static void
 explain_scan(ForeignScanState *node, ExplainState *explain)
 {
 	const TopicScan *scan = node->fdw_state;
+	ForeignScan *plan = (ForeignScan *) node->ss.ps.plan;
 	List *columns = NIL;
+	List *searched = NIL;
 	const char *access = "full scan";
 
 	for (int i = 0; i < list_length(scan->values); i++)
 	{
 		MqColumn column = scan->conditions[i].column;
 
-		if (scan->lookup_condition < 0 || i == scan->lookup_condition ||
-			column == MQ_COL_STORED_AT || column == MQ_COL_LOG_OFFSET)
+		if (column == MQ_COL_BODY)
+			searched = lappend(searched,
+							   describe_value(list_nth(plan->fdw_exprs, i)));
+		else if (scan->lookup_condition < 0 || i == scan->lookup_condition ||
+				 column == MQ_COL_STORED_AT || column == MQ_COL_LOG_OFFSET)
 			columns = list_append_unique_ptr(columns,
 											 (void *) mq_column_name(column));
 	}
@@ -296,6 +328,8 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		ExplainPropertyText("Scan Direction", "Backward", explain);
 	if (columns != NIL)
 		ExplainPropertyList("Access Columns", columns, explain);
+	if (searched != NIL)
+		ExplainPropertyList("Body Search", searched, explain);
 	if (explain->verbose)
 		ExplainPropertyBool("Paging", scan->mode != MQ_READ_ALL, explain);
 }

@@ -37,6 +37,8 @@ typedef struct MqScanBounds
 	TimestampTz since;
 	TimestampTz until;
 	MqFilter filter;
+	bool
+		is_for_count; /* nothing of the messages is used, not even their order */
 } MqScanBounds;
 
 #define MQ_WHOLE_TOPIC \

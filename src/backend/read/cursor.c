@@ -18,6 +18,9 @@
 #include "shared/verdicts.h"
 #include "store/files/readers.h"
 
+/* Few enough for a query that stops at its first row. */
+#define MESSAGES_PER_COUNT 1000
+
 /* Any group may have been owed a waiting message that could not be read. */
 void
 mq_meet_loss(MqTopic *topic, bool is_pull)
@@ -110,6 +113,45 @@ can_go_on(const MqCursor *cursor)
 								  cursor->offset < cursor->end);
 }
 
+static inline const MqEntry *
+entry_ahead(const MqCursor *cursor)
+{
+	return cursor->ahead ?
+			   mq_lookahead_entry(cursor->ahead, cursor->topic, cursor->queue,
+								  cursor->offset, cursor->end) :
+			   NULL;
+}
+
+static MqFound
+read_entry(MqCursor *cursor, MqDamage *damage)
+{
+	const MqEntry *entry = entry_ahead(cursor);
+
+	if (!entry)
+		return mq_queue_entry(cursor->topic, cursor->queue, cursor->offset,
+							  &cursor->entry, damage);
+	cursor->entry = *entry;
+	return entry->size > 0 ? MQ_FOUND : MQ_FOUND_TOMBSTONE;
+}
+
+static MqFound
+read_message(const MqCursor *cursor, MqMessage *message, MqDamage *damage)
+{
+	const MqEntry *entry = entry_ahead(cursor);
+
+	if (entry)
+	{
+		mq_lookahead_prefetch(cursor->ahead, cursor->offset);
+		return mq_read_entry(cursor->topic, cursor->queue, cursor->offset,
+							 entry, cursor->ahead->decided, message, damage);
+	}
+	if (!cursor->is_backward)
+		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
+					 cursor->end);
+	return mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
+						  message, damage);
+}
+
 /* Move to the next entry whose message has to be read, if there is one. */
 bool
 mq_cursor_peek(MqCursor *cursor)
@@ -123,8 +165,7 @@ mq_cursor_peek(MqCursor *cursor)
 
 		CHECK_FOR_INTERRUPTS();
 		mq_begin_reading();
-		found = mq_queue_entry(cursor->topic, cursor->queue, cursor->offset,
-							   &cursor->entry, &damage);
+		found = read_entry(cursor, &damage);
 		is_found = found == MQ_FOUND && !is_ruled_out(cursor);
 		if (!is_found)
 			step_over(cursor, found, &damage);
@@ -151,11 +192,7 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 
 	CHECK_FOR_INTERRUPTS();
 	mq_begin_reading();
-	if (!cursor->is_backward)
-		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
-					 cursor->end);
-	found = mq_read_queued(cursor->topic, cursor->queue, cursor->offset,
-						   message, &damage);
+	found = read_message(cursor, message, &damage);
 	if (found == MQ_FOUND)
 		sight = mq_message_visibility(cursor->visibility, command,
 									  cursor->topic, message, &remover);
@@ -175,6 +212,30 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 		step_over(cursor, found, &damage);
 	mq_end_reading();
 	return sight == MQ_VISIBLE && !cursor->blocked;
+}
+
+/*
+ * Move over some of the entries before a position that mq_visible_before() gave,
+ * and return how many messages they stand for.  It may not move at all.
+ */
+int64
+mq_cursor_count(MqCursor *cursor, uint64 before)
+{
+	int64 count = 0;
+
+	Assert(!cursor->is_backward);
+	while (count < MESSAGES_PER_COUNT && can_go_on(cursor) &&
+		   mq_entries_are_final(cursor->topic))
+	{
+		int64 from = cursor->offset;
+
+		CHECK_FOR_INTERRUPTS();
+		cursor->offset = mq_queue_count(cursor->topic, cursor->queue, from,
+										cursor->end, before, &count);
+		if (cursor->offset == from)
+			break;
+	}
+	return count;
 }
 
 /* Read the next matching message, if any, and leave the cursor at it. */

@@ -6,6 +6,7 @@
 #define MQ_CURSOR_H
 
 #include "backend/read/filter.h"
+#include "log/read/lookahead.h"
 #include "log/read/reader.h"
 #include "log/xact_status.h"
 
@@ -18,7 +19,8 @@ typedef struct MqCursor
 	bool is_backward;
 	const MqFilter *filter; /* or NULL */
 	MqVisibility *visibility;
-	bool is_for_pull; /* a message that is being removed blocks it */
+	bool is_for_pull;	/* a message that is being removed blocks it */
+	MqLookahead *ahead; /* or NULL; only for going forward */
 
 	MqEntry entry;	/* after mq_cursor_peek(), the one at offset */
 	bool blocked;	/* by a running transaction, at offset */
@@ -33,6 +35,7 @@ extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
 extern void mq_cursor_step(MqCursor *cursor);
 extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
+extern int64 mq_cursor_count(MqCursor *cursor, uint64 before);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
 extern uint64 mq_readable_position(MqTopic *topic);

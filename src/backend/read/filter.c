@@ -1,6 +1,6 @@
 /*
  * filter.c
- *	  Choosing messages by tag, and by a jsonpath over their headers.
+ *	  Choosing messages by tag, by a jsonpath over their headers, and by body.
  */
 #include "postgres.h"
 
@@ -9,6 +9,7 @@
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 
+#include "backend/read/body_search.h"
 #include "backend/read/filter.h"
 #include "compat.h"
 #include "log/read/reader.h"
@@ -115,8 +116,14 @@ satisfies(Datum predicate, const MqMessage *message)
 bool
 mq_filter_matches(const MqFilter *filter, const MqMessage *message)
 {
-	if (!filter || (!filter->tags && !filter->predicate))
+	ListCell *cell;
+
+	if (!filter)
 		return true;
-	return (!filter->tags || has_tag(filter, message)) &&
-		   (!filter->predicate || satisfies(filter->predicate, message));
+	if (filter->tags && !has_tag(filter, message))
+		return false;
+	foreach(cell, filter->searches)
+		if (!mq_body_may_match(lfirst(cell), message))
+			return false;
+	return !filter->predicate || satisfies(filter->predicate, message);
 }

@@ -1,10 +1,11 @@
 /*
  * filter.h
- *	  Choosing messages by tag, and by a jsonpath over their headers.
+ *	  Choosing messages by tag, by a jsonpath over their headers, and by body.
  */
 #ifndef MQ_FILTER_H
 #define MQ_FILTER_H
 
+#include "nodes/pg_list.h"
 #include "utils/array.h"
 #include "utils/jsonb.h"
 
@@ -22,6 +23,7 @@ typedef struct MqFilter
 	MqTag *tags; /* NULL for any */
 	int tag_count;
 	Datum predicate; /* a jsonpath, or 0 */
+	List *searches;	 /* of MqBodySearch */
 } MqFilter;
 
 extern int32 mq_hash_of_tag(const char *tag, int length);

@@ -98,7 +98,8 @@ find_end_of_page(MqLookup *lookup)
 
 /*
  * The topic is NULL if the store has never heard of it.  Of the bounds, only the
- * mode, the times and the first position count.  The keys are not copied.
+ * mode, the times, the first position and the filter count.  The keys are not
+ * copied.
  */
 MqLookup *
 mq_lookup_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
@@ -135,7 +136,8 @@ mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 	lookup->visibility.snapshot = snapshot;
 	while ((sight = next_message(lookup, places, message)) != MQ_GONE)
 	{
-		if (sight == MQ_NOT_YET)
+		if (sight == MQ_NOT_YET ||
+			!mq_filter_matches(&lookup->bounds.filter, message))
 			continue;
 		if (message->is_own_send || message->address.position < lookup->end)
 			return true;

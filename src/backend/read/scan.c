@@ -10,11 +10,13 @@
  */
 #include "postgres.h"
 
-#include "lib/binaryheap.h"
+#include "utils/memutils.h"
 
 #include "array.h"
 #include "backend/read/cursor.h"
+#include "backend/read/merge.h"
 #include "backend/read/scan.h"
+#include "backend/read/visibility.h"
 #include "backend/send/buffer.h"
 #include "backend/serializable.h"
 #include "log/request.h"
@@ -26,8 +28,6 @@ typedef struct Part
 	MqCursor cursor;
 	int queue;
 	MqOffsetRange range;
-	TimestampTz
-		time; /* of the cursor's entry, if the parts are merged by that */
 } Part;
 
 struct MqScan
@@ -37,7 +37,8 @@ struct MqScan
 	MqVisibility visibility;
 	bool is_backward;
 	bool merges_by_time;
-	uint64 end; /* the position at which a page stops, at the latest */
+	uint64 end;		  /* the position at which a page stops, at the latest */
+	uint64 countable; /* what lies before it can be counted unread */
 
 	bool has_own_sends; /* that are still to be read, by one of these */
 	MqBufferScan own;
@@ -46,23 +47,9 @@ struct MqScan
 	MqParallelScan *parallel; /* or NULL */
 	Part *parts;			  /* what the bounds leave of the queues */
 	int part_count;
-	binaryheap *heap; /* of parts whose cursors stand at an entry */
+	MqMerge merge; /* of the parts, by the entries at their cursors */
 	bool first_is_used;
 };
-
-/* A binaryheap has its greatest element first. */
-static int
-compare_parts(Datum a, Datum b, void *argument)
-{
-	const Part *left = (Part *) DatumGetPointer(a);
-	const Part *right = (Part *) DatumGetPointer(b);
-	int order = left->time != right->time ?
-					MQ_COMPARE(left->time, right->time) :
-					MQ_COMPARE(left->cursor.entry.position,
-							   right->cursor.entry.position);
-
-	return ((MqScan *) argument)->is_backward ? order : -order;
-}
 
 /* Then a page can stop where it meets a commit that is under way. */
 static bool
@@ -92,20 +79,36 @@ add_parts(MqScan *scan, int queue)
 		}
 }
 
-/* One whose time cannot be read comes at once, so that its damage is reported. */
-static inline bool
-peek(const MqScan *scan, Part *part)
+/*
+ * Move a part's cursor to an entry, and give it its place in the merge.  One whose
+ * time cannot be read comes at once, so that its damage is reported.
+ */
+static inline void
+peek(MqScan *scan, Part *part)
 {
-	if (!mq_cursor_peek(&part->cursor))
-		return false;
-	if (unlikely(scan->merges_by_time))
+	MqMergeKey key = MQ_MERGE_END;
+
+	if (mq_cursor_peek(&part->cursor))
 	{
-		part->time = mq_time_at_offset(scan->topic, part->queue,
-									   part->cursor.offset);
-		if (part->time == DT_NOEND && !scan->is_backward)
-			part->time = DT_NOBEGIN;
+		key = (MqMergeKey){0, part->cursor.entry.position & PG_INT64_MAX};
+		if (unlikely(scan->merges_by_time))
+			key.major = mq_time_at_offset(scan->topic, part->queue,
+										  part->cursor.offset);
+		if (scan->is_backward)
+			key = (MqMergeKey){~key.major, ~key.minor};
+		else if (key.major == DT_NOEND)
+			key.major = DT_NOBEGIN;
 	}
-	return true;
+	mq_merge_set(&scan->merge, part - scan->parts, key);
+}
+
+/* NULL at the end. */
+static inline Part *
+first_part(const MqScan *scan)
+{
+	int first = mq_merge_first(&scan->merge);
+
+	return first < 0 ? NULL : &scan->parts[first];
 }
 
 /* Over all of the ranges, or in a parallel scan over one chunk of them. */
@@ -115,6 +118,7 @@ open_queues(MqScan *scan, uint64 chunk)
 	for (int i = 0; i < scan->part_count; i++)
 	{
 		MqCursor *cursor = &scan->parts[i].cursor;
+		MqLookahead *ahead = cursor->ahead;
 		MqOffsetRange range = scan->parts[i].range;
 		int q = scan->parts[i].queue;
 
@@ -128,16 +132,19 @@ open_queues(MqScan *scan, uint64 chunk)
 		}
 		if (range.from >= range.to)
 			continue;
+		if (follows_log(scan) && !ahead)
+			ahead = mq_lookahead_create(GetMemoryChunkContext(scan),
+										scan->bounds.filter.tags ?
+											1 :
+											scan->part_count);
 		mq_cursor_open(cursor, scan->topic, q,
 					   scan->is_backward ? range.to - 1 : range.from,
 					   &scan->bounds.filter, &scan->visibility);
 		cursor->end = scan->is_backward ? range.from - 1 : range.to;
 		cursor->is_backward = scan->is_backward;
-		if (peek(scan, &scan->parts[i]))
-			binaryheap_add_unordered(scan->heap,
-									 PointerGetDatum(&scan->parts[i]));
+		cursor->ahead = ahead;
+		peek(scan, &scan->parts[i]);
 	}
-	binaryheap_build(scan->heap);
 }
 
 /*
@@ -197,9 +204,11 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	for (int q = 0; q < topic->head.queues; q++)
 		add_parts(scan, q);
 	scan->merges_by_time = bounds->by_time && mq_time_runs_of(topic).count > 1;
-	scan->heap = binaryheap_allocate(scan->part_count, compare_parts, scan);
+	mq_merge_init(&scan->merge, scan->part_count);
 	if (!follows_log(scan) && bounds->mode != MQ_READ_ALL)
 		find_end_of_page(scan, snapshot);
+	if (bounds->is_for_count && bounds->mode == MQ_READ_ALL && !is_backward)
+		scan->countable = mq_visible_before(snapshot);
 	scan->parallel = parallel;
 	if (!parallel)
 		open_queues(scan, 0);
@@ -238,10 +247,13 @@ next_own_send(MqScan *scan, MqMessage *message)
 static void
 end_page(MqScan *scan)
 {
-	while (!binaryheap_empty(scan->heap))
-		mq_serializable_stopped(
-			&((Part *) DatumGetPointer(binaryheap_remove_first(scan->heap)))
-				 ->cursor);
+	Part *part;
+
+	while ((part = first_part(scan)))
+	{
+		mq_merge_set(&scan->merge, part - scan->parts, MQ_MERGE_END);
+		mq_serializable_stopped(&part->cursor);
+	}
 }
 
 /* Looks no further than the message it reads, which damage might be. */
@@ -249,10 +261,10 @@ static bool
 next_queued(MqScan *scan, MqMessage *message)
 {
 	Snapshot snapshot = scan->visibility.snapshot;
+	Part *part;
 
-	while (!binaryheap_empty(scan->heap))
+	while ((part = first_part(scan)))
 	{
-		Part *part = (Part *) DatumGetPointer(binaryheap_first(scan->heap));
 		MqCursor *cursor = &part->cursor;
 
 		if (scan->first_is_used)
@@ -283,10 +295,7 @@ next_queued(MqScan *scan, MqMessage *message)
 			mq_cursor_step(cursor);
 		}
 
-		if (peek(scan, part))
-			binaryheap_replace_first(scan->heap, PointerGetDatum(part));
-		else
-			(void) binaryheap_remove_first(scan->heap);
+		peek(scan, part);
 	}
 	end_page(scan);
 	return false;
@@ -310,4 +319,24 @@ mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
 		open_queues(scan, chunk);
 	}
 	return true;
+}
+
+/*
+ * Pass some messages without reading them, and return how many.  With 0, the
+ * next one has to be read.  Only a scan whose bounds are for a count does so.
+ */
+int64
+mq_scan_count(MqScan *scan)
+{
+	Part *part = scan->countable > 0 ? first_part(scan) : NULL;
+	int64 count;
+
+	if (!part)
+		return 0;
+	if (scan->first_is_used)
+		mq_cursor_step(&part->cursor);
+	scan->first_is_used = false;
+	count = mq_cursor_count(&part->cursor, scan->countable);
+	peek(scan, part);
+	return count;
 }

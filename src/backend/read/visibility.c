@@ -60,7 +60,26 @@ mq_message_visibility(MqVisibility *visibility, CommandId command,
 	}
 }
 
-/* The same by the latest state, as a unique index or a row lock judges. */
+/*
+ * A position before which step 4 holds for every entry that is no tombstone, so
+ * that its record need not be asked; or 0.
+ */
+uint64
+mq_visible_before(Snapshot snapshot)
+{
+	uint64 position = mq_decided().position;
+
+	return mq_snapshot_is_current(snapshot) ? position : 0;
+}
+
+/* Whether steps 2 and 3 hold for the entries that are read next. */
+bool
+mq_entries_are_final(const MqTopic *topic)
+{
+	return !mq_may_have_removals(topic->id);
+}
+
+/* mq_message_visibility() by the latest state, as a unique index judges. */
 MqSight
 mq_visibility_now(MqTopic *topic, const MqMessage *message, MqRemover *remover)
 {

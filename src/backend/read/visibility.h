@@ -21,6 +21,8 @@ extern MqSight mq_message_visibility(MqVisibility *visibility,
 									 MqRemover *remover);
 extern MqSight mq_visibility_now(MqTopic *topic, const MqMessage *message,
 								 MqRemover *remover);
+extern uint64 mq_visible_before(Snapshot snapshot);
+extern bool mq_entries_are_final(const MqTopic *topic);
 extern void mq_require_in_snapshot(const MqTopic *topic,
 								   const MqMessage *message);
 

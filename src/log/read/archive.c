@@ -640,6 +640,56 @@ mq_archive_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 	return Min(place.to, end);
 }
 
+/* Of a block that lies whole before the end.  False for an invalid state. */
+static bool
+count_block(const MqSegment *segment, const MqBlockEntry *block, int64 *count)
+{
+	const volatile uint8 *states = (const uint8 *) segment->base +
+								   mq_segment_states_at(segment->head) +
+								   block->first_state;
+	int live = 0;
+
+	for (int i = 0; i < block->count; i++)
+	{
+		uint8 state = states[i];
+
+		if (state != MQ_STATE_LIVE && state != MQ_STATE_TOMBSTONE)
+			return false;
+		live += state == MQ_STATE_LIVE;
+	}
+	*count += live;
+	return true;
+}
+
+/* As mq_queue_count(), from the directory.  It takes only whole blocks. */
+int64
+mq_archive_count(MqTopic *topic, int queue, int64 offset, int64 end,
+				 uint64 before, int64 *count)
+{
+	Place place;
+	MqDamage ignored;
+	uint32 number;
+	uint32 stop;
+
+	if (locate(topic, queue, offset, &place, &ignored) != MQ_FOUND ||
+		place.segment.head->last_position >= before)
+		return offset;
+	number = mq_segment_find(&place.segment, queue, offset);
+	stop = Min(number + BLOCKS_PER_MEASURE, place.segment.head->blocks);
+	for (; number < stop; number++)
+	{
+		const MqBlockEntry *block = mq_segment_block(&place.segment, number,
+													 &ignored);
+
+		if (!block || block->queue != queue || block->first_offset < offset ||
+			block->last_offset >= end ||
+			!count_block(&place.segment, block, count))
+			break;
+		offset = block->last_offset + 1;
+	}
+	return offset;
+}
+
 static void
 set_state(const MqSegment *segment, uint64 at)
 {

@@ -197,6 +197,42 @@ mq_queue_measure(MqTopic *topic, int queue, int64 offset, int64 end,
 	return result;
 }
 
+static int64
+count_logged(MqTopic *topic, int queue, int64 offset, int64 end, uint64 before,
+			 int64 *count)
+{
+	MqFileQueue files = mq_queue_files(topic, queue);
+	MqEntry entries[MQ_MAX_ENTRIES_AT_ONCE];
+	int sound = mq_entries_read(&files, offset,
+								Min(end - offset, MQ_MAX_ENTRIES_AT_ONCE),
+								entries);
+	int found = 0;
+	int i = 0;
+
+	for (; i < sound && entries[i].position < before; i++)
+		found += entries[i].size > 0;
+	*count += found;
+	return offset + i;
+}
+
+/*
+ * Add some of the messages from an offset up to an end to a count, and return
+ * where to go on.  Reads no record.  Unlike mq_queue_measure() it passes over
+ * nothing: it stops at damage, and where messages may not lie before a position.
+ */
+int64
+mq_queue_count(MqTopic *topic, int queue, int64 offset, int64 end,
+			   uint64 before, int64 *count)
+{
+	mq_begin_reading();
+	if (offset >= mq_queue_logged(topic, queue))
+		offset = count_logged(topic, queue, offset, end, before, count);
+	else if (is_archived(topic, queue, offset))
+		offset = mq_archive_count(topic, queue, offset, end, before, count);
+	mq_end_reading();
+	return offset;
+}
+
 /* The worker has nobody to raise an error to, so it leaves word for consumers. */
 void
 mq_note_loss(MqTopic *topic, const MqDamage *damage)

@@ -19,6 +19,8 @@ extern int64 mq_queue_skip(MqTopic *topic, int queue, int64 offset,
 						   int direction);
 extern int64 mq_queue_measure(MqTopic *topic, int queue, int64 offset,
 							  int64 end, MqAmount *amount);
+extern int64 mq_queue_count(MqTopic *topic, int queue, int64 offset, int64 end,
+							uint64 before, int64 *count);
 extern const MqRecord *mq_queue_waiting_record(MqTopic *topic, int queue,
 											   int64 offset);
 extern void mq_note_loss(MqTopic *topic, const MqDamage *damage);

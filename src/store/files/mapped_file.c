@@ -101,6 +101,17 @@ mq_file_map_bytes(MqFile *file, uint64 offset, uint64 length)
 	return window->base + (offset - window->start);
 }
 
+/* Asking for pages that are cached costs a step for each, so try the last. */
+static bool
+seems_cached(const char *bytes, uint64 length)
+{
+	const char *page = bytes + TYPEALIGN_DOWN(MQ_PAGE_MULTIPLE, length - 1);
+	unsigned char state = 0;
+
+	return mincore(unconstify(char *, page), 1, (void *) &state) == 0 &&
+		   (state & 1);
+}
+
 /* Only for a file that has been read, and at most its overlap. */
 void
 mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
@@ -112,7 +123,7 @@ mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 		return;
 	length = Min(length, file->size - start);
 	bytes = mq_file_bytes(file, start, length);
-	if (bytes)
+	if (bytes && !seems_cached(bytes, length))
 		(void) posix_madvise(unconstify(char *, bytes), length,
 							 POSIX_MADV_WILLNEED);
 }

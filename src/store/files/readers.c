@@ -87,12 +87,27 @@ mq_readers_install(void)
 	RegisterSubXactCallback(at_subxact_event, NULL);
 }
 
-/* For the two functions in the header.  A full barrier. */
+/*
+ * For the two functions in the header.  Beginning is a full barrier.  Ending need
+ * only come after the reads, which costs a scan much less for each row.
+ */
 void
 mq_readers_flip(void)
 {
-	if (!mq_file_is_writer() && MQ_MY_PROC_NUMBER < MaxBackends)
-		pg_atomic_fetch_add_u32(&slots[MQ_MY_PROC_NUMBER].count, 1);
+	pg_atomic_uint32 *count;
+	uint32 before;
+
+	if (mq_file_is_writer() || MQ_MY_PROC_NUMBER >= MaxBackends)
+		return;
+	count = &slots[MQ_MY_PROC_NUMBER].count;
+	before = pg_atomic_read_u32(count);
+	if (before % 2 == 0)
+		pg_atomic_fetch_add_u32(count, 1);
+	else
+	{
+		__atomic_thread_fence(__ATOMIC_RELEASE);
+		pg_atomic_write_u32(count, before + 1);
+	}
 }
 
 /* For the writer, which holds no LWLock.  Yields: a reader may be waiting. */

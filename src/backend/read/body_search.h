@@ -1,0 +1,23 @@
+/*
+ * body_search.h
+ *	  Ruling a message out by the text that its body lacks, before any copy.
+ */
+#ifndef MQ_BODY_SEARCH_H
+#define MQ_BODY_SEARCH_H
+
+#include "utils/jsonb.h"
+
+#include "store/message.h"
+
+typedef struct MqBodySearch MqBodySearch;
+
+/* Each gives NULL if a search cannot help, and copies what it needs. */
+extern MqBodySearch *mq_search_for_like(const text *pattern);
+extern MqBodySearch *mq_search_for_json_text(const text *value);
+extern MqBodySearch *mq_search_for_json_part(Jsonb *part);
+
+extern bool mq_body_search_is_exact(const MqBodySearch *search);
+extern bool mq_body_may_match(const MqBodySearch *search,
+							  const MqMessage *message);
+
+#endif

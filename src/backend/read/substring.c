@@ -1,0 +1,67 @@
+/*
+ * substring.c
+ *	  Finding bytes among bytes.
+ *
+ * memmem() prepares a table for each call, which a body of a kilobyte does not
+ * repay.  It remains the portable form, and the one for long parts, since its
+ * time is linear whatever they are.
+ */
+#include "postgres.h"
+
+#include "backend/read/substring.h"
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#define HAS_VECTOR_FORM
+#include <immintrin.h>
+
+#define WIDTH 32
+#define MAX_PART_BYTES 256
+
+__attribute__((target("avx2"))) static inline __m256i
+equals(const char *text, __m256i byte)
+{
+	return _mm256_cmpeq_epi8(_mm256_loadu_si256((const __m256i *) text), byte);
+}
+
+/*
+ * Tries WIDTH places at once, by three of the part's bytes.  There must be at
+ * least so many places: the last vector overlaps the one before it.
+ */
+__attribute__((target("avx2"))) static const char *
+find_with_vectors(const char *text, size_t length, const char *part,
+				  size_t part_length)
+{
+	const char *last = text + (length - part_length + 1 - WIDTH);
+	size_t middle = part_length / 2;
+	size_t end = part_length - 1;
+	__m256i first_byte = _mm256_set1_epi8(part[0]);
+	__m256i middle_byte = _mm256_set1_epi8(part[middle]);
+	__m256i end_byte = _mm256_set1_epi8(part[end]);
+
+	for (;; text = Min(text + WIDTH, last))
+	{
+		uint32 places = _mm256_movemask_epi8(
+			equals(text, first_byte) & equals(text + middle, middle_byte) &
+			equals(text + end, end_byte));
+
+		for (; unlikely(places != 0); places &= places - 1)
+			if (memcmp(text + __builtin_ctz(places), part, part_length) == 0)
+				return text + __builtin_ctz(places);
+		if (text == last)
+			return NULL;
+	}
+}
+#endif
+
+const char *
+mq_find_substring(const char *text, size_t length, const char *part,
+				  size_t part_length)
+{
+	Assert(part_length > 0);
+#ifdef HAS_VECTOR_FORM
+	if (part_length <= MAX_PART_BYTES && length >= part_length - 1 + WIDTH &&
+		__builtin_cpu_supports("avx2"))
+		return find_with_vectors(text, length, part, part_length);
+#endif
+	return memmem(text, length, part, part_length);
+}

@@ -1,0 +1,95 @@
+/*
+ * vector_forms.c
+ *	  Compares each vector form that this processor has with the portable one.
+ *
+ * Inputs lie against pages that cannot be read, so that no form reads past them.
+ */
+#include "store/crc.c"
+
+#include <sys/mman.h>
+
+#include "backend/read/substring.c"
+
+#undef printf
+
+#define AREA_BYTES 65536
+#define ROUNDS 100000
+
+static char *
+guarded_area(void)
+{
+	char *area = mmap(NULL, 3 * AREA_BYTES, PROT_NONE,
+					  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (area == MAP_FAILED ||
+		mprotect(area + AREA_BYTES, AREA_BYTES, PROT_READ | PROT_WRITE) != 0)
+		abort();
+	return area + AREA_BYTES;
+}
+
+/* At either end of the area, or anywhere. */
+static const char *
+some_place(const char *area, size_t length)
+{
+	size_t room = AREA_BYTES - length;
+	int choice = random() % 3;
+
+	return area + (choice == 0 ? 0 :
+				   choice == 1 ? room :
+								 random() % (room + 1));
+}
+
+static bool
+crcs_agree(const char *data, size_t length)
+{
+	pg_crc32c right = crc_portable(data, length);
+	bool agree = mq_crc(data, 0, length) == right;
+
+#ifdef HAS_VECTOR_FORMS
+	if (length >= MIN_VECTOR_BYTES && can_use_streams())
+		agree &= crc_in_streams(data, length) == right;
+	if (length >= MIN_VECTOR_BYTES && can_fold())
+		agree &= crc_by_folding(data, length) == right;
+#endif
+	return agree;
+}
+
+/* The argument is a seed. */
+int
+main(int argc, char **argv)
+{
+	char *area = guarded_area();
+	int wrong_crcs = 0;
+	int wrong_finds = 0;
+	int found = 0;
+
+	srandom(argc > 1 ? atoi(argv[1]) : 0);
+	for (int i = 0; i < AREA_BYTES; i++)
+		area[i] = random();
+	for (int i = 0; i < ROUNDS; i++)
+	{
+		size_t length = i % 100 == 99 ? random() % AREA_BYTES : i % 1500;
+
+		wrong_crcs += !crcs_agree(some_place(area, length), length);
+	}
+
+	/* Few letters, so that near misses are common. */
+	for (int i = 0; i < AREA_BYTES; i++)
+		area[i] = "aaab\xff"[random() % 5];
+	for (int i = 0; i < ROUNDS; i++)
+	{
+		size_t length = random() % 400;
+		size_t part_length = 1 + random() % (i % 10 ? 12 : 300);
+		const char *text = some_place(area, length);
+		const char *part = i % 2 && part_length <= length ?
+							   text + length - part_length :
+							   some_place(area, part_length);
+		const char *right = memmem(text, length, part, part_length);
+
+		found += right != NULL;
+		wrong_finds += mq_find_substring(text, length, part, part_length) !=
+					   right;
+	}
+	printf("%d %d %d\n", wrong_crcs, wrong_finds, found * 100 / ROUNDS);
+	return 0;
+}
