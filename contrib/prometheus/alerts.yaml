@@ -64,11 +64,14 @@ groups:
           summary: Less than 5 GB is left before mqstore.min_free_disk stops sends
 
       - alert: MqDiskHeldByGroup
-        expr: mq_store_held_bytes > 10 * 1024 ^ 3
+        expr: >-
+          mq_store_held_bytes > 0 and (mq_store_held_bytes > 10 * 1024 ^ 3
+          or mq_store_held_bytes > (mq_store_free_bytes - mq_store_min_free_bytes) / 4
+          or mq_store_held_bytes > (mq_store_max_bytes - mq_store_disk_bytes) / 4)
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A group that is behind keeps more than 10 GB past retention; mq_status names it
+          summary: A group that is behind keeps 10 GB, or a quarter of the room left, past retention; mq_status names it
 
       - alert: MqStoreUnavailable
         expr: mq_store_healthy == 0

@@ -30,7 +30,8 @@ typedef struct MqPending
 	bool is_transient : 1; /* only keeps its key while a pull is open */
 	bool is_counted : 1;   /* in its key's "out" */
 	bool is_in_pull : 1;   /* in its key's "pulled" */
-	bool is_unsorted : 1;  /* in by_id alone */
+	bool is_logging : 1;  /* its holder is committing, so it cannot be moved */
+	bool is_unsorted : 1; /* in by_id alone */
 
 	MqTreeLinks
 		by_address; /* while it is unsorted: the older, and the newer */

@@ -140,7 +140,7 @@ lock_and_enter(MqSubscribers *all, uint64 group, const char *consumer,
 	return subscriber ? subscriber : add(all, group, consumer, need);
 }
 
-/* For a backend of a primary.  NULL if there is none and it may not enter. */
+/* On a primary.  NULL if there is none and it may not enter. */
 MqSubscriber *
 mq_subscriber_pin(MqSubscribers *all, uint64 group, const char *consumer,
 				  bool may_enter)
@@ -451,72 +451,6 @@ mq_group_from(MqSubscribers *all, uint64 group)
 		make_probe(&probe, found->durable.group, NULL);
 	LWLockRelease(&all->lock);
 	return found;
-}
-
-/*
- * Whether a transaction that is creating a group holds messages for it.  Its
- * backend may free such a group, so mq_group_from() never gives one; ask this
- * first, or the commit may come in between.
- */
-bool
-mq_new_group_has_pending(MqSubscribers *all)
-{
-	MqSubscriber probe;
-	MqSubscriber *found;
-	bool any = false;
-
-	make_probe(&probe, 0, "");
-	LWLockAcquire(&all->lock, LW_SHARED);
-	while (!any && (found = mq_tree_first_from(all->tree, &by_name, &probe)))
-	{
-		make_probe(&probe, found->durable.group, NULL);
-		LWLockAcquire(&found->lock, LW_SHARED);
-		any = found->durable.version == 0 && found->pending.total > 0;
-		LWLockRelease(&found->lock);
-	}
-	LWLockRelease(&all->lock);
-	return any;
-}
-
-typedef struct UnreadSearch
-{
-	MqUnread *queues;
-	MqSubscriberImage group; /* the last seen: it precedes its consumers */
-} UnreadSearch;
-
-static void
-lower_unread(const MqSubscriber *subscriber, void *argument)
-{
-	UnreadSearch *search = argument;
-
-	if (subscriber->durable.consumer[0] == '\0')
-		search->group = subscriber->durable;
-	if (!subscriber->exists ||
-		(subscriber->durable.flags & MQ_GROUP_BROADCAST) ||
-		subscriber->durable.group != search->group.group ||
-		!(search->group.flags & MQ_GROUP_KEEP_UNREAD))
-		return;
-	for (int q = 0; q < subscriber->queues; q++)
-	{
-		MqUnread *unread = &search->queues[q];
-
-		if (subscriber->bookmarks[q].durable.offset >= unread->offset)
-			continue;
-		unread->offset = subscriber->bookmarks[q].durable.offset;
-		memcpy(&unread->group, search->group.group_name, NAMEDATALEN);
-	}
-}
-
-/* One for each queue, palloc'd. */
-MqUnread *
-mq_subscribers_unread(MqSubscribers *all)
-{
-	UnreadSearch search = {.queues = palloc0(all->queues * sizeof(MqUnread))};
-
-	for (int q = 0; q < all->queues; q++)
-		search.queues[q].offset = PG_INT64_MAX;
-	mq_subscribers_visit_all(all, lower_unread, &search);
-	return search.queues;
 }
 
 typedef struct Capture

@@ -95,8 +95,6 @@ extern void mq_subscribers_change_all(MqSubscribers *all,
 									  MqSubscriberChanger changer,
 									  void *argument);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
-extern bool mq_new_group_has_pending(MqSubscribers *all);
-extern MqUnread *mq_subscribers_unread(MqSubscribers *all);
 extern uint32 mq_subscribers_capture(MqSubscribers *all, StringInfo buffer);
 extern void mq_subscribers_restore(MqSubscribers *all,
 								   const MqTopicImage *image);

@@ -67,6 +67,7 @@ mq_view_of(const MqPending *entry, const MqHolder *holder)
 	if (!mq_is_own(entry, holder))
 		return (MqChange){.delivery = entry->delivery};
 	view = holder->holds[entry->hold - 1].change;
+	view.delivery.address.position = entry->delivery.address.position;
 	if (view.from_commit_us != 0)
 		view.delivery.due_at = GetCurrentTimestamp() + view.from_commit_us;
 	return view;
@@ -104,7 +105,10 @@ mq_take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 					 .change = mq_view_of(entry, holder),
 					 .old_place = entry->place};
 	if (hold->replaces == 0)
+	{
 		mq_set_hold(&group->pending, entry, holder->process);
+		entry->is_logging = false;
+	}
 	else
 	{
 		holder->holds[hold->replaces - 1].replaced = true;
@@ -261,7 +265,11 @@ lock_run(const MqHolder *holder, int first)
 	return end;
 }
 
-/* Others can learn of a lease from the commit, before it is published. */
+/*
+ * Before the holder logs its changes.  The worker may have relocated a held
+ * message or its record, and from here on must not.  And others can learn of a
+ * lease from the commit, before it is published, so they get an xid to wait for.
+ */
 void
 mq_pending_announce(const MqHolder *holder, TransactionId xid)
 {
@@ -269,14 +277,17 @@ mq_pending_announce(const MqHolder *holder, TransactionId xid)
 	{
 		MqSubscriber *group = holder->holds[i].group;
 
-		if (!mq_hold_needs_record(&holder->holds[i]))
-		{
-			i++;
-			continue;
-		}
 		for (int end = lock_run(holder, i); i < end; i++)
-			if (mq_hold_needs_record(&holder->holds[i]))
-				holder->holds[i].entry->holder_xid = xid;
+		{
+			MqHold *hold = &holder->holds[i];
+
+			hold->entry->is_logging = true;
+			hold->old_place = hold->entry->place;
+			hold->change.delivery.address.position =
+				hold->entry->delivery.address.position;
+			if (mq_hold_needs_record(hold))
+				hold->entry->holder_xid = xid;
+		}
 		LWLockRelease(&group->lock);
 	}
 }

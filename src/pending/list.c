@@ -9,6 +9,7 @@
 
 #include "utils/timestamp.h"
 
+#include "array.h"
 #include "pending/list.h"
 #include "pending/rules.h"
 
@@ -63,8 +64,10 @@ describe(const MqPending *entry, const MqHolder *holder)
 {
 	MqChange view = mq_view_of(entry, holder);
 
-	return (MqPendingInfo){view.delivery, entry->place, entry->holder,
-						   mq_is_own(entry, holder), view.note};
+	return (
+		MqPendingInfo){view.delivery, entry->place,
+					   entry->holder, mq_is_own(entry, holder),
+					   view.note,	  entry->holder != 0 && entry->is_logging};
 }
 
 /*
@@ -170,22 +173,24 @@ mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
 	return entry != NULL;
 }
 
-/* Likewise, if nobody holds it and its record is the same. */
+/* Likewise, if its record is the same and no commit is about to replace that. */
 static MqPending *
 find_unchanged(const MqPendingSet *set, const MqPendingInfo *seen)
 {
 	MqPending *entry = find_again(set, seen);
 
-	return entry && entry->holder == 0 && entry->place.size != 0 &&
+	return entry && !(entry->holder != 0 && entry->is_logging) &&
+				   entry->place.size == seen->place.size &&
 				   entry->place.offset == seen->place.offset ?
 			   entry :
 			   NULL;
 }
 
 /*
- * Have the mover append a new record for a listed message, unless that has
- * changed or is held: then the result is false.  The mover runs under the
- * lock, so that no transaction comes in between, and must not wait.
+ * Have the mover say where a listed message and its record now are, unless it
+ * has changed: then the result is false.  The mover runs under the lock, so
+ * that no transaction comes in between, and must not wait.  One that holds the
+ * message learns of it when it commits.
  */
 bool
 mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
@@ -205,7 +210,30 @@ mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
 	return entry != NULL;
 }
 
-/* Forget a listed message that cannot be read, unless it has changed. */
+static void
+add_if_pending(const MqSubscriber *group, void *argument)
+{
+	MqGroupIds *found = argument;
+
+	if ((!group->exists && group->durable.version != 0) ||
+		(group->pending.total == 0 && !group->pending.is_unloaded))
+		return;
+	found->ids = mq_grow_array(CurrentMemoryContext, found->ids, found->count,
+							   sizeof(uint64));
+	found->ids[found->count++] = group->durable.group;
+}
+
+/* In order.  They include those that an open transaction is creating. */
+MqGroupIds
+mq_pending_groups(MqSubscribers *all)
+{
+	MqGroupIds found = {0};
+
+	mq_groups_visit(all, add_if_pending, &found);
+	return found;
+}
+
+/* Forget a listed message that cannot be read, unless it has changed or is held. */
 void
 mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
 {
@@ -215,7 +243,7 @@ mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
 	gone.state = MQ_NOT_PENDING;
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 	entry = find_unchanged(&group->pending, seen);
-	if (entry)
+	if (entry && entry->holder == 0)
 	{
 		mq_set_hold(&group->pending, entry, -1);
 		mq_set_release(&group->pending, entry, &gone);

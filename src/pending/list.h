@@ -18,6 +18,7 @@ typedef struct MqPendingInfo
 	int32 holder;
 	bool is_own;
 	MqDeliveryNote note; /* if it is, in place of the record's */
+	bool is_logging;	 /* its holder is committing */
 } MqPendingInfo;
 
 typedef struct MqPendingMatch
@@ -43,6 +44,14 @@ extern int mq_pending_list(MqSubscriber *group, const MqHolder *holder,
 extern List *mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
 								const pg_uuid_t *id);
 extern bool mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info);
+
+typedef struct MqGroupIds
+{
+	uint64 *ids;
+	int count;
+} MqGroupIds;
+
+extern MqGroupIds mq_pending_groups(MqSubscribers *all);
 
 /* For the worker.  Fills in where the message and its record now are. */
 typedef bool (*MqPendingMover)(MqPendingInfo *info, void *argument);

@@ -83,9 +83,8 @@ typedef struct MqRequestQueue
 typedef struct MqStatus
 {
 	int worker_pid;
-	uint64 blocked_by_xid;	   /* the commit that verdicts are waiting for */
-	int relocation_blocked_by; /* pid that holds a message which must move */
-	Oid held_by_database;	   /* the group that retention is waiting for */
+	uint64 blocked_by_xid; /* the commit that verdicts are waiting for */
+	Oid held_by_database;  /* the group that retention is waiting for */
 	char held_by_topic[NAMEDATALEN];
 	char held_by_group[NAMEDATALEN];
 	uint64 held_bytes;

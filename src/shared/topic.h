@@ -88,6 +88,8 @@ typedef struct MqArchive
 	/* Since the server started. */
 	uint64 punches;	  /* grows when tombstones are made in a numbered queue */
 	int64 dead_bytes; /* have gone since it was last tidied */
+	volatile bool has_lost_list; /* set by whoever finds that */
+	MqInstant restore_list_at;	 /* not again before then */
 	bool is_tidy;
 	bool is_swept; /* it has no file that the list does not name */
 } MqArchive;

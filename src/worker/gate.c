@@ -23,6 +23,7 @@
 #include "shared/shared.h"
 #include "store/checkpoint.h"
 #include "worker/gate.h"
+#include "worker/retention/policy.h"
 #include "worker/write_back.h"
 
 #define GATE_FLAGS (DELAY_CHKPT_START | DELAY_CHKPT_COMPLETE)
@@ -30,11 +31,15 @@
 #define HURRY_MS 200
 #define MARK_SPACING_MS 200
 
+/* Marks that nobody waits for write no more WAL than this. */
+#define MARK_BYTES_PER_MS 256
+
 typedef struct Gate
 {
 	bool is_closed;
 	XLogRecPtr marked_redo; /* the redo pointer before the last mark */
 	MqInstant marked_at;
+	uint32 marked_bytes;
 	int failed_marks; /* in a row, since that pointer moved */
 } Gate;
 
@@ -90,7 +95,7 @@ mq_gate_mark(void)
 						errdetail("The last error was: %s.",
 								  mq_status().last_error)));
 	pgstat_report_activity(STATE_RUNNING, "syncing files for a mark");
-	mq_mark(WARNING);
+	gate.marked_bytes = mq_mark(WARNING);
 	pgstat_report_activity(STATE_IDLE, "waiting for work");
 	pgstat_report_wal(false);
 	gate.failed_marks = 0;
@@ -98,12 +103,21 @@ mq_gate_mark(void)
 	gate.marked_at = mq_instant();
 }
 
+/* Whether the last mark is long enough ago, for its size, to make another. */
+bool
+mq_gate_has_rested(void)
+{
+	return mq_ms_since(gate.marked_at) >=
+		   gate.marked_bytes / MARK_BYTES_PER_MS;
+}
+
 static bool
 mark_is_due(void)
 {
 	if (GetRedoRecPtr() != gate.marked_redo && !MQ_FAULT_SKIPS("gate"))
 		return true;
-	return mq_mark_wanted && mq_ms_since(gate.marked_at) >= MARK_SPACING_MS;
+	return mq_mark_wanted && (mq_gate_has_rested() || mq_space_is_short()) &&
+		   mq_ms_since(gate.marked_at) >= MARK_SPACING_MS;
 }
 
 /* A job.  A checkpoint passes only here, and only once it has had its mark. */
@@ -125,7 +139,7 @@ void
 mq_gate_leave(void)
 {
 	Assert(gate.is_closed && mq_state() != MQ_OPEN);
-	mq_mark(ERROR);
+	(void) mq_mark(ERROR);
 	if (!mq_shared->needs_repair)
 		mq_abort_file_remove();
 	MyProc->delayChkptFlags &= ~GATE_FLAGS;

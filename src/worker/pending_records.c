@@ -115,9 +115,16 @@ append_record(MqPendingInfo *info, void *argument)
 	return rewrite->is_appended;
 }
 
+static bool
+set_position(MqPendingInfo *info, void *position)
+{
+	info->delivery.address.position = *(const uint64 *) position;
+	return true;
+}
+
 /*
- * Append a listed message's record again, naming a place for the message.
- * False if a transaction has got to it first.  The old record has been
+ * Append a listed message's record again, if it has one yet, naming a place for
+ * the message.  False if a commit has got to it first.  The old record has been
  * applied, and the caller drains the ring.
  */
 bool
@@ -136,6 +143,8 @@ mq_rewrite_pending(MqSubscriber *group, const MqPendingInfo *seen,
 	MqDeliveryNote note;
 	MqDamage ignored;
 
+	if (seen->place.size == 0)
+		return mq_pending_move(group, seen, set_position, &message_position);
 	delivery.address.position = message_position;
 	(void) mq_pending_read_note(seen, &note, &ignored);
 	initStringInfo(&rewrite.records);

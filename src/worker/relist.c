@@ -9,12 +9,17 @@
  */
 #include "postgres.h"
 
+#include "fault.h"
+#include "log/read/archive.h"
+#include "log/write/mark.h"
 #include "log/write/upkeep.h"
 #include "settings.h"
 #include "store/files/directory.h"
 #include "worker/relist.h"
 #include "worker/retention/write_segment.h"
 #include "yield.h"
+
+#define RETRY_MS 30000
 
 static const MqSegmentHead *
 head_of(const ListCell *cell)
@@ -121,6 +126,45 @@ restore_list(MqTopic *topic)
 	mq_segment_job_cancel();
 	mq_upkeep_publish(topic, list ? list : list_from_trailers(topic, &damage),
 					  NULL);
+	ereport(
+		LOG,
+		(errmsg("restored the list of topic \"%s\"'s archive in database %u",
+				topic->head.name, topic->head.database)));
+}
+
+static MqTopic *wanted;
+
+static void
+restore_wanted(void)
+{
+	restore_list(wanted);
+}
+
+/* If the topic's list cannot be read, try to.  A failure is only logged.  Yields. */
+void
+mq_restore_lost_list(MqTopic *topic)
+{
+	MqDamage ignored;
+
+	if ((!topic->archive.has_lost_list && mq_archive_list(topic, &ignored)) ||
+		mq_instant() < topic->archive.restore_list_at ||
+		MQ_FAULT_SKIPS("relist"))
+		return;
+	topic->archive.has_lost_list = false;
+	wanted = topic;
+	if (!mq_try(restore_wanted))
+		topic->archive.restore_list_at = mq_instant() + MQ_MS(RETRY_MS);
+}
+
+/* A task: for the topics whose list some process has failed to read. */
+MqOutcome
+mq_restore_lost_lists(bool asked)
+{
+	(void) asked;
+	mq_foreach_topic(topic)
+		if (topic->archive.has_lost_list)
+			mq_restore_lost_list(topic);
+	return MQ_TASK_DONE;
 }
 
 /* Write again each list that is damaged or missing.  Yields. */

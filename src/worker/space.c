@@ -6,10 +6,19 @@
  * append can only take commitlog space that exists, and, once the disk runs
  * low, only queue entries that exist.  Should it fill all at once, deleting a
  * reserve file makes room for the entries of what is in the ring.
+ *
+ * Senders stop at mqstore.min_free_disk.  What the worker writes again, it takes
+ * from the first half of that, and leaves the rest to the server.
  */
 #include "postgres.h"
 
+#include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <unistd.h>
+
+#include "access/rmgr.h"
+#include "access/xloginsert.h"
+#include "catalog/pg_control.h"
 
 #include "clock.h"
 #include "log/ring.h"
@@ -18,6 +27,7 @@
 #include "log/write/sweep.h"
 #include "settings.h"
 #include "shared/topic.h"
+#include "store/archive_file.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
 #include "worker/space.h"
@@ -63,6 +73,78 @@ measure_free_bytes(void)
 	pg_atomic_write_u32(&mq_shared->space_is_ample,
 						is_ample && has_reserve_file);
 	return bytes;
+}
+
+/* The free space that the worker leaves alone. */
+static uint64
+floor_bytes(void)
+{
+	return Min(mq_min_free_disk_mb * MQ_MEGABYTE / 2, AMPLE_BYTES);
+}
+
+static uint64
+bytes_above_floor(void)
+{
+	uint64 free_bytes = measure_free_bytes();
+
+	return free_bytes - Min(free_bytes, floor_bytes());
+}
+
+static uint64
+spare_file_bytes(void)
+{
+	struct stat st;
+
+	return stat(MQ_SPARE_FILE, &st) == 0 ? st.st_size : 0;
+}
+
+/* How much the worker could write in order to let other files go. */
+uint64
+mq_room_to_move(void)
+{
+	uint64 room = bytes_above_floor();
+
+	return Min(room, PG_UINT64_MAX / 2) + spare_file_bytes();
+}
+
+/* Before it writes so much of that.  At the floor, the spare file gives way. */
+void
+mq_claim_room_to_move(uint64 bytes)
+{
+	uint64 room = bytes_above_floor();
+	uint64 lacking = bytes - Min(bytes, room);
+	uint64 spare;
+
+	/* With no floor, a write that finds the disk full draws on it by itself. */
+	if (lacking == 0 || floor_bytes() == 0)
+		return;
+	spare = spare_file_bytes();
+	if (spare < lacking)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_DISK_FULL),
+			 errmsg(
+				 "not enough free disk space to move messages out of old files"),
+			 errdetail(
+				 "The worker leaves %llu MB free, because of mqstore.min_free_disk.",
+				 (unsigned long long) (floor_bytes() / MQ_MEGABYTE))));
+	if (truncate(MQ_SPARE_FILE, spare - lacking) != 0)
+		mq_file_error("truncate", MQ_SPARE_FILE, -1);
+}
+
+/*
+ * The spare file lets cleaning go on when the disk is full.  It gets what a step
+ * of that has just freed, or else only what is plentiful.
+ */
+void
+mq_keep_spare_file(uint64 freed_bytes)
+{
+	uint64 more = freed_bytes > 0 ? freed_bytes : bytes_above_floor() / 4;
+
+	if (mq_get(&mq_shared->applied) >= mq_geometry->log_file_size &&
+		(freed_bytes > 0 || more >= mq_spare_bytes()))
+		(void) mq_preallocate(MQ_SPARE_FILE, Min(spare_file_bytes() + more,
+												 mq_spare_bytes()));
 }
 
 /* A mark measures the files too, after it has deleted any. */
@@ -136,7 +218,7 @@ allocate_commitlog(uint64 wanted)
 
 	if (allocated >= needed + ahead / 2)
 		return;
-	ahead = Min(ahead, measure_free_bytes() / 4);
+	ahead = Min(ahead, bytes_above_floor() / 4);
 	if (allocated < needed + ahead / 2)
 		allocate_up_to(needed + ahead);
 }
@@ -199,6 +281,21 @@ mq_make_own_room(void)
 	allocate_wanted_entries(false);
 }
 
+/* A job.  Backends log drops too, so it takes a record to know how far to flush. */
+bool
+mq_delete_dropped(bool asked)
+{
+	char nothing = 0;
+
+	(void) asked;
+	if (!mq_drops_wanted)
+		return true;
+	XLogBeginInsert();
+	XLogRegisterData(&nothing, sizeof(nothing));
+	mq_sweep_drops(XLogInsert(RM_XLOG_ID, XLOG_NOOP));
+	return true;
+}
+
 /* Go on in a new commitlog file, for which the old one's unused end makes room. */
 void
 mq_close_newest_file(void)
@@ -222,9 +319,7 @@ mq_close_newest_file(void)
 bool
 mq_may_release_messages(void)
 {
-	uint64 floor = Min(mq_min_free_disk_mb * MQ_MEGABYTE / 2, AMPLE_BYTES);
-
 	return mq_get(&mq_shared->free_bytes) >=
-			   Max(floor, 2 * mq_reserve_bytes()) &&
+			   Max(floor_bytes(), 2 * mq_reserve_bytes()) &&
 		   !mq_unconfirmed_is_full();
 }

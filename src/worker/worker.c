@@ -110,6 +110,7 @@ static const Job jobs[] = {
 	{mq_watch_clock, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_delete_dropped, NULL, OPEN, 200, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
 	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},

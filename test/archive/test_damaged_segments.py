@@ -6,7 +6,7 @@ from concurrent import futures
 
 import psycopg
 import pytest
-from archiving import alter, archive, create, roll, segments, send_events
+from archiving import alter, archive, create, segments, send_events
 from harness import raises, wait_until
 from segment_file import ENTRY, Segment, files_with
 
@@ -111,8 +111,9 @@ def test_mq_rebuild_restores_the_list(cluster, db, harm):
     cluster.stop()
     (path,) = cluster.store.glob("archive/*/*.list")
     flip(path, 40) if harm == "changed" else path.unlink()
-    assert len(faults(cluster.start())) == 1
+    cluster.start()
     if harm == "changed":
+        assert len(faults(cluster)) == 1
         assert cluster.rows(PLACES) == everything
     cluster.execute("SELECT mq_rebuild()")
     assert cluster.rows(PLACES) == everything and not faults(cluster)
@@ -125,19 +126,22 @@ def lose_list(cluster):
     return cluster.start().connect()
 
 
-def test_a_lost_list_stops_cleaning_and_leaves_no_files_for_that(cluster, db):
+def test_cleaning_restores_a_lost_list(cluster, db):
     archive(db)
-    before = segments(cluster)
     db = lose_list(cluster)
     send_events(db, 10, first=2000)
-    roll(db)
-    with raises("XX001", r"\.list"):
-        db.execute("SELECT mq_expire()")
-    assert ".list" in db.value("SELECT last_error FROM mq_status")
-    assert segments(cluster) == before
-    db.execute("SELECT mq_rebuild()")
     archive(db)
-    assert len(db.rows(PLACES)) == 1510
+    assert len(db.rows(PLACES)) == 1510 and not faults(cluster)
+
+
+def test_the_worker_restores_a_list_that_a_reader_has_missed(cluster, db):
+    archive(db)
+    everything = db.rows(PLACES)
+    db = lose_list(cluster)
+    with contextlib.suppress(psycopg.errors.DataCorrupted):
+        db.rows(PLACES)
+    cluster.wait_for_log("restored the list")
+    assert db.rows(PLACES) == everything and not faults(cluster)
 
 
 def test_a_list_is_made_without_a_missing_segment_only_under_skip_damaged(cluster, db):
@@ -161,10 +165,8 @@ def test_erasure_comes_back_to_a_topic_whose_list_was_lost(cluster, db):
     db.execute("DELETE FROM mq.t WHERE body = 's3cr3t'")
     db = lose_list(cluster)
     db.execute("SELECT mq_expire()")
-    assert files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
-    db.execute("SELECT mq_rebuild()")
     db.execute("SELECT mq_expire()")
-    assert not files_with(cluster.store, "s3cr3t") and db.notices == [NOT_ERASED]
+    assert not files_with(cluster.store, "s3cr3t")
 
 
 def test_erasure_comes_back_to_a_segment_that_was_away(cluster, db):

@@ -177,19 +177,25 @@ def test_an_erasure_that_was_interrupted_still_goes_back_for_the_delayed_origina
     assert files_with(fault_cluster.store, SECRET) == []
 
 
-def test_what_is_archived_is_erased_from_a_commitlog_file_that_has_to_stay(cluster, db):
+def test_what_is_archived_is_erased_from_a_commitlog_file_that_has_to_stay(fault_cluster):
+    cluster, db, holder = fault_cluster, fault_cluster.connect(), fault_cluster.connect()
+    create(db, queues=1)
     send_secret(db)
-    db.execute("SELECT mq_subscribe('kept', 'g')")
+    db.execute("SELECT mq_create_topic('kept'), mq_send('kept', 'x'), mq_subscribe('kept', 'g')")
     leased = db.value("SELECT id FROM mq_pull('kept', 'g', 1, lease => '1 h')")
-    holder = cluster.connect()
-    with holder.transaction():
-        holder.execute("SELECT mq_ack('kept', 'g', %s)", [leased])
-        roll(db)
-        db.execute("SELECT mq_expire()")
-        assert {path.split("/")[0] for path in files_with(cluster.store, SECRET)} == {"archive", "commitlog"}
-        db.execute("TRUNCATE mq.t")
-        db.execute("SELECT mq_expire()")
-        assert files_with(cluster.store, SECRET) == []
+    create(db, "filler", 1)
+    db.execute("SELECT mq_send('filler', repeat('x', 100000)) FROM generate_series(1, 11)")
+    with futures.ThreadPoolExecutor() as pool, cluster.paused("commit_before"):
+        pool.submit(holder.execute, "SELECT mq_ack('kept', 'g', %s)", [leased])
+        cluster.wait_reached("commit_before")
+        with cluster.frozen(holder.info.backend_pid):
+            cluster.disarm("commit_before")
+            db.execute("SELECT mq_drop_topic('filler')")
+            db.execute("SELECT mq_expire()")
+            assert {path.split("/")[0] for path in files_with(cluster.store, SECRET)} == {"archive", "commitlog"}
+            db.execute("TRUNCATE mq.t")
+            db.execute("SELECT mq_expire()")
+            assert files_with(cluster.store, SECRET) == []
 
 
 def test_erasure_does_not_go_by_estimated_bytes(cluster, db):
@@ -237,7 +243,7 @@ def test_a_stuck_commit_does_not_keep_mq_expire_from_erasing(fault_cluster):
             assert files_with(fault_cluster.store, SECRET) == [] and db.notices == []
 
 
-def test_a_segment_that_a_transaction_holds_up_gives_a_warning_and_is_soon_tried_again(cluster, db):
+def test_a_transaction_that_holds_a_message_of_a_segment_does_not_hold_up_its_erasure(cluster, db):
     db.execute("SELECT mq_subscribe('t', 'g'), mq_send('t', 'superseded', key => 'k', queue => 0)")
     leased = db.value("SELECT id FROM mq_pull('t', 'g', 1, '1 h')")
     db.execute("SELECT mq_send('t', 'latest', key => 'k', queue => 0)")
@@ -250,14 +256,20 @@ def test_a_segment_that_a_transaction_holds_up_gives_a_warning_and_is_soon_tried
         other.execute("SELECT mq_ack('t', 'g', %s)", [leased])
         alter(db, "t", compact_after="1 ms")
         db.execute("SELECT mq_erase('t', %s::text)", [f"key {SECRET}"])
-        cluster.configure({"mqstore.erase_within": "24s"})
         db.execute("SELECT mq_expire()")
-        assert db.notices == ["WARNING: could not erase from all of the archive"]
-        assert files_with(cluster.store, SECRET)
-        other.execute("COMMIT")
-    wait_until(lambda: not files_with(cluster.store, SECRET), "erasure", 11)
+        assert files_with(cluster.store, SECRET) == [] and db.notices == []
+        other.execute("ROLLBACK")
+    assert db.column("SELECT body FROM mq_pending('t')") == ["superseded"]
+
+
+def test_a_group_that_is_being_created_holds_up_no_other_message(cluster, db):
+    db.execute("SELECT mq_send('t', 'leased', queue => 0)")
+    send_secret(db)
+    db.execute("SELECT mq_erase('t', %s::text)", [f"key {SECRET}"])
+    other = cluster.connect()
+    other.execute("BEGIN; SELECT mq_subscribe('t', 'new'); SELECT mq_pull('t', 'new', 1, '1 h')")
     db.execute("SELECT mq_expire()")
-    assert len(db.notices) == 1
+    assert files_with(cluster.store, SECRET) == [] and db.notices == []
 
 
 def test_erasure_keeps_its_time_though_senders_leave_it_none(fault_cluster):

@@ -156,7 +156,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	reserved = mq_get(&mq_shared->reserved);
 	blocked_by = status.blocked_by_xid != 0 ?
 					 BackendXidGetPid((TransactionId) status.blocked_by_xid) :
-					 status.relocation_blocked_by;
+					 0;
 
 	mq_result_text(&result, state_name(&problem));
 	mq_result_int(&result, status.worker_pid, status.worker_pid == 0);
@@ -370,8 +370,7 @@ mq_expire(PG_FUNCTION_ARGS)
 			WARNING,
 			(errmsg("could not erase from all of the archive"),
 			 errdetail(
-				 "An open transaction holds a pending message of a segment that has to be written again, or a file cannot be read."),
-			 errhint(
-				 "Call mq_expire() again when that transaction has ended, or see mq_verify().")));
+				 "A file cannot be read, or a stalled commit has changed a pending message of a segment that has to be written again."),
+			 errhint("See mq_verify(), and blocked_by_pid in mq_status.")));
 	PG_RETURN_VOID();
 }

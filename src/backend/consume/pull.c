@@ -27,6 +27,7 @@
 #include "backend/consume/take.h"
 #include "backend/xact.h"
 #include "pending/keys.h"
+#include "pending/list.h"
 #include "settings.h"
 
 typedef enum Phase
@@ -186,6 +187,25 @@ is_stopped(const MqPull *pull, int queue)
 	return pull->taker.member->queues[queue].stops_pulls >= pull->number;
 }
 
+/* The worker may relocate it, and delete the old file, even though it is held. */
+static MqFound
+read_held(MqMember *member, MqDelivery *delivery, MqMessage *message,
+		  MqDamage *damage)
+{
+	for (;;)
+	{
+		MqPendingInfo now = {.delivery = *delivery};
+		MqFound found = mq_read_pending(member->topic, &delivery->address,
+										message, damage);
+
+		if (found == MQ_FOUND ||
+			!mq_pending_refresh(member->subscriber, &now) ||
+			now.delivery.address.position == delivery->address.position)
+			return found;
+		delivery->address = now.delivery.address;
+	}
+}
+
 /* Read the pending message that was held last, or let go of it again. */
 static MqTaken
 take_again(MqPull *pull, MqChange *change, MqMessage *message)
@@ -197,8 +217,7 @@ take_again(MqPull *pull, MqChange *change, MqMessage *message)
 
 	mq_pulled_prepare(taker->member);
 	fill_hold(pull, change);
-	found = mq_read_pending(taker->member->topic, &change->delivery.address,
-							message, &damage);
+	found = read_held(taker->member, &change->delivery, message, &damage);
 
 	/* Without keep_unread, it can be compacted away between pull and nack. */
 	if (found != MQ_FOUND)

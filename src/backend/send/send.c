@@ -6,6 +6,7 @@
 
 #include "access/xact.h"
 #include "common/pg_prng.h"
+#include "miscadmin.h"
 #include "port/pg_bswap.h"
 #include "utils/timestamp.h"
 
@@ -109,6 +110,25 @@ refuse_linked_store(void)
 	checked_in_second = second;
 }
 
+/* Another database's names are only for those who may see mq_status. */
+static int
+hint_at_full_store(void)
+{
+	MqStatus status = mq_status();
+
+	if (status.held_bytes == 0 || status.held_by_group[0] == '\0')
+		return errhint(
+			"See in mq_status what keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().");
+	if (status.held_by_database != MyDatabaseId)
+		return errhint(
+			"A group in another database keeps %llu MB of unread messages past their retention. The view mq_status names it.",
+			(unsigned long long) (status.held_bytes / MQ_MEGABYTE));
+	return errhint(
+		"Group \"%s\" of topic \"%s\" keeps %llu MB of unread messages past their retention. Consume them, or remove it with mq_unsubscribe().",
+		status.held_by_group, status.held_by_topic,
+		(unsigned long long) (status.held_bytes / MQ_MEGABYTE));
+}
+
 static void
 check_limits(uint64 more_bytes)
 {
@@ -132,8 +152,7 @@ check_limits(uint64 more_bytes)
 				 (unsigned long long) (mq_get(&mq_shared->free_bytes) /
 									   MQ_MEGABYTE),
 				 (unsigned long long) (more_bytes / 1024)),
-			 errhint(
-				 "See in mq_status whether a group keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().")));
+			 hint_at_full_store()));
 }
 
 void

@@ -115,6 +115,7 @@ mq_archive_list(MqTopic *topic, MqDamage *damage)
 			load_list(topic, number, damage))
 			return cached_list(topic)->list;
 	} while (number != mq_get(&topic->archive.list));
+	topic->archive.has_lost_list = true;
 	return NULL;
 }
 

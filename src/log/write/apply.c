@@ -24,6 +24,7 @@
 #include "store/commitlog.h"
 
 bool mq_mark_wanted;
+bool mq_drops_wanted;
 bool mq_room_wanted;
 bool mq_timers_wanted;
 bool mq_prepared_wanted;
@@ -119,7 +120,7 @@ apply_to_topic(MqTopic *topic, const MqOp *op)
 	{
 		mq_discard_topic(topic);
 		mq_topic_drop(topic);
-		mq_mark_wanted = true;
+		mq_drops_wanted = true;
 		return;
 	}
 	Assert(op->kind == MQ_OP_RENAME_TOPIC);

@@ -9,6 +9,7 @@
 
 /* Set when something has happened that a mark should follow soon. */
 extern bool mq_mark_wanted;
+extern bool mq_drops_wanted;
 
 /* Set when a queue is running short of allocated entries. */
 extern bool mq_room_wanted;

@@ -68,7 +68,7 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 {
 	bool written;
 
-	mq_mark_wanted = false;
+	mq_mark_wanted = mq_drops_wanted = false;
 	mq_indexer_note_mark(image->log_end);
 	(void) mq_try(mq_indexer_write_header);
 	mq_file_sync_all();
@@ -148,13 +148,17 @@ log_image(XLogRecPtr *lsn)
 	return image;
 }
 
-/* For the worker, which holds no LWLock.  It yields once the MARK is logged. */
-void
+/*
+ * For the worker, which holds no LWLock.  It yields once the MARK is logged, and
+ * returns its size.
+ */
+uint32
 mq_mark(int elevel)
 {
 	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
 	MqImage *image;
 	XLogRecPtr lsn;
+	uint32 size;
 
 	MQ_FAULT("mark_before");
 	image = log_image(&lsn);
@@ -162,5 +166,7 @@ mq_mark(int elevel)
 	if (converts)
 		finish_conversion(lsn);
 	(void) mq_mark_complete(image, lsn, elevel);
+	size = image->size;
 	pfree(image);
+	return size;
 }

@@ -9,7 +9,7 @@
 
 #include "store/image.h"
 
-extern void mq_mark(int elevel);
+extern uint32 mq_mark(int elevel);
 extern bool mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel);
 extern bool mq_try(void (*action)(void));
 

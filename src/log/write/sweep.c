@@ -9,6 +9,8 @@
 #include <ctype.h>
 #include <sys/stat.h>
 
+#include "access/xlog.h"
+
 #include "fault.h"
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"
@@ -88,7 +90,7 @@ topic_id_of(const char *name)
 	return strtoul(id + 1, NULL, 10);
 }
 
-/* Does not yield: a topic dropped meanwhile would still be in the mark. */
+/* Does not yield: a topic dropped meanwhile would not be in the flushed WAL. */
 static List *
 list_dropped_topics(const char *directory)
 {
@@ -113,11 +115,16 @@ is_of_dropped_topic(MqFileKey key)
 	return key.topic != 0 && !mq_topic_by_id(key.topic);
 }
 
-static bool
-delete_dropped_topics(void)
+static List *
+list_dropped(void)
 {
-	List *paths = list_concat(list_dropped_topics(MQ_QUEUE_DIR),
-							  list_dropped_topics(MQ_ARCHIVE_DIR));
+	return list_concat(list_dropped_topics(MQ_QUEUE_DIR),
+					   list_dropped_topics(MQ_ARCHIVE_DIR));
+}
+
+static bool
+delete_dropped_topics(List *paths)
+{
 	ListCell *cell;
 
 	if (paths != NIL)
@@ -132,6 +139,23 @@ delete_dropped_topics(void)
 	return paths != NIL;
 }
 
+/*
+ * Delete the files of dropped topics, whose drops are in the WAL up to lsn.  No
+ * mark is needed: any recovery replays the drop, and writes by position until
+ * then.  A MARK holds every topic, so one for each drop would be out of proportion.
+ */
+void
+mq_sweep_drops(XLogRecPtr lsn)
+{
+	List *paths = list_dropped();
+
+	mq_drops_wanted = false;
+	XLogFlush(lsn);
+	if (delete_dropped_topics(paths))
+		mq_announce_file_changes();
+	mq_measure_derived_files();
+}
+
 void
 mq_sweep_files(void)
 {
@@ -143,8 +167,8 @@ mq_sweep_files(void)
 	if (log_start != swept_start || has_topic_files_to_delete())
 		mq_await_readers();
 
-	/* A topic that was dropped during the syncs waits for the next mark. */
-	any = !mq_mark_wanted && delete_dropped_topics();
+	/* A topic that was dropped during the syncs may not be in the flushed WAL. */
+	any = !mq_drops_wanted && delete_dropped_topics(list_dropped());
 
 	/* The commitlog goes first: see oldest_position() in indexer.c. */
 	if (log_start != swept_start)

@@ -5,6 +5,9 @@
 #ifndef MQ_SWEEP_H
 #define MQ_SWEEP_H
 
+#include "access/xlogdefs.h"
+
+extern void mq_sweep_drops(XLogRecPtr lsn);
 extern void mq_sweep_files(void);
 extern void mq_sweep_topics(void);
 extern void mq_sweep_memory(void);

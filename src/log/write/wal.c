@@ -192,6 +192,10 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	mq_clock_redo((const MqRecord *) data);
 	update_index(false);
 	mq_sweep_memory_if_grown();
+
+	/* Before, files that are newer than the replay would pass for dropped. */
+	if (mq_drops_wanted && reachedConsistency)
+		mq_sweep_drops(lsn);
 	unsynced = lsn;
 }
 

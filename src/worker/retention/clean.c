@@ -21,10 +21,9 @@
 #include "log/write/apply.h"
 #include "settings.h"
 #include "shared/usage.h"
-#include "store/archive_file.h"
-#include "store/files/directory.h"
 #include "worker/gate.h"
 #include "worker/rebuild.h"
+#include "worker/relist.h"
 #include "worker/retention/clean.h"
 #include "worker/retention/expiry.h"
 #include "worker/retention/held.h"
@@ -69,6 +68,13 @@ typedef struct Cleaning
 } Cleaning;
 
 static Cleaning cleaning;
+
+/* What relocating has written, less what others had written by a position. */
+static struct
+{
+	uint64 bytes;
+	uint64 as_of;
+} debt;
 
 /* As of when a damaged entry last called for a rebuild. */
 static struct
@@ -212,14 +218,6 @@ end_of_step(uint64 goal)
 	return end;
 }
 
-/* The spare file is for a step on a full disk, so it comes before senders. */
-static void
-keep_spare(void)
-{
-	if (mq_get(&mq_shared->applied) >= mq_geometry->log_file_size)
-		(void) mq_preallocate(MQ_SPARE_FILE, mq_spare_bytes());
-}
-
 /* It reads there what the topic's groups have done since its snapshot. */
 static bool
 dump_needs_log(void)
@@ -228,6 +226,17 @@ dump_needs_log(void)
 		if (mq_is_kept_for_dump(topic))
 			return true;
 	return false;
+}
+
+/* Whether relocating has written more than everything else has since. */
+static bool
+is_ahead_of_callers(void)
+{
+	uint64 applied = mq_get(&mq_shared->applied);
+
+	debt.bytes -= Min(debt.bytes, applied - Min(debt.as_of, applied));
+	debt.as_of = Max(debt.as_of, applied);
+	return debt.bytes > mq_geometry->log_file_size;
 }
 
 static MqOutcome
@@ -240,11 +249,13 @@ choose(bool asked)
 	uint64 goal = Min(Max(mq_aged_position(), log_start),
 					  limit - limit % mq_geometry->log_file_size);
 
-	/* Only what a step has just freed is taken from a disk that is full. */
-	if (mq_get(&mq_shared->free_bytes) / 4 >= mq_spare_bytes())
-		keep_spare();
+	mq_keep_spare_file(0);
 	if (dump_needs_log())
 		return MQ_TASK_DONE;
+
+	/* Or a quiet store would relocate the same messages again and again. */
+	if (!asked && is_ahead_of_callers())
+		goal = log_start;
 	if (limit >= newest && !cleaning.has_closed && newest_cannot_wait())
 		limit = newest + mq_geometry->log_file_size;
 	goal = end_of_dead_files(goal, limit,
@@ -334,6 +345,7 @@ archive_some(bool asked)
 	if (mq_segment_job_is_free())
 	{
 		cleaning.topic = topic->id - 1;
+		mq_restore_lost_list(topic);
 		mq_write_segment_from_log(&cleaning, topic, cleaning.new_start,
 								  has_been_rebuilt());
 	}
@@ -353,6 +365,9 @@ relocate_some(void)
 {
 	MqRelocated relocated = mq_relocate_some(&cleaning.relocation);
 
+	debt.bytes += cleaning.relocation.bytes;
+	debt.as_of += cleaning.relocation.bytes;
+	cleaning.relocation.bytes = 0;
 	if (relocated == MQ_RELOCATED_ALL)
 		cleaning.phase = MARK;
 	return relocated == MQ_RELOCATION_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
@@ -361,7 +376,12 @@ relocate_some(void)
 static MqOutcome
 move_start(bool asked)
 {
-	if (!asked && mq_ms_since(cleaning.archived_at) < GRACE_MS)
+	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 freed = cleaning.new_start - log_start;
+
+	if (!asked && (mq_ms_since(cleaning.archived_at) < GRACE_MS ||
+				   !(mq_gate_has_rested() || mq_space_is_short() ||
+					 mq_clean_is_behind())))
 		return MQ_TASK_WAITING;
 	if (!mq_write_back_for_mark())
 		return MQ_TASK_MORE;
@@ -369,13 +389,15 @@ move_start(bool asked)
 	mq_foreach_topic(topic)
 		for (int q = MQ_FIRST_QUEUE; q < 0; q++)
 			mq_expire_entries(topic, q, cleaning.new_start);
+	if (log_start < mq_get(&mq_shared->skipped_to))
+		freed -= mq_get(&mq_shared->skipped_bytes);
 	mq_usage_forget(cleaning.new_start);
 	mq_publish(&mq_shared->log_start, cleaning.new_start);
 	cleaning.phase = CHOOSE;
 	mq_mark_wanted = true;
 	MQ_FAULT("expire_before_mark");
 	mq_gate_mark();
-	keep_spare();
+	mq_keep_spare_file(freed);
 	return MQ_TASK_MORE;
 }
 

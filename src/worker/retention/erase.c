@@ -14,6 +14,7 @@
  */
 #include "postgres.h"
 
+#include "utils/hsearch.h"
 #include "utils/timestamp.h"
 
 #include "fault.h"
@@ -40,6 +41,12 @@
 #define LATE_EIGHTHS 5
 #define PUT_OFF_EIGHTHS 3 /* so it is tried again after one */
 
+typedef struct TopicGroups
+{
+	uint32 topic;
+	MqGroupIds groups; /* those that have pending messages */
+} TopicGroups;
+
 typedef struct Erasure
 {
 	bool is_running;
@@ -47,6 +54,7 @@ typedef struct Erasure
 	MqLogScan scan;
 	uint64 scanned_from;
 	uint64 origin; /* the lowest place where an erased message stood before */
+	HTAB *groups;  /* of TopicGroups, for one batch */
 } Erasure;
 
 static Erasure erasure;
@@ -57,28 +65,50 @@ mq_erase_reset(void)
 	erasure.is_running = false;
 }
 
-/* A group that is being created, or is not in memory, may have any of them. */
+/* A message that has gone cannot become pending, so these do for a batch. */
+static MqGroupIds
+groups_of(MqTopic *topic)
+{
+	HASHCTL control = {.keysize = sizeof(uint32),
+					   .entrysize = sizeof(TopicGroups),
+					   .hcxt = CurrentMemoryContext};
+	TopicGroups *entry;
+	bool found;
+
+	if (!erasure.groups)
+		erasure.groups = hash_create("mqstore erasure", 64, &control,
+									 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	entry = hash_search(erasure.groups, &topic->id, HASH_ENTER, &found);
+	if (!found)
+		entry->groups = mq_pending_groups(&topic->subscribers);
+	return entry->groups;
+}
+
+/* A group that is not in memory may have any of them. */
 static bool
 is_pending(MqTopic *topic, const MqRecord *record)
 {
 	const MqMessageHead *head = mq_record_payload(record);
+	MqGroupIds groups = groups_of(topic);
+	bool result = false;
 
-	if (mq_new_group_has_pending(&topic->subscribers))
-		return true;
-	for (MqSubscriber *group = mq_group_from(&topic->subscribers, 0); group;
-		 group = mq_group_from(&topic->subscribers, group->durable.group + 1))
+	for (int i = 0; i < groups.count && !result; i++)
 	{
+		MqSubscriber *group = mq_subscriber_pin(&topic->subscribers,
+												groups.ids[i], "", false);
 		MqPendingInfo info = {
 			.delivery = {.id = head->id,
 						 .address = {.queue = record->queue,
 									 .offset = record->offset}}};
 
-		if (group->pending.is_unloaded ||
-			(mq_pending_refresh(group, &info) &&
-			 info.delivery.address.position == record->position))
-			return true;
+		if (!group)
+			continue;
+		result = group->pending.is_unloaded ||
+				 (mq_pending_refresh(group, &info) &&
+				  info.delivery.address.position == record->position);
+		mq_subscriber_unpin(&topic->subscribers, group);
 	}
-	return false;
+	return result;
 }
 
 static bool
@@ -136,6 +166,8 @@ look_at_next(uint64 *position, uint64 *bytes)
 		mq_stored_record_problem(record))
 		return false;
 	erasure.origin = Min(erasure.origin, origin_of(record));
+	if (record->type == MQ_RECORD_COPY)
+		mq_usage_subtract(record->position, record->size, true);
 	*position = record->position;
 	*bytes += record->size;
 	return true;
@@ -149,6 +181,7 @@ erase_batch(void)
 	uint64 bytes = 0;
 	int count = 0;
 
+	erasure.groups = NULL;
 	scan->position = Max(scan->position, mq_get(&mq_shared->log_start));
 	for (int step = 1; scan->position < scan->end && count < BATCH_RECORDS &&
 					   bytes < BATCH_BYTES;

@@ -4,12 +4,14 @@
  *
  * A delayed message is appended again.  A pending one gets a new PENDING
  * record, and before that a COPY of the message if its queue no longer has it.
+ * Groups that have the same message share one copy.
+ *
  * Either new record retires the old entry, so a crash between any two steps
  * loses nothing.
  */
 #include "postgres.h"
 
-#include "storage/proc.h"
+#include "utils/hsearch.h"
 
 #include "fault.h"
 #include "log/read/reader.h"
@@ -25,6 +27,56 @@
 #include "yield.h"
 
 #define BATCH 256
+
+typedef struct CopyKey
+{
+	uint32 topic;
+	int32 queue;
+	int64 offset;
+} CopyKey;
+
+typedef struct Copy
+{
+	CopyKey key;
+	uint64 position;
+} Copy;
+
+/* Those made since a walk was last complete: one for each message at most. */
+static HTAB *copies;
+
+/* Its position is 0 if there is none yet. */
+static Copy *
+copy_of(const MqTopic *topic, const MqAddress *address)
+{
+	HASHCTL control = {.keysize = sizeof(CopyKey), .entrysize = sizeof(Copy)};
+	CopyKey key = {topic->id, address->queue, address->offset};
+	Copy *copy;
+	bool found;
+
+	if (!copies)
+		copies = hash_create("mqstore copies", BATCH, &control,
+							 HASH_ELEM | HASH_BLOBS);
+	copy = hash_search(copies, &key, HASH_ENTER, &found);
+	if (!found)
+		copy->position = 0;
+	return copy;
+}
+
+/* On a disk that stays full, removers must not go on waiting for us. */
+static void
+claim_room_or_give_up(uint64 bytes)
+{
+	PG_TRY();
+	{
+		mq_claim_room_to_move(bytes);
+	}
+	PG_CATCH();
+	{
+		mq_moving_is_over();
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+}
 
 /* False if there was nothing to move. */
 static bool
@@ -66,7 +118,9 @@ relocate_delayed(MqRelocation *relocation, MqTopic *topic)
 	if (count == 0)
 		return false;
 	MQ_FAULT("relocate_before");
+	claim_room_or_give_up(records.len);
 	mq_worker_append(&records);
+	relocation->bytes += records.len;
 	MQ_FAULT("relocate_after");
 	mq_moving_is_over();
 	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
@@ -97,26 +151,60 @@ copy_message(const MqRecord *message)
 	return position;
 }
 
+/* Erasure takes a copy once the groups that were given it are done with it. */
+static bool
+is_usable(const MqRelocation *relocation, const Copy *copy)
+{
+	const MqRecord *record;
+	MqDamage ignored;
+
+	if (copy->position < Max(relocation->to, mq_get(&mq_shared->log_start)))
+		return false;
+	record = mq_commitlog_header(copy->position, &ignored);
+	return record && !(record->flags & MQ_ERASED);
+}
+
+/* Returns where the message is to be found from now on, or 0 if it is lost. */
+static uint64
+keep_message(MqRelocation *relocation, MqTopic *topic,
+			 const MqAddress *address)
+{
+	Copy *copy = copy_of(topic, address);
+	const MqRecord *record;
+	MqDamage damage;
+
+	if (is_usable(relocation, copy))
+		return copy->position;
+	if (mq_read_pending_record(topic, address, &record, &damage) != MQ_FOUND)
+	{
+		mq_note_loss(topic, &damage);
+		return 0;
+	}
+	mq_claim_room_to_move(record->size);
+	relocation->bytes += record->size;
+	copy->position = copy_message(record);
+	return copy->position;
+}
+
 /* A message that cannot be read cannot be kept; its consumers are told. */
 static void
 relocate_one(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group,
 			 const MqPendingInfo *seen, bool needs_copy)
 {
-	uint64 position = seen->delivery.address.position;
-	const MqRecord *record;
-	MqDamage damage;
+	const MqAddress *address = &seen->delivery.address;
+	uint64 position = needs_copy ? keep_message(relocation, topic, address) :
+								   address->position;
 
-	if (needs_copy && mq_read_pending_record(topic, &seen->delivery.address,
-											 &record, &damage) != MQ_FOUND)
+	if (needs_copy && position == 0)
 	{
-		mq_note_loss(topic, &damage);
 		mq_pending_abandon(group, seen);
 		relocation->is_incomplete = true;
+		relocation->is_blocked |= seen->holder != 0;
 		return;
 	}
-	if (needs_copy)
-		position = copy_message(record);
 	MQ_FAULT("relocate_before");
+	mq_claim_room_to_move(seen->place.size);
+	relocation->bytes += seen->place.size;
 	if (!mq_rewrite_pending(group, seen, position))
 		relocation->is_incomplete = true;
 	MQ_FAULT("relocate_after");
@@ -143,13 +231,10 @@ relocate_entry(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group,
 	if (!needs_copy && (relocation->only_topic != 0 || info->place.size == 0 ||
 						info->place.position >= relocation->to))
 		return false;
-	if (info->holder == 0)
-		relocate_one(relocation, topic, group, info, needs_copy);
-	else
-	{
+	if (info->is_logging)
 		relocation->is_blocked = true;
-		relocation->holder = info->holder;
-	}
+	else
+		relocate_one(relocation, topic, group, info, needs_copy);
 	return true;
 }
 
@@ -177,6 +262,28 @@ relocate_group(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group)
 		}
 	}
 	return true;
+}
+
+/* The same by id.  The pin keeps a group whose creator rolls back meanwhile. */
+static bool
+relocate_group_by_id(MqRelocation *relocation, MqTopic *topic, uint64 id)
+{
+	MqSubscriber *group = mq_subscriber_pin(&topic->subscribers, id, "",
+											false);
+	volatile bool is_done = true;
+
+	if (!group)
+		return true;
+	PG_TRY();
+	{
+		is_done = relocate_group(relocation, topic, group);
+	}
+	PG_FINALLY();
+	{
+		mq_subscriber_unpin(&topic->subscribers, group);
+	}
+	PG_END_TRY();
+	return is_done;
 }
 
 /* Whether a record is, or is about to be, what a pending message hangs on. */
@@ -214,22 +321,22 @@ needs_old_records(MqTopic *topic, uint64 position)
 static bool
 relocate_topic(MqRelocation *relocation, MqTopic *topic)
 {
-	MqSubscriber *group;
+	MqGroupIds groups;
 
 	if (relocation->only_topic == 0 && relocate_delayed(relocation, topic))
 		return false;
-	relocation->is_blocked |= mq_new_group_has_pending(&topic->subscribers);
-	while ((group = mq_group_from(&topic->subscribers, relocation->group)))
+	groups = mq_pending_groups(&topic->subscribers);
+	for (int i = 0; i < groups.count; i++)
 	{
-		if (group->durable.group != relocation->group)
+		if (groups.ids[i] < relocation->group)
+			continue;
+		if (groups.ids[i] != relocation->group)
 			relocation->after = MQ_BEFORE_ALL;
-		relocation->group = group->durable.group;
-		if (!relocate_group(relocation, topic, group))
+		relocation->group = groups.ids[i];
+		if (!relocate_group_by_id(relocation, topic, relocation->group))
 			return false;
-		relocation->after = MQ_BEFORE_ALL;
-		if (++relocation->group == 0)
-			break;
 	}
+	relocation->after = MQ_BEFORE_ALL;
 	mq_ring_drain();
 	if (relocation->only_topic == 0 && !relocation->is_blocked &&
 		!relocation->is_incomplete)
@@ -268,12 +375,14 @@ static MqRelocated
 end_walk(MqRelocation *relocation)
 {
 	MqRelocation ended = *relocation;
-	int pid = ended.holder > 0 ? GetPGProcByNumber(ended.holder - 1)->pid : 0;
 
 	*relocation = begin_walk(ended.from, ended.to, ended.only_topic);
-	SpinLockAcquire(&mq_shared->mutex);
-	mq_shared->status.relocation_blocked_by = pid;
-	SpinLockRelease(&mq_shared->mutex);
+	relocation->bytes = ended.bytes;
+	if (!ended.is_blocked && !ended.is_incomplete && copies)
+	{
+		hash_destroy(copies);
+		copies = NULL;
+	}
 	if (ended.is_blocked)
 		return MQ_RELOCATION_BLOCKED;
 	return ended.is_incomplete ? MQ_RELOCATED_SOME : MQ_RELOCATED_ALL;

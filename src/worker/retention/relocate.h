@@ -27,7 +27,7 @@ typedef struct MqRelocation
 
 	bool is_incomplete; /* an entry changed while it was being moved */
 	bool is_blocked;
-	int32 holder; /* of one that has to move */
+	uint64 bytes; /* that it has written */
 } MqRelocation;
 
 extern MqRelocation mq_relocation_of_logged(uint64 position);

@@ -17,6 +17,7 @@
 #include "fault.h"
 #include "log/write/apply.h"
 #include "worker/gate.h"
+#include "worker/relist.h"
 #include "worker/retention/clean.h"
 #include "worker/retention/compact.h"
 #include "worker/retention/erase.h"
@@ -25,6 +26,7 @@
 #include "worker/retention/retention.h"
 #include "worker/retention/tidy.h"
 #include "worker/retention/write_segment.h"
+#include "worker/space.h"
 #include "worker/verdict.h"
 #include "worker/write_back.h"
 #include "yield.h"
@@ -54,12 +56,13 @@
 typedef struct Task
 {
 	MqOutcome (*run)(bool asked);
-	void (*reset)(void);
+	void (*reset)(void); /* or NULL */
 	int max_retry_ms;
 } Task;
 
 static const Task tasks[] = {
 	{mq_apply_lifetimes, mq_lifetimes_reset, MAX_LIFETIMES_RETRY_MS},
+	{mq_restore_lost_lists, NULL, MAX_RETRY_MS},
 	{mq_compact, mq_compact_reset, MAX_RETRY_MS},
 	{mq_clean, mq_clean_reset, MAX_RETRY_MS},
 	{mq_erase_garbage, mq_erase_reset, MAX_RETRY_MS},
@@ -237,7 +240,8 @@ begin_asked_run(void)
 	retention.asked_at = mq_instant();
 	retention.awaited = mq_get(&mq_shared->applied);
 	for (size_t i = 0; i < lengthof(tasks); i++)
-		tasks[i].reset();
+		if (tasks[i].reset)
+			tasks[i].reset();
 	retention.next_task = 0;
 }
 
@@ -267,6 +271,7 @@ mq_expire_now(bool asked)
 						 !mq_write_back_for_mark();
 	if (retention.is_asked)
 		return false;
+	(void) mq_delete_dropped(true);
 	mq_gate_mark();
 	(void) mq_segment_job_has_left_files(MQ_NEVER);
 	return true;

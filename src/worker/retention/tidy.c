@@ -16,6 +16,7 @@
 #include "worker/retention/policy.h"
 #include "worker/retention/tidy.h"
 #include "worker/retention/write_segment.h"
+#include "worker/space.h"
 #include "yield.h"
 
 #define MIN_MERGED 4
@@ -184,7 +185,7 @@ is_worth_rewriting(MqTopic *topic, const MqList *list, uint64 index)
 		return false;
 	gone = (double) garbage.bytes / Max(head->bytes, 1);
 	fits = (1 - gone) * mq_segment_size(head, list->queues) <
-		   mq_get(&mq_shared->free_bytes) + mq_spare_bytes();
+		   mq_room_to_move();
 
 	/* To try would take the disk's last space, which the WAL may need. */
 	if ((tidy.purposes & PURGE) && !fits)

@@ -26,6 +26,7 @@
 #include "worker/retention/relocate.h"
 #include "worker/retention/walk.h"
 #include "worker/retention/write_segment.h"
+#include "worker/space.h"
 #include "yield.h"
 
 #define OUTPUT_BYTES (256 * 1024)
@@ -217,6 +218,7 @@ write_output(MqTopic *topic)
 {
 	StringInfo output = &job->output;
 
+	mq_claim_room_to_move(output->len);
 	mq_upkeep_write(topic, MQ_SEGMENT_FILE,
 					mq_builder_head(job->builder)->number, job->written,
 					output->data, output->len);
