@@ -39,6 +39,7 @@
 #include "store/deferred_wal.h"
 #include "store/files/directory.h"
 #include "store/identity_file.h"
+#include "store/pack.h"
 
 typedef enum Stage
 {
@@ -183,6 +184,24 @@ find_source(const MqIdentityFile *file)
 	return NULL;
 }
 
+/* Or the archive would turn out unreadable once the old cluster is gone. */
+static void
+require_compression(const MqIdentityFile *file)
+{
+	char *archive = join(file->data_directory, MQ_ARCHIVE_DIR);
+	ListCell *cell;
+
+	if (mq_can_unpack(file->packing))
+		return;
+	foreach(cell, mq_list_directory(archive))
+		if (mq_list_directory(join(archive, lfirst(cell))) != NIL)
+			fail(
+				ERRCODE_FEATURE_NOT_SUPPORTED,
+				psprintf(
+					"Its archive is compressed with %s, which the new server was built without.",
+					file->packing == MQ_PACKED_LZ4 ? "lz4" : "zstd"));
+}
+
 static bool
 can_be_moved(const char *old)
 {
@@ -266,6 +285,7 @@ import_store(void)
 	source = find_source(&file);
 	if (stage == STAGE_CHECK)
 	{
+		require_compression(&file);
 		if (source && !can_be_moved(old))
 			require_room(source);
 		return;

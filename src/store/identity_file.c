@@ -18,6 +18,7 @@
 #include "store/files/directory.h"
 #include "store/hash.h"
 #include "store/identity_file.h"
+#include "store/pack.h"
 
 StaticAssertDecl(sizeof(MqIdentityFile) == 1104, "it is part of the format");
 
@@ -64,6 +65,7 @@ mq_identity_file_claim(MqIdentityFile *file)
 {
 	file->system = GetSystemIdentifier();
 	file->upgrading_to = 0;
+	file->packing = mq_archive_packing();
 	strlcpy(file->data_directory, DataDir, MAXPGPATH);
 }
 

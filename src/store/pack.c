@@ -79,6 +79,23 @@ compress(MqPacking packing, const char *raw, uint32 raw_size, char *packed,
 	}
 }
 
+/* What this server compresses the archive with. */
+MqPacking
+mq_archive_packing(void)
+{
+	return BEST_PACKING;
+}
+
+bool
+mq_can_unpack(MqPacking packing)
+{
+#ifdef USE_LZ4
+	if (packing == MQ_PACKED_LZ4)
+		return true;
+#endif
+	return packing == MQ_PACKED_NOT || packing == BEST_PACKING;
+}
+
 /* Quickly, for the WAL.  The size of the result, or 0; it cannot fail. */
 uint32
 mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,

@@ -80,6 +80,15 @@ def test_one_order_can_replace_the_other(nodes, db):
         sync_and_compare(nodes)
 
 
+def test_check_constraints(nodes, db):
+    db.execute("SELECT mq_create_topic('t')")
+    for change in ["ADD CONSTRAINT keyed CHECK (key IS NOT NULL), ADD CHECK (tag <> 'o''dd') NOT VALID",
+                   "DROP CONSTRAINT keyed, ADD CONSTRAINT keyed CHECK (key <> '')",
+                   "DROP CONSTRAINT keyed, DROP CONSTRAINT t_tag_check"]:
+        db.execute(f"ALTER FOREIGN TABLE mq.t {change}")
+        assert ("t", "", "set checks") in sync_and_compare(nodes)
+
+
 def test_owners_grants_and_revocations(nodes, db):
     db.execute("SELECT mq_create_topic('t')")
     for statement in [

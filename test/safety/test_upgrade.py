@@ -149,6 +149,18 @@ def test_without_the_library_or_without_the_old_store(make_cluster, old):
     assert "is missing or empty" in failure_of(old, make_cluster(start=False))
 
 
+@pytest.mark.extended
+def test_to_a_server_that_cannot_read_the_archive(make_cluster, cluster):
+    if not cluster.compression_libraries():
+        pytest.skip("this server compresses nothing")
+    for statement in (history.SCHEMA, history.START, history.ROUND, history.ROUND):
+        cluster.execute(statement)
+    cluster.stop()
+    plain = stage(cflags=f"-O0 -include {CHECKOUT}/test/release/no_compression.h")
+    assert "was built without" in failure_of(cluster, make_cluster(installation=plain, start=False), "--link")
+    history.check(cluster.start())
+
+
 def test_interrupted(make_cluster, old):
     old.stop()
     new = make_cluster(start=False, faults=True)

@@ -34,11 +34,11 @@ def relocate(root, installations):
 def test_pg_upgradecluster(scratch, method):
     if not LIBRARY.exists() or not shutil.which("micromamba"):
         pytest.skip("this takes Debian's postgresql-common, and micromamba for a second major version")
-    old = stage()
-    if old.major >= 18:
-        pytest.skip("conda-forge has no later major version")
-    config = subprocess.check_output([CHECKOUT / "tools/conda-postgres.sh", str(old.major + 1)], text=True).strip()
-    new = stage(pg_config=config)
+    if stage().major != 15:
+        pytest.skip("the scripts of Debian 12 upgrade only from PostgreSQL 15 or earlier")
+    config = subprocess.check_output([CHECKOUT / "tools/conda-postgres.sh", "16"], text=True).strip()
+    # conda-forge's server could not read an archive in zstd.
+    old, new = stage(cflags=f"-O0 -include {CHECKOUT}/test/release/no_compression.h"), stage(pg_config=config)
     relocate(scratch, [old, new])
     port, sockets = free_port(), scratch / "var/run/postgresql"
 
@@ -50,7 +50,8 @@ def test_pg_upgradecluster(scratch, method):
                 "mqstore.min_free_disk": 0}
     try:
         run("pg_createcluster", old.major, "main", "--start", "--port", port, "--socketdir", sockets,
-            *(f"--pgoption={name}={value}" for name, value in settings.items()), "--", "--auth=trust")
+            *(f"--pgoption={name}={value}" for name, value in settings.items()), "--", "--auth=trust",
+            "--data-checksums")
         run_as_server([old.bindir / "psql", "-h", sockets, "-p", port, "-c", "CREATE USER postgres SUPERUSER",
                        "postgres"])
         with Cluster(init=False) as cluster:
