@@ -1,14 +1,17 @@
-"""The code of docs/retention.md."""
+"""The code of docs/retention.md, and the recipes that rest on it."""
 
 import re
 
 from archiving import alter, archive
-from harness import CHECKOUT, raises
+from harness import raises
+from native.test_manual import blocks, page, run_page
 from segment_file import files_with
 
 
 def test_erasure_an_event_store_and_the_latest_value_for_each_key(cluster):
-    cluster.psql("".join(re.findall(r"(?ms)^```sql\n(.*?)^```", (CHECKOUT / "docs/retention.md").read_text())))
+    run_page(cluster, "docs/retention.md")
+    for recipe in ["Forgetting a person", "An event store", "The latest value for each key"]:
+        cluster.psql(*blocks(page("docs/recipes.md", recipe)))
     db = cluster.connect()
     assert db.column("SELECT body FROM mq.mail UNION SELECT body FROM mq_pending('mail')") == ["Welcome, Bo"]
     assert files_with(cluster.store, "customer-7") == []
@@ -21,7 +24,7 @@ def test_erasure_an_event_store_and_the_latest_value_for_each_key(cluster):
 
 
 def test_forgetting_a_person_skips_no_topic(cluster):
-    erase = re.search(r"(?m)^SELECT .*mq_erase.*", (CHECKOUT / "docs/retention.md").read_text())[0]
+    erase = re.search(r"(?m)^SELECT .*mq_erase.*", page("docs/recipes.md"))[0]
     cluster.execute("""SELECT mq_create_topic('mine'), mq_create_topic('hidden');
                        CREATE ROLE clerk LOGIN; GRANT ALL ON mq.mine TO clerk""")
     with raises("42501", "hidden"):

@@ -1,4 +1,4 @@
-"""The manual's recipes and consuming examples, run from their pages."""
+"""The manual's guide and recipes, run from their pages."""
 
 import collections
 import contextlib
@@ -100,6 +100,7 @@ def test_webhook_relay(shared_cluster, dbname, db, endpoint, workers, tmp_path):
     group = Group(db, "relay", "webhooks")
     group.subscribe(retry_delays=[BRIEF])
     (tmp_path / "relay.py").write_text(program)
+    (tmp_path / "worker.py").write_text(code_blocks("guide.md", "A job worker")[0])
     environment = {**os.environ, **shared_cluster.client_env(dbname), "no_proxy": "*"}
     workers += [subprocess.Popen([sys.executable, tmp_path / "relay.py", f"http://127.0.0.1:{endpoint.server_port}/"],
                                  env=environment) for _ in range(8)]
@@ -150,7 +151,7 @@ def balances_of(payments):
 
 
 def test_projection(db, connect):
-    set_up, is_exact, rebuild = code_blocks("recipes.md", "A projection")
+    set_up, is_exact, rebuild = code_blocks("guide.md", "A projection")
     db.execute(set_up)
     db.execute("""SELECT mq_alter_group('payments', 'balances', 'workers', 3);
                   SELECT mq_subscribe('payments', 'balances', retry_delays => '{1 ms}');
@@ -182,7 +183,7 @@ def test_projection(db, connect):
 
 
 def test_a_payment_that_keeps_failing_holds_back_its_account(db):
-    set_up, is_exact, _ = code_blocks("recipes.md", "A projection")
+    set_up, is_exact, _ = code_blocks("guide.md", "A projection")
     db.execute(set_up)
     group = Group(db, "balances", "payments")
     group.subscribe(retry_delays=[BRIEF])
@@ -198,7 +199,7 @@ def test_a_payment_that_keeps_failing_holds_back_its_account(db):
 
 
 def test_a_projection_is_not_rebuilt_from_a_topic_that_has_lost_its_start(db):
-    set_up, is_exact, rebuild = code_blocks("recipes.md", "A projection")
+    set_up, is_exact, rebuild = code_blocks("guide.md", "A projection")
     db.execute(set_up)
     wait_until(lambda: db.value(is_exact), "the first payment")
 
@@ -291,9 +292,3 @@ def test_tenants(cluster):
     for name in ("untagged", "groupless", "other"):
         assert cluster.connect(user=name).rows("SELECT * FROM next_events()") == []
     assert cluster.value("SELECT lag FROM mq_groups WHERE consumer_group = 'untagged'") == 2
-
-
-def test_the_examples_of_the_consuming_page(shared_cluster, dbname, db):
-    shared_cluster.psql("".join(code_blocks("consuming.md")), dbname=dbname)
-    assert db.column("SELECT doc FROM invoices") == [{"id": 42}, {"id": 44}]
-    assert db.column("SELECT state FROM mq_pending('orders')") == ["delayed", "delayed"]

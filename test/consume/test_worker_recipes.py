@@ -34,7 +34,7 @@ def work(worker, handle, last):
         handle(job)
     old_handler = signal.getsignal(signal.SIGTERM)
     try:
-        function(*code_blocks("recipes.md", "A job worker"), "work_until_stopped")(worker, handle_and_stop)
+        function(*code_blocks("recipes.md", "A worker with batches"), "work_until_stopped")(worker, handle_and_stop)
     finally:
         signal.signal(signal.SIGTERM, old_handler)
 

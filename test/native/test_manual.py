@@ -37,6 +37,30 @@ def test_readme(make_cluster):
     assert cluster.value("SELECT sum(messages_sent) > 0 AND sum(messages_pulled) > 0 FROM mq_topics")
 
 
+def test_guide(cluster):
+    run_page(cluster, "docs/guide.md")
+    assert cluster.column("SELECT doc FROM invoices") == [{"id": 42}]
+    assert cluster.column("SELECT state FROM mq_pending('orders')") == ["delayed", "delayed"]
+    assert cluster.column("SELECT body FROM mq.orders") == ['{"id": 42}', "not json", "10.90", "sent"]
+
+
+def test_every_link_leads_somewhere():
+    def prose(path):
+        return re.sub(r"(?ms)^```.*?^```", "", path.read_text())
+
+    def anchors(path):
+        return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+                for title in re.findall(r"(?m)^#+ (.*)", prose(path))]
+
+    broken = []
+    for source in [*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md"), *CHECKOUT.glob("bench/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(source)):
+            target = source.parent / name if name else source
+            if not target.exists() or anchor and anchor not in anchors(target):
+                broken.append(f"{source.name}: {name}#{anchor}")
+    assert broken == []
+
+
 def test_reference_examples(cluster):
     output = run_page(cluster, "docs/api.md")
     plan, = [block for block in blocks(page("docs/api.md"), "text") if "Foreign Scan" in block]
@@ -60,7 +84,7 @@ def test_only_a_superuser_creates_the_extension(make_cluster):
 def test_other_examples(cluster, name):
     cluster.psql(SETUP)
     run_page(cluster, name)
-    assert cluster.column("SELECT body FROM mq.orders") == (["sent", "10.90"] if "clients" in name else [])
+    assert cluster.column("SELECT body FROM mq.orders") == []
 
 
 def test_purging_a_queue_leaves_nothing_to_come(db):
