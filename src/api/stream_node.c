@@ -23,6 +23,7 @@
 #include "miscadmin.h"
 #include "nodes/extensible.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
@@ -349,6 +350,21 @@ uses_whole_row(const RelOptInfo *relation)
 						 columns);
 }
 
+/* The joins are planned after this, so it is not too late. */
+static void
+set_size(PlannerInfo *root, RelOptInfo *relation, double rows, Path *path)
+{
+	if (rows < 0)
+		return;
+	relation->tuples = clamp_row_est(rows);
+	set_baserel_size_estimates(root, relation);
+	if (path->param_info)
+		path->param_info->ppi_rows =
+			get_parameterized_baserel_size(root, relation,
+										   path->param_info->ppi_clauses);
+	cost_functionscan(path, root, relation, path->param_info);
+}
+
 static void
 replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 			 RangeTblEntry *entry)
@@ -356,17 +372,24 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 	static const CustomPathMethods methods = {.CustomName = "mqstore stream",
 											  .PlanCustomPath =
 												  create_plan_node};
+	const Streamed *found;
 	CustomPath *path;
 	FuncExpr *call;
 
 	if (next_pathlist_hook)
 		next_pathlist_hook(root, relation, index, entry);
 
-	/* Rechecking a locked row needs the Function Scan's copy of ours. */
-	if (entry->rtekind != RTE_FUNCTION || root->rowMarks != NIL ||
+	if (entry->rtekind != RTE_FUNCTION ||
 		list_length(relation->pathlist) != 1 ||
 		((Path *) linitial(relation->pathlist))->pathtype != T_FunctionScan ||
-		!methods_for(entry, &call) ||
+		!(found = (const Streamed *) methods_for(entry, &call)))
+		return;
+	if (found->kind == &mq_messages_stream)
+		set_size(root, relation, mq_messages_estimate(root, call),
+				 linitial(relation->pathlist));
+
+	/* Rechecking a locked row needs the Function Scan's copy of ours. */
+	if (root->rowMarks != NIL ||
 		(entry->funcordinality && uses_whole_row(relation)))
 		return;
 

@@ -5,10 +5,8 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "catalog/pg_am.h"
 #include "catalog/pg_operator.h"
 #include "catalog/pg_type.h"
-#include "commands/defrem.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
@@ -16,6 +14,7 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
+#include "utils/typcache.h"
 
 #include "api/fdw/fdw_condition.h"
 #include "backend/read/body_search.h"
@@ -164,7 +163,7 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 {
 	int column = column_of(left, relid);
 	Oid left_type;
-	Oid opclass;
+	Oid family;
 
 	if (!OidIsValid(opno))
 		return false;
@@ -174,14 +173,15 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 	if (column >= MQ_COLUMNS)
 		return false;
 	op_input_types(opno, &left_type, &condition->type);
-	opclass = GetDefaultOpClass(mq_column_type(column), BTREE_AM_OID);
-	if (left_type != mq_column_type(column) || !OidIsValid(opclass) ||
+	family = lookup_type_cache(mq_column_type(column),
+							   TYPECACHE_BTREE_OPFAMILY)
+				 ->btree_opf;
+	if (left_type != mq_column_type(column) || !OidIsValid(family) ||
 		condition->type >= FirstNormalObjectId || !is_value(right, relid))
 		return false;
 
 	condition->column = column;
-	condition->strategy = get_op_opfamily_strategy(opno, get_opclass_family(
-															 opclass));
+	condition->strategy = get_op_opfamily_strategy(opno, family);
 	condition->value = right;
 	return condition->strategy != InvalidStrategy &&
 		   is_usable(condition, collation);

@@ -3,14 +3,12 @@
  *	  Planning a scan of a topic's table.
  *
  * Ranges of queues, offsets and times are counted in the store itself, and
- * tags are sampled there.  There are no statistics on keys, so those are
- * guessed.
+ * tags are sampled there.  The hash index is asked about keys.
  */
 #include "postgres.h"
 
 #include "access/sysattr.h"
 #include "access/table.h"
-#include "catalog/pg_class.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -20,6 +18,7 @@
 #include "optimizer/paths.h"
 #include "optimizer/planmain.h"
 #include "optimizer/restrictinfo.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/selfuncs.h"
 #include "utils/typcache.h"
@@ -27,24 +26,18 @@
 #include "api/fdw/fdw_condition.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/fdw/fdw_scan.h"
+#include "api/fdw/fdw_statistics.h"
 #include "api/paging.h"
+#include "backend/read/lookup.h"
 #include "backend/read/parallel.h"
 #include "compat.h"
 #include "log/request.h"
 #include "schema/topics.h"
 
-#define ROWS_PER_KEY 4
-#define TAG_SELECTIVITY 0.2
+#define ROWS_PER_EXTRA_KEY 4
+#define MAX_PROBED_KEYS 16
 #define UNKNOWN_ARRAY_LENGTH 10
 #define LEADER_COST_PER_WORKER 0.3
-
-/* A relation's fdw_private. */
-typedef struct Planning
-{
-	MqTopic *topic; /* NULL if the store has never heard of it */
-	MqReadMode mode;
-	List *joins; /* the join clauses that the store could use */
-} Planning;
 
 typedef struct Estimate
 {
@@ -58,6 +51,15 @@ typedef struct Estimate
 	bool by_time;
 } Estimate;
 
+/* A relation's fdw_private. */
+typedef struct Planning
+{
+	MqTopic *topic; /* NULL if the store has never heard of it */
+	MqReadMode mode;
+	List *joins;	/* the join clauses that the store could use */
+	Estimate plain; /* without any of those */
+} Planning;
+
 /* What is known of some conditions at planning time. */
 typedef struct Narrowing
 {
@@ -69,32 +71,58 @@ typedef struct Narrowing
 	double looked_up; /* the rows that they find */
 } Narrowing;
 
-static get_relation_stats_hook_type next_stats_hook;
+/* The keys are NULL if they are not known yet. */
+static double
+rows_with_keys(MqTopic *topic, MqColumn column, const Datum *keys, int count,
+			   double entries)
+{
+	int probes = Min(count, MAX_PROBED_KEYS);
+	double rows = 0;
+
+	if (column == MQ_COL_ID || count == 0)
+		return count;
+	if (!keys && column == MQ_COL_KEY)
+		return count * entries * mq_share_of_one_value(topic, column);
+	if (!keys)
+		return count * ROWS_PER_EXTRA_KEY;
+	for (int i = 0; i < probes; i++)
+	{
+		const char *key = TextDatumGetCString(
+			keys[(int64) i * count / probes]);
+		MqSought sought = mq_sought(column == MQ_COL_KEY ? MQ_BY_KEY :
+														   MQ_BY_ANY_KEY,
+									key, strlen(key));
+
+		rows += mq_lookup_estimate(topic, &sought);
+	}
+	return rows * count / probes;
+}
 
 static void
-narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
+narrow(PlannerInfo *root, MqTopic *topic, const MqCondition *condition,
 	   double entries, Narrowing *narrowing)
 {
 	const Const *known =
 		(Const *) estimate_expression_value(root, (Node *) condition->value);
 	NullableDatum value = {0};
+	const Datum *values = NULL;
 	int count = condition->is_array ? UNKNOWN_ARRAY_LENGTH : 1;
 
 	if (IsA(known, Const))
 	{
 		value = (NullableDatum){known->constvalue, known->constisnull};
-		(void) mq_condition_values(condition, value, &count);
+		values = mq_condition_values(condition, value, &count);
 	}
 	if (condition->column == MQ_COL_QUEUE && !condition->is_array &&
 		condition->strategy == BTEqualStrategyNumber)
 		narrowing->one_queue = true;
 	if (condition->column == MQ_COL_EXTRA_KEYS)
-		count = 1;
+		count = Min(count, 1);
 	if (condition->column == MQ_COL_ID || condition->column == MQ_COL_KEY ||
 		condition->column == MQ_COL_EXTRA_KEYS)
 	{
-		double rows = count *
-					  (condition->column == MQ_COL_ID ? 1.0 : ROWS_PER_KEY);
+		double rows = rows_with_keys(topic, condition->column, values, count,
+									 entries);
 
 		if (narrowing->lookups == 0 || rows < narrowing->looked_up)
 		{
@@ -105,7 +133,8 @@ narrow(PlannerInfo *root, const MqTopic *topic, const MqCondition *condition,
 	else if (IsA(known, Const))
 		mq_narrow_bounds(&narrowing->bounds, condition, value);
 	else if (condition->column == MQ_COL_TAG)
-		narrowing->tag_share = Min(count * TAG_SELECTIVITY, 1);
+		narrowing->tag_share =
+			Min(count * mq_share_of_one_value(topic, MQ_COL_TAG), 1);
 	else if (condition->strategy != BTEqualStrategyNumber)
 		narrowing->selectivity *= DEFAULT_INEQ_SEL;
 	else if (condition->column == MQ_COL_QUEUE)
@@ -320,7 +349,8 @@ get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
 		relation->consider_parallel = false;
 	relation->fdw_private = planning;
 	relation->tuples = topic ? mq_bounds_size(topic, &MQ_WHOLE_TOPIC) : 0;
-	relation->rows = estimate(root, relation, relation->baserestrictinfo).rows;
+	planning->plain = estimate(root, relation, relation->baserestrictinfo);
+	relation->rows = planning->plain.rows;
 }
 
 static Path *
@@ -371,10 +401,12 @@ add_scan_path(PlannerInfo *root, RelOptInfo *relation, Relids outer)
 
 	outer = bms_union(outer, relation->lateral_relids);
 	parameters = get_baserel_parampathinfo(root, relation, outer);
-	cost = estimate(root, relation,
-					list_concat_copy(relation->baserestrictinfo,
-									 parameters ? parameters->ppi_clauses :
-												  NIL));
+	cost = !parameters && planning->plain.is_lookup ?
+			   planning->plain :
+			   estimate(root, relation,
+						list_concat_copy(relation->baserestrictinfo,
+										 parameters ? parameters->ppi_clauses :
+													  NIL));
 	if (parameters)
 		parameters->ppi_rows = cost.rows = Min(cost.rows, relation->rows);
 	add_path(relation, make_path(root, relation, &cost, outer));
@@ -454,27 +486,10 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 							NIL, NIL, outer);
 }
 
-/* Without this, a join or a grouping assumes 200 distinct values. */
-static bool
-describe_column(PlannerInfo *root, RangeTblEntry *entry, AttrNumber number,
-				VariableStatData *statistics)
-{
-	int column = number - 1;
-
-	if (entry->rtekind == RTE_RELATION &&
-		entry->relkind == RELKIND_FOREIGN_TABLE &&
-		(column == MQ_COL_ID || column == MQ_COL_KEY ||
-		 column == MQ_COL_LOG_OFFSET) &&
-		mq_topic_queues(entry->relid) > 0)
-		statistics->isunique = true;
-	return next_stats_hook && next_stats_hook(root, entry, number, statistics);
-}
-
 void
 mq_fdw_install(void)
 {
-	next_stats_hook = get_relation_stats_hook;
-	get_relation_stats_hook = describe_column;
+	mq_fdw_install_statistics();
 	mq_fdw_install_scanning();
 }
 

@@ -4,13 +4,18 @@
  */
 #include "postgres.h"
 
+#include "catalog/namespace.h"
+#include "optimizer/optimizer.h"
 #include "utils/builtins.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "api/sql/sql_read.h"
 #include "backend/read/lookup.h"
 #include "backend/read/scan.h"
 #include "datum/args.h"
+#include "log/request.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
 
@@ -83,6 +88,68 @@ begin_messages(FunctionCallInfo fcinfo)
 	/* Unless the plan node knows the query better. */
 	reading->stream.mode = MQ_READ_PAGE;
 	return &reading->stream;
+}
+
+/* False if the planner does not know it, or it is NULL. */
+static bool
+known_arg(PlannerInfo *root, const FuncExpr *call, int number, Datum *value)
+{
+	const Const *known = (Const *)
+		estimate_expression_value(root, list_nth(call->args, number));
+
+	if (!IsA(known, Const) || known->constisnull)
+		return false;
+	*value = known->constvalue;
+	return true;
+}
+
+/* NULL for one that the call itself will refuse. */
+static MqTopic *
+topic_if_readable(const char *name)
+{
+	Oid relation = get_relname_relid(name, get_namespace_oid(MQ_SCHEMA, true));
+
+	return OidIsValid(relation) && mq_is_topic(relation) &&
+				   mq_may_read(relation) ?
+			   mq_topic_for_reading(relation) :
+			   NULL;
+}
+
+/* How many rows a call of mq_messages returns; negative if that is not known. */
+double
+mq_messages_estimate(PlannerInfo *root, const FuncExpr *call)
+{
+	MqScanBounds bounds = MQ_WHOLE_TOPIC;
+	MqTopic *topic = NULL;
+	Datum value;
+	double rows;
+
+	if (known_arg(root, call, 0, &value))
+		topic = topic_if_readable(TextDatumGetCString(value));
+	if (!topic)
+		return -1;
+	if (known_arg(root, call, 1, &value) &&
+		(uint64) DatumGetInt64(value) < MQ_MAX_QUEUES)
+	{
+		bounds.all_queues = false;
+		bounds.queues = bms_make_singleton(DatumGetInt64(value));
+	}
+	if (known_arg(root, call, 2, &value))
+		bounds.from_offset = DatumGetInt64(value);
+	if (known_arg(root, call, 3, &value))
+		bounds.since = DatumGetTimestampTz(value);
+	if (known_arg(root, call, 4, &value))
+		bounds.until = DatumGetTimestampTz(value);
+	if (known_arg(root, call, 5, &value) &&
+		ARR_NDIM(DatumGetArrayTypeP(value)) > 0)
+		mq_filter_set_tags(&bounds.filter, DatumGetArrayTypeP(value));
+
+	mq_wait_for_topic(topic);
+	rows = mq_bounds_size(topic, &bounds);
+	if (bounds.filter.tags)
+		rows *= mq_bounds_tag_share(topic, &bounds);
+	return known_arg(root, call, 6, &value) ? Min(rows, DatumGetInt64(value)) :
+											  rows;
 }
 
 static MqStream *

@@ -145,3 +145,19 @@ mq_lookup_next(MqLookup *lookup, Snapshot snapshot, MqMessage *message)
 	}
 	return false;
 }
+
+/* A common key is taken to be as common in the rest as among the newest. */
+double
+mq_lookup_estimate(MqTopic *topic, const MqSought *sought)
+{
+	MqScanBounds newest = MQ_WHOLE_TOPIC;
+	uint64 stopped_at;
+	double count = mq_search_probe(topic, sought, &stopped_at);
+	double passed;
+
+	if (stopped_at == 0)
+		return count;
+	newest.from_position = stopped_at;
+	passed = mq_bounds_size(topic, &newest);
+	return count / Max(passed, count) * mq_bounds_size(topic, &MQ_WHOLE_TOPIC);
+}

@@ -17,5 +17,6 @@ extern MqLookup *mq_lookup_begin(Oid relation, MqTopic *topic,
 								 const MqSought *sought, int count);
 extern bool mq_lookup_next(MqLookup *lookup, Snapshot snapshot,
 						   MqMessage *message);
+extern double mq_lookup_estimate(MqTopic *topic, const MqSought *sought);
 
 #endif

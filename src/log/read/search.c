@@ -35,6 +35,10 @@
 /* A search looks for its key's floor once it has met so many dead records. */
 #define MANY_DEAD 4
 
+/* What a probe may spend, in index entries.  The archive has to be unpacked. */
+#define PROBE_BUDGET 200
+#define ARCHIVED_COST 25
+
 /* The rest of a search among waiting messages. */
 typedef struct Waiting
 {
@@ -59,7 +63,8 @@ struct MqSearch
 	uint64 floor;
 	uint64 lowest; /* position of a message found, or else where it began */
 
-	bool is_past; /* all that is left is older than "since", or has gone */
+	bool is_past;  /* all that is left is older than "since", or has gone */
+	bool is_probe; /* it reports no damage */
 	bool started;
 	uint64 version; /* of the set of files that the rest refers to */
 	uint64 generation;
@@ -80,7 +85,7 @@ static bool chain_is_whole;
 
 /* Returns how far the files reach. */
 static uint64
-refresh_chain(void)
+refresh_chain(bool is_probe)
 {
 	uint64 indexed = mq_get(&mq_shared->indexed);
 	MqIndexChain fresh;
@@ -108,7 +113,7 @@ refresh_chain(void)
 					 mq_shared->last_index_name;
 	indexed = mq_get(&mq_shared->indexed);
 	LWLockRelease(&mq_shared->index_lock);
-	if (chain_is_whole)
+	if (chain_is_whole || is_probe)
 		return indexed;
 
 	/* The commitlog can stand in for the rest, though slowly. */
@@ -197,7 +202,7 @@ start(MqSearch *search)
 
 	search->generation = mq_get(&mq_shared->file_generation);
 	mq_notice_file_changes();
-	search->indexed = refresh_chain();
+	search->indexed = refresh_chain(search->is_probe);
 	search->version = chain_version;
 	search->file = chain.count - 1;
 	search->in_file = false;
@@ -255,7 +260,7 @@ step(MqSearch *search, uint64 *position)
 		search->started = false;
 		return false;
 	}
-	if (!sound && is_relevant(search))
+	if (!sound && !search->is_probe && is_relevant(search))
 		mq_meet_damage(&damage);
 
 	if (!sound || search->number == 0 ||
@@ -504,4 +509,46 @@ mq_search_next(MqSearch *search, MqMessage *message)
 		note_floor(search);
 	mq_end_reading();
 	return result;
+}
+
+/*
+ * For the planner: about how many queued messages have the key, by the index
+ * alone.  If there may be more, *stopped_at is the position of the oldest that
+ * was counted, and otherwise 0.
+ */
+int
+mq_search_probe(MqTopic *topic, const MqSought *sought, uint64 *stopped_at)
+{
+	MqSearch *search = mq_search_begin(topic, sought);
+	MqArchiveSearch archive = {.topic = topic,
+							   .hash = search->hash,
+							   .since = DT_NOBEGIN,
+							   .until = DT_NOEND};
+	int budget = PROBE_BUDGET;
+	const MqRecord *record;
+	uint64 position = 0;
+	MqDamage ignored;
+	int count = 0;
+
+	search->is_probe = true;
+	mq_begin_reading();
+	for (; budget > 0 && next_candidate(search, &position) &&
+		   position >= search->floor;
+		 budget--)
+	{
+		search->before = position;
+		meet_dead(search); /* as it may be, so learn the floor */
+		count++;
+	}
+	archive.before = search->before;
+	for (; budget > 0 &&
+		   mq_archive_search(&archive, &record, &ignored) == MQ_FOUND;
+		 budget -= ARCHIVED_COST)
+	{
+		position = record->position;
+		count++;
+	}
+	mq_end_reading();
+	*stopped_at = budget <= 0 ? position : 0;
+	return count;
 }
