@@ -13,6 +13,7 @@
 #include "api/stream_node.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
+#include "backend/pg_upgrade.h"
 #include "compat.h"
 #include "dump/keep.h"
 #include "dump/load.h"
@@ -21,7 +22,6 @@
 #include "settings.h"
 #include "shared/shared.h"
 #include "worker/worker.h"
-#include "backend/pg_upgrade.h"
 
 MQ_MODULE_MAGIC;
 

@@ -16,8 +16,8 @@
 #include "compat.h"
 #include "fault.h"
 #include "log/request.h"
-#include "log/write/state.h"
 #include "log/write/identity.h"
+#include "log/write/state.h"
 
 #define PATIENCE_MS 10000
 #define NAP_MS 100

@@ -9,10 +9,13 @@
 
 #include "storage/ipc.h"
 
+#include "compat.h"
 #include "log/read/queue.h"
+#include "log/write/identity.h"
 #include "log/write/indexer.h"
 #include "log/write/state.h"
 #include "log/write/topic_dir.h"
+#include "log/write/wal.h"
 #include "settings.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
@@ -24,9 +27,6 @@
 #include "worker/space.h"
 #include "worker/timers.h"
 #include "worker/verdict.h"
-#include "log/write/identity.h"
-#include "log/write/wal.h"
-#include "compat.h"
 
 typedef enum Step
 {

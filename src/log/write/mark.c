@@ -16,16 +16,16 @@
 #include "log/ring.h"
 #include "log/rmgr.h"
 #include "log/write/apply.h"
+#include "log/write/identity.h"
 #include "log/write/indexer.h"
 #include "log/write/mark.h"
 #include "log/write/state.h"
 #include "log/write/sweep.h"
 #include "shared/topic.h"
-#include "store/format.h"
 #include "store/config.h"
 #include "store/files/mapped_file.h"
+#include "store/format.h"
 #include "yield.h"
-#include "log/write/identity.h"
 
 /* Topics, in one mark; the next goes on from there. */
 #define MAX_FAILED_SWEEPS 100

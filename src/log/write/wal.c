@@ -23,6 +23,7 @@
 #include "log/rmgr.h"
 #include "log/undecided.h"
 #include "log/write/apply.h"
+#include "log/write/identity.h"
 #include "log/write/indexer.h"
 #include "log/write/mark.h"
 #include "log/write/state.h"
@@ -34,17 +35,21 @@
 #include "shared/store_clock.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
-#include "store/packed_append.h"
-#include "log/write/identity.h"
 #include "store/deferred_wal.h"
+#include "store/packed_append.h"
 
-static MemoryContext redo_context;
-static bool has_begun;
-static bool defers;			/* the store is refused, so records go to a file */
-static bool replaying;		/* a MARK has given us the state */
-static bool index_stalled;	/* until the next MARK */
-static bool reindexed;		/* this recovery has made the index afresh */
-static XLogRecPtr unsynced; /* the last record not in the checkpoint file */
+typedef struct Replay
+{
+	MemoryContext context; /* reset for each record */
+	bool has_begun;
+	bool defers;		 /* the store is refused, so records go to a file */
+	bool has_state;		 /* from a MARK */
+	bool index_stalled;	 /* until the next MARK */
+	bool reindexed;		 /* this recovery has made the index afresh */
+	XLogRecPtr unsynced; /* the last record not in the checkpoint file */
+} Replay;
+
+static Replay replay;
 static void (*server_redo)(XLogReaderState *record);
 
 static void
@@ -55,8 +60,8 @@ give_up(const char *problem)
 	mq_damage_report(WARNING, &mq_shared->damage);
 	mq_set_state(MQ_DAMAGED);
 	mq_checkpoint_invalidate();
-	replaying = false;
-	unsynced = InvalidXLogRecPtr;
+	replay.has_state = false;
+	replay.unsynced = InvalidXLogRecPtr;
 }
 
 static void
@@ -88,9 +93,9 @@ catch_up_index(void)
 static void
 update_index(bool repair)
 {
-	if (!index_stalled)
-		index_stalled = (repair && !mq_try(repair_index)) ||
-						!mq_try(catch_up_index);
+	if (!replay.index_stalled)
+		replay.index_stalled = (repair && !mq_try(repair_index)) ||
+							   !mq_try(catch_up_index);
 }
 
 static void
@@ -98,7 +103,7 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 {
 	const char *problem;
 	const MqImage *image = mq_image_decode(stored, size, &problem);
-	bool first = !replaying;
+	bool first = !replay.has_state;
 
 	MQ_FAULT("redo_mark");
 	if (problem == mq_newer_format)
@@ -111,12 +116,12 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	}
 	if (!mq_identity_admit_mark(image))
 	{
-		replaying = false;
-		unsynced = InvalidXLogRecPtr;
+		replay.has_state = false;
+		replay.unsynced = InvalidXLogRecPtr;
 		return;
 	}
 	mq_file_become_writer();
-	index_stalled = false;
+	replay.index_stalled = false;
 	if (first || image->log_end != mq_get(&mq_shared->applied))
 	{
 		first = true;
@@ -135,15 +140,17 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 		mq_removals_load(image->decided, image->log_end);
 
 	/* Once recovery is consistent, the index is no longer somebody's copy. */
-	if (!reachedConsistency && !reindexed &&
+	if (!reachedConsistency && !replay.reindexed &&
 		mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
 		mq_indexer_condemn();
-	reindexed |= mq_shared->index_is_condemned;
+	replay.reindexed |= mq_shared->index_is_condemned;
 	update_index(first || mq_shared->index_is_condemned);
 	mq_set_state(MQ_RECOVERING);
-	replaying = true;
+	replay.has_state = true;
 
-	unsynced = mq_mark_complete(image, lsn, WARNING) ? InvalidXLogRecPtr : lsn;
+	replay.unsynced = mq_mark_complete(image, lsn, WARNING) ?
+						  InvalidXLogRecPtr :
+						  lsn;
 }
 
 /*
@@ -178,7 +185,7 @@ continues_log(const char *data, size_t length)
 static void
 redo_append(char *data, size_t length, XLogRecPtr lsn)
 {
-	if (!replaying)
+	if (!replay.has_state)
 		return;
 	MQ_FAULT("redo_append");
 	if (!continues_log(data, length))
@@ -196,7 +203,7 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	/* Before, files that are newer than the replay would pass for dropped. */
 	if (mq_drops_wanted && reachedConsistency)
 		mq_sweep_drops(lsn);
-	unsynced = lsn;
+	replay.unsynced = lsn;
 }
 
 /* Without the library this stops recovery, before anything is changed. */
@@ -205,7 +212,7 @@ redo_packed(const MqPackedAppend *append, size_t size, XLogRecPtr lsn)
 {
 	char *data = NULL;
 
-	if (!replaying)
+	if (!replay.has_state)
 		return;
 	if (mq_packed_append_is_sound(append, size))
 		data = palloc(append->raw_size);
@@ -221,10 +228,10 @@ redo_packed(const MqPackedAppend *append, size_t size, XLogRecPtr lsn)
 static void
 redo_upkeep(uint8 info, const char *data, size_t length, XLogRecPtr lsn)
 {
-	if (!replaying)
+	if (!replay.has_state)
 		return;
 	if (mq_upkeep_redo(info, data, length, lsn))
-		unsynced = lsn;
+		replay.unsynced = lsn;
 	else
 		give_up("a record in the WAL does not fit the store");
 }
@@ -232,11 +239,12 @@ redo_upkeep(uint8 info, const char *data, size_t length, XLogRecPtr lsn)
 static MemoryContext
 enter_redo(void)
 {
-	if (!redo_context)
-		redo_context = AllocSetContextCreate(TopMemoryContext, "mqstore redo",
-											 ALLOCSET_DEFAULT_SIZES);
-	MemoryContextReset(redo_context);
-	return MemoryContextSwitchTo(redo_context);
+	if (!replay.context)
+		replay.context = AllocSetContextCreate(TopMemoryContext,
+											   "mqstore redo",
+											   ALLOCSET_DEFAULT_SIZES);
+	MemoryContextReset(replay.context);
+	return MemoryContextSwitchTo(replay.context);
 }
 
 static void
@@ -275,7 +283,7 @@ redo(XLogReaderState *record)
 	char *data = XLogRecGetData(record);
 	size_t length = XLogRecGetDataLen(record);
 
-	if (!has_begun)
+	if (!replay.has_begun)
 	{
 		MemoryContext caller = enter_redo();
 
@@ -287,15 +295,16 @@ redo(XLogReaderState *record)
 			mq_report_newer_store(FATAL);
 
 		/* Only after a crash is the WAL bounded, and the right store at hand. */
-		defers = mq_state() == MQ_REFUSED && !ArchiveRecoveryRequested &&
-				 !mq_shared->lineage.is_backup;
+		replay.defers = mq_state() == MQ_REFUSED &&
+						!ArchiveRecoveryRequested &&
+						!mq_shared->lineage.is_backup;
 
 		/* An interrupted recovery may have deferred these very records. */
-		if (!defers)
+		if (!replay.defers)
 			mq_deferred_wal_remove();
-		has_begun = true;
+		replay.has_begun = true;
 	}
-	if (defers)
+	if (replay.defers)
 		mq_deferred_wal_add(info, data, length, record->EndRecPtr);
 	else
 		redo_record(info, data, length, record->EndRecPtr);
@@ -307,11 +316,11 @@ sync_replayed(void)
 {
 	MemoryContext caller;
 
-	if (XLogRecPtrIsInvalid(unsynced))
+	if (XLogRecPtrIsInvalid(replay.unsynced))
 		return;
 	caller = enter_redo();
-	(void) mq_mark_complete(mq_state_capture(), unsynced, ERROR);
-	unsynced = InvalidXLogRecPtr;
+	(void) mq_mark_complete(mq_state_capture(), replay.unsynced, ERROR);
+	replay.unsynced = InvalidXLogRecPtr;
 	MemoryContextSwitchTo(caller);
 }
 
@@ -321,7 +330,7 @@ save_outcomes(void)
 {
 	MemoryContext caller;
 
-	if (!replaying)
+	if (!replay.has_state)
 		return;
 	caller = enter_redo();
 	(void) mq_try(mq_save_outcomes);
