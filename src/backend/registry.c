@@ -37,10 +37,10 @@ mq_apply_now(const StringInfoData *ops)
 }
 
 static void
-unreserve(int code, Datum bytes)
+unreserve(int code, Datum charge)
 {
 	(void) code;
-	mq_area_unreserve(MQ_SHARE_TOPICS, DatumGetUInt64(bytes));
+	mq_area_unreserve((MqCharge *) DatumGetPointer(charge));
 }
 
 /*
@@ -48,12 +48,14 @@ unreserve(int code, Datum bytes)
  * groups (MqGroup pointers).
  */
 MqTopic *
-mq_register_topic(const MqTopicHead *head, List *settings, List *groups)
+mq_register_topic(const MqTopicHead *head, Oid owner, List *settings,
+				  List *groups)
 {
 	uint64 bytes = mq_area_cost(mq_topic_size(head->queues)) +
 				   list_length(groups) *
 					   mq_area_cost(mq_subscriber_size(head->queues));
 	StringInfoData ops;
+	MqCharge charge;
 	MqTopic *topic;
 	ListCell *cell;
 
@@ -70,17 +72,18 @@ mq_register_topic(const MqTopicHead *head, List *settings, List *groups)
 	}
 
 	/* The writer allocates them, and cannot be refused. */
-	mq_area_reserve(MQ_SHARE_TOPICS, bytes);
-	PG_ENSURE_ERROR_CLEANUP(unreserve, UInt64GetDatum(bytes));
+	mq_area_reserve(&charge, head->database, owner, bytes);
+	PG_ENSURE_ERROR_CLEANUP(unreserve, PointerGetDatum(&charge));
 	{
 		append_now(MQ_RECORD_TOPIC, head, &ops);
 	}
-	PG_END_ENSURE_ERROR_CLEANUP(unreserve, UInt64GetDatum(bytes));
-	unreserve(0, UInt64GetDatum(bytes));
+	PG_END_ENSURE_ERROR_CLEANUP(unreserve, PointerGetDatum(&charge));
+	unreserve(0, PointerGetDatum(&charge));
 
 	topic = mq_topic_pin(head->database, head->relation);
 	if (!topic)
 		elog(ERROR, "topic \"%s\" did not appear in the store", head->name);
+	mq_topic_note_owner(topic, owner);
 	return topic;
 }
 

@@ -9,8 +9,8 @@
 
 #include "shared/topic.h"
 
-extern MqTopic *mq_register_topic(const MqTopicHead *head, List *settings,
-								  List *groups);
+extern MqTopic *mq_register_topic(const MqTopicHead *head, Oid owner,
+								  List *settings, List *groups);
 extern List *mq_store_topics(Oid database);
 extern void mq_apply_now(const StringInfoData *ops);
 extern void mq_forget_now(List *topics);

@@ -111,7 +111,8 @@ begin_topic(Copy *copy, const MqDumpTopic *source)
 
 	head.database = copy->database;
 	head.creator = GetCurrentTransactionId();
-	topic = mq_register_topic(&head, settings_of(source->store), NIL);
+	topic = mq_register_topic(&head, source->store->subscribers.owner,
+							  settings_of(source->store), NIL);
 	foreach(cell, source->groups)
 		mq_group_configure(topic, lfirst(cell));
 	copy->restore = mq_restore_begin(topic, CurrentMemoryContext);

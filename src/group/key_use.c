@@ -48,7 +48,8 @@ mq_key_use_enter(MqKeyUses *uses, uint64 hash)
 
 	if (use)
 		return use;
-	use = mq_area_allocate(MQ_SHARE_PENDING, sizeof(MqKeyUse), MQ_MAY_REFUSE);
+	use = mq_area_allocate_for(&uses->charge, MQ_SHARE_PENDING,
+							   sizeof(MqKeyUse), MQ_MAY_REFUSE);
 	use->hash = hash;
 	mq_tree_insert(&uses->by_hash, &by_hash, use);
 	return use;
@@ -77,7 +78,7 @@ mq_key_use_free_if_idle(MqKeyUses *uses, MqKeyUse *use)
 	if (use->out > 0 || use->pulled > 0 || use->timer_at != 0)
 		return;
 	mq_tree_remove(&uses->by_hash, &by_hash, use);
-	mq_area_free(MQ_SHARE_PENDING, use, sizeof(MqKeyUse));
+	mq_area_free_for(&uses->charge, MQ_SHARE_PENDING, use, sizeof(MqKeyUse));
 }
 
 /* Free up to *budget keys.  Until it returns true, the rest is unusable. */
@@ -86,8 +87,8 @@ mq_key_uses_free(MqKeyUses *uses, int *budget)
 {
 	uses->by_timer = InvalidDsaPointer;
 	for (; *budget > 0 && DsaPointerIsValid(uses->by_hash); (*budget)--)
-		mq_area_free(MQ_SHARE_PENDING,
-					 mq_tree_dismantle(&uses->by_hash, &by_hash),
-					 sizeof(MqKeyUse));
+		mq_area_free_for(&uses->charge, MQ_SHARE_PENDING,
+						 mq_tree_dismantle(&uses->by_hash, &by_hash),
+						 sizeof(MqKeyUse));
 	return !DsaPointerIsValid(uses->by_hash);
 }

@@ -27,6 +27,7 @@ typedef struct MqKeyUses
 {
 	MqTree by_hash;
 	MqTree by_timer;
+	MqCharge charge;
 } MqKeyUses;
 
 extern MqKeyUse *mq_key_use(const MqKeyUses *uses, uint64 hash);

@@ -314,8 +314,8 @@ file_as(MqPendingSet *set, MqPending *entry, MqPendingState state)
 MqPending *
 mq_set_add(MqPendingSet *set, const MqDelivery *delivery, MqNeed need)
 {
-	MqPending *entry = mq_area_allocate(MQ_SHARE_PENDING, sizeof(MqPending),
-										need);
+	MqPending *entry = mq_area_allocate_for(&set->charge, MQ_SHARE_PENDING,
+											sizeof(MqPending), need);
 
 	entry->delivery = *delivery;
 	entry->delivery.state = entry->counted_as = MQ_NOT_PENDING;
@@ -375,7 +375,7 @@ remove_entry(MqPendingSet *set, MqPending *entry)
 	set->counts[entry->counted_as]--;
 	set->total--;
 	set->out -= entry->indexed_as == MQ_LEASED;
-	mq_area_free(MQ_SHARE_PENDING, entry, sizeof(MqPending));
+	mq_area_free_for(&set->charge, MQ_SHARE_PENDING, entry, sizeof(MqPending));
 }
 
 /* Let go of a held or new entry, as given.  MQ_NOT_PENDING frees it. */
@@ -447,10 +447,12 @@ mq_set_free(MqPendingSet *set, int *budget)
 
 		if (!entry)
 		{
-			*set = (MqPendingSet){0};
+			*set = (MqPendingSet){.charge = set->charge,
+								  .keys.charge = set->keys.charge};
 			return true;
 		}
-		mq_area_free(MQ_SHARE_PENDING, entry, sizeof(MqPending));
+		mq_area_free_for(&set->charge, MQ_SHARE_PENDING, entry,
+						 sizeof(MqPending));
 	}
 	return false;
 }

@@ -46,6 +46,7 @@ typedef struct MqPendingSet
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
 	MqParked parked;
+	MqCharge charge; /* for the entries, and the subscriber itself */
 
 	/* For src/pending/flow.c and keys.c.  None of it is logged. */
 	MqKeyUses keys;

@@ -40,6 +40,8 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->tree = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
+	all->account = 0;
+	all->owner = InvalidOid;
 	all->has_handlers = all->has_unlogged = false;
 	all->logged_at = 0;
 	pg_atomic_init_u32(&all->is_notified, 0);
@@ -86,11 +88,14 @@ find(MqSubscribers *all, uint64 group, const char *consumer)
 static MqSubscriber *
 add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
 {
+	MqCharge charge = {all->account, 0};
 	MqSubscriber *subscriber =
-		mq_area_allocate(share_of(consumer), mq_subscriber_size(all->queues),
-						 need);
+		mq_area_allocate_for(&charge, share_of(consumer),
+							 mq_subscriber_size(all->queues), need);
 
 	Assert(LWLockHeldByMeInMode(&all->lock, LW_EXCLUSIVE));
+	subscriber->pending.charge = charge;
+	subscriber->pending.keys.charge.account = charge.account;
 	subscriber->topic = all->topic;
 	subscriber->queues = all->queues;
 	pg_atomic_init_u32(&subscriber->pins, 0);
@@ -100,6 +105,31 @@ add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
 	strlcpy(subscriber->durable.consumer, consumer, NAMEDATALEN);
 	mq_tree_insert(&all->tree, &by_name, subscriber);
 	return subscriber;
+}
+
+static void
+move_charges(void *item, void *argument)
+{
+	MqSubscriber *subscriber = item;
+	const MqSubscribers *all = argument;
+
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	mq_charge_move(&subscriber->pending.charge, all->account);
+	mq_charge_move(&subscriber->pending.keys.charge, all->account);
+	LWLockRelease(&subscriber->lock);
+}
+
+/* Put their topic's charge on an owner's account, and theirs with it. */
+void
+mq_subscribers_assign(MqSubscribers *all, MqCharge *charge, Oid database,
+					  Oid owner)
+{
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	mq_charge_assign(charge, database, owner);
+	all->account = charge->account;
+	all->owner = owner;
+	mq_tree_visit(all->tree, &by_name, NULL, NULL, move_charges, all);
+	LWLockRelease(&all->lock);
 }
 
 /* Free up to *budget blocks of it; true once all are gone. */
@@ -119,8 +149,9 @@ release_memory(MqSubscriber *subscriber)
 
 	Assert(subscriber->pending.total == 0);
 	(void) free_contents(subscriber, &budget);
-	mq_area_free(share_of(subscriber->durable.consumer), subscriber,
-				 mq_subscriber_size(subscriber->queues));
+	mq_area_free_for(&subscriber->pending.charge,
+					 share_of(subscriber->durable.consumer), subscriber,
+					 mq_subscriber_size(subscriber->queues));
 }
 
 /* Find or add one.  Returns with the lock of them all, in either mode. */

@@ -44,6 +44,8 @@ typedef struct MqSubscribers
 	MqTree tree; /* by group, then consumer */
 	uint32 topic;
 	int32 queues;
+	volatile Oid owner; /* of the topic, as last seen in the catalog */
+	int account;
 	pg_atomic_uint32 wants_sweep;
 	volatile bool has_unlogged; /* see log/write/missed.c */
 	MqInstant logged_at;
@@ -71,6 +73,8 @@ extern void mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues,
 								int tranche);
 extern size_t mq_subscriber_size(int queues);
 
+extern void mq_subscribers_assign(MqSubscribers *all, MqCharge *charge,
+								  Oid database, Oid owner);
 extern MqSubscriber *mq_subscriber_pin(MqSubscribers *all, uint64 group,
 									   const char *consumer, bool may_enter);
 extern void mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber);

@@ -17,10 +17,11 @@
 #include "tcop/tcopprot.h"
 
 #include "handler/process.h"
-#include "handler/session.h"
 #include "handler/run.h"
+#include "handler/session.h"
 #include "log/request.h"
 #include "schema/handler_function.h"
+#include "schema/topics.h"
 
 #define LINGER_MS 1000
 

@@ -395,11 +395,12 @@ mq_pending_total(const MqSubscriber *group)
 	return *(const volatile int64 *) &group->pending.total;
 }
 
-/* For one more entry, in any group. */
+/* In the budget, for one more entry. */
 bool
-mq_pending_has_room(void)
+mq_pending_has_room(const MqSubscriber *group)
 {
-	return mq_area_has_room(MQ_SHARE_PENDING, mq_area_cost(sizeof(MqPending)));
+	return mq_area_has_room_for(&group->pending.charge, MQ_SHARE_PENDING,
+								mq_area_cost(sizeof(MqPending)));
 }
 
 /* Whether one more message would be refused. */
@@ -408,7 +409,7 @@ mq_pending_is_full(const MqSubscriber *group)
 {
 	return mq_pending_total(group) - group->pending.transient >=
 			   mq_max_pending ||
-		   !mq_pending_has_room();
+		   !mq_pending_has_room(group);
 }
 
 /* What a holder, not NULL, has made of a message so far; or NULL. */

@@ -47,7 +47,7 @@ extern int mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 /* These only look.  The holder may be NULL. */
 extern void mq_pending_require(const MqSubscriber *group);
 extern int64 mq_pending_total(const MqSubscriber *group);
-extern bool mq_pending_has_room(void);
+extern bool mq_pending_has_room(const MqSubscriber *group);
 extern bool mq_pending_is_full(const MqSubscriber *group);
 extern const MqChange *mq_pending_own_change(MqSubscriber *group,
 											 const MqHolder *holder,

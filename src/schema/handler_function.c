@@ -28,20 +28,7 @@
 #include "compat.h"
 #include "datum/args.h"
 #include "schema/handler_function.h"
-
-/* InvalidOid if the relation has gone. */
-Oid
-mq_topic_owner(Oid topic)
-{
-	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(topic));
-	Oid owner;
-
-	if (!tuple)
-		return InvalidOid;
-	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
-	ReleaseSysCache(tuple);
-	return owner;
-}
+#include "schema/topics.h"
 
 void
 mq_require_acting_as_owner(const MqGroupRow *row)

@@ -21,7 +21,6 @@ typedef struct MqHandlerFunction
 	const char *problem; /* why it cannot be called, or NULL */
 } MqHandlerFunction;
 
-extern Oid mq_topic_owner(Oid topic);
 extern Oid mq_message_type(void);
 extern Oid mq_function_for_message(const char *name);
 extern const char *mq_function_name(Oid function);

@@ -216,6 +216,20 @@ mq_cached_group(Oid relation, const char *name)
 	return rows ? linitial(rows) : NULL;
 }
 
+/* InvalidOid if the relation has gone. */
+Oid
+mq_topic_owner(Oid topic)
+{
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(topic));
+	Oid owner;
+
+	if (!tuple)
+		return InvalidOid;
+	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
+	ReleaseSysCache(tuple);
+	return owner;
+}
+
 static MqTopic *
 pin_topic(Oid relation)
 {
@@ -252,7 +266,10 @@ mq_topic_for_writing(Oid relation)
 	mq_require_open();
 	topic = pin_topic(relation);
 	if (likely(topic != NULL))
+	{
+		mq_topic_note_owner(topic, mq_topic_owner(relation));
 		return topic;
+	}
 	head.queues = mq_topic_queues(relation);
 	if (head.queues == 0)
 		ereport(ERROR, (errcode(ERRCODE_WRONG_OBJECT_TYPE),
@@ -260,7 +277,7 @@ mq_topic_for_writing(Oid relation)
 							   get_rel_name(relation)),
 						errhint("Use mq_create_topic().")));
 	strlcpy(head.name, get_rel_name(relation), NAMEDATALEN);
-	return mq_register_topic(&head,
+	return mq_register_topic(&head, mq_topic_owner(relation),
 							 mq_setting_ops(
 								 GetForeignTable(relation)->options),
 							 mq_group_rows(relation, NULL));

@@ -33,6 +33,7 @@ typedef struct MqTopicRef
 extern uint64 mq_catalog_changes;
 extern bool mq_is_our_wrapper(Oid wrapper);
 extern bool mq_is_topic(Oid relation);
+extern Oid mq_topic_owner(Oid topic);
 extern int mq_topic_queues(Oid relation);
 extern bool mq_may_read(Oid relation);
 extern bool mq_may_monitor(Oid relation);

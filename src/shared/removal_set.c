@@ -18,6 +18,7 @@
 #include "storage/shmem.h"
 
 #include "shared/removal_set.h"
+#include "shared/topic.h"
 #include "shared/verdicts.h"
 #include "store/commitlog.h"
 
@@ -120,13 +121,18 @@ mq_removals_visit(uint32 topic, int queue, int64 from, int64 to,
 static MqRemoval *
 add(const MqRemoval *wanted, MqNeed need)
 {
-	MqRemoval *removal = mq_area_allocate(MQ_SHARE_REMOVALS, sizeof(MqRemoval),
-										  need);
+	const MqTopic *topic = need == MQ_MAY_REFUSE ?
+							   mq_topic_pinned(wanted->topic) :
+							   NULL;
+	MqCharge charge = {topic ? topic->charge.account : 0, 0};
+	MqRemoval *removal = mq_area_allocate_for(&charge, MQ_SHARE_REMOVALS,
+											  sizeof(MqRemoval), need);
 	MqBlock block = removal->block;
 
 	Assert(LWLockHeldByMeInMode(&set->lock, LW_EXCLUSIVE));
 	*removal = *wanted;
 	removal->block = block;
+	removal->account = charge.account;
 	mq_tree_insert(&set->by_place, &by_place, removal);
 	if (removal->position != 0)
 		mq_tree_insert(&set->by_position, &by_position, removal);
@@ -143,7 +149,9 @@ drop(MqRemoval *removal)
 	mq_tree_remove(&set->by_place, &by_place, removal);
 	pg_atomic_fetch_sub_u32(&set->counts[removal->topic % MQ_REMOVAL_COUNTS],
 							1);
-	mq_area_free(MQ_SHARE_REMOVALS, removal, sizeof(MqRemoval));
+	mq_area_free_for(&(MqCharge){removal->account,
+								 mq_area_cost(sizeof(MqRemoval))},
+					 MQ_SHARE_REMOVALS, removal, sizeof(MqRemoval));
 }
 
 typedef struct Entering

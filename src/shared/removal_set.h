@@ -34,6 +34,7 @@ typedef struct MqRemoval
 	uint64 xid;		 /* of the top transaction, with its epoch */
 	uint64 position; /* of its CONTROL record, or 0 */
 	bool is_decided;
+	int16 account; /* that it is charged to */
 
 	/* Until its backend has ended the transaction; never in recovery. */
 	int32 owner;  /* process number + 1 */

@@ -272,12 +272,14 @@ mq_topic_size(int queues)
 MqTopic *
 mq_topic_add(uint32 id, const MqTopicHead *head, const char *dir)
 {
-	MqTopic *topic = mq_area_allocate(MQ_SHARE_TOPICS,
-									  mq_topic_size(head->queues),
-									  MQ_IS_LOGGED);
+	MqCharge charge = {0};
+	MqTopic *topic = mq_area_allocate_for(&charge, MQ_SHARE_TOPICS,
+										  mq_topic_size(head->queues),
+										  MQ_IS_LOGGED);
 	dsa_pointer pointer = topic->block.self;
 	MqTopic *next = mq_area_address(mq_shared->topics);
 
+	topic->charge = charge;
 	topic->id = id;
 	topic->head = *head;
 	if (dir)
@@ -340,7 +342,8 @@ free_topic(MqTopic *topic)
 		mq_yield();
 	} while (!mq_subscribers_free(&topic->subscribers, &budget));
 	mq_id_filter_drop(&topic->id_filter);
-	mq_area_free(MQ_SHARE_TOPICS, topic, mq_topic_size(topic->head.queues));
+	mq_area_free_for(&topic->charge, MQ_SHARE_TOPICS, topic,
+					 mq_topic_size(topic->head.queues));
 }
 
 /* Those that are pinned, or are dropped meanwhile, stay for the next call. */

@@ -113,6 +113,7 @@ typedef struct MqTopic
 	MqLoss loss;
 	MqSetting settings[MQ_TOPIC_SETTINGS];
 	MqSubscribers subscribers;
+	MqCharge charge;
 	MqIdSet ids;
 	MqIdFilter id_filter;
 	MqArchive archive;
@@ -209,6 +210,15 @@ mq_topic_max_bytes(const MqTopic *topic)
 	return setting.value == MQ_UNSET || mq_topic_is_restoring(topic) ?
 			   0 :
 			   mq_setting_amount(&setting);
+}
+
+/* Count its memory against an owner's share.  The caller holds no LWLock. */
+static inline void
+mq_topic_note_owner(MqTopic *topic, Oid owner)
+{
+	if (unlikely(topic->subscribers.owner != owner))
+		mq_subscribers_assign(&topic->subscribers, &topic->charge,
+							  topic->head.database, owner);
 }
 
 #define mq_foreach_queue(queue, topic) \

@@ -5,6 +5,9 @@
  * A backend draws on the budget before it logs anything, and is refused past
  * it.  The writer, which has to apply what is logged, is never refused.
  *
+ * The last part of the budget is kept for owners who hold little, so that one
+ * who takes all it can is refused while the others go on.
+ *
  * The area lies in the server's main segment and is larger than the budget, so
  * what fitted once fits after every restart, and /dev/shm is left to parallel
  * queries.  It grows into dynamic segments only for a store that was filled
@@ -40,6 +43,7 @@ typedef struct Budget
 {
 	slock_t mutex;
 	uint64 used[MQ_SHARES];
+	MqAccount accounts[MQ_ACCOUNTS];
 } Budget;
 
 dsa_area *mq_area;
@@ -117,7 +121,7 @@ mq_area_cost(size_t size)
 
 /* Which limit so many more bytes would break, or NULL.  Needs the mutex. */
 static const char *
-broken_limit(MqShare share, uint64 bytes)
+broken_limit(const MqCharge *charge, MqShare share, uint64 bytes)
 {
 	uint64 total = mq_area_budget();
 	uint64 topics = budget->used[MQ_SHARE_TOPICS];
@@ -130,6 +134,15 @@ broken_limit(MqShare share, uint64 bytes)
 
 	if (all + bytes > total)
 		return "All of it is in use.";
+	if ((share == MQ_SHARE_TOPICS || share == MQ_SHARE_CONSUMERS) &&
+		topics + consumers + bytes > MAX_MARKED_BYTES)
+		return "Topics, groups and broadcast consumers may take 512 MB of it together.";
+
+	/* The less is left, the less is little, so there is always some for the next. */
+	if (charge && charge->account != 0 &&
+		budget->accounts[charge->account].bytes + bytes <=
+			Min(total / 4, 4 * (total - all - bytes)))
+		return NULL;
 	if (share == MQ_SHARE_CONSUMERS && consumers + bytes > total / 4)
 		return "Broadcast consumers may take a quarter of it.";
 	if (share == MQ_SHARE_IDS && ids + bytes > total / 8)
@@ -143,10 +156,12 @@ broken_limit(MqShare share, uint64 bytes)
 	if (share == MQ_SHARE_REMOVALS && removals + bytes <= total / 16)
 		return NULL;
 	if (share != MQ_SHARE_TOPICS && all + bytes > total - total / 8)
-		return "Its last eighth is kept for topics and groups.";
-	if ((share == MQ_SHARE_TOPICS || share == MQ_SHARE_CONSUMERS) &&
-		topics + consumers + bytes > MAX_MARKED_BYTES)
-		return "Topics, groups and broadcast consumers may take 512 MB of it together.";
+		return "Its last eighth is kept for topics and groups, and for owners who hold little.";
+	if (charge &&
+		(all + bytes > total - total / 16 ||
+		 ((share == MQ_SHARE_TOPICS || share == MQ_SHARE_CONSUMERS) &&
+		  topics + consumers + bytes > MAX_MARKED_BYTES / 16 * 15)))
+		return "Its last sixteenth is kept for owners who hold little.";
 	return NULL;
 }
 
@@ -174,58 +189,145 @@ refuse(MqShare share, const char *limit)
 				mq_shared_memory_mb, words[share].what),
 		 errdetail_internal("%s", limit),
 		 errhint(
-			 "%s, or raise mqstore.shared_memory and restart the server. The view mq_status shows what it holds.",
+			 "%s, or raise mqstore.shared_memory and restart the server. The views mq_status and mq_memory show what it holds, and for whom.",
 			 words[share].remedy)));
+}
+
+/* Needs the mutex.  Here and below, the charge may be NULL. */
+static void
+add_bytes(MqCharge *charge, MqShare share, int64 bytes)
+{
+	budget->used[share] += bytes;
+	if (!charge)
+		return;
+	charge->bytes += bytes;
+	budget->accounts[charge->account].bytes += bytes;
 }
 
 /* Returns the limit that forbids it, or NULL. */
 static const char *
-try_charge(MqShare share, uint64 bytes, MqNeed need)
+try_debit(MqCharge *charge, MqShare share, uint64 bytes, MqNeed need)
 {
 	const char *limit;
 
 	SpinLockAcquire(&budget->mutex);
-	limit = need == MQ_MAY_REFUSE ? broken_limit(share, bytes) : NULL;
+	limit = need == MQ_MAY_REFUSE ? broken_limit(charge, share, bytes) : NULL;
 	if (!limit)
-		budget->used[share] += bytes;
+		add_bytes(charge, share, bytes);
 	SpinLockRelease(&budget->mutex);
 	return limit;
 }
 
 static void
-charge(MqShare share, uint64 bytes, MqNeed need)
+debit(MqCharge *charge, MqShare share, uint64 bytes, MqNeed need)
 {
-	const char *limit = try_charge(share, bytes, need);
+	const char *limit = try_debit(charge, share, bytes, need);
 
 	if (limit)
 		refuse(share, limit);
 }
 
+static void
+credit(MqCharge *charge, MqShare share, uint64 bytes)
+{
+	SpinLockAcquire(&budget->mutex);
+	Assert(budget->used[share] >= bytes &&
+		   (!charge || charge->bytes >= bytes));
+	add_bytes(charge, share, -(int64) bytes);
+	SpinLockRelease(&budget->mutex);
+}
+
 bool
-mq_area_has_room(MqShare share, uint64 bytes)
+mq_area_has_room_for(const MqCharge *charge, MqShare share, uint64 bytes)
 {
 	bool has_room;
 
 	SpinLockAcquire(&budget->mutex);
-	has_room = broken_limit(share, bytes) == NULL;
+	has_room = broken_limit(charge, share, bytes) == NULL;
 	SpinLockRelease(&budget->mutex);
 	return has_room;
 }
 
-/* Take from the budget for what the writer will allocate, or raise an error. */
-void
-mq_area_reserve(MqShare share, uint64 bytes)
+bool
+mq_area_has_room(MqShare share, uint64 bytes)
 {
-	charge(share, bytes, MQ_MAY_REFUSE);
+	return mq_area_has_room_for(NULL, share, bytes);
+}
+
+/* Needs the mutex, as does the next.  It stays free until it has some bytes. */
+static int
+account_of(Oid database, Oid owner)
+{
+	int unused = 0;
+
+	for (int i = MQ_ACCOUNTS - 1; i > 0; i--)
+	{
+		const MqAccount *account = &budget->accounts[i];
+
+		if (account->bytes == 0)
+			unused = i;
+		else if (account->database == database && account->owner == owner)
+			return i;
+	}
+	if (unused != 0)
+		budget->accounts[unused] = (MqAccount){database, owner, 0};
+	return unused;
+}
+
+static void
+move_charge(MqCharge *charge, int account)
+{
+	budget->accounts[charge->account].bytes -= charge->bytes;
+	budget->accounts[account].bytes += charge->bytes;
+	charge->account = account;
+}
+
+/* Put a charge, which has some bytes, on an owner's account. */
+void
+mq_charge_assign(MqCharge *charge, Oid database, Oid owner)
+{
+	SpinLockAcquire(&budget->mutex);
+	move_charge(charge, account_of(database, owner));
+	SpinLockRelease(&budget->mutex);
+}
+
+/* The same for an account that another charge keeps in use. */
+void
+mq_charge_move(MqCharge *charge, int account)
+{
+	SpinLockAcquire(&budget->mutex);
+	move_charge(charge, account);
+	SpinLockRelease(&budget->mutex);
 }
 
 void
-mq_area_unreserve(MqShare share, uint64 bytes)
+mq_area_accounts(MqAccount copy[MQ_ACCOUNTS])
 {
 	SpinLockAcquire(&budget->mutex);
-	Assert(budget->used[share] >= bytes);
-	budget->used[share] -= bytes;
+	memcpy(copy, budget->accounts, sizeof(budget->accounts));
 	SpinLockRelease(&budget->mutex);
+}
+
+/* Take from the budget for a topic that the writer will allocate, or refuse. */
+void
+mq_area_reserve(MqCharge *charge, Oid database, Oid owner, uint64 bytes)
+{
+	const char *limit;
+
+	SpinLockAcquire(&budget->mutex);
+	*charge = (MqCharge){account_of(database, owner), 0};
+	limit = broken_limit(charge, MQ_SHARE_TOPICS, bytes);
+	if (!limit)
+		add_bytes(charge, MQ_SHARE_TOPICS, bytes);
+	SpinLockRelease(&budget->mutex);
+	if (limit)
+		refuse(MQ_SHARE_TOPICS, limit);
+}
+
+void
+mq_area_unreserve(MqCharge *charge)
+{
+	credit(charge, MQ_SHARE_TOPICS, charge->bytes);
 }
 
 uint64
@@ -287,23 +389,30 @@ block_at(dsa_pointer pointer)
 
 /* Zeroed, but for its MqBlock. */
 void *
-mq_area_allocate(MqShare share, size_t size, MqNeed need)
+mq_area_allocate_for(MqCharge *charge, MqShare share, size_t size, MqNeed need)
 {
 	dsa_pointer pointer;
 
 	if (need == MQ_MAY_REFUSE)
-		charge(share, mq_area_cost(size), need);
+		debit(charge, share, mq_area_cost(size), need);
 	pointer = allocate_within(size);
 	if (!DsaPointerIsValid(pointer) && need == MQ_MAY_REFUSE)
 	{
-		mq_area_unreserve(share, mq_area_cost(size));
+		credit(charge, share, mq_area_cost(size));
 		refuse(share, "What is free of it is in pieces that are too small.");
 	}
 	if (!DsaPointerIsValid(pointer))
 		pointer = allocate_beyond(size);
 	if (need == MQ_IS_LOGGED)
-		charge(share, mq_area_cost(size), need);
+		debit(charge, share, mq_area_cost(size), need);
 	return block_at(pointer);
+}
+
+/* On nobody's account, for what is small or need not be refused. */
+void *
+mq_area_allocate(MqShare share, size_t size, MqNeed need)
+{
+	return mq_area_allocate_for(NULL, share, size, need);
 }
 
 /* The same for a caller who can do without: NULL in place of a refusal. */
@@ -312,19 +421,25 @@ mq_area_try_allocate(MqShare share, size_t size)
 {
 	dsa_pointer pointer;
 
-	if (try_charge(share, mq_area_cost(size), MQ_MAY_REFUSE))
+	if (try_debit(NULL, share, mq_area_cost(size), MQ_MAY_REFUSE))
 		return NULL;
 	pointer = allocate_within(size);
 	if (DsaPointerIsValid(pointer))
 		return block_at(pointer);
-	mq_area_unreserve(share, mq_area_cost(size));
+	credit(NULL, share, mq_area_cost(size));
 	return NULL;
 }
 
-/* Cannot fail. */
+/* Cannot fail.  The charge may lie in the block. */
+void
+mq_area_free_for(MqCharge *charge, MqShare share, void *block, size_t size)
+{
+	credit(charge, share, mq_area_cost(size));
+	dsa_free(mq_area, ((MqBlock *) block)->self);
+}
+
 void
 mq_area_free(MqShare share, void *block, size_t size)
 {
-	dsa_free(mq_area, ((MqBlock *) block)->self);
-	mq_area_unreserve(share, mq_area_cost(size));
+	mq_area_free_for(NULL, share, block, size);
 }

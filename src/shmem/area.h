@@ -32,6 +32,24 @@ typedef struct MqBlock
 	dsa_pointer self;
 } MqBlock;
 
+/* What the topics of one role in one database hold. */
+typedef struct MqAccount
+{
+	Oid database;
+	Oid owner;
+	uint64 bytes; /* 0 if the account is free */
+} MqAccount;
+
+/* The first is for owners who are not known, or have found no free one. */
+#define MQ_ACCOUNTS 1024
+
+/* The part of an account that one structure has.  Only area.c changes "bytes". */
+typedef struct MqCharge
+{
+	int account;
+	uint64 bytes;
+} MqCharge;
+
 extern dsa_area *mq_area;
 
 /* The part of it that lies in the server's main segment. */
@@ -48,8 +66,21 @@ extern void mq_area_free(MqShare share, void *block, size_t size);
 
 extern uint64 mq_area_cost(size_t size);
 extern bool mq_area_has_room(MqShare share, uint64 bytes);
-extern void mq_area_reserve(MqShare share, uint64 bytes);
-extern void mq_area_unreserve(MqShare share, uint64 bytes);
+extern void mq_area_reserve(MqCharge *charge, Oid database, Oid owner,
+							uint64 bytes);
+extern void mq_area_unreserve(MqCharge *charge);
+
+/* The same on an owner's account. */
+extern void *mq_area_allocate_for(MqCharge *charge, MqShare share, size_t size,
+								  MqNeed need);
+extern void mq_area_free_for(MqCharge *charge, MqShare share, void *block,
+							 size_t size);
+extern bool mq_area_has_room_for(const MqCharge *charge, MqShare share,
+								 uint64 bytes);
+extern void mq_charge_assign(MqCharge *charge, Oid database, Oid owner);
+extern void mq_charge_move(MqCharge *charge, int account);
+extern void mq_area_accounts(MqAccount copy[MQ_ACCOUNTS]);
+
 extern uint64 mq_area_used(MqShare share);
 extern uint64 mq_area_budget(void);
 

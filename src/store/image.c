@@ -309,6 +309,14 @@ open_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	return size % sizeof(MqOpenXact) == sizeof(uint64);
 }
 
+static bool
+owner_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) data;
+	(void) topic;
+	return size == sizeof(Oid);
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -320,6 +328,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_CLOCK] = {MQ_SECTION_IMAGE, clock_is_sound},
 	[MQ_SECTION_TIMES] = {MQ_SECTION_TOPIC, times_are_sound},
 	[MQ_SECTION_OPEN] = {MQ_SECTION_IMAGE, open_is_sound},
+	[MQ_SECTION_OWNER] = {MQ_SECTION_TOPIC, owner_is_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 	[MQ_SECTION_IDENTITY] = {MQ_SECTION_IMAGE, identity_is_sound},
 };

@@ -49,7 +49,8 @@ typedef enum MqSectionKind
 	MQ_SECTION_CLOCK,	   /* an MqClockStep for each */
 	MQ_SECTION_TIMES,	   /* a topic's MqGrace, then an MqTimeRun for each */
 	MQ_SECTION_IDENTITY,
-	MQ_SECTION_OPEN, /* how far verdicts go, then an MqOpenXact for each */
+	MQ_SECTION_OPEN,  /* how far verdicts go, then an MqOpenXact for each */
+	MQ_SECTION_OWNER, /* of a topic: a role's OID */
 	MQ_SECTION_KINDS
 } MqSectionKind;
 

@@ -138,7 +138,7 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 	mq_group_rows_delete(relation, NULL);
 
 	strlcpy(head.name, statement->base.relation->relname, NAMEDATALEN);
-	(void) mq_register_topic(&head, settings, NIL);
+	(void) mq_register_topic(&head, GetUserId(), settings, NIL);
 	mq_move_note_ddl();
 }
 

@@ -24,6 +24,7 @@
 #include "backend/lock.h"
 #include "schema/extension.h"
 #include "schema/handler_function.h"
+#include "schema/topics.h"
 
 static HeapTuple
 altered_tuple(Oid catalog, Oid object)

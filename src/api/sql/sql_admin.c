@@ -27,6 +27,7 @@
 
 PG_FUNCTION_INFO_V1(mq_stat_store);
 PG_FUNCTION_INFO_V1(mq_stat_memory);
+PG_FUNCTION_INFO_V1(mq_stat_owners);
 PG_FUNCTION_INFO_V1(mq_stat_progress);
 PG_FUNCTION_INFO_V1(mq_stat_files);
 PG_FUNCTION_INFO_V1(mq_verify);
@@ -178,6 +179,27 @@ mq_stat_store(PG_FUNCTION_ARGS)
 				  status.worker_pid == 0 || mq_state() != MQ_OPEN);
 	add_counters(&result);
 	mq_result_end_row(&result);
+	return (Datum) 0;
+}
+
+Datum
+mq_stat_owners(PG_FUNCTION_ARGS)
+{
+	MqAccount *accounts = palloc(MQ_ACCOUNTS * sizeof(MqAccount));
+	MqResult result;
+
+	mq_require_library();
+	mq_area_accounts(accounts);
+	mq_result_begin(&result, fcinfo);
+	for (int i = 0; i < MQ_ACCOUNTS; i++)
+	{
+		if (accounts[i].bytes == 0)
+			continue;
+		mq_result_bigint(&result, accounts[i].database);
+		mq_result_bigint(&result, accounts[i].owner);
+		mq_result_bigint(&result, accounts[i].bytes);
+		mq_result_end_row(&result);
+	}
 	return (Datum) 0;
 }
 

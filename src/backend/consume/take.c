@@ -132,7 +132,7 @@ read_next(MqTaker *taker, MqMessage *message, MqDelivery *delivery)
 	/* At the limit, an error would also undo the deliveries that relieve it. */
 	if (!taker->is_first && taker->needs_lock &&
 		(taker->is_leased ? mq_pending_is_full(taker->member->subscriber) :
-							!mq_pending_has_room()))
+							!mq_pending_has_room(taker->member->subscriber)))
 		return MQ_PULL_IS_FULL;
 	*delivery = (MqDelivery){.id = message->head.id,
 							 .address = message->address,

@@ -35,6 +35,7 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 	MqTopicImage image = {.id = topic->id, .head = topic->head};
 	int start = mq_section_begin(buffer, MQ_SECTION_TOPIC);
 	int image_at = buffer->len;
+	Oid owner = topic->subscribers.owner;
 
 	memcpy(image.dir, topic->dir, sizeof(image.dir));
 	append_struct(buffer, image);
@@ -49,6 +50,8 @@ capture_topic(StringInfo buffer, MqTopic *topic)
 	}
 	mq_archive_capture(buffer, topic);
 	mq_time_runs_capture(buffer, topic);
+	if (OidIsValid(owner))
+		mq_section_add(buffer, MQ_SECTION_OWNER, &owner, sizeof(owner));
 	image.subscribers = mq_subscribers_capture(&topic->subscribers, buffer);
 	memcpy(buffer->data + image_at, &image, sizeof(image));
 	mq_section_end(buffer, start);
@@ -93,6 +96,9 @@ static void
 restore_topic(MqTopic *topic, const MqTopicImage *image,
 			  TimestampTz last_stored_at)
 {
+	const Oid *owner = mq_section_find(mq_topic_sections(image),
+									   MQ_SECTION_OWNER);
+
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
 	topic->head = image->head;
 	mq_archive_restore(topic, image);
@@ -108,6 +114,8 @@ restore_topic(MqTopic *topic, const MqTopicImage *image,
 	}
 	mq_time_runs_restore(topic, image, last_stored_at);
 	LWLockRelease(&topic->lock);
+	if (owner)
+		mq_topic_note_owner(topic, *owner);
 	mq_subscribers_restore(&topic->subscribers, image);
 }
 
