@@ -44,6 +44,10 @@ def test_guide(cluster):
     assert cluster.column("SELECT body FROM mq.orders") == ['{"id": 42}', "not json", "10.90", "sent"]
 
 
+def test_the_manual_stays_short():
+    assert sum(path.stat().st_size for path in CHECKOUT.glob("docs/*.md")) < 130_000
+
+
 def test_every_link_leads_somewhere():
     def prose(path):
         return re.sub(r"(?ms)^```.*?^```", "", path.read_text())
