@@ -19,7 +19,13 @@ from .server import Server
 SETTINGS = {**QUICK, **TINY, "wal_log_hints": "on", "wal_keep_size": "24MB", "min_wal_size": "2MB",
             "shared_buffers": "8MB", "max_connections": 30, "mqstore.shared_memory": "1MB",
             "shared_preload_libraries": "mqstore, plpgsql", "plan_cache_mode": "force_generic_plan"}
-TEMPLATES = ["template0", "template1"]
+
+# A second database, and the role that owns its topics.
+TENANT = "tenant"
+TENANT_SETUP = f"""CREATE EXTENSION mqstore; CREATE ROLE {TENANT} LOGIN; GRANT CREATE ON SCHEMA mq, public TO {TENANT};
+                   GRANT USAGE ON FOREIGN SERVER mqstore TO {TENANT};
+                   GRANT TEMP ON DATABASE {TENANT} TO {TENANT};
+                   CREATE TABLE parent (n int); ALTER TABLE parent OWNER TO {TENANT}"""
 
 # A check reads everything, so the topics and tables are made anew this often.
 FAULTS_PER_LOAD = 12
@@ -51,9 +57,12 @@ class Pair:
         self.primary = cleanup.enter_context(Server(settings, data=places[0], initdb=["--wal-segsize=1"], **options))
         self.standby = cleanup.enter_context(Server(settings, data=places[1], init=False, **options))
         self.primary.start().execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('filler')")
-        for template in TEMPLATES:
-            self.primary.execute(f"ALTER DATABASE {template} IS_TEMPLATE false")
-            self.primary.execute(f"DROP DATABASE {template}")
+        for statement in ["template0 IS_TEMPLATE false", "template1 IS_TEMPLATE false",
+                          f"template1 RENAME TO {TENANT}"]:
+            self.primary.execute(f"ALTER DATABASE {statement}")
+        self.primary.execute("DROP DATABASE template0")
+        with self.primary.connect(TENANT) as db:
+            db.execute(TENANT_SETUP)
         self.compressions = self.primary.column(COMPRESSIONS)
         self.sync_disk(self.primary)
         self.make_standby()
