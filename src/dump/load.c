@@ -37,6 +37,7 @@
 #include "dump/finish.h"
 #include "dump/load.h"
 #include "dump/notes.h"
+#include "dump/repeats.h"
 #include "dump/restore_groups.h"
 #include "dump/staged.h"
 #include "schema/extension.h"
@@ -49,9 +50,12 @@ typedef struct Part
 	Oid relation;
 	MqLoadedRows rows;
 	bool has_other_part;
+	bool has_data;	  /* rows or items, and not just groups */
 	bool has_guessed; /* the encoding of its keys */
 	bool
 		takes_encoding; /* the topic has no keys of its own to keep in place */
+	bool has_earlier_end;
+	uint64 earlier_end; /* see repeats.c */
 } Part;
 
 /* The topic whose items are coming. */
@@ -62,6 +66,7 @@ typedef struct Stream
 	Oid relation;		/* InvalidOid if it is skipped */
 	MqRestore *restore; /* in TopMemoryContext */
 	int64 items;
+	uint64 earlier_end; /* see repeats.c */
 
 	/* Who last loaded an item in this transaction, and was allowed to. */
 	SubTransactionId subtransaction;
@@ -112,6 +117,21 @@ takes_encoding(MqTopic *topic)
 	part->takes_encoding = part->takes_encoding ||
 						   mq_topic_is_restoring(topic) || is_empty(topic);
 	return part->takes_encoding;
+}
+
+/*
+ * For the older form, where each row may commit by itself.  Only the first
+ * transaction can tell the topic's earlier messages from the dump's.
+ */
+static void
+refuse_old_repeat(MqTopic *topic, const MqMessage *message)
+{
+	Part *part = part_of(topic->head.relation);
+
+	if (!part->has_earlier_end && !mq_topic_is_restoring(topic))
+		part->earlier_end = mq_end_of_earlier_messages(topic);
+	part->has_earlier_end = true;
+	mq_refuse_repeat(topic, part->earlier_end, message);
 }
 
 /* One of its groups, or the end of its items. */
@@ -220,6 +240,7 @@ heed_item(MqTopic *topic, const MqItem *item)
 	if (item->queue >= topic->head.queues)
 		mq_invalid_argument(
 			errmsg("queue must be between 0 and %d", topic->head.queues - 1));
+	part_of(relation)->has_data = true;
 	if (item->message)
 		check_body(item->message);
 	if (item->key_encoding)
@@ -277,6 +298,7 @@ open_stream(const MqItem *head)
 			errdetail("Its keys would not keep their order."));
 	stream->relation = relation;
 	(void) part_of(relation);
+	stream->earlier_end = mq_end_of_earlier_messages(topic);
 	stream->restore = mq_restore_begin(topic, TopMemoryContext);
 	CommandCounterIncrement();
 	mq_staged_clear(relation);
@@ -328,6 +350,8 @@ load_streamed(const MqItem *item)
 		heed_item(restore->topic, item);
 		if (item->message)
 		{
+			mq_refuse_repeat(restore->topic, stream->earlier_end,
+							 item->message);
 			mq_restore_item(restore, item);
 			mq_restore_flush_if_full(restore);
 		}
@@ -356,6 +380,8 @@ mq_load_item(const MqItem *item)
 	{
 		MqTopic *topic = open_topic(item->relation);
 
+		if (item->message)
+			refuse_old_repeat(topic, item->message);
 		mq_stage_old_item(item);
 		heed_item(topic, item);
 	}
@@ -399,6 +425,7 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 	if (!session.rows)
 		session.rows = mq_restore_begin(topic, TopTransactionContext);
 	check_body(message);
+	refuse_old_repeat(topic, message);
 	mq_restore_message(session.rows, message, 0);
 
 	/* We hear of the end of a COPY, but not of an INSERT's. */
@@ -406,6 +433,7 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 		mq_restore_flush(session.rows);
 	else
 		mq_restore_flush_if_full(session.rows);
+	part->has_data = true;
 	part->rows = (MqLoadedRows){message->head.id, is_by_insert};
 }
 
@@ -460,6 +488,11 @@ before_commit(void)
 	{
 		const Part *part = lfirst(cell);
 
+		if (part->has_data)
+		{
+			mq_staged_delete(part->relation, MQ_STAGED_REPLACED);
+			CommandCounterIncrement();
+		}
 		mq_try_to_finish(part->relation,
 						 part->has_other_part ? NULL : &part->rows);
 		MemoryContextReset(context);

@@ -300,7 +300,7 @@ mq_staged_delete_notes(const char *name)
 	return has_deleted;
 }
 
-/* All that a topic has here. */
+/* All that an earlier restore of a topic has loaded or noted. */
 void
 mq_staged_clear(Oid topic)
 {

@@ -61,8 +61,8 @@ def test_everything_comes_back(db, dbname, cluster, filled, new_database, scratc
 
 def test_groups_load_before_or_after_the_messages(dbname, cluster, filled, new_database):
     scripts = parts(dump(cluster, dbname, "--clean", "--if-exists"))
-    copy = new_database()
     for first, last, awaited in [("state", "groups", ["groups"]), ("groups", "state", [])]:
+        copy = new_database()
         load(cluster, copy, scripts["schema"] + scripts[first])
         assert waiting_for(copy) == awaited
         load(cluster, copy, scripts[last])
@@ -259,11 +259,16 @@ def test_state_needs_privileges(db, small, make_role):
     assert_finished(db)
 
 
+def as_new_messages(rows):
+    """So that the topic that they came from takes them."""
+    return [{**row, "sent_at": row["sent_at"] and "2020-01-01"} for row in rows]
+
+
 def test_bad_state_of_the_older_form_is_refused(db, small):
     db.execute("SELECT mq_subscribe('t', 'new')")
     with db.transaction():
         db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT * FROM mq.t")
-        rows = db.value("SELECT json_agg(r) FROM mq_dump.stream() r")
+        rows = as_new_messages(db.value("SELECT json_agg(r) FROM mq_dump.stream() r"))
     db.execute("SELECT mq_unsubscribe('t', 'g'), mq_subscribe('t', 'g')")
     before = picture(db)
     for kind, column, value, sqlstate in [
@@ -283,7 +288,7 @@ def test_bad_state_of_the_older_form_is_refused(db, small):
 
 
 def test_bad_stream_is_refused(db, small):
-    rows = db.value("SELECT json_agg(r) FROM mq_dump.stream() r")
+    rows = as_new_messages(db.value("SELECT json_agg(r) FROM mq_dump.stream() r"))
     db.execute("SELECT mq_unsubscribe('t', 'g'), mq_subscribe('t', 'g')")
     before = picture(db)
     for kind, column, value, sqlstate in [

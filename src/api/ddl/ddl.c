@@ -37,6 +37,7 @@
 #include "datum/row.h"
 #include "dump/keep.h"
 #include "dump/load.h"
+#include "dump/replaced.h"
 #include "dump/staged.h"
 #include "dump/template.h"
 #include "log/request.h"
@@ -230,6 +231,7 @@ on_relation_access(ObjectAccessType access, Oid relation)
 					  ((RenameStmt *) running.statement)->newname);
 	else if (access == OAT_DROP && mq_is_topic(relation))
 	{
+		mq_remember_dropped_topic(relation);
 		mq_group_rows_delete(relation, NULL);
 		mq_staged_clear(relation);
 		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
@@ -292,6 +294,7 @@ after_statement(void)
 		CommandCounterIncrement();
 		check_columns(running.new_topic,
 					  (CreateForeignTableStmt *) running.statement);
+		mq_note_if_replaced(running.new_topic);
 	}
 	else if (running.tag == T_AlterTableStmt)
 		mq_guard_own_trigger((AlterTableStmt *) running.statement);
