@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -42,6 +43,23 @@ def test_guide(cluster):
     assert cluster.column("SELECT doc FROM invoices") == [{"id": 42}]
     assert cluster.column("SELECT state FROM mq_pending('orders')") == ["delayed", "delayed"]
     assert cluster.column("SELECT body FROM mq.orders") == ['{"id": 42}', "not json", "10.90", "sent"]
+
+
+def test_a_send_in_returning_runs_once_under_contention(db, connect):
+    returning, _ = blocks(page("docs/guide.md", "Pitfalls"))
+    select_list = "SELECT mq_send('orders', total::text) FROM orders FOR UPDATE"
+    db.execute(SETUP + "INSERT INTO orders VALUES (42, 1)")
+    for statement, bodies in [(returning, ["11"]), (select_list, ["11", "110"])]:
+        rival, sender = connect(autocommit=False), connect()
+        rival.execute("UPDATE orders SET total = total * 10")
+        with ThreadPoolExecutor() as pool:
+            sending = pool.submit(sender.execute, statement)
+            try:
+                wait_until(lambda: db.value("SELECT pg_blocking_pids(%s)", [sender.info.backend_pid]), "the wait")
+            finally:
+                rival.commit()
+            sending.result()
+        assert db.column("DELETE FROM mq.orders RETURNING body") == bodies
 
 
 def test_the_manual_stays_short():
