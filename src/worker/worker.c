@@ -30,6 +30,7 @@
 #include "utils/wait_event.h"
 
 #include "clock.h"
+#include "compat.h"
 #include "log/request.h"
 #include "log/ring.h"
 #include "log/unconfirmed.h"
@@ -38,6 +39,7 @@
 #include "settings.h"
 #include "shared/store_clock.h"
 #include "store/files/window.h"
+#include "worker/future_leases.h"
 #include "worker/gate.h"
 #include "worker/id_filters.h"
 #include "worker/launch.h"
@@ -53,7 +55,6 @@
 #include "worker/worker.h"
 #include "worker/write_back.h"
 #include "yield.h"
-#include "compat.h"
 
 #define WORKER_NAME "mqstore worker"
 #define ROUND_MS 50
@@ -111,6 +112,7 @@ static const Job jobs[] = {
 	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_delete_dropped, NULL, OPEN, 200, NO_REQUEST, IN_TURN},
+	{mq_end_future_leases, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
 	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},

@@ -234,3 +234,18 @@ def test_the_worker_keeps_its_pace_when_the_clock_goes_back(db, clock):
     clock.correct()
     db.execute("SELECT mq_send('t', 'soon', delay => '100 ms')")
     wait_until(lambda: db.column("SELECT body FROM mq.t") == ["soon"], "the delay", timeout=20)
+
+
+@pytest.mark.parametrize("restart", [None, "kill"])
+def test_a_lease_or_retry_from_a_clock_that_was_ahead_lasts_as_long_as_it_was_meant_to(cluster, db, clock, restart):
+    create(db, queues=1)
+    db.execute("SELECT mq_subscribe('t', 'g')")
+    send(db, "long", "retry", "short")
+    clock.step(days=365)
+    _, retry = db.column("SELECT id FROM mq_pull('t', 'g', 2, '1 h')")
+    db.execute("SELECT mq_nack('t', 'g', %s, delay => '1 s'), count(*) FROM mq_pull('t', 'g', 1, '1 s')", [retry])
+    clock.correct()
+    db, bodies = again(cluster, restart), []
+    wait_until(lambda: bodies.extend(db.column("SELECT body FROM mq_pull('t', 'g', lease => '1 h')")) or bodies[1:])
+    assert sorted(bodies) == ["retry", "short"]
+    assert db.column("SELECT attempt FROM mq_pending('t') WHERE body = 'long'") == [1]

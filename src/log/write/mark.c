@@ -93,18 +93,6 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	return written;
 }
 
-/*
- * The first MARK of this format ends at lsn.  Once it is flushed, no older library
- * can recover past it, and so none will meet what is written from now on.
- */
-static void
-finish_conversion(XLogRecPtr lsn)
-{
-	XLogFlush(lsn);
-	ereport(LOG, (errmsg("converted the message store to format %d",
-						 MQ_FORMAT_VERSION)));
-}
-
 /* The older formats let a topic without settings outlive its retention. */
 static void
 convert(void)
@@ -115,14 +103,23 @@ convert(void)
 	mq_shared->format = MQ_FORMAT_VERSION;
 }
 
-/* The image must be of exactly the APPENDs that precede it in the WAL. */
-static MqImage *
-log_image(XLogRecPtr *lsn)
+/*
+ * Make a mark, and return the size of its MARK.  For the worker, which holds no
+ * LWLock.  It yields once the MARK is logged.
+ */
+uint32
+mq_mark(int elevel)
 {
+	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
 	MqImage *volatile image = NULL;
+	volatile XLogRecPtr lsn = InvalidXLogRecPtr;
+	uint32 size;
 
-	/* First with the ring open, so that little is left for senders to wait for. */
+	/* 1. Drain with the ring open, so that little is left for senders to wait for. */
+	MQ_FAULT("mark_before");
 	mq_ring_drain();
+
+	/* 2. Log the image, which must be of exactly the APPENDs that precede it. */
 	mq_ring_pause();
 	PG_TRY();
 	{
@@ -130,14 +127,14 @@ log_image(XLogRecPtr *lsn)
 		MQ_FAULT("mark_ring_paused");
 		mq_ring_drain();
 		Assert(mq_get(&mq_shared->applied) == mq_get(&mq_shared->reserved));
-		if (mq_shared->format != MQ_FORMAT_VERSION)
+		if (converts)
 			convert();
 		mq_identity_advance();
 		image = mq_state_capture();
 		XLogBeginInsert();
 		XLogRegisterData((char *) image, image->size);
 		XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
-		*lsn = XLogInsert(MQ_RMGR2_ID, MQ_WAL_MARK);
+		lsn = XLogInsert(MQ_RMGR2_ID, MQ_WAL_MARK);
 		MQ_ALLOW_YIELDS();
 	}
 	PG_FINALLY();
@@ -145,26 +142,23 @@ log_image(XLogRecPtr *lsn)
 		mq_ring_resume();
 	}
 	PG_END_TRY();
-	return image;
-}
-
-/*
- * For the worker, which holds no LWLock.  It yields once the MARK is logged, and
- * returns its size.
- */
-uint32
-mq_mark(int elevel)
-{
-	bool converts = mq_shared->format != MQ_FORMAT_VERSION;
-	MqImage *image;
-	XLogRecPtr lsn;
-	uint32 size;
-
-	MQ_FAULT("mark_before");
-	image = log_image(&lsn);
 	MQ_FAULT("mark_after_wal");
+
+	/*
+	 * 3. Flush the first MARK of this format at once.  No older library can
+	 * recover past it, and so none will meet what is written from now on.
+	 */
 	if (converts)
-		finish_conversion(lsn);
+	{
+		XLogFlush(lsn);
+		ereport(LOG, (errmsg("converted the message store to format %d",
+							 MQ_FORMAT_VERSION)));
+	}
+
+	/*
+	 * 4. Sync the files, replace the checkpoint file, and sweep.  The checkpoint
+	 * is still waiting, so a crash finds all the WAL since the last mark.
+	 */
 	(void) mq_mark_complete(image, lsn, elevel);
 	size = image->size;
 	pfree(image);
