@@ -42,6 +42,19 @@ def test_it_serves_its_link_on_loopback(shared_cluster, dbname, conninfo):
         assert taken.returncode == 1 and "cannot listen on port" in taken.stderr
 
 
+def test_it_connects_with_the_options_of_psql(shared_cluster, dbname, conninfo):
+    server = ["-h", shared_cluster.host, "-p", str(shared_cluster.port)]
+    for arguments in ([*server, "-U", "postgres", "-d", dbname], [*server, "-U", "overruled", conninfo]):
+        with running([*CONSOLE, *arguments]) as link:
+            assert f"postgres on {dbname}" in " ".join(re.sub("<.*?>", " ", fetch(link)[1]).split())
+
+
+def test_it_names_a_missing_package():
+    python, program = CONSOLE
+    result = subprocess.run([python, "-S", "-E", program, "--help"], env=environment(), capture_output=True, text=True)
+    assert result.returncode == 1 and "python3-psycopg" in result.stderr and "Traceback" not in result.stderr
+
+
 def test_it_does_not_start_without_its_database(shared_cluster):
     result = subprocess.run([*CONSOLE, "nope"], env=environment(**shared_cluster.client_env()), capture_output=True,
                             text=True)

@@ -61,6 +61,22 @@ def test_what_a_group_gets_next(console, db, jobs):
     assert console.get("topics/t/groups/fan/next", consumer="web-1", page=2).column(3) == ["job 60"]
 
 
+def test_leases_of_an_idle_transaction_are_traced_to_it(console, db, connect, monkeypatch):
+    monkeypatch.setattr(problems, "LATE", timedelta())
+    monkeypatch.setattr(problems, "STUCK", timedelta())
+    for topic in ("t", "Other"):
+        db.execute("SELECT mq_create_topic(%(t)s), mq_subscribe(%(t)s, 'billing'), mq_subscribe(%(t)s, 'g'), "
+                   "mq_send(%(t)s, 'job')", {"t": topic})
+    member = connect()
+    process = f"Process {member.info.backend_pid} has used the group"
+    with member.transaction():
+        member.execute("SELECT * FROM mq_pull('Other', 'billing', lease => '1 us')")
+        assert f"pg_terminate_backend({member.info.backend_pid})" in console.get().text
+        assert f"{process} and not committed" in console.get("topics/Other/groups/billing").text
+        assert process not in console.get("topics/Other/groups/g").text + console.get("topics/t/groups/billing").text
+    assert process not in console.get("topics/Other/groups/billing").text
+
+
 def test_why_a_group_is_behind(console, db, monkeypatch):
     monkeypatch.setattr(problems, "LATE", timedelta())
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', ordered => true)")

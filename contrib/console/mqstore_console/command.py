@@ -9,7 +9,7 @@ import sys
 from typing import Optional, Sequence
 
 import psycopg
-from psycopg.conninfo import make_conninfo
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from werkzeug.serving import make_server
 
 from .app import create_app
@@ -21,13 +21,21 @@ LOOPBACK = "127.0.0.1"
 
 def parse(argv: Optional[Sequence[str]]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="mqstore-console", description="Shows a database's topics in your browser, with your privileges.",
+        prog="mqstore-console", add_help=False,
+        description="Shows a database's topics in your browser, with your privileges.",
         epilog="PGHOST, PGUSER, PGSERVICE, ~/.pgpass and libpq's other settings apply as they do to psql.")
     parser.add_argument("database", nargs="?", default="", help="a database's name, a connection string or a URI")
-    parser.add_argument("--port", type=int, default=0, help=f"the port on {LOOPBACK} (default: any free one)")
+    parser.add_argument("-d", dest="dbname", metavar="DATABASE", help="the same, as for psql")
+    parser.add_argument("-h", dest="host", help="the server's host or socket directory")
+    parser.add_argument("-p", dest="server_port", metavar="PORT", help="the server's port")
+    parser.add_argument("-U", dest="user", help="the role to connect as")
+    parser.add_argument("--port", type=int, default=0, help=f"its own port on {LOOPBACK} (default: any free one)")
     parser.add_argument("--timeout", type=float, default=15, metavar="SECONDS",
                         help="the limit for each query (default: %(default)s)")
+    parser.add_argument("--help", action="help", help="show this help and exit")
     options = parser.parse_args(argv)
+    if options.database and options.dbname:
+        parser.error("name the database once")
     if not 0 <= options.port <= 65535:
         parser.error("--port must be between 0 and 65535")
     if not 0.1 <= options.timeout <= 3600:
@@ -35,10 +43,17 @@ def parse(argv: Optional[Sequence[str]]) -> argparse.Namespace:
     return options
 
 
-def open_database(name: str, timeout: float) -> Database:
-    """Tries the connection once, and asks for a password if the server wants one."""
+def conninfo_of(options: argparse.Namespace) -> str:
+    """As in psql, a connection string overrules the options."""
+    name = options.database or options.dbname or ""
     is_conninfo = "=" in name or name.startswith(("postgresql://", "postgres://"))
-    database = Database(name if is_conninfo else make_conninfo(dbname=name or None), timeout)
+    named = conninfo_to_dict(name) if is_conninfo else {"dbname": name or None}
+    return make_conninfo(**{"host": options.host, "port": options.server_port, "user": options.user, **named})
+
+
+def open_database(conninfo: str, timeout: float) -> Database:
+    """Tries the connection once, and asks for a password if the server wants one."""
+    database = Database(conninfo, timeout)
     try:
         database.connect().close()
     except psycopg.OperationalError as error:
@@ -52,7 +67,7 @@ def open_database(name: str, timeout: float) -> Database:
 def main(argv: Optional[Sequence[str]] = None) -> int:
     options = parse(argv)
     try:
-        database = open_database(options.database, options.timeout)
+        database = open_database(conninfo_of(options), options.timeout)
         listener = socket.create_server((LOOPBACK, options.port))
     except (psycopg.Error, Explained) as error:
         explanation = explain(error)

@@ -33,7 +33,7 @@ KNOWN = {
     "53100": ("The store is full", "The overview says what holds the space.", 503),
     "55000": ("The store is not available", "Tables still work. The server's log has the details.", 503),
     "55P03": ("Another transaction holds a lock",
-              "Nothing was changed. A topic's page shows who has claimed its queues; try again when they are done.",
+              "Nothing was changed. The group's page shows who has not committed; try again when they are done.",
               503),
     "57014": ("The query took too long",
               "Nothing was changed. See on the overview whether the store is open. Otherwise narrow the search, "

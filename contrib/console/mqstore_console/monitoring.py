@@ -84,6 +84,21 @@ def group(session: Session, topic: str, name: str) -> Row:
     return row
 
 
+def idle_members(session: Session, topic: str, group: str) -> list[Row]:
+    """The sessions that have used the group and sit in an open transaction, longest idle first.
+
+    A pull with a lease claims no queue, so mq_offsets does not show it. Every member has the group's lock, though,
+    whose tag is the topic's table, the hash of the name and GROUP_FIELD of src/backend/lock.c.
+    """
+    return session.rows("""
+        SELECT pid, state_change AS idle_since, now() - state_change AS idle FROM pg_stat_activity
+        WHERE datname = current_database() AND starts_with(state, 'idle in transaction') AND pid IN (
+            SELECT pid FROM pg_locks
+            WHERE locktype = 'userlock' AND granted AND objsubid = 1025 AND objid = hashtext(%(group)s)::oid
+              AND classid = to_regclass('mq.' || quote_ident(%(topic)s)))
+        ORDER BY state_change LIMIT 5""", topic=topic, group=group)
+
+
 def handlers(session: Session, topic: str, groups: list[Row]) -> list[Row]:
     return session.rows("""
         SELECT * FROM mq_handlers WHERE topic = %(topic)s AND consumer_group = ANY (%(groups)s::text[])

@@ -140,6 +140,7 @@ def group(topic: str, group: str) -> str:
         row = monitoring.group(session, topic, group)
         return render("group.html", session, topic=topic_row, group=row, sample=group_sample([row]),
                       settings=monitoring.GROUP_SETTINGS + (monitoring.HANDLER_SETTINGS if row["handler"] else []),
+                      idle_members=monitoring.idle_members(session, topic, group),
                       bookmarks=monitoring.bookmarks(session, topic, group, page_argument()),
                       handlers=monitoring.handlers(session, topic, [row]),
                       problems=list(problems.of_groups(session, topic, group)),

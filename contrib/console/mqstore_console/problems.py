@@ -6,8 +6,10 @@ from typing import Iterator, Optional
 
 from .database import Row, Session
 from .formats import count, duration, size
+from .monitoring import idle_members
 
 LATE = timedelta(minutes=5)
+STUCK = timedelta(minutes=1)
 MAX_PROBLEMS = 20
 OF_TOPIC = "(%(topic)s::text IS NULL OR topic = %(topic)s)"
 
@@ -82,9 +84,14 @@ def why_behind(session: Session, group: Row) -> str:
         SELECT now() - max(last_pull_at) AS idle, now() - min(claimed_at) AS claimed,
                (array_agg(claimed_by_pid ORDER BY claimed_at))[1] AS pid
         FROM mq_offsets WHERE topic = %(topic)s AND consumer_group = %(consumer_group)s""", **group)
-    if queues["claimed"] and queues["claimed"] > timedelta(minutes=1):
+    if queues["claimed"] and queues["claimed"] > STUCK:
         return (f"Process {queues['pid']} pulled {duration(queues['claimed'])} ago, and has not committed. "
                 f"After SELECT pg_terminate_backend({queues['pid']}) its messages come again.")
+    for member in idle_members(session, group["topic"], group["consumer_group"]):
+        if member["idle"] > STUCK:
+            return (f"Process {member['pid']} has used the group, and has been idle in that transaction for "
+                    f"{duration(member['idle'])}. Its leases do not run out meanwhile. "
+                    f"After SELECT pg_terminate_backend({member['pid']}) its messages come again.")
     if group["waiting_for"] in ("ordered_by_key", "share_queues"):
         return "Messages wait for an earlier one with their key, which is being handled or retrying. Read its reason."
     if group["waiting_for"]:
