@@ -17,6 +17,7 @@
 /* The last field of a tag. */
 #define GROUP_FIELD 1025
 #define TOPIC_NAME_FIELD 1026
+#define ALL_GROUPS_FIELD 1030
 
 /*
  * Have the locks that are taken from now on belong to the (sub)transaction,
@@ -57,16 +58,35 @@ lock_and_look(LOCKTAG tag, LOCKMODE mode, bool may_wait)
 	return locked;
 }
 
+/* Stands in for MQ_USE_GROUP on each of a topic's groups, in one lock. */
+void
+mq_lock_all_groups(Oid relation)
+{
+	(void) lock_and_look(name_tag(relation, "", ALL_GROUPS_FIELD), ShareLock,
+						 true);
+}
+
+/* Whoever is to be alone with a group must keep out those who have them all. */
+static bool
+lock_group(Oid relation, const char *name, LOCKMODE mode, bool may_wait)
+{
+	return (mode != MQ_OWN_GROUP ||
+			lock_and_look(name_tag(relation, "", ALL_GROUPS_FIELD),
+						  RowExclusiveLock, may_wait)) &&
+		   lock_and_look(name_tag(relation, name, GROUP_FIELD), mode,
+						 may_wait);
+}
+
 void
 mq_lock_group(Oid relation, const char *name, LOCKMODE mode)
 {
-	(void) lock_and_look(name_tag(relation, name, GROUP_FIELD), mode, true);
+	(void) lock_group(relation, name, mode, true);
 }
 
 bool
 mq_try_lock_group(Oid relation, const char *name, LOCKMODE mode)
 {
-	return lock_and_look(name_tag(relation, name, GROUP_FIELD), mode, false);
+	return lock_group(relation, name, mode, false);
 }
 
 void

@@ -16,6 +16,7 @@
 
 extern ResourceOwner mq_lock_for_transaction(void);
 extern void mq_lock_group(Oid relation, const char *name, LOCKMODE mode);
+extern void mq_lock_all_groups(Oid relation);
 extern bool mq_try_lock_group(Oid relation, const char *name, LOCKMODE mode);
 extern void mq_unlock_group(Oid relation, const char *name, LOCKMODE mode);
 extern void mq_lock_topic_name(const char *name);

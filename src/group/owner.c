@@ -115,7 +115,7 @@ mq_ranges_of_others(MqSubscribers *all, int32 process)
 		Search search = {.process = process};
 
 		pg_memory_barrier();
-		mq_subscribers_visit_all(all, copy_ranges, &search);
+		mq_subscribers_visit_active(all, copy_ranges, &search);
 		if (!search.is_unsure)
 			return search.ranges;
 		list_free_deep(search.ranges);

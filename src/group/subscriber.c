@@ -19,6 +19,9 @@
 
 #define FREED_PER_SWEEP 10000
 
+/* A few idle ones stay among the active, to spare busy groups the coming back. */
+#define MAX_IDLE 16
+
 static int
 compare_subscribers(const void *a, const void *b)
 {
@@ -32,12 +35,15 @@ compare_subscribers(const void *a, const void *b)
 
 static const MqTreeOrder by_name = {offsetof(MqSubscriber, links),
 									compare_subscribers};
+static const MqTreeOrder active_by_name = {offsetof(MqSubscriber,
+													active_links),
+										   compare_subscribers};
 
 void
 mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 {
 	LWLockInitialize(&all->lock, tranche);
-	all->tree = InvalidDsaPointer;
+	all->tree = all->active = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
 	all->account = 0;
@@ -154,6 +160,34 @@ release_memory(MqSubscriber *subscriber)
 					 mq_subscriber_size(subscriber->queues));
 }
 
+static void
+set_active(MqSubscribers *all, MqSubscriber *subscriber, bool is_active)
+{
+	Assert(LWLockHeldByMeInMode(&all->lock, LW_EXCLUSIVE));
+	if (is_active && !subscriber->is_active)
+		mq_tree_insert(&all->active, &active_by_name, subscriber);
+	else if (!is_active && subscriber->is_active)
+		mq_tree_remove(&all->active, &active_by_name, subscriber);
+	subscriber->is_active = is_active;
+}
+
+static void
+remove_subscriber(MqSubscribers *all, MqSubscriber *subscriber)
+{
+	set_active(all, subscriber, false);
+	mq_tree_remove(&all->tree, &by_name, subscriber);
+	release_memory(subscriber);
+}
+
+/* For one that is pinned; or for the writer, once it has loaded its messages. */
+void
+mq_subscriber_activate(MqSubscribers *all, MqSubscriber *subscriber)
+{
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	set_active(all, subscriber, true);
+	LWLockRelease(&all->lock);
+}
+
 /* Find or add one.  Returns with the lock of them all, in either mode. */
 static MqSubscriber *
 lock_and_enter(MqSubscribers *all, uint64 group, const char *consumer,
@@ -171,12 +205,16 @@ lock_and_enter(MqSubscribers *all, uint64 group, const char *consumer,
 	return subscriber ? subscriber : add(all, group, consumer, need);
 }
 
-/* On a primary.  NULL if there is none and it may not enter. */
+/*
+ * On a primary.  NULL if there is none and it may not enter.  Only a caller that
+ * may enter may go on to take ranges, or to add pending messages.
+ */
 MqSubscriber *
 mq_subscriber_pin(MqSubscribers *all, uint64 group, const char *consumer,
 				  bool may_enter)
 {
 	MqSubscriber *subscriber;
+	bool was_idle;
 
 	if (may_enter)
 		subscriber = lock_and_enter(all, group, consumer, MQ_MAY_REFUSE);
@@ -187,7 +225,10 @@ mq_subscriber_pin(MqSubscribers *all, uint64 group, const char *consumer,
 	}
 	if (subscriber)
 		pg_atomic_fetch_add_u32(&subscriber->pins, 1);
+	was_idle = may_enter && !subscriber->is_active;
 	LWLockRelease(&all->lock);
+	if (was_idle)
+		mq_subscriber_activate(all, subscriber);
 	return subscriber;
 }
 
@@ -204,10 +245,7 @@ mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber)
 	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
 	if (pg_atomic_sub_fetch_u32(&subscriber->pins, 1) == 0 &&
 		subscriber->durable.version == 0 && subscriber->pending.total == 0)
-	{
-		mq_tree_remove(&all->tree, &by_name, subscriber);
-		release_memory(subscriber);
-	}
+		remove_subscriber(all, subscriber);
 	LWLockRelease(&all->lock);
 }
 
@@ -264,6 +302,67 @@ mq_subscribers_visit_all(MqSubscribers *all, MqSubscriberVisitor visitor,
 	mq_tree_visit(all->tree, &by_name, NULL, NULL, visit_locked,
 				  &(Visit){visitor, argument});
 	LWLockRelease(&all->lock);
+}
+
+typedef struct ActiveVisit
+{
+	Visit visit;
+	int idle_count;
+} ActiveVisit;
+
+/* Then only a new pin, which needs the lock of them all, can change that. */
+static bool
+is_idle(MqSubscriber *subscriber)
+{
+	bool is_pinned = pg_atomic_read_u32(&subscriber->pins) > 0;
+
+	pg_read_barrier();
+	return !is_pinned && subscriber->open_ranges == 0 &&
+		   subscriber->pending.total == 0 && !subscriber->pending.is_unloaded;
+}
+
+static void
+visit_active(void *subscriber, void *argument)
+{
+	ActiveVisit *visit = argument;
+
+	visit_locked(subscriber, &visit->visit);
+	visit->idle_count += is_idle(subscriber);
+}
+
+static void
+collect_idle(void *subscriber, void *list)
+{
+	if (is_idle(subscriber))
+		*(List **) list = lappend(*(List **) list, subscriber);
+}
+
+/*
+ * The same for at least those that have open ranges or pending messages, however
+ * many others there are.  They join when they are pinned, and leave here.
+ */
+void
+mq_subscribers_visit_active(MqSubscribers *all, MqSubscriberVisitor visitor,
+							void *argument)
+{
+	ActiveVisit visit = {.visit = {visitor, argument}};
+	List *idle = NIL;
+	ListCell *cell;
+
+	LWLockAcquire(&all->lock, LW_SHARED);
+	mq_tree_visit(all->active, &active_by_name, NULL, NULL, visit_active,
+				  &visit);
+	LWLockRelease(&all->lock);
+	if (visit.idle_count <= MAX_IDLE)
+		return;
+
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	mq_tree_visit(all->active, &active_by_name, NULL, NULL, collect_idle,
+				  &idle);
+	foreach(cell, idle)
+		set_active(all, lfirst(cell), false);
+	LWLockRelease(&all->lock);
+	list_free(idle);
 }
 
 /* The same for its groups, however many broadcast consumers they have. */
@@ -543,6 +642,7 @@ mq_subscribers_capture(MqSubscribers *all, StringInfo buffer)
 bool
 mq_subscribers_free(MqSubscribers *all, int *budget)
 {
+	all->active = InvalidDsaPointer;
 	while (*budget > 0 && DsaPointerIsValid(all->tree))
 	{
 		MqSubscriber *subscriber = mq_tree_dismantle(&all->tree, &by_name);
@@ -639,10 +739,7 @@ mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 			subscriber->pending.total > 0 || budget-- <= 0)
 			pg_atomic_write_u32(&all->wants_sweep, 1);
 		else
-		{
-			mq_tree_remove(&all->tree, &by_name, subscriber);
-			release_memory(subscriber);
-		}
+			remove_subscriber(all, subscriber);
 	}
 	LWLockRelease(&all->lock);
 	list_free(dropped);

@@ -16,6 +16,8 @@ typedef struct MqSubscriber
 {
 	MqBlock block;
 	MqTreeLinks links;
+	MqTreeLinks active_links;
+	bool is_active; /* in that tree; under the lock of them all */
 	uint32 topic;
 	int32 queues;
 	pg_atomic_uint32 pins; /* transactions that hold a pointer to it */
@@ -40,8 +42,9 @@ typedef struct MqSubscriber
 
 typedef struct MqSubscribers
 {
-	LWLock lock; /* covers the tree, and so keeps a subscriber from going */
-	MqTree tree; /* by group, then consumer */
+	LWLock lock;   /* covers the tree, and so keeps a subscriber from going */
+	MqTree tree;   /* by group, then consumer */
+	MqTree active; /* those that may have open ranges or pending messages */
 	uint32 topic;
 	int32 queues;
 	volatile Oid owner; /* of the topic, as last seen in the catalog */
@@ -84,6 +87,9 @@ extern void mq_subscribers_visit(MqSubscribers *all, uint64 group,
 extern void mq_subscribers_visit_all(MqSubscribers *all,
 									 MqSubscriberVisitor visitor,
 									 void *argument);
+extern void mq_subscribers_visit_active(MqSubscribers *all,
+										MqSubscriberVisitor visitor,
+										void *argument);
 extern void mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
 							void *argument);
 extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
@@ -98,6 +104,8 @@ extern void mq_subscribers_change(MqSubscribers *all, uint64 group,
 extern void mq_subscribers_change_all(MqSubscribers *all,
 									  MqSubscriberChanger changer,
 									  void *argument);
+extern void mq_subscriber_activate(MqSubscribers *all,
+								   MqSubscriber *subscriber);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
 extern uint32 mq_subscribers_capture(MqSubscribers *all, StringInfo buffer);
 extern void mq_subscribers_restore(MqSubscribers *all,

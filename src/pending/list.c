@@ -139,7 +139,7 @@ mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
 {
 	IdSearch search = {holder, id, NIL};
 
-	mq_groups_visit(all, match_id, &search);
+	mq_subscribers_visit_active(all, match_id, &search);
 	return search.matches;
 }
 

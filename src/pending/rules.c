@@ -31,6 +31,24 @@ is_wanted(const MqDelivery *delivery, MqWanted wanted)
 	return state == (wanted == MQ_DEAD_LETTER ? MQ_DEAD : MQ_LEASED);
 }
 
+/*
+ * Where to look first among the entries with an id.  INSERT lets ids repeat, and
+ * each call would otherwise walk over all that the holder has dealt with.
+ */
+static MqPending *
+last_held_with_id(MqSubscriber *group, const MqHolder *holder,
+				  const pg_uuid_t *id)
+{
+	const MqHold *last = holder->count > 0 ?
+							 &holder->holds[holder->count - 1] :
+							 NULL;
+
+	return last && last->group == group &&
+				   memcmp(&last->entry->delivery.id, id, UUID_LEN) == 0 ?
+			   last->entry :
+			   NULL;
+}
+
 /* A message that is in some state.  May wait, like an UPDATE. */
 MqChange *
 mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
@@ -42,13 +60,16 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 
 	do
 	{
+		MqPending *resume;
 		MqPending *entry;
 
 		mq_holder_prepare(holder);
 		rival = InvalidTransactionId;
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		for (entry = mq_set_first_with_id(&group->pending, id, NULL); entry;
-			 entry = mq_set_next_with_id(&group->pending, entry))
+		resume = last_held_with_id(group, holder, id);
+		entry = resume ? resume :
+						 mq_set_first_with_id(&group->pending, id, NULL);
+		while (entry)
 		{
 			MqDelivery view = mq_view_of(entry, holder).delivery;
 
@@ -58,6 +79,13 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 					 (attempt == MQ_ANY_ATTEMPT || attempt == view.attempt))
 				change = mq_take_hold(group, holder, entry, xid);
 			if (change || TransactionIdIsValid(rival))
+				break;
+
+			/* Go round once, to where we began. */
+			entry = mq_set_next_with_id(&group->pending, entry);
+			if (!entry && resume)
+				entry = mq_set_first_with_id(&group->pending, id, NULL);
+			if (entry == resume)
 				break;
 		}
 	} while (mq_unlock_and_wait(group, rival));

@@ -170,13 +170,14 @@ typedef struct MqShared
 	pg_atomic_uint32 finishers;		 /* sessions in COMMIT PREPARED */
 	MqGeometry geometry;
 	MqLineage lineage;
-	uint64 oldest_outcome; /* pg_xact has no file for an older xid */
-	uint32 format;		   /* of the last mark */
-	MqDamage damage;	   /* why the state is MQ_DAMAGED */
-	bool needs_repair;	   /* files may be longer than the state says */
-	bool index_repaired;   /* by redo, so the worker need not */
-	bool has_prepared;	   /* some prepared transaction has sent */
-	bool was_opened;	   /* by a worker, since the server started */
+	uint64 oldest_outcome;		/* pg_xact has no file for an older xid */
+	uint32 format;				/* of the last mark */
+	MqDamage damage;			/* why the state is MQ_DAMAGED */
+	bool needs_repair;			/* files may be longer than the state says */
+	bool index_repaired;		/* by redo, so the worker need not */
+	bool has_prepared;			/* some prepared transaction has sent */
+	volatile bool wants_expiry; /* a commit waits for room under max_bytes */
+	bool was_opened;			/* by a worker, since the server started */
 
 	/* For the writer alone: see usage.c. */
 	MqUpkeepImage upkeep;

@@ -241,6 +241,7 @@ init_counters(MqTopic *topic)
 	pg_atomic_init_u64(&topic->appended, 0);
 	pg_atomic_init_u64(&topic->archive.list, 0);
 	pg_atomic_init_u64(&topic->spare_bytes, 0);
+	pg_atomic_init_u64(&topic->appending_bytes, 0);
 	pg_atomic_init_u32(&topic->pins, 0);
 	mq_waiters_init(&topic->waiters, mq_shared->topic_tranche);
 	pg_atomic_init_u32(&topic->dumps, 0);

@@ -117,9 +117,12 @@ typedef struct MqTopic
 	MqIdSet ids;
 	MqIdFilter id_filter;
 	MqArchive archive;
-	MqGrace grace;				  /* the writer's */
-	int64 runs_checked_at;		  /* the sum of the first offsets then */
-	pg_atomic_uint64 spare_bytes; /* see quota.c */
+	MqGrace grace;		   /* the writer's */
+	int64 runs_checked_at; /* the sum of the first offsets then */
+
+	/* See quota.c. */
+	pg_atomic_uint64 spare_bytes;
+	pg_atomic_uint64 appending_bytes;
 
 	/* Since the server started. */
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */

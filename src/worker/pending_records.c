@@ -86,8 +86,10 @@ mq_load_pending(MqTopic *topic)
 
 		while (end < count && all[end].group == all[first].group)
 			end++;
-		if (group)
-			load_group(group, &all[first], end - first);
+		if (!group)
+			continue;
+		load_group(group, &all[first], end - first);
+		mq_subscriber_activate(&topic->subscribers, group);
 	}
 	pfree(all);
 }

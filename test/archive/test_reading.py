@@ -181,3 +181,14 @@ def test_a_reader_that_stands_still_keeps_no_file_for_good(fault_cluster):
             archive(db)
         with raises("55000", "removed while"):
             reading.result()
+
+
+def test_a_merge_of_more_large_blocks_than_the_cache_holds(make_cluster):
+    db = make_cluster({"mqstore.retention": "1s"}).connect()
+    db.execute("SELECT mq_create_topic('wide', 100), mq_alter_topic('wide', 'retention', 'forever')")
+    db.execute("""SELECT count(mq_send('wide', repeat(n || ' ', CASE n WHEN 4 THEN 450000 ELSE 1 END), queue => q))
+                  FROM (SELECT n, q FROM generate_series(1, 6) n, generate_series(0, 99) q ORDER BY n, q) s""")
+    query = "SELECT queue, queue_offset, md5(body) FROM mq.wide ORDER BY log_offset"
+    rows = db.rows(query)
+    wait_until(lambda: db.value("SELECT (SELECT log_start > 90 << 20 FROM mq_status) FROM mq_expire()"))
+    assert db.rows(query) == rows and db.rows(query + " DESC") == rows[::-1]

@@ -63,7 +63,7 @@ mq_left_over_begin(MqTopic *topic, const MqSought *sought)
 		search->count = list_length(search->with_id);
 		return search;
 	}
-	mq_subscribers_visit_all(&topic->subscribers, note_group, search);
+	mq_subscribers_visit_active(&topic->subscribers, note_group, search);
 	if (search->needs_files)
 		search->stored = mq_pending_read_all(topic, &search->count);
 	else if (search->groups != NIL)

@@ -17,6 +17,7 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "port/pg_bitutils.h"
 #include "storage/lmgr.h"
 #include "utils/memutils.h"
 
@@ -25,16 +26,21 @@
 #include "backend/lock.h"
 #include "backend/remove/remove.h"
 #include "backend/send/buffer.h"
+#include "backend/send/quota.h"
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "fault.h"
 #include "group/owner.h"
 #include "log/read/queue.h"
 #include "log/request.h"
+#include "pending/list.h"
 #include "store/files/readers.h"
 
 /* The verdict may need 32 operations for each, and must fit any file. */
 #define OPS_PER_RECORD 100
+
+/* A transaction that has locked so many groups locks all of a topic's instead. */
+#define MAX_GROUP_LOCKS 64
 
 typedef struct Own
 {
@@ -50,6 +56,8 @@ static struct
 	/* The open pulls of a topic, as of the statement's first message. */
 	MqTopic *pulled_topic;
 	List *pulls;
+
+	List *locked_groups; /* one by one */
 } state;
 
 /* NULL if another removal has the offset. */
@@ -175,6 +183,8 @@ mq_remove_message(MqTopic *topic, const MqAddress *address, CommandId command)
 
 	found = mq_queue_entry(topic, address->queue, address->offset, &entry,
 						   &ignored);
+	if (found == MQ_FOUND && address->queue >= 0)
+		mq_quota_removed(topic, entry.size);
 	if (found == MQ_FOUND)
 		removal->bytes += entry.size;
 	else if (found != MQ_FOUND_DAMAGE)
@@ -185,30 +195,26 @@ mq_remove_message(MqTopic *topic, const MqAddress *address, CommandId command)
 static void
 note_if_pending(const MqSubscriber *group, void *argument)
 {
-	List **groups = argument;
+	List **ids = argument;
 
 	if (group->pending.total > 0 || group->pending.is_unloaded)
-		*groups = lappend(*groups,
-						  memcpy(palloc(sizeof(MqSubscriberImage)),
-								 &group->durable, sizeof(MqSubscriberImage)));
+		*ids = lappend(*ids, memcpy(palloc(sizeof(uint64)),
+									&group->durable.group, sizeof(uint64)));
 }
 
-/* MqSubscriber pointers: pinned, and locked against a seek or a drop. */
-List *
-mq_groups_with_pending(MqTopic *topic)
+/* MqSubscriber pointers, pinned. */
+static List *
+groups_with_pending(MqTopic *topic)
 {
 	List *found = NIL;
 	List *groups = NIL;
 	ListCell *cell;
 
-	mq_subscribers_visit_all(&topic->subscribers, note_if_pending, &found);
+	mq_subscribers_visit_active(&topic->subscribers, note_if_pending, &found);
 	foreach(cell, found)
 	{
-		const MqSubscriberImage *group = lfirst(cell);
-		MqMember *member;
+		MqMember *member = mq_member_if_known(topic, *(uint64 *) lfirst(cell));
 
-		mq_lock_group(topic->head.relation, group->group_name, MQ_USE_GROUP);
-		member = mq_member_if_known(topic, group->group);
 		if (member)
 			groups = lappend(groups, member->subscriber);
 	}
@@ -216,16 +222,58 @@ mq_groups_with_pending(MqTopic *topic)
 	return groups;
 }
 
+/* Whether a group has an entry at any of some offsets: see offset_bits.h. */
+static bool
+has_pending(MqSubscriber *group, int queue, int64 first, uint64 bits)
+{
+	mq_pending_require(group);
+	while (bits != 0)
+	{
+		MqAddress at = {.queue = queue,
+						.offset = first + pg_rightmost_one_pos64(bits) - 1};
+		MqPendingInfo info;
+
+		if (mq_pending_list(group, NULL, false, &at, &info, 1) == 0 ||
+			at.queue != queue || at.offset >= first + MQ_WORD_OFFSETS)
+			break;
+		if (bits & mq_offset_bit(at.offset))
+			return true;
+		bits &= ~mq_bits_before(first, at.offset);
+	}
+	return false;
+}
+
+/* Against a seek or a drop, which would pass over the entries that we hold. */
+static void
+lock_group(MqTopic *topic, MqSubscriber *group)
+{
+	if (list_length(state.locked_groups) < MAX_GROUP_LOCKS)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(mq_xact_context);
+
+		state.locked_groups = list_append_unique_ptr(state.locked_groups,
+													 group);
+		MemoryContextSwitchTo(caller);
+		mq_lock_group(topic->head.relation, group->durable.group_name,
+					  MQ_USE_GROUP);
+	}
+	else
+		mq_lock_all_groups(topic->head.relation);
+}
+
 /* Returns how many entries there were. */
 static int
-end_pending(List *groups, int queue, int64 first, uint64 bits)
+end_pending(MqTopic *topic, List *groups, int queue, int64 first, uint64 bits)
 {
 	int count = 0;
 	ListCell *cell;
 
 	foreach(cell, groups)
 	{
-		mq_pending_require(lfirst(cell));
+		CHECK_FOR_INTERRUPTS();
+		if (!has_pending(lfirst(cell), queue, first, bits))
+			continue;
+		lock_group(topic, lfirst(cell));
 		count += mq_pending_remove(lfirst(cell), mq_holder(), queue, first,
 								   bits);
 	}
@@ -242,8 +290,8 @@ mq_remove_pending(MqTopic *topic, const MqAddress *address, CommandId command)
 
 	if (!removal)
 		return false;
-	groups = mq_groups_with_pending(topic);
-	count = end_pending(groups, address->queue, removal->first,
+	groups = groups_with_pending(topic);
+	count = end_pending(topic, groups, address->queue, removal->first,
 						mq_offset_bit(address->offset));
 	list_free(groups);
 	if (count == 0)
@@ -271,10 +319,10 @@ finish_run(const Own *from, const Own *to)
 									   own->removal->bits);
 
 	/* Only now: those pulls may have leased or nacked. */
-	groups = mq_groups_with_pending(from->topic);
+	groups = groups_with_pending(from->topic);
 	for (const Own *own = from; own < to && groups != NIL; own++)
 		if (may_be_in_use(own->removal))
-			(void) end_pending(groups, own->removal->queue,
+			(void) end_pending(from->topic, groups, own->removal->queue,
 							   own->removal->first, own->removal->bits);
 	list_free(groups);
 	list_free_deep(pulls);
@@ -324,8 +372,8 @@ truncate_queue(MqTopic *topic, int queue, CommandId command)
 }
 
 /*
- * The caller has the table's AccessExclusiveLock.  Each queue is cut once the
- * worker can move nothing more into it.
+ * The caller has the table's AccessExclusiveLock, which also keeps out whoever
+ * would change a group.  Each queue is cut once the worker can move nothing more into it.
  */
 void
 mq_remove_all(MqTopic *topic)
@@ -335,7 +383,7 @@ mq_remove_all(MqTopic *topic)
 
 	mq_move_note_ddl(); /* no PREPARE, even if the topic is empty */
 	withdraw_sends(topic, command);
-	foreach(cell, mq_groups_with_pending(topic))
+	foreach(cell, groups_with_pending(topic))
 		mq_pending_forget(lfirst(cell), mq_holder(), NULL);
 	truncate_queue(topic, MQ_PENDING_QUEUE, command);
 

@@ -22,7 +22,6 @@ extern bool mq_remove_pending(MqTopic *topic, const MqAddress *address,
 							  CommandId command);
 extern void mq_remove_all(MqTopic *topic);
 extern void mq_removals_finish(void);
-extern List *mq_groups_with_pending(MqTopic *topic);
 
 /* For commit.c. */
 extern MqRemovalMark mq_removal_mark(void);

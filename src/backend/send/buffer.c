@@ -24,6 +24,7 @@
 
 #include "backend/send/buffer.h"
 #include "backend/send/places.h"
+#include "backend/send/quota.h"
 #include "backend/serializable.h"
 #include "backend/xact.h"
 #include "log/request.h"
@@ -387,10 +388,19 @@ mq_buffer_shows(const MqMessage *message, CommandId command)
 bool
 mq_buffer_withdraw(uint64 place, CommandId command)
 {
-	Assert(place < mq_buffer_length());
+	MqBufferScan reader = {.next = place};
+	MqMessage message;
+	MqTopic *topic;
+
 	if (is_withdrawn(place))
 		return false;
 	mq_xact_will_change(NULL);
+	topic = mq_topic_pinned(step(&reader, PEEK_BYTES, &message));
+	if (topic && message.address.queue != MQ_DELAYED_QUEUE)
+		mq_quota_withdrawn(topic,
+						   sizeof(MqRecord) + mq_message_bytes(&message.head));
+	if (reader.part.data)
+		pfree(reader.part.data);
 	buffer.withdrawn_by = mq_xact_grow(buffer.withdrawn_by,
 									   buffer.withdrawn.count,
 									   sizeof(CommandId));
@@ -402,13 +412,15 @@ mq_buffer_withdraw(uint64 place, CommandId command)
 MqBufferMark
 mq_buffer_mark(void)
 {
-	return (MqBufferMark){mq_buffer_length(), buffer.withdrawn.count};
+	return (MqBufferMark){mq_buffer_length(), buffer.withdrawn.count,
+						  mq_quota_mark()};
 }
 
 /* Cannot fail. */
 void
 mq_buffer_roll_back(MqBufferMark mark)
 {
+	mq_quota_roll_back(mark.quota);
 	buffer.spilled = Min(buffer.spilled, mark.length);
 	memory.len = mark.length - buffer.spilled;
 	for (SendIndex *index = buffer.indexes; index < buffer.indexes + INDEXES;
@@ -569,6 +581,7 @@ mq_buffer_append(uint64 xid, bool prepared)
 {
 	StringInfoData part = {0};
 
+	mq_quota_begin_append();
 	for (uint64 done = 0; done < buffer.spilled; done += part.len)
 	{
 		read_back(&part, done, READ_BYTES);
@@ -580,6 +593,7 @@ mq_buffer_append(uint64 xid, bool prepared)
 		pfree(part.data);
 	memory.len = drop_withdrawn(memory.data, memory.len, buffer.spilled);
 	append(memory.data, memory.len, xid, prepared);
+	mq_quota_end_append();
 }
 
 /* After the append, so that a reader whose lock this misses meets the sends. */
@@ -623,6 +637,7 @@ mq_buffer_end(bool committed)
 		pg_atomic_fetch_add_u64(&buffer.sent_to.topics[i]->sent_bytes,
 								buffer.sent[i].bytes);
 	}
+	mq_quota_end();
 	buffer = (SendBuffer) EMPTY_BUFFER;
 	memory.len = 0;
 	if (memory.maxlen > KEEP_BYTES)

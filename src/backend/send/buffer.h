@@ -13,6 +13,7 @@ typedef struct MqBufferMark
 {
 	uint64 length;
 	uint32 withdrawn;
+	uint32 quota;
 } MqBufferMark;
 
 typedef struct MqBufferScan

@@ -214,8 +214,7 @@ mq_send_message(MqTopic *topic, MqSend *send)
 		mq_refuse_large_body(head->body_length, true);
 	mq_check_room(head, buffered);
 	if (unlikely(mq_topic_max_bytes(topic) > 0) && !delayed)
-		mq_check_quota(topic, sizeof(MqRecord) + mq_message_bytes(head),
-					   buffered);
+		mq_check_quota(topic, sizeof(MqRecord) + mq_message_bytes(head));
 
 	if (!send->has_id)
 		make_id(&head->id, now);

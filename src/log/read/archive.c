@@ -24,6 +24,7 @@
 /* Enough to merge all the queues of a topic. */
 #define CACHED_BLOCKS MQ_MAX_QUEUES
 #define MAX_CACHED_BYTES ((size_t) 64 * 1024 * 1024)
+#define SMALL_BLOCK_BYTES (MAX_CACHED_BYTES / CACHED_BLOCKS / 2)
 
 /* What may stay cached between transactions. */
 #define KEPT_BYTES ((size_t) 4 * 1024 * 1024)
@@ -279,11 +280,49 @@ starts_of(CachedBlock *cached)
 	return (uint32 *) (slots_of(cached) + cached->block.count);
 }
 
+static size_t
+size_for(const MqBlockEntry *block)
+{
+	return sizeof(CachedBlock) + MQ_ALIGN(block->raw_size) +
+		   block->count * (sizeof(MqSlot) + sizeof(uint32));
+}
+
+/*
+ * A block's last record may be large, but the rest never are.  Keeping just those
+ * lets a merge of many queues go on without unpacking the blocks for each.
+ */
+static void
+trim_block(CachedBlock **cached)
+{
+	CachedBlock *whole = *cached;
+	CachedBlock *trimmed = NULL;
+	int count = whole->block.count - 1;
+
+	if (whole->list != 0 && count > 0)
+	{
+		MqBlockEntry block = whole->block;
+
+		block.count = count;
+		block.raw_size = starts_of(whole)[count];
+		block.last_offset = block.first_offset +
+							slots_of(whole)[count - 1].distance;
+		trimmed = MemoryContextAlloc(block_context, size_for(&block));
+		*trimmed = (CachedBlock){size_for(&block), whole->list, whole->segment,
+								 block};
+		memcpy(records_of(trimmed), records_of(whole), block.raw_size);
+		memcpy(slots_of(trimmed), slots_of(whole), count * sizeof(MqSlot));
+		memcpy(starts_of(trimmed), starts_of(whole), count * sizeof(uint32));
+		cached_bytes += trimmed->capacity;
+	}
+	cached_bytes -= whole->capacity;
+	pfree(whole);
+	*cached = trimmed;
+}
+
 static void
 make_room(CachedBlock **cached, const MqBlockEntry *block)
 {
-	size_t size = sizeof(CachedBlock) + MQ_ALIGN(block->raw_size) +
-				  block->count * (sizeof(MqSlot) + sizeof(uint32));
+	size_t size = size_for(block);
 
 	if (*cached && (*cached)->capacity >= size)
 		return;
@@ -294,8 +333,9 @@ make_room(CachedBlock **cached, const MqBlockEntry *block)
 											  ALLOCSET_SMALL_SIZES);
 		RegisterXactCallback(release_at_end, NULL);
 	}
-	if (cached_bytes > MAX_CACHED_BYTES)
-		forget_blocks();
+	for (int i = 0; i < CACHED_BLOCKS && cached_bytes > MAX_CACHED_BYTES; i++)
+		if (blocks[i] && blocks[i]->capacity > SMALL_BLOCK_BYTES)
+			trim_block(&blocks[i]);
 	if (*cached)
 	{
 		cached_bytes -= (*cached)->capacity;
@@ -530,9 +570,9 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 		record = (const MqRecord *) (records_of(cached) +
 									 starts_of(cached)[i]);
 		if (record->stored_at >= time)
-			break;
+			return record->offset;
 	}
-	return record->offset;
+	return block->last_offset; /* the cache may lack that one */
 }
 
 /* Every block of a queue before a number is known to be older. */

@@ -202,6 +202,9 @@ mq_retain(bool asked)
 	/* Under mq_expire() too, or a purge would need room for a second archive. */
 	if (mq_segment_job_has_left_files(now - MQ_MS(GRACE_MS)))
 		mq_mark_wanted = true;
+	if (mq_shared->wants_expiry && !retention.states[0].has_failed)
+		retention.states[0].wait_ms = 0;
+	mq_shared->wants_expiry = false;
 	has_more = run_tasks(0, Min(count, 1), now);
 	if (gives_way && is_resting(now) && !mq_clean_is_writing_back())
 		return true;
