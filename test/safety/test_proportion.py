@@ -24,6 +24,17 @@ def fill_files(cluster, count=1):
     cluster.execute("SELECT mq_drop_topic('filler')")
 
 
+def test_full_store_is_not_blamed_on_a_group_that_keeps_little(cluster):
+    cluster.execute("""SELECT mq_create_topic('quiet'), mq_subscribe('quiet', 'slow'), mq_send('quiet', 'unread'),
+                              mq_alter_topic('quiet', 'retention', '1 s'), mq_create_topic('flood', 1)""")
+    send_many(cluster, "flood", 20, 100_000)
+    wait_until(lambda: cluster.value("SELECT held_by_group FROM mq_expire(), mq_status") == "slow", "the group to hold")
+    cluster.configure({"mqstore.max_size": "1MB"})
+    with raises("53100", "mq_topics") as refusal:
+        cluster.execute("SELECT mq_send('flood', 'more')")
+    assert "slow" not in refusal.error.diag.message_hint
+
+
 def test_groups_share_one_copy_of_a_dead_letter(cluster):
     cluster.execute("SELECT mq_create_topic('t', 1)")
     send_many(cluster, "t", 10, 50_000)

@@ -29,6 +29,9 @@
 /* The limits are checked again after so many bytes of one transaction. */
 #define CHECK_EVERY_BYTES 65536
 
+/* A group is blamed for a full store if it keeps this part of it. */
+#define BLAMED_FRACTION 10
+
 /* Queues are taken in turn; topics whose ids collide here share a turn. */
 #define TURNS 256
 
@@ -110,15 +113,19 @@ refuse_linked_store(void)
 	checked_in_second = second;
 }
 
-/* Another database's names are only for those who may see mq_status. */
+/*
+ * The remedy for a group loses its messages, so it is given only where it would
+ * help.  Another database's names are only for those who may see mq_status.
+ */
 static int
 hint_at_full_store(void)
 {
 	MqStatus status = mq_status();
 
-	if (status.held_bytes == 0 || status.held_by_group[0] == '\0')
+	if (status.held_bytes <= mq_disk_bytes() / BLAMED_FRACTION ||
+		status.held_by_group[0] == '\0')
 		return errhint(
-			"See in mq_status what keeps old messages. Free space, change the setting, or lower mqstore.retention and call mq_expire().");
+			"See disk_bytes in each database's mq_topics for what takes the space, and mq_status for what keeps old messages. Free space, change the setting, or lower a retention and call mq_expire().");
 	if (status.held_by_database != MyDatabaseId)
 		return errhint(
 			"A group in another database keeps %llu MB of unread messages past their retention. The view mq_status names it.",
