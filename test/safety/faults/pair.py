@@ -116,6 +116,11 @@ class Pair:
         checkpoints = self.random.choice([[], [], [self.primary], [self.primary, self.standby]])
         tolerated = self.load.tolerate
         self.load.change_shift()
+        # Then verdicts go past every running transaction, and not only past one that has stalled.
+        if self.random.random() < 0.3:
+            self.primary.arm("patience", "skip")
+        else:
+            self.primary.disarm("patience")
         self.primary.configure({"wal_compression": self.random.choice(self.compressions)})
         with self.load:
             if self.random.random() < 0.3:
