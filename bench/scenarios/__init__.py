@@ -53,6 +53,8 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "scan": reading.scan,
     "scans": queries.scans,
     "seeks": queries.seeks,
+    "next-due": queries.next_due,
+    "dead-letters": queries.beside_dead_letters,
     "views": reading.views,
     "growth": growth.growth,
     "defaults": lifetimes.defaults,

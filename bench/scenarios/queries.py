@@ -1,9 +1,10 @@
 """Looking into a topic with SQL, against a table with indexes, by the backend's CPU time."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Optional
+from typing import Any, Iterator, Optional
 
 from harness import Connection
 
@@ -17,6 +18,7 @@ EVENTS = 300_000
 BATCH = 1000
 TURN_SECONDS = 0.15
 LOOKUPS = 10_000
+DEAD_LETTERS = 50_000
 RARE = "f3b1c2d4-rare-event"
 SETTINGS = {"shared_buffers": "1GB", "synchronous_commit": "off"}
 
@@ -176,3 +178,72 @@ def seeks(plan: Plan) -> Result:
         fill(small, events // 10)
         return Result([seek_figure(f"{query.work}, {events:,} events", large.db, forms(large.db, query),
                                    (small.db, forms(small.db, query)["mqstore"]), plan) for query in SEEKS])
+
+
+def add_waiting(store: EventStore, messages: int) -> None:
+    """Half are delayed and half retrying, each until a time of its own. The table gets the same."""
+    db = store.db
+    delay = "interval '1 h' + (body::bigint * 7919 % 1000003) * interval '1 s'"
+    db.execute(f"SELECT count(mq_send('events', body, delay => CASE WHEN n % 2 = 0 THEN {delay} END)) "
+               f"FROM (SELECT n, n::text AS body FROM generate_series(1, {messages}) n) numbered")
+    db.execute(f"SELECT count(mq_nack('events', 'readers', id, delay => {delay})) "
+               f"FROM mq_pull('events', 'readers', {messages})")
+    db.execute("CREATE TABLE waiting AS SELECT * FROM mq_pending('events'); CREATE INDEX ON waiting (due_at)")
+    db.execute("VACUUM (FREEZE, ANALYZE) waiting")
+    expect("messages pending", db.value("SELECT count(*) FROM waiting"), messages)
+
+
+def next_due(plan: Plan) -> Result:
+    """The next ten of mq_pending by due_at, among 300,000 and among a tenth of them."""
+    messages = plan.size(EVENTS)
+    query = "SELECT id, due_at, body FROM {} ORDER BY due_at LIMIT 10"
+    texts = {"mqstore": query.format("mq_pending('events')"), "table": query.format("waiting")}
+    with event_store(plan, SETTINGS) as large, event_store(plan) as small:
+        add_waiting(large, messages)
+        add_waiting(small, messages // 10)
+        work = f"The next ten of {messages:,} in `mq_pending` by `due_at`"
+        first = cpu_time(large.db, texts["mqstore"]) * 1000
+        return Result([seek_figure(work, large.db, texts, (small.db, texts["mqstore"]), plan),
+                       Figure(f"{work}, a session's first time", "CPU ms", {"mqstore": [first]})])
+
+
+def add_dead_letters(store: EventStore, count: int, has_expired: bool) -> None:
+    store.db.execute(f"SELECT count(mq_send('events', 'x', key => 'dead-' || n)) FROM generate_series(1, {count}) n")
+    store.db.execute("SELECT count(mq_nack('events', 'readers', id, dead => true)) "
+                     f"FROM mq_pull('events', 'readers', {count})")
+    if has_expired:
+        store.alter(retention="1 ms")
+        store.expire()
+        expect("messages left", store.messages(), 0)
+        store.alter(retention=None)
+
+
+def calls_by_key(db: Connection, call: str, keys: Iterator[int], count: int) -> float:
+    """Calls for each second of CPU, each with the key of one message."""
+    before = cpu_seconds(db.info.backend_pid)
+    found = sum(db.value(call, [f"live-{key}"]) for key in itertools.islice(keys, count))
+    seconds = cpu_seconds(db.info.backend_pid) - before
+    expect("messages found", found, count)
+    return count / seconds
+
+
+def beside_dead_letters(plan: Plan) -> Result:
+    """mq_trace and mq_erase beside 50,000 dead letters, also when those have outlived their queue entries."""
+    dead, count = plan.size(DEAD_LETTERS), plan.size(2000)
+    calls = {"mq_trace": "SELECT count(*) FROM mq_trace('events', %s::text)",
+             "mq_erase": "SELECT mq_erase('events', %s::text)"}
+    figures = []
+    for has_expired in (False, True):
+        with event_store(plan, {"synchronous_commit": "off"}) as beside, \
+                event_store(plan, {"synchronous_commit": "off"}) as alone:
+            stores = {"mqstore": beside, "without them": alone}
+            add_dead_letters(beside, dead, has_expired)
+            for store in stores.values():
+                store.db.execute("SELECT count(mq_send('events', 'x', key => 'live-' || n)) "
+                                 f"FROM generate_series(0, {count * plan.rounds()}) n")
+            for function, call in calls.items():
+                turns = {name: partial(calls_by_key, store.db, call, itertools.count(), count)
+                         for name, store in stores.items()}
+                figures.append(figure(f"`{function}` beside {dead:,} {'expired ' * has_expired}dead letters",
+                                      interleave(turns, plan.rounds()), Target("without them", at_least=0.5)))
+    return Result(figures)

@@ -18,7 +18,10 @@
 typedef struct MqStream
 {
 	MqRowSource source;
-	MqReadMode mode; /* the plan node sets it after begin(), from the query */
+
+	/* The plan node sets these after begin(), from the query. */
+	MqReadMode mode;
+	int first_due; /* if not 0, go by due_at; about so many will be read */
 } MqStream;
 
 typedef struct MqStreamKind

@@ -22,6 +22,7 @@
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "nodes/extensible.h"
+#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
@@ -42,8 +43,12 @@
 #include "api/sql/sql_pull.h"
 #include "api/sql/sql_read.h"
 #include "api/stream_node.h"
+#include "compat.h"
 
 #define WHOLE_ROW 0
+
+/* For a larger LIMIT it is as good to sort, which can spill to the disk. */
+#define MAX_FIRST_DUE 10000
 
 typedef struct Streamed
 {
@@ -147,6 +152,7 @@ start_stream(StreamState *state)
 	fcinfo->resultinfo = NULL;
 	state->stream->source.columns = state->columns;
 	state->stream->mode = intVal(linitial(plan_of(state)->custom_private));
+	state->stream->first_due = intVal(lsecond(plan_of(state)->custom_private));
 	MemoryContextSwitchTo(caller);
 }
 
@@ -323,6 +329,8 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 		makeInteger(mq_read_mode(root, relation,
 								 ((const Streamed *) plan->methods)->kind !=
 									 &mq_messages_stream)));
+	plan->custom_private = list_concat(plan->custom_private,
+									   path->custom_private);
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
 	foreach(cell,
@@ -365,6 +373,24 @@ set_size(PlannerInfo *root, RelOptInfo *relation, double rows, Path *path)
 	cost_functionscan(path, root, relation, path->param_info);
 }
 
+/* The pathkeys of mq_pending's due_at, if the query wants the first few by that. */
+static List *
+due_order(PlannerInfo *root, RelOptInfo *relation)
+{
+	List *keys;
+
+	if (root->limit_tuples < 1 || root->limit_tuples > MAX_FIRST_DUE ||
+		root->query_pathkeys == NIL)
+		return NIL;
+	keys = mq_column_order(root,
+						   (Expr *) makeVar(relation->relid, MQ_DUE_AT_COLUMN,
+											TIMESTAMPTZOID, -1, InvalidOid, 0),
+						   lookup_type_cache(TIMESTAMPTZOID, TYPECACHE_LT_OPR)
+							   ->lt_opr,
+						   relation->relids);
+	return pathkeys_contained_in(keys, root->query_pathkeys) ? keys : NIL;
+}
+
 static void
 replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 			 RangeTblEntry *entry)
@@ -374,6 +400,7 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 												  create_plan_node};
 	const Streamed *found;
 	CustomPath *path;
+	List *order = NIL;
 	FuncExpr *call;
 
 	if (next_pathlist_hook)
@@ -400,6 +427,12 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 	path->path.parallel_safe = false;
 	path->flags = CUSTOMPATH_SUPPORT_PROJECTION;
 	path->methods = &methods;
+	if (found->kind == &mq_pending_stream && !entry->funcordinality)
+		order = due_order(root, relation);
+	if (order != NIL)
+		path->path.pathkeys = order;
+	path->custom_private = list_make1(
+		makeInteger(order != NIL ? root->limit_tuples : 0));
 	relation->pathlist = list_make1(path);
 }
 

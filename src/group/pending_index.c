@@ -289,7 +289,12 @@ reindex(MqPendingSet *set, MqPending *entry, MqPendingState state)
 		enter_key(set, entry);
 	}
 	else if (state == MQ_DEAD)
+	{
+		/* No plain count, which could repeat after the set has been emptied. */
+		set->deaths = hash_combine64(set->deaths,
+									 entry->delivery.address.position);
 		leave_key(set, entry);
+	}
 	set->out += (state == MQ_LEASED) - (entry->indexed_as == MQ_LEASED);
 	mq_tree_remove(&set->by_address, &by_address, entry);
 	entry->indexed_as = state;
@@ -331,6 +336,41 @@ mq_set_add(MqPendingSet *set, const MqDelivery *delivery, MqNeed need)
 	return entry;
 }
 
+static MqTreeLinks *
+held_links(dsa_pointer pointer)
+{
+	return &((MqPending *) mq_area_address(pointer))->by_due;
+}
+
+static void
+join_held(MqPendingSet *set, MqPending *entry)
+{
+	entry->by_due = (MqTreeLinks){InvalidDsaPointer, set->held};
+	if (DsaPointerIsValid(set->held))
+		held_links(set->held)->left = entry->block.self;
+	set->held = entry->block.self;
+}
+
+static void
+leave_held(MqPendingSet *set, MqPending *entry)
+{
+	MqTreeLinks links = entry->by_due;
+
+	*(DsaPointerIsValid(links.left) ? &held_links(links.left)->right :
+									  &set->held) = links.right;
+	if (DsaPointerIsValid(links.right))
+		held_links(links.right)->left = links.left;
+}
+
+/* After NULL, the first. */
+MqPending *
+mq_set_next_held(const MqPendingSet *set, const MqPending *entry)
+{
+	dsa_pointer next = entry ? entry->by_due.right : set->held;
+
+	return DsaPointerIsValid(next) ? mq_area_address(next) : NULL;
+}
+
 void
 mq_set_hold(MqPendingSet *set, MqPending *entry, int32 holder)
 {
@@ -341,6 +381,7 @@ mq_set_hold(MqPendingSet *set, MqPending *entry, int32 holder)
 	set->behind -= entry->is_behind;
 	entry->is_behind = false;
 	entry->holder = holder;
+	join_held(set, entry);
 }
 
 /* Its holder is pulling it again. */
@@ -388,6 +429,8 @@ mq_set_release(MqPendingSet *set, MqPending *entry, const MqDelivery *delivery)
 	Assert(mq_address_compare(&entry->delivery.address, &delivery->address) ==
 		   0);
 	Assert(entry->delivery.key_hash == delivery->key_hash);
+	if (entry->holder != 0)
+		leave_held(set, entry);
 	set->transient -= entry->is_transient;
 	entry->is_transient = false;
 	if (state == MQ_NOT_PENDING)
@@ -511,6 +554,17 @@ mq_set_next_in_state(MqPendingSet *set, const MqPending *entry)
 					   entry->indexed_as);
 }
 
+/* The last dead letter before an offset of a queue, or in an earlier queue. */
+MqPending *
+mq_set_dead_before(const MqPendingSet *set, int queue, int64 offset)
+{
+	MqPending probe = {.delivery.address = {.queue = queue, .offset = offset},
+					   .indexed_as = MQ_DEAD};
+
+	return if_in_state(mq_tree_previous(set->by_address, &by_address, &probe),
+					   MQ_DEAD);
+}
+
 /* Of those that nobody holds, and that are not behind their keys. */
 MqPending *
 mq_set_first_due(MqPendingSet *set, MqPendingState state)
@@ -526,6 +580,17 @@ mq_set_first_behind(const MqPendingSet *set)
 	MqPending probe = {.is_behind = true};
 
 	return mq_tree_first_from(set->by_due, &by_due, &probe);
+}
+
+/* What follows a result of either of the last two, and is of the same kind. */
+MqPending *
+mq_set_next_due(const MqPendingSet *set, const MqPending *entry)
+{
+	MqPending *next = mq_tree_next(set->by_due, &by_due, entry);
+
+	return next && next->is_behind == entry->is_behind ?
+			   if_in_state(next, entry->indexed_as) :
+			   NULL;
 }
 
 /* Several states at once, in the order of addresses. */

@@ -34,8 +34,8 @@ typedef struct MqPending
 	bool is_unsorted : 1; /* in by_id alone */
 
 	MqTreeLinks
-		by_address; /* while it is unsorted: the older, and the newer */
-	MqTreeLinks by_due;
+		by_address;		/* while it is unsorted: the older, and the newer */
+	MqTreeLinks by_due; /* while it is held: its neighbours in "held" */
 	MqTreeLinks by_key;
 } MqPending;
 
@@ -45,6 +45,7 @@ typedef struct MqPendingSet
 	MqTree by_address; /* within each state */
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
+	dsa_pointer held;  /* a list of those that are */
 	MqParked parked;
 	MqCharge charge; /* for the entries, and the subscriber itself */
 
@@ -74,6 +75,9 @@ typedef struct MqPendingSet
 
 	/* Grows whenever a dead letter has come to count for its key again. */
 	uint32 redrives;
+
+	/* Changes whenever a message has become a dead letter. */
+	uint64 deaths;
 
 	/* It did not fit when the store opened, and is in the files alone. */
 	bool is_unloaded;
@@ -113,8 +117,14 @@ extern MqPending *mq_set_first_in_state(MqPendingSet *set,
 										int64 offset);
 extern MqPending *mq_set_next_in_state(MqPendingSet *set,
 									   const MqPending *entry);
+extern MqPending *mq_set_dead_before(const MqPendingSet *set, int queue,
+									 int64 offset);
 extern MqPending *mq_set_first_due(MqPendingSet *set, MqPendingState state);
 extern MqPending *mq_set_first_behind(const MqPendingSet *set);
+extern MqPending *mq_set_next_due(const MqPendingSet *set,
+								  const MqPending *entry);
+extern MqPending *mq_set_next_held(const MqPendingSet *set,
+								   const MqPending *entry);
 extern MqPending *mq_set_before_in_key(MqPendingSet *set, MqOrderKey key,
 									   int64 offset);
 extern MqPending *mq_set_next_in_key(MqPendingSet *set,

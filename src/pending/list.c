@@ -70,6 +70,23 @@ describe(const MqPending *entry, const MqHolder *holder)
 					   view.note,	  entry->holder != 0 && entry->is_logging};
 }
 
+/* Needs the lock, and releases it. */
+static int
+copy_entries(MqSubscriber *group, const MqHolder *holder, MqPendingWalk walk,
+			 MqAddress *after, MqPendingInfo *infos, int max)
+{
+	const MqPending *entry;
+	int count = 0;
+
+	while (count < max && (entry = mq_set_walk_next(&group->pending, &walk)))
+	{
+		infos[count++] = describe(entry, holder);
+		*after = entry->delivery.address;
+	}
+	LWLockRelease(&group->lock);
+	return count;
+}
+
 /*
  * Copy up to so many entries after *after, which then names the last.  Some
  * may be MQ_NOT_PENDING: new to a transaction, or ended by the holder.  With
@@ -81,8 +98,6 @@ mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 {
 	MqPendingSet *set = &group->pending;
 	MqPendingWalk walk;
-	const MqPending *entry;
-	int count = 0;
 
 	/* Ending the leases that have run out can take long, and the worker need not. */
 	if (only_dead)
@@ -91,13 +106,72 @@ mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 	walk = mq_set_walk(set, after, !only_dead || (holder && holder->count > 0),
 					   true);
-	while (count < max && (entry = mq_set_walk_next(set, &walk)))
+	return copy_entries(group, holder, walk, after, infos, max);
+}
+
+/* The same without those that have been filed as dead. */
+int
+mq_pending_list_live(MqSubscriber *group, const MqHolder *holder,
+					 MqAddress *after, MqPendingInfo *infos, int max)
+{
+	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+	return copy_entries(group, holder,
+						mq_set_walk(&group->pending, after, true, false),
+						after, infos, max);
+}
+
+/* Likewise the entry at an address, if there is one. */
+bool
+mq_pending_at(MqSubscriber *group, const MqHolder *holder,
+			  const MqAddress *address, MqPendingInfo *info)
+{
+	MqAddress before = {.queue = address->queue,
+						.offset = address->offset - 1};
+
+	return mq_pending_list(group, holder, false, &before, info, 1) == 1 &&
+		   mq_address_compare(&info->delivery.address, address) == 0;
+}
+
+static MqDelivery *
+add_view(MqDelivery *all, size_t *count, const MqPending *entry,
+		 const MqHolder *holder)
+{
+	all = mq_grow_array(CurrentMemoryContext, all, *count, sizeof(MqDelivery));
+	all[(*count)++] = mq_view_of(entry, holder).delivery;
+	return all;
+}
+
+/*
+ * In no order: so many leases and retries that are due first, and all those that
+ * are not kept by time.  Lowers *horizon to when the first of the rest is due.
+ */
+MqDelivery *
+mq_pending_earliest(MqSubscriber *group, const MqHolder *holder,
+					TimestampTz now, size_t wanted, size_t *count,
+					TimestampTz *horizon)
+{
+	static const MqPendingState states[] = {MQ_LEASED, MQ_RETRYING};
+	MqPendingSet *set = mq_group_lock_at(group, now);
+	MqDelivery *all = NULL;
+	const MqPending *entry;
+
+	*count = 0;
+	for (size_t i = 0; i < lengthof(states); i++)
 	{
-		infos[count++] = describe(entry, holder);
-		*after = entry->delivery.address;
+		entry = mq_set_first_due(set, states[i]);
+		for (size_t taken = 0; entry && taken < wanted;
+			 taken++, entry = mq_set_next_due(set, entry))
+			all = add_view(all, count, entry, holder);
+		if (entry)
+			*horizon = Min(*horizon, entry->delivery.due_at);
 	}
+	for (entry = mq_set_first_behind(set); entry;
+		 entry = mq_set_next_due(set, entry))
+		all = add_view(all, count, entry, holder);
+	for (entry = NULL; (entry = mq_set_next_held(set, entry));)
+		all = add_view(all, count, entry, holder);
 	LWLockRelease(&group->lock);
-	return count;
+	return all;
 }
 
 typedef struct IdSearch

@@ -41,6 +41,15 @@ extern MqPendingCounts mq_pending_count(MqSubscriber *group,
 extern int mq_pending_list(MqSubscriber *group, const MqHolder *holder,
 						   bool only_dead, MqAddress *after,
 						   MqPendingInfo *infos, int max);
+extern int mq_pending_list_live(MqSubscriber *group, const MqHolder *holder,
+								MqAddress *after, MqPendingInfo *infos,
+								int max);
+extern bool mq_pending_at(MqSubscriber *group, const MqHolder *holder,
+						  const MqAddress *address, MqPendingInfo *info);
+extern MqDelivery *mq_pending_earliest(MqSubscriber *group,
+									   const MqHolder *holder, TimestampTz now,
+									   size_t wanted, size_t *count,
+									   TimestampTz *horizon);
 extern List *mq_pending_with_id(MqSubscribers *all, const MqHolder *holder,
 								const pg_uuid_t *id);
 extern bool mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info);

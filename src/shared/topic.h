@@ -126,6 +126,7 @@ typedef struct MqTopic
 
 	/* Since the server started. */
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
+	pg_atomic_uint64 strandings; /* see apply.c; odd while one is under way */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;
 	pg_atomic_uint64 pulled_messages;

@@ -93,3 +93,45 @@ def test_a_cursor_outlives_what_it_lists(group, statement):
         group.db.execute(statement)
         rest = bodies(group.db.rows("FETCH ALL dead"))
     assert rest == [str(number) for number in range(2, 301)][:len(rest)]
+
+
+def assert_first_due_as_sorted(db):
+    """OFFSET 0 keeps the order from the function, so that the server sorts."""
+    for call in CALLS[:2]:
+        for condition in ("true", "state = 'retrying'", "state = 'dead' OR body LIKE '%7'"):
+            rows = f"SELECT * FROM {call} WHERE {condition}"
+            right = db.rows(f"SELECT * FROM ({rows} OFFSET 0) every ORDER BY due_at")
+            for limit in (1, 10, 150, 5000):
+                found = db.rows(f"{rows} ORDER BY due_at LIMIT {limit}")
+                assert [row.due_at for row in found] == [row.due_at for row in right[:limit]]
+                assert len({(row.id, row.consumer_group) for row in found}) == len(found)
+                assert set(found) <= set(right)
+
+
+def test_the_first_by_due_time_need_no_sort(make_cluster):
+    cluster = make_cluster()
+    db, rival = cluster.connect(), cluster.connect()
+    db.execute("""
+        SELECT mq_create_topic('t', 3), mq_subscribe('t', 'g'), mq_subscribe('t', 'other');
+        SELECT mq_alter_group('t', 'other', 'ordered_by_key', 'true');
+        SELECT count(mq_send('t', n::text, key => (n % 100)::text)) FROM generate_series(1, 400) n;
+        SELECT count(mq_send('t', n::text, deliver_at => now() + (100 + n * 37 % 1100) * interval '1 min'))
+        FROM generate_series(1, 1200) n""")
+    for name in ("g", "other"):
+        db.rows("SELECT FROM mq_pull('t', %s, 400, '150 min')", [name])
+    db.execute("""SELECT mq_nack('t', consumer_group, id, dead => body::int % 5 = 0,
+                                 delay => CASE WHEN body::int % 5 > 0
+                                          THEN (60 + body::int * 7 % 200) * interval '1 min' END)
+                  FROM mq_pending('t') WHERE state = 'leased' AND body::int % 3 > 0""")
+    assert "Sort" not in "".join(db.column("EXPLAIN SELECT * FROM mq_pending('t') ORDER BY due_at LIMIT 10"))
+    assert_first_due_as_sorted(db)
+
+    # The session has kept the earliest delayed messages. Most of those go, and earlier ones come.
+    db.execute("SELECT mq_cancel('t', id) FROM mq_pending('t') WHERE state = 'delayed' AND due_at < now() + '19 h'")
+    db.execute("SELECT mq_send('t', 'soon', delay => '10 min'), mq_expire()")
+    with rival.transaction():
+        rival.execute("SELECT mq_retry('t', 'g', id) FROM mq_pending('t', 'g') WHERE state = 'retrying' LIMIT 30")
+        assert_first_due_as_sorted(db)
+    standby = cluster.standby()
+    standby.wait_for_replay(cluster)
+    assert_first_due_as_sorted(standby.connect())

@@ -120,3 +120,45 @@ def test_a_dead_letter_is_found_after_its_message_has_expired_and_on_a_standby(m
     assert trace(group.db, "extra") == trace(group.db, message) == found[4:]
     standby = cluster.standby()
     wait_until(lambda: trace(standby.connect(), "k") == found, "the standby to show the same")
+
+
+def test_one_session_keeps_finding_dead_letters_as_they_leave_their_queue(make_cluster):
+    cluster = make_cluster()
+    group = Group(cluster.connect(), "g").create(keep_unread=False)
+    db = group.db
+
+    def states(key):
+        return [row.state for row in trace(db, key)]
+
+    def expire_all():
+        db.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
+        wait_until(lambda: db.execute("SELECT mq_expire()") and not db.rows("SELECT FROM mq.t"), "expiry")
+        db.execute("SELECT mq_alter_topic('t', 'retention', '1 h')")
+
+    [first] = group.bury("1", key="first", extra_keys=["extra"])
+    assert states("first") == states("first") == ["dead"]
+    expire_all()
+    assert states("none") == []
+    assert states("first") == states("extra") == states(first) == ["dead"]
+
+    # Compaction takes a dead letter, and then a lease that dies only afterwards.
+    def compact(*left):
+        wait_until(lambda: db.execute("SELECT mq_expire()") and db.column("SELECT body FROM mq.t") == list(left),
+                   "compaction")
+
+    db.execute("SELECT mq_alter_topic('t', 'compact_after', '1 ms')")
+    group.send("stays")
+    group.pull(1)
+    group.bury("2", key="second")
+    [third] = group.lease("3", key="third")
+    assert states("none") == []
+    group.send("4", key="second")
+    group.send("5", key="third")
+    compact("stays", "4", "5")
+    assert states("second") == states("second") == ["unread", "dead"]
+    assert states("third") == ["unread", "leased"]
+    group.nack(third, dead=True)
+    assert states("third") == ["unread", "dead"]
+
+    assert db.value("SELECT mq_erase('t', 'extra')") == 1
+    assert states("first") == []

@@ -4,6 +4,8 @@
  *
  * The delayed messages come first, and then each group's in the order of their
  * addresses.  So a message is listed once, whatever the query does to it.
+ * For a query that wants the first few by due_at, all that have one come before
+ * the others, in that order.
  */
 #include "postgres.h"
 
@@ -12,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "api/sql/sql_pending.h"
+#include "backend/consume/due_order.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
 #include "datum/args.h"
@@ -32,8 +35,10 @@ typedef struct Listing
 	TimestampTz now;
 	bool only_dead;
 	MqCursor delayed;
-	List *groups;		 /* an MqGroup for each that is left */
-	MqPendingScan *scan; /* of the first, or NULL */
+	List *groups;	   /* of MqGroup */
+	List *scans;	   /* of each, or NULL while it has none */
+	int group;		   /* the one that is being listed */
+	MqDueOrder *order; /* from the first row on, if the stream asks for it */
 } Listing;
 
 typedef struct Row
@@ -55,6 +60,7 @@ add_group(Listing *listing, const MqGroup *group)
 	copy->id = group->id;
 	strlcpy(copy->name, group->name, sizeof(copy->name));
 	listing->groups = lappend(listing->groups, copy);
+	listing->scans = lappend(listing->scans, NULL);
 }
 
 /* Delayed messages belong to no group, and are listed when none is named. */
@@ -122,65 +128,133 @@ next_delayed(MqCursor *cursor, Row *row)
 	return false;
 }
 
-/* False unless the entry is still to be shown. */
-static bool
-read_entry(Listing *listing, MqAddress address, Row *row)
+static MqPendingScan *
+scan_of(Listing *listing, int group)
 {
+	ListCell *cell = list_nth_cell(listing->scans, group);
+
+	if (!lfirst(cell))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(listing->context);
+
+		lfirst(cell) = mq_pending_scan_begin(
+			listing->topic, ((MqGroup *) list_nth(listing->groups, group))->id,
+			listing->only_dead);
+		MemoryContextSwitchTo(caller);
+	}
+	return lfirst(cell);
+}
+
+/*
+ * False unless the entry is still to be shown.  One that has its place by time is
+ * shown as it was then.
+ */
+static bool
+read_entry(Listing *listing, int group, const MqDelivery *listed,
+		   bool is_placed, Row *row)
+{
+	MqPendingScan *scan = scan_of(listing, group);
 	MqPendingState state;
 	MqPendingInfo info;
 	MqDelivery shown;
 
 	/* The scan reads ahead, and a cursor may have stood still for long. */
-	if (!mq_pending_scan_find(listing->scan, &address, &info))
+	if (!mq_pending_scan_find(scan, &listed->address, &info) ||
+		(is_placed && mq_pending_scan_is_removed(scan, &info)))
 		return false;
-	shown = mq_delivery_at(info.delivery, listing->now);
+	shown = mq_delivery_at(is_placed ? *listed : info.delivery, listing->now);
 	state = mq_delivery_state(&shown, listing->now);
 	if ((listing->only_dead && state != MQ_DEAD) ||
-		!mq_pending_scan_read(listing->scan, &info, &row->message) ||
+		!mq_pending_scan_read(scan, &info, &row->message) ||
 		mq_sender_status(&listing->visibility, &row->message) == MQ_RUNNING)
 		return false;
 	row->state = mq_pending_state_name(state);
-	row->due_at = state == MQ_DEAD ? DT_NOEND : shown.due_at;
+	row->group = ((MqGroup *) list_nth(listing->groups, group))->name;
+	row->due_at = mq_due_time_is_shown(&shown, listing->now) ? shown.due_at :
+															   DT_NOEND;
 	row->reason = mq_pending_reason(&info, listing->now);
 	row->attempt = shown.attempt;
 	return true;
 }
 
 static bool
-next_in_group(Listing *listing, const MqGroup *group, Row *row)
+next_in_group(Listing *listing, int group, Row *row)
 {
+	MqPendingScan *scan = scan_of(listing, group);
 	MqPendingInfo info;
 
-	if (!listing->scan)
+	while (mq_pending_scan_next(scan, &info))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (listing->order && mq_due_order_has_given(listing->order, group,
+													 &info.delivery.address))
+			continue;
+		if (read_entry(listing, group, &info.delivery, false, row))
+			return true;
+	}
+	mq_pending_scan_end(scan);
+	return false;
+}
+
+static bool
+next_by_address(Listing *listing, Row *row)
+{
+	if (next_delayed(&listing->delayed, row))
+		return true;
+	for (; listing->group < list_length(listing->groups); listing->group++)
+		if (next_in_group(listing, listing->group, row))
+			return true;
+	return false;
+}
+
+static bool
+read_due(Listing *listing, const MqDue *due, Row *row)
+{
+	MqCursor cursor = listing->delayed;
+
+	if (due->group != MQ_NO_GROUP)
+		return read_entry(listing, due->group, &due->delivery, true, row);
+	cursor.offset = due->delivery.address.offset;
+	cursor.end = cursor.offset + 1;
+	cursor.blocked = false;
+	return next_delayed(&cursor, row);
+}
+
+static bool
+next_by_time(Listing *listing, Row *row)
+{
+	MqDue due;
+
+	if (!listing->order)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(listing->context);
 
-		listing->scan = mq_pending_scan_begin(listing->topic, group->id,
-											  listing->only_dead);
+		for (int group = 0; group < list_length(listing->groups); group++)
+			(void) scan_of(listing, group);
+		listing->order = mq_due_order_begin(listing->topic,
+											listing->delayed.topic != NULL,
+											listing->scans, listing->now,
+											listing->stream.first_due);
 		MemoryContextSwitchTo(caller);
 	}
-	row->group = group->name;
-	while (mq_pending_scan_next(listing->scan, &info))
-	{
-		CHECK_FOR_INTERRUPTS();
-		if (read_entry(listing, info.delivery.address, row))
+	while (mq_due_order_next(listing->order, &due))
+		if (read_due(listing, &due, row))
 			return true;
-	}
-	mq_pending_scan_end(listing->scan);
-	listing->scan = NULL;
+
+	/* NULLs come last. */
+	while (next_by_address(listing, row))
+		if (row->due_at == DT_NOEND)
+			return true;
 	return false;
 }
 
 static bool
 next_listed(Listing *listing, Row *row)
 {
-	if (next_delayed(&listing->delayed, row))
-		return true;
-	for (; listing->topic && listing->groups != NIL;
-		 listing->groups = list_delete_first(listing->groups))
-		if (next_in_group(listing, linitial(listing->groups), row))
-			return true;
-	return false;
+	if (!listing->topic)
+		return false;
+	return listing->stream.first_due > 0 ? next_by_time(listing, row) :
+										   next_by_address(listing, row);
 }
 
 static void

@@ -10,6 +10,7 @@
 #include "storage/proc.h"
 #include "utils/hsearch.h"
 
+#include "array.h"
 #include "backend/consume/inspect.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
@@ -197,8 +198,9 @@ mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 }
 
 /* The files were read at the start, and a verdict may have come since. */
-static bool
-is_removed(const MqPendingScan *scan, const MqPendingInfo *info)
+bool
+mq_pending_scan_is_removed(const MqPendingScan *scan,
+						   const MqPendingInfo *info)
 {
 	const MqAddress *address = &info->delivery.address;
 
@@ -227,7 +229,7 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 		scan->next++;
 		if ((scan->stored ? scan->stored[scan->next - 1].group == scan->group :
 							info->delivery.state != MQ_NOT_PENDING) &&
-			!is_removed(scan, info))
+			!mq_pending_scan_is_removed(scan, info))
 			return true;
 	}
 }
@@ -237,19 +239,38 @@ bool
 mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
 					 MqPendingInfo *info)
 {
-	MqAddress before = {.queue = address->queue,
-						.offset = address->offset - 1};
 	const MqStoredPending *stored;
 
 	if (scan->subscriber)
-		return mq_pending_list(scan->subscriber, mq_holder_so_far(), false,
-							   &before, info, 1) == 1 &&
-			   mq_address_compare(&info->delivery.address, address) == 0 &&
+		return mq_pending_at(scan->subscriber, mq_holder_so_far(), address,
+							 info) &&
 			   info->delivery.state != MQ_NOT_PENDING;
 	stored = mq_pending_among(scan->stored, scan->count, scan->group, address);
 	if (stored)
 		*info = stored->info;
 	return stored != NULL;
+}
+
+/* As mq_pending_earliest().  From the files, it gives them all. */
+MqDelivery *
+mq_pending_scan_earliest(const MqPendingScan *scan, TimestampTz now,
+						 size_t wanted, size_t *count, TimestampTz *horizon)
+{
+	MqDelivery *all = NULL;
+
+	if (scan->subscriber)
+		return mq_pending_earliest(scan->subscriber, mq_holder_so_far(), now,
+								   wanted, count, horizon);
+	*count = 0;
+	for (size_t i = 0; i < scan->count; i++)
+	{
+		if (scan->stored[i].group != scan->group)
+			continue;
+		all = mq_grow_array(CurrentMemoryContext, all, *count,
+							sizeof(MqDelivery));
+		all[(*count)++] = scan->stored[i].info.delivery;
+	}
+	return all;
 }
 
 static MqFound
@@ -295,6 +316,16 @@ mq_pending_scan_end(MqPendingScan *scan)
 	if (scan->stored)
 		pfree(scan->stored);
 	pfree(scan);
+}
+
+/* Otherwise its due_at is NULL. */
+bool
+mq_due_time_is_shown(const MqDelivery *delivery, TimestampTz now)
+{
+	MqPendingState state = mq_delivery_state(delivery, now);
+
+	return (state == MQ_LEASED || state == MQ_RETRYING) &&
+		   delivery->due_at != 0 && !TIMESTAMP_NOT_FINITE(delivery->due_at);
 }
 
 /* Of a state that mq_delivery_state() gives. */

@@ -35,10 +35,17 @@ extern bool mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info);
 extern bool mq_pending_scan_find(const MqPendingScan *scan,
 								 const MqAddress *address,
 								 MqPendingInfo *info);
+extern MqDelivery *mq_pending_scan_earliest(const MqPendingScan *scan,
+											TimestampTz now, size_t wanted,
+											size_t *count,
+											TimestampTz *horizon);
+extern bool mq_pending_scan_is_removed(const MqPendingScan *scan,
+									   const MqPendingInfo *info);
 extern bool mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 								 MqMessage *message);
 extern void mq_pending_scan_end(MqPendingScan *scan);
 
+extern bool mq_due_time_is_shown(const MqDelivery *delivery, TimestampTz now);
 extern const char *mq_pending_state_name(MqPendingState state);
 extern const char *mq_pending_reason(const MqPendingInfo *info,
 									 TimestampTz now);

@@ -5,6 +5,7 @@
  * A lease, retry or dead letter outlives retention and compaction, and then no
  * index has its message.  A group knows its entries by id.  For a key, each
  * group's entries are walked, and the messages that no queue has are read.
+ * What that shows is kept, and then spares the next search the dead letters.
  */
 #include "postgres.h"
 
@@ -12,6 +13,7 @@
 
 #include "backend/consume/member.h"
 #include "backend/read/left_over.h"
+#include "backend/read/left_over_keys.h"
 #include "log/read/reader.h"
 #include "pending/records.h"
 #include "store/files/readers.h"
@@ -23,16 +25,20 @@ struct MqLeftOver
 	MqTopic *topic;
 	MqSought sought;
 
-	/* The entries to try are in one of these three. */
-	List *with_id;			 /* of MqPendingMatch */
+	/* The entries to try are in these. */
+	List *matches;			 /* of MqPendingMatch; these come first */
 	MqStoredPending *stored; /* where shared memory lacks them */
 	MqPendingInfo *batch;	 /* of the last of "groups" */
+	int matched;
 	size_t next;
 	size_t count;
 
 	List *groups; /* of uint64: the ids of those that are still to be walked */
 	MqAddress after;
 	bool needs_files;
+
+	bool skips_dead;  /* since the matches have those with the key */
+	MqKeyNotes notes; /* else, for the next search */
 };
 
 static void
@@ -47,30 +53,6 @@ note_group(const MqSubscriber *group, void *argument)
 														sizeof(uint64)));
 }
 
-MqLeftOver *
-mq_left_over_begin(MqTopic *topic, const MqSought *sought)
-{
-	MqLeftOver *search = palloc(sizeof(MqLeftOver));
-
-	*search = (MqLeftOver){.topic = topic,
-						   .sought = *sought,
-						   .after = MQ_BEFORE_ALL,
-						   .needs_files = !mq_shared->was_opened};
-	if (sought->kind == MQ_BY_ID && !search->needs_files)
-	{
-		search->with_id = mq_pending_with_id(&topic->subscribers,
-											 mq_holder_so_far(), &sought->id);
-		search->count = list_length(search->with_id);
-		return search;
-	}
-	mq_subscribers_visit_active(&topic->subscribers, note_group, search);
-	if (search->needs_files)
-		search->stored = mq_pending_read_all(topic, &search->count);
-	else if (search->groups != NIL)
-		search->batch = palloc(BATCH * sizeof(MqPendingInfo));
-	return search;
-}
-
 /* Pinned; NULL if it has gone. */
 static MqSubscriber *
 group_with_id(MqLeftOver *search, uint64 group)
@@ -80,19 +62,79 @@ group_with_id(MqLeftOver *search, uint64 group)
 	return member ? member->subscriber : NULL;
 }
 
+static void
+add_match(MqLeftOver *search, const MqKeyNote *note)
+{
+	MqSubscriber *group = group_with_id(search, note->group);
+	MqAddress address = {.queue = note->queue, .offset = note->offset};
+	MqPendingMatch *match = palloc0(sizeof(MqPendingMatch));
+
+	match->group = note->group;
+	if (group &&
+		mq_pending_at(group, mq_holder_so_far(), &address, &match->info))
+		search->matches = lappend(search->matches, match);
+}
+
+/* Of all the groups that have entries. */
+static void
+begin_walk(MqLeftOver *search, bool may_skip_dead)
+{
+	MemoryContext caller = MemoryContextSwitchTo(search->notes.context);
+	List *found = NIL;
+	ListCell *cell;
+
+	search->notes.version = mq_left_over_version(search->topic);
+	mq_subscribers_visit_active(&search->topic->subscribers, note_group,
+								search);
+	search->skips_dead = may_skip_dead && !search->needs_files &&
+						 mq_find_key_notes(search->notes.version,
+										   &search->sought, &found);
+	foreach(cell, found)
+		add_match(search, lfirst(cell));
+	if (!search->needs_files && search->groups != NIL && !search->batch)
+		search->batch = palloc(BATCH * sizeof(MqPendingInfo));
+	MemoryContextSwitchTo(caller);
+}
+
+MqLeftOver *
+mq_left_over_begin(MqTopic *topic, const MqSought *sought)
+{
+	MqLeftOver *search = palloc(sizeof(MqLeftOver));
+
+	*search = (MqLeftOver){.topic = topic,
+						   .sought = *sought,
+						   .after = MQ_BEFORE_ALL,
+						   .notes.context = CurrentMemoryContext,
+						   .needs_files = !mq_shared->was_opened};
+	if (sought->kind == MQ_BY_ID && !search->needs_files)
+	{
+		search->matches = mq_pending_with_id(&topic->subscribers,
+											 mq_holder_so_far(), &sought->id);
+		return search;
+	}
+	begin_walk(search, true);
+	if (search->needs_files)
+		search->stored = mq_pending_read_all(topic, &search->count);
+	return search;
+}
+
 static bool
 fill_batch(MqLeftOver *search)
 {
-	while (search->batch && search->groups != NIL)
+	while (search->groups != NIL)
 	{
 		MqSubscriber *group = group_with_id(search,
 											*(uint64 *) llast(search->groups));
+		const MqHolder *holder = mq_holder_so_far();
 
-		search->next = 0;
-		search->count = group ? mq_pending_list(group, mq_holder_so_far(),
-												false, &search->after,
-												search->batch, BATCH) :
-								0;
+		search->next = search->count = 0;
+		if (group && search->skips_dead)
+			search->count = mq_pending_list_live(group, holder, &search->after,
+												 search->batch, BATCH);
+		else if (group)
+			search->count = mq_pending_list(group, holder, false,
+											&search->after, search->batch,
+											BATCH);
 		if (search->count > 0)
 			return true;
 		search->groups = list_delete_last(search->groups);
@@ -102,13 +144,37 @@ fill_batch(MqLeftOver *search)
 }
 
 static bool
+walk_on(MqLeftOver *search)
+{
+	if (!search->batch)
+		return false;
+	if (fill_batch(search))
+		return true;
+
+	/* One that has died during a walk of the others may have escaped it. */
+	if (search->skips_dead &&
+		mq_left_over_version(search->topic) != search->notes.version)
+	{
+		begin_walk(search, false);
+		return walk_on(search);
+	}
+	if (!search->skips_dead)
+		mq_keep_key_notes(&search->notes);
+	return false;
+}
+
+static bool
 next_entry(MqLeftOver *search, MqPendingMatch *match)
 {
-	if (search->next == search->count && !fill_batch(search))
+	if (search->matched < list_length(search->matches))
+	{
+		*match = *(MqPendingMatch *) list_nth(search->matches,
+											  search->matched++);
+		return true;
+	}
+	if (search->next == search->count && !walk_on(search))
 		return false;
-	if (search->with_id != NIL)
-		*match = *(MqPendingMatch *) list_nth(search->with_id, search->next);
-	else if (search->stored)
+	if (search->stored)
 		*match = (MqPendingMatch){.group = search->stored[search->next].group,
 								  .info = search->stored[search->next].info};
 	else
@@ -140,6 +206,7 @@ read_message(MqLeftOver *search, MqPendingMatch *match, MqMessage *message)
 			return false;
 		if (address->position != tried)
 			continue;
+		search->notes.version = 0; /* they would lack it */
 		if (found == MQ_FOUND_DAMAGE)
 			mq_meet_damage(&damage);
 		return false;
@@ -164,8 +231,10 @@ mq_left_over_next(MqLeftOver *search, MqMessage *message,
 		mq_begin_reading();
 		found = !mq_queue_has(search->topic, address->queue,
 							  address->offset) &&
-				read_message(search, match, message) &&
-				mq_is_sought(&search->sought, message);
+				read_message(search, match, message);
+		if (found && search->batch && !search->skips_dead)
+			mq_note_keys(&search->notes, match->group, address, message);
+		found = found && mq_is_sought(&search->sought, message);
 		mq_end_reading();
 	}
 	if (found)

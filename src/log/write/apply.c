@@ -160,15 +160,37 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 	}
 }
 
+/*
+ * Whether it may take a message from its queue and leave it pending, as compaction
+ * does.  A removal has ended the message's pending entries too.
+ */
+static bool
+may_strand(const MqRecord *record, const MqOp *op)
+{
+	if (op->kind != MQ_OP_TOMBSTONE || op->queue < 0)
+		return false;
+	if (record->type != MQ_RECORD_VERDICT)
+		return true;
+	for (int64 i = 0; i < (int64) op->value; i++)
+		if (!mq_removal_is_logged(op->topic, op->queue, op->offset + i))
+			return true;
+	return false;
+}
+
 static void
 apply_ops(const MqRecord *record, XLogRecPtr lsn)
 {
 	mq_foreach_op(op, record)
 	{
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
+		bool strands = topic && may_strand(record, op);
 
+		if (strands)
+			pg_atomic_fetch_or_u64(&topic->strandings, 1);
 		if (topic)
 			apply_op(topic, op, mq_op_version(record, op), lsn);
+		if (strands)
+			pg_atomic_fetch_add_u64(&topic->strandings, 1);
 	}
 	mq_foreach_op(op, record)
 	{
