@@ -86,7 +86,9 @@
 #define mq_date_as_time(date) date2timestamptz_safe(date, MQ_IGNORE_ERRORS)
 #define mq_timestamp_as_time(timestamp) \
 	timestamp2timestamptz_safe(timestamp, MQ_IGNORE_ERRORS)
+#define MQ_JUMBLE_STATE const JumbleState
 #else
+#define MQ_JUMBLE_STATE JumbleState
 #define mq_date_as_time(date) date2timestamptz_opt_overflow(date, &(int){0})
 #define mq_timestamp_as_time(timestamp) \
 	timestamp2timestamptz_opt_overflow(timestamp, &(int){0})

@@ -10,6 +10,7 @@
 #include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/memoize.h"
+#include "api/row_locks.h"
 #include "api/stream_node.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
@@ -60,6 +61,7 @@ _PG_init(void)
 	mq_keep_install();
 	mq_ddl_install();
 	mq_fdw_install();
+	mq_row_locks_install();
 	mq_stream_install();
 	mq_memoize_install();
 }

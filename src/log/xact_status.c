@@ -5,7 +5,7 @@
  * "Running?" is asked of a snapshot first, and pg_xact second.  The
  * store outlives wraparound, so ages are compared in 64 bits.
  *
- * pg_xact can forget a transaction that the worker has been unable to judge
+ * pg_xact can forget a transaction that the worker has been unable to decide
  * for a whole cycle of vacuum.  Unless recovery has saved its outcome (see
  * undecided.c), that is an ERROR until the operator says what to assume.
  */

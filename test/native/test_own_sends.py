@@ -122,10 +122,12 @@ def test_a_held_cursor_keeps_them(db):
 @pytest.mark.parametrize("clause", ["FOR UPDATE SKIP LOCKED", "FOR NO KEY UPDATE", "FOR SHARE", "FOR KEY SHARE"])
 def test_rows_cannot_be_locked(db, clause):
     db.execute("CREATE TABLE other AS SELECT 'k' AS key; CREATE VIEW v AS TABLE mq.t; COMMIT")
-    for source in ("mq.t", "v", "(SELECT * FROM mq.t LIMIT 1) s", "other JOIN mq.t USING (key)"):
+    for source in ("mq.t", "v", "(SELECT * FROM mq.t LIMIT 1) s", "other JOIN mq.t USING (key)",
+                   "mq_messages('t') LIMIT 1", "mq_find_key('t', 'k')"):
         with raises("0A000", "mq_pull"):
             db.execute(f"SELECT * FROM {source} {clause}")
     assert db.column("SELECT body FROM other JOIN mq.t USING (key) FOR UPDATE OF other") == ["old"]
+    assert db.column(f"SELECT body FROM other JOIN mq_messages('t') USING (key) {clause}") == ["old"]
     assert db.column(f"SELECT key FROM other WHERE key IN (SELECT key FROM mq.t) {clause}") == ["k"]
 
 
