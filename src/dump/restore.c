@@ -17,6 +17,7 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "storage/procarray.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -183,7 +184,7 @@ mq_restore_flush(MqRestore *restore)
 	}
 	resetStringInfo(&restore->records);
 	resetStringInfo(&restore->flags);
-	restore->is_appending = false;
+	restore->is_appending = restore->has_new_xid = false;
 }
 
 static void
@@ -205,7 +206,10 @@ add_record(MqRestore *restore, const MqMessage *message, TimestampTz due_at,
 		header.stored_at = GetCurrentTimestamp();
 	mq_check_room(&message->head, restore->records.len);
 	if (restore->protected_by != header.xid)
+	{
 		protect(restore->topic, header.xid);
+		restore->has_new_xid = true;
+	}
 	restore->protected_by = header.xid;
 
 	copy.head.tag_hash = copy.tag ?
@@ -245,11 +249,15 @@ mq_restore_item(MqRestore *restore, const MqItem *item)
 					   (item->kind == MQ_ITEM_HELD ? MQ_RESTORE_HELD : 0));
 }
 
-/* Call after each message that was added. */
+/*
+ * Call after each message that was added.  A subtransaction appends its first
+ * itself: after a crash, an id that no WAL record was written under is given out
+ * again, and its next owner's commit would count for these messages.
+ */
 void
 mq_restore_flush_if_full(MqRestore *restore)
 {
-	if (restore->records.len >= FLUSH_BYTES)
+	if (restore->records.len >= FLUSH_BYTES || restore->has_new_xid)
 		mq_restore_flush(restore);
 }
 
@@ -303,6 +311,21 @@ mq_restore_read(MqTopic *topic, MqVisibility *visibility, int queue,
 								 &ignored) == MQ_VISIBLE;
 }
 
+/* One that was left open has its records before "covered", and no verdict. */
+static bool
+has_verdict(uint64 position, uint64 xid)
+{
+	MqCoverage coverage;
+
+	mq_coverage_read(&coverage);
+	for (int i = 0; i < coverage.count; i++)
+		if (xid != 0 ? coverage.open[i].xid == xid :
+					   !TransactionIdIsInProgress(
+						   (TransactionId) coverage.open[i].xid))
+			return false;
+	return position < coverage.covered;
+}
+
 /*
  * Give the worker a second to settle what has been appended so far, by one
  * transaction or, for 0, by those that have ended.  Cannot fail.
@@ -313,8 +336,7 @@ mq_await_verdict(uint64 xid)
 	uint64 position = mq_get(&mq_shared->reserved) - 1;
 
 	for (int waited = 0;
-		 waited < MAX_VERDICT_WAIT_MS && !mq_is_decided(position, xid);
-		 waited++)
+		 waited < MAX_VERDICT_WAIT_MS && !has_verdict(position, xid); waited++)
 	{
 		mq_wake_worker();
 		pg_usleep(1000);

@@ -37,6 +37,7 @@ typedef struct MqRestore
 	StringInfoData records;
 	StringInfoData flags;
 	bool is_appending;
+	bool has_new_xid;	 /* one of them is the first of its (sub)transaction */
 	uint64 protected_by; /* the (sub)transaction that last did that */
 
 	MqRestoredQueue queues[FLEXIBLE_ARRAY_MEMBER];

@@ -9,6 +9,7 @@
 
 #include "utils/timestamp.h"
 
+#include "log/undecided.h"
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"
 #include "log/write/identity.h"
@@ -147,12 +148,34 @@ drop_other_topics(const MqImage *image)
 		mq_topic_drop(llast(others));
 }
 
+static void
+find_newest_xid(const MqRecord *record, void *newest)
+{
+	*(uint64 *) newest = Max(*(uint64 *) newest, record->xid);
+}
+
+/*
+ * A standby's snapshot can be older than a commit whose records came before the
+ * image, and so are never applied here.  A dump must look for what they changed.
+ */
+static void
+assume_undecided_changes(void)
+{
+	uint64 newest = 0;
+
+	mq_each_undecided(find_newest_xid, &newest);
+	mq_foreach_topic(topic)
+		if (mq_get(&topic->last_changer) < newest)
+			mq_publish(&topic->last_changer, newest);
+}
+
 /* Topics that stay are changed in place: a standby has readers. */
 void
 mq_state_restore(const MqImage *image)
 {
 	const uint32 *old_format = mq_section_find(mq_image_sections(image),
 											   MQ_SECTION_OLD_FORMAT);
+	bool is_continued = mq_get(&mq_shared->applied) == image->log_end;
 
 	mq_shared->format = old_format ? *old_format : MQ_FORMAT_VERSION;
 	mq_shared->geometry = image->geometry;
@@ -178,6 +201,8 @@ mq_state_restore(const MqImage *image)
 	mq_verdicts_restore(image);
 	mq_publish(&mq_shared->applied, image->log_end);
 	mq_apply_restart();
+	if (!is_continued)
+		assume_undecided_changes();
 	mq_key_floors_clear();
 }
 

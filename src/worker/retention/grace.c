@@ -53,8 +53,8 @@ mq_grace_holds(MqTopic *topic, const MqPolicy *policy)
 		return false;
 	if (grace->since == 0)
 	{
-		if (mq_topic_is_restoring(topic) ||
-			!mq_is_decided(grace->position - 1, 0))
+		/* Such a policy would find nothing overdue. */
+		if (policy->is_suspended || !mq_is_decided(grace->position - 1, 0))
 			return true;
 		if (has_future_stamps(topic, now))
 			mq_clock_note_future(grace->position);

@@ -49,7 +49,11 @@ MqPolicy
 mq_policy_of(MqTopic *topic)
 {
 	MqSetting settings[MQ_TOPIC_SETTINGS];
-	MqPolicy policy = {mq_clock_read(), DT_NOBEGIN, DT_NOBEGIN, DT_NOBEGIN};
+	MqPolicy policy = {.clock = mq_clock_read(),
+					   .read_before = DT_NOBEGIN,
+					   .unread_before = DT_NOBEGIN,
+					   .compact_before = DT_NOBEGIN,
+					   .is_suspended = true};
 	TimestampTz now = policy.clock.now;
 
 	LWLockAcquire(&topic->lock, LW_SHARED);
@@ -62,6 +66,7 @@ mq_policy_of(MqTopic *topic)
 										DT_NOBEGIN);
 	if (mq_is_kept_for_dump(topic))
 		return policy;
+	policy.is_suspended = false;
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,
 									 settings[MQ_SET_COMPACT_AFTER].value !=
 											 MQ_UNSET ?

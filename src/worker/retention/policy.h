@@ -15,6 +15,7 @@ typedef struct MqPolicy
 	TimestampTz read_before;
 	TimestampTz unread_before;
 	TimestampTz compact_before;
+	bool is_suspended; /* nothing expires by age, for a restore or a dump */
 } MqPolicy;
 
 extern bool mq_is_kept_for_dump(MqTopic *topic);

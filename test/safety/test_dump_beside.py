@@ -1,0 +1,76 @@
+"""Dumps, restores and copies beside a stalled commit, each other, and a crash."""
+
+import contextlib
+
+from native.dumping import assert_finished, dump, load, parts, pending, unread
+from safety.test_stalled_commit import stalled
+
+
+def new_copy(cluster, script):
+    cluster.execute("CREATE DATABASE copy")
+    copy = cluster.connect("copy")
+    load(cluster, copy, script)
+    return copy
+
+
+@contextlib.contextmanager
+def as_pg_dump(cluster, dbname="postgres"):
+    dumper = cluster.connect(dbname, application_name="pg_dump")
+    with dumper.transaction():
+        dumper.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        yield f"--snapshot={dumper.value('SELECT pg_export_snapshot()')}"
+
+
+def test_truncated_dead_letter_stays_out_of_a_dump(cluster):
+    db = cluster.connect()
+    db.execute("""SELECT mq_create_topic('other'), mq_create_topic('t', 1), mq_subscribe('t', 'g'),
+                         mq_send('t', 'truncated'); SET synchronous_commit = local""")
+    bury = "SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g')"
+    with stalled(cluster, "SELECT mq_send('other', 'x')", cause="standby"):
+        for statement in bury, "TRUNCATE mq.t", "SELECT mq_send('t', 'kept')", bury:
+            db.execute(statement)
+        script = dump(cluster, "postgres")
+    copy = new_copy(cluster, script)
+    assert [row.body for row in pending(copy)] == ["kept"]
+    assert_finished(copy)
+
+
+def test_standby_that_started_during_a_commit_dumps_what_its_snapshot_saw(cluster):
+    cluster.execute("""CREATE TABLE parent (n int);
+                       SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'job')""")
+    with contextlib.ExitStack() as stack:
+        with stalled(cluster, "SELECT mq_pull('t', 'g')"):
+            standby = cluster.standby()
+            snapshot = stack.enter_context(as_pg_dump(standby))
+        cluster.execute("SELECT mq_expire()")
+        standby.wait_for_replay(cluster)
+        script = dump(standby, "postgres", snapshot)
+    assert [row.body for row in unread(new_copy(cluster, script))["g", None]] == ["job"]
+
+
+def test_overdue_messages_that_are_restored_during_a_dump_get_their_stay(cluster):
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'old')")
+    year = cluster.value("SELECT to_char(stored_at, 'YYYY-MM-') FROM mq.t")
+    scripts = parts(dump(cluster, "postgres").replace(year, "2001-01-"))
+    copy = new_copy(cluster, scripts["schema"])
+    with as_pg_dump(cluster, "copy"):
+        load(cluster, copy, scripts["state"] + scripts["groups"])
+        copy.execute("SELECT mq_expire()")
+    copy.execute("SELECT mq_expire()")
+    assert copy.rows("SELECT body, extract(year FROM stored_at) FROM mq.t") == [("old", 2001)]
+
+
+def test_crash_voids_what_a_savepoint_has_restored(cluster):
+    """Recovery gives out again each transaction id that is in no WAL record's header."""
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', n::text) FROM generate_series(1, 2) n")
+    scripts = parts(dump(cluster, "postgres", "--inserts"))
+    head, first, second, end = [line for line in scripts["state"].split("\n") if line.startswith("INSERT")]
+    copy = new_copy(cluster, scripts["schema"])
+    copy.execute(head + first)
+    copy.execute(f"BEGIN; SAVEPOINT s; {second} RELEASE s; {end}")
+    cluster.execute("SELECT pg_switch_wal()")
+    cluster.restart("kill")
+    for _ in range(3):
+        cluster.execute("SELECT pg_current_xact_id()")
+    cluster.execute("SELECT mq_expire()")
+    assert cluster.column("SELECT body FROM mq.t", dbname="copy") == ["1"]
