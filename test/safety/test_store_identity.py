@@ -213,7 +213,7 @@ def test_marks_that_cannot_write_the_checkpoint_file_leave_it_open(cluster):
     assert bodies(cluster.start()) == ["first", *"abc"]
 
 
-@pytest.mark.parametrize("name", [".", "commitlog", "index"])
+@pytest.mark.parametrize("name", [".", "commitlog", "consumequeue"])
 def test_a_symbolic_link_stops_sends_and_shows_in_a_backup(cluster, name):
     cluster.stop()
     path = cluster.store / name
@@ -225,7 +225,7 @@ def test_a_symbolic_link_stops_sends_and_shows_in_a_backup(cluster, name):
     assert status(cluster, "state") == "linked" and bodies(cluster) == ["first"]
 
     restored = cluster.copy().start()
-    expected = {".": "missing", "commitlog": "incomplete", "index": "open"}[name]
+    expected = {".": "missing", "commitlog": "incomplete", "consumequeue": "open"}[name]
     wait_until(lambda: status(restored, "state") == expected, f"the state {expected}", 10)
 
     cluster.stop()
