@@ -1,5 +1,5 @@
 /*
- * topic_dir.c
+ * old_topic_dirs.c
  *	  Getting a topic's directory out of a name that backups skip.
  *
  * Format 1 let a directory be named like the server's temporary files.  The
@@ -13,7 +13,7 @@
 #include "storage/fd.h"
 
 #include "fault.h"
-#include "log/write/topic_dir.h"
+#include "log/write/old_topic_dirs.h"
 #include "store/files/directory.h"
 #include "store/files/mapped_file.h"
 

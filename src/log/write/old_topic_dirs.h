@@ -1,9 +1,9 @@
 /*
- * topic_dir.h
+ * old_topic_dirs.h
  *	  Getting a topic's directory out of a name that backups skip.
  */
-#ifndef MQ_TOPIC_DIR_H
-#define MQ_TOPIC_DIR_H
+#ifndef MQ_OLD_TOPIC_DIRS_H
+#define MQ_OLD_TOPIC_DIRS_H
 
 #include "shared/topic.h"
 
