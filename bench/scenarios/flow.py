@@ -58,7 +58,7 @@ def keep_a_rate(cluster: Cluster, rate: int, seconds: float) -> tuple[float, flo
         (began, first), cpu_before = next_delivery(), sum(map(cpu_seconds, pids))
         time.sleep(seconds)
         (ended, last), cpu = next_delivery(), sum(map(cpu_seconds, pids)) - cpu_before
-    topic.db.execute("SELECT mq_drop_topic(%s)", [topic.name])
+    topic.db.execute(f"SELECT mq_drop_topic('{topic.name}'); DROP SEQUENCE {topic.name}_empty")
     return (first - last) / (ended - began) / rate, cpu / (ended - began)
 
 
