@@ -121,17 +121,23 @@ takes_encoding(MqTopic *topic)
 
 /*
  * For the older form, where each row may commit by itself.  Only the first
- * transaction can tell the topic's earlier messages from the dump's.
+ * transaction can tell the topic's earlier messages and notes from the dump's.
+ * The message may be NULL.
  */
 static void
-refuse_old_repeat(MqTopic *topic, const MqMessage *message)
+note_old_repeat(MqTopic *topic, const MqMessage *message)
 {
 	Part *part = part_of(topic->head.relation);
 
 	if (!part->has_earlier_end && !mq_topic_is_restoring(topic))
+	{
 		part->earlier_end = mq_end_of_earlier_messages(topic);
+		CommandCounterIncrement();
+		mq_staged_delete(part->relation, MQ_STAGED_NOTE);
+	}
 	part->has_earlier_end = true;
-	mq_refuse_repeat(topic, part->earlier_end, message);
+	if (message)
+		mq_note_repeat(topic, &part->earlier_end, message);
 }
 
 /* One of its groups, or the end of its items. */
@@ -350,8 +356,8 @@ load_streamed(const MqItem *item)
 		heed_item(restore->topic, item);
 		if (item->message)
 		{
-			mq_refuse_repeat(restore->topic, stream->earlier_end,
-							 item->message);
+			mq_note_repeat(restore->topic, &stream->earlier_end,
+						   item->message);
 			mq_restore_item(restore, item);
 			mq_restore_flush_if_full(restore);
 		}
@@ -380,8 +386,7 @@ mq_load_item(const MqItem *item)
 	{
 		MqTopic *topic = open_topic(item->relation);
 
-		if (item->message)
-			refuse_old_repeat(topic, item->message);
+		note_old_repeat(topic, item->message);
 		mq_stage_old_item(item);
 		heed_item(topic, item);
 	}
@@ -425,7 +430,7 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 	if (!session.rows)
 		session.rows = mq_restore_begin(topic, TopTransactionContext);
 	check_body(message);
-	refuse_old_repeat(topic, message);
+	note_old_repeat(topic, message);
 	mq_restore_message(session.rows, message, 0);
 
 	/* We hear of the end of a COPY, but not of an INSERT's. */

@@ -100,14 +100,14 @@ mq_guess_key_encoding(const MqTopic *topic, const MqMessage *message)
 	return encoding;
 }
 
-/* A topic's first line replaces whatever an earlier restore has left. */
+/* A topic's first line replaces whatever an earlier restore has loaded. */
 void
 mq_stage_old_item(const MqItem *item)
 {
 	if (item->line == 1 || item->kind == MQ_ITEM_END)
 		CommandCounterIncrement();
 	if (item->line == 1)
-		mq_staged_clear(item->relation);
+		mq_staged_delete(item->relation, MQ_STAGED_ANY);
 	if (item->kind == MQ_ITEM_END)
 		mq_check_item_count(get_rel_name(item->relation), item,
 							mq_staged_count(item->relation));

@@ -1,10 +1,10 @@
 /*
  * repeats.c
- *	  Refusing a dump's message that its topic has already.
+ *	  Noting that a dump has a message that its topic has already.
  *
  * All topics are the data of one table, so whoever restores one of them into the
- * database that it came from loads the others too.  Their groups would then
- * handle every message again.  So this does what a primary key does for a table.
+ * database that it came from loads the others too.  Like a table without a
+ * key, a topic takes its messages again, but mq_restores says so.
  *
  * Ids can repeat, even within a dump.  A message is the same one only if it was
  * also sent at the same time, and is looked for only among those that were
@@ -12,10 +12,9 @@
  */
 #include "postgres.h"
 
-#include "utils/fmgrprotos.h"
-
 #include "backend/read/locator.h"
 #include "backend/read/visibility.h"
+#include "dump/notes.h"
 #include "dump/repeats.h"
 #include "log/request.h"
 
@@ -55,21 +54,17 @@ has_earlier(MqTopic *topic, uint64 end, const MqMessage *message)
 	return false;
 }
 
-/* The end is from mq_end_of_earlier_messages().  Call in a context for one row. */
+/*
+ * *end is from mq_end_of_earlier_messages(), and the first repeat ends the
+ * search.  Call in a context for one row.
+ */
 void
-mq_refuse_repeat(MqTopic *topic, uint64 end, const MqMessage *message)
+mq_note_repeat(MqTopic *topic, uint64 *end, const MqMessage *message)
 {
-	if (end == MQ_NO_EARLIER_MESSAGES || !has_earlier(topic, end, message))
+	if (*end == MQ_NO_EARLIER_MESSAGES || !has_earlier(topic, *end, message))
 		return;
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_UNIQUE_VIOLATION),
-		 errmsg("topic \"%s\" already has messages of this dump",
-				topic->head.name),
-		 errdetail("Its groups would receive message %s again.",
-				   DatumGetCString(
-					   DirectFunctionCall1(uuid_out,
-										   UUIDPGetDatum(&message->head.id)))),
-		 errhint(
-			 "Empty the topic with TRUNCATE first, or restore into another database.")));
+	*end = MQ_NO_EARLIER_MESSAGES;
+	mq_note_restore(
+		topic->head.relation, topic->head.name, "repeated the messages",
+		"It had messages of this dump already, and its groups will receive them again.");
 }

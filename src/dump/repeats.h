@@ -1,6 +1,6 @@
 /*
  * repeats.h
- *	  Refusing a dump's message that its topic has already.
+ *	  Noting that a dump has a message that its topic has already.
  */
 #ifndef MQ_REPEATS_H
 #define MQ_REPEATS_H
@@ -13,7 +13,7 @@
 
 extern bool mq_topic_has_messages(MqTopic *topic);
 extern uint64 mq_end_of_earlier_messages(MqTopic *topic);
-extern void mq_refuse_repeat(MqTopic *topic, uint64 end,
-							 const MqMessage *message);
+extern void mq_note_repeat(MqTopic *topic, uint64 *end,
+						   const MqMessage *message);
 
 #endif
