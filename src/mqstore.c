@@ -21,6 +21,7 @@
 #include "handler/tasks.h"
 #include "log/write/wal.h"
 #include "settings.h"
+#include "shared/setup.h"
 #include "shared/shared.h"
 #include "worker/worker.h"
 

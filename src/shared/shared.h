@@ -235,7 +235,6 @@ typedef struct MqProcess
 
 extern MqProcess *mq_processes;
 
-extern void mq_shared_install(void);
 extern void mq_notice_file_changes(void);
 extern void mq_announce_file_changes(void);
 extern MqStatus mq_status(void);

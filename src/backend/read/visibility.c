@@ -72,13 +72,6 @@ mq_visible_before(Snapshot snapshot)
 	return mq_snapshot_is_current(snapshot) ? position : 0;
 }
 
-/* Whether steps 2 and 3 hold for the entries that are read next. */
-bool
-mq_entries_are_final(const MqTopic *topic)
-{
-	return !mq_may_have_removals(topic->id);
-}
-
 /* mq_message_visibility() by the latest state, as a unique index judges. */
 MqSight
 mq_visibility_now(MqTopic *topic, const MqMessage *message, MqRemover *remover)

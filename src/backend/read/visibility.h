@@ -22,8 +22,14 @@ extern MqSight mq_message_visibility(MqVisibility *visibility,
 extern MqSight mq_visibility_now(MqTopic *topic, const MqMessage *message,
 								 MqRemover *remover);
 extern uint64 mq_visible_before(Snapshot snapshot);
-extern bool mq_entries_are_final(const MqTopic *topic);
 extern void mq_require_in_snapshot(const MqTopic *topic,
 								   const MqMessage *message);
+
+/* Whether steps 2 and 3 of visibility.c hold for the entries that are read next. */
+static inline bool
+mq_entries_are_final(const MqTopic *topic)
+{
+	return !mq_may_have_removals(topic->id);
+}
 
 #endif
