@@ -338,7 +338,8 @@ mq_check_setting_size(Datum value, Oid type, const char *name)
 		check_text_length(value, psprintf("value for %s", name),
 						  MQ_MAX_SETTING_BYTES,
 						  ERRCODE_INVALID_PARAMETER_VALUE);
-	else if (get_typlen(type) == -1 && bytes_of(value) > MQ_MAX_SETTING_BYTES)
+	else if (get_typlen(type) == -1 &&
+			 bytes_of(value) > (Size) MQ_MAX_SETTING_BYTES)
 		mq_invalid_argument(errmsg("value for %s is too long", name),
 							errdetail("It has %zu bytes, and can have %d.",
 									  bytes_of(value), MQ_MAX_SETTING_BYTES));

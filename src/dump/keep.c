@@ -40,8 +40,8 @@ mq_keep_for_dump(MqTopic *topic)
 
 	if (!kept)
 	{
-		HASHCTL control = {.keysize = sizeof(topic),
-						   .entrysize = sizeof(topic),
+		HASHCTL control = {.keysize = sizeof(MqTopic *),
+						   .entrysize = sizeof(MqTopic *),
 						   .hcxt = TopTransactionContext};
 
 		kept = hash_create("mqstore kept topics", 16, &control,

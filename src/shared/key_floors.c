@@ -62,7 +62,8 @@ mq_key_floors_clear(void)
 static Slot *
 slot_of(const MqFloorKey *key)
 {
-	return &slots[(key->hashes[0] + key->topic + key->kind * (SLOTS / 8)) %
+	return &slots[(key->hashes[0] + key->topic +
+				   (uint64) key->kind * (SLOTS / 8)) %
 				  SLOTS];
 }
 

@@ -103,10 +103,10 @@ mq_entries_read(const MqFileQueue *queue, int64 offset, int count,
 
 	Assert(count > 0 && count <= MQ_MAX_ENTRIES_AT_ONCE);
 	count = Min((uint64) count, (queue->file_size - at) / MQ_ENTRY_BYTES);
-	bytes = mq_file_bytes(file, at, count * MQ_ENTRY_BYTES);
-	while (
-		bytes && done < count &&
-		decode(bytes + done * MQ_ENTRY_BYTES, offset + done, &entries[done]))
+	bytes = mq_file_bytes(file, at, (uint64) count * MQ_ENTRY_BYTES);
+	while (bytes && done < count &&
+		   decode(bytes + (Size) done * MQ_ENTRY_BYTES, offset + done,
+				  &entries[done]))
 		done++;
 	return done;
 }

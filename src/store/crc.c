@@ -40,7 +40,7 @@ crc_portable(const char *data, size_t length)
 #ifdef HAS_VECTOR_FORMS
 
 #define POLYNOMIAL 0x82F63B78 /* with its bits reversed, as all values here */
-#define STREAM_BYTES 80
+#define STREAM_BYTES ((Size) 80)
 #define LANE_BITS 128
 #define LANES 4
 
@@ -108,7 +108,7 @@ crc_in_streams(const char *data, size_t length)
 		uint64 second = 0;
 		uint64 third = 0;
 
-		for (int at = 0; at < STREAM_BYTES; at += 8)
+		for (Size at = 0; at < STREAM_BYTES; at += 8)
 		{
 			crc = _mm_crc32_u64(crc, word_at(data + at));
 			second = _mm_crc32_u64(second, word_at(data + STREAM_BYTES + at));

@@ -4,15 +4,15 @@
  *
  * Inputs lie against pages that cannot be read, so that no form reads past them.
  */
-#include "store/crc.c"
+#include "store/crc.c" /* NOLINT(bugprone-suspicious-include): for its statics */
 
 #include <sys/mman.h>
 
-#include "backend/read/substring.c"
+#include "backend/read/substring.c" /* NOLINT(bugprone-suspicious-include) */
 
 #undef printf
 
-#define AREA_BYTES 65536
+#define AREA_BYTES 65536L
 #define ROUNDS 100000
 
 static char *
@@ -63,7 +63,7 @@ main(int argc, char **argv)
 	int wrong_finds = 0;
 	int found = 0;
 
-	srandom(argc > 1 ? atoi(argv[1]) : 0);
+	srandom(argc > 1 ? strtol(argv[1], NULL, 10) : 0);
 	for (int i = 0; i < AREA_BYTES; i++)
 		area[i] = random();
 	for (int i = 0; i < ROUNDS; i++)

@@ -32,40 +32,40 @@ attach(void)
 }
 
 int
-clock_gettime(clockid_t clock, struct timespec *now)
+clock_gettime(clockid_t clock_id, struct timespec *tp)
 {
 	int result;
 
 	if (!real_clock_gettime)
 		attach();
-	result = real_clock_gettime(clock, now);
-	if (result == 0 && clock == CLOCK_REALTIME)
+	result = real_clock_gettime(clock_id, tp);
+	if (result == 0 && clock_id == CLOCK_REALTIME)
 	{
-		int64_t us = now->tv_sec * 1000000 + now->tv_nsec / 1000 + *offset_us;
+		int64_t us = tp->tv_sec * 1000000 + tp->tv_nsec / 1000 + *offset_us;
 
-		*now = (struct timespec){us / 1000000, us % 1000000 * 1000};
+		*tp = (struct timespec){us / 1000000, us % 1000000 * 1000};
 	}
 	return result;
 }
 
 int
-gettimeofday(struct timeval *restrict now, void *restrict zone)
+gettimeofday(struct timeval *restrict tv, void *restrict tz)
 {
 	struct timespec exact;
 
-	(void) zone;
+	(void) tz;
 	clock_gettime(CLOCK_REALTIME, &exact);
-	*now = (struct timeval){exact.tv_sec, exact.tv_nsec / 1000};
+	*tv = (struct timeval){exact.tv_sec, exact.tv_nsec / 1000};
 	return 0;
 }
 
 time_t
-time(time_t *now)
+time(time_t *timer)
 {
 	struct timespec exact;
 
 	clock_gettime(CLOCK_REALTIME, &exact);
-	if (now)
-		*now = exact.tv_sec;
+	if (timer)
+		*timer = exact.tv_sec;
 	return exact.tv_sec;
 }

@@ -334,7 +334,9 @@ get_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
 
 	if (topic)
 		mq_wait_for_topic(topic);
-	*planning = (Planning){topic, MQ_READ_ALL, usable_joins(root, relation)};
+	*planning = (Planning){.topic = topic,
+						   .mode = MQ_READ_ALL,
+						   .joins = usable_joins(root, relation)};
 
 	/* Nobody goes on from what a DELETE has found. */
 	if (!bms_is_member(relation->relid, root->all_result_relids))

@@ -25,7 +25,7 @@
 #include "store/hash.h"
 
 #define SAMPLE_MESSAGES 300
-#define SAMPLE_BYTES (4 * 1024 * 1024)
+#define SAMPLE_BYTES (INT64CONST(4) * 1024 * 1024)
 #define CACHED_TOPICS 64
 
 /* The hashes of the values that are not NULL. */

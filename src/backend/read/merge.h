@@ -31,7 +31,7 @@ mq_merge_init(MqMerge *merge, int inputs)
 {
 	inputs = Max(inputs, 1);
 	*merge = (MqMerge){inputs, palloc(inputs * sizeof(MqMergeKey)),
-					   palloc(2 * inputs * sizeof(int))};
+					   palloc(sizeof(int) * 2 * inputs)};
 	for (int i = 0; i < inputs; i++)
 	{
 		merge->keys[i] = MQ_MERGE_END;

@@ -23,7 +23,7 @@
 
 /* A chunk has at most about so much. */
 #define CHUNK_ENTRIES 8192
-#define CHUNK_BYTES (4 * 1024 * 1024)
+#define CHUNK_BYTES (INT64CONST(4) * 1024 * 1024)
 
 Size
 mq_parallel_scan_size(int queues)

@@ -286,11 +286,10 @@ next_queued(MqScan *scan, MqMessage *message)
 				return true;
 			continue;
 		}
-		else if (cursor->blocked && scan->bounds.mode != MQ_READ_ALL &&
-				 follows_log(scan))
-			break;
 		else if (cursor->blocked)
 		{
+			if (scan->bounds.mode != MQ_READ_ALL && follows_log(scan))
+				break;
 			mq_serializable_missed(scan->topic, snapshot, message->xid);
 			mq_cursor_step(cursor);
 		}

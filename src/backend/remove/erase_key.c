@@ -57,8 +57,11 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 		if (sight == MQ_NOT_YET)
 			continue;
 		if (sight == MQ_GONE)
+		{
 			mq_locator_lost(&locator, &message);
-		else if (locator.place == MQ_IN_BUFFER)
+			continue;
+		}
+		if (locator.place == MQ_IN_BUFFER)
 			removed += mq_buffer_withdraw(message.address.position, command);
 		else if (locator.place == MQ_LEFT_OVER)
 			removed += mq_remove_pending(topic, &message.address, command);
