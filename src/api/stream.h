@@ -22,6 +22,8 @@ typedef struct MqStream
 	/* The plan node sets these after begin(), from the query. */
 	MqReadMode mode;
 	int first_due; /* if not 0, go by due_at; about so many will be read */
+	List *
+		searches; /* of MqBodySearch: the query drops the rows that fail one */
 } MqStream;
 
 typedef struct MqStreamKind

@@ -36,6 +36,7 @@
 #include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
+#include "api/fdw/fdw_condition.h"
 #include "api/paging.h"
 #include "api/rescan.h"
 #include "api/sql/sql_operator.h"
@@ -130,6 +131,25 @@ begin_scan(CustomScanState *node, EState *estate, int flags)
 	}
 }
 
+/* Each condition is a list of its packed form and its Const. */
+static List *
+searches_for(List *conditions)
+{
+	MqScanBounds bounds = MQ_WHOLE_TOPIC;
+	ListCell *cell;
+
+	foreach(cell, conditions)
+	{
+		MqCondition condition = mq_condition_unpack(linitial(lfirst(cell)));
+		const Const *value = lsecond(lfirst(cell));
+
+		mq_narrow_bounds(&bounds, &condition,
+						 (NullableDatum){value->constvalue,
+										 value->constisnull});
+	}
+	return bounds.filter.searches;
+}
+
 static void
 start_stream(StreamState *state)
 {
@@ -153,6 +173,8 @@ start_stream(StreamState *state)
 	state->stream->source.columns = state->columns;
 	state->stream->mode = intVal(linitial(plan_of(state)->custom_private));
 	state->stream->first_due = intVal(lsecond(plan_of(state)->custom_private));
+	state->stream->searches = searches_for(
+		lthird(plan_of(state)->custom_private));
 	MemoryContextSwitchTo(caller);
 }
 
@@ -308,6 +330,23 @@ methods_for(const RangeTblEntry *entry, FuncExpr **call)
 	return methods;
 }
 
+/* Those of mq_messages' conditions that its scan can try first. */
+static List *
+body_conditions(List *quals, Index relid)
+{
+	List *conditions = NIL;
+	MqCondition condition;
+	ListCell *cell;
+
+	foreach(cell, quals)
+		if (mq_condition_of(lfirst(cell), relid, &condition) &&
+			condition.column == MQ_COL_BODY && IsA(condition.value, Const))
+			conditions = lappend(conditions,
+								 list_make2(mq_condition_pack(&condition),
+											condition.value));
+	return conditions;
+}
+
 static Plan *
 create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 				 List *targets, List *clauses, List *children)
@@ -331,6 +370,12 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 									 &mq_messages_stream)));
 	plan->custom_private = list_concat(plan->custom_private,
 									   path->custom_private);
+	plan->custom_private = lappend(
+		plan->custom_private,
+		((const Streamed *) plan->methods)->kind == &mq_messages_stream &&
+				!planner_rt_fetch(relation->relid, root)->funcordinality ?
+			body_conditions(quals, relation->relid) :
+			NIL);
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
 	foreach(cell,

@@ -141,3 +141,12 @@ def test_an_exact_search_holds_on_every_path(db):
         assert db.value("SELECT count(*) FROM mq.t WHERE body LIKE '%needle%'") == 3
         assert db.execute("DELETE FROM mq.t WHERE body LIKE '%needle%'").rowcount == 3
     assert db.column("SELECT body FROM mq.t WHERE body IS NOT NULL") == ["hay", "hay", "own hay"]
+
+
+def test_mq_messages_searches_too(db):
+    fill(db, ["hay", "a needle", "hay", "needle"])
+    query = "SELECT {} FROM mq_messages('t'{}) {} WHERE body LIKE '%needle%'"
+
+    assert rows_read(store_scan(db, query.format("key", "", ""))) == 2
+    assert db.column(query.format("key", ", max_messages => 3", "")) == ["2"]
+    assert db.column(query.format("ordinality", "", "WITH ORDINALITY")) == [2, 4]

@@ -1,12 +1,14 @@
 """count(*) reads no messages, and still counts exactly those that a scan would show."""
 
+import pytest
+
 from archive.archiving import archive, create, send_events
 from harness import raises
 
 
 def count(db):
     counted, read = db.row("SELECT (SELECT count(*) FROM mq.t) AS counted, (SELECT count(id) FROM mq.t)")
-    assert counted == read
+    assert counted == read == db.value("SELECT count(*) FROM mq_messages('t')")
     return counted
 
 
@@ -57,6 +59,34 @@ def test_count_of_the_archive_and_in_parallel(cluster):
     db.execute("SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0")
     assert "Parallel Foreign Scan" in "".join(db.column("EXPLAIN SELECT count(*) FROM mq.t"))
     assert db.value("SELECT count(*) FROM mq.t") == left
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_count_of_a_range(cluster, is_archived):
+    db = cluster.connect()
+    create(db, queues=3)
+    for _ in range(20):
+        send_events(db, 100)
+    db.execute("DELETE FROM mq.t WHERE queue_offset % 11 = 0")
+    archive(db) if is_archived else decide(db)
+    with db.transaction():
+        send_events(db, 5)
+        db.execute("CREATE TABLE plain AS SELECT * FROM mq.t")
+        low, high = (db.row("SELECT * FROM plain ORDER BY log_offset OFFSET %s LIMIT 1", [n]) for n in (333, 1555))
+        conditions = ["queue = 1", "queue < 2 AND queue_offset >= 22", "queue_offset >= -1", "log_offset < 0",
+                      "stored_at > '-infinity'", "stored_at <= 'infinity'", "stored_at < current_date + 1",
+                      "log_offset < (SELECT NULL::int)"]
+        for column in ("log_offset", "queue_offset", "stored_at"):
+            first, last = (f"'{getattr(row, column)}'" for row in (low, high))
+            conditions += [f"{column} {operator} {last}" for operator in ("<", "<=", "=", ">=", ">")]
+            conditions += [f"{column} BETWEEN {first} AND {last}", f"{column} IN ({first}, {last})"]
+        for condition in conditions:
+            counts = [db.value(f"SELECT count(*) FROM {table} WHERE {condition}") for table in ("mq.t", "plain")]
+            assert counts[0] == counts[1], condition
+        assert db.value("SELECT count(*) FROM mq_messages('t', since => %s, until => %s, max_messages => 5000)",
+                        [low.stored_at, high.stored_at]) == db.value(
+            "SELECT count(*) FROM plain WHERE stored_at >= %s AND stored_at < %s", [low.stored_at, high.stored_at])
+        assert db.value("SELECT count(*) FROM mq_messages('t', max_messages => 1234)") == 1234
 
 
 def test_a_damaged_entry_is_not_passed_over(cluster):

@@ -34,6 +34,13 @@ column_of(Expr *expression, Index relid)
 }
 
 static bool
+is_given_at_commit(MqColumn column)
+{
+	return column == MQ_COL_QUEUE_OFFSET || column == MQ_COL_LOG_OFFSET ||
+		   column == MQ_COL_STORED_AT;
+}
+
+static bool
 is_usable(const MqCondition *condition, Oid collation)
 {
 	bool is_equality = condition->strategy == BTEqualStrategyNumber;
@@ -255,6 +262,14 @@ search_for(const MqCondition *condition, Datum value)
 	return mq_search_for_json_part(DatumGetJsonbP(value));
 }
 
+/* Whether a scan gives no message but those that satisfy it; a lookup may. */
+bool
+mq_condition_is_range(const MqCondition *condition)
+{
+	return !condition->is_array && (condition->column == MQ_COL_QUEUE ||
+									is_given_at_commit(condition->column));
+}
+
 /* Whether the store gives no message but those that satisfy it. */
 bool
 mq_condition_is_exact(const MqCondition *condition)
@@ -402,6 +417,7 @@ mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
 
 	if (condition->column == MQ_COL_EXTRA_KEYS)
 		return;
+	bounds->needs_commit |= is_given_at_commit(condition->column);
 	if (condition->column == MQ_COL_QUEUE || count == 0)
 		narrow_queues(bounds, condition, values, count);
 	else if (condition->column == MQ_COL_QUEUE_OFFSET)

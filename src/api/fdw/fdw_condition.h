@@ -33,6 +33,7 @@ typedef struct MqCondition
 } MqCondition;
 
 extern bool mq_condition_of(Expr *clause, Index relid, MqCondition *condition);
+extern bool mq_condition_is_range(const MqCondition *condition);
 extern bool mq_condition_is_exact(const MqCondition *condition);
 extern List *mq_condition_pack(const MqCondition *condition);
 extern MqCondition mq_condition_unpack(List *packed);

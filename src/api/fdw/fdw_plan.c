@@ -457,6 +457,19 @@ get_row_mark(RangeTblEntry *entry, LockClauseStrength strength)
 	return ROW_MARK_COPY;
 }
 
+static bool
+are_all_ranges(List *clauses, Index relid)
+{
+	MqCondition condition;
+	ListCell *cell;
+
+	foreach(cell, clauses)
+		if (!mq_condition_of(lfirst(cell), relid, &condition) ||
+			!mq_condition_is_range(&condition))
+			return false;
+	return true;
+}
+
 /* See MqPlanItem for its fdw_private. */
 static ForeignScan *
 get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
@@ -480,6 +493,11 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path,
 		if (mq_condition_is_exact(&condition))
 			quals = foreach_delete_current(quals, cell);
 	}
+
+	/* Then no column is needed, and the messages can be counted unread. */
+	if (path->path.pathtarget->exprs == NIL &&
+		are_all_ranges(quals, relation->relid))
+		quals = NIL;
 	packed = lcons(makeInteger(needed_columns(
 					   relation,
 					   list_concat_copy(path->path.pathtarget->exprs, quals))),

@@ -150,7 +150,7 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	ListCell *cell;
 
 	bounds.mode = scan->mode;
-	bounds.is_for_count = scan->source.columns == 0 && scan->values == NIL;
+	bounds.is_for_count = scan->source.columns == 0;
 	bounds.by_time = scan->by_time;
 	foreach(cell, scan->values)
 	{

@@ -29,6 +29,7 @@ typedef struct Reading
 	MqScanBounds bounds;
 	MqSought sought; /* if it has a key */
 	int64 remaining;
+	int64 counted; /* rows without columns that are still to be given */
 
 	/* One of these, from the first row on. */
 	MqScan *scan;
@@ -175,6 +176,11 @@ start(Reading *reading, Snapshot snapshot)
 	MqScanBounds *bounds = &reading->bounds;
 
 	bounds->mode = bounds->all_queues ? reading->stream.mode : MQ_READ_PAGE;
+	bounds->is_for_count = reading->stream.source.columns == 0;
+
+	/* max_messages counts the rows that the query drops, too. */
+	if (reading->remaining == PG_INT64_MAX)
+		bounds->filter.searches = reading->stream.searches;
 	if (reading->sought.key)
 		reading->lookup = mq_lookup_begin(topic->relation, topic->store,
 										  bounds, snapshot, &reading->sought,
@@ -194,9 +200,17 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 
 	if (reading->remaining == 0)
 		return false;
-	reading->remaining--;
 	if (!reading->scan && !reading->lookup)
 		start(reading, snapshot);
+	reading->remaining--;
+	if (stream->source.columns == 0 && reading->scan && reading->counted == 0)
+		reading->counted = mq_scan_count(reading->scan);
+	if (reading->counted > 0)
+	{
+		reading->counted--;
+		memset(nulls, true, MQ_COLUMNS * sizeof(bool));
+		return true;
+	}
 	mq_begin_reading();
 	found = reading->scan ?
 				mq_scan_next(reading->scan, snapshot, &message) :

@@ -68,9 +68,9 @@ mq_bounds_range(MqTopic *topic, int queue, const MqScanBounds *bounds)
 bool
 mq_bounds_admit_own_sends(const MqScanBounds *bounds)
 {
-	return bounds->mode != MQ_READ_PAGE && bounds->from_offset <= 0 &&
-		   bounds->to_offset == PG_INT64_MAX && bounds->from_position <= 0 &&
-		   bounds->to_position == PG_INT64_MAX &&
+	return bounds->mode != MQ_READ_PAGE && !bounds->needs_commit &&
+		   bounds->from_offset <= 0 && bounds->to_offset == PG_INT64_MAX &&
+		   bounds->from_position <= 0 && bounds->to_position == PG_INT64_MAX &&
 		   bounds->since == DT_NOBEGIN && bounds->until == DT_NOEND;
 }
 

@@ -36,6 +36,7 @@ typedef struct MqScanBounds
 	int64 to_position;
 	TimestampTz since;
 	TimestampTz until;
+	bool needs_commit; /* it has a condition on what an own send lacks */
 	MqFilter filter;
 	bool
 		is_for_count; /* nothing of the messages is used, not even their order */

@@ -215,23 +215,23 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 }
 
 /*
- * Move over some of the entries before a position that mq_visible_before() gave,
- * and return how many messages they stand for.  It may not move at all.
+ * Move over some of the entries before an offset, and before a position that
+ * mq_visible_before() allows.  Returns how many messages they stand for.
  */
 int64
-mq_cursor_count(MqCursor *cursor, uint64 before)
+mq_cursor_count(MqCursor *cursor, int64 end, uint64 before)
 {
 	int64 count = 0;
 
-	Assert(!cursor->is_backward);
-	while (count < MESSAGES_PER_COUNT && can_go_on(cursor) &&
+	Assert(!cursor->is_backward && !cursor->blocked && end <= cursor->end);
+	while (count < MESSAGES_PER_COUNT && cursor->offset < end &&
 		   mq_entries_are_final(cursor->topic))
 	{
 		int64 from = cursor->offset;
 
 		CHECK_FOR_INTERRUPTS();
 		cursor->offset = mq_queue_count(cursor->topic, cursor->queue, from,
-										cursor->end, before, &count);
+										end, before, &count);
 		if (cursor->offset == from)
 			break;
 	}

@@ -35,7 +35,7 @@ extern void mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue,
 extern void mq_cursor_step(MqCursor *cursor);
 extern bool mq_cursor_peek(MqCursor *cursor);
 extern bool mq_cursor_read(MqCursor *cursor, MqMessage *message);
-extern int64 mq_cursor_count(MqCursor *cursor, uint64 before);
+extern int64 mq_cursor_count(MqCursor *cursor, int64 end, uint64 before);
 extern bool mq_cursor_find(MqCursor *cursor, MqMessage *message);
 
 extern uint64 mq_readable_position(MqTopic *topic);

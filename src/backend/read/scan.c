@@ -28,6 +28,9 @@ typedef struct Part
 	MqCursor cursor;
 	int queue;
 	MqOffsetRange range;
+	bool is_rough; /* its stamps do not always rise */
+	bool
+		is_inside; /* it has given a message, so the lower bounds are passed */
 } Part;
 
 struct MqScan
@@ -74,7 +77,9 @@ add_parts(MqScan *scan, int queue)
 			scan->parts = mq_grow_array(CurrentMemoryContext, scan->parts,
 										scan->part_count, sizeof(Part));
 			scan->parts[scan->part_count++] =
-				(Part){.queue = queue, .range = {rest.from, end}};
+				(Part){.queue = queue,
+					   .range = {rest.from, end},
+					   .is_rough = found[i].is_rough};
 			rest.from = end;
 		}
 }
@@ -207,8 +212,10 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	mq_merge_init(&scan->merge, scan->part_count);
 	if (!follows_log(scan) && bounds->mode != MQ_READ_ALL)
 		find_end_of_page(scan, snapshot);
-	if (bounds->is_for_count && bounds->mode == MQ_READ_ALL && !is_backward)
+	if (bounds->is_for_count && !bounds->filter.tags &&
+		bounds->filter.searches == NIL && follows_log(scan))
 		scan->countable = mq_visible_before(snapshot);
+	scan->countable = Min(scan->countable, scan->end);
 	scan->parallel = parallel;
 	if (!parallel)
 		open_queues(scan, 0);
@@ -256,6 +263,16 @@ end_page(MqScan *scan)
 	}
 }
 
+/* A part's offsets may reach a little beyond these. */
+static inline bool
+is_within(const MqScanBounds *bounds, const MqMessage *message)
+{
+	return message->stored_at >= bounds->since &&
+		   message->stored_at < bounds->until &&
+		   (int64) message->address.position >= bounds->from_position &&
+		   (int64) message->address.position < bounds->to_position;
+}
+
 /* Looks no further than the message it reads, which damage might be. */
 static bool
 next_queued(MqScan *scan, MqMessage *message)
@@ -281,9 +298,11 @@ next_queued(MqScan *scan, MqMessage *message)
 				mq_serializable_missed(scan->topic, snapshot, cursor->remover);
 			if (message->address.position >= scan->end)
 				mq_serializable_withheld(scan->topic, snapshot, message);
-			else if (message->stored_at >= scan->bounds.since &&
-					 message->stored_at < scan->bounds.until)
+			else if (is_within(&scan->bounds, message))
+			{
+				part->is_inside = true;
 				return true;
+			}
 			continue;
 		}
 		else if (cursor->blocked)
@@ -328,14 +347,20 @@ int64
 mq_scan_count(MqScan *scan)
 {
 	Part *part = scan->countable > 0 ? first_part(scan) : NULL;
+	bool has_end = scan->bounds.until != DT_NOEND ||
+				   scan->bounds.to_position != PG_INT64_MAX;
 	int64 count;
 
-	if (!part)
+	if (!part || !part->is_inside || part->is_rough ||
+		part->cursor.entry.position >= scan->countable)
 		return 0;
 	if (scan->first_is_used)
 		mq_cursor_step(&part->cursor);
 	scan->first_is_used = false;
-	count = mq_cursor_count(&part->cursor, scan->countable);
+
+	/* Where a search has found the end, the last one lies beyond it. */
+	count = mq_cursor_count(&part->cursor, part->cursor.end - has_end,
+							scan->countable);
 	peek(scan, part);
 	return count;
 }
