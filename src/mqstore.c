@@ -12,6 +12,7 @@
 #include "api/memoize.h"
 #include "api/row_locks.h"
 #include "api/stream_node.h"
+#include "api/undone_cursor.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
 #include "backend/pg_upgrade.h"
@@ -57,6 +58,7 @@ _PG_init(void)
 	mq_task_list_install();
 	mq_worker_register();
 	mq_commit_install();
+	mq_undone_cursor_install();
 	mq_citus_install();
 	mq_load_install();
 	mq_keep_install();

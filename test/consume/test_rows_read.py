@@ -1,5 +1,7 @@
 """A pull consumes the rows that its statement reads, once each, whatever the statement does between them."""
 
+import contextlib
+
 import pytest
 
 from consuming import LONG, PATIENCE, Group, attempts, blocked, bodies, in_background
@@ -180,6 +182,36 @@ def test_rows_belong_to_the_savepoint_in_which_they_were_read(subscribe, lease, 
         assert group.db.column("FETCH ALL c") == ["b1", "b2"]
         assert group.db.value("SELECT count(*) FROM pg_locks WHERE locktype = 'userlock' AND pid = pg_backend_pid()")
     assert kept + group.take() == ["a1", "a2", "a3"]
+
+
+@pytest.mark.parametrize("query", [
+    "SELECT body FROM mq_pull('t', 'g') ORDER BY body",
+    "SELECT body FROM mq_next('t', 'g', '1 h', max_messages => 9) ORDER BY body",
+    "SELECT body FROM ROWS FROM (mq_pull('t', 'g'), generate_series(1, 3))",
+    "SELECT unnest(array_agg(body)) FROM mq_pull('t', 'g')"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_rows_that_were_read_ahead_go_with_their_savepoint(group, query, nested):
+    group.send("1", "2", "3")
+    with group.db.transaction():
+        group.db.execute(f"DECLARE c CURSOR FOR {query}")
+        with group.db.transaction(force_rollback=True):
+            with group.db.transaction() if nested else contextlib.nullcontext():
+                assert group.db.column("FETCH c") == ["1"]
+        with raises("55000", "rolled back"), group.db.transaction():
+            group.db.execute("FETCH c")
+    assert group.take() == ["1", "2", "3"]
+
+
+def test_rows_that_were_read_ahead_outlast_a_later_savepoint(group):
+    group.send("1", "2", "3")
+    with group.db.transaction():
+        group.db.execute("DECLARE c CURSOR FOR SELECT body FROM mq_pull('t', 'g') ORDER BY body")
+        with group.db.transaction():
+            assert group.db.column("FETCH c") == ["1"]
+        with group.db.transaction(force_rollback=True):
+            assert group.db.column("FETCH c") == ["2"]
+        assert group.db.column("FETCH ALL c") == ["3"]
+    assert group.take() == []
 
 
 def test_a_retry_that_is_rolled_back_does_not_come_twice(group):

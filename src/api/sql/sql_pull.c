@@ -9,6 +9,7 @@
 
 #include "api/held_cursor.h"
 #include "api/sql/sql_pull.h"
+#include "api/undone_cursor.h"
 #include "backend/consume/client.h"
 #include "backend/consume/lease.h"
 #include "backend/consume/pull.h"
@@ -27,6 +28,8 @@ typedef struct Pulling
 	MqStream stream;
 	MqPull *pull;		  /* NULL once it has ended */
 	MqCursorGuard *guard; /* or NULL */
+	EState *estate;
+	uint64 rows;
 
 	/* To take the locks again, should a savepoint have taken them with it. */
 	uint64 epoch;
@@ -40,11 +43,8 @@ typedef struct Pulling
  * plan.  The first pull for that row would be consumed, and its result dropped.
  */
 static void
-refuse_recheck(FunctionCallInfo fcinfo)
+refuse_recheck(const EState *estate)
 {
-	const EState *estate =
-		((ReturnSetInfo *) fcinfo->resultinfo)->econtext->ecxt_estate;
-
 	if (estate && estate->es_epq_active)
 		ereport(
 			ERROR,
@@ -65,7 +65,9 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 	const MqGroup *group;
 	MqTopicRef topic;
 
-	refuse_recheck(fcinfo);
+	pulling->estate =
+		((ReturnSetInfo *) fcinfo->resultinfo)->econtext->ecxt_estate;
+	refuse_recheck(pulling->estate);
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	if (request->lease_us != 0)
@@ -193,10 +195,16 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 		mq_end_reading();
 	}
 	if (!found)
+	{
+		if (pulling->pull && pulling->rows > 0)
+			mq_cursor_has_pulled_all(pulling->estate, pulling->rows);
 		end_pull(stream);
-	else if (pulling->guard)
+		return false;
+	}
+	pulling->rows++;
+	if (pulling->guard)
 		mq_guard_note_row(pulling->guard);
-	return found;
+	return true;
 }
 
 const MqStreamKind mq_pull_stream = {mq_pull, 0, begin_pull, next_row,
