@@ -13,21 +13,13 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "utils/memutils.h"
 
 #include "log/read/archive.h"
+#include "log/read/block_cache.h"
 #include "store/archive_file.h"
 
 #define CACHED_LISTS 64
-
-/* Enough to merge all the queues of a topic. */
-#define CACHED_BLOCKS MQ_MAX_QUEUES
-#define MAX_CACHED_BYTES ((size_t) 64 * 1024 * 1024)
-#define SMALL_BLOCK_BYTES (MAX_CACHED_BYTES / CACHED_BLOCKS / 2)
-
-/* What may stay cached between transactions. */
-#define KEPT_BYTES ((size_t) 4 * 1024 * 1024)
 
 #define BLOCKS_PER_MEASURE 256
 
@@ -50,23 +42,11 @@ typedef struct CachedList
 	MqList *list;
 } CachedList;
 
-/* Followed by its records, its slots, and where each record starts. */
-typedef struct CachedBlock
-{
-	size_t capacity;
-	uint64 list;	/* 0 while it holds nothing */
-	uint64 segment; /* its index in that list */
-	MqBlockEntry block;
-} CachedBlock;
-
 const char mq_invalid_state[] = "the message's state is invalid";
 const char mq_archived_loss[] =
 	"a message was already damaged when it was put here";
 
 static CachedList lists[CACHED_LISTS];
-static CachedBlock *blocks[CACHED_BLOCKS];
-static MemoryContext block_context;
-static size_t cached_bytes;
 
 static CachedList *
 cached_list(const MqTopic *topic)
@@ -232,136 +212,21 @@ state_of(const Place *place)
 	return ((const volatile uint8 *) place->segment.base)[state_at(place)];
 }
 
-static void
-forget_blocks(void)
-{
-	memset(blocks, 0, sizeof(blocks));
-	MemoryContextReset(block_context);
-	cached_bytes = 0;
-}
-
-/* Let go of the blocks, if they are many.  No message may be in use. */
-void
-mq_archive_release(void)
-{
-	if (cached_bytes > KEPT_BYTES)
-		forget_blocks();
-}
-
-static void
-release_at_end(XactEvent event, void *argument)
-{
-	(void) argument;
-	if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE)
-		mq_archive_release();
-}
-
-static CachedBlock **
-cached_block(const MqTopic *topic, int queue)
-{
-	return &blocks[(topic->id * 67 + queue) % CACHED_BLOCKS];
-}
-
-static char *
-records_of(CachedBlock *cached)
-{
-	return (char *) (cached + 1);
-}
-
-static MqSlot *
-slots_of(CachedBlock *cached)
-{
-	return (MqSlot *) (records_of(cached) + MQ_ALIGN(cached->block.raw_size));
-}
-
-static uint32 *
-starts_of(CachedBlock *cached)
-{
-	return (uint32 *) (slots_of(cached) + cached->block.count);
-}
-
-static size_t
-size_for(const MqBlockEntry *block)
-{
-	return sizeof(CachedBlock) + MQ_ALIGN(block->raw_size) +
-		   block->count * (sizeof(MqSlot) + sizeof(uint32));
-}
-
-/*
- * A block's last record may be large, but the rest never are.  Keeping just those
- * lets a merge of many queues go on without unpacking the blocks for each.
- */
-static void
-trim_block(CachedBlock **cached)
-{
-	CachedBlock *whole = *cached;
-	CachedBlock *trimmed = NULL;
-	int count = whole->block.count - 1;
-
-	if (whole->list != 0 && count > 0)
-	{
-		MqBlockEntry block = whole->block;
-
-		block.count = count;
-		block.raw_size = starts_of(whole)[count];
-		block.last_offset = block.first_offset +
-							slots_of(whole)[count - 1].distance;
-		trimmed = MemoryContextAlloc(block_context, size_for(&block));
-		*trimmed = (CachedBlock){size_for(&block), whole->list, whole->segment,
-								 block};
-		memcpy(records_of(trimmed), records_of(whole), block.raw_size);
-		memcpy(slots_of(trimmed), slots_of(whole), count * sizeof(MqSlot));
-		memcpy(starts_of(trimmed), starts_of(whole), count * sizeof(uint32));
-		cached_bytes += trimmed->capacity;
-	}
-	cached_bytes -= whole->capacity;
-	pfree(whole);
-	*cached = trimmed;
-}
-
-static void
-make_room(CachedBlock **cached, const MqBlockEntry *block)
-{
-	size_t size = size_for(block);
-
-	if (*cached && (*cached)->capacity >= size)
-		return;
-	if (!block_context)
-	{
-		block_context = AllocSetContextCreate(TopMemoryContext,
-											  "mqstore archive",
-											  ALLOCSET_SMALL_SIZES);
-		RegisterXactCallback(release_at_end, NULL);
-	}
-	for (int i = 0; i < CACHED_BLOCKS && cached_bytes > MAX_CACHED_BYTES; i++)
-		if (blocks[i] && blocks[i]->capacity > SMALL_BLOCK_BYTES)
-			trim_block(&blocks[i]);
-	if (*cached)
-	{
-		cached_bytes -= (*cached)->capacity;
-		pfree(*cached);
-		*cached = NULL;
-	}
-	size = TYPEALIGN(4096, size);
-	*cached = MemoryContextAlloc(block_context, size);
-	(*cached)->capacity = size;
-	cached_bytes += size;
-}
-
 /* For a place that has just been located. */
 static bool
 unpack(MqTopic *topic, const Place *place, MqDamage *damage)
 {
 	const MqBlockEntry *block = place->block;
-	CachedBlock **cached = cached_block(topic, block->queue);
+	MqCachedBlock **cached = mq_cached_block(topic, block->queue);
 
-	make_room(cached, block);
+	mq_block_cache_reserve(cached, block);
 	(*cached)->list = 0;
 	(*cached)->block = *block;
-	if (!mq_segment_unpack(&place->segment, block, records_of(*cached),
-						   starts_of(*cached), damage))
+	if (!mq_segment_unpack(&place->segment, block, mq_cached_records(*cached),
+						   mq_cached_starts(*cached), damage))
 		return false;
-	memcpy(slots_of(*cached), place->slots, block->count * sizeof(MqSlot));
+	memcpy(mq_cached_slots(*cached), place->slots,
+		   block->count * sizeof(MqSlot));
 	(*cached)->segment = mq_list_find(cached_list(topic)->list, block->queue,
 									  block->first_offset);
 	(*cached)->list = cached_list(topic)->number;
@@ -372,7 +237,7 @@ unpack(MqTopic *topic, const Place *place, MqDamage *damage)
 static bool
 locate_cached(MqTopic *topic, int queue, int64 offset, Place *place)
 {
-	CachedBlock *cached = *cached_block(topic, queue);
+	MqCachedBlock *cached = *mq_cached_block(topic, queue);
 	const CachedList *list = cached_list(topic);
 	MqDamage ignored;
 
@@ -382,7 +247,7 @@ locate_cached(MqTopic *topic, int queue, int64 offset, Place *place)
 		offset > cached->block.last_offset)
 		return false;
 	place->block = &cached->block;
-	place->slots = slots_of(cached);
+	place->slots = mq_cached_slots(cached);
 	place->slot = mq_block_find(place->block, place->slots, offset);
 	return mq_segment_open(topic->dir, list->list,
 						   mq_list_segment(list->list, cached->segment),
@@ -395,7 +260,7 @@ read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
 {
 	bool is_cached = locate_cached(topic, queue, offset, place);
 	MqFound found = MQ_FOUND;
-	CachedBlock *cached;
+	MqCachedBlock *cached;
 	uint8 state;
 
 	*record = NULL;
@@ -417,9 +282,9 @@ read_place(MqTopic *topic, int queue, int64 offset, bool even_removed,
 	}
 	if (!is_cached && !unpack(topic, place, damage))
 		return MQ_FOUND_DAMAGE;
-	cached = *cached_block(topic, queue);
-	*record = (const MqRecord *) (records_of(cached) +
-								  starts_of(cached)[place->slot]);
+	cached = *mq_cached_block(topic, queue);
+	*record = (const MqRecord *) (mq_cached_records(cached) +
+								  mq_cached_starts(cached)[place->slot]);
 	return MQ_FOUND;
 }
 
@@ -556,7 +421,7 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 	int queue = block->queue;
 	int64 offset = block->first_offset;
 	const MqRecord *record;
-	CachedBlock *cached;
+	MqCachedBlock *cached;
 	Place place;
 	MqDamage ignored;
 
@@ -564,11 +429,11 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 		read_place(topic, queue, offset, true, &place, &record, &ignored) !=
 			MQ_FOUND)
 		return offset;
-	cached = *cached_block(topic, queue);
+	cached = *mq_cached_block(topic, queue);
 	for (int i = 0; i < cached->block.count; i++)
 	{
-		record = (const MqRecord *) (records_of(cached) +
-									 starts_of(cached)[i]);
+		record = (const MqRecord *) (mq_cached_records(cached) +
+									 mq_cached_starts(cached)[i]);
 		if (record->stored_at >= time)
 			return record->offset;
 	}

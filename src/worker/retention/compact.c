@@ -20,6 +20,7 @@
 #include "clock.h"
 #include "fault.h"
 #include "log/read/archive.h"
+#include "log/read/block_cache.h"
 #include "log/read/reader.h"
 #include "shared/removal_set.h"
 #include "shared/unread.h"

@@ -19,6 +19,7 @@
 #include "clock.h"
 #include "fault.h"
 #include "log/read/archive.h"
+#include "log/read/block_cache.h"
 #include "log/ring.h"
 #include "log/write/upkeep.h"
 #include "shared/usage.h"
