@@ -65,22 +65,6 @@ forget(void *argument)
 		cached[checker->relation % CACHED_CHECKERS] = NULL;
 }
 
-/* A bit for each that an expression uses. */
-static uint32
-columns_of(Node *expression)
-{
-	Bitmapset *used = NULL;
-	uint32 columns = 0;
-
-	pull_varattnos(expression, 1, &used);
-	for (int i = 0; i < MQ_COLUMNS; i++)
-		if (bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, used))
-			columns |= 1U << i;
-	return bms_is_member(-FirstLowInvalidHeapAttributeNumber, used) ?
-			   MQ_ALL_COLUMNS :
-			   columns;
-}
-
 /* For the constraint of a name, or with NULL for all.  The table is locked. */
 static Checker *
 make_checker(Oid relation, const char *name)
@@ -114,7 +98,7 @@ make_checker(Oid relation, const char *name)
 		if (!mq_check_is_enforced(check) ||
 			(name && strcmp(name, check->ccname) != 0))
 			continue;
-		checker->source.columns |= columns_of(expression);
+		checker->source.columns |= mq_columns_used(expression, 1);
 		checker->names = lappend(checker->names, check->ccname);
 		checker->expressions = lappend(checker->expressions,
 									   ExecPrepareExpr((Expr *) expression,

@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "catalog/pg_type.h"
+#include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
@@ -46,6 +48,22 @@ Oid
 mq_column_type(MqColumn column)
 {
 	return columns[column].type;
+}
+
+/* A bit for each column that an expression reads of a relation. */
+uint32
+mq_columns_used(Node *expression, Index varno)
+{
+	Bitmapset *used = NULL;
+	uint32 bits = 0;
+
+	pull_varattnos(expression, varno, &used);
+	for (int i = 0; i < MQ_COLUMNS; i++)
+		if (bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, used))
+			bits |= 1U << i;
+	return bms_is_member(-FirstLowInvalidHeapAttributeNumber, used) ?
+			   MQ_ALL_COLUMNS :
+			   bits;
 }
 
 void

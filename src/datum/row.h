@@ -44,6 +44,7 @@ typedef struct MqRowSource
 
 extern const char *mq_column_name(MqColumn column);
 extern Oid mq_column_type(MqColumn column);
+extern uint32 mq_columns_used(Node *expression, Index varno);
 extern void mq_add_column_definitions(StringInfo sql);
 extern bool mq_has_message_columns(TupleDesc descriptor, int first);
 extern void mq_check_message_columns(TupleDesc descriptor, int first);

@@ -251,16 +251,7 @@ is_column(PlannerInfo *root, RelOptInfo *relation,
 static uint32
 needed_columns(const RelOptInfo *relation, List *expressions)
 {
-	Bitmapset *used = NULL;
-	uint32 columns = 0;
-
-	pull_varattnos((Node *) expressions, relation->relid, &used);
-	for (int i = 0; i < MQ_COLUMNS; i++)
-		if (bms_is_member(i + 1 - FirstLowInvalidHeapAttributeNumber, used))
-			columns |= 1U << i;
-	return bms_is_member(-FirstLowInvalidHeapAttributeNumber, used) ?
-			   MQ_ALL_COLUMNS :
-			   columns;
+	return mq_columns_used((Node *) expressions, relation->relid);
 }
 
 static List *
