@@ -23,6 +23,11 @@
 /* A reader this close to the end finds its pages in memory. */
 #define WARM_BYTES ((uint64) 64 * 1024 * 1024)
 
+/* What the kernel maps for one fault, at least. */
+#define FAULT_BYTES ((uint64) 64 * 1024)
+#define FETCHES_PER_SAMPLE 32
+#define CACHED_SAMPLES 8
+
 void
 mq_commitlog_damage(uint64 position, const char *problem, MqDamage *damage)
 {
@@ -77,18 +82,41 @@ mq_commitlog_read(uint64 position, MqDamage *damage)
 }
 
 /*
- * The same for a reader that jumps about, and would only fill its page table
- * and have the kernel read around each record.  The result may be in the copy.
+ * A mapping beats a system call only once its pages are in the page table, and
+ * loses badly where they are on the disk.  So it is for a process that has fetched
+ * enough to pay for all the faults, and has lately found every page cached.
+ */
+static bool
+prefers_mapping(MqFile *file, uint64 offset, uint64 log_bytes)
+{
+	static uint64 fetches;
+	static int cached_samples;
+
+	if (++fetches < log_bytes / FAULT_BYTES)
+		return false;
+	if (fetches % FETCHES_PER_SAMPLE == 0)
+		cached_samples = mq_file_is_cached(file, offset) ?
+							 Min(cached_samples + 1, CACHED_SAMPLES) :
+							 0;
+	return cached_samples == CACHED_SAMPLES;
+}
+
+/*
+ * mq_commitlog_read() for a reader that jumps about in a log of some size.  The
+ * result may be in the copy.
  */
 const MqRecord *
-mq_commitlog_fetch(uint64 position, MqRecordCopy *copy, MqDamage *damage)
+mq_commitlog_fetch(uint64 position, uint64 log_bytes, MqRecordCopy *copy,
+				   MqDamage *damage)
 {
 	MqFileQueue files = mq_commitlog_files();
 	uint64 offset;
 	MqFile *file = mq_file_queue_at(&files, position, &offset);
-	size_t length = mq_file_read(file, offset, copy->bytes, sizeof(*copy));
 	const MqRecord *record = &copy->record;
+	size_t length = 0;
 
+	if (!prefers_mapping(file, offset, log_bytes))
+		length = mq_file_read(file, offset, copy->bytes, sizeof(*copy));
 	if (length >= sizeof(MqRecord) && record->position == position &&
 		record->size <= length && !mq_record_problem(record))
 		return record;

@@ -59,7 +59,8 @@ typedef struct MqLogScan
 
 extern const MqRecord *mq_commitlog_header(uint64 position, MqDamage *damage);
 extern const MqRecord *mq_commitlog_read(uint64 position, MqDamage *damage);
-extern const MqRecord *mq_commitlog_fetch(uint64 position, MqRecordCopy *copy,
+extern const MqRecord *mq_commitlog_fetch(uint64 position, uint64 log_bytes,
+										  MqRecordCopy *copy,
 										  MqDamage *damage);
 extern void mq_commitlog_damage(uint64 position, const char *problem,
 								MqDamage *damage);

@@ -44,6 +44,9 @@ crc_portable(const char *data, size_t length)
 #define LANE_BITS 128
 #define LANES 4
 
+/* What follows a record is most often read next, and memory is idle meanwhile. */
+#define PREFETCH_DISTANCE 3072
+
 /* Factors that move a CRC on by one stream, and by two. */
 static uint64 stream_factors[2];
 
@@ -154,7 +157,10 @@ crc_by_folding(const char *data, size_t length)
 			   _mm512_loadu_si512(data + odd) ^
 				   _mm512_loadu_si512(initial + odd + 64));
 	for (size_t at = odd + 64; at < length; at += 64)
+	{
+		__builtin_prefetch(data + at + PREFETCH_DISTANCE);
 		sum = fold(sum, factors, _mm512_loadu_si512(data + at));
+	}
 
 	sum = fold(sum, _mm512_loadu_si512(lane_factors),
 			   _mm512_maskz_mov_epi64(0xC0, sum));

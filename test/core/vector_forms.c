@@ -87,6 +87,12 @@ main(int argc, char **argv)
 		const char *right = memmem(text, length, part, part_length);
 
 		found += right != NULL;
+#ifdef HAS_VECTOR_FORM
+		if (length >= part_length - 1 + WIDTH &&
+			__builtin_cpu_supports("avx2"))
+			wrong_finds += find_with_vectors(text, length, part,
+											 part_length) != right;
+#endif
 		wrong_finds += mq_find_substring(text, length, part, part_length) !=
 					   right;
 	}

@@ -14,7 +14,7 @@
 #define HAS_VECTOR_FORM
 #include <immintrin.h>
 
-#define WIDTH 32
+#define WIDTH ((size_t) 32)
 #define MAX_PART_BYTES 256
 
 __attribute__((target("avx2"))) static inline __m256i
@@ -51,6 +51,34 @@ find_with_vectors(const char *text, size_t length, const char *part,
 			return NULL;
 	}
 }
+
+/* The same with twice the width. */
+__attribute__((target("avx512bw"))) static const char *
+find_with_wide_vectors(const char *text, size_t length, const char *part,
+					   size_t part_length)
+{
+	size_t middle = part_length / 2;
+	size_t end = part_length - 1;
+	__m512i first_byte = _mm512_set1_epi8(part[0]);
+	__m512i middle_byte = _mm512_set1_epi8(part[middle]);
+	__m512i end_byte = _mm512_set1_epi8(part[end]);
+	const char *last = text + (length - part_length + 1 - 2 * WIDTH);
+
+	for (;; text = Min(text + 2 * WIDTH, last))
+	{
+		__m512i differences = (_mm512_loadu_si512(text) ^ first_byte) |
+							  (_mm512_loadu_si512(text + middle) ^
+							   middle_byte) |
+							  (_mm512_loadu_si512(text + end) ^ end_byte);
+		uint64 places = _mm512_testn_epi8_mask(differences, differences);
+
+		for (; unlikely(places != 0); places &= places - 1)
+			if (memcmp(text + __builtin_ctzll(places), part, part_length) == 0)
+				return text + __builtin_ctzll(places);
+		if (text == last)
+			return NULL;
+	}
+}
 #endif
 
 const char *
@@ -59,6 +87,10 @@ mq_find_substring(const char *text, size_t length, const char *part,
 {
 	Assert(part_length > 0);
 #ifdef HAS_VECTOR_FORM
+	if (part_length <= MAX_PART_BYTES &&
+		length >= part_length - 1 + 2 * WIDTH &&
+		__builtin_cpu_supports("avx512bw"))
+		return find_with_wide_vectors(text, length, part, part_length);
 	if (part_length <= MAX_PART_BYTES && length >= part_length - 1 + WIDTH &&
 		__builtin_cpu_supports("avx2"))
 		return find_with_vectors(text, length, part, part_length);

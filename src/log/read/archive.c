@@ -23,6 +23,9 @@
 
 #define BLOCKS_PER_MEASURE 256
 
+/* A scan unpacks a block after each count, so they should be many. */
+#define BLOCKS_PER_COUNT 4096
+
 /* Where an offset is, or what stands in its place. */
 typedef struct Place
 {
@@ -581,7 +584,7 @@ mq_archive_count(MqTopic *topic, int queue, int64 offset, int64 end,
 		place.segment.head->last_position >= before)
 		return offset;
 	number = mq_segment_find(&place.segment, queue, offset);
-	stop = Min(number + BLOCKS_PER_MEASURE, place.segment.head->blocks);
+	stop = Min(number + BLOCKS_PER_COUNT, place.segment.head->blocks);
 	for (; number < stop; number++)
 	{
 		const MqBlockEntry *block = mq_segment_block(&place.segment, number,

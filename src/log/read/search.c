@@ -338,7 +338,10 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	if (!search->copy)
 		search->copy = MemoryContextAlloc(GetMemoryChunkContext(search),
 										  sizeof(MqRecordCopy));
-	record = mq_commitlog_fetch(position, search->copy, &damage);
+	record = mq_commitlog_fetch(position,
+								mq_get(&mq_shared->applied) -
+									mq_get(&mq_shared->log_start),
+								search->copy, &damage);
 
 	/* If its file has just gone, the archive may have it. */
 	if (!record && position < mq_get(&mq_shared->log_start))

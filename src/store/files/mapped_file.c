@@ -101,14 +101,16 @@ mq_file_map_bytes(MqFile *file, uint64 offset, uint64 length)
 	return window->base + (offset - window->start);
 }
 
-/* Asking for pages that are cached costs a step for each, so try the last. */
-static bool
-seems_cached(const char *bytes, uint64 length)
+/* Whether the page at an offset can be had without the disk. */
+bool
+mq_file_is_cached(MqFile *file, uint64 offset)
 {
-	const char *page = bytes + TYPEALIGN_DOWN(MQ_PAGE_MULTIPLE, length - 1);
+	const char *page =
+		mq_file_bytes(file, TYPEALIGN_DOWN(MQ_PAGE_MULTIPLE, offset), 1);
 	unsigned char state = 0;
 
-	return mincore(unconstify(char *, page), 1, (void *) &state) == 0 &&
+	return page &&
+		   mincore(unconstify(char *, page), 1, (void *) &state) == 0 &&
 		   (state & 1);
 }
 
@@ -122,8 +124,12 @@ mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 	if (start >= file->size)
 		return;
 	length = Min(length, file->size - start);
+
+	/* Asking for pages that are cached costs a step for each, so try the last. */
+	if (mq_file_is_cached(file, start + length - 1))
+		return;
 	bytes = mq_file_bytes(file, start, length);
-	if (bytes && !seems_cached(bytes, length))
+	if (bytes)
 		(void) posix_madvise(unconstify(char *, bytes), length,
 							 POSIX_MADV_WILLNEED);
 }
