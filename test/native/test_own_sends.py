@@ -113,6 +113,17 @@ def test_a_cursor_keeps_its_view(db, size, order):
     assert seen + db.column("FETCH ALL FROM c") == list("fedcbao" if order else "oabcdef")
 
 
+@pytest.mark.parametrize("source", ["mq.t", "mq_messages('t')"])
+def test_a_cursor_first_read_among_sends_that_are_rolled_back(db, source):
+    """Where the topic's first send stood at the first fetch, there is later the middle of another."""
+    db.execute(f"DECLARE c CURSOR FOR SELECT body FROM {source}; SAVEPOINT s; SELECT mq_send('u', repeat('u', 300))")
+    send(db, "undone")
+    assert db.column("FETCH 1 FROM c") == ["old"]
+    db.execute("ROLLBACK TO s")
+    send(db, "x" * 5000)
+    assert db.column("FETCH ALL FROM c") == []
+
+
 def test_a_held_cursor_keeps_them(db):
     send(db, "a")
     db.execute("DECLARE c CURSOR WITH HOLD FOR SELECT body FROM mq.t; COMMIT")

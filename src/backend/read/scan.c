@@ -43,6 +43,7 @@ struct MqScan
 	uint64 end;		  /* the position at which a page stops, at the latest */
 	uint64 countable; /* what lies before it can be counted unread */
 
+	bool has_begun_own_sends;
 	bool has_own_sends; /* that are still to be read, by one of these */
 	MqBufferScan own;
 	MqBufferSearch own_backward;
@@ -222,11 +223,24 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 
 	scan->has_own_sends = mq_buffer_length() > 0 &&
 						  mq_bounds_admit_own_sends(bounds);
-	if (scan->has_own_sends && is_backward)
-		mq_buffer_search_begin(&scan->own_backward, topic->id, NULL);
-	else if (scan->has_own_sends)
-		mq_buffer_scan_begin(&scan->own, topic->id, snapshot->curcid);
 	return scan;
+}
+
+/*
+ * Not before they are read.  Between two fetches, a savepoint may replace the
+ * sends that are too new for the scan, so it must not rest among those.
+ */
+static void
+begin_own_sends(MqScan *scan, CommandId command)
+{
+	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(scan));
+
+	if (scan->is_backward)
+		mq_buffer_search_begin(&scan->own_backward, scan->topic->id, NULL);
+	else
+		mq_buffer_scan_begin(&scan->own, scan->topic->id, command);
+	scan->has_begun_own_sends = true;
+	MemoryContextSwitchTo(caller);
 }
 
 static bool
@@ -235,6 +249,8 @@ next_own_send(MqScan *scan, MqMessage *message)
 	CommandId command = scan->visibility.snapshot->curcid;
 	uint32 ignored;
 
+	if (scan->has_own_sends && !scan->has_begun_own_sends)
+		begin_own_sends(scan, command);
 	while (scan->has_own_sends)
 	{
 		if (!(scan->is_backward ?
