@@ -38,3 +38,27 @@ tests:
           - {labels: '{alertname="MqDiskNearlyFull"}', value: 1}
           - {labels: '{alertname="MqDiskHeldByGroup"}', value: 1}
           - {labels: '{alertname="MqStoreUnavailable"}', value: 1}
+  # On a small disk, or under a small mqstore.max_size, a quarter of the room that is left is enough.
+  - interval: 1m
+    input_series:
+      - {series: 'mq_store_held_bytes{instance="over disk"}', values: 1.1e9x40}
+      - {series: 'mq_store_free_bytes{instance="over disk"}', values: 6e9x40}
+      - {series: 'mq_store_min_free_bytes{instance="over disk"}', values: 2e9x40}
+      - {series: 'mq_store_held_bytes{instance="under disk"}', values: 0.9e9x40}
+      - {series: 'mq_store_free_bytes{instance="under disk"}', values: 6e9x40}
+      - {series: 'mq_store_min_free_bytes{instance="under disk"}', values: 2e9x40}
+      - {series: 'mq_store_held_bytes{instance="over limit"}', values: 1.1e9x40}
+      - {series: 'mq_store_max_bytes{instance="over limit"}', values: 8e9x40}
+      - {series: 'mq_store_disk_bytes{instance="over limit"}', values: 4e9x40}
+      - {series: 'mq_store_held_bytes{instance="under limit"}', values: 0.9e9x40}
+      - {series: 'mq_store_max_bytes{instance="under limit"}', values: 8e9x40}
+      - {series: 'mq_store_disk_bytes{instance="under limit"}', values: 4e9x40}
+      - {series: 'mq_store_held_bytes{instance="none held"}', values: 0x40}
+      - {series: 'mq_store_free_bytes{instance="none held"}', values: 1e9x40}
+      - {series: 'mq_store_min_free_bytes{instance="none held"}', values: 2e9x40}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="MqDiskHeldByGroup",alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{instance="over disk"}', value: 1}
+          - {labels: '{instance="over limit"}', value: 1}
