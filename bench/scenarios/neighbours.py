@@ -48,6 +48,10 @@ def large_transactions(plan: Plan) -> list[Figure]:
         site.count("SELECT count(mq_alter_topic(topic, 'max_bytes', bytes * 11 / 10)) FROM mq_topics "
                    "WHERE topic = %(topic)s", 1)
 
+    def replace_one_key(site: Site) -> None:
+        site.run(f"DO $$ BEGIN FOR n IN 1..{site.size} LOOP DELETE FROM mq.{site.topics[0]} WHERE key = 'k'; "
+                 f"PERFORM mq_send('{site.topics[0]}', 'x', key => 'k'); END LOOP; END $$")
+
     def lease_one_id(site: Site) -> None:
         new_topic(site)
         site.count("SELECT count(mq_subscribe(%(topic)s, 'g'))", 1)
@@ -62,6 +66,8 @@ def large_transactions(plan: Plan) -> list[Figure]:
         Step(lambda site: site.count("SELECT count(mq_erase(%(topic)s, n) || mq_send(%(topic)s, 'x', key => n)::text) "
                                      f"{each}"), "Erasing and sending each of {} keys in one transaction"),
         Step(limit), Step(reload, "Reloading {} messages near `max_bytes` in one transaction"), Step(Site.drop_topics),
+        Step(new_topic), Step(replace_one_key, "Deleting and sending one key {} times in one transaction"),
+        Step(Site.drop_topics),
         Step(lease_one_id),
         Step(lambda site: site.count(f"SELECT sum(mq_ack(%(topic)s, 'g', mq_id('k'))::int) {each}"),
              "Acking {} messages that share an id in one transaction"),

@@ -164,3 +164,30 @@ def test_an_abandoned_group_ends_in_a_warning_and_then_in_refused_sends_that_nam
     db.execute("SELECT mq_unsubscribe('t', 'abandoned')")
     db.execute("SELECT mq_expire()")
     db.execute("SELECT mq_send('t', %s::bytea)", [noise])
+
+
+def test_replacing_a_key_in_one_transaction_spares_cursors_and_savepoints(cluster):
+    """Searches jump over runs of withdrawn sends, which must be of those that have gone for the searcher."""
+    db = cluster.connect()
+    of_key = "SELECT body FROM mq.t WHERE key = 'k'"
+
+    def replace(*bodies):
+        for body in bodies:
+            assert db.execute("DELETE FROM mq.t WHERE key = 'k'").rowcount == 1
+            db.execute("SELECT mq_send('t', %s::text, key => 'k')", [body])
+            assert db.column(of_key) == [body]
+
+    db.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'committed', key => 'k')")
+    db.execute("BEGIN")
+    replace(*"abcd")
+    db.execute("SAVEPOINT s")
+    replace(*"efgh")
+    db.execute("ROLLBACK TO s")
+    assert db.column(of_key) == ["d"]
+    replace(*"ijk")
+    db.execute("SELECT mq_send('t', 'brief', key => 'k'); DELETE FROM mq.t WHERE key = 'k' AND body = 'brief'")
+    db.execute(f"DECLARE early CURSOR FOR {of_key}")
+    replace(*"lmno")
+    assert db.column("FETCH ALL early") == ["k"]
+    db.execute("COMMIT")
+    assert db.column("SELECT body FROM mq.t") == ["o"]

@@ -50,6 +50,7 @@ next_in_place(MqLocator *locator, MqMessage *message)
 	switch (locator->place)
 	{
 		case MQ_IN_BUFFER:
+			locator->own.command = locator->command;
 			return mq_buffer_search_next(&locator->own, message);
 		case MQ_WAITING:
 		case MQ_QUEUED:

@@ -29,6 +29,7 @@ typedef struct MqLocator
 	int places;				/* those that it has yet to begin */
 	MqPlace place;			/* of the last message */
 	MqPendingMatch pending; /* of the last message, if that is left over */
+	CommandId command;		/* the caller may set it: see MqBufferSearch */
 
 	MemoryContext context;
 	MqBufferSearch own;

@@ -65,6 +65,7 @@ next_message(MqLookup *lookup, int places, MqMessage *message)
 			return MQ_GONE;
 		if (!lookup->is_inside)
 			begin_key(lookup, places);
+		lookup->locator.command = snapshot->curcid;
 		lookup->is_inside = mq_locator_next(&lookup->locator, message) &&
 							(message->is_own_send ||
 							 (int64) message->address.position >=

@@ -49,6 +49,7 @@ take(MqTopic *topic, const pg_uuid_t *id, MqMessage *message)
 	MqLocator locator;
 
 	mq_locator_begin(&locator, topic, &sought, MQ_IN_BUFFER | MQ_WAITING);
+	locator.command = MQ_ALL_COMMANDS;
 	for (;;)
 	{
 		MqRemover ignored;

@@ -50,6 +50,7 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 	mq_serializable_will_look_up(topic->head.relation, topic, snapshot,
 								 &sought);
 	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
+	locator.command = MQ_ALL_COMMANDS;
 	while (mq_locator_next(&locator, &message))
 	{
 		MqSight sight = sight_of(&visibility, topic, &message);

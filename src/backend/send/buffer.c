@@ -18,6 +18,7 @@
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
+#include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/resowner.h"
 #include "utils/wait_event.h"
@@ -59,6 +60,14 @@ typedef enum IndexKind
 	INDEXES
 } IndexKind;
 
+/* A run of withdrawn sends in a chain of an index, which a search can jump. */
+typedef struct Shortcut
+{
+	uint64 from; /* the index's kind, above the number of the newest item */
+	uint32 to;	 /* the item after the run, or 0 */
+	CommandId withdrawn_by; /* the last command to withdraw any */
+} Shortcut;
+
 typedef struct SendBuffer
 {
 	File file;		/* or -1 */
@@ -67,6 +76,7 @@ typedef struct SendBuffer
 	SendIndex indexes[INDEXES];
 	MqPlaces withdrawn;
 	CommandId *withdrawn_by; /* for each item of those */
+	HTAB *shortcuts;		 /* or NULL */
 
 	/* Counted while appending, and added to the topics' counters at commit. */
 	MqTopicSet sent_to;
@@ -315,43 +325,6 @@ mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,
 														   sought->length));
 }
 
-/* Move along a chain to a place before another, and raise *best to it. */
-static void
-follow_chain(IndexKind kind, uint32 *number, uint64 before, int64 *best)
-{
-	const MqPlaces *places = &buffer.indexes[kind].places;
-
-	while (*number != 0 && places->items[*number - 1].place >= before)
-		*number = mq_places_older(places, *number);
-	if (*number != 0)
-		*best = Max(*best, (int64) places->items[*number - 1].place);
-}
-
-/* Newest first. */
-bool
-mq_buffer_search_next(MqBufferSearch *search, MqMessage *message)
-{
-	for (;;)
-	{
-		MemoryContext caller;
-		int64 place = -1;
-		uint32 topic;
-
-		follow_chain(BY_ID, &search->next_by_id, search->before, &place);
-		follow_chain(BY_KEY, &search->next_by_key, search->before, &place);
-		follow_chain(BY_TOPIC, &search->next_by_topic, search->before, &place);
-		if (place < 0)
-			return false;
-		search->reader.next = search->before = place;
-		caller = MemoryContextSwitchTo(search->context);
-		topic = step(&search->reader, PEEK_BYTES, message);
-		MemoryContextSwitchTo(caller);
-		if (topic == search->topic &&
-			(!search->sought || mq_is_sought(search->sought, message)))
-			return true;
-	}
-}
-
 static uint32
 hash_of_place(uint64 place)
 {
@@ -374,6 +347,106 @@ static bool
 is_withdrawn(uint64 place)
 {
 	return withdrawn_by(place) != InvalidCommandId;
+}
+
+static Shortcut *
+shortcut_at(IndexKind kind, uint32 number, HASHACTION action)
+{
+	uint64 from = (uint64) kind << 32 | number;
+
+	if (!buffer.shortcuts)
+	{
+		HASHCTL control = {.keysize = sizeof(uint64),
+						   .entrysize = sizeof(Shortcut),
+						   .hcxt = mq_xact_context};
+
+		buffer.shortcuts = hash_create("mqstore withdrawn sends", 64, &control,
+									   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	}
+	return hash_search(buffer.shortcuts, &from, action, NULL);
+}
+
+/*
+ * The first item of a chain, from one on, that was not withdrawn before a
+ * command.  Without the shortcuts, replacing a key's message over and over
+ * would pass all the earlier ones each time.
+ */
+static uint32
+skip_withdrawn(IndexKind kind, uint32 from, CommandId command)
+{
+	const MqPlaces *places = &buffer.indexes[kind].places;
+	uint32 number = from;
+	CommandId last = FirstCommandId;
+	int hops = 0;
+
+	for (; number != 0; hops++)
+	{
+		CommandId by = withdrawn_by(places->items[number - 1].place);
+		const Shortcut *known;
+
+		if (by >= command)
+			break;
+		known = shortcut_at(kind, number, HASH_FIND);
+		if (known && known->withdrawn_by < command)
+		{
+			by = known->withdrawn_by;
+			number = known->to;
+		}
+		else
+			number = mq_places_older(places, number);
+		last = Max(last, by);
+		CHECK_FOR_INTERRUPTS();
+	}
+	if (hops > 1)
+	{
+		Shortcut *shortcut = shortcut_at(kind, from, HASH_ENTER);
+
+		shortcut->to = number;
+		shortcut->withdrawn_by = last;
+	}
+	return number;
+}
+
+/* Move along a chain to a place before another, and raise *best to it. */
+static void
+follow_chain(IndexKind kind, uint32 *number, uint64 before, CommandId command,
+			 int64 *best)
+{
+	const MqPlaces *places = &buffer.indexes[kind].places;
+
+	while (*number != 0 && places->items[*number - 1].place >= before)
+		*number = mq_places_older(places, *number);
+	*number = skip_withdrawn(kind, *number, command);
+	if (*number != 0)
+		*best = Max(*best, (int64) places->items[*number - 1].place);
+}
+
+/* Newest first. */
+bool
+mq_buffer_search_next(MqBufferSearch *search, MqMessage *message)
+{
+	for (;;)
+	{
+		MemoryContext caller;
+		int64 place = -1;
+		uint32 topic;
+
+		follow_chain(BY_ID, &search->next_by_id, search->before,
+					 search->command, &place);
+		follow_chain(BY_KEY, &search->next_by_key, search->before,
+					 search->command, &place);
+		follow_chain(BY_TOPIC, &search->next_by_topic, search->before,
+					 search->command, &place);
+		if (place < 0)
+			return false;
+		search->reader.next = search->before = place;
+		caller = MemoryContextSwitchTo(search->context);
+		topic = step(&search->reader, PEEK_BYTES, message);
+		MemoryContextSwitchTo(caller);
+		if (topic == search->topic &&
+			(!search->sought || mq_is_sought(search->sought, message)))
+			return true;
+	}
 }
 
 /* Whether it was sent before a command, and not withdrawn before it. */
@@ -432,6 +505,11 @@ mq_buffer_roll_back(MqBufferMark mark)
 		while (places->count > 0 &&
 			   places->items[places->count - 1].place >= index->end)
 			mq_places_pop(places);
+	}
+	if (buffer.withdrawn.count > mark.withdrawn)
+	{
+		hash_destroy(buffer.shortcuts);
+		buffer.shortcuts = NULL;
 	}
 	while (buffer.withdrawn.count > mark.withdrawn)
 		mq_places_pop(&buffer.withdrawn);

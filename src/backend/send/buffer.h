@@ -33,7 +33,8 @@ typedef struct MqBufferSearch
 	uint32 next_by_id;		/* items of the indexes, or 0 */
 	uint32 next_by_key;
 	uint32 next_by_topic;
-	uint64 before; /* the place last tried */
+	uint64 before;	   /* the place last tried */
+	CommandId command; /* if set, sends withdrawn before it are passed */
 	MemoryContext context;
 	MqBufferScan reader;
 } MqBufferSearch;

@@ -40,6 +40,7 @@ is_present(MqTopic *topic, const MqSought *sought, int places,
 
 	*rival = InvalidTransactionId;
 	mq_locator_begin(&locator, topic, sought, places);
+	locator.command = MQ_ALL_COMMANDS;
 	while (mq_locator_next(&locator, &message))
 	{
 		MqRemover remover;
