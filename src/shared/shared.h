@@ -215,7 +215,8 @@ typedef struct MqShared
 	MqProgress rebuild;
 	slock_t mutex;
 	MqStatus status;
-	MqClockSteps clock_steps; /* under mutex */
+	MqClockSteps clock_steps;	/* under mutex */
+	MqRunningDays running_days; /* under mutex */
 	MqUnconfirmed unconfirmed;
 	MqNotifications notifications;
 } MqShared;

@@ -15,6 +15,10 @@
  *	 younger by the step, but as no younger than that moment.
  *
  * Redo finds the steps again in the stamps, so only the image has to hold them.
+ *
+ * A step forward counts as time that has passed, but not where that would cost
+ * unread messages.  For that, the clock is noted after each day that the worker
+ * has run.  A crash forgets the time since the last mark, which errs young too.
  */
 #include "postgres.h"
 
@@ -125,6 +129,23 @@ mq_clock_note_future(uint64 position)
 	add_step((MqClockStep){.position = position});
 }
 
+static void
+count_running_time(int64 elapsed, TimestampTz now)
+{
+	MqRunningDays days = mq_shared->running_days;
+
+	for (days.today += elapsed; days.today >= USECS_PER_DAY;)
+	{
+		days.today -= USECS_PER_DAY;
+		memmove(days.ended_at, days.ended_at + 1,
+				MQ_RUNNING_DAYS * sizeof(TimestampTz));
+		days.ended_at[MQ_RUNNING_DAYS] = now - days.today;
+	}
+	SpinLockAcquire(&mq_shared->mutex);
+	mq_shared->running_days = days;
+	SpinLockRelease(&mq_shared->mutex);
+}
+
 /* A job.  It notices a step on a quiet store too, and counts the time since. */
 bool
 mq_watch_clock(bool asked)
@@ -146,6 +167,8 @@ mq_watch_clock(bool asked)
 		steps->items[i].age += steps->items[i].age == 0 ? 1 :
 														  instant - looked_at;
 	SpinLockRelease(&mq_shared->mutex);
+	if (looked_at != 0)
+		count_running_time(instant - looked_at, now);
 	looked_at = instant;
 	return true;
 }
@@ -181,16 +204,40 @@ mq_step_cutoff(const MqClockStep *step, TimestampTz cutoff)
 	return step->amount < RESET_US ? cutoff - step->amount : DT_NOBEGIN;
 }
 
+/* Since any time before the result, the worker has run for MQ_RUNNING_DAYS. */
+TimestampTz
+mq_clock_long_ago(void)
+{
+	MqClock clock = mq_clock_read();
+	TimestampTz cutoff = clock.now - MQ_RUNNING_DAYS * USECS_PER_DAY;
+	TimestampTz result = cutoff;
+	MqRunningDays days;
+
+	SpinLockAcquire(&mq_shared->mutex);
+	days = mq_shared->running_days;
+	SpinLockRelease(&mq_shared->mutex);
+	if (days.ended_at[0] == 0)
+		return DT_NOBEGIN;
+	for (int i = 0; i <= MQ_RUNNING_DAYS; i++)
+		result = Min(result, days.ended_at[i]);
+	for (int i = 0; i < clock.steps.count; i++)
+		result = Min(result, mq_step_cutoff(&clock.steps.items[i], cutoff));
+	return result;
+}
+
 void
 mq_clock_capture(StringInfo buffer)
 {
 	MqClockSteps steps;
+	MqRunningDays days;
 
 	SpinLockAcquire(&mq_shared->mutex);
+	days = mq_shared->running_days;
 	steps = mq_shared->clock_steps;
 	SpinLockRelease(&mq_shared->mutex);
 	mq_section_add(buffer, MQ_SECTION_CLOCK, steps.items,
 				   steps.count * sizeof(MqClockStep));
+	mq_section_add(buffer, MQ_SECTION_DAYS, &days, sizeof(days));
 }
 
 void
@@ -198,6 +245,8 @@ mq_clock_restore(const MqImage *image)
 {
 	const MqClockStep *stored = mq_section_find(mq_image_sections(image),
 												MQ_SECTION_CLOCK);
+	const MqRunningDays *days = mq_section_find(mq_image_sections(image),
+												MQ_SECTION_DAYS);
 	MqClockSteps steps = {.count = mq_section_size(stored) /
 								   sizeof(MqClockStep)};
 
@@ -206,5 +255,6 @@ mq_clock_restore(const MqImage *image)
 	mq_shared->last_stored_at = image->last_stored_at;
 	SpinLockAcquire(&mq_shared->mutex);
 	mq_shared->clock_steps = steps;
+	mq_shared->running_days = days ? *days : (MqRunningDays){0};
 	SpinLockRelease(&mq_shared->mutex);
 }

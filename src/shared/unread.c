@@ -13,8 +13,6 @@
 #include "shared/store_clock.h"
 #include "shared/unread.h"
 
-#define IDLE_CONSUMER_US (14 * USECS_PER_DAY)
-
 typedef struct Search
 {
 	MqUnread *queues;
@@ -69,15 +67,9 @@ lower_unread(const MqSubscriber *subscriber, void *argument)
 MqUnread *
 mq_topic_unread(MqTopic *topic)
 {
-	MqClock clock = mq_clock_read();
-	TimestampTz cutoff = clock.now - IDLE_CONSUMER_US;
 	Search search = {.queues = palloc0(topic->head.queues * sizeof(MqUnread)),
-					 .idle_before = cutoff};
+					 .idle_before = mq_clock_long_ago()};
 
-	for (int i = 0; i < clock.steps.count; i++)
-		search.idle_before = Min(search.idle_before,
-								 mq_step_cutoff(&clock.steps.items[i],
-												cutoff));
 	for (int q = 0; q < topic->head.queues; q++)
 		search.queues[q].offset = PG_INT64_MAX;
 	mq_subscribers_visit_all(&topic->subscribers, lower_unread, &search);

@@ -275,6 +275,16 @@ clock_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 }
 
 static bool
+days_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	const MqRunningDays *days = data;
+
+	(void) topic;
+	return size == sizeof(MqRunningDays) &&
+		   in_range(days->today, 0, USECS_PER_DAY);
+}
+
+static bool
 times_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
 {
 	const MqGrace *grace = data;
@@ -331,6 +341,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_OWNER] = {MQ_SECTION_TOPIC, owner_is_sound},
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 	[MQ_SECTION_IDENTITY] = {MQ_SECTION_IMAGE, identity_is_sound},
+	[MQ_SECTION_DAYS] = {MQ_SECTION_IMAGE, days_are_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */

@@ -51,6 +51,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_IDENTITY,
 	MQ_SECTION_OPEN,  /* how far verdicts go, then an MqOpenXact for each */
 	MQ_SECTION_OWNER, /* of a topic: a role's OID */
+	MQ_SECTION_DAYS,  /* an MqRunningDays */
 	MQ_SECTION_KINDS
 } MqSectionKind;
 

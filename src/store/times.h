@@ -9,6 +9,7 @@
 
 #define MQ_MAX_CLOCK_STEPS 16
 #define MQ_MAX_TIME_RUNS 8
+#define MQ_RUNNING_DAYS 14
 
 /* Further than this from 2000, in microseconds, no clock has been. */
 #define MQ_MAX_TIME (INT64CONST(1) << 60)
@@ -28,6 +29,13 @@ typedef struct MqClockSteps
 	int count;
 	MqClockStep items[MQ_MAX_CLOCK_STEPS]; /* oldest first */
 } MqClockSteps;
+
+/* The worker's running time, over restarts: see store_clock.c. */
+typedef struct MqRunningDays
+{
+	int64 today; /* microseconds since the last whole day ended */
+	TimestampTz ended_at[MQ_RUNNING_DAYS + 1]; /* oldest first; 0 for none */
+} MqRunningDays;
 
 /* A stretch of the commitlog in which a topic's stamps rise: see time_runs.c. */
 typedef struct MqTimeRun

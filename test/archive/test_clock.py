@@ -51,16 +51,24 @@ def test_unread_messages_stay_for_ever_by_default(db, clock):
     assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["unread"]
 
 
-def test_only_an_idle_broadcast_consumer_holds_nothing_back(db, clock):
+@pytest.mark.parametrize("jump", [0, 400])
+def test_only_an_idle_broadcast_consumer_holds_nothing_back(cluster, db, clock, jump):
     create(db)
     db.execute("SELECT mq_subscribe('t', 'g', broadcast => true)")
     pull = "SELECT body FROM mq_pull('t', 'g', 1, consumer => %s)"
     send(db, "0", "1", "2", "3")
     assert db.column(pull, ["gone"]) == db.column(pull, ["slow"]) == ["0"]
-    clock.step(days=13)
+    clock.step(days=jump)
+    assert left(db)[-3:] == ["1", "2", "3"]
+    clock.wait(days=13)
     assert db.column(pull, ["slow"]) == ["1"]
     assert left(db) == ["1", "2", "3"]
-    clock.step(days=2)
+    time.sleep(0.2)  # for the worker to look at the clock
+    db = again(cluster, "fast")
+    assert left(db) == ["1", "2", "3"]
+    time.sleep(0.2)
+    clock.wait(days=2)
+    wait_until(lambda: left(db) != ["1", "2", "3"], "expiry")
     assert left(db) == ["2", "3"]
 
 

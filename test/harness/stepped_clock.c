@@ -2,8 +2,9 @@
  * stepped_clock.c
  *	  Preloaded into a server, to set its wall clock and no other process's.
  *
- * The file $MQSTORE_CLOCK holds the offset in microseconds.  Every process maps
- * it, so that all see a step at once, as they would see a real one.
+ * The file $MQSTORE_CLOCK holds its offset in microseconds, and then that of the
+ * monotonic clock.  Every process maps it, so that all see a step at once, as
+ * they would see a real one.
  */
 #define _GNU_SOURCE
 
@@ -24,7 +25,7 @@ attach(void)
 {
 	int fd = open(getenv("MQSTORE_CLOCK"), O_RDONLY);
 
-	offset_us = mmap(NULL, sizeof(int64_t), PROT_READ, MAP_SHARED, fd, 0);
+	offset_us = mmap(NULL, 2 * sizeof(int64_t), PROT_READ, MAP_SHARED, fd, 0);
 	if (offset_us == MAP_FAILED)
 		abort();
 	close(fd);
@@ -39,9 +40,11 @@ clock_gettime(clockid_t clock_id, struct timespec *tp)
 	if (!real_clock_gettime)
 		attach();
 	result = real_clock_gettime(clock_id, tp);
-	if (result == 0 && clock_id == CLOCK_REALTIME)
+	if (result == 0 &&
+		(clock_id == CLOCK_REALTIME || clock_id == CLOCK_MONOTONIC))
 	{
-		int64_t us = tp->tv_sec * 1000000 + tp->tv_nsec / 1000 + *offset_us;
+		int64_t us = tp->tv_sec * 1000000 + tp->tv_nsec / 1000 +
+					 offset_us[clock_id == CLOCK_MONOTONIC];
 
 		*tp = (struct timespec){us / 1000000, us % 1000000 * 1000};
 	}
