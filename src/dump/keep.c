@@ -6,7 +6,8 @@
  * the dump gets to its topic.  The restored database would then have neither
  * the job nor its effects.  So a dump holds up expiry as it holds up vacuum,
  * and keeps the commitlog files that history.c reads.  The worker overrules
- * both while space is short: see worker/retention/policy.c.
+ * both while space is short: see worker/retention/policy.c.  holders.c, beside
+ * it, limits the time for the files, which are the whole cluster's.
  *
  * Other long snapshots must not do that, and pg_dump may touch nothing of ours
  * for hours.  It is known by its application_name, when it sets up its
@@ -19,12 +20,16 @@
 #include "access/reloptions.h"
 #include "catalog/pg_foreign_table.h"
 #include "miscadmin.h"
+#include "storage/proc.h"
+#include "utils/backend_status.h"
 #include "utils/guc.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
 #include "backend/registry.h"
+#include "clock.h"
+#include "compat.h"
 #include "dump/keep.h"
 #include "log/request.h"
 #include "schema/topic_options.h"
@@ -32,6 +37,26 @@
 
 /* The topics in whose "dumps" this transaction counts; they are pinned. */
 static HTAB *kept;
+
+/* This transaction has appended for a restore. */
+static bool is_restoring;
+
+static MqProcess *
+my_process(void)
+{
+	return &mq_processes[MQ_MY_PROC_NUMBER];
+}
+
+/* Call before a restore appends.  No file goes from there on until it ends. */
+void
+mq_keep_for_restore(void)
+{
+	if (is_restoring)
+		return;
+	is_restoring = true;
+	my_process()->activity = MyBEEntry;
+	mq_publish(&my_process()->restores_from, mq_get(&mq_shared->reserved) + 1);
+}
 
 void
 mq_keep_for_dump(MqTopic *topic)
@@ -50,6 +75,8 @@ mq_keep_for_dump(MqTopic *topic)
 	(void) hash_search(kept, &topic, HASH_ENTER, &is_kept);
 	if (!is_kept)
 		pg_atomic_fetch_add_u32(&topic->dumps, 1);
+	if (mq_get(&my_process()->dumps_since) == 0)
+		mq_publish(&my_process()->dumps_since, mq_instant());
 }
 
 /* Once the dump has all of the topic. */
@@ -58,6 +85,8 @@ mq_stop_keeping(MqTopic *topic)
 {
 	if (kept && hash_search(kept, &topic, HASH_REMOVE, NULL))
 		pg_atomic_fetch_sub_u32(&topic->dumps, 1);
+	if (kept && hash_get_num_entries(kept) == 0)
+		mq_publish(&my_process()->dumps_since, 0);
 }
 
 /* We have no lock, so the table may have gone. */
@@ -106,9 +135,14 @@ on_transaction(XactEvent event, void *argument)
 	MqTopic **topic;
 
 	(void) argument;
-	if (!kept || event == XACT_EVENT_PRE_COMMIT ||
-		event == XACT_EVENT_PRE_PREPARE)
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
 		return;
+	if (is_restoring)
+		mq_publish(&my_process()->restores_from, 0);
+	is_restoring = false;
+	if (!kept)
+		return;
+	mq_publish(&my_process()->dumps_since, 0);
 	hash_seq_init(&scan, kept);
 	while ((topic = hash_seq_search(&scan)))
 		pg_atomic_fetch_sub_u32(&(*topic)->dumps, 1);

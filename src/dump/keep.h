@@ -12,6 +12,7 @@
 extern void mq_keep_install(void);
 extern void mq_keep_if_dump_begins(const VariableSetStmt *statement);
 extern void mq_keep_for_dump(MqTopic *topic);
+extern void mq_keep_for_restore(void);
 extern void mq_stop_keeping(MqTopic *topic);
 
 #endif

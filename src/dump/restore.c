@@ -29,6 +29,7 @@
 #include "backend/send/key_queue.h"
 #include "backend/send/send.h"
 #include "backend/xact.h"
+#include "dump/keep.h"
 #include "dump/restore.h"
 #include "log/read/reader.h"
 #include "log/request.h"
@@ -89,6 +90,7 @@ protect(MqTopic *topic, uint64 xid)
 	StringInfoData record;
 
 	mq_xact_will_change(topic);
+	mq_keep_for_restore();
 	if (mq_topic_is_restoring(topic) &&
 		!TimestampDifferenceExceeds(mq_topic_loaded_at(topic), now,
 									RENEW_US / 1000))

@@ -109,6 +109,11 @@ start_memory(void)
 	{
 		init_shared(mq_shared);
 		memset(mq_processes, 0, MaxBackends * sizeof(MqProcess));
+		for (int i = 0; i < MaxBackends; i++)
+		{
+			pg_atomic_init_u64(&mq_processes[i].dumps_since, 0);
+			pg_atomic_init_u64(&mq_processes[i].restores_from, 0);
+		}
 	}
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);

@@ -232,6 +232,11 @@ typedef struct MqProcess
 {
 	/* This transaction's snapshots do not hold compaction back. */
 	volatile LocalTransactionId reads_no_more;
+
+	/* What keeps commitlog files: see worker/retention/holders.c. */
+	pg_atomic_uint64 dumps_since;	/* an MqInstant, or 0 */
+	pg_atomic_uint64 restores_from; /* one more than a position, or 0 */
+	struct PgBackendStatus *volatile activity; /* set before the last */
 } MqProcess;
 
 extern MqProcess *mq_processes;

@@ -48,6 +48,7 @@
 #include "worker/prepared.h"
 #include "worker/rebuild.h"
 #include "worker/registration.h"
+#include "worker/retention/holders.h"
 #include "worker/retention/retention.h"
 #include "worker/space.h"
 #include "worker/timers.h"
@@ -113,6 +114,7 @@ static const Job jobs[] = {
 	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_delete_dropped, NULL, OPEN, 200, NO_REQUEST, IN_TURN},
 	{mq_end_future_leases, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
+	{mq_watch_restores, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
 	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
 	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},

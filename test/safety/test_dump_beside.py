@@ -1,8 +1,15 @@
 """Dumps, restores and copies beside a stalled commit, each other, and a crash."""
 
 import contextlib
+import time
 
+import psycopg
+import pytest
+
+from harness import wait_until
+from mishaps import status
 from native.dumping import assert_finished, dump, load, parts, pending, unread
+from safety.test_proportion import fill_files
 from safety.test_stalled_commit import stalled
 
 
@@ -74,3 +81,59 @@ def test_crash_voids_what_a_savepoint_has_restored(cluster):
         cluster.execute("SELECT pg_current_xact_id()")
     cluster.execute("SELECT mq_expire()")
     assert cluster.column("SELECT body FROM mq.t", dbname="copy") == ["1"]
+
+
+def start_after_expiry(cluster):
+    cluster.execute("SELECT mq_expire()")
+    return status(cluster, "log_start")
+
+
+def test_idle_dump_is_named_and_keeps_the_files_for_a_day(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    with as_pg_dump(cluster):
+        pid = cluster.value("SELECT pid FROM pg_stat_activity WHERE application_name = 'pg_dump'")
+        fill_files(cluster, 2)
+        assert start_after_expiry(cluster) == 0
+        clock.wait(hours=23)
+        assert start_after_expiry(cluster) == 0
+        cluster.wait_for_log(f"process {pid} keeps the commitlog files for a dump")
+        clock.wait(hours=1)
+        assert start_after_expiry(cluster) > 0
+
+
+def test_overlapping_dumps_keep_the_files_for_two_days(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(as_pg_dump(cluster))
+        fill_files(cluster, 2)
+        for _ in range(3):
+            assert start_after_expiry(cluster) == 0
+            clock.wait(hours=16)
+            stack.enter_context(as_pg_dump(cluster))
+        assert start_after_expiry(cluster) > 0
+
+
+def test_idle_restore_is_named_and_ended_only_when_space_is_short(make_cluster, clock):
+    cluster = make_cluster(env=clock.env)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'dumped')")
+    scripts = parts(dump(cluster, "postgres", "--inserts"))
+    head, message, _ = [line for line in scripts["state"].split("\n") if line.startswith("INSERT")]
+    copy = new_copy(cluster, scripts["schema"])
+    pid = copy.info.backend_pid
+    copy.execute(f"BEGIN; SAVEPOINT s; {head} {message} RELEASE s")
+    fill_files(cluster, 3)
+    wait_until(lambda: status(cluster, "blocked_by_pid") == pid, "the restore to be named")
+    clock.wait(hours=1)
+    time.sleep(0.6)  # two looks of the worker
+    copy.execute("SELECT")
+    assert start_after_expiry(cluster) == 0
+
+    cluster.configure({"mqstore.max_size": "3MB"})
+    wait_until(lambda: clock.wait(minutes=1) or f"terminating process {pid}," in cluster.log(), "its end")
+    wait_until(lambda: start_after_expiry(cluster) > 0, "the files to go")
+    with pytest.raises(psycopg.OperationalError):
+        copy.execute("COMMIT")
+    assert cluster.rows("SELECT * FROM mq.t", dbname="copy") == []
+    assert cluster.column("SELECT body FROM mq.t") == ["dumped"]

@@ -6,6 +6,7 @@
 
 #include <sys/stat.h>
 
+#include "access/subtrans.h"
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "mb/pg_wchar.h"
@@ -139,6 +140,15 @@ add_counters(MqResult *result)
 	mq_result_bigint(result, mq_get(&mq_shared->ring_waits));
 }
 
+/* Or 0.  A restore appends under the ids of its subtransactions. */
+static int
+pid_of(TransactionId xid)
+{
+	if (!TransactionIdIsValid(xid) || !TransactionIdIsInProgress(xid))
+		return 0;
+	return BackendXidGetPid(SubTransGetTopmostTransaction(xid));
+}
+
 /* Waits for nothing, since it is what one looks at when things are stuck. */
 Datum
 mq_stat_store(PG_FUNCTION_ARGS)
@@ -155,9 +165,7 @@ mq_stat_store(PG_FUNCTION_ARGS)
 	status = mq_status();
 	applied = mq_get(&mq_shared->applied);
 	reserved = mq_get(&mq_shared->reserved);
-	blocked_by = status.blocked_by_xid != 0 ?
-					 BackendXidGetPid((TransactionId) status.blocked_by_xid) :
-					 0;
+	blocked_by = pid_of((TransactionId) status.blocked_by_xid);
 
 	mq_result_text(&result, state_name(&problem));
 	mq_result_int(&result, status.worker_pid, status.worker_pid == 0);

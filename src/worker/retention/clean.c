@@ -27,6 +27,7 @@
 #include "worker/retention/clean.h"
 #include "worker/retention/expiry.h"
 #include "worker/retention/held.h"
+#include "worker/retention/holders.h"
 #include "worker/retention/lifetime.h"
 #include "worker/retention/policy.h"
 #include "worker/retention/relocate.h"
@@ -218,16 +219,6 @@ end_of_step(uint64 goal)
 	return end;
 }
 
-/* It reads there what the topic's groups have done since its snapshot. */
-static bool
-dump_needs_log(void)
-{
-	mq_foreach_topic(topic)
-		if (mq_is_kept_for_dump(topic))
-			return true;
-	return false;
-}
-
 /* Whether relocating has written more than everything else has since. */
 static bool
 is_ahead_of_callers(void)
@@ -250,7 +241,7 @@ choose(bool asked)
 					  limit - limit % mq_geometry->log_file_size);
 
 	mq_keep_spare_file(0);
-	if (dump_needs_log())
+	if (mq_dump_needs_log())
 		return MQ_TASK_DONE;
 
 	/* Or a quiet store would relocate the same messages again and again. */

@@ -39,8 +39,8 @@ seconds_before(TimestampTz now, int seconds)
 }
 
 /* A dump needs what its snapshot saw, but not at the price of a full store. */
-bool
-mq_is_kept_for_dump(MqTopic *topic)
+static bool
+is_kept_for_dump(MqTopic *topic)
 {
 	return pg_atomic_read_u32(&topic->dumps) > 0 && !mq_space_is_short();
 }
@@ -64,7 +64,7 @@ mq_policy_of(MqTopic *topic)
 		return policy;
 	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
 										DT_NOBEGIN);
-	if (mq_is_kept_for_dump(topic))
+	if (is_kept_for_dump(topic))
 		return policy;
 	policy.is_suspended = false;
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,

@@ -18,7 +18,6 @@ typedef struct MqPolicy
 	bool is_suspended; /* nothing expires by age, for a restore or a dump */
 } MqPolicy;
 
-extern bool mq_is_kept_for_dump(MqTopic *topic);
 extern MqPolicy mq_policy_of(MqTopic *topic);
 extern int64 mq_first_younger(MqTopic *topic, int queue,
 							  const MqPolicy *policy, TimestampTz cutoff);
