@@ -126,6 +126,9 @@ def archived_queues(plan: Plan) -> list[Figure]:
                    "FROM generate_series(0, 100) n, generate_series(0, %(size)s::int - 1) q", 101 * site.size)
         site.cluster.configure({"mqstore.retention": "1s"})
         end = site.db.value("SELECT log_end FROM mq_status")
+        # The newest file is not archived, so fill it.
+        site.db.execute("SELECT mq_create_topic('padding', 1)")
+        site.count(f"SELECT count(mq_send('padding', {MEGABYTE})) FROM generate_series(1, 20)", 20)
         wait_until(lambda: site.db.value("SELECT log_start FROM mq_expire(), mq_status") >= end, "the archive")
 
     def scan(site: Site) -> None:
