@@ -1,5 +1,6 @@
 """The bytes of a message that has gone leave every file of the store."""
 
+import time
 from concurrent import futures
 
 import psycopg
@@ -147,6 +148,7 @@ def test_the_worker_erases_within_its_time_and_remembers_across_a_restart(cluste
 
 
 def test_a_reader_gets_an_error_and_not_a_message_that_is_half_erased(fault_cluster):
+    """But only after erasure has waited a second for it."""
     db = fault_cluster.connect()
     create(db, queues=1)
     send_secret(db)
@@ -154,8 +156,10 @@ def test_a_reader_gets_an_error_and_not_a_message_that_is_half_erased(fault_clus
         with fault_cluster.paused("row_before"):
             reading = pool.submit(fault_cluster.rows, "TABLE mq.t")
             fault_cluster.wait_reached("row_before")
+            began = time.monotonic()
             alter(db, "t", retention="1 ms")
             db.execute("SELECT mq_expire()")
+            assert time.monotonic() - began >= 1
         with raises("55000", "erased"):
             reading.result()
 

@@ -21,6 +21,8 @@
 /* Few enough for a query that stops at its first row. */
 #define MESSAGES_PER_COUNT 1000
 
+#define OFFSETS_PER_BRACKET 256
+
 /* Any group may have been owed a waiting message that could not be read. */
 void
 mq_meet_loss(MqTopic *topic, bool is_pull)
@@ -211,6 +213,8 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 	if (sight == MQ_GONE)
 		step_over(cursor, found, &damage);
 	mq_end_reading();
+	if (sight == MQ_GONE && cursor->offset % OFFSETS_PER_BRACKET == 0)
+		mq_renew_reading();
 	return sight == MQ_VISIBLE && !cursor->blocked;
 }
 

@@ -24,6 +24,7 @@
 #include "log/write/missed.h"
 #include "log/write/upkeep.h"
 #include "store/commitlog.h"
+#include "store/files/readers.h"
 
 #define WRITE_BYTES ((size_t) 256 * 1024)
 
@@ -214,10 +215,14 @@ apply_erase(const uint64 *positions, size_t count, XLogRecPtr lsn)
 void
 mq_upkeep_erase(const uint64 *positions, int count)
 {
-	if (count > 0)
-		apply_erase(positions, count,
-					insert(MQ_WAL_ERASE, positions, count * sizeof(uint64),
-						   NULL, 0));
+	if (count == 0)
+		return;
+
+	/* A reader may have found one of them just before it went. */
+	mq_await_readers();
+	apply_erase(positions, count,
+				insert(MQ_WAL_ERASE, positions, count * sizeof(uint64), NULL,
+					   0));
 }
 
 static bool
@@ -266,6 +271,7 @@ mq_upkeep_redo(uint8 info, const char *data, size_t length, XLogRecPtr lsn)
 		return false;
 	if (info == MQ_WAL_ERASE)
 	{
+		mq_await_readers();
 		apply_erase((const uint64 *) data, length / sizeof(uint64), lsn);
 		return true;
 	}

@@ -6,10 +6,12 @@
  * has a count that is odd while it reads.  The writer first moves the bounds
  * past a file, and then waits for every odd count to change: whoever begins
  * later sees the new bounds, and finds the message in its new place, or gone.
+ * It waits in the same way before it erases a message where it stands.
  *
  * No backend may hold up a checkpoint, so the wait has a limit.  A long read
  * that outlasts it is safe too, since it looks at the bounds for each message.
- * Only a process that stands still for so long gets the error in window.c.
+ * Only a process that stands still for so long gets the error in window.c or
+ * reader.c.
  */
 #include "postgres.h"
 
@@ -88,7 +90,7 @@ mq_readers_install(void)
 }
 
 /*
- * For the two functions in the header.  Beginning is a full barrier.  Ending need
+ * For the functions in the header.  Beginning is a full barrier.  Ending need
  * only come after the reads, which costs a scan much less for each row.
  */
 void

@@ -32,4 +32,14 @@ mq_end_reading(void)
 		mq_readers_flip();
 }
 
+/* Between two messages of a long search, so that the writer need not wait for all. */
+static inline void
+mq_renew_reading(void)
+{
+	if (mq_reading_depth == 0)
+		return;
+	mq_readers_flip();
+	mq_readers_flip();
+}
+
 #endif
