@@ -198,30 +198,16 @@ mq_serializable_withheld(MqTopic *topic, Snapshot snapshot,
 		refuse_incomplete_read(table);
 }
 
-/* For each cursor of a page that ends early: it misses all the rest. */
-void
-mq_serializable_stopped(const MqCursor *cursor)
+/* Whether the functions here will do anything for a read. */
+bool
+mq_serializable_watches(const MqTopic *topic, Snapshot snapshot)
 {
-	Snapshot snapshot = cursor->visibility->snapshot;
-	Relation table = open_if_watched(cursor->topic->head.relation, snapshot);
-	MqCursor rest = *cursor;
-	MqMessage message;
+	Relation table = open_if_watched(topic->head.relation, snapshot);
 
 	if (!table)
-		return;
-	rest.blocked = false;
-	while (mq_cursor_peek(&rest))
-	{
-		if (mq_cursor_read(&rest, &message))
-			mq_serializable_withheld(cursor->topic, snapshot, &message);
-		else if (rest.blocked)
-			CheckForSerializableConflictOut(table, (TransactionId) message.xid,
-											snapshot);
-		else
-			continue;
-		mq_cursor_step(&rest);
-	}
+		return false;
 	RelationClose(table);
+	return true;
 }
 
 /* Call once any reader that starts would meet the change. */

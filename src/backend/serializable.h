@@ -7,8 +7,9 @@
 #ifndef MQ_SERIALIZABLE_H
 #define MQ_SERIALIZABLE_H
 
-#include "backend/read/cursor.h"
+#include "log/read/reader.h"
 #include "log/read/sought.h"
+#include "log/xact_status.h"
 
 extern void mq_serializable_will_scan(Oid relation, MqTopic *topic,
 									  Snapshot snapshot);
@@ -19,7 +20,7 @@ extern void mq_serializable_missed(MqTopic *topic, Snapshot snapshot,
 								   uint64 xid);
 extern void mq_serializable_withheld(MqTopic *topic, Snapshot snapshot,
 									 const MqMessage *message);
-extern void mq_serializable_stopped(const MqCursor *cursor);
+extern bool mq_serializable_watches(const MqTopic *topic, Snapshot snapshot);
 extern void mq_serializable_wrote(MqTopic *topic, const MqMessage *message);
 
 #endif

@@ -266,6 +266,28 @@ next_own_send(MqScan *scan, MqMessage *message)
 	return false;
 }
 
+/* A serializable transaction conflicts with whoever wrote what its page lacks. */
+static void
+miss_the_rest(MqCursor rest)
+{
+	Snapshot snapshot = rest.visibility->snapshot;
+	MqMessage message;
+
+	if (!mq_serializable_watches(rest.topic, snapshot))
+		return;
+	rest.blocked = false;
+	while (mq_cursor_peek(&rest))
+	{
+		if (mq_cursor_read(&rest, &message))
+			mq_serializable_withheld(rest.topic, snapshot, &message);
+		else if (rest.blocked)
+			mq_serializable_missed(rest.topic, snapshot, message.xid);
+		else
+			continue;
+		mq_cursor_step(&rest);
+	}
+}
+
 /* What follows in any queue has a later position, so all of them stop. */
 static void
 end_page(MqScan *scan)
@@ -275,7 +297,7 @@ end_page(MqScan *scan)
 	while ((part = first_part(scan)))
 	{
 		mq_merge_set(&scan->merge, part - scan->parts, MQ_MERGE_END);
-		mq_serializable_stopped(&part->cursor);
+		miss_the_rest(part->cursor);
 	}
 }
 
