@@ -28,7 +28,7 @@
 #define MAX_DUMP_MS (24 * HOUR_MS)
 #define MAX_DUMPS_MS (48 * HOUR_MS)
 
-#define MAX_IDLE_RESTORE_MS (10 * 60 * 1000)
+#define MAX_IDLE_RESTORE_MS (HOUR_MS / 6)
 
 /* The process of the oldest dump that still counts, or 0. */
 static int
