@@ -15,7 +15,7 @@ COSTLY = 0.8
 
 
 def is_rate(figure: Figure) -> bool:
-    return figure.unit.endswith("/s")
+    return figure.unit.endswith(("/s", "/CPU s"))
 
 
 def ratio(figure: Figure, against: str) -> Optional[float]:
