@@ -15,16 +15,13 @@
 
 #include "access/xact.h"
 #include "commands/tablespace.h"
-#include "common/hashfn.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
-#include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/resowner.h"
 #include "utils/wait_event.h"
 
 #include "backend/send/buffer.h"
-#include "backend/send/places.h"
 #include "backend/send/quota.h"
 #include "backend/serializable.h"
 #include "backend/xact.h"
@@ -45,38 +42,11 @@ typedef struct Sent
 	uint64 bytes;
 } Sent;
 
-/* An index is only brought up to date by a search that needs it. */
-typedef struct SendIndex
-{
-	MqPlaces places;
-	uint64 end; /* it has the records before this place */
-} SendIndex;
-
-typedef enum IndexKind
-{
-	BY_ID,
-	BY_KEY, /* and extra key */
-	BY_TOPIC,
-	INDEXES
-} IndexKind;
-
-/* A run of withdrawn sends in a chain of an index, which a search can jump. */
-typedef struct Shortcut
-{
-	uint64 from; /* the index's kind, above the number of the newest item */
-	uint32 to;	 /* the item after the run, or 0 */
-	CommandId withdrawn_by; /* the last command to withdraw any */
-} Shortcut;
-
 typedef struct SendBuffer
 {
 	File file;		/* or -1 */
 	uint64 spilled; /* bytes in it */
 	TimestampTz last_sent_at;
-	SendIndex indexes[INDEXES];
-	MqPlaces withdrawn;
-	CommandId *withdrawn_by; /* for each item of those */
-	HTAB *shortcuts;		 /* or NULL */
 
 	/* Counted while appending, and added to the topics' counters at commit. */
 	MqTopicSet sent_to;
@@ -217,52 +187,21 @@ command_of(const MqMessage *message)
 	return (CommandId) message->address.offset;
 }
 
-static uint32
-hash_of(uint32 topic, const void *key, size_t length)
-{
-	return hash_bytes(key, length) ^ topic;
-}
-
+/* Give an index the sends that it lacks. */
 static void
-add_to_index(IndexKind kind, uint32 topic, const MqMessage *message)
+update_index(MqSendIndex kind)
 {
-	MqPlaces *places = &buffer.indexes[kind].places;
-	uint64 place = message->address.position;
+	MqBufferScan scan = {.next = mq_send_index_end(kind)};
 
-	if (kind == BY_TOPIC)
-		mq_places_add(places, topic, place);
-	else if (kind == BY_ID)
-		mq_places_add(places, hash_of(topic, &message->head.id, UUID_LEN),
-					  place);
-	else
-	{
-		if (message->key)
-			mq_places_add(places,
-						  hash_of(topic, message->key,
-								  message->head.key_length),
-						  place);
-		mq_foreach_extra_key(key, message)
-			mq_places_add(places, hash_of(topic, key, strlen(key)), place);
-	}
-}
-
-/* The newest item with a hash, after catching up with the sends. */
-static uint32
-search_index(IndexKind kind, uint32 hash)
-{
-	SendIndex *index = &buffer.indexes[kind];
-	MqBufferScan scan = {.next = index->end};
-
-	for (; index->end < mq_buffer_length(); index->end = scan.next)
+	while (scan.next < mq_buffer_length())
 	{
 		MqMessage message;
 		uint32 topic = step(&scan, READ_BYTES, &message);
 
-		add_to_index(kind, topic, &message);
+		mq_send_index_add(kind, topic, &message, scan.next);
 	}
 	if (scan.part.data)
 		pfree(scan.part.data);
-	return mq_places_newest(&index->places, hash);
 }
 
 /*
@@ -272,17 +211,14 @@ search_index(IndexKind kind, uint32 hash)
 void
 mq_buffer_scan_begin(MqBufferScan *scan, uint32 topic, CommandId command)
 {
-	const MqPlaces *places = &buffer.indexes[BY_TOPIC].places;
-
 	*scan = (MqBufferScan){.topic = topic,
 						   .command = command,
-						   .end = topic == 0 ? mq_buffer_length() : 0};
+						   .end = mq_buffer_length()};
 	initStringInfo(&scan->part);
-	for (uint32 number = topic == 0 ? 0 : search_index(BY_TOPIC, topic);
-		 number != 0; number = mq_places_older(places, number))
+	if (topic != 0)
 	{
-		scan->next = places->items[number - 1].place;
-		scan->end = Max(scan->end, scan->next + 1);
+		update_index(MQ_SENDS_BY_TOPIC);
+		mq_send_index_span(topic, &scan->next, &scan->end);
 	}
 }
 
@@ -304,6 +240,13 @@ mq_buffer_next(MqBufferScan *scan, uint32 *topic, MqMessage *message)
 	return false;
 }
 
+static void
+search_by(MqBufferSearch *search, MqSendIndex kind)
+{
+	update_index(kind);
+	mq_send_chains_join(&search->chains, kind, search->topic, search->sought);
+}
+
 /* Among the sends so far.  Its memory is the current context's. */
 void
 mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,
@@ -316,109 +259,11 @@ mq_buffer_search_begin(MqBufferSearch *search, uint32 topic,
 	if (search->before == 0)
 		return;
 	if (!sought)
-		search->next_by_topic = search_index(BY_TOPIC, topic);
+		search_by(search, MQ_SENDS_BY_TOPIC);
 	if (sought && sought->has_id)
-		search->next_by_id = search_index(BY_ID, hash_of(topic, &sought->id,
-														 UUID_LEN));
+		search_by(search, MQ_SENDS_BY_ID);
 	if (sought && sought->kind != MQ_BY_ID)
-		search->next_by_key = search_index(BY_KEY, hash_of(topic, sought->key,
-														   sought->length));
-}
-
-static uint32
-hash_of_place(uint64 place)
-{
-	return murmurhash32(place / 8);
-}
-
-/* InvalidCommandId, which follows all others, if it is not withdrawn. */
-static CommandId
-withdrawn_by(uint64 place)
-{
-	for (uint32 number =
-			 mq_places_newest(&buffer.withdrawn, hash_of_place(place));
-		 number != 0; number = mq_places_older(&buffer.withdrawn, number))
-		if (buffer.withdrawn.items[number - 1].place == place)
-			return buffer.withdrawn_by[number - 1];
-	return InvalidCommandId;
-}
-
-static bool
-is_withdrawn(uint64 place)
-{
-	return withdrawn_by(place) != InvalidCommandId;
-}
-
-static Shortcut *
-shortcut_at(IndexKind kind, uint32 number, HASHACTION action)
-{
-	uint64 from = (uint64) kind << 32 | number;
-
-	if (!buffer.shortcuts)
-	{
-		HASHCTL control = {.keysize = sizeof(uint64),
-						   .entrysize = sizeof(Shortcut),
-						   .hcxt = mq_xact_context};
-
-		buffer.shortcuts = hash_create("mqstore withdrawn sends", 64, &control,
-									   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	}
-	return hash_search(buffer.shortcuts, &from, action, NULL);
-}
-
-/*
- * The first item of a chain, from one on, that was not withdrawn before a
- * command.  Without the shortcuts, replacing a key's message over and over
- * would pass all the earlier ones each time.
- */
-static uint32
-skip_withdrawn(IndexKind kind, uint32 from, CommandId command)
-{
-	const MqPlaces *places = &buffer.indexes[kind].places;
-	uint32 number = from;
-	CommandId last = FirstCommandId;
-	int hops = 0;
-
-	for (; number != 0; hops++)
-	{
-		CommandId by = withdrawn_by(places->items[number - 1].place);
-		const Shortcut *known;
-
-		if (by >= command)
-			break;
-		known = shortcut_at(kind, number, HASH_FIND);
-		if (known && known->withdrawn_by < command)
-		{
-			by = known->withdrawn_by;
-			number = known->to;
-		}
-		else
-			number = mq_places_older(places, number);
-		last = Max(last, by);
-		CHECK_FOR_INTERRUPTS();
-	}
-	if (hops > 1)
-	{
-		Shortcut *shortcut = shortcut_at(kind, from, HASH_ENTER);
-
-		shortcut->to = number;
-		shortcut->withdrawn_by = last;
-	}
-	return number;
-}
-
-/* Move along a chain to a place before another, and raise *best to it. */
-static void
-follow_chain(IndexKind kind, uint32 *number, uint64 before, CommandId command,
-			 int64 *best)
-{
-	const MqPlaces *places = &buffer.indexes[kind].places;
-
-	while (*number != 0 && places->items[*number - 1].place >= before)
-		*number = mq_places_older(places, *number);
-	*number = skip_withdrawn(kind, *number, command);
-	if (*number != 0)
-		*best = Max(*best, (int64) places->items[*number - 1].place);
+		search_by(search, MQ_SENDS_BY_KEY);
 }
 
 /* Newest first. */
@@ -428,15 +273,10 @@ mq_buffer_search_next(MqBufferSearch *search, MqMessage *message)
 	for (;;)
 	{
 		MemoryContext caller;
-		int64 place = -1;
+		int64 place = mq_send_chains_next(&search->chains, search->before,
+										  search->command);
 		uint32 topic;
 
-		follow_chain(BY_ID, &search->next_by_id, search->before,
-					 search->command, &place);
-		follow_chain(BY_KEY, &search->next_by_key, search->before,
-					 search->command, &place);
-		follow_chain(BY_TOPIC, &search->next_by_topic, search->before,
-					 search->command, &place);
 		if (place < 0)
 			return false;
 		search->reader.next = search->before = place;
@@ -454,7 +294,13 @@ bool
 mq_buffer_shows(const MqMessage *message, CommandId command)
 {
 	return command_of(message) < command &&
-		   withdrawn_by(message->address.position) >= command;
+		   mq_withdrawn_by(message->address.position) >= command;
+}
+
+static bool
+is_withdrawn(uint64 place)
+{
+	return mq_withdrawn_by(place) != InvalidCommandId;
 }
 
 /* Take back a send.  False if that has been done already. */
@@ -474,18 +320,14 @@ mq_buffer_withdraw(uint64 place, CommandId command)
 						   sizeof(MqRecord) + mq_message_bytes(&message.head));
 	if (reader.part.data)
 		pfree(reader.part.data);
-	buffer.withdrawn_by = mq_xact_grow(buffer.withdrawn_by,
-									   buffer.withdrawn.count,
-									   sizeof(CommandId));
-	buffer.withdrawn_by[buffer.withdrawn.count] = command;
-	mq_places_add(&buffer.withdrawn, hash_of_place(place), place);
+	mq_withdrawn_add(place, command);
 	return true;
 }
 
 MqBufferMark
 mq_buffer_mark(void)
 {
-	return (MqBufferMark){mq_buffer_length(), buffer.withdrawn.count,
+	return (MqBufferMark){mq_buffer_length(), mq_withdrawn_count(),
 						  mq_quota_mark()};
 }
 
@@ -496,23 +338,7 @@ mq_buffer_roll_back(MqBufferMark mark)
 	mq_quota_roll_back(mark.quota);
 	buffer.spilled = Min(buffer.spilled, mark.length);
 	memory.len = mark.length - buffer.spilled;
-	for (SendIndex *index = buffer.indexes; index < buffer.indexes + INDEXES;
-		 index++)
-	{
-		MqPlaces *places = &index->places;
-
-		index->end = Min(index->end, mark.length);
-		while (places->count > 0 &&
-			   places->items[places->count - 1].place >= index->end)
-			mq_places_pop(places);
-	}
-	if (buffer.withdrawn.count > mark.withdrawn)
-	{
-		hash_destroy(buffer.shortcuts);
-		buffer.shortcuts = NULL;
-	}
-	while (buffer.withdrawn.count > mark.withdrawn)
-		mq_places_pop(&buffer.withdrawn);
+	mq_send_index_roll_back(mark.length, mark.withdrawn);
 }
 
 /* Close the gaps among the records from a place on; returns their length. */
@@ -521,7 +347,7 @@ drop_withdrawn(char *data, size_t length, uint64 place)
 {
 	size_t kept = 0;
 
-	if (buffer.withdrawn.count == 0)
+	if (mq_withdrawn_count() == 0)
 		return length;
 	for (size_t at = 0, size; at < length; at += size)
 	{
@@ -716,6 +542,7 @@ mq_buffer_end(bool committed)
 								buffer.sent[i].bytes);
 	}
 	mq_quota_end();
+	mq_send_index_reset();
 	buffer = (SendBuffer) EMPTY_BUFFER;
 	memory.len = 0;
 	if (memory.maxlen > KEEP_BYTES)

@@ -5,7 +5,7 @@
 #ifndef MQ_BUFFER_H
 #define MQ_BUFFER_H
 
-#include "log/read/sought.h"
+#include "backend/send/send_index.h"
 #include "shared/topic.h"
 
 /* What a savepoint goes back to. */
@@ -30,9 +30,7 @@ typedef struct MqBufferSearch
 {
 	uint32 topic;
 	const MqSought *sought; /* NULL for all of the topic's */
-	uint32 next_by_id;		/* items of the indexes, or 0 */
-	uint32 next_by_key;
-	uint32 next_by_topic;
+	MqSendChains chains;
 	uint64 before;	   /* the place last tried */
 	CommandId command; /* if set, sends withdrawn before it are passed */
 	MemoryContext context;
