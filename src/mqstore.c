@@ -9,8 +9,8 @@
 
 #include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
-#include "api/memoize.h"
-#include "api/row_locks.h"
+#include "api/query/memoize.h"
+#include "api/query/row_locks.h"
 #include "api/stream_node.h"
 #include "api/undone_cursor.h"
 #include "backend/citus.h"

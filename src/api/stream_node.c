@@ -37,7 +37,7 @@
 #include "utils/typcache.h"
 
 #include "api/fdw/fdw_condition.h"
-#include "api/paging.h"
+#include "api/query/paging.h"
 #include "api/rescan.h"
 #include "api/sql/sql_operator.h"
 #include "api/sql/sql_pending.h"

@@ -27,7 +27,7 @@
 #include "api/fdw/fdw_plan.h"
 #include "api/fdw/fdw_scan.h"
 #include "api/fdw/fdw_statistics.h"
-#include "api/paging.h"
+#include "api/query/paging.h"
 #include "backend/read/lookup.h"
 #include "backend/read/parallel.h"
 #include "compat.h"

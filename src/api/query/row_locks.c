@@ -13,7 +13,7 @@
 #include "parser/analyze.h"
 #include "utils/lsyscache.h"
 
-#include "api/row_locks.h"
+#include "api/query/row_locks.h"
 #include "compat.h"
 #include "schema/extension.h"
 

@@ -17,7 +17,7 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
-#include "api/memoize.h"
+#include "api/query/memoize.h"
 
 static set_rel_pathlist_hook_type next_pathlist_hook;
 

@@ -15,7 +15,7 @@
 #include "utils/lsyscache.h"
 #include "utils/typcache.h"
 
-#include "api/paging.h"
+#include "api/query/paging.h"
 #include "compat.h"
 #include "datum/row.h"
 
