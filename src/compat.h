@@ -49,10 +49,14 @@
 #define mq_report_session_user() pgstat_bestart_final()
 #define mq_pathkey_ascends(key) ((key)->pk_cmptype == COMPARE_LT)
 #define mq_check_is_enforced(check) ((check)->ccenforced)
+#define mq_aliased_columns(entry) \
+	((entry)->rtekind == RTE_GROUP ? (entry)->groupexprs : \
+									 (entry)->joinaliasvars)
 #else
 #define mq_report_session_user() pgstat_bestart()
 #define mq_pathkey_ascends(key) ((key)->pk_strategy == BTLessStrategyNumber)
 #define mq_check_is_enforced(check) true
+#define mq_aliased_columns(entry) ((entry)->joinaliasvars)
 #endif
 
 #if PG_VERSION_NUM >= 180000
@@ -99,8 +103,15 @@
 	FuncnameGetCandidates(names, count, NIL, false, false, false, true, \
 						  &(int){0})
 #define mq_tranche_new(name) LWLockNewTrancheId(name)
+#define MQ_PLANNER_PARAMETERS \
+	const char *source, int options, ParamListInfo params, \
+		ExplainState *explain
+#define MQ_PLANNER_ARGUMENTS source, options, params, explain
 #else
 #include "storage/lwlock.h"
+#define MQ_PLANNER_PARAMETERS \
+	const char *source, int options, ParamListInfo params
+#define MQ_PLANNER_ARGUMENTS source, options, params
 #define PG_SIG_IGN SIG_IGN
 #define pg_fallthrough __attribute__((fallthrough))
 #define mq_function_candidates(names, count) \

@@ -9,8 +9,8 @@
 
 #include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
+#include "api/query/hooks.h"
 #include "api/query/memoize.h"
-#include "api/query/row_locks.h"
 #include "api/stream_node.h"
 #include "api/undone_cursor.h"
 #include "backend/citus.h"
@@ -64,7 +64,7 @@ _PG_init(void)
 	mq_keep_install();
 	mq_ddl_install();
 	mq_fdw_install();
-	mq_row_locks_install();
+	mq_query_hooks_install();
 	mq_stream_install();
 	mq_memoize_install();
 }

@@ -130,13 +130,40 @@ def test_a_held_cursor_keeps_them(db):
     assert db.column("FETCH ALL FROM c") == ["old", "a"]
 
 
+LOCKING_STATEMENTS = [
+    "{} {}",
+    "({}) {}",
+    "SELECT 1; WITH m AS ({} {}) TABLE m",
+    "SELECT * FROM ({} {}) s",
+    "UPDATE other SET key = ({} {})",
+    "INSERT INTO other {} {}",
+    "CREATE TABLE copy AS {} {}",
+    "DECLARE c CURSOR FOR {} {}; FETCH c",
+    "COPY ({} {}) TO '/dev/null'",
+    "DO $$ DECLARE b text; BEGIN b := ({} {}); END $$",
+]
+
+
 @pytest.mark.parametrize("clause", ["FOR UPDATE SKIP LOCKED", "FOR NO KEY UPDATE", "FOR SHARE", "FOR KEY SHARE"])
 def test_rows_cannot_be_locked(db, clause):
-    db.execute("CREATE TABLE other AS SELECT 'k' AS key; CREATE VIEW v AS TABLE mq.t; COMMIT")
+    db.execute("CREATE TABLE other AS SELECT 'k' AS key; CREATE VIEW v AS TABLE mq.t;"
+               "CREATE VIEW f AS SELECT * FROM mq_messages('t'); COMMIT")
     for source in ("mq.t", "v", "(SELECT * FROM mq.t LIMIT 1) s", "other JOIN mq.t USING (key)",
-                   "mq_messages('t') LIMIT 1", "mq_find_key('t', 'k')"):
+                   "mq_messages('t') LIMIT 1", "mq_find_key('t', 'k')", "f", "(TABLE f LIMIT 1) s",
+                   "(public . mq_messages('t') JOIN generate_series(1, 2) ON true)"):
+        for statement in LOCKING_STATEMENTS:
+            with raises("0A000", "mq_pull"):
+                db.execute(statement.format(f"SELECT body FROM {source}", clause))
+    for statement in ["CREATE FUNCTION g() RETURNS text BEGIN ATOMIC SELECT 1; {}; END",
+                      "CREATE RULE r AS ON INSERT TO other DO {}", "CREATE VIEW w AS {}"]:
         with raises("0A000", "mq_pull"):
-            db.execute(f"SELECT * FROM {source} {clause}")
+            db.execute(statement.format(f"SELECT body FROM mq_messages('t') {clause}"))
+    for statement in ["SELECT key FROM other WHERE (key IN (SELECT key FROM mq_messages('t'))) {}",
+                      "WITH m AS (SELECT key FROM mq_messages('t')) SELECT key FROM other JOIN m USING (key) {}",
+                      "SELECT key FROM (TABLE other LIMIT 1) o JOIN f USING (key) {}",
+                      "SELECT key FROM mq_messages('t') WHERE key IN (SELECT key FROM other {})",
+                      "SELECT key FROM mq_messages('t') WHERE body <> '{0}' -- {0}"]:
+        assert db.column(statement.format(clause)) == ["k"]
     assert db.column("SELECT body FROM other JOIN mq.t USING (key) FOR UPDATE OF other") == ["old"]
     assert db.column(f"SELECT body FROM other JOIN mq_messages('t') USING (key) {clause}") == ["old"]
     assert db.column(f"SELECT key FROM other WHERE key IN (SELECT key FROM mq.t) {clause}") == ["k"]

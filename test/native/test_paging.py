@@ -32,6 +32,20 @@ PAGES = [
     "SELECT body FROM mq_messages('t') ORDER BY log_offset",
     "SELECT body FROM ROWS FROM (mq_messages('t'), generate_series(1, 1))",
     "SELECT body FROM mq_find_key('t', 'k') WHERE log_offset > 0",
+    "SELECT body FROM mq.t WHERE NOT log_offset <= 0",
+    "SELECT body FROM mq.t WHERE NULL IS NULL OR log_offset > NULL",
+    "SELECT body FROM inlined() ORDER BY log_offset",
+    "SELECT body FROM barrier ORDER BY log_offset LIMIT 10",
+    "SELECT body FROM barrier ORDER BY queue, queue_offset",
+    "SELECT body FROM barrier GROUP BY body, log_offset ORDER BY log_offset",
+    "SELECT body FROM marks JOIN barrier ON log_offset > mark",
+    "SELECT body FROM (SELECT DISTINCT body, log_offset AS at FROM barrier) v ORDER BY at",
+    "SELECT body FROM (SELECT *, count(*) OVER () FROM mq.t) v WHERE log_offset > 0",
+    "SELECT body FROM (SELECT * FROM mq_messages('t') OFFSET 0) v ORDER BY log_offset",
+    "SELECT body FROM (SELECT '' AS body, 0 AS log_offset WHERE false UNION SELECT body, log_offset FROM mq.t) v "
+    "ORDER BY log_offset",
+    "WITH m AS MATERIALIZED (TABLE mq.t) SELECT body FROM m ORDER BY log_offset",
+    "WITH m AS MATERIALIZED (TABLE mq.t), n AS (TABLE m) SELECT (SELECT body FROM n WHERE log_offset > 0)",
 ]
 SHOW_ALL = [
     "SELECT body FROM mq.t",
@@ -43,6 +57,10 @@ SHOW_ALL = [
     "SELECT body FROM keys JOIN mq.t USING (key) ORDER BY log_offset",
     "SELECT body FROM mq_messages('t')",
     "SELECT body FROM mq_messages('t') ORDER BY log_offset DESC",
+    "SELECT body FROM barrier ORDER BY log_offset DESC",
+    "SELECT body FROM (SELECT * FROM mq.t ORDER BY log_offset DESC LIMIT 10) newest ORDER BY log_offset",
+    "SELECT body FROM barrier WHERE EXISTS (SELECT FROM barrier ORDER BY log_offset)",
+    "WITH m AS MATERIALIZED (TABLE mq.t) SELECT body FROM m WHERE key IN ('k', 'other') ORDER BY log_offset",
 ]
 EVERYTHING = ["after", "before", "beside"]
 
@@ -68,6 +86,8 @@ def test_a_commit_under_way(fault_cluster):
     db = fault_cluster.connect()
     db.execute("""SELECT mq_create_topic('t', 2);
                   CREATE TABLE marks AS SELECT 0 AS mark;
+                  CREATE VIEW barrier WITH (security_barrier) AS TABLE mq.t;
+                  CREATE FUNCTION inlined() RETURNS SETOF mq.t STABLE LANGUAGE sql AS 'TABLE mq.t';
                   CREATE TABLE keys AS SELECT unnest('{k,other}'::text[]) AS key; ANALYZE marks, keys""")
     standby = fault_cluster.standby()
     send(db, "before")

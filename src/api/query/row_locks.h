@@ -5,6 +5,9 @@
 #ifndef MQ_ROW_LOCKS_H
 #define MQ_ROW_LOCKS_H
 
-extern void mq_row_locks_install(void);
+#include "parser/parse_node.h"
+
+extern void mq_check_locking_clauses(const ParseState *parser, Query *query);
+extern void mq_check_row_marks(const Query *query);
 
 #endif
