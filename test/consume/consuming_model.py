@@ -191,6 +191,17 @@ class ModelGroup:
     def discard(self, message):
         return self.change(message, [DEAD, RAN_OUT], None, None)
 
+    def retry(self, message, state):
+        """A lease that has run out stays one, unless it is put off."""
+        if not self.holds(message, [WAITING, NEARLY_DUE, *READY]):
+            return False
+        old, attempt, _ = self.entry(message)
+        if state == DEAD:
+            self.put(message, RAN_OUT if old == LAPSED else DEAD, max(attempt - 1, 1))
+        else:
+            self.put(message, old if state == NEARLY_DUE and old in READY else state, attempt)
+        return True
+
     def nack(self, message, attempt, state, is_release=False):
         if not self.holds(message, [LEASED, EXPIRING, PULLED, PUT_BACK], attempt):
             return False

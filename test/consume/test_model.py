@@ -19,8 +19,8 @@ from uuid import UUID
 import pytest
 from archive.archiving import alter, archive
 from consuming import BRIEF, LONG, Group, bodies, invocation
-from consuming_model import (DEAD, DUE, EXPIRING, LAPSED, LEASED, NEARLY_DUE, PULLED, RAN_OUT, SHOWN_AS, WAITING,
-                             Message, ModelGroup, Settings)
+from consuming_model import (DEAD, DUE, EXPIRING, LAPSED, LEASED, NEARLY_DUE, PULLED, PUT_BACK, RAN_OUT, REDRIVEN,
+                             SHOWN_AS, WAITING, Message, ModelGroup, Settings)
 from harness import raises, wait_until
 from sending_once import Sender, id_of
 
@@ -171,11 +171,12 @@ class Run:
         assert found in ([None] if model.setting("paused") else ["t"] if model.owed(consumer, []) else ["t", None])
 
     def answer(self, db, state):
-        """An ack, extend, nack, release, redrive or discard: mostly of a message that it applies to."""
-        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1.5, "discard": 1.5})
+        """An ack, extend, nack, release, retry, redrive or discard: mostly of a message that it applies to."""
+        call = self.choose({"ack": 4, "extend": 1, "nack": 4, "release": 2, "redrive": 1.5, "discard": 1.5,
+                            "retry": 1.5})
         in_hand = [LEASED, EXPIRING, PULLED]
         states = {"nack": in_hand, "release": in_hand, "redrive": [DEAD, RAN_OUT], "discard": [DEAD, RAN_OUT],
-                  "ack": [LEASED, LAPSED, RAN_OUT], "extend": [LEASED]}[call]
+                  "ack": [LEASED, LAPSED, RAN_OUT], "extend": [LEASED], "retry": [WAITING, DUE, LAPSED]}[call]
         groups = [settings for settings in GROUPS if not settings.broadcast]
         apt = [settings for settings in groups
                if any(entry.state in states for entry in ModelGroup(settings, self.queues, state).entries().values())]
@@ -202,6 +203,14 @@ class Run:
             results = (group.release(message.id, attempt=attempt, delay=LONG if outcome == WAITING else None),
                        model.nack(message, attempt, outcome, is_release=True))
             attempt = attempt, outcome
+        elif call == "retry":
+            if model.holds(message, [EXPIRING, PUT_BACK, REDRIVEN]):
+                return  # What it is until the commit is up to the store.
+            outcome = self.choose({NEARLY_DUE: 6, DEAD: 2, WAITING: 1})
+            results = (db.value("SELECT mq_retry('t', %s, %s, %s::interval, %s)",
+                                [group.name, message.id, LONG if outcome == WAITING else None, outcome == DEAD]),
+                       model.retry(message, outcome))
+            attempt = outcome
         else:
             results = getattr(group, call)(message.id), getattr(model, call)(message)
         self.note(call if results[0] else f"vain {call}", group.name, message.body, attempt)
@@ -612,4 +621,4 @@ def test_against_the_model(cluster, seed):
                                              "failed cursor", "failed block", "cancel", "hostile DDL", "hang up",
                                              "delete", "erase", "truncate", "release", "pause", "resume",
                                              "send once", "duplicate", "mq_cancel", "mq_reschedule",
-                                             "archive", "compact", "dump", "wait", "vain wait"))
+                                             "archive", "compact", "dump", "wait", "vain wait", "retry"))

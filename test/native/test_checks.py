@@ -90,3 +90,13 @@ def test_they_are_dumped(db, dbname, shared_cluster, new_database):
     for name, arguments in (("has_id", "'{}', 'k'"), ("has_key", """'{"id": 2}'""")):
         with raises("23514", name):
             copy.execute(f"SELECT mq_send('t', {arguments})")
+
+
+def test_rescheduling_is_checked_as_an_update_is(db):
+    old, good = (db.value(SENDS[3], [body]) for body in ("{}", '{"id": 1}'))
+    db.execute(f"{ADD} NOT VALID")
+    with raises("23514", "has_id"):
+        db.execute("SELECT mq_reschedule('t', %s)", [old])
+    assert db.value("SELECT mq_reschedule('t', %s)", [good])
+    assert db.column("SELECT id FROM mq.t") == [good]
+    assert db.column("SELECT id FROM mq_pending('t')") == [old]

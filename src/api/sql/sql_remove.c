@@ -6,6 +6,7 @@
 
 #include "utils/snapmgr.h"
 
+#include "api/checks.h"
 #include "backend/remove/cancel.h"
 #include "backend/remove/erase_key.h"
 #include "datum/args.h"
@@ -30,10 +31,17 @@ mq_reschedule(PG_FUNCTION_ARGS)
 {
 	const pg_uuid_t *id = DatumGetUUIDP(mq_required(MQ_ARG(1), "id"));
 	MqTopicRef topic;
+	MqMessage moved;
 
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_REMOVE, &topic);
-	PG_RETURN_BOOL(
-		mq_delay_move(topic.store, id, mq_due_time_arg(MQ_ARG(2), MQ_ARG(3))));
+	if (!mq_delay_move(topic.store, id, mq_due_time_arg(MQ_ARG(2), MQ_ARG(3)),
+					   &moved))
+		PG_RETURN_BOOL(false);
+
+	/* As after an UPDATE, a constraint that is NOT VALID now applies. */
+	if (topic.has_checks)
+		mq_check_send(topic.relation, &moved);
+	PG_RETURN_BOOL(true);
 }
 
 Datum

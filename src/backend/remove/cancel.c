@@ -99,9 +99,10 @@ mq_delay_cancel(MqTopic *topic, const pg_uuid_t *id)
 	return take(topic, id, &message);
 }
 
-/* A time of 0, or in the past, means at commit. */
+/* A time of 0, or in the past, means at commit.  Gives the message as it is sent. */
 bool
-mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at)
+mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at,
+			  MqMessage *moved)
 {
 	MqSend send = {.has_id = true, .has_sent_at = true, .due_at = due_at};
 
@@ -110,5 +111,6 @@ mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at)
 	send.message.head.flags |= MQ_RESCHEDULED;
 	send.queue = send.message.head.queue;
 	mq_send_message(topic, &send);
+	*moved = send.message;
 	return true;
 }
