@@ -107,15 +107,16 @@ static const Oid column_types[COLUMNS] = {
 static void
 check_columns(TupleDesc descriptor)
 {
+	bool is_same = descriptor->natts == COLUMNS;
+
 	if (!mq_extension_is_updated())
 		mq_report_update_needed();
-	for (int i = 0; i < descriptor->natts; i++)
-		if (descriptor->natts != COLUMNS ||
-			TupleDescAttr(descriptor, i)->atttypid != column_types[i])
-			ereport(ERROR,
-					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-					 errmsg("the columns of table \"%s\" have been changed",
-							TABLE_NAME)));
+	for (int i = 0; is_same && i < COLUMNS; i++)
+		is_same = TupleDescAttr(descriptor, i)->atttypid == column_types[i];
+	if (!is_same)
+		ereport(ERROR, (errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+						errmsg("the columns of table \"%s\" have been changed",
+							   TABLE_NAME)));
 }
 
 /* InvalidOid in a database without the extension. */

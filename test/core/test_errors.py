@@ -141,7 +141,7 @@ def test_library_no_longer_preloaded(cluster):
     cluster.restart()
     db = cluster.connect()
     for source in ("mq_send('t', 'x')", "mq_pull('t', 'g')", "mq_messages('t')", "mq_find_key('t', 1)", "mq.t",
-                   "mq_topics", "mq_status"):
+                   "mq_topics", "mq_status", "mq_send('t', jsonb '[1]')"):
         with raises("55000", "shared_preload_libraries"):
             db.execute(f"SELECT * FROM {source}")
     cluster.configure({"shared_preload_libraries": "mqstore"})

@@ -276,3 +276,24 @@ def test_the_upgrade_restores_the_trigger(db):
     db.execute("RESET ALL; ALTER EXTENSION mqstore UPDATE")
     assert db.column("""SELECT tgenabled::text FROM pg_trigger
                         WHERE tgrelid = 'mq_group_settings'::regclass""") == ["A", "A"]
+
+
+@pytest.mark.parametrize("relation, when, function", [
+    ("TABLE other ()", "AFTER", "mq_group_settings_changed"),
+    ("TABLE other ()", "BEFORE", "mq_dump.find_topic"),
+    ("TABLE other (LIKE mq_group_settings)", "AFTER", "mq_group_settings_changed"),
+    ("VIEW other AS TABLE mq_group_settings", "INSTEAD OF", "mq_group_settings_changed")])
+def test_the_trigger_functions_refuse_another_table(db, relation, when, function):
+    db.execute(f"CREATE {relation}")
+    db.execute(f"CREATE TRIGGER copied {when} INSERT ON other FOR EACH ROW EXECUTE FUNCTION {function}()")
+    with raises("0A000" if function == "mq_dump.find_topic" else "39P01", "mq_group_settings"):
+        db.execute(f"INSERT INTO other SELECT {'' if '()' in relation else '*'} FROM mq_group_settings")
+    assert_intact(db)
+
+
+def test_a_partition_of_an_ordinary_table_is_detached_concurrently(db):
+    """That adds a constraint and commits in mid-statement. A server that wipes freed memory shows any use of it."""
+    db.execute("CREATE TABLE parted (n int) PARTITION BY RANGE (n)")
+    db.execute("CREATE TABLE part PARTITION OF parted FOR VALUES FROM (0) TO (1)")
+    db.execute("ALTER TABLE parted DETACH PARTITION part CONCURRENTLY")
+    assert not db.value("SELECT relispartition FROM pg_class WHERE oid = 'part'::regclass")

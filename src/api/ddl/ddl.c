@@ -51,7 +51,8 @@ typedef struct Running
 	NodeTag tag;
 	Node *statement; /* a procedure that rolls back may free its own */
 	Oid new_topic;
-	List *constraints; /* that it has added or validated */
+	List *constraints;	   /* that it has added or validated */
+	MemoryContext context; /* of that list: the statement's own */
 } Running;
 
 static object_access_hook_type next_access_hook;
@@ -185,7 +186,11 @@ options_changed(Oid relation, const AlterTableStmt *statement)
 		mq_move_add(topic, lfirst(cell), "");
 }
 
-/* The catalog does not show yet whose it is. */
+/*
+ * Note a constraint for after_statement(), since the catalog does not show yet
+ * which table it is on.  The list cannot be in the transaction's memory:
+ * DETACH PARTITION CONCURRENTLY adds a constraint, commits, and goes on.
+ */
 static void
 constraint_changed(Oid constraint)
 {
@@ -194,7 +199,7 @@ constraint_changed(Oid constraint)
 	if (running.tag != T_AlterTableStmt &&
 		running.tag != T_CreateForeignTableStmt)
 		return;
-	caller = MemoryContextSwitchTo(CurTransactionContext);
+	caller = MemoryContextSwitchTo(running.context);
 	running.constraints = lappend_oid(running.constraints, constraint);
 	MemoryContextSwitchTo(caller);
 }
@@ -326,8 +331,9 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	mq_guard_statement(plan->utilityStmt);
 	if (is_commit_prepared(plan->utilityStmt))
 		mq_commit_prepared_begins();
-	running = (Running){nodeTag(plan->utilityStmt), plan->utilityStmt,
-						InvalidOid, NIL};
+	running = (Running){.tag = nodeTag(plan->utilityStmt),
+						.statement = plan->utilityStmt,
+						.context = CurrentMemoryContext};
 	PG_TRY();
 	{
 		run(plan, query, read_only_tree, context, parameters, environment,

@@ -162,12 +162,14 @@ mq_group_settings_changed(PG_FUNCTION_ARGS)
 	MqGroupRow *row;
 
 	if (!CALLED_AS_TRIGGER(fcinfo) ||
-		!TRIGGER_FIRED_FOR_ROW(trigger->tg_event))
+		!TRIGGER_FIRED_FOR_ROW(trigger->tg_event) ||
+		!TRIGGER_FIRED_AFTER(trigger->tg_event) ||
+		RelationGetRelid(trigger->tg_relation) != mq_group_table())
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 			 errmsg(
-				 "mq_group_settings_changed() must be called as a row trigger")));
+				 "mq_group_settings_changed() must be an AFTER ROW trigger of table \"mq_group_settings\"")));
 	mq_require_library();
 	descriptor = RelationGetDescr(trigger->tg_relation);
 	row = mq_group_row_of(trigger->tg_trigtuple, descriptor);

@@ -11,6 +11,7 @@
 #include "datum/args.h"
 #include "datum/jsonb_text.h"
 #include "datum/row.h"
+#include "log/request.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_send_text);
@@ -108,7 +109,10 @@ mq_send_jsonb(PG_FUNCTION_ARGS)
 {
 	Jsonb *body = DatumGetJsonbP(mq_required(ARG(ARG_BODY), "body"));
 	size_t length;
-	const char *json = mq_jsonb_text(body, &length);
+	const char *json;
 
+	/* Printing needs mqstore.max_message_size, which only preloading defines. */
+	mq_require_library();
+	json = mq_jsonb_text(body, &length);
 	return send_body(fcinfo, json, length, false);
 }
