@@ -72,6 +72,9 @@ typedef struct StreamState
 	Tuplestorestate *kept;
 	TupleTableSlot *kept_slot;
 	Bitmapset *params; /* of its arguments */
+
+	/* In the recheck of a locked row: the row of ours that it was joined to. */
+	TupleTableSlot *joined;
 } StreamState;
 
 static Node *create_state(CustomScan *plan);
@@ -90,6 +93,13 @@ static CustomScan *
 plan_of(const StreamState *state)
 {
 	return (CustomScan *) state->node.ss.ps.plan;
+}
+
+/* In the range table. */
+static Index
+entry_of(const StreamState *state)
+{
+	return bms_singleton_member(plan_of(state)->custom_relids);
 }
 
 static void
@@ -156,9 +166,19 @@ start_stream(StreamState *state)
 	FunctionCallInfo fcinfo = state->call->fcinfo;
 	ExprContext *expressions = state->node.ss.ps.ps_ExprContext;
 	ReturnSetInfo set = {.type = T_ReturnSetInfo, .econtext = expressions};
+	EState *estate = state->node.ss.ps.state;
 	MemoryContext caller;
 	ListCell *cell;
 
+	if (estate->es_epq_active &&
+		estate->es_epq_active->relsubs_rowmark[entry_of(state) - 1])
+	{
+		caller = MemoryContextSwitchTo(estate->es_query_cxt);
+		state->joined = ExecInitExtraTupleSlot(estate, state->row_type,
+											   &TTSOpsVirtual);
+		MemoryContextSwitchTo(caller);
+		return;
+	}
 	foreach(cell, state->call->args)
 	{
 		NullableDatum *arg = &fcinfo->args[foreach_current_index(cell)];
@@ -178,6 +198,24 @@ start_stream(StreamState *state)
 	MemoryContextSwitchTo(caller);
 }
 
+static bool
+next_values(StreamState *state, Datum *values, bool *nulls)
+{
+	EState *estate = state->node.ss.ps.state;
+	int count = state->row_type->natts;
+
+	if (!state->joined)
+		return state->kind->next(state->stream, estate->es_snapshot, values,
+								 nulls);
+	if (state->ordinality > 0 ||
+		!EvalPlanQualFetchRowMark(estate->es_epq_active, entry_of(state),
+								  state->joined))
+		return false;
+	memcpy(values, state->joined->tts_values, count * sizeof(Datum));
+	memcpy(nulls, state->joined->tts_isnull, count * sizeof(bool));
+	return true;
+}
+
 /* False at the end.  Column 0 is the whole row, and the last the ordinality. */
 static bool
 fill_slot(StreamState *state, TupleTableSlot *slot)
@@ -186,14 +224,13 @@ fill_slot(StreamState *state, TupleTableSlot *slot)
 	bool nulls[MQ_MAX_STREAM_COLUMNS + 2] = {0};
 	ListCell *cell;
 
-	if (state->kept && !tuplestore_ateof(state->kept) &&
+	if (state->kept && !state->joined && !tuplestore_ateof(state->kept) &&
 		tuplestore_gettupleslot(state->kept, true, false, state->kept_slot))
 	{
 		ExecCopySlot(slot, state->kept_slot);
 		return true;
 	}
-	if (!state->kind->next(state->stream, state->node.ss.ps.state->es_snapshot,
-						   &values[1], &nulls[1]))
+	if (!next_values(state, &values[1], &nulls[1]))
 		return false;
 	values[state->row_type->natts + 1] = Int64GetDatum(++state->ordinality);
 	foreach(cell, plan_of(state)->custom_scan_tlist)
@@ -207,7 +244,7 @@ fill_slot(StreamState *state, TupleTableSlot *slot)
 		slot->tts_isnull[foreach_current_index(cell)] = nulls[column];
 	}
 	ExecStoreVirtualTuple(slot);
-	if (state->kept)
+	if (state->kept && !state->joined)
 		tuplestore_puttupleslot(state->kept, slot);
 	return true;
 }
@@ -220,7 +257,7 @@ next_tuple(CustomScanState *node)
 	PlanState *plan = &node->ss.ps;
 	TupleTableSlot *slot = node->ss.ss_ScanTupleSlot;
 
-	if (!state->stream)
+	if (!state->stream && !state->joined)
 		start_stream(state);
 	for (;;)
 	{
@@ -259,7 +296,10 @@ rescan(CustomScanState *node)
 	StreamState *state = (StreamState *) node;
 
 	if (!state->stream)
+	{
+		state->ordinality = 0;
 		return;
+	}
 	if (state->kind->end && !state->kept)
 		elog(ERROR, "unexpected rescan of a pull");
 	if (state->kept && !bms_overlap(node->ss.ps.chgParam, state->params))
@@ -298,36 +338,47 @@ create_state(CustomScan *plan)
 	return (Node *) state;
 }
 
-/* NULL unless the entry is a plain call of one of those functions. */
-static const CustomScanMethods *
-methods_for(const RangeTblEntry *entry, FuncExpr **call)
+/* NULL unless the expression is a call of one of those functions. */
+static const Streamed *
+streamed_by(const Node *expression)
 {
-	const CustomScanMethods *methods = NULL;
+	const FuncExpr *call = (const FuncExpr *) expression;
+	const Streamed *found = NULL;
 	Form_pg_proc function;
 	HeapTuple tuple;
 	FmgrInfo info;
 
-	if (entry->rtekind != RTE_FUNCTION || list_length(entry->functions) != 1)
+	if (!IsA(call, FuncExpr) || !call->funcretset)
 		return NULL;
-	*call = (FuncExpr *) linitial_node(RangeTblFunction, entry->functions)
-				->funcexpr;
-	if (!IsA(*call, FuncExpr) || !(*call)->funcretset)
-		return NULL;
-
-	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum((*call)->funcid));
+	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(call->funcid));
 	if (!tuple)
 		return NULL;
 	function = (Form_pg_proc) GETSTRUCT(tuple);
 	if (function->prolang == ClanguageId &&
 		strncmp(NameStr(function->proname), "mq_", 3) == 0)
 	{
-		fmgr_info((*call)->funcid, &info);
+		fmgr_info(call->funcid, &info);
 		for (size_t i = 0; i < lengthof(streamed); i++)
 			if (info.fn_addr == streamed[i].kind->function)
-				methods = &streamed[i].methods;
+				found = &streamed[i];
 	}
 	ReleaseSysCache(tuple);
-	return methods;
+	return found;
+}
+
+bool
+mq_is_pull(const Node *expression)
+{
+	const Streamed *found = streamed_by(expression);
+
+	return found && found->kind->end;
+}
+
+static FuncExpr *
+first_call(const RangeTblEntry *entry)
+{
+	return (FuncExpr *) linitial_node(RangeTblFunction, entry->functions)
+		->funcexpr;
 }
 
 /* Those of mq_messages' conditions that its scan can try first. */
@@ -354,28 +405,24 @@ create_plan_node(PlannerInfo *root, RelOptInfo *relation, CustomPath *path,
 	CustomScan *plan = makeNode(CustomScan);
 	List *quals = extract_actual_clauses(clauses, false);
 	List *expressions = list_concat_copy(path->path.pathtarget->exprs, quals);
-	FuncExpr *call = NULL;
+	const RangeTblEntry *entry = planner_rt_fetch(relation->relid, root);
+	FuncExpr *call = first_call(entry);
+	const Streamed *found = streamed_by((Node *) call);
+	bool is_scan = found->kind == &mq_messages_stream;
 	ListCell *cell;
 
 	(void) children;
-	plan->methods = methods_for(planner_rt_fetch(relation->relid, root),
-								&call);
+	plan->methods = &found->methods;
 	plan->flags = path->flags;
 	plan->custom_exprs = list_make1(call);
 
 	/* Citus takes the first item of any custom scan's list for a node. */
-	plan->custom_private = list_make1(
-		makeInteger(mq_read_mode(root, relation,
-								 ((const Streamed *) plan->methods)->kind !=
-									 &mq_messages_stream)));
-	plan->custom_private = list_concat(plan->custom_private,
-									   path->custom_private);
-	plan->custom_private = lappend(
-		plan->custom_private,
-		((const Streamed *) plan->methods)->kind == &mq_messages_stream &&
-				!planner_rt_fetch(relation->relid, root)->funcordinality ?
-			body_conditions(quals, relation->relid) :
-			NIL);
+	plan->custom_private =
+		list_make3(makeInteger(mq_read_mode(root, relation, !is_scan)),
+				   linitial(path->custom_private),
+				   is_scan && !entry->funcordinality ?
+					   body_conditions(quals, relation->relid) :
+					   NIL);
 	plan->scan.plan.targetlist = targets;
 	plan->scan.plan.qual = quals;
 	foreach(cell,
@@ -446,22 +493,21 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 	const Streamed *found;
 	CustomPath *path;
 	List *order = NIL;
-	FuncExpr *call;
 
 	if (next_pathlist_hook)
 		next_pathlist_hook(root, relation, index, entry);
 
-	if (entry->rtekind != RTE_FUNCTION ||
+	if (list_length(entry->functions) != 1 ||
 		list_length(relation->pathlist) != 1 ||
 		((Path *) linitial(relation->pathlist))->pathtype != T_FunctionScan ||
-		!(found = (const Streamed *) methods_for(entry, &call)))
+		!(found = streamed_by((Node *) first_call(entry))))
 		return;
 	if (found->kind == &mq_messages_stream)
-		set_size(root, relation, mq_messages_estimate(root, call),
+		set_size(root, relation, mq_messages_estimate(root, first_call(entry)),
 				 linitial(relation->pathlist));
 
-	/* Rechecking a locked row needs the Function Scan's copy of ours. */
-	if (root->rowMarks != NIL ||
+	/* A statement that changes rows may change the messages that it reads. */
+	if ((root->rowMarks != NIL && root->parse->commandType != CMD_SELECT) ||
 		(entry->funcordinality && uses_whole_row(relation)))
 		return;
 

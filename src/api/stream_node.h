@@ -5,6 +5,9 @@
 #ifndef MQ_STREAM_NODE_H
 #define MQ_STREAM_NODE_H
 
+#include "nodes/nodes.h"
+
+extern bool mq_is_pull(const Node *expression);
 extern void mq_stream_install(void);
 
 #endif

@@ -126,6 +126,39 @@ def test_an_update_that_meets_a_changed_row_does_not_pull_for_it_twice(group, pe
     assert (peer.update(), group.take()) == (["0"], TEN[1:])
 
 
+@pytest.mark.parametrize("query", [
+    "SELECT body FROM (SELECT * FROM mq_pull('t', 'g')) m LIMIT 1 FOR UPDATE SKIP LOCKED",
+    "SELECT body FROM mq_pull('t', 'g') JOIN accounts USING (topic) LIMIT 1 FOR UPDATE OF accounts"])
+def test_a_statement_that_locks_rows_stops_early_too(group, query):
+    group.send(*TEN)
+    group.db.execute("CREATE TABLE accounts AS SELECT 't' AS topic; ANALYZE accounts")
+    assert (group.db.column(query), group.take()) == (["0"], TEN[1:])
+
+
+@pytest.mark.parametrize("method", ["nestloop", "hashjoin", "mergejoin"])
+def test_a_locked_row_is_rechecked_against_the_message_that_it_was_joined_to(group, peer, method):
+    group.send(*TEN)
+    group.db.execute("CREATE TABLE accounts AS SELECT n::text AS name, 0 AS total FROM generate_series(0, 2) n")
+    peer.db.execute(f"SET enable_nestloop = off; SET enable_hashjoin = off; SET enable_mergejoin = off;"
+                    f"SET enable_{method} = on")
+    peer.lock = lambda: peer.db.rows("SELECT body, total FROM mq_pull('t', 'g', 3) JOIN accounts ON name = body "
+                                     "WHERE total < 2 FOR UPDATE OF accounts")
+    with group.db.transaction():
+        group.db.execute("UPDATE accounts SET total = name::int % 2 + 1")
+        locking = blocked(group.db, peer, "lock")
+    assert (sorted(locking.result(PATIENCE)), group.take()) == ([("0", 1), ("2", 1)], TEN[3:])
+
+
+@pytest.mark.parametrize("query", [
+    "SELECT array_agg((m).body) FROM generate_series(2, 4) n "
+    "LEFT JOIN (SELECT mq_pull('t', 'g', 2) m) s ON n > length((m).body) GROUP BY n",
+    "SELECT ARRAY(SELECT (mq_pull('t', 'g', 2)).body WHERE n > 0) FROM generate_series(1, 3) n"])
+def test_a_pull_in_the_select_list_of_a_subquery_is_rescanned_too(group, query):
+    group.send(*TEN)
+    group.db.execute("SET enable_material = off")
+    assert ([sorted(row) for row in group.db.column(query)], group.take()) == ([TEN[:2]] * 3, TEN[2:])
+
+
 def test_other_arguments_pull_again(group):
     group.send(*TEN)
     assert group.db.rows("SELECT n, body FROM generate_series(1, 2) n, mq_pull('t', 'g', n)") == [

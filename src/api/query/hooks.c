@@ -11,6 +11,7 @@
 #include "api/query/levels.h"
 #include "api/query/paging.h"
 #include "api/query/row_locks.h"
+#include "api/query/select_list.h"
 #include "compat.h"
 
 static post_parse_analyze_hook_type next_analyze_hook;
@@ -30,6 +31,7 @@ prepare_level(const MqLevel *level, void *argument)
 	(void) argument;
 	mq_check_row_marks(level->query);
 	mq_pass_paging_down(level);
+	mq_move_pull_to_from(level);
 }
 
 static PlannedStmt *
