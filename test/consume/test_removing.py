@@ -221,6 +221,22 @@ def test_delete_using_counts_a_message_once(db, t):
     assert t.table() == ["b"]
 
 
+@pytest.mark.parametrize("batch", ["ctid IN (SELECT ctid FROM mq.t LIMIT 2)",
+                                   "ctid = ANY (ARRAY(SELECT ctid FROM mq.t LIMIT 2))"])
+def test_a_batch_chosen_by_ctid_is_all_that_goes(db, t, batch):
+    t.send(*"abc")
+    with db.transaction():
+        t.send(*"def")
+        for left in ("cdef", "ef", ""):
+            assert t.delete(batch) == 2 and t.table() == list(left)
+
+
+def test_duplicates_can_be_told_apart_by_ctid(db, t):
+    db.execute("SELECT mq_send('t', (n % 3)::text || repeat(' ', 9000)) FROM generate_series(0, 99) n")
+    db.execute("DELETE FROM mq.t a USING mq.t b WHERE a.body = b.body AND a.ctid > b.ctid")
+    assert db.column("SELECT queue_offset FROM mq.t") == [0, 1, 2]
+
+
 def test_a_statement_does_not_see_its_own_deletes(db, t):
     t.send("a", "b", "c", "d")
     assert t.delete("(SELECT count(*) FROM mq.t b WHERE b.queue_offset = t.queue_offset - 1) = 1") == 3

@@ -114,6 +114,7 @@ def delete(rng):
     return both(rng.choice([
         f"DELETE FROM {{t}} WHERE ({condition(rng)}) AND ({condition(rng)}) RETURNING body",
         "DELETE FROM {t} m USING keys k, generate_series(1, 2) WHERE m.key = k.key AND tag = 't1' RETURNING body",
+        f"DELETE FROM {{t}} WHERE ctid IN (SELECT ctid FROM {{t}} WHERE {condition(rng)}) RETURNING body",
         "DELETE FROM {t} a WHERE EXISTS (SELECT FROM {t} b WHERE b.key = a.key AND b.body > a.body) RETURNING body"]),
         writes=True)
 
@@ -133,6 +134,7 @@ def read(rng):
         f"SELECT count(*)::text FROM {{t}} WHERE {where}",
         f"SELECT concat(tag, ' ', count(*), ' ', max(body)) FROM {{t}} WHERE {where} GROUP BY tag",
         f"SELECT body FROM {{t}} WHERE {where} ORDER BY body DESC LIMIT 3",
+        "SELECT count(DISTINCT ctid)::text FROM {t}",
         "SELECT concat(key, ' ', body) FROM keys LEFT JOIN {t} USING (key)",
         f"SELECT count(*)::text FROM (SELECT key FROM {{t}} WHERE {where}) a JOIN {{t}} b USING (key)",
         "SELECT (SELECT count(*) FROM {t} m WHERE m.key = k.key)::text FROM keys k"]))

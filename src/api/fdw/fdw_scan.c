@@ -69,6 +69,10 @@ begin_scan(ForeignScanState *node, int flags)
 	scan->source =
 		(MqRowSource){CStringGetTextDatum(RelationGetRelationName(table)), 1,
 					  intVal(list_nth(plan->fdw_private, MQ_PLAN_COLUMNS))};
+
+	/* A ctid needs the message's position, which a mere count does not read. */
+	if (plan->fsSystemCol)
+		scan->source.columns |= 1U << MQ_COL_LOG_OFFSET;
 	scan->context = AllocSetContextCreate(CurrentMemoryContext, "mqstore scan",
 										  ALLOCSET_DEFAULT_SIZES);
 	node->fdw_state = scan;
@@ -207,9 +211,8 @@ next_tuple(ForeignScanState *node)
 	{
 		mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
 		ExecStoreVirtualTuple(slot);
-		if (message.is_own_send)
-			mq_set_place(&slot->tts_tid, message.address.position);
-		else if (scan->shown)
+		mq_set_tid(&slot->tts_tid, &message);
+		if (scan->shown && !message.is_own_send)
 			mq_shown_add(scan->shown, &message);
 	}
 	else if (scan->shown)

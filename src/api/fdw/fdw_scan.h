@@ -7,6 +7,8 @@
 
 #include "foreign/fdwapi.h"
 
+#include "store/message.h"
+
 /* The items of a plan's fdw_private. */
 typedef enum MqPlanItem
 {
@@ -17,21 +19,33 @@ typedef enum MqPlanItem
 	MQ_PLAN_CONDITIONS /* from here on, one for each of fdw_exprs */
 } MqPlanItem;
 
+#define MQ_TID_ITEM_BITS 15
+#define MQ_TID_OWN_SEND 0x80000000
+
 /*
- * An own send has no offset yet, so DELETE knows it by its ctid: that is its
- * place in the buffer, which is a multiple of 8.
+ * A row's ctid is its position in the commitlog, so that "WHERE ctid IN (SELECT
+ * ctid ... LIMIT n)" takes those rows alone.  An own send has its place in the
+ * buffer instead, by which DELETE knows it.  Both are multiples of 8.
  */
 static inline void
-mq_set_place(ItemPointer tid, uint64 place)
+mq_set_tid(ItemPointer tid, const MqMessage *message)
 {
-	ItemPointerSet(tid, place >> 16, (place & 0xFFFF) + 1);
+	uint64 number = message->address.position / 8;
+	BlockNumber block = (number >> MQ_TID_ITEM_BITS) & ~MQ_TID_OWN_SEND;
+
+	ItemPointerSet(tid, message->is_own_send ? block | MQ_TID_OWN_SEND : block,
+				   number % (1 << MQ_TID_ITEM_BITS) + 1);
 }
 
+/* Of an own send. */
 static inline uint64
 mq_place_of(ItemPointer tid)
 {
-	return ((uint64) ItemPointerGetBlockNumber(tid) << 16) +
-		   ItemPointerGetOffsetNumber(tid) - 1;
+	uint64 block = ItemPointerGetBlockNumber(tid) & ~MQ_TID_OWN_SEND;
+
+	return ((block << MQ_TID_ITEM_BITS) + ItemPointerGetOffsetNumber(tid) -
+			1) *
+		   8;
 }
 
 extern void mq_fdw_install_scanning(void);
