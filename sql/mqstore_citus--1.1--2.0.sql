@@ -24,7 +24,7 @@ CREATE TABLE mq_citus.two_phases (id integer CONSTRAINT stays_empty CHECK (false
 COMMENT ON SCHEMA mq_citus IS 'what mqstore needs to commit together with other nodes';
 COMMENT ON TABLE mq_citus.two_phases IS 'always empty; makes Citus commit in two phases';
 
--- Looking
+-- Looking, and erasing
 
 CREATE OR REPLACE VIEW @extschema@.mq_cluster_topics AS
 SELECT n.node, t.*
@@ -35,6 +35,33 @@ CREATE OR REPLACE VIEW @extschema@.mq_cluster_groups AS
 SELECT n.node, g.*
 FROM @extschema@.mq_cluster_ask('mq_groups'::text, false) n,
      json_populate_recordset(NULL::@extschema@.mq_groups, n.answer) g;
+
+CREATE OR REPLACE FUNCTION @extschema@.mq_cluster_erase(topic text, key anycompatible)
+RETURNS TABLE (node text, erased bigint) LANGUAGE plpgsql ROWS 8
+SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    IF current_setting('transaction_read_only')::boolean THEN
+        RAISE read_only_sql_transaction
+            USING MESSAGE = 'cannot execute mq_cluster_erase() in a read-only transaction';
+    END IF;
+
+    -- This node's part has a session of its own.  It could wait for this one,
+    -- which waits for its answer, and no deadlock detector would see that.
+    IF EXISTS (SELECT FROM pg_locks
+               WHERE pid = pg_backend_pid() AND mode IN ('RowShareLock', 'AccessExclusiveLock')
+                 AND relation = to_regclass('mq.' || quote_ident(topic))::oid) THEN
+        RAISE active_sql_transaction
+            USING MESSAGE = format('cannot call mq_cluster_erase() in a transaction that has consumed from or altered topic "%s"', topic),
+                  DETAIL = 'The erasure would wait for this transaction.',
+                  HINT = 'Commit first.';
+    END IF;
+    RETURN QUERY
+    SELECT n.node, (n.answer -> 0 ->> 'mq_erase')::bigint
+    FROM @extschema@.mq_cluster_ask(format('mq_erase(%L::text, %L::%s)', topic, key,
+                                           format_type(pg_typeof(key)::oid, -1)), false) n;
+END
+$$;
 
 -- Making the workers match the coordinator
 

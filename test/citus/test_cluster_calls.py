@@ -55,6 +55,14 @@ def test_erasing_counts_on_each_node_and_can_be_repeated(nodes, db, key):
     assert nodes.keys() == [7, 7, 7]
 
 
+def test_erasing_does_not_wait_for_its_own_transaction(nodes, db):
+    db.execute("SELECT mq_subscribe('events', 'own'), mq_send('events', 'x', key => 1); SET statement_timeout = '20s'")
+    for earlier in ("SELECT mq_pull('events', 'own')", "SELECT mq_next('events', 'own', '1 h')", "TRUNCATE mq.events"):
+        with raises("25001", "mq_cluster_erase"):
+            db.execute(f"{earlier}; SELECT mq_cluster_erase('events', 1)")
+    assert db.value("SELECT sum(erased) FROM mq_cluster_erase('events', 1)") == 1
+
+
 def test_bad_arguments_keep_their_sqlstates(db):
     for call in ("mq_cluster_find_key", "mq_cluster_erase"):
         for sqlstate, arguments in [("42704", "'absent', 1"), ("22004", "NULL, 1"), ("22004", "'events', NULL")]:
