@@ -88,7 +88,7 @@ def idle_members(session: Session, topic: str, group: str) -> list[Row]:
     """The sessions that have used the group and sit in an open transaction, longest idle first.
 
     A pull with a lease claims no queue, so mq_offsets does not show it. Every member has the group's lock, though,
-    whose tag is the topic's table, the hash of the name and GROUP_FIELD of src/backend/lock.c.
+    whose tag docs/monitoring.md gives.
     """
     return session.rows("""
         SELECT pid, state_change AS idle_since, now() - state_change AS idle FROM pg_stat_activity
