@@ -1,12 +1,15 @@
 /*
  * undone_cursor.c
- *	  Refusing to fetch rows whose pull has been rolled back.
+ *	  Keeping a cursor from giving rows whose pull has been rolled back.
  *
  * A sort, a hash or a Function Scan runs a pull to its end in the first FETCH,
  * and keeps the rows for the next ones.  If a savepoint undoes that FETCH and
  * the cursor outlives it, those messages are unread again, and fetching them
  * would deliver them twice.  They are beyond the pull's reach, so the cursor's
  * top node is made to fail.
+ *
+ * ROLLBACK in a loop does the like to a leased pull, whose rows the server has
+ * just put aside for the loop.  Those are dropped, so the loop ends.
  */
 #include "postgres.h"
 
@@ -14,6 +17,7 @@
 #include "executor/executor.h"
 #include "lib/ilist.h"
 #include "tcop/pquery.h"
+#include "utils/memutils.h"
 
 #include "api/undone_cursor.h"
 
@@ -28,6 +32,20 @@ typedef struct Ahead
 } Ahead;
 
 static dlist_head cursors = DLIST_STATIC_INIT(cursors);
+
+/* The names of the portals of loops that have pulled in this transaction. */
+static List *loops;
+
+/* NULL unless the query is a portal's very own. */
+static Portal
+portal_of(const EState *estate)
+{
+	Portal portal = ActivePortal;
+
+	return portal && portal->queryDesc && portal->queryDesc->estate == estate ?
+			   portal :
+			   NULL;
+}
 
 static void
 forget(void *argument)
@@ -59,15 +77,55 @@ ahead_of(Portal portal, MemoryContext context)
 void
 mq_cursor_has_pulled_all(EState *estate, uint64 rows)
 {
-	Portal portal = ActivePortal;
+	Portal portal = portal_of(estate);
 	Ahead *ahead;
 
-	if (!portal || !portal->queryDesc || portal->queryDesc->estate != estate ||
-		portal->createSubid == GetCurrentSubTransactionId())
+	if (!portal || portal->createSubid == GetCurrentSubTransactionId())
 		return;
 	ahead = ahead_of(portal, estate->es_query_cxt);
 	ahead->pulled_in = GetCurrentSubTransactionId();
 	ahead->rows += rows;
+}
+
+/* When a query begins a pull with a lease. */
+void
+mq_cursor_leases(EState *estate)
+{
+	Portal portal = portal_of(estate);
+	MemoryContext caller;
+	ListCell *cell;
+
+	if (!portal || !portal->portalPinned)
+		return;
+	foreach(cell, loops)
+		if (!GetPortalByName(lfirst(cell)) ||
+			strcmp(lfirst(cell), portal->name) == 0)
+		{
+			pfree(lfirst(cell));
+			loops = foreach_delete_current(loops, cell);
+		}
+	caller = MemoryContextSwitchTo(TopTransactionContext);
+	loops = lappend(loops, pstrdup(portal->name));
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+on_transaction(XactEvent event, void *argument)
+{
+	ListCell *cell;
+
+	(void) argument;
+	if (event == XACT_EVENT_ABORT)
+		foreach(cell, loops)
+		{
+			Portal portal = GetPortalByName(lfirst(cell));
+
+			if (portal && portal->autoHeld && portal->holdStore)
+				tuplestore_clear(portal->holdStore);
+		}
+	if (event == XACT_EVENT_ABORT || event == XACT_EVENT_COMMIT ||
+		event == XACT_EVENT_PREPARE)
+		loops = NIL;
 }
 
 static TupleTableSlot *
@@ -113,5 +171,6 @@ on_subtransaction(SubXactEvent event, SubTransactionId id,
 void
 mq_undone_cursor_install(void)
 {
+	RegisterXactCallback(on_transaction, NULL);
 	RegisterSubXactCallback(on_subtransaction, NULL);
 }

@@ -343,7 +343,18 @@ def test_a_loop_cannot_end_the_transaction_of_its_pull(group, query, ending):
     assert group.states() == [(body, "leased") for body in TEN[1:]]
 
 
-def test_nor_of_several_pulls_of_one_message(group):
+@pytest.mark.parametrize("pull", ["mq_pull('t', 'g', 4, '1 h')", "mq_next('t', 'g', '1 h', max_messages => 4)"])
+@pytest.mark.parametrize("undone, handled, leased", [("0", [], 0), ("1", ["0", "2", "3"], 4)])
+def test_a_loop_ends_with_the_rollback_of_its_leases(group, pull, undone, handled, leased):
+    group.send(*TEN)
+    group.db.execute("CREATE TABLE seen (body text)")
+    group.db.execute(f"""DO $$ DECLARE m record; BEGIN FOR m IN SELECT * FROM {pull} LOOP
+        INSERT INTO seen VALUES (m.body); IF m.body = '{undone}' THEN ROLLBACK; ELSE COMMIT; END IF;
+        END LOOP; END $$""")
+    assert (group.db.column("TABLE seen"), group.take()) == (handled, TEN[leased:])
+
+
+def test_a_loop_cannot_commit_several_pulls_of_one_message(group):
     group.send(*TEN)
     group.db.execute("CREATE TABLE seen (body text)")
     with raises("55000"):

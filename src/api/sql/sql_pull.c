@@ -71,7 +71,10 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	if (request->lease_us != 0)
+	{
 		mq_refuse_broadcast(group);
+		mq_cursor_leases(pulling->estate);
+	}
 	mq_consumer_arg(consumer_arg, group, consumer);
 	request->consumer = NameStr(*consumer);
 
