@@ -174,7 +174,7 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	MemoryContext caller = MemoryContextSwitchTo(
 		GetPerTupleMemoryContext(estate));
 	Inserting *state = target->ri_FdwState;
-	MqSend send = {0};
+	MqSend send = mq_blank_send;
 
 	(void) planned;
 	slot_getallattrs(slot);

@@ -50,26 +50,44 @@ key_type(FunctionCallInfo fcinfo)
 	return *(Oid *) call->fn_extra;
 }
 
+/* Most sends have none of the arguments that follow the key. */
+static inline bool
+has_options(const NullableDatum *args)
+{
+	return !(args[ARG_TAG].isnull && args[ARG_HEADERS].isnull &&
+			 args[ARG_EXTRA_KEYS].isnull && args[ARG_QUEUE].isnull &&
+			 args[ARG_DELAY].isnull && args[ARG_DELIVER_AT].isnull);
+}
+
+static void
+set_options(MqSend *send, const NullableDatum *args, int queues)
+{
+	mq_set_tag(send, args[ARG_TAG]);
+	mq_set_headers(send, args[ARG_HEADERS]);
+	mq_set_extra_keys(send, args[ARG_EXTRA_KEYS]);
+	send->queue = mq_optional_integer_arg(args[ARG_QUEUE], "queue", 0,
+										  queues - 1, MQ_ANY_QUEUE);
+	send->due_at = mq_due_time_arg(args[ARG_DELAY], args[ARG_DELIVER_AT]);
+}
+
 static Datum
 send_body(FunctionCallInfo fcinfo, const char *body, size_t length,
 		  bool binary)
 {
+	const NullableDatum *args = &fcinfo->args[NUMBER_OF(ARG_BODY)];
 	MqTopicRef topic;
 	pg_uuid_t *id = palloc(sizeof(pg_uuid_t));
-	MqSend send = {.has_id = NUMBER_OF(ARG_BODY) > 1};
+	MqSend send = mq_blank_send;
 
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_SEND, &topic);
+	send.has_id = NUMBER_OF(ARG_BODY) > 1;
 	if (send.has_id)
 		mq_dedup_id(MQ_ARG(1), &send.message.head.id);
 	mq_set_body(&send, body, length, binary);
-	if (!ARG(ARG_KEY).isnull)
-		mq_set_key(&send, ARG(ARG_KEY), key_type(fcinfo));
-	mq_set_tag(&send, ARG(ARG_TAG));
-	mq_set_headers(&send, ARG(ARG_HEADERS));
-	mq_set_extra_keys(&send, ARG(ARG_EXTRA_KEYS));
-	send.queue = mq_optional_integer_arg(ARG(ARG_QUEUE), "queue", 0,
-										 topic.queues - 1, MQ_ANY_QUEUE);
-	send.due_at = mq_due_time_arg(ARG(ARG_DELAY), ARG(ARG_DELIVER_AT));
+	if (!args[ARG_KEY].isnull)
+		mq_set_key(&send, args[ARG_KEY], key_type(fcinfo));
+	if (has_options(args))
+		set_options(&send, args, topic.queues);
 
 	if (!send.has_id)
 		mq_send_message(topic.store, &send);

@@ -35,6 +35,8 @@
 /* Queues are taken in turn; topics whose ids collide here share a turn. */
 #define TURNS 256
 
+const MqSend mq_blank_send = {.queue = MQ_ANY_QUEUE};
+
 /* Not pg_global_prng_state, which may have been seeded from the clock. */
 static pg_prng_state *
 random_state(void)

@@ -19,6 +19,9 @@ typedef struct MqSend
 	TimestampTz due_at; /* 0 for at once */
 } MqSend;
 
+/* Copying this takes a few moves, where zeroing gets a slow string instruction. */
+extern const MqSend mq_blank_send;
+
 extern void mq_send_message(MqTopic *topic, MqSend *send);
 extern void mq_check_room(const MqMessageHead *head, uint64 buffered);
 extern const char *mq_full_reason(uint64 more_bytes);
