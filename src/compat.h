@@ -52,11 +52,15 @@
 #define mq_aliased_columns(entry) \
 	((entry)->rtekind == RTE_GROUP ? (entry)->groupexprs : \
 									 (entry)->joinaliasvars)
+#define MQ_LAST_RUN_PARAMETER
+#define MQ_LAST_RUN_ARGUMENT
 #else
 #define mq_report_session_user() pgstat_bestart()
 #define mq_pathkey_ascends(key) ((key)->pk_strategy == BTLessStrategyNumber)
 #define mq_check_is_enforced(check) true
 #define mq_aliased_columns(entry) ((entry)->joinaliasvars)
+#define MQ_LAST_RUN_PARAMETER , bool execute_once
+#define MQ_LAST_RUN_ARGUMENT , execute_once
 #endif
 
 #if PG_VERSION_NUM >= 180000

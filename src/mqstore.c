@@ -9,6 +9,7 @@
 
 #include "api/ddl/ddl.h"
 #include "api/fdw/fdw_plan.h"
+#include "api/query/full_run.h"
 #include "api/query/hooks.h"
 #include "api/query/memoize.h"
 #include "api/stream_node.h"
@@ -66,5 +67,6 @@ _PG_init(void)
 	mq_fdw_install();
 	mq_query_hooks_install();
 	mq_stream_install();
+	mq_full_run_install();
 	mq_memoize_install();
 }

@@ -242,7 +242,7 @@ mq_bookmark_take(MqBookmark *bookmark, const MqView *view, int64 from,
 	Assert(!range || mq_range_end(range) == from || range->from >= to);
 	if (range && range->owner == view->owner && mq_range_end(range) == from)
 	{
-		pg_atomic_write_u64(&range->to, to);
+		mq_range_extend(range, to);
 		return range;
 	}
 	range = mq_area_allocate(MQ_SHARE_TOPICS, sizeof(MqRange),

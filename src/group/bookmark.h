@@ -63,6 +63,13 @@ mq_range_end(const MqRange *range)
 	return pg_atomic_read_u64(unconstify(pg_atomic_uint64 *, &range->to));
 }
 
+/* Over free offsets, by its owner, who has the lock. */
+static inline void
+mq_range_extend(MqRange *range, int64 to)
+{
+	pg_atomic_write_u64(&range->to, to);
+}
+
 /*
  * The claimant of a queue may grow its range without the lock, up to the end of
  * the free offsets.  It says so before it looks for removals, and a remover

@@ -75,7 +75,7 @@ mq_key_use_next_timer(const MqKeyUses *uses)
 void
 mq_key_use_free_if_idle(MqKeyUses *uses, MqKeyUse *use)
 {
-	if (use->out > 0 || use->pulled > 0 || use->timer_at != 0)
+	if (use->out > 0 || use->timer_at != 0)
 		return;
 	mq_tree_remove(&uses->by_hash, &by_hash, use);
 	mq_area_free_for(&uses->charge, MQ_SHARE_PENDING, use, sizeof(MqKeyUse));

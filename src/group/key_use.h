@@ -17,8 +17,6 @@ typedef struct MqKeyUse
 	MqTreeLinks by_timer;
 	uint64 hash;
 	int32 out;		/* its messages that are leased, or in an open pull */
-	int32 pulled;	/* of those, the ones in the open pull of this process: */
-	int32 puller;	/* its number + 1 */
 	int64 paid_at;	/* for its rate: see pending/flow.c */
 	int64 timer_at; /* when it may go again, or else paid_at; 0 after that */
 } MqKeyUse;

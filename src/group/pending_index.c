@@ -223,6 +223,24 @@ mq_set_wake_key(MqPendingSet *set, const MqPending *entry)
 		wake_hash(set, entry->delivery.key_hash);
 }
 
+/* A message's pull has ended, under share_queues.  Cannot fail. */
+void
+mq_set_unlock_key(MqPendingSet *set, uint64 hash)
+{
+	if (mq_key_unlock(&set->key_locks, &set->keys.charge, hash))
+		wake_hash(set, hash);
+}
+
+/* What waits for the keys that a process has locked need not wait for itself. */
+void
+mq_set_wake_keys_of(MqPendingSet *set, int32 owner)
+{
+	for (MqKeyLock *lock = NULL;
+		 (lock = mq_key_lock_after(set->key_locks, lock));)
+		if (lock->is_wanted && lock->owner == owner)
+			wake_hash(set, lock->hash);
+}
+
 /* Run one key's timer that is due; false if there is none. */
 bool
 mq_set_end_timer(MqPendingSet *set)
@@ -245,16 +263,16 @@ mq_set_end_timer(MqPendingSet *set)
 static void
 give_key_room(MqPendingSet *set, MqPending *entry, bool is_out)
 {
-	bool uncounts = entry->is_counted && !is_out;
 	MqKeyUse *use;
 
-	if (!uncounts && !entry->is_in_pull)
+	if (entry->is_in_pull)
+		mq_set_unlock_key(set, entry->delivery.key_hash);
+	entry->is_in_pull = false;
+	if (!entry->is_counted || is_out)
 		return;
 	use = mq_key_use(&set->keys, entry->delivery.key_hash);
-	use->out -= uncounts;
-	use->pulled -= entry->is_in_pull;
-	entry->is_counted &= is_out;
-	entry->is_in_pull = false;
+	use->out--;
+	entry->is_counted = false;
 	mq_key_use_free_if_idle(&set->keys, use);
 	mq_set_wake_key(set, entry);
 }
@@ -481,6 +499,7 @@ mq_set_end_lease(MqPendingSet *set, TimestampTz now)
 bool
 mq_set_free(MqPendingSet *set, int *budget)
 {
+	Assert(!DsaPointerIsValid(set->key_locks));
 	if (!mq_parked_free(&set->parked, budget) ||
 		!mq_key_uses_free(&set->keys, budget))
 		return false;

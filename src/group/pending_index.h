@@ -8,6 +8,7 @@
 #ifndef MQ_PENDING_INDEX_H
 #define MQ_PENDING_INDEX_H
 
+#include "group/key_lock.h"
 #include "group/key_use.h"
 #include "group/parked.h"
 #include "store/delivery.h"
@@ -29,7 +30,7 @@ typedef struct MqPending
 	bool is_behind;		   /* a retry that was found to wait for its key */
 	bool is_transient : 1; /* only keeps its key while a pull is open */
 	bool is_counted : 1;   /* in its key's "out" */
-	bool is_in_pull : 1;   /* in its key's "pulled" */
+	bool is_in_pull : 1;   /* has locked its key */
 	bool is_logging : 1;  /* its holder is committing, so it cannot be moved */
 	bool is_unsorted : 1; /* in by_id alone */
 
@@ -51,9 +52,10 @@ typedef struct MqPendingSet
 
 	/* For src/pending/flow.c and keys.c.  None of it is logged. */
 	MqKeyUses keys;
-	bool counts_keys; /* every lease is counted for its key */
-	int64 out;		  /* entries that are indexed as leased */
-	int64 paid_at;	  /* for the group's rate */
+	MqKeyLocks key_locks; /* on the same charge */
+	bool counts_keys;	  /* every lease is counted for its key */
+	int64 out;			  /* entries that are indexed as leased */
+	int64 paid_at;		  /* for the group's rate */
 	uint64
 		waiting_rules; /* by which the messages were made to wait for keys */
 	uint32 deferrals;  /* how often one was */
@@ -105,6 +107,8 @@ extern bool mq_set_end_timer(MqPendingSet *set);
 extern void mq_set_put_behind(MqPendingSet *set, MqPending *entry,
 							  bool is_behind);
 extern void mq_set_wake_key(MqPendingSet *set, const MqPending *entry);
+extern void mq_set_unlock_key(MqPendingSet *set, uint64 hash);
+extern void mq_set_wake_keys_of(MqPendingSet *set, int32 owner);
 extern bool mq_set_free(MqPendingSet *set, int *budget);
 
 extern MqPending *mq_set_first_with_id(const MqPendingSet *set,

@@ -306,6 +306,8 @@ mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 	Pulled message;
 	int count = 0;
 
+	if ((batch->takes_array || !ops->gives_way) && batch->lost.attempt == 0)
+		mq_pull_promise_all(source.pull);
 	while (pull_next(batch, &source, rows, &message))
 	{
 		if (batch->takes_array || !ops->gives_way)

@@ -6,6 +6,7 @@
  * group's lock, so no race passes a limit.  What is out is counted by the
  * pending entries; under such a limit a pull without a lease makes transient
  * ones.  The index gives the room back as an entry is released or runs out.
+ * share_queues needs no entry: a message locks its key until its pull ends.
  *
  * A rate is kept as the time at which all deliveries so far will have been paid
  * for.  Each adds one interval to that, and may go while it is less than a burst
@@ -126,6 +127,13 @@ own_credit(const MqFlow *flow, uint64 hash)
 	return *credit_for(holder, flow->group, hash);
 }
 
+/* Whether the limits keep an MqKeyUse for each key that is busy. */
+static bool
+uses_keys(const MqLimits *limits)
+{
+	return limits->max_per_key != 0 || limits->rate_per_key.count != 0;
+}
+
 /* For any message. */
 MqObstacle
 mq_group_obstacle(const MqFlow *flow)
@@ -150,16 +158,21 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 {
 	MqPendingSet *set = &flow->group->pending;
 	const MqLimits *limits = &flow->limits;
+	MqKeyLock *lock;
 	MqKeyUse *use;
 
 	if (flow->by_key &&
 		mq_key_is_out(set, flow->holder, key, offset, flow->now))
 		return MQ_BEHIND_IN_KEY;
-	if (!mq_limits_keys(limits) || !(use = mq_key_use(&set->keys, key.hash)))
-		return MQ_NO_OBSTACLE;
-	if (limits->share_queues && use->pulled > 0 &&
-		use->puller != flow->holder->process)
+	if (limits->share_queues &&
+		(lock = mq_key_lock_find(set->key_locks, key.hash)) &&
+		lock->owner != flow->holder->process)
+	{
+		lock->is_wanted = true;
 		return MQ_KEY_IN_PULL;
+	}
+	if (!uses_keys(limits) || !(use = mq_key_use(&set->keys, key.hash)))
+		return MQ_NO_OBSTACLE;
 	if (limits->max_per_key != 0 && use->out >= limits->max_per_key &&
 		use->out - own_credit(flow, key.hash) >= limits->max_per_key)
 		return MQ_AT_MAX_PER_KEY;
@@ -171,16 +184,53 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 	return MQ_AT_RATE_PER_KEY;
 }
 
-/* Whether a message has to be held, although it is pulled without a lease. */
+/*
+ * Whether a message has to be held, although it is pulled without a lease.  Its
+ * key's lock is enough to keep the order, as long as no message is pending.
+ */
 bool
-mq_flow_needs_entry(const MqFlow *flow, uint64 key_hash)
+mq_flow_needs_entry(const MqFlow *flow, bool has_key)
 {
-	return flow->limits.max_leased != 0 ||
-		   (key_hash != 0 && (flow->by_key || flow->limits.max_per_key != 0 ||
-							  flow->limits.share_queues));
+	const MqPendingSet *set = &flow->group->pending;
+	const MqLimits *limits = &flow->limits;
+
+	if (limits->max_leased != 0 || (has_key && limits->max_per_key != 0))
+		return true;
+	return has_key && flow->by_key &&
+		   !(limits->share_queues && set->total == set->transient);
 }
 
-/* A message is being delivered.  The entry is NULL if it needs none. */
+/* Whether mq_flow_lock_key() would not be refused. */
+bool
+mq_flow_has_room(const MqFlow *flow, uint64 key_hash)
+{
+	const MqPendingSet *set = &flow->group->pending;
+
+	return key_hash == 0 || !flow->limits.share_queues ||
+		   mq_key_locks_have_room(set->key_locks, &set->keys.charge);
+}
+
+/*
+ * For a message that is being delivered.  If this returns true, the end of the
+ * pull must call mq_set_unlock_key().
+ */
+bool
+mq_flow_lock_key(const MqFlow *flow, uint64 key_hash)
+{
+	MqPendingSet *set = &flow->group->pending;
+
+	if (key_hash == 0 || !flow->limits.share_queues)
+		return false;
+	mq_key_lock(&set->key_locks, &set->keys.charge, key_hash,
+				flow->holder->process);
+	flow->holder->has_locked_keys = true;
+	return true;
+}
+
+/*
+ * A message is being delivered.  The entry is NULL if it needs none, and the
+ * caller then locks its key.
+ */
 void
 mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 {
@@ -190,19 +240,15 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 
 	if (limits->rate.count != 0)
 		pay(limits->rate, &set->paid_at);
-	if (key_hash == 0 || !mq_limits_keys(limits))
+	if (entry && !entry->is_in_pull)
+		entry->is_in_pull = mq_flow_lock_key(flow, key_hash);
+	if (key_hash == 0 || !uses_keys(limits))
 		return;
 	use = mq_key_use_enter(&set->keys, key_hash);
 	if (limits->max_per_key != 0 && !entry->is_counted)
 	{
 		entry->is_counted = true;
 		use->out++;
-	}
-	if (limits->share_queues && !entry->is_in_pull)
-	{
-		entry->is_in_pull = true;
-		use->pulled++;
-		use->puller = flow->holder->process;
 	}
 	if (limits->rate_per_key.count == 0)
 		return;

@@ -77,7 +77,9 @@ extern MqObstacle mq_flow_look(const MqFlow *flow, TimestampTz *due_at);
 extern MqObstacle mq_group_obstacle(const MqFlow *flow);
 extern MqObstacle mq_key_obstacle(const MqFlow *flow, MqOrderKey key,
 								  int64 offset);
-extern bool mq_flow_needs_entry(const MqFlow *flow, uint64 key_hash);
+extern bool mq_flow_needs_entry(const MqFlow *flow, bool has_key);
+extern bool mq_flow_has_room(const MqFlow *flow, uint64 key_hash);
+extern bool mq_flow_lock_key(const MqFlow *flow, uint64 key_hash);
 extern void mq_flow_charge(const MqFlow *flow, uint64 key_hash,
 						   MqPending *entry);
 

@@ -59,6 +59,7 @@ typedef struct MqHolder
 	int credited;		  /* so many holds are in it */
 	uint32 deferrals; /* how often it has made a message wait for its key */
 	uint32 deferrals_seen; /* and others had, at its last pull: see keys.c */
+	bool has_locked_keys;  /* under share_queues */
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;
 

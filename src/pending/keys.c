@@ -79,6 +79,12 @@ mq_prepare_keys(const MqFlow *flow)
 	if (by_others == holder->deferrals_seen || !mq_waits_for_keys(group))
 		return;
 	holder->deferrals_seen = by_others;
+	if (holder->has_locked_keys)
+	{
+		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
+		mq_set_wake_keys_of(&group->pending, holder->process);
+		LWLockRelease(&group->lock);
+	}
 	for (int i = 0; i < holder->count; i++)
 	{
 		if (holder->holds[i].group != group || holder->holds[i].replaced)

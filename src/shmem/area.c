@@ -417,17 +417,23 @@ mq_area_allocate(MqShare share, size_t size, MqNeed need)
 
 /* The same for a caller who can do without: NULL in place of a refusal. */
 void *
-mq_area_try_allocate(MqShare share, size_t size)
+mq_area_try_allocate_for(MqCharge *charge, MqShare share, size_t size)
 {
 	dsa_pointer pointer;
 
-	if (try_debit(NULL, share, mq_area_cost(size), MQ_MAY_REFUSE))
+	if (try_debit(charge, share, mq_area_cost(size), MQ_MAY_REFUSE))
 		return NULL;
 	pointer = allocate_within(size);
 	if (DsaPointerIsValid(pointer))
 		return block_at(pointer);
-	credit(NULL, share, mq_area_cost(size));
+	credit(charge, share, mq_area_cost(size));
 	return NULL;
+}
+
+void *
+mq_area_try_allocate(MqShare share, size_t size)
+{
+	return mq_area_try_allocate_for(NULL, share, size);
 }
 
 /* Cannot fail.  The charge may lie in the block. */

@@ -73,6 +73,8 @@ extern void mq_area_unreserve(MqCharge *charge);
 /* The same on an owner's account. */
 extern void *mq_area_allocate_for(MqCharge *charge, MqShare share, size_t size,
 								  MqNeed need);
+extern void *mq_area_try_allocate_for(MqCharge *charge, MqShare share,
+									  size_t size);
 extern void mq_area_free_for(MqCharge *charge, MqShare share, void *block,
 							 size_t size);
 extern bool mq_area_has_room_for(const MqCharge *charge, MqShare share,

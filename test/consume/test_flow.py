@@ -1,6 +1,7 @@
 """Limits on what a group and each key have out, on their rates, and shared queues."""
 
 import collections
+import itertools
 import time
 
 import pytest
@@ -303,6 +304,92 @@ def test_a_retry_waits_for_the_open_pull_of_its_key(group, peer):
         assert peer.take() == []
         waiting = blocked(group.db, peer, "wait")
     assert waiting.result(PATIENCE) and peer.take() == ["a1"]
+
+
+@pytest.mark.parametrize("reading", ["limit", "cursor", "volatile"])
+def test_a_shared_queue_keeps_free_what_a_statement_has_not_read(group, peer, reading):
+    group.alter("share_queues", True)
+    send(group, "a1", "b1", "c1", "d1")
+    pull = "SELECT body FROM mq_pull('t', 'g', 4)"
+    peer.db.execute("SELECT pg_advisory_lock(1)")
+    with group.db.transaction():
+        if reading == "limit":
+            assert group.db.column(f"{pull} LIMIT 1") == ["a1"]
+        elif reading == "cursor":
+            group.db.execute(f"DECLARE rows CURSOR FOR {pull}")
+            assert group.db.column("FETCH 1 FROM rows") == ["a1"]
+        else:
+            rest = in_background(group.db.column, f"{pull} WHERE pg_advisory_xact_lock(1)::text = ''")
+            wait_until(lambda: peer.db.value("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        assert peer.take(1) == ["b1"]
+        peer.db.execute("SELECT pg_advisory_unlock(1)")
+        if reading == "cursor":
+            assert group.db.column("FETCH ALL FROM rows") == ["c1", "d1"]
+        elif reading == "volatile":
+            assert rest.result(PATIENCE) == ["a1", "c1", "d1"]
+    assert peer.take() == (["c1", "d1"] if reading == "limit" else [])
+
+
+def test_a_batch_from_a_shared_queue_is_what_single_messages_would_be(subscribe, connect):
+    group = subscribe(tags=["work"])
+    group.alter("share_queues", True)
+    peer = group.on(connect())
+    group.db.execute("""
+        SELECT count(mq_send('t', n || repeat('.', CASE WHEN n % 50 = 0 THEN 5000 ELSE 0 END), key => nullif(n % 7, 6),
+                             tag => CASE WHEN n % 5 <> 1 THEN 'work' END, headers => jsonb_build_object('n', n),
+                             extra_keys => ARRAY['x' || n]))
+        FROM generate_series(0, 399) n""")
+    with peer.undone():
+        assert [message.key for message in peer.pull(1)] == ["0"]
+        with group.undone():
+            singly = group.db.rows("SELECT * FROM mq_pull('t', 'g', 300) LIMIT 1000")
+        assert group.db.rows("SELECT * FROM mq_pull('t', 'g', 300)") == singly
+    assert [message.headers["n"] for message in singly] == [n for n in range(400) if n % 5 != 1 and n % 7 != 0]
+    assert [message.headers["n"] for message in group.pull(300)] == [n for n in range(0, 400, 7) if n % 5 != 1]
+
+
+def test_a_batch_from_a_shared_queue_stops_at_its_bytes_and_at_a_removal(group, peer):
+    group.alter("share_queues", True)
+    ids = group.send(*[f"{n:0300}" for n in range(9)])
+    group.db.execute("SET mqstore.max_pull_bytes = '1kB'")
+    assert list(map(int, group.take())) == [0, 1, 2]
+    with peer.db.transaction():
+        peer.db.execute("DELETE FROM mq.t WHERE id = %s", [ids[5]])
+        assert list(map(int, group.take())) == [3, 4]
+    assert list(map(int, group.take())) == [6, 7, 8]
+
+
+def test_the_locks_of_many_keys_come_and_go_with_their_savepoints(group, peer):
+    group.alter("share_queues", True)
+    fill(group, 6000, 3000)
+    with group.db.transaction():
+        assert len(group.pull(100)) == 100
+        with group.undone("savepoint"):
+            assert len(group.pull(2900)) == 2900
+            assert peer.pull() == []
+        assert peer.take(6000) == [str(n) for n in [*range(101, 3001), *range(3101, 6001)]]
+        assert group.take(6000) == [str(n) for n in range(3001, 3101)]
+    assert group.db.value("SELECT memory_pending FROM mq_status") == 0
+
+
+@pytest.mark.parametrize("by_key", [False, True])
+def test_racing_batches_keep_the_order_of_each_key(group, connect, by_key):
+    group.alter("share_queues", True)
+    group.alter("ordered_by_key", by_key)
+    group.db.execute("CREATE TABLE done (n serial, sent int)")
+    fill(group, 3000, 100)
+
+    def consume(member, batch):
+        for turn in itertools.count():
+            if not member.summary().lag:
+                return
+            with member.undone() if turn % 5 == 0 else member.db.transaction():
+                member.db.execute("INSERT INTO done (sent) SELECT unnest(%s::int[])", [member.take(batch)])
+
+    for worker in [in_background(consume, Group(connect()), batch) for batch in (3, 20, 40, 80)]:
+        worker.result(2 * PATIENCE)
+    assert group.db.column("SELECT sent FROM done ORDER BY sent % 100, n") == sorted(range(1, 3001),
+                                                                                     key=lambda n: n % 100)
 
 
 # Races, and consumers without a client

@@ -8,6 +8,7 @@
 #include "utils/builtins.h"
 
 #include "api/held_cursor.h"
+#include "api/query/full_run.h"
 #include "api/sql/sql_pull.h"
 #include "api/undone_cursor.h"
 #include "backend/consume/client.h"
@@ -190,6 +191,8 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	if (pulling->pull &&
 		(pulling->epoch == mq_xact_epoch || lock_again(pulling)))
 	{
+		if (mq_is_in_full_run(pulling->estate))
+			mq_pull_promise_all(pulling->pull);
 		mq_begin_reading();
 		found = mq_pull_next(pulling->pull, snapshot, &message,
 							 &stream->source.attempt);

@@ -19,6 +19,7 @@
 #include "postgres.h"
 
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
 #include "backend/consume/member.h"
@@ -158,6 +159,20 @@ mq_pull_begin(MqTopic *topic, const MqGroup *group,
 	if (!group->ordered)
 		pull->next_phase = pull->phase == RETRIES ? QUEUES : RETRIES;
 	return pull;
+}
+
+void
+mq_pull_promise_all(MqPull *pull)
+{
+	MqTaker *taker = &pull->taker;
+
+	if (!pull->group.limits.share_queues || taker->is_leased ||
+		taker->batch.context)
+		return;
+	taker->promised = pull->max_messages - pull->messages;
+	taker->batch.context = AllocSetContextCreate(GetMemoryChunkContext(pull),
+												 "mqstore batch",
+												 ALLOCSET_DEFAULT_SIZES);
 }
 
 /* What pulling makes of a held message: leased, or done with. */
@@ -395,32 +410,44 @@ catch_up(MqPull *pull)
 	}
 }
 
-bool
-mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
-			 int32 *attempt)
+/* False at the end of the pull. */
+static bool
+take_next(MqPull *pull, MqMessage *message, MqChange **change)
 {
-	MqTaker *taker = &pull->taker;
-	MqMember *member = taker->member;
 	MqTaken taken = MQ_QUEUE_STOPS;
-	MqChange *change = NULL;
 
 	if (pull->is_full || pull->phase == DONE)
 		return false;
 	catch_up(pull);
-	pull->visibility.snapshot = snapshot;
-	taker->flow.holder->pull_start = pull->first_hold;
+	pull->taker.flow.holder->pull_start = pull->first_hold;
 	while (pull->phase != DONE && taken != MQ_TAKEN && !pull->is_full)
 	{
-		taken = pull->phase == RETRIES ?
-					next_retry(pull, message, &change) :
-					next_in_queues(pull, message, &change);
+		taken = pull->phase == RETRIES ? next_retry(pull, message, change) :
+										 next_in_queues(pull, message, change);
 		pull->is_full = taken == MQ_PULL_IS_FULL;
 		if (taken != MQ_QUEUE_STOPS)
 			continue;
 		pull->phase = pull->next_phase;
 		pull->next_phase = DONE;
 	}
-	if (taken != MQ_TAKEN)
+	pull->epoch = mq_xact_epoch;
+	pull->steps = mq_pulled_count();
+	pull->holds = pull->taker.flow.holder->count;
+	return taken == MQ_TAKEN;
+}
+
+bool
+mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
+			 int32 *attempt)
+{
+	MqTaker *taker = &pull->taker;
+	MqMember *member = taker->member;
+	MqChange *change = NULL;
+
+	pull->visibility.snapshot = snapshot;
+	if (mq_taker_owes_rows(taker))
+		mq_taker_next_owed(taker, message);
+	else if (!take_next(pull, message, &change))
 		return false;
 
 	*attempt = change ? change->delivery.attempt : 1;
@@ -432,9 +459,7 @@ mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
 							 mq_content_bytes(&message->head));
 	pull->body_bytes += message->head.body_length;
 	pull->is_full = ++pull->messages >= pull->max_messages;
-	pull->epoch = mq_xact_epoch;
-	pull->steps = mq_pulled_count();
-	pull->holds = taker->flow.holder->count;
+	taker->promised -= taker->promised > 0;
 	return true;
 }
 
@@ -445,6 +470,8 @@ mq_pull_end(MqPull *pull)
 	MqTopic *topic = member->topic;
 	TimestampTz now = pull->taker.flow.now;
 
+	if (mq_taker_owes_rows(&pull->taker))
+		elog(ERROR, "a pull has ended before the rows that it was to read");
 	if (pull->messages == 0)
 		return;
 

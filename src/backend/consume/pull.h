@@ -29,6 +29,12 @@ typedef struct MqPull MqPull;
 extern MqPull *mq_pull_begin(MqTopic *topic, const MqGroup *group,
 							 const MqPullRequest *request);
 
+/*
+ * The caller will go on to the pull's end, unless an error stops it, and do
+ * nothing to the store meanwhile.  Messages may then be taken ahead of their calls.
+ */
+extern void mq_pull_promise_all(MqPull *pull);
+
 /* Inside a reading bracket, which must last as long as the message is used. */
 extern bool mq_pull_next(MqPull *pull, Snapshot snapshot, MqMessage *message,
 						 int32 *attempt);

@@ -21,6 +21,8 @@
 #include "backend/consume/pulled.h"
 #include "backend/xact.h"
 
+#define PREFETCH_STEPS 8
+
 typedef enum IndexKind
 {
 	BY_ID,
@@ -39,6 +41,7 @@ typedef struct Step
 	uint8 outcome;
 	uint8 pops; /* 1 + the index from whose chain it takes a step, or 0 */
 	bool opens_range;
+	bool locks_key;
 } Step;
 
 typedef struct ChainKey
@@ -86,6 +89,13 @@ void
 mq_pulled_prepare(MqMember *member)
 {
 	mq_xact_will_change(member->topic);
+	mq_pulled_prepare_next();
+}
+
+/* For a further step of the same member.  It may be called under the lock. */
+void
+mq_pulled_prepare_next(void)
+{
 	state.steps = mq_xact_grow(state.steps, state.count, sizeof(Step));
 }
 
@@ -101,17 +111,45 @@ add_step(MqMember *member, const MqDelivery *delivery, MqOutcome outcome)
 	return step;
 }
 
-/* Take free offsets in the delivery's queue.  Needs the subscriber's lock. */
+/* The range of the last step, if it is one of this view and ends at an offset. */
+static MqRange *
+range_to_extend(const MqMember *member, int queue, const MqView *view,
+				int64 from)
+{
+	const Step *last = state.count > 0 ? step_at(state.count) : NULL;
+
+	return last && last->range && last->member == member &&
+				   last->delivery.address.queue == queue &&
+				   last->range->seek == view->seek &&
+				   mq_range_end(last->range) == from ?
+			   last->range :
+			   NULL;
+}
+
+/*
+ * Take free offsets in the delivery's queue.  With a flow, lock the key if that
+ * asks for it.  Needs the subscriber's lock.
+ */
 MqRange *
 mq_pulled_take(MqMember *member, const MqView *view, int64 from, int64 to,
-			   const MqDelivery *delivery, MqOutcome outcome)
+			   const MqDelivery *delivery, MqOutcome outcome,
+			   const MqFlow *key_locker)
 {
 	MqSubscriber *subscriber = member->subscriber;
-	MqRange *range =
-		mq_bookmark_take(&subscriber->bookmarks[delivery->address.queue], view,
-						 from, to);
-	Step *step = add_step(member, delivery, outcome);
+	int queue = delivery->address.queue;
+	MqRange *range = range_to_extend(member, queue, view, from);
 
+	/* Each of the two can be refused, so the step notes them as they succeed. */
+	Step *step = add_step(member, delivery, MQ_SKIPPED);
+
+	step->locks_key = key_locker &&
+					  mq_flow_lock_key(key_locker, delivery->key_hash);
+	if (range)
+		mq_range_extend(range, to);
+	else
+		range = mq_bookmark_take(&subscriber->bookmarks[queue], view, from,
+								 to);
+	step->outcome = outcome;
 	step->range = range;
 	step->from = from;
 	step->opens_range = from == range->from;
@@ -342,14 +380,39 @@ mq_pulled_count(void)
 	return state.count;
 }
 
+/* The lock of one subscriber at a time, for a run of steps. */
+typedef struct StepLock
+{
+	MqSubscriber *subscriber; /* or NULL */
+	int steps;
+} StepLock;
+
+static void
+unlock_steps(StepLock *lock)
+{
+	if (lock->subscriber)
+		LWLockRelease(&lock->subscriber->lock);
+	*lock = (StepLock){0};
+}
+
+static void
+lock_for_step(StepLock *lock, const Step *step)
+{
+	if (lock->subscriber == step->member->subscriber &&
+		++lock->steps < MQ_STEPS_PER_LOCK)
+		return;
+	unlock_steps(lock);
+	lock->subscriber = step->member->subscriber;
+	LWLockAcquire(&lock->subscriber->lock, LW_EXCLUSIVE);
+}
+
+/* Needs the subscriber's lock. */
 static void
 give_back(const Step *step)
 {
 	MqSubscriber *subscriber = step->member->subscriber;
 	const MqAddress *address = &step->delivery.address;
 	MqBookmark *bookmark = &subscriber->bookmarks[address->queue];
-
-	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
 
 	/* Expiry did not count what we had taken, and now nobody will read it. */
 	if (step->outcome != MQ_SKIPPED && step->range->seek == 0 &&
@@ -360,13 +423,14 @@ give_back(const Step *step)
 	}
 	subscriber->open_ranges -= step->opens_range;
 	mq_bookmark_give_back(bookmark, step->range, step->from);
-	LWLockRelease(&subscriber->lock);
 }
 
 /* Undo all steps but the first so many.  Cannot fail. */
 void
 mq_pulled_truncate(int count)
 {
+	StepLock lock = {0};
+
 	if (state.growing)
 		mq_range_end_growth(state.growing, mq_range_end(state.growing));
 	state.growing = NULL;
@@ -375,11 +439,17 @@ mq_pulled_truncate(int count)
 	{
 		const Step *step = step_at(state.count);
 
+		if (step->range || step->locks_key)
+			lock_for_step(&lock, step);
 		if (step->range)
 			give_back(step);
+		if (step->locks_key)
+			mq_set_unlock_key(&lock.subscriber->pending,
+							  step->delivery.key_hash);
 		if (step->outcome != MQ_SKIPPED)
 			mq_stop_open_pulls(step->member, step->delivery.address.queue);
 	}
+	unlock_steps(&lock);
 	for (StepIndex *index = state.indexes; index < state.indexes + INDEXES;
 		 index++)
 		while (index->count > count)
@@ -411,28 +481,43 @@ mq_pulled_pass(void)
 						 step->range->from, mq_range_end(step->range));
 }
 
+/* After the commit, for a step that opens a range.  Needs the subscriber's lock. */
+static void
+release_range(const Step *step)
+{
+	MqSubscriber *subscriber = step->member->subscriber;
+	MqBookmark *bookmark =
+		&subscriber->bookmarks[step->delivery.address.queue];
+
+	subscriber->open_ranges--;
+	if (is_to_be_passed(step))
+		mq_bookmark_release(bookmark, step->range);
+	else
+		mq_bookmark_give_back(bookmark, step->range, step->from);
+}
+
 /* After the moves have been published, and before they end.  Cannot fail. */
 void
 mq_pulled_end(bool committed)
 {
+	StepLock lock = {0};
+
 	if (!committed)
 		mq_pulled_truncate(0);
 	for (const Step *step = state.steps; step < state.steps + state.count;
 		 step++)
 	{
-		MqSubscriber *subscriber = step->member->subscriber;
-		MqBookmark *bookmark;
-
-		if (!step->opens_range)
+		if (step->opens_range || step->locks_key)
+			lock_for_step(&lock, step);
+		if (step->opens_range)
+			release_range(step);
+		if (!step->locks_key)
 			continue;
-		bookmark = &subscriber->bookmarks[step->delivery.address.queue];
-		LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-		subscriber->open_ranges--;
-		if (is_to_be_passed(step))
-			mq_bookmark_release(bookmark, step->range);
-		else
-			mq_bookmark_give_back(bookmark, step->range, step->from);
-		LWLockRelease(&subscriber->lock);
+		if (state.steps + state.count - step > PREFETCH_STEPS)
+			mq_key_lock_prefetch(lock.subscriber->pending.key_locks,
+								 step[PREFETCH_STEPS].delivery.key_hash);
+		mq_set_unlock_key(&lock.subscriber->pending, step->delivery.key_hash);
 	}
+	unlock_steps(&lock);
 	memset(&state, 0, sizeof(state));
 }

@@ -15,11 +15,13 @@ typedef enum MqOutcome
 	MQ_DELIVERED /* with a lease, or to a broadcast consumer */
 } MqOutcome;
 
-/* A pull's steps.  The first makes room, so that the others cannot fail. */
+/* A pull's steps.  Each needs one of the first two, which make room, before it. */
 extern void mq_pulled_prepare(MqMember *member);
+extern void mq_pulled_prepare_next(void);
 extern MqRange *mq_pulled_take(MqMember *member, const MqView *view,
 							   int64 from, int64 to,
-							   const MqDelivery *delivery, MqOutcome outcome);
+							   const MqDelivery *delivery, MqOutcome outcome,
+							   const MqFlow *key_locker);
 extern void mq_pulled_begin_growth(MqRange *range);
 extern void mq_pulled_end_growth(MqMember *member, int64 to,
 								 const MqDelivery *delivery,

@@ -1,22 +1,25 @@
 /*
  * take.c
- *	  Taking one queue's unread messages, one by one.
+ *	  Taking one queue's unread messages.
  *
  * 1. Under the group's lock, find the first stretch of free offsets.
  * 2. Without it, read on to the next message that is for the group.
  * 3. Under it again, take the offsets up to that message if they are still free,
  *	  and hold the message if a lease, its key or a limit needs that.
  *
- * Nothing is taken ahead of the row that is delivered, so whenever the caller
- * stops, there is nothing to give back.
+ * Nothing is taken that the caller may not read, so whenever it stops, there is
+ * nothing to give back.  Two shortcuts spare the lock for each message, where
+ * the messages need no holds:
  *
- * Nobody else takes from a queue that we have claimed.  If its messages need no
- * holds either, only the first of a stretch goes through the third step.  For the
- * others the range simply grows, with no lock.
+ * - Nobody else takes from a queue that we have claimed.  Only the first message
+ *	 of a stretch goes through the third step; for the others the range grows.
+ * - In a shared queue, a caller who has promised to read on gets a batch: the
+ *	 second step copies many messages, and the third takes them all at once.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/memutils.h"
 
 #include "backend/consume/move.h"
 #include "backend/consume/take.h"
@@ -24,6 +27,9 @@
 #include "backend/xact.h"
 #include "pending/keys.h"
 #include "log/request.h"
+
+/* For a larger message, the lock costs less than the copy. */
+#define MAX_BATCHED_BYTES 4096
 
 /* What has come since will not be taken, so a pull cannot feed itself. */
 void
@@ -74,6 +80,16 @@ claim_keeps_order(const MqSubscriber *subscriber)
 		   !mq_waits_for_keys(subscriber);
 }
 
+/* Under a rate, most of a batch would be read in vain.  Needs the lock. */
+static bool
+may_take_batches(const MqTaker *taker)
+{
+	const MqFlow *flow = &taker->flow;
+
+	return flow->limits.share_queues && !taker->is_leased &&
+		   flow->limits.rate.count == 0 && !mq_flow_needs_entry(flow, true);
+}
+
 /* Step 1.  False if there is none that this pull may take. */
 static bool
 find_stretch(MqTaker *taker)
@@ -100,6 +116,7 @@ find_stretch(MqTaker *taker)
 		taker->needs_lock = !bookmark || bookmark->claimed_by == 0 ||
 							taker->is_leased || mq_has_limits(&flow->limits) ||
 							(flow->by_key && !claim_keeps_order(subscriber));
+		taker->takes_batches = may_take_batches(taker);
 		LWLockRelease(&subscriber->lock);
 	} while (has_unparked);
 	if (!bookmark || cursor->offset >= taker->end)
@@ -112,6 +129,15 @@ find_stretch(MqTaker *taker)
 					  mq_queue_next(topic, taker->queue));
 	cursor->blocked = false;
 	return cursor->offset < cursor->end;
+}
+
+static MqDelivery
+delivery_of(const MqMessage *message)
+{
+	return (MqDelivery){.id = message->head.id,
+						.address = message->address,
+						.key_hash = mq_order_hash(message),
+						.attempt = 1};
 }
 
 /* Step 2.  With MQ_TAKEN, the cursor stands at a message that we may take. */
@@ -134,10 +160,7 @@ read_next(MqTaker *taker, MqMessage *message, MqDelivery *delivery)
 		(taker->is_leased ? mq_pending_is_full(taker->member->subscriber) :
 							!mq_pending_has_room(taker->member->subscriber)))
 		return MQ_PULL_IS_FULL;
-	*delivery = (MqDelivery){.id = message->head.id,
-							 .address = message->address,
-							 .key_hash = mq_order_hash(message),
-							 .attempt = 1};
+	*delivery = delivery_of(message);
 	return MQ_TAKEN;
 }
 
@@ -158,16 +181,18 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 		return MQ_LOOK_AGAIN;
 	if (!taker->needs_lock)
 		return MQ_TAKEN;
-	if (mq_group_obstacle(flow) != MQ_NO_OBSTACLE)
+	if (mq_group_obstacle(flow) != MQ_NO_OBSTACLE ||
+		(!taker->is_first && !mq_flow_has_room(flow, delivery->key_hash)))
 		return MQ_PULL_IS_FULL;
 	if (mq_minds_keys(flow) && delivery->key_hash != 0)
 	{
 		MqKeyVerdict verdict = mq_admit_key(flow, &taker->view, delivery);
 
 		if (verdict != MQ_KEY_GOES)
-			return verdict == MQ_KEY_PARKED ? MQ_LOOK_AGAIN : MQ_QUEUE_STOPS;
+			return verdict == MQ_KEY_PARKED ? MQ_PARKED : MQ_QUEUE_STOPS;
 	}
-	if ((taker->is_leased || mq_flow_needs_entry(flow, delivery->key_hash)) &&
+	if ((taker->is_leased ||
+		 mq_flow_needs_entry(flow, delivery->key_hash != 0)) &&
 		!(*change = mq_hold_pulled(subscriber, flow->holder, delivery,
 								   &mq_queue(topic, taker->queue)->min_offset,
 								   !taker->is_leased)))
@@ -179,58 +204,192 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 	return MQ_TAKEN;
 }
 
+/* Begin step 3.  Returns with the lock only if the offsets are still free. */
+static bool
+lock_if_free(MqTaker *taker, int64 from, int64 to)
+{
+	MqBookmark *bookmark;
+	int64 end;
+
+	mq_pulled_prepare(taker->member);
+	mq_holder_prepare(taker->flow.holder);
+	bookmark = lock_queue(taker);
+
+	/* Where keys matter, what another pull has given back comes first again. */
+	if (bookmark &&
+		from ==
+			(mq_minds_keys(&taker->flow) ?
+				 mq_bookmark_first_free(bookmark, &taker->view, &end) :
+				 mq_bookmark_next_free(bookmark, &taker->view, from, &end)) &&
+		to <= end)
+		return true;
+	LWLockRelease(&taker->member->subscriber->lock);
+	mq_taker_look_again(taker);
+	return false;
+}
+
+/* Of step 3: take offsets that have nothing for the group. */
+static void
+take_rejected(MqTaker *taker, int64 from, int64 to)
+{
+	if (from < to)
+		taker->range = mq_pulled_take(taker->member, &taker->view, from, to,
+									  &(MqDelivery){
+										  .address.queue = taker->queue},
+									  MQ_SKIPPED, NULL);
+}
+
+/* Of step 3: take the offsets before a message, and the message if it may go. */
+static MqTaken
+take_message(MqTaker *taker, int64 from, const MqMessage *message,
+			 const MqDelivery *delivery, MqChange **change)
+{
+	MqSubscriber *subscriber = taker->member->subscriber;
+	MqBookmark *bookmark = &subscriber->bookmarks[taker->queue];
+	int64 offset = message->address.offset;
+	MqTaken taken = admit(taker, message, delivery, change);
+
+	if (taken != MQ_TAKEN)
+	{
+		take_rejected(taker, from, offset);
+		return taken;
+	}
+	taker->range = mq_pulled_take(taker->member, &taker->view, from,
+								  offset + 1, delivery, taker->outcome,
+								  *change ? NULL : &taker->flow);
+	taker->is_first = false;
+	if (bookmark->claimed_by != 0 && bookmark->claimed_at == 0)
+		bookmark->claimed_at = taker->flow.now;
+	bookmark->durable.last_pull_at = taker->flow.now;
+	subscriber->next_queue = taker->queue + 1 < subscriber->queues ?
+								 taker->queue + 1 :
+								 0;
+	return MQ_TAKEN;
+}
+
+static const char *
+copy_part(char **place, const char *part, size_t length)
+{
+	if (!part)
+		return NULL;
+	*place += length;
+	return memcpy(*place - length, part, length);
+}
+
+/* One that outlasts the next read, and the message's expiry. */
+static MqMessage *
+copy_message(MemoryContext context, const MqMessage *message)
+{
+	const MqMessageHead *head = &message->head;
+	MqMessage *copy = MemoryContextAlloc(context, sizeof(MqMessage) +
+													  mq_content_bytes(head));
+	char *place = (char *) (copy + 1);
+
+	*copy = *message;
+	copy->key = copy_part(&place, message->key, head->key_length);
+	copy->tag = copy_part(&place, message->tag, head->tag_length);
+	copy->extra_keys = copy_part(&place, message->extra_keys,
+								 head->extra_keys_length);
+	copy->headers = copy_part(&place, message->headers, head->headers_length);
+	copy->body = copy_part(&place, message->body, head->body_length);
+	copy->record_flags = NULL;
+	mq_confirm_message(message);
+	return copy;
+}
+
+/*
+ * Step 2 for a batch, which begins with the message at the cursor.  Returns how
+ * many it has copied, with the cursor just after the last.
+ */
+static int
+read_batch(MqTaker *taker, MqMessage *message)
+{
+	MqTakenBatch *batch = &taker->batch;
+	MqCursor *cursor = &taker->cursor;
+	uint64 bytes = mq_content_bytes(&message->head);
+	int count = 0;
+
+	MemoryContextReset(batch->context);
+	batch->count = batch->next = 0;
+	do
+	{
+		batch->messages[count++] = copy_message(batch->context, message);
+		cursor->offset++;
+	} while (count < Min(taker->promised, MQ_MAX_TAKEN_BATCH) &&
+			 mq_cursor_find(cursor, message) &&
+			 mq_content_bytes(&message->head) <= MAX_BATCHED_BYTES &&
+			 (bytes += mq_content_bytes(&message->head)) <= taker->bytes_left);
+	cursor->offset = batch->messages[count - 1]->address.offset + 1;
+	cursor->blocked = false;
+	return count;
+}
+
+/* The rest of steps 2 and 3 for a batch.  With MQ_TAKEN, returns its first. */
+static MqTaken
+take_batch(MqTaker *taker, int64 from, MqMessage *message)
+{
+	MqTakenBatch *batch = &taker->batch;
+	int count = read_batch(taker, message);
+	MqSubscriber *subscriber = taker->member->subscriber;
+	MqDelivery deliveries[MQ_MAX_TAKEN_BATCH];
+	MqTaken taken;
+
+	for (int i = 0; i < count; i++)
+		deliveries[i] = delivery_of(batch->messages[i]);
+	if (!lock_if_free(taker, from, taker->cursor.offset))
+		return MQ_LOOK_AGAIN;
+	for (int i = 0; i < count; i++)
+		mq_key_lock_prefetch(subscriber->pending.key_locks,
+							 deliveries[i].key_hash);
+	taken = may_take_batches(taker) ? MQ_TAKEN : MQ_LOOK_AGAIN;
+	for (int i = 0; i < count && (taken == MQ_TAKEN || taken == MQ_PARKED);
+		 i++)
+	{
+		MqMessage *copy = batch->messages[i];
+		MqChange *change = NULL;
+
+		mq_pulled_prepare_next();
+		taken = take_message(taker, from, copy, &deliveries[i], &change);
+		Assert(!change);
+		if (taken == MQ_TAKEN)
+			batch->messages[batch->count++] = copy;
+		from = copy->address.offset + 1;
+	}
+	LWLockRelease(&subscriber->lock);
+	if (taken != MQ_TAKEN && taken != MQ_PARKED)
+		mq_taker_look_again(taker);
+	if (!mq_taker_owes_rows(taker))
+		return taken;
+	mq_taker_next_owed(taker, message);
+	return MQ_TAKEN;
+}
+
 /* Steps 2 and 3. */
 static MqTaken
 take_locked(MqTaker *taker, MqMessage *message, MqChange **change)
 {
-	MqSubscriber *subscriber = taker->member->subscriber;
 	MqCursor *cursor = &taker->cursor;
 	int64 from = cursor->offset;
 	MqDelivery delivery;
 	MqTaken taken = read_next(taker, message, &delivery);
-	MqBookmark *bookmark;
-	int64 first_free;
-	int64 end;
 
 	if (taken != MQ_TAKEN && cursor->offset == from)
 		return taken;
-	mq_pulled_prepare(taker->member);
-	mq_holder_prepare(taker->flow.holder);
-	bookmark = lock_queue(taker);
-	if (!bookmark)
-	{
-		LWLockRelease(&subscriber->lock);
-		return MQ_QUEUE_STOPS;
-	}
-
-	/* Where keys matter, what another pull has given back comes first again. */
-	first_free = mq_minds_keys(&taker->flow) ?
-					 mq_bookmark_first_free(bookmark, &taker->view, &end) :
-					 mq_bookmark_next_free(bookmark, &taker->view, from, &end);
-	if (first_free != from || end < cursor->offset + (taken == MQ_TAKEN))
-	{
-		LWLockRelease(&subscriber->lock);
-		mq_taker_look_again(taker);
+	if (taken == MQ_TAKEN && taker->takes_batches && taker->promised > 1 &&
+		cursor->offset + 1 < cursor->end &&
+		mq_content_bytes(&message->head) <= MAX_BATCHED_BYTES)
+		return take_batch(taker, from, message);
+	if (!lock_if_free(taker, from, cursor->offset + (taken == MQ_TAKEN)))
 		return MQ_LOOK_AGAIN;
-	}
 	if (taken == MQ_TAKEN)
-		taken = admit(taker, message, &delivery, change);
-	cursor->offset += taken == MQ_TAKEN;
-	if (cursor->offset > from)
-		taker->range = mq_pulled_take(taker->member, &taker->view, from,
-									  cursor->offset, &delivery,
-									  taken == MQ_TAKEN ? taker->outcome :
-														  MQ_SKIPPED);
+		taken = take_message(taker, from, message, &delivery, change);
+	else
+		take_rejected(taker, from, cursor->offset);
+	LWLockRelease(&taker->member->subscriber->lock);
 	if (taken == MQ_TAKEN)
-	{
-		if (bookmark->claimed_by != 0 && bookmark->claimed_at == 0)
-			bookmark->claimed_at = taker->flow.now;
-		bookmark->durable.last_pull_at = taker->flow.now;
-		subscriber->next_queue = (taker->queue + 1) % subscriber->queues;
-	}
+		cursor->offset++;
 	else
 		mq_taker_look_again(taker);
-	LWLockRelease(&subscriber->lock);
 	return taken;
 }
 
@@ -265,7 +424,7 @@ mq_take_next(MqTaker *taker, MqMessage *message, MqChange **change)
 		taken = taker->range && !taker->needs_lock ?
 					take_unlocked(taker, message) :
 					take_locked(taker, message, change);
-	} while (taken == MQ_LOOK_AGAIN);
+	} while (taken == MQ_LOOK_AGAIN || taken == MQ_PARKED);
 	return taken;
 }
 
@@ -286,7 +445,7 @@ mq_take_offsets(MqMember *member, int queue, int64 from, int64 to)
 	if (is_free)
 		(void) mq_pulled_take(member, &view, from, to,
 							  &(MqDelivery){.address.queue = queue},
-							  MQ_SKIPPED);
+							  MQ_SKIPPED, NULL);
 	LWLockRelease(&subscriber->lock);
 	return is_free;
 }

@@ -1,6 +1,6 @@
 /*
  * take.h
- *	  Taking one queue's unread messages, one by one.
+ *	  Taking one queue's unread messages.
  */
 #ifndef MQ_TAKE_H
 #define MQ_TAKE_H
@@ -8,6 +8,18 @@
 #include "backend/consume/group.h"
 #include "backend/consume/pulled.h"
 #include "backend/read/cursor.h"
+
+/* The most messages that are taken under one hold of the group's lock. */
+#define MQ_MAX_TAKEN_BATCH 64
+
+/* Copies of messages that have been taken, and that the pull has yet to return. */
+typedef struct MqTakenBatch
+{
+	MemoryContext context; /* NULL until the first */
+	MqMessage *messages[MQ_MAX_TAKEN_BATCH];
+	int count;
+	int next;
+} MqTakenBatch;
 
 /* One pull, at one queue. */
 typedef struct MqTaker
@@ -21,6 +33,7 @@ typedef struct MqTaker
 	bool is_leased;
 	bool is_first;	   /* it has delivered nothing yet, and so has room */
 	uint64 bytes_left; /* if not */
+	int64 promised;	   /* so many more rows will surely be read, or 0 */
 
 	int queue;
 	int64 end; /* of the queue, when the pull came to it */
@@ -28,6 +41,8 @@ typedef struct MqTaker
 	MqCursor cursor; /* in a stretch of free offsets, and ending with it */
 	bool needs_lock; /* for each message of the stretch */
 	MqRange *range;	 /* if not, the one that grows, once there is one */
+	bool takes_batches;
+	MqTakenBatch batch;
 } MqTaker;
 
 typedef enum MqTaken
@@ -35,7 +50,8 @@ typedef enum MqTaken
 	MQ_TAKEN,
 	MQ_QUEUE_STOPS,
 	MQ_PULL_IS_FULL,
-	MQ_LOOK_AGAIN /* within take.c only */
+	MQ_LOOK_AGAIN, /* not for the caller of a pull, */
+	MQ_PARKED	   /* and this only within take.c */
 } MqTaken;
 
 extern void mq_taker_open(MqTaker *taker, int queue);
@@ -43,6 +59,19 @@ extern void mq_taker_look_again(MqTaker *taker);
 extern MqTaken mq_take_next(MqTaker *taker, MqMessage *message,
 							MqChange **change);
 extern bool mq_take_offsets(MqMember *member, int queue, int64 from, int64 to);
+
+/* These come before anything else: they are consumed already. */
+static inline bool
+mq_taker_owes_rows(const MqTaker *taker)
+{
+	return taker->batch.next < taker->batch.count;
+}
+
+static inline void
+mq_taker_next_owed(MqTaker *taker, MqMessage *message)
+{
+	*message = *taker->batch.messages[taker->batch.next++];
+}
 
 static inline bool
 mq_taker_has_room(const MqTaker *taker, const MqMessage *message)
