@@ -159,10 +159,7 @@ mq_try_to_finish(Oid relation, const MqLoadedRows *only_rows)
 	/* Whoever asked for this has the warnings, and wants the row gone. */
 	CommandCounterIncrement();
 	if (is_forced)
-	{
 		mq_staged_delete(relation, MQ_STAGED_NOTE);
-		mq_staged_delete(relation, MQ_STAGED_REPLACED);
-	}
 	mq_staged_delete(relation, MQ_STAGED_ANY);
 	mq_restore_done(topic);
 }

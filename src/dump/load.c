@@ -38,6 +38,7 @@
 #include "dump/load.h"
 #include "dump/notes.h"
 #include "dump/repeats.h"
+#include "dump/replaced.h"
 #include "dump/restore_groups.h"
 #include "dump/staged.h"
 #include "schema/extension.h"
@@ -50,7 +51,6 @@ typedef struct Part
 	Oid relation;
 	MqLoadedRows rows;
 	bool has_other_part;
-	bool has_data;	  /* rows or items, and not just groups */
 	bool has_guessed; /* the encoding of its keys */
 	bool
 		takes_encoding; /* the topic has no keys of its own to keep in place */
@@ -204,6 +204,7 @@ open_topic(Oid relation)
 						DatumGetCString(DirectFunctionCall1(regclassout,
 															ObjectIdGetDatum(
 																relation))))));
+	mq_refuse_if_kept(relation);
 	return mq_topic_for_writing(relation);
 }
 
@@ -246,7 +247,6 @@ heed_item(MqTopic *topic, const MqItem *item)
 	if (item->queue >= topic->head.queues)
 		mq_invalid_argument(
 			errmsg("queue must be between 0 and %d", topic->head.queues - 1));
-	part_of(relation)->has_data = true;
 	if (item->message)
 		check_body(item->message);
 	if (item->key_encoding)
@@ -401,6 +401,7 @@ mq_rows_are_restored(MqTopic *topic)
 	if (!may_restore(topic->head.relation) || !mq_may_be_old_dump(topic) ||
 		!mq_extension_is_updated())
 		return false;
+	mq_refuse_if_kept(topic->head.relation);
 	(void) takes_encoding(topic);
 	return true;
 }
@@ -438,7 +439,6 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 		mq_restore_flush(session.rows);
 	else
 		mq_restore_flush_if_full(session.rows);
-	part->has_data = true;
 	part->rows = (MqLoadedRows){message->head.id, is_by_insert};
 }
 
@@ -493,11 +493,6 @@ before_commit(void)
 	{
 		const Part *part = lfirst(cell);
 
-		if (part->has_data)
-		{
-			mq_staged_delete(part->relation, MQ_STAGED_REPLACED);
-			CommandCounterIncrement();
-		}
 		mq_try_to_finish(part->relation,
 						 part->has_other_part ? NULL : &part->rows);
 		MemoryContextReset(context);

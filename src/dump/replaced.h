@@ -1,14 +1,15 @@
 /*
  * replaced.h
- *	  Noting a topic that a restore has replaced with an empty one.
+ *	  Keeping a restore from replacing a topic with an empty one.
  */
 #ifndef MQ_REPLACED_H
 #define MQ_REPLACED_H
 
-#define MQ_REPLACED_REASON \
-	"dropped the topic's messages, and restored none: They are the data of mq_dump.state, which --table, --schema and --schema-only leave out."
+#include "nodes/nodes.h"
 
-extern void mq_remember_dropped_topic(Oid relation);
-extern void mq_note_if_replaced(Oid relation);
+extern bool mq_follow_script(Node *statement);
+extern void mq_script_has_written(void);
+extern void mq_note_if_emptied(Oid relation);
+extern void mq_refuse_if_kept(Oid relation);
 
 #endif

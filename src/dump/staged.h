@@ -8,10 +8,9 @@
 #include "dump/restore.h"
 
 /* Kinds of row besides those of MqItemKind. */
-#define MQ_STAGED_ANY (-1)	   /* all that come before the notes */
-#define MQ_STAGED_FORCE 101	   /* wait for nothing more */
-#define MQ_STAGED_NOTE 200	   /* for mq_restores; outlasts the restore */
-#define MQ_STAGED_REPLACED 201 /* likewise: see replaced.c */
+#define MQ_STAGED_ANY (-1)	/* all that come before the notes */
+#define MQ_STAGED_FORCE 101 /* wait for nothing more */
+#define MQ_STAGED_NOTE 200	/* for mq_restores; outlasts the restore */
 
 /* Returns whether to go on. */
 typedef bool (*MqItemVisitor)(const MqItem *item, void *argument);

@@ -3,6 +3,7 @@
 import pytest
 
 from dumping import assert_finished, dump, load, picture
+from harness import wait_until
 
 NO_GROUPS = "--exclude-table-data=mq_group_settings"
 
@@ -51,31 +52,86 @@ def test_twins_in_a_dump_and_strangers_with_their_id_are_no_repeats(db, dbname, 
     assert copy.column("SELECT body FROM mq.t ORDER BY queue_offset") == ["stranger", "twin", "twin"]
 
 
-@pytest.mark.parametrize("part", [["--table=t"], ["--schema=mq"], ["--schema=mq", "--schema=public"]])
-def test_clean_restore_without_the_messages_stays_in_mq_restores(db, dbname, cluster, live, scratch, part):
+@pytest.mark.parametrize("options", [
+    ["--table=t"], ["--schema=mq", "--if-exists"], ["--schema=mq", "--schema=public", "--single-transaction"],
+    ["--table=t", "--exit-on-error"], ["--schema=mq", "--jobs=2"]])
+def test_clean_restore_of_a_part_fails_and_leaves_the_topic(db, dbname, cluster, live, scratch, form, options):
     db.execute("SELECT mq_create_topic('empty')")
-    dump(cluster, dbname, "-Fc", "-f", scratch / "dump")
-    cluster.run("pg_restore", "--clean", *part, "-d", dbname, scratch / "dump")
-    assert db.value("SELECT count(*) FROM mq.t") == 0
-    assert_finished(db, "restored none")
+    dump(cluster, dbname, *form, "-Fc", "-f", scratch / "dump")
+    if form and "--jobs=2" in options:
+        options = options[:1]    # Other sessions would add the rows, as to a table that could not be dropped.
+    with pytest.raises(RuntimeError, match='cannot replace topic "t", which has messages'):
+        cluster.run("pg_restore", "--clean", *options, "-d", dbname, scratch / "dump")
+    assert picture(db) == live
 
 
-@pytest.mark.parametrize("options", [[], ["--jobs=3"]])
+@pytest.mark.parametrize("part", ["--table=mq.t", "--schema=mq"])
+@pytest.mark.parametrize("options", [[], ["-1"], ["-1", "-v", "ON_ERROR_ROLLBACK=on"]])
+def test_clean_script_of_a_part_leaves_the_topic(db, dbname, cluster, live, part, options):
+    script = dump(cluster, dbname, "--clean", part)
+    assert 'cannot replace topic "t"' in cluster.run("psql", "-Xq", *options, "-f-", dbname=dbname, input=script).stderr
+    assert picture(db) == live
+    assert_finished(db, options != ["-1"] and "kept the topic")
+
+
+def test_dead_letter_alone_keeps_a_topic_from_being_replaced(db, dbname, cluster):
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'x')")
+    db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
+                  SELECT mq_alter_topic('t', 'retention', '1 ms')""")
+    wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
+    with pytest.raises(RuntimeError, match="cannot replace"):
+        load(cluster, db, dump(cluster, dbname, "--clean", "--table=mq.t"))
+    assert db.column("SELECT body FROM mq_dead_letters('t', 'g')") == ["x"]
+
+
+@pytest.mark.parametrize("before", [["--schema-only"], ["--data-only"], ["--data-only", "--inserts"], None])
+def test_own_drop_goes_through_in_a_session_that_has_run_a_dump(db, dbname, cluster, live, before):
+    db.execute("CREATE TABLE plain AS SELECT 1 AS n")
+    script = dump(cluster, dbname, "--table=plain", *before) if before else (
+        "SET check_function_bodies = off; SET search_path = '';")
+    if before == ["--schema-only"]:
+        db.execute("DROP TABLE plain")
+    load(cluster, db, script + "DROP FOREIGN TABLE mq.t;")
+    assert db.rows("SELECT * FROM mq_topics") == []
+
+
+def test_whole_clean_restore_that_cannot_drop_the_extension_replaces_its_topics(db, dbname, cluster, live):
+    script = dump(cluster, dbname, "--clean")
+    db.execute("SELECT mq_send('t', 'stale'), mq_create_topic('newer'), mq_send('newer', 'stays')")
+    errors = cluster.run("psql", "-Xq", dbname=dbname, input=script).stderr
+    assert errors.count("ERROR") == 1 and "cannot drop extension" in errors
+    assert (picture(db), db.column("SELECT body FROM mq.newer")) == (live, ["stays"])
+    assert_finished(db)
+
+
+@pytest.mark.parametrize("options", [[], ["--jobs=3"], ["--single-transaction", "--if-exists"]])
 def test_whole_clean_restore_leaves_no_row(db, dbname, cluster, live, scratch, form, options):
+    db.execute("""CREATE FUNCTION is_fine(text) RETURNS boolean RETURN true; CREATE VIEW v AS TABLE mq.t;
+                  ALTER FOREIGN TABLE mq.t ADD CHECK (is_fine(body)); SELECT lo_create(0)""")
     dump(cluster, dbname, *form, "-Fc", "-f", scratch / "dump")
     cluster.run("pg_restore", "--clean", *options, "-d", dbname, scratch / "dump")
     assert picture(db) == live
     assert_finished(db)
 
 
-def test_row_goes_with_the_data_or_the_topic(db, dbname, cluster, live):
-    data = dump(cluster, dbname, "--data-only")
-    table = dump(cluster, dbname, "--clean", "--table=mq.t")
-    load(cluster, db, table + data)
-    assert picture(db) == live
-    assert_finished(db)
+def test_clean_restore_of_the_schema_alone_stays_in_mq_restores(db, dbname, cluster, live):
+    load(cluster, db, dump(cluster, dbname, "--clean", "--schema-only"))
+    assert db.value("SELECT count(*) FROM mq.t") == 0
+    assert_finished(db, "restored none")
 
-    load(cluster, db, table)
-    assert db.column("SELECT topic FROM mq_restores") == ["t"]
-    db.execute("SELECT mq_send('t', 'new'); SELECT mq_drop_topic('t'); SELECT mq_create_topic('t')")
-    assert_finished(db)
+
+@pytest.mark.parametrize("part", ["--table=mq.t", "--schema=mq"])
+def test_dump_of_a_part_says_at_its_restore_what_it_lacks(db, dbname, cluster, live, new_database, part):
+    copy, script = new_database(), dump(cluster, dbname, part)
+    copy.execute("CREATE EXTENSION mqstore")
+    load(cluster, copy, script, warns='lacks the messages and groups of topic "t"(.|\n)*--extension=mqstore')
+    assert copy.column("SELECT topic FROM mq_restores") == ["t"]
+    load(cluster, copy, dump(cluster, dbname, "--data-only"))
+    assert picture(copy) == live
+    assert_finished(copy)
+
+
+def test_schema_only_is_quiet(dbname, cluster, live, new_database):
+    copy = new_database()
+    load(cluster, copy, dump(cluster, dbname, "--schema-only"))
+    assert_finished(copy)

@@ -19,6 +19,7 @@
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_database.h"
 #include "catalog/pg_foreign_table.h"
+#include "executor/executor.h"
 #include "foreign/foreign.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
@@ -50,6 +51,7 @@ typedef struct Running
 {
 	NodeTag tag;
 	Node *statement; /* a procedure that rolls back may free its own */
+	bool is_top_level;
 	Oid new_topic;
 	List *constraints;	   /* that it has added or validated */
 	MemoryContext context; /* of that list: the statement's own */
@@ -57,6 +59,7 @@ typedef struct Running
 
 static object_access_hook_type next_access_hook;
 static ProcessUtility_hook_type next_utility_hook;
+static ExecutorEnd_hook_type next_executor_end_hook;
 static Running running;
 
 static void
@@ -236,7 +239,6 @@ on_relation_access(ObjectAccessType access, Oid relation)
 					  ((RenameStmt *) running.statement)->newname);
 	else if (access == OAT_DROP && mq_is_topic(relation))
 	{
-		mq_remember_dropped_topic(relation);
 		mq_group_rows_delete(relation, NULL);
 		mq_staged_clear(relation);
 		topic_changed(relation, MQ_OP_DROP_TOPIC, "");
@@ -299,7 +301,8 @@ after_statement(void)
 		CommandCounterIncrement();
 		check_columns(running.new_topic,
 					  (CreateForeignTableStmt *) running.statement);
-		mq_note_if_replaced(running.new_topic);
+		if (running.is_top_level)
+			mq_note_if_emptied(running.new_topic);
 	}
 	else if (running.tag == T_AlterTableStmt)
 		mq_guard_own_trigger((AlterTableStmt *) running.statement);
@@ -327,12 +330,16 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	ProcessUtility_hook_type run = next_utility_hook ? next_utility_hook :
 													   standard_ProcessUtility;
 	Running outer = running;
+	bool is_top_level = context == PROCESS_UTILITY_TOPLEVEL;
 
+	if (is_top_level && !mq_follow_script(plan->utilityStmt))
+		return;
 	mq_guard_statement(plan->utilityStmt);
 	if (is_commit_prepared(plan->utilityStmt))
 		mq_commit_prepared_begins();
 	running = (Running){.tag = nodeTag(plan->utilityStmt),
 						.statement = plan->utilityStmt,
+						.is_top_level = is_top_level,
 						.context = CurrentMemoryContext};
 	PG_TRY();
 	{
@@ -347,6 +354,17 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	PG_END_TRY();
 }
 
+static void
+on_executor_end(QueryDesc *query)
+{
+	if (query->operation != CMD_SELECT && !running.statement)
+		mq_script_has_written();
+	if (next_executor_end_hook)
+		next_executor_end_hook(query);
+	else
+		standard_ExecutorEnd(query);
+}
+
 void
 mq_ddl_install(void)
 {
@@ -354,4 +372,6 @@ mq_ddl_install(void)
 	object_access_hook = on_object_access;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = on_utility;
+	next_executor_end_hook = ExecutorEnd_hook;
+	ExecutorEnd_hook = on_executor_end;
 }

@@ -25,7 +25,6 @@
 #include "dump/finish.h"
 #include "dump/load.h"
 #include "dump/notes.h"
-#include "dump/replaced.h"
 #include "dump/staged.h"
 #include "dump/state_row.h"
 #include "log/request.h"
@@ -202,8 +201,6 @@ mq_stat_restores(PG_FUNCTION_ARGS)
 	is_kept = topic && mq_topic_is_restoring(topic);
 	waits = is_kept || mq_staged_has(relation, MQ_STAGED_ANY);
 	initStringInfo(&reasons);
-	if (mq_staged_has(relation, MQ_STAGED_REPLACED))
-		appendStringInfoString(&reasons, MQ_REPLACED_REASON);
 	(void) mq_staged_visit(relation, 0, MQ_STAGED_NOTE, add_reason, &reasons);
 	if (!waits && reasons.len == 0)
 		return (Datum) 0;
