@@ -20,6 +20,7 @@
 #include "compat.h"
 #include "dump/keep.h"
 #include "dump/load.h"
+#include "dump/restore_xid.h"
 #include "handler/tasks.h"
 #include "log/write/wal.h"
 #include "settings.h"
@@ -62,6 +63,7 @@ _PG_init(void)
 	mq_undone_cursor_install();
 	mq_citus_install();
 	mq_load_install();
+	mq_restore_xid_install();
 	mq_keep_install();
 	mq_ddl_install();
 	mq_fdw_install();

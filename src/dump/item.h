@@ -43,6 +43,8 @@ typedef enum MqItemKind
 	/* A restore's own record of where it put messages; "rank" is an offset. */
 	MQ_ITEM_STRETCH, /* the queue's next "number" ranks lie from there on */
 	MQ_ITEM_HELD_AT, /* the next held message is there */
+
+	MQ_ITEM_BATCH, /* stands for "number" QUEUED items: see batch.c */
 	MQ_ITEM_KINDS
 } MqItemKind;
 
@@ -66,6 +68,7 @@ typedef struct MqItem
 	int32 failures;
 	const char *reason;
 	const MqMessage *message;
+	const text *batch;
 	bool is_inexact; /* of a group; at the end, of delays and pending ones */
 
 	/* In the older form, each item has its topic and its line, from 1. */

@@ -4,7 +4,7 @@
  *
  * They do not wait for the commit in the transaction's buffer, which would
  * spill all of them to a file.  They are appended as they come, under the id
- * of the subtransaction, so a rollback voids them as it does a failed commit.
+ * that restore_xid.c gives, so a rollback voids them as it does a failed commit.
  *
  * Appending tells their offsets.  Others may send to a queue meanwhile, so its
  * ranks map to offsets in stretches; mostly there is just one.
@@ -31,6 +31,7 @@
 #include "backend/xact.h"
 #include "dump/keep.h"
 #include "dump/restore.h"
+#include "dump/restore_xid.h"
 #include "log/read/reader.h"
 #include "log/request.h"
 #include "shared/verdicts.h"
@@ -198,8 +199,7 @@ add_record(MqRestore *restore, const MqMessage *message, TimestampTz due_at,
 					   .queue = due_at != 0 ? MQ_DELAYED_QUEUE :
 											  message->head.queue,
 					   .topic = restore->topic_id,
-					   .xid = U64FromFullTransactionId(
-						   GetCurrentFullTransactionId()),
+					   .xid = mq_restore_xid(),
 					   .stored_at = message->stored_at};
 	MqMessage copy = *message;
 

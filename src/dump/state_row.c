@@ -92,6 +92,7 @@ static const MqColumn message_columns[] = {MQ_COL_KEY,	  MQ_COL_EXTRA_KEYS,
 #define MESSAGE 0x20
 #define DELIVERY 0x40
 #define TOPIC 0x80
+#define BATCH 0x100
 
 static const struct
 {
@@ -113,6 +114,7 @@ static const struct
 	[MQ_ITEM_NOTE] = {"note", 0},
 	[MQ_ITEM_STRETCH] = {"stretch", QUEUE | NUMBER},
 	[MQ_ITEM_HELD_AT] = {"held at", QUEUE | RANK},
+	[MQ_ITEM_BATCH] = {"batch", NUMBER | BATCH},
 };
 
 typedef struct Values
@@ -196,6 +198,8 @@ mq_tuple_of_item(const MqItem *item, TupleDesc descriptor)
 	set_text(&row, COL_REASON, item->reason);
 	set(&row, COL_INEXACT, BoolGetDatum(true), item->is_inexact);
 	set_message(&row, item->message);
+	if (needs & BATCH)
+		set(&row, COL_BODY, PointerGetDatum(item->batch), true);
 	return heap_form_tuple(descriptor, row.values, row.nulls);
 }
 
@@ -337,6 +341,8 @@ mq_item_of_tuple(HeapTuple tuple, TupleDesc descriptor, int queues,
 		item->id = *DatumGetUUIDP(mq_required(get(&row, COL_ID), "id"));
 	if (needs & DELIVERY)
 		get_delivery(&row, item);
+	if (needs & BATCH)
+		item->batch = DatumGetTextPP(mq_required(get(&row, COL_BODY), "body"));
 	if (needs & MESSAGE)
 	{
 		get_message(&row, item, &result->send);

@@ -89,8 +89,25 @@ def test_dump_and_restore(db, new_database, transfer, format, dump_options, rest
 
 def test_each_message_is_dumped_once(dbname, shared_cluster, db, form):
     script = shared_cluster.run("pg_dump", *form, dbname=dbname).stdout
-    assert [script.count(text) for text in ("\\.17\t", "\tdelayed\t\\N\t2", "😀")] == [1, 1, 1]
+    assert [script.count(text) for text in ("\\.17", "\tdelayed\t\\N\t2", "😀")] == [1, 1, 1]
     assert "😀" not in shared_cluster.run("pg_dump", "--schema-only", dbname=dbname).stdout
+
+
+@pytest.mark.parametrize("style", [[], ["--inserts"]])
+def test_every_shape_of_message_comes_back(db, new_database, transfer, style):
+    db.execute("""
+        SELECT mq_send('t', body, key, tag, headers, extra)
+        FROM unnest(ARRAY['', E'\\t\\\\N\\x1e''ü', E'a\\x1fb']) body, unnest(ARRAY[NULL, '', 'ü', E'\\x1f']) key,
+             unnest(ARRAY[NULL, '', E'\\x1f']) tag,
+             unnest(ARRAY[NULL, '{}', '{"\\u001f": [1.50, "ü"]}']::jsonb[]) headers,
+             (VALUES (NULL), ('{}'::text[]), ('{""}'), ('{a,"",ü}'), (ARRAY[E'\\x1f'])) v (extra);
+        SELECT mq_send('t', body) FROM unnest(ARRAY['', '\\x1f001f', repeat('x', 20000)]::bytea[]) body;
+        SELECT mq_send('t', repeat('ü', n)) FROM generate_series(8190, 8193) n;
+        INSERT INTO mq.t (body, sent_at) VALUES ('early', '1900-01-01')""")
+    copy = new_database()
+    transfer(copy, "plain", style)
+    query = f"SELECT ({MESSAGE}, stored_at)::text FROM mq.t ORDER BY queue, queue_offset"
+    assert copy.rows(query) == db.rows(query)
 
 
 def test_the_setting_dump_keeps_a_topics_messages_out(db, new_database, transfer):

@@ -265,8 +265,8 @@ def test_topics_that_are_renamed_or_dropped_during_a_dump(db, connect):
     dumper = connect()
     with snapshot_of(dumper):
         db.execute("ALTER FOREIGN TABLE mq.a RENAME TO c; SELECT mq_drop_topic('b'), mq_create_topic('d')")
-        assert dumper.rows("SELECT kind, coalesce(topic_name, body, reason) FROM mq_dump.stream()") == [
-            ("topic", "a"), ("queued", "a"), ("end", None),
+        assert dumper.rows("SELECT kind, coalesce(topic_name, substr(body, 73), reason) FROM mq_dump.stream()") == [
+            ("topic", "a"), ("batch", "a\x1f"), ("end", None),
             ("topic", "b"), ("note", "It was dropped during the dump, with its messages."), ("end", None)]
 
 

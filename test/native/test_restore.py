@@ -1,12 +1,14 @@
 """A restore carries each group's place and the waiting messages, whatever the order of its parts."""
 
+import contextlib
 import itertools
 import json
+import re
 import time
 
 import pytest
 
-from dumping import AS_ROWS, NO_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import AS_ROWS, NO_MESSAGES, OWN_ROW, assert_finished, dump, fill, load, parts, pending, picture, unread
 from harness import raises, wait_until
 
 
@@ -24,9 +26,10 @@ def filled(db, connect):
 @pytest.fixture
 def small(db):
     """Group g has passed 1 and 2, has 3 as a dead letter, and has yet to read 4 and 5."""
-    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g');
-                  SELECT mq_send('t', n::text, 'key') FROM generate_series(1, 5) n;
-                  SELECT mq_send('t', 'secret', delay => '1 h')""")
+    db.execute(f"""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g');
+                   SELECT mq_send('t', n::text, 'key', CASE WHEN n IN (1, 4) THEN {OWN_ROW} END)
+                   FROM generate_series(1, 5) n;
+                   SELECT mq_send('t', 'secret', delay => '1 h')""")
     db.execute("""SELECT * FROM mq_pull('t', 'g', 2);
                   SELECT mq_nack('t', 'g', id, reason => 'why', dead => true) FROM mq_pull('t', 'g', 1)""")
     return picture(db)
@@ -261,7 +264,9 @@ def test_state_needs_privileges(db, small, make_role):
 
 def as_new_messages(rows):
     """So that the topic that they came from takes them."""
-    return [{**row, "sent_at": row["sent_at"] and "2020-01-01"} for row in rows]
+    return [{**row, "sent_at": row["sent_at"] and "2020-01-01"} if row["kind"] != "batch" else
+            {**row, "body": re.sub("([0-9a-f]{32})[0-9a-f]{16}([0-9a-f]{24})", rf"\g<1>{1:016x}\2", row["body"])}
+            for row in rows]
 
 
 def test_bad_state_of_the_older_form_is_refused(db, small):
@@ -297,6 +302,15 @@ def test_bad_stream_is_refused(db, small):
         ("queued", "stored_at", "infinity", "22023"), ("bookmark", "kind", "stretch", "22023"),
         ("bookmark", "kind", "held at", "22023"), ("bookmark", "rank", 6, "22023"), ("dead", "rank", 1, "22023"),
         ("dead", "rank", 5, "22023"), ("end", "number", 99, "22023"),
+        ("batch", "number", 0, "22023"), ("batch", "number", 3, "22023"), ("batch", "number", None, "22004"),
+        ("batch", "body", None, "22004"), ("batch", "body", "", "22023"), ("batch", "body", " " * 80, "22023"),
+        *(("batch", "body", "0" * 48 + rest.replace("|", "\x1f"), sqlstate) for rest, sqlstate in [
+            ("0000000000000001" "0000" "00" "00" "no end", "22023"), ("7fffffffffffffff" "0000" "00" "00" "|", "22023"),
+            ("0000000000000001" "0001" "00" "00" "|", "22023"), ("0000000000000001" "ffff" "00" "00" "|", "22023"),
+            ("0000000000000001" "0000" "00" "80" "|", "22023"), ("0000000000000001" "0000" "00" "10" "x|", "22023"),
+            ("0000000000000001" "0000" "00" "08" "[]||", "22023"), ("0000000000000001" "0000" "00" "08" "{||", "22P02"),
+            ("0000000000000001" "0000" "ff" "04" + "|" * 256, "54000"),
+            ("0000000000000001" "0000" "00" "01" + "k" * 2000 + "||", "54000")]),
     ]:
         with raises(sqlstate):
             db.execute("INSERT INTO mq_dump.state SELECT * FROM json_populate_recordset(NULL::mq_dump.state, %s)",
@@ -329,6 +343,20 @@ def test_restore_in_a_savepoint_that_is_rolled_back(dbname, cluster, small, new_
     load(cluster, copy, f"BEGIN; SAVEPOINT s; {data} ROLLBACK TO s; {data} RELEASE s; COMMIT;")
     assert picture(copy) == small
     assert_finished(copy)
+
+
+@pytest.mark.parametrize("savepoints, commits", [(3, True), (4, False)])
+def test_rollback_of_a_late_savepoint_fails_the_restore(db, dbname, cluster, new_database, savepoints, commits):
+    db.execute(f"SELECT mq_create_topic('t', 1); SELECT mq_send('t', 'x', tag => {OWN_ROW}) FROM generate_series(1, 5)")
+    scripts = parts(dump(cluster, dbname, "--inserts"))
+    head, *rows = [line for line in scripts["state"].split("\n") if line.startswith("INSERT")]
+    copy = new_database()
+    load(cluster, copy, scripts["schema"])
+    copy.execute("BEGIN;" + head + "".join(f"SAVEPOINT s; {row} RELEASE s;" for row in rows[:savepoints]))
+    copy.execute(f"SAVEPOINT s; {rows[savepoints]} ROLLBACK TO s")
+    with contextlib.nullcontext() if commits else raises("25000", "partly rolled back"):
+        copy.execute("COMMIT")
+    assert copy.value("SELECT count(*) FROM mq.t") == (savepoints if commits else 0)
 
 
 def test_materialized_view_of_a_topic_in_one_transaction(db, dbname, cluster, small, new_database, form):

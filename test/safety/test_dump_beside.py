@@ -8,7 +8,7 @@ import pytest
 
 from harness import wait_until
 from mishaps import status
-from native.dumping import assert_finished, dump, load, parts, pending, unread
+from native.dumping import OWN_ROW, assert_finished, dump, load, parts, pending, unread
 from safety.test_proportion import fill_files
 from safety.test_stalled_commit import stalled
 
@@ -56,7 +56,7 @@ def test_standby_that_started_during_a_commit_dumps_what_its_snapshot_saw(cluste
 
 
 def test_overdue_messages_that_are_restored_during_a_dump_get_their_stay(cluster):
-    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'old')")
+    cluster.execute(f"SELECT mq_create_topic('t', 1), mq_send('t', 'old', tag => {OWN_ROW})")
     year = cluster.value("SELECT to_char(stored_at, 'YYYY-MM-') FROM mq.t")
     scripts = parts(dump(cluster, "postgres").replace(year, "2001-01-"))
     copy = new_copy(cluster, scripts["schema"])
@@ -69,7 +69,8 @@ def test_overdue_messages_that_are_restored_during_a_dump_get_their_stay(cluster
 
 def test_crash_voids_what_a_savepoint_has_restored(cluster):
     """Recovery gives out again each transaction id that is in no WAL record's header."""
-    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', n::text) FROM generate_series(1, 2) n")
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    cluster.execute(f"SELECT mq_send('t', n::text, tag => {OWN_ROW}) FROM generate_series(1, 2) n")
     scripts = parts(dump(cluster, "postgres", "--inserts"))
     head, first, second, end = [line for line in scripts["state"].split("\n") if line.startswith("INSERT")]
     copy = new_copy(cluster, scripts["schema"])
@@ -81,6 +82,20 @@ def test_crash_voids_what_a_savepoint_has_restored(cluster):
         cluster.execute("SELECT pg_current_xact_id()")
     cluster.execute("SELECT mq_expire()")
     assert cluster.column("SELECT body FROM mq.t", dbname="copy") == ["1"]
+
+
+def test_restore_with_many_savepoints_holds_up_no_other_topic(cluster):
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    cluster.execute(f"SELECT mq_send('t', n::text, tag => {OWN_ROW}) FROM generate_series(1, 300) n")
+    scripts = parts(dump(cluster, "postgres", "--inserts"))
+    copy = new_copy(cluster, scripts["schema"])
+    with copy.transaction():
+        copy.execute("".join(f"SAVEPOINT s; {line} RELEASE s;"
+                             for line in scripts["state"].split("\n") if line.startswith("INSERT")))
+        cluster.execute("SELECT mq_send('t', 'later'), mq_alter_topic('t', 'retention', '1 ms')")
+        wait_until(lambda: cluster.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
+    cluster.restart("kill")
+    assert cluster.column("SELECT body::int FROM mq.t", dbname="copy") == list(range(1, 301))
 
 
 def start_after_expiry(cluster):

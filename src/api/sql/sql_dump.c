@@ -20,6 +20,7 @@
 
 #include "api/result.h"
 #include "datum/args.h"
+#include "dump/batch.h"
 #include "dump/contents.h"
 #include "dump/dump.h"
 #include "dump/finish.h"
@@ -39,6 +40,7 @@ PG_FUNCTION_INFO_V1(mq_finish_restore);
 typedef struct Dumping
 {
 	MqDump *dump; /* NULL if there are no topics */
+	MqBatcher batcher;
 	TupleDesc descriptor;
 	MemoryContext row_context;
 	List *rows; /* of the last step */
@@ -49,12 +51,20 @@ static void
 add_row(const MqItem *item, void *argument)
 {
 	Dumping *dumping = argument;
+
+	dumping->rows = lappend(dumping->rows,
+							mq_tuple_of_item(item, dumping->descriptor));
+}
+
+static void
+add_item(const MqItem *item, void *argument)
+{
+	Dumping *dumping = argument;
 	MemoryContext caller = MemoryContextSwitchTo(dumping->row_context);
 
 	if (item->is_inexact || item->kind == MQ_ITEM_NOTE)
 		mq_warn_of_inexact_dump(mq_dump_topic_name(dumping->dump), item);
-	dumping->rows = lappend(dumping->rows,
-							mq_tuple_of_item(item, dumping->descriptor));
+	mq_batcher_put(&dumping->batcher, item);
 	MemoryContextSwitchTo(caller);
 }
 
@@ -70,9 +80,10 @@ begin_dumping(FunctionCallInfo fcinfo)
 	dumping->row_context = AllocSetContextCreate(CurrentMemoryContext,
 												 "mqstore dump rows",
 												 ALLOCSET_DEFAULT_SIZES);
+	mq_batcher_init(&dumping->batcher, (MqItemSink){add_row, dumping});
 	if (topics != NIL)
 		dumping->dump = mq_dump_begin(topics, GetActiveSnapshot(),
-									  (MqItemSink){add_row, dumping});
+									  (MqItemSink){add_item, dumping});
 	return dumping;
 }
 
@@ -149,7 +160,10 @@ mq_dump_stage(PG_FUNCTION_ARGS)
 	mq_item_of_tuple(trigger->tg_trigtuple,
 					 RelationGetDescr(trigger->tg_relation), MQ_MAX_QUEUES,
 					 &row);
-	mq_load_item(&row.item);
+	if (row.item.kind == MQ_ITEM_BATCH)
+		mq_unbatch(&row.item, mq_load_item);
+	else
+		mq_load_item(&row.item);
 	return PointerGetDatum(NULL);
 }
 
