@@ -97,6 +97,21 @@ def test_but_not_once_the_message_was_delivered_again(group):
     assert not group.ack(late) and group.states() == [("m", "retrying")]
 
 
+@pytest.mark.parametrize("call, left", [("redrive", [("m", "retrying")]), ("discard", [])])
+def test_a_late_ack_is_false_after_a_redrive_or_discard(subscribe, call, left):
+    group = subscribe(max_attempts=1)
+    [late] = group.lease("m", lease=BRIEF)
+    wait_until(lambda: getattr(group, call)(late))
+    assert not group.ack(late) and group.states() == left
+
+
+def test_a_late_ack_counts_after_a_delivery_that_was_undone(group, how):
+    [late] = group.lease("m", lease=BRIEF)
+    with group.undone(how):
+        assert attempts(group.collect(1, lease=LONG)) == [("m", 2)]
+    assert group.ack(late, attempt=1) and group.pending() == []
+
+
 def test_a_late_ack_counts_after_a_crash(cluster):
     cluster.execute("SELECT mq_create_topic('t'), mq_subscribe('t', 'g'), mq_send('t', 'm')")
     late = cluster.value("SELECT id FROM mq_next('t', 'g', '1 ms')")

@@ -21,6 +21,10 @@ ONE_ROW = {
     "assignment": "DO $$ DECLARE b text; BEGIN b := body FROM {pull} LIMIT 1; END $$",
     "sql function": "CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$ SELECT body FROM {pull} $$; SELECT f()",
     "view": "CREATE VIEW v AS SELECT * FROM {pull}; SELECT * FROM v LIMIT 1",
+    "barrier view": "CREATE VIEW v WITH (security_barrier) AS SELECT * FROM {pull}; SELECT * FROM v LIMIT 1",
+    "update": "CREATE TABLE got AS SELECT '' AS b; UPDATE got SET b = body FROM (SELECT * FROM {pull} LIMIT 1) m",
+    "merge": "CREATE TABLE got (b text); MERGE INTO got USING (SELECT * FROM {pull} LIMIT 1) m ON false "
+             "WHEN NOT MATCHED THEN INSERT VALUES (body)",
     "prepared": "PREPARE p AS SELECT * FROM {pull} LIMIT 1; EXECUTE p",
     "fetch": "BEGIN; DECLARE c CURSOR FOR SELECT * FROM {pull}; FETCH c; COMMIT",
     "scrollable": "BEGIN; DECLARE c SCROLL CURSOR FOR SELECT * FROM {pull}; FETCH c; FETCH FIRST c; COMMIT",
@@ -362,6 +366,18 @@ def test_a_loop_cannot_commit_several_pulls_of_one_message(group):
     assert group.summary().lag == 10
 
 
+@pytest.mark.parametrize("source, ending", [
+    ("SELECT * FROM v", "COMMIT"), ("EXECUTE 'TABLE v'", "ROLLBACK"), ("c", "COMMIT"), ("TABLE v", "CALL finish()"),
+    ("WITH p AS (TABLE v) TABLE p", "COMMIT"), ("SELECT unnest(ARRAY(SELECT body FROM v)) AS body", "COMMIT")])
+def test_a_loop_is_refused_however_it_reaches_the_pull_or_the_end(group, source, ending):
+    group.send(*TEN)
+    group.db.execute("""CREATE TABLE seen (body text); CREATE VIEW v AS SELECT * FROM mq_pull('t', 'g');
+                        CREATE PROCEDURE finish() LANGUAGE plpgsql AS 'BEGIN COMMIT; END'""")
+    with raises("55000", "in a loop over a pull"):
+        group.db.execute(loop(source, ending).replace("DECLARE", "DECLARE c CURSOR FOR TABLE v;"))
+    assert (group.db.column("SELECT body FROM seen"), group.summary().lag) == ([], 10)
+
+
 def test_a_loop_may_commit_what_its_functions_have_pulled_and_handled(group):
     group.send(*TEN)
     group.db.execute("""CREATE TABLE seen (body text);
@@ -416,6 +432,17 @@ def test_a_short_wait_passes_them_too_and_they_hold_no_retention(cluster):
     wait_until(lambda: cluster.execute("SELECT mq_expire()") or not group.stored())
     cluster.restart("kill")
     assert cluster.rows("SELECT DISTINCT lag, expired_unread FROM mq_groups") == [(0, 0)]
+
+
+@pytest.mark.parametrize("member", [
+    "SELECT mq_wait_any('{t}', 'g', '0')", "SELECT mq_next('t', 'g', '1 h')",
+    "CALL mq_consume('t', 'g', 'work', idle_exit => '1 ms')", "SELECT mq_alter_group('t', 'g', 'handler', 'work')"])
+def test_every_kind_of_member_passes_what_the_filter_rejects(subscribe, member):
+    group = subscribe(queues=4, tags=["refund"])
+    group.db.execute("CREATE FUNCTION work(m mq_message) RETURNS void LANGUAGE sql AS ''")
+    group.send(*TEN, tag="other")
+    group.db.execute(member)
+    wait_until(lambda: group.summary().lag == 0, "lag 0", timeout=PATIENCE)
 
 
 def test_a_filter_that_is_rolled_back_has_passed_nothing(group):
