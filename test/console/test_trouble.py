@@ -84,6 +84,14 @@ def test_full_store(make_cluster):
     assert "The store is full, and refuses sends. Let groups" in Visitor(cluster.conninfo()).get().text
 
 
+def test_memory_that_is_nearly_full_names_who_has_it(make_cluster):
+    cluster = make_cluster({"mqstore.shared_memory": "16MB"})
+    cluster.execute("CREATE ROLE greedy; GRANT CREATE ON SCHEMA mq TO greedy; SELECT mq_create_topic('small')")
+    with cluster.connect() as db:
+        db.execute("SET ROLE greedy; SELECT mq_create_topic('t' || n, 1024) FROM generate_series(1, 72) n")
+    assert "The topics of greedy in postgres take" in Visitor(cluster.conninfo()).get().text
+
+
 def test_no_extension(console, db):
     db.execute("DROP EXTENSION mqstore CASCADE")
     assert "does not have mqstore" in console.get("", 503).text

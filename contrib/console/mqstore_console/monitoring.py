@@ -14,9 +14,13 @@ GROUP_SETTINGS = ["tags", "filter", "start", "broadcast", "ordered", "ordered_by
 HANDLER_SETTINGS = ["handler", "workers", "batch", "handler_timeout"]
 
 
+def may_read(session: Session, view: str) -> bool:
+    return bool(session.row("SELECT has_table_privilege(%(view)s::text, 'SELECT') AS allowed", view=view)["allowed"])
+
+
 def status(session: Session) -> Optional[Row]:
     """None for a role that may not see it."""
-    if not session.row("SELECT has_table_privilege('mq_status', 'SELECT') AS allowed")["allowed"]:
+    if not may_read(session, "mq_status"):
         return None
     row = session.row("""
         SELECT *, (SELECT setting::bigint << 20 FROM pg_settings WHERE name = 'mqstore.max_size') AS max_size,
@@ -24,6 +28,9 @@ def status(session: Session) -> Optional[Row]:
         FROM mq_status""")
     row["memory_used"] = sum(value or 0 for name, value in row.items()
                              if name.startswith("memory_") and name != "memory_limit")
+    row["memory_holder"] = session.first("""
+        SELECT database, owner, bytes FROM mq_memory WHERE owner IS NOT NULL ORDER BY bytes DESC LIMIT 1
+        """) if may_read(session, "mq_memory") else None
     return row
 
 

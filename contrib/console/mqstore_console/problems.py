@@ -60,9 +60,11 @@ def of_store(status: Row, server: Row) -> Iterator[Problem]:
             yield Problem(False, f"Only {size(status['free_bytes'])} of the disk is free",
                           "Sends fail at mqstore.min_free_disk. Add disk, or shorten the retention of large topics.")
     if status["memory_limit"] and status["memory_used"] > 0.7 * status["memory_limit"]:
+        most = status["memory_holder"]
         yield Problem(False, f"{size(status['memory_used'])} of {size(status['memory_limit'])} of memory is in use",
                       "Redrive or discard dead letters, drop broadcast consumers that are gone, "
-                      "or raise mqstore.shared_memory and restart.")
+                      "or raise mqstore.shared_memory and restart.",
+                      most and f"The topics of {most['owner']} in {most['database']} take {size(most['bytes'])}.")
 
     if status["held_by_topic"] and status["held_bytes"]:
         held = f"{size(status['held_bytes'])} past its retention"
