@@ -44,6 +44,13 @@ def test_recurring_jobs(make_cluster, clock):
     stay_down_until("09:59:56", days=0)
     assert jobs_after_a_run() == ["report"] * 2
 
+    # A job whose period is longer than the default retention.
+    yearly = "SELECT send_recurring('audit', '365 days', %s)", [cluster.value("SELECT now()")]
+    assert cluster.value(*yearly) and cluster.value("SELECT count(*) FROM mq_pull('recurring', 'workers')") == 3
+    clock.step(days=300)
+    cluster.execute("SELECT mq_expire()")
+    assert cluster.value(*yearly) is None
+
 
 def from_pgoutput(db, query):
     for change in db.column(query):
