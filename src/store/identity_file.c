@@ -20,7 +20,7 @@
 #include "store/identity_file.h"
 #include "store/pack.h"
 
-StaticAssertDecl(sizeof(MqIdentityFile) == 1104, "it is part of the format");
+StaticAssertDecl(sizeof(MqIdentityFile) == 1136, "it is part of the format");
 
 static pg_crc32c
 file_crc(const MqIdentityFile *file)

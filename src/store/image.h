@@ -168,6 +168,10 @@ typedef struct MqIdentity
 	uint64 cluster; /* random, and the same on standbys and after pg_upgrade */
 	uint64 generation;
 	uint64 nonce; /* tells apart copies of a cluster that have both gone on */
+
+	/* When a backup may have the checkpoint file of the mark before. */
+	uint64 opened;	/* the generation at which the worker last started */
+	uint64 retried; /* the last whose checkpoint file could not be written */
 } MqIdentity;
 
 /* A problem that is not damage.  Recognized by its address. */

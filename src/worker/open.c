@@ -10,6 +10,7 @@
 #include "storage/ipc.h"
 
 #include "compat.h"
+#include "fault.h"
 #include "log/read/queue.h"
 #include "log/write/identity.h"
 #include "log/write/indexer.h"
@@ -86,6 +87,7 @@ close_gate(void)
 {
 	bool is_new = mq_store_is_missing();
 
+	MQ_FAULT("worker_start");
 	if (is_new)
 		begin_store();
 	else

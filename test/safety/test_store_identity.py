@@ -1,6 +1,8 @@
 """A store belongs to one cluster, at one point of its history. Any other stays closed, and unchanged."""
 
+import contextlib
 import shutil
+import struct
 
 import pytest
 
@@ -9,6 +11,7 @@ from mishaps import files, status
 
 CALLS = ["mq_send('t', 'x')", "* FROM mq.t", "mq_pull('t', 'g')", "mq_create_topic('u')", "mq_expire()", "mq_flush()",
          "mq_verify()"]
+IMAGE_HEADER = 88
 
 
 @pytest.fixture
@@ -47,6 +50,11 @@ def put_back(cluster, own):
 
 def stored_bytes(cluster):
     return {path: path.read_bytes() for path in files(cluster, "")}
+
+
+def generation(store):
+    """The identity is the image's first section."""
+    return struct.unpack_from("Q", (store / "checkpoint").read_bytes(), IMAGE_HEADER + 16)[0]
 
 
 def assert_closed(cluster, reason):
@@ -116,6 +124,55 @@ def test_under_a_restored_backup(cluster, age):
     assert_closed(backup.start(), f"is {age}")
     backup.restart()
     assert_closed(backup, f"is {age}")
+
+
+@pytest.mark.parametrize("source", ["primary", "standby"])
+def test_a_backup_with_the_store_of_just_the_mark_before(cluster, source):
+    server = cluster.standby() if source == "standby" else cluster
+    cluster.execute("CHECKPOINT")
+    if source == "standby":
+        server.wait_for_replay(cluster)
+    older = copy_store(server)
+    send(cluster, "second")
+    if source == "standby":
+        cluster.execute("CHECKPOINT")
+        server.wait_for_replay(cluster)
+    backup = server.copy()
+    assert generation(backup.store) == generation(older) + 1
+    swap_store(backup, older)
+    before = stored_bytes(backup)
+    assert_closed(backup.start(), "is older")
+    assert stored_bytes(backup) == before
+
+
+@pytest.mark.parametrize("reason", ["the worker was away", "the mark failed", "the mark failed at first"])
+def test_a_backup_whose_store_is_rightly_a_mark_behind(make_cluster, fault_cluster, reason):
+    cluster, backup = fault_cluster, make_cluster(start=False, faults=True, init=False)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first'), mq_flush()")
+    send(cluster, "second")
+    with cluster.connect() as db:
+        with contextlib.ExitStack() as trouble:
+            if reason == "the worker was away":
+                trouble.enter_context(cluster.paused("worker_start"))
+                db.execute("SELECT pg_terminate_backend(%s)", [cluster.worker_pid()])
+                cluster.wait_reached("worker_start")
+            else:
+                cluster.store.chmod(0o500)
+            db.execute("SELECT pg_backup_start('by hand', fast => true)")
+            older = copy_store(cluster)
+        if reason != "the mark failed":
+            cluster.store.chmod(0o700)
+            db.execute("SELECT mq_flush()")
+            db.execute("SELECT mq_flush()")
+        run_as_server(["cp", "-a", cluster.data, backup.data], check=False)  # files may go meanwhile
+        label = db.value("SELECT labelfile FROM pg_backup_stop(wait_for_archive => false)")
+    run_as_server(["cp", "-a", cluster.data / "pg_wal", backup.data])
+    for store in (cluster.store, backup.store, older):
+        store.chmod(0o700)
+    backup.write_file("backup_label", label)
+    backup.configure()
+    swap_store(backup, older)
+    assert bodies(backup.start()) == ["first", "second"]
 
 
 @pytest.mark.parametrize("stop", ["fast", "kill"])

@@ -28,6 +28,9 @@
 #include "store/files/directory.h"
 #include "store/identity_file.h"
 
+/* Whether this process, a worker, has made a mark. */
+static bool has_marked;
+
 static uint64
 random_id(void)
 {
@@ -78,14 +81,14 @@ static void
 break_lineage(MqIdentity store)
 {
 	MqLineage *lineage = &mq_shared->lineage;
+	uint64 newest = Max(Max(lineage->saved.generation, store.generation),
+						lineage->due);
 
-	lineage->current =
-		(MqIdentity){lineage->saved.cluster != 0 ? lineage->saved.cluster :
-												   random_id(),
-					 Max(Max(lineage->saved.generation, store.generation),
-						 lineage->due) +
-						 2,
-					 random_id()};
+	lineage->current = (MqIdentity){.cluster = lineage->saved.cluster,
+									.generation = newest + 2,
+									.nonce = random_id()};
+	if (lineage->current.cluster == 0)
+		lineage->current.cluster = random_id();
 	lineage->is_broken = true;
 }
 
@@ -176,8 +179,13 @@ mq_identity_advance(void)
 
 	if (lineage->current.cluster == 0)
 		lineage->current.cluster = random_id();
+	if (lineage->current.generation > lineage->saved.generation)
+		lineage->current.retried = lineage->current.generation;
 	lineage->current.generation = lineage->saved.generation + 1;
 	lineage->current.nonce = random_id();
+	if (!has_marked)
+		lineage->current.opened = lineage->current.generation;
+	has_marked = true;
 }
 
 static bool
@@ -221,11 +229,44 @@ mq_identity_save(const MqImage *image, int elevel)
 }
 
 /*
+ * For the first MARK of a backup, whose store is one mark behind it.  The WAL
+ * between the two is not replayed, so the files must be whole without it.  A
+ * backup's checkpoint waits for its mark, and only these leave such a store.
+ */
+static bool
+may_be_one_behind(const MqImage *image)
+{
+	MqIdentity mark = mq_image_identity(image);
+	MqIdentityFile file;
+
+	/* The worker was away, and nothing has happened since its last mark. */
+	if (mark.opened == mark.generation &&
+		image->log_end == mq_get(&mq_shared->applied))
+		return true;
+
+	/* The mark synced the files, but could not replace the checkpoint file. */
+	return !mq_identity_file_read(MQ_IDENTITY_PATH, &file) ||
+		   mq_identity_file_names(&file, mq_shared->lineage.current) ||
+		   file.next.retried >= mark.generation;
+}
+
+static bool
+is_too_old_for(const MqImage *image, bool is_first)
+{
+	uint64 wanted = mq_image_identity(image).generation;
+	uint64 present = mq_shared->lineage.current.generation;
+
+	if (wanted == present + 1 && is_first && mq_shared->lineage.is_backup)
+		return !may_be_one_behind(image);
+	return wanted > present + 1;
+}
+
+/*
  * Whether a MARK may be replayed, which takes the files for durable up to it.
  * If not, the cluster goes on without the store, and is then ahead of it.
  */
 bool
-mq_identity_admit_mark(const MqImage *image)
+mq_identity_admit_mark(const MqImage *image, bool is_first)
 {
 	MqLineage *lineage = &mq_shared->lineage;
 	MqIdentity mark = mq_image_identity(image);
@@ -242,7 +283,7 @@ mq_identity_admit_mark(const MqImage *image)
 		refusal = MQ_STORE_MISSING;
 	else if (are_strangers(mark, lineage->current))
 		refusal = MQ_STORE_FOREIGN;
-	else if (mark.generation > lineage->current.generation + 1)
+	else if (is_too_old_for(image, is_first))
 		refusal = MQ_STORE_OLDER;
 
 	if (refusal == MQ_NOT_REFUSED)
@@ -256,9 +297,9 @@ mq_identity_admit_mark(const MqImage *image)
 	mq_set_state(MQ_REFUSED);
 
 	/* No store has this identity, so none that is put back is taken for whole. */
-	lineage->saved = (MqIdentity){mark.cluster != 0 ? mark.cluster :
-													  random_id(),
-								  mark.generation + 1, 0};
+	lineage->saved = (MqIdentity){.cluster = mark.cluster != 0 ? mark.cluster :
+																 random_id(),
+								  .generation = mark.generation + 1};
 	(void) write_file(lineage->saved, true, ERROR);
 	return false;
 }

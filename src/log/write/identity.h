@@ -13,7 +13,7 @@ extern void mq_identity_begin_store(void);
 extern void mq_identity_advance(void);
 extern bool mq_identity_save(const MqImage *image, int elevel);
 
-extern bool mq_identity_admit_mark(const MqImage *image);
+extern bool mq_identity_admit_mark(const MqImage *image, bool is_first);
 extern void mq_identity_end_recovery(void);
 
 extern bool mq_store_is_missing(void);

@@ -114,7 +114,7 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 		give_up("a MARK record in the WAL cannot be used");
 		return;
 	}
-	if (!mq_identity_admit_mark(image))
+	if (!mq_identity_admit_mark(image, first))
 	{
 		replay.has_state = false;
 		replay.unsynced = InvalidXLogRecPtr;
