@@ -14,6 +14,9 @@
  *    the old pg_control has been renamed, and we move the store.  Otherwise we
  *    copy it: it is written in place, so it cannot be shared by links.
  *
+ * A cluster that still runs 1.0 or 1.1 has no identity file.  Server 3 writes one
+ * for it when the schema shows the first topic; see old_cluster.c.
+ *
  * The work is done in the first query, since pg_ctl waits only a minute for a
  * start, and since pg_upgrade shows a query's error and fails with it.
  */
@@ -25,6 +28,7 @@
 
 #include "access/xlog.h"
 #include "catalog/pg_extension.h"
+#include "common/controldata_utils.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "storage/copydir.h"
@@ -33,13 +37,13 @@
 #include "tcop/utility.h"
 #include "utils/timeout.h"
 
+#include "backend/old_cluster.h"
 #include "backend/pg_upgrade.h"
 #include "fault.h"
 #include "store/checkpoint.h"
 #include "store/deferred_wal.h"
 #include "store/files/directory.h"
 #include "store/identity_file.h"
-#include "store/pack.h"
 
 typedef enum Stage
 {
@@ -50,6 +54,7 @@ typedef enum Stage
 
 /* Set in the postmaster, and inherited. */
 static Stage stage;
+static FullTransactionId first_xid;
 
 static ExecutorStart_hook_type next_start_hook;
 static ProcessUtility_hook_type next_utility_hook;
@@ -136,22 +141,53 @@ require_room(const char *source)
 					  (unsigned long long) (available >> 20)));
 }
 
-/*
- * The old store's directory, or NULL if there is nothing to bring.  The file
- * must be the old cluster's present one, or this could be any store.
- */
+/* Whether the old cluster's library is 1.0 or 1.1. */
+static bool
+is_of_earlier_release(const MqIdentityFile *file)
+{
+	return file->next.cluster == 0 &&
+		   !mq_path_exists(join(file->data_directory, MQ_IDENTITY_PATH));
+}
+
+/* The file must be the old cluster's present one, or this could be any store. */
+static bool
+names_old_cluster(const MqIdentityFile *file)
+{
+	const char *old = file->data_directory;
+	MqIdentityFile theirs;
+
+	if (is_of_earlier_release(file))
+		return mq_old_cluster_is_stopped(old, file->system);
+	return mq_identity_file_read(join(old, MQ_IDENTITY_PATH), &theirs) &&
+		   theirs.upgrading_to == 0 && theirs.system == file->system &&
+		   memcmp(&theirs.next, &file->next, sizeof(MqIdentity)) == 0 &&
+		   !mq_path_exists(join(old, "postmaster.pid"));
+}
+
+/* The operator may have brought it already, as by mounting its volume. */
+static bool
+is_here_already(const MqIdentityFile *file)
+{
+	const char *old = file->data_directory;
+	MqDamage ignored;
+	const MqImage *present = mq_checkpoint_read(0, &ignored);
+
+	if (!present || !mq_identity_file_names(file, mq_image_identity(present)))
+		return false;
+
+	/* Without an identity, an early copy looks like the store itself. */
+	return file->next.cluster != 0 ||
+		   !mq_path_exists(join(old, MQ_CHECKPOINT_FILE)) ||
+		   mq_old_cluster_has_same_checkpoint(old);
+}
+
+/* The old store's directory, or NULL if there is nothing to bring. */
 static char *
 find_source(const MqIdentityFile *file)
 {
 	const char *old = file->data_directory;
-	const MqImage *present;
-	MqIdentityFile theirs;
-	MqDamage ignored;
 
-	if (!mq_identity_file_read(join(old, MQ_IDENTITY_PATH), &theirs) ||
-		theirs.upgrading_to != 0 || theirs.system != file->system ||
-		memcmp(&theirs.next, &file->next, sizeof(MqIdentity)) != 0 ||
-		mq_path_exists(join(old, "postmaster.pid")))
+	if (!names_old_cluster(file))
 		fail(
 			ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
 			psprintf(
@@ -162,9 +198,7 @@ find_source(const MqIdentityFile *file)
 			ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
 			"The old server recovered from a crash without its store, and has to be started with it once.");
 
-	/* The operator may have brought it already, as by mounting its volume. */
-	present = mq_checkpoint_read(0, &ignored);
-	if (present && mq_identity_file_names(file, mq_image_identity(present)))
+	if (is_here_already(file))
 		return NULL;
 	if (mq_store_exists())
 		fail(
@@ -188,26 +222,39 @@ find_source(const MqIdentityFile *file)
 static void
 require_compression(const MqIdentityFile *file)
 {
-	char *archive = join(file->data_directory, MQ_ARCHIVE_DIR);
-	ListCell *cell;
+	MqPacking packing = mq_old_cluster_unreadable_packing(
+		file->data_directory);
 
-	if (mq_can_unpack(file->packing))
-		return;
-	foreach(cell, mq_list_directory(archive))
-		if (mq_list_directory(join(archive, lfirst(cell))) != NIL)
-			fail(
-				ERRCODE_FEATURE_NOT_SUPPORTED,
-				psprintf(
-					"Its archive is compressed with %s, which the new server was built without.",
-					file->packing == MQ_PACKED_LZ4 ? "lz4" : "zstd"));
+	if (packing != MQ_PACKED_NOT)
+		fail(
+			ERRCODE_FEATURE_NOT_SUPPORTED,
+			psprintf(
+				"Its archive is compressed with %s, which the new server was built without.",
+				packing == MQ_PACKED_LZ4 ? "lz4" : "zstd"));
 }
 
+/*
+ * An earlier release's store is always copied.  If the operator went back to the
+ * old cluster, that library could not say where it has gone, and would start anew.
+ */
 static bool
-can_be_moved(const char *old)
+can_be_moved(const MqIdentityFile *file)
 {
-	return !mq_linked_path(old) &&
+	const char *old = file->data_directory;
+
+	return !is_of_earlier_release(file) && !mq_linked_path(old) &&
 		   status_of(join(old, MQ_DIR)).st_dev == status_of(old).st_dev &&
 		   status_of(old).st_dev == status_of(target_volume()).st_dev;
+}
+
+static void
+check_import(const MqIdentityFile *file)
+{
+	char *source = find_source(file);
+
+	require_compression(file);
+	if (source && !can_be_moved(file))
+		require_room(source);
 }
 
 static bool
@@ -270,6 +317,13 @@ move_store(const char *old)
 	fsync_fname(old, true);
 }
 
+/* With --jobs there are several sessions. */
+static void
+lock_identity_file(void)
+{
+	LockSharedObject(ExtensionRelationId, InvalidOid, 0, ExclusiveLock);
+}
+
 static void
 import_store(void)
 {
@@ -277,25 +331,22 @@ import_store(void)
 	const char *old = file.data_directory;
 	char *source;
 
-	/* With --jobs there are several sessions. */
-	LockSharedObject(ExtensionRelationId, InvalidOid, 0, ExclusiveLock);
+	lock_identity_file();
 	(void) mq_identity_file_read(MQ_IDENTITY_PATH, &file);
 	if (file.upgrading_to == 0)
 		return;
-	source = find_source(&file);
 	if (stage == STAGE_CHECK)
 	{
-		require_compression(&file);
-		if (source && !can_be_moved(old))
-			require_room(source);
+		check_import(&file);
 		return;
 	}
+	source = find_source(&file);
 
 	/* pg_upgrade turns fsync off, and has already synced the rest. */
 	enableFsync = true;
 	disable_timeout(STATEMENT_TIMEOUT, false);
 	if (source && !mq_path_exists(join(old, "global/pg_control")) &&
-		can_be_moved(old))
+		can_be_moved(&file))
 		move_store(old);
 	else if (source)
 		copy_store(source);
@@ -313,10 +364,32 @@ on_executor_start(QueryDesc *query, int flags)
 	(next_start_hook ? next_start_hook : standard_ExecutorStart)(query, flags);
 }
 
-/*
- * An old cluster that still ran 1.0 or 1.1 has no identity file, and its store
- * is copied by hand.  Until then it must count as missing.
- */
+/* For a cluster that has topics.  Fails unless it is known where their store is. */
+static void
+require_identity_file(void)
+{
+	MqIdentityFile file;
+	char *old;
+
+	if (mq_identity_file_read(MQ_IDENTITY_PATH, &file))
+		return;
+	lock_identity_file();
+	if (mq_identity_file_read(MQ_IDENTITY_PATH, &file))
+		return;
+	old = mq_path_exists(MQ_IDENTITY_PATH) ?
+			  NULL :
+			  mq_old_cluster_find(first_xid, &file.system);
+	if (!old)
+		fail(
+			ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+			"The old cluster's directory could not be identified. Start and stop the old server once with this version of mqstore, which records it.");
+	file.has_topics = true;
+	file.upgrading_to = GetSystemIdentifier();
+	strlcpy(file.data_directory, old, MAXPGPATH);
+	check_import(&file);
+	(void) mq_identity_file_write(MQ_IDENTITY_PATH, &file, ERROR);
+}
+
 static void
 on_utility(PlannedStmt *plan, const char *text, bool is_read_only,
 		   ProcessUtilityContext context, ParamListInfo parameters,
@@ -326,14 +399,8 @@ on_utility(PlannedStmt *plan, const char *text, bool is_read_only,
 	const CreateForeignTableStmt *create = (void *) plan->utilityStmt;
 
 	if (IsA(create, CreateForeignTableStmt) &&
-		strcmp(create->servername, "mqstore") == 0 &&
-		!mq_path_exists(MQ_IDENTITY_PATH))
-	{
-		MqIdentityFile file = {.has_topics = true};
-
-		mq_identity_file_claim(&file);
-		(void) mq_identity_file_write(MQ_IDENTITY_PATH, &file, ERROR);
-	}
+		strcmp(create->servername, "mqstore") == 0)
+		require_identity_file();
 	(next_utility_hook ? next_utility_hook :
 						 standard_ProcessUtility)(plan, text, is_read_only,
 												  context, parameters,
@@ -355,7 +422,10 @@ void
 mq_pg_upgrade_install(void)
 {
 	MqIdentityFile file;
+	bool is_sound;
 
+	/* Before any checkpoint, this is what pg_upgrade took from the old cluster. */
+	first_xid = get_controlfile(DataDir, &is_sound)->checkPointCopy.nextXid;
 	next_start_hook = ExecutorStart_hook;
 	ExecutorStart_hook = on_executor_start;
 	next_utility_hook = ProcessUtility_hook;

@@ -18,7 +18,6 @@
 #include "store/files/directory.h"
 #include "store/hash.h"
 #include "store/identity_file.h"
-#include "store/pack.h"
 
 StaticAssertDecl(sizeof(MqIdentityFile) == 1136, "it is part of the format");
 
@@ -65,7 +64,6 @@ mq_identity_file_claim(MqIdentityFile *file)
 {
 	file->system = GetSystemIdentifier();
 	file->upgrading_to = 0;
-	file->packing = mq_archive_packing();
 	strlcpy(file->data_directory, DataDir, MAXPGPATH);
 }
 

@@ -12,8 +12,7 @@
 typedef struct MqIdentityFile
 {
 	pg_crc32c crc; /* of all that follows */
-	uint16 has_topics;
-	uint16 packing; /* of the archive, as the last server would write it */
+	uint32 has_topics;
 
 	/* The checkpoint file has one of these.  They differ while it is replaced. */
 	MqIdentity previous;

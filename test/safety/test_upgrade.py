@@ -19,14 +19,15 @@ def pg_upgrade(old, new, *options, **how):
     """It recovers a killed cluster before it looks at --socketdir."""
     return new.run("pg_upgrade", "--no-sync", "-b", old.installation.bindir, "-B", new.installation.bindir,
                    "-d", old.data, "-D", new.data, "--socketdir", new.dir, *options, cwd=new.dir,
-                   env={"PGHOST": old.host}, **how)
+                   env={"PGHOST": old.host, **how.pop("env", {})}, **how)
 
 
-def failure_of(old, new, *options):
+def failure_of(old, new, *options, **how):
     """What a pg_upgrade that must fail has said, on its output or in the logs that it names."""
-    result = pg_upgrade(old, new, *options, check=False)
+    result = pg_upgrade(old, new, *options, check=False, **how)
     assert result.returncode != 0
-    logs = [path.read_text() for path in new.data.glob("pg_upgrade_output.d/**/*.txt")]
+    logs = [path.read_text() for name in ("*.txt", "pg_upgrade_dump_*.log")
+            for path in new.data.glob(f"pg_upgrade_output.d/**/{name}")]
     return result.stdout + result.stderr + "".join(logs)
 
 
@@ -46,12 +47,23 @@ def upgrade_everything(make_cluster, old_installation, new_installation, mode):
     everything.assert_goes_on(new)
 
 
-@pytest.fixture
-def old(cluster):
+def release(version):
+    try:
+        return released(version)
+    except NoHistory as reason:
+        pytest.skip(str(reason))
+
+
+def with_messages(cluster):
     cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g')")
     send_many(cluster, "t", 300)
     cluster.execute("SELECT mq_pull('t', 'g', 100)")
     return cluster
+
+
+@pytest.fixture
+def old(cluster):
+    return with_messages(cluster)
 
 
 def assert_whole(cluster):
@@ -150,7 +162,9 @@ def test_without_the_library_or_without_the_old_store(make_cluster, old):
 
 
 @pytest.mark.extended
-def test_to_a_server_that_cannot_read_the_archive(make_cluster, cluster):
+@pytest.mark.parametrize("version", [None, "1.1"])
+def test_to_a_server_that_cannot_read_the_archive(make_cluster, version):
+    cluster = make_cluster(installation=version and release(version))
     if not cluster.compression_libraries():
         pytest.skip("this server compresses nothing")
     for statement in (history.SCHEMA, history.START, history.ROUND, history.ROUND):
@@ -175,19 +189,66 @@ def test_interrupted(make_cluster, old):
     assert_whole(old.start())
 
 
-def test_from_a_cluster_that_still_runs_1_1(make_cluster):
-    try:
-        old = make_cluster(installation=released("1.1"))
-    except NoHistory as reason:
-        pytest.skip(str(reason))
-    old.execute("SELECT mq_create_topic('t'), mq_send('t', 'kept')")
+@pytest.mark.extended
+def test_with_a_damaged_identity_file(make_cluster, old):
+    old.stop()
+    (old.data / "pg_xact/mqstore").write_bytes(b"garbage")
+    assert "Start and stop the old server" in failure_of(old, make_cluster(start=False), "--link")
+    assert_whole(old.start())
+
+
+@pytest.mark.parametrize("version, mode", [("1.0", "--link"), ("1.1", ""),
+                                           pytest.param("1.0", "", marks=pytest.mark.extended),
+                                           pytest.param("1.1", "--link", marks=pytest.mark.extended)])
+def test_from_a_cluster_that_still_runs_an_earlier_release(make_cluster, version, mode):
+    old = with_messages(make_cluster(installation=release(version)))
+    old.execute("CREATE DATABASE other")
+    old.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('u'), mq_send('u', 'kept')", dbname="other")
+    old.stop()
+    new = make_cluster(start=False)
+    pg_upgrade(old, new, "--jobs=2", "-d", os.path.relpath(old.data, new.dir), *mode.split())
+    assert (old.store / "checkpoint").exists()
+    if (version, mode) == ("1.1", ""):
+        run_as_server(["cp", "-a", old.store, new.data])
+    shutil.rmtree(old.data)
+
+    assert new.start().column("SELECT body FROM mq.u", dbname="other") == ["kept"]
+    new.execute("ALTER EXTENSION mqstore UPDATE")
+    new.restart("kill")
+    assert_whole(new)
+
+
+def test_from_an_earlier_release_that_never_made_a_store(make_cluster):
+    old = make_cluster(installation=release("1.1"))
     old.stop()
     new = make_cluster(start=False)
     pg_upgrade(old, new)
-    new.start().execute("CREATE DATABASE other")
-    with raises("55000", "is missing(?s:.*)pg_upgrade"):
-        new.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('new')", dbname="other")
-    assert status(new, "state") == "missing"
-    new.stop()
-    run_as_server(["cp", "-a", old.store, new.data])
-    assert new.start().column("SELECT body FROM mq.t") == ["kept"]
+    new.start().execute("ALTER EXTENSION mqstore UPDATE; SELECT mq_create_topic('t'), mq_send('t', 'first')")
+    assert new.column("SELECT body FROM mq.t") == ["first"]
+
+
+@pytest.mark.parametrize("trouble", ["another cluster", *(pytest.param(name, marks=pytest.mark.extended)
+                                                          for name in ("an early copy", "no log", "no store"))])
+def test_an_earlier_release_keeps_a_store_that_cannot_be_brought(make_cluster, trouble):
+    old = with_messages(make_cluster(installation=release("1.1")))
+    new = make_cluster(start=False)
+    old.stop()
+    early = old.dir / "early"
+    run_as_server(["cp", "-a", old.data, early])
+    old.start().execute("CREATE TABLE later ()")
+    old.stop()
+
+    # pg_upgrade copies pg_xact with cp, just before the server that looks for the old cluster.
+    log = f"{new.data}/pg_upgrade_output.d/*/log/pg_upgrade_utility.log"
+    meddling, reason = {
+        "another cluster": (f"sed -i 's|{old.data}/|{early}/|' {log}", "could not be identified"),
+        "no log": (f"rm -f {log}", "could not be identified"),
+        "an early copy": (f"/bin/cp -a {early}/mqstore {new.data}", "holds another store"),
+        "no store": (f"mv {old.store} {old.dir}/unmounted || true", "is missing or empty"),
+    }[trouble]
+    (old.dir / "cp").write_text(f'#!/bin/sh\n/bin/cp "$@" && {meddling}\n')
+    (old.dir / "cp").chmod(0o755)
+    assert reason in failure_of(old, new, "--link", env={"PATH": f"{old.dir}:{os.environ['PATH']}"})
+    if trouble == "no store":
+        (old.dir / "unmounted").rename(old.store)
+    assert_whole(old.start())
