@@ -9,7 +9,10 @@
 
 #include "utils/timestamp.h"
 
-/* Microseconds; 0 is long ago.  The same in all processes, until a reboot. */
+/*
+ * A reading of the monotonic clock, in microseconds.  All processes agree on
+ * it until the machine restarts.  0 is always far in the past.
+ */
 typedef int64 MqInstant;
 
 #define MQ_NEVER PG_INT64_MAX
@@ -21,19 +24,27 @@ mq_instant(void)
 {
 	struct timespec now;
 
-	/* It counts from the machine's start, which is too close to 0. */
+	/*
+	 * Add 68 years, so that 0 is long ago even just after the machine starts.
+	 */
 	(void) clock_gettime(CLOCK_MONOTONIC, &now);
 	return ((int64) now.tv_sec + PG_INT32_MAX) * 1000000 + now.tv_nsec / 1000;
 }
 
-/* The same clock, for rates, whose intervals can be under a microsecond. */
+/*
+ * The same clock in nanoseconds, though no more precise.  Rates compute in
+ * that unit, since their messages can be less than a microsecond apart.
+ */
 static inline int64
 mq_nanoseconds(void)
 {
 	return mq_instant() * 1000;
 }
 
-/* When the system's clock will show that time, if nobody sets it. */
+/*
+ * The instant at which the wall clock will show a time, unless it is set
+ * meanwhile.  A time in the past gives the present instant.
+ */
 static inline MqInstant
 mq_instant_at(TimestampTz time)
 {

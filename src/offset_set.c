@@ -11,6 +11,7 @@
 #include "array.h"
 #include "offset_set.h"
 
+/* Add the offsets in [from, to).  The context is used for the first range. */
 void
 mq_offset_set_add(MqOffsetSet *set, MemoryContext context, int64 from,
 				  int64 to)
@@ -82,7 +83,10 @@ mq_offset_set_has(MqOffsetSet *set, int64 offset)
 				   compare_with_offset);
 }
 
-/* A new set in the current context.  Both are sorted, and so is the result. */
+/*
+ * The offsets of "set" that are not in "others", in the current memory
+ * context.  Both must be sorted, and the result is.
+ */
 MqOffsetSet
 mq_offsets_without(const MqOffsetSet *set, const MqOffsetSet *others)
 {

@@ -16,7 +16,7 @@ typedef struct MqOffsetSet
 {
 	MqOffsetRange *ranges;
 	size_t count;
-	size_t sorted; /* so many of the first are in order, with gaps between */
+	size_t sorted; /* leading ranges that are sorted and disjoint */
 } MqOffsetSet;
 
 extern void mq_offset_set_add(MqOffsetSet *set, MemoryContext context,

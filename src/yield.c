@@ -14,7 +14,7 @@
 static void (*run_urgent)(void);
 static MqInstant slice_began;
 
-/* Have this process yield to a function from now on, or to none. */
+/* Set the function that mq_yield() calls in this process; NULL for none. */
 void
 mq_yield_to(void (*urgent)(void))
 {
@@ -27,10 +27,11 @@ mq_begin_slice(void)
 	slice_began = mq_instant();
 }
 
+/* Whether the current job has used up its time slice, and may yield now. */
 bool
 mq_yield_is_due(void)
 {
-	/* Each LWLock holds off interrupts. */
+	/* InterruptHoldoffCount also tells whether any LWLock is held. */
 	if (!run_urgent || InterruptHoldoffCount > 0 || CritSectionCount > 0)
 		return false;
 	return mq_ms_since(slice_began) >= SLICE_MS;

@@ -141,7 +141,10 @@ mq_optional_time_arg(NullableDatum arg, TimestampTz if_null)
 	return arg.isnull ? if_null : DatumGetTimestampTz(arg.value);
 }
 
-/* From now on; a century at most, either way. */
+/*
+ * An interval in microseconds, with months and days counted from now on.  One
+ * beyond a century, in either direction, gives a century.
+ */
 int64
 mq_duration_us(const Interval *interval)
 {
@@ -156,12 +159,12 @@ mq_duration_us(const Interval *interval)
 	return mq_interval_us(interval);
 }
 
-void
-mq_check_horizon(int64 microseconds, const char *what)
+static void
+check_horizon(int64 microseconds, const char *what)
 {
 	Interval horizon = {.month = HORIZON_YEARS * MONTHS_PER_YEAR};
 
-	/* The second allows for the clock having been read twice. */
+	/* Allow a second more, since the clock has been read twice. */
 	if (microseconds > USECS_PER_DAY * 365 * HORIZON_YEARS &&
 		microseconds > mq_interval_us(&horizon) + USECS_PER_SEC)
 		mq_invalid_argument(
@@ -182,11 +185,11 @@ mq_duration_arg(NullableDatum arg, const char *what, bool may_be_zero)
 							may_be_zero ?
 								errdetail("It must not be negative.") :
 								errdetail("It must be greater than zero."));
-	mq_check_horizon(microseconds, what);
+	check_horizon(microseconds, what);
 	return microseconds;
 }
 
-/* 0 for at once. */
+/* When a message is due, by whichever argument is given; 0 for neither. */
 TimestampTz
 mq_due_time_arg(NullableDatum delay, NullableDatum deliver_at)
 {
@@ -202,7 +205,7 @@ mq_due_time_arg(NullableDatum delay, NullableDatum deliver_at)
 		ahead = Max(DatumGetTimestampTz(deliver_at.value), now) - now;
 	else
 		ahead = mq_duration_us(DatumGetIntervalP(delay.value));
-	mq_check_horizon(ahead, delay.isnull ? "deliver_at" : "delay");
+	check_horizon(ahead, delay.isnull ? "deliver_at" : "delay");
 	return now + ahead;
 }
 

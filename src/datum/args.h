@@ -39,7 +39,6 @@ extern TimestampTz mq_optional_time_arg(NullableDatum arg,
 extern int64 mq_duration_us(const Interval *interval);
 extern int64 mq_duration_arg(NullableDatum arg, const char *what,
 							 bool may_be_zero);
-extern void mq_check_horizon(int64 microseconds, const char *what);
 extern TimestampTz mq_due_time_arg(NullableDatum delay,
 								   NullableDatum deliver_at);
 extern bool mq_starts_latest(NullableDatum arg);

@@ -192,7 +192,9 @@ mq_set_either_body(MqSend *send, NullableDatum text, NullableDatum bytes)
 				!bytes.isnull);
 }
 
-/* The rest leave the message as it is for a NULL. */
+/*
+ * This and the following leave the message as it is if the argument is NULL.
+ */
 void
 mq_set_key(MqSend *send, NullableDatum key, Oid type)
 {

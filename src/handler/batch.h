@@ -8,7 +8,7 @@
 #include "handler/tasks.h"
 #include "schema/groups.h"
 
-/* So many conflicts in a row are put down to other transactions. */
+/* A batch is simply repeated after up to so many conflicts in a row. */
 #define MQ_MAX_CONFLICTS 5
 
 typedef struct MqHandlerBatch MqHandlerBatch;
@@ -37,7 +37,7 @@ typedef struct MqBatchProgress
 {
 	int64 pulled;
 	bool has_called;	/* user code has run */
-	bool is_leased;		/* the suspect is, by an earlier transaction */
+	bool is_leased;		/* an earlier transaction has leased the suspect */
 	bool has_settled;	/* the lost call was nacked */
 	MqLostCall suspect; /* the only message that can be at fault, if any */
 	MqDelivery last;	/* the last that was pulled */

@@ -62,7 +62,10 @@ typedef struct Consume
 	int64 careful; /* so many more messages are leased before their call */
 } Consume;
 
-/* It keeps to its function under any name, and looks again if that is dropped. */
+/*
+ * Make sure that the function exists and may be executed.  We keep its OID
+ * through a rename, and look the name up again only if it is dropped.
+ */
 static void
 check_function(Consume *consume)
 {
@@ -207,11 +210,13 @@ consume_batch(Consume *consume)
 	MqHandlerBatch *batch = &consume->batch;
 	ErrorData *conflict;
 
-	/* 1. Handle a batch or, with care, only lease a message. */
+	/*
+	 * 1. Handle a batch or, in careful mode (see run.c), only lease a message.
+	 */
 	batch->progress = (MqBatchProgress){0};
 	conflict = try_transaction(consume);
 
-	/* 2. After a conflict it comes again: at first as it was, then with care. */
+	/* 2. Repeat the batch after a conflict; after several, in careful mode. */
 	if (conflict)
 	{
 		if (++consume->conflicts <= MQ_MAX_CONFLICTS)
@@ -246,7 +251,10 @@ consume_batch(Consume *consume)
 	return true;
 }
 
-/* It has to outlast the commits, which a toasted value may not. */
+/*
+ * Check and copy a name.  It has to outlast commits, which a toasted value may
+ * not.
+ */
 static NullableDatum
 copy_name(NullableDatum arg, const char *what)
 {

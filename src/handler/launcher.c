@@ -37,7 +37,7 @@
 #define MEMORY_RETRY_MS 1000
 #define WARNING_INTERVAL_MS 60000
 
-/* A process costs as much to start as many runs, so it stays at least so long. */
+/* A process is costly to start, so it lives at least so long. */
 #define MIN_LIFE_MS 200
 
 /* How long a tenant without a process waits for another's calls to end. */
@@ -57,7 +57,7 @@ typedef struct Launcher
 } Launcher;
 
 static bool
-is_idle(const MqSlot *slot)
+is_idle(const MqHandlerSlot *slot)
 {
 	return slot->is_taken && !slot->is_leaving &&
 		   !DsaPointerIsValid(slot->task);
@@ -112,7 +112,8 @@ choose_task(Launcher *launcher)
 
 /*
  * Give a task an idle process of its tenant, or a new one.  False if there is
- * neither.  Lets go of the lock for a moment; only the launcher drops tasks.
+ * neither.  It releases the lock for a moment, which is safe because only the
+ * launcher drops tasks.
  */
 static bool
 serve(Launcher *launcher, MqTask *task)
@@ -121,17 +122,17 @@ serve(Launcher *launcher, MqTask *task)
 	bool is_locked;
 
 	/*
-	 * Always the first that suits, so that those not needed come to exit.  If
-	 * the task's owner is not known yet, any process can find it out.
+	 * Always use the first that suits, so that spare ones stay idle and exit.
+	 * If the task's owner is not known yet, any process can find it out.
 	 */
-	mq_foreach_slot(slot) if (is_idle(slot) &&
-							  slot->tenant.database == database &&
-							  (slot->tenant.owner == task->tenant.owner ||
-							   !OidIsValid(task->tenant.owner)))
-	{
-		mq_slot_assign(slot, task);
-		return true;
-	}
+	mq_foreach_slot(slot)
+		if (is_idle(slot) && slot->tenant.database == database &&
+			(slot->tenant.owner == task->tenant.owner ||
+			 !OidIsValid(task->tenant.owner)))
+		{
+			mq_slot_assign(slot, task);
+			return true;
+		}
 	if (launcher->processes >= mq_max_handler_workers)
 		return false;
 
@@ -166,7 +167,7 @@ serve(Launcher *launcher, MqTask *task)
 
 /* Let an idle process go on with its own tenant's work, if there is any. */
 static void
-keep_busy(const Launcher *launcher, MqSlot *slot)
+keep_busy(const Launcher *launcher, MqHandlerSlot *slot)
 {
 	MqTask *task = mq_first_of_tenant(slot->tenant);
 
@@ -182,7 +183,7 @@ static void
 make_room(Launcher *launcher, const MqTask *task)
 {
 	bool is_coming = false;
-	MqSlot *victim = NULL;
+	MqHandlerSlot *victim = NULL;
 
 	/* 1. Retire one idle process, unless one is exiting anyway. */
 	mq_foreach_slot(slot)
@@ -296,7 +297,10 @@ unregister_launcher(int code, Datum argument)
 	mq_shared->notifications.launcher = NULL;
 }
 
-/* A store's worker that was restarted may have asked for a second. */
+/*
+ * False if a launcher is running already.  A restarted worker of the store may
+ * have asked for a second.
+ */
 static bool
 register_launcher(void)
 {

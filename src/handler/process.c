@@ -33,7 +33,7 @@ static struct
 	char last_error[MQ_ERROR_SIZE];
 } process = {.last_error = "the handler's process was terminated"};
 
-/* Outside a run, an ERROR ends the process too. */
+/* Remember the last error for leave_slot(), since it may end the process. */
 static void
 on_log(ErrorData *error)
 {
@@ -43,11 +43,11 @@ on_log(ErrorData *error)
 		process.next_log_hook(error);
 }
 
-/* Runs after the transaction has been aborted. */
+/* At exit, after the transaction's abort: end the run, and free the slot. */
 static void
 leave_slot(int code, Datum argument)
 {
-	MqSlot *slot = (MqSlot *) DatumGetPointer(argument);
+	MqHandlerSlot *slot = (MqHandlerSlot *) DatumGetPointer(argument);
 
 	(void) code;
 	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
@@ -63,7 +63,7 @@ leave_slot(int code, Datum argument)
 
 /* False if a new launcher has given the slot up. */
 static bool
-take_slot(MqSlot *slot)
+take_slot(MqHandlerSlot *slot)
 {
 	uint32 generation;
 	bool is_ours;
@@ -84,7 +84,7 @@ take_slot(MqSlot *slot)
 
 /* Become the owner of the first task's topic, unless it has gone. */
 static void
-become_owner(MqSlot *slot)
+become_owner(MqHandlerSlot *slot)
 {
 	const MqTask *task = mq_area_address(slot->task);
 	Oid owner;
@@ -107,7 +107,7 @@ become_owner(MqSlot *slot)
 
 /* False if it is time to exit. */
 static bool
-wait_for_task(MqSlot *slot)
+wait_for_task(MqHandlerSlot *slot)
 {
 	MqInstant exit_at = mq_instant() + MQ_MS(LINGER_MS);
 
@@ -137,7 +137,7 @@ wait_for_task(MqSlot *slot)
 void
 mq_handler_main(Datum argument)
 {
-	MqSlot *slot = &mq_task_list->slots[DatumGetInt32(argument)];
+	MqHandlerSlot *slot = &mq_task_list->slots[DatumGetInt32(argument)];
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);

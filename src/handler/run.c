@@ -6,9 +6,9 @@
  * Nothing is logged before that, so if the transaction is lost:
  *
  * - to a serialization failure or a deadlock, it is tried again a few times;
- * - and only one message can be at fault, that is noted in the task as its lost
- *	 call, and the group's next transaction nacks it;
- * - otherwise, and after a crash of the server, the group is handled with care
+ * - in a way that only one message can be to blame for, that is noted in the
+ *	 task as its "lost call", and the group's next transaction nacks it;
+ * - otherwise, and after a crash of the server, the group is in "careful mode"
  *	 until it has got past all that was under way.  Each message is then leased
  *	 in a transaction of its own, and handled and acknowledged in a second.  If
  *	 that takes the server down, the lease runs out and counts as a failure.
@@ -47,7 +47,10 @@ end_run(MqRun *run, MqInstant wanted_at)
 	run->wanted_at = wanted_at;
 }
 
-/* Without the lock the answer may be a moment old, which does no harm. */
+/*
+ * Whether the run should end, because the process is to exit or other tasks
+ * wait.  Without the lock the answer may be a moment old, which does no harm.
+ */
 static bool
 must_give_way(const MqHandlerBatch *batch)
 {
@@ -81,7 +84,10 @@ find_function(MqHandlerBatch *batch)
 		mq_notify_launcher(&batch->topic->subscribers);
 }
 
-/* By OID: a name could have come to mean a function that nobody has checked. */
+/*
+ * Call the handler by OID.  Its name could have come to mean a function that
+ * nobody has checked.
+ */
 static void
 call_function(MqHandlerBatch *batch, Datum argument)
 {
@@ -99,6 +105,10 @@ call_function(MqHandlerBatch *batch, Datum argument)
 	mq_call_end(level);
 }
 
+/*
+ * After a failed call: whether to undo the whole transaction, and not just
+ * nack the call's message.
+ */
 static bool
 ends_batch(MqHandlerBatch *batch, ErrorData *error)
 {
@@ -163,13 +173,16 @@ begin_transaction(MqRun *run)
 	topic = mq_topic_for_writing(relation);
 	owner = mq_topic_owner(relation);
 
-	/* 3. Tell it what it needs of that. */
+	/* 3. Update the task with what the catalog says. */
 	if (run->seen.tenant.owner != owner ||
 		run->seen.workers != row->handler.workers || run->seen.needs_care)
 	{
 		LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
 
-		/* Single pulls go round the queues, and a batch may be all from one. */
+		/*
+		 * Careful mode must reach every message of the lost batch.  That may
+		 * all be from one queue, while single pulls go round the queues.
+		 */
 		if (task->needs_care)
 			task->careful = (int64) row->handler.batch * topic->head.queues;
 		task->needs_care = false;
@@ -237,7 +250,10 @@ commit(MqRun *run)
 		mq_call_end(level);
 	}
 
-	/* 2. A commit fails for many reasons: blame a message only on a second try. */
+	/*
+	 * 2. Commit.  That can fail through no fault of a message, so name no
+	 * suspect: careful mode will find one if it happens again.
+	 */
 	mq_batch_suspect(batch, NULL);
 	mq_session_commit();
 
@@ -274,7 +290,10 @@ look_ahead(MqRun *run)
 									   sizeof(MqRejected)),
 				   .due_at = DT_NOEND};
 
-	/* What it finds has most likely just arrived, and notified the launcher. */
+	/*
+	 * Work that shows up now has most likely just arrived, and has notified
+	 * the launcher, so there is no hurry.
+	 */
 	end_run(run, mq_wait_look(&look) ? mq_instant() + MQ_MS(RETRY_MS) :
 									   mq_instant_at(look.due_at));
 	run->is_drained = run->wanted_at == MQ_NEVER && run->seen.running == 1;
@@ -288,7 +307,9 @@ run_batch(MqRun *run)
 	MqTask *task = run->task;
 	bool has_leased = false;
 
-	/* 1. Whatever has made the task wanted so far, the pull will see. */
+	/*
+	 * 1. Clear the wish for a process: our pull will see whatever caused it.
+	 */
 	LWLockAcquire(&mq_task_list->lock, LW_EXCLUSIVE);
 	run->is_over |= task->is_gone || task->running > task->workers ||
 					must_give_way(batch);
@@ -307,7 +328,7 @@ run_batch(MqRun *run)
 		ProcessConfigFile(PGC_SIGHUP);
 	}
 
-	/* 2. Handle a batch or, with care, only lease a message. */
+	/* 2. Handle a batch or, in careful mode, only lease a message. */
 	if (begin_transaction(run))
 	{
 		if (run->seen.careful > 0)
@@ -360,7 +381,7 @@ mq_run_abandon(MqRun *run, const char *error)
 							  task->conflicts + 1 :
 							  0;
 
-	/* 3. Otherwise blame the one suspect, or go on with care to find it. */
+	/* 3. Otherwise blame the one suspect, or find it in careful mode. */
 	if (task && !run->slot->must_stop && task->conflicts == 0)
 	{
 		mq_task_note_error(task, error);

@@ -11,7 +11,7 @@
 typedef struct MqRun
 {
 	MqHandlerBatch batch; /* first, so that the callbacks can find the run */
-	MqSlot *slot;
+	MqHandlerSlot *slot;
 	MqTask *task; /* stays while the slot has it */
 	MqTask seen;  /* a copy, from the start of the batch */
 	MqInstant began_at;

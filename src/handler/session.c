@@ -34,7 +34,7 @@
 
 static struct
 {
-	MqSlot *slot;
+	MqHandlerSlot *slot;
 	volatile MqInstant deadline; /* MQ_NEVER between calls */
 	volatile sig_atomic_t has_timed_out;
 } call = {.deadline = MQ_NEVER};
@@ -69,9 +69,12 @@ set_deadline(MqInstant deadline)
 	pg_atomic_write_u64(&call.slot->call_deadline, deadline);
 }
 
-/* Without the settings that ALTER ROLE has given the superuser. */
+/*
+ * Connect to the slot's database as the bootstrap superuser, and then undo the
+ * settings that ALTER ROLE has given that role.
+ */
 void
-mq_session_connect(MqSlot *slot)
+mq_session_connect(MqHandlerSlot *slot)
 {
 	Size size = EstimateGUCStateSpace();
 	char *settings = palloc(size);
@@ -85,7 +88,7 @@ mq_session_connect(MqSlot *slot)
 	pqsignal(SIGUSR2, on_overdue);
 }
 
-/* Those that a login of the role would have. */
+/* Apply the stored settings that a login of the role would get. */
 static void
 apply_settings(Oid role)
 {
@@ -101,7 +104,10 @@ apply_settings(Oid role)
 	table_close(table, AccessShareLock);
 }
 
-/* Once, in a transaction.  After an ERROR the process must exit. */
+/*
+ * Make a topic's owner the session user.  Call it once, in a transaction.
+ * After an ERROR the process must exit.
+ */
 void
 mq_session_become(Oid owner)
 {
@@ -136,7 +142,7 @@ mq_session_commit(void)
 	SetUserIdAndSecContext(GetSessionUserId(), 0);
 }
 
-/* What a rollback leaves. */
+/* Drop what user code can leave behind even in a transaction that aborts. */
 static void
 drop_lasting_state(void)
 {
@@ -151,7 +157,7 @@ mq_session_abort(void)
 	ResetSequenceCaches();
 }
 
-/* Returns what mq_call_end() takes. */
+/* Start the timeout.  Returns the GUC nest level, for mq_call_end(). */
 int
 mq_call_begin(int64 timeout_us)
 {
@@ -162,7 +168,10 @@ mq_call_begin(int64 timeout_us)
 	return NewGUCNestLevel();
 }
 
-/* A call that has caught its cancellation has failed all the same. */
+/*
+ * Undo what the call has changed in the session.  If it has timed out, it
+ * fails here even though it caught the cancellation.
+ */
 void
 mq_call_end(int settings_level)
 {
@@ -188,7 +197,7 @@ mq_call_failed(void)
 	drop_lasting_state();
 }
 
-/* The last call, whether it has ended or not. */
+/* Whether the current or last call has timed out. */
 bool
 mq_call_timed_out(void)
 {

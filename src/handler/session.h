@@ -7,7 +7,7 @@
 
 #include "handler/tasks.h"
 
-extern void mq_session_connect(MqSlot *slot);
+extern void mq_session_connect(MqHandlerSlot *slot);
 extern void mq_session_become(Oid owner);
 
 extern void mq_session_begin(void);

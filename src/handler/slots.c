@@ -29,14 +29,17 @@
 /* From cancelling a handler to terminating it. */
 #define GRACE_MS 1000
 
-/* So that a busy process too comes to have its role's present settings. */
+/*
+ * A busy process exits after so long, for a new one to get its role's
+ * settings.
+ */
 #define LIFETIME_MS 60000
 
 /* By slot.  NULL for a process that an earlier launcher has started. */
 static BackgroundWorkerHandle **handles;
 
 static BackgroundWorkerHandle **
-handle_of(const MqSlot *slot)
+handle_of(const MqHandlerSlot *slot)
 {
 	if (!handles)
 		handles = MemoryContextAllocZero(TopMemoryContext,
@@ -46,7 +49,7 @@ handle_of(const MqSlot *slot)
 }
 
 static bool
-has_ended(const MqSlot *slot)
+has_ended(const MqHandlerSlot *slot)
 {
 	BackgroundWorkerHandle *handle = *handle_of(slot);
 	pid_t pid;
@@ -55,32 +58,38 @@ has_ended(const MqSlot *slot)
 		   (!handle || GetBackgroundWorkerPid(handle, &pid) == BGWH_STOPPED);
 }
 
-/* A process that is yet to start finds another generation, and exits. */
+/*
+ * Free a slot.  A process that has yet to start finds another generation
+ * there, and exits.
+ */
 static void
-vacate(MqSlot *slot)
+vacate(MqHandlerSlot *slot)
 {
 	BackgroundWorkerHandle **handle = handle_of(slot);
 
 	if (DsaPointerIsValid(slot->task))
 		mq_task_back_off(mq_area_address(slot->task));
 	mq_slot_end_run(slot, 0);
-	*slot = (MqSlot){.generation = slot->generation + 1};
+	*slot = (MqHandlerSlot){.generation = slot->generation + 1};
 	pg_atomic_init_u64(&slot->call_deadline, MQ_NEVER);
 	if (*handle)
 		pfree(*handle);
 	*handle = NULL;
 }
 
-/* Have it commit what it has done, and exit. */
+/* Have a slot's process commit what it has done, and exit. */
 void
-mq_slot_retire(MqSlot *slot)
+mq_slot_retire(MqHandlerSlot *slot)
 {
 	if (slot->latch && !slot->is_leaving)
 		SetLatch(slot->latch);
 	slot->is_leaving = true;
 }
 
-/* Free those whose process has ended, and return how many are taken. */
+/*
+ * Free the slots of processes that have ended, and retire those that are too
+ * old or too many.  Returns how many slots are taken.
+ */
 int
 mq_slots_tidy(void)
 {
@@ -103,7 +112,7 @@ mq_slots_tidy(void)
 }
 
 static bool
-register_process(const MqSlot *slot)
+register_process(const MqHandlerSlot *slot)
 {
 	BackgroundWorker process = mq_registration(PROCESS_NAME,
 											   "mq_handler_main");
@@ -137,7 +146,7 @@ mq_slot_start(MqTask *task)
 	return false;
 }
 
-/* Whether a new connection to it would have to wait. */
+/* Whether a new connection to a database would have to wait. */
 bool
 mq_database_is_locked(Oid database)
 {
@@ -152,11 +161,11 @@ mq_database_is_locked(Oid database)
 }
 
 /*
- * Have it undo its transaction, and exit.  Under the lock, its pid cannot have
- * passed to another process.
+ * Have a slot's process undo its transaction, and exit.  While we hold the
+ * lock, its pid cannot have passed to another process.
  */
 void
-mq_slot_stop(MqSlot *slot)
+mq_slot_stop(MqHandlerSlot *slot)
 {
 	MqInstant now = mq_instant();
 

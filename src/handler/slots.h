@@ -10,8 +10,8 @@
 /* These need the task list's lock, exclusive. */
 extern int mq_slots_tidy(void);
 extern bool mq_slot_start(MqTask *task);
-extern void mq_slot_retire(MqSlot *slot);
-extern void mq_slot_stop(MqSlot *slot);
+extern void mq_slot_retire(MqHandlerSlot *slot);
+extern void mq_slot_stop(MqHandlerSlot *slot);
 
 /* These must not have it. */
 extern bool mq_database_is_locked(Oid database);

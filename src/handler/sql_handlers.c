@@ -36,9 +36,9 @@ status_of(const MqGroupRow *row)
 	if (task)
 	{
 		status.task = *task;
-		mq_foreach_slot(slot) if (slot->task == task->block.self &&
-								  slot->pid != 0)
-			status.pids[status.processes++] = Int32GetDatum(slot->pid);
+		mq_foreach_slot(slot)
+			if (slot->task == task->block.self && slot->pid != 0)
+				status.pids[status.processes++] = Int32GetDatum(slot->pid);
 	}
 	LWLockRelease(&mq_task_list->lock);
 	return status;
@@ -83,6 +83,7 @@ add_row(MqResult *result, const MqGroupRow *row)
 	mq_result_end_row(result);
 }
 
+/* mq_stat_handler(topic, consumer_group) */
 Datum
 mq_stat_handler(PG_FUNCTION_ARGS)
 {

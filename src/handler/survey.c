@@ -33,7 +33,10 @@ typedef struct Survey
 	List *groups; /* a Seen for each, in order of id */
 } Survey;
 
-/* A claimed queue can wait: whoever has it notifies us as it lets go. */
+/*
+ * Whether a queue has unread messages.  A claimed one does not count: its
+ * owner notifies us when it lets go.
+ */
 static bool
 has_unread(MqTopic *topic, const MqSubscriber *group)
 {
@@ -102,7 +105,7 @@ update_task(MqTopic *topic, const Seen *seen)
 		task->not_before = task->setbacks = 0;
 	}
 
-	/* With nothing to do, it had nothing under way. */
+	/* A group with no work cannot have had a batch under way at the crash. */
 	if (seen->work_at == DT_NOEND && task->last_error_at == 0 &&
 		task->running == 0)
 		task->needs_care = false;
@@ -136,7 +139,10 @@ drop_others(uint32 topic, const List *groups)
 	}
 }
 
-/* The topic may have gone. */
+/*
+ * Bring a topic's tasks up to date; the topic may have gone.  False if a new
+ * task finds no memory.
+ */
 static bool
 survey_topic(uint32 id)
 {
@@ -163,7 +169,7 @@ survey_topic(uint32 id)
 	return has_room;
 }
 
-/* The next that is in the store or has tasks; 0 for none. */
+/* The next topic id that is in the store or has tasks; 0 for none. */
 static uint32
 topic_after(uint32 id)
 {
@@ -184,7 +190,7 @@ bool
 mq_survey(bool everything)
 {
 	uint32 topics[MQ_MAX_NOTIFIED];
-	uint32 count = mq_notifications_take(topics);
+	uint32 count = mq_notifications_fetch(topics);
 	bool has_room = true;
 
 	if (everything || count == MQ_ALL_NOTIFIED)

@@ -28,7 +28,8 @@ static shmem_startup_hook_type next_startup_hook;
 static Size
 task_list_size(void)
 {
-	return offsetof(MqTaskList, slots) + max_worker_processes * sizeof(MqSlot);
+	return offsetof(MqTaskList, slots) +
+		   max_worker_processes * sizeof(MqHandlerSlot);
 }
 
 static void
@@ -39,7 +40,10 @@ request_memory(void)
 	RequestAddinShmemSpace(task_list_size());
 }
 
-/* Also true on a standby, whose primary a handler may have brought down. */
+/*
+ * Whether the server was not shut down cleanly.  Also true on a standby, whose
+ * primary a handler may have brought down.
+ */
 static bool
 follows_crash(void)
 {
@@ -125,7 +129,7 @@ static const MqTreeOrder by_group = {offsetof(MqTask, by_group),
 static const MqTreeOrder by_place = {offsetof(MqTask, in_line),
 									 compare_places};
 
-/* That one, or else the next; NULL if there is none. */
+/* A group's task or, if it has none, the next in order; or NULL. */
 MqTask *
 mq_task_from(uint32 topic, uint64 group)
 {
@@ -183,7 +187,10 @@ mq_task_drop(MqTask *task)
 	free_if_done(task);
 }
 
-/* After any change to what decides whether and when it can use a process. */
+/*
+ * Put a task in its place in line, or out of it.  Call this after any change
+ * to what decides whether and when it can use a process.
+ */
 void
 mq_task_line_up(MqTask *task)
 {
@@ -202,7 +209,9 @@ mq_task_line_up(MqTask *task)
 		mq_tree_insert(&mq_task_list->line, &by_place, task);
 }
 
-/* The owner is part of its place in line, so it has to step out first. */
+/*
+ * The owner is part of the line's sort key, so the task leaves the line first.
+ */
 void
 mq_task_set_owner(MqTask *task, Oid owner)
 {
@@ -222,7 +231,7 @@ mq_task_back_off(MqTask *task)
 	task->setbacks = Min(task->setbacks + 1, MAX_DOUBLINGS);
 }
 
-/* Into MQ_ERROR_SIZE bytes, cut at a whole character. */
+/* Copy an error message into MQ_ERROR_SIZE bytes, cut at a whole character. */
 void
 mq_copy_message(char *place, const char *message)
 {
@@ -260,7 +269,7 @@ mq_first_of_next_tenant(const MqTask *task)
 }
 
 void
-mq_slot_assign(MqSlot *slot, MqTask *task)
+mq_slot_assign(MqHandlerSlot *slot, MqTask *task)
 {
 	Assert(slot->is_taken && !DsaPointerIsValid(slot->task));
 	slot->task = task->block.self;
@@ -274,7 +283,7 @@ mq_slot_assign(MqSlot *slot, MqTask *task)
 
 /* End its run, if it has one.  The task goes to the end of the line. */
 void
-mq_slot_end_run(MqSlot *slot, MqInstant wanted_at)
+mq_slot_end_run(MqHandlerSlot *slot, MqInstant wanted_at)
 {
 	MqTask *task = mq_area_address(slot->task);
 	MqInstant now = mq_instant();

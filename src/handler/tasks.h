@@ -50,10 +50,9 @@ typedef struct MqTask
 	int32 setbacks;		  /* runs in a row that ended in an error */
 	int32 conflicts;	  /* batches in a row that were undone by one */
 
-	/* See run.c. */
-	bool
-		needs_care; /* a batch was lost, and we do not know by which message */
-	int64 careful;	/* so many more messages are leased before their call */
+	/* Careful mode, and the lost call: see run.c. */
+	bool needs_care; /* a batch was lost, and no one message is to blame */
+	int64 careful;	 /* so many more messages are leased before their call */
 	MqLostCall lost;
 
 	/* Since the server started. */
@@ -64,7 +63,7 @@ typedef struct MqTask
 } MqTask;
 
 /* A process, from its registration until it has exited. */
-typedef struct MqSlot
+typedef struct MqHandlerSlot
 {
 	bool is_taken;
 	bool is_leaving; /* it exits after this transaction, or has */
@@ -78,7 +77,7 @@ typedef struct MqSlot
 	MqInstant stopped_at;
 	MqInstant batch_began_at;
 	pg_atomic_uint64 call_deadline; /* needs no lock; MQ_NEVER between calls */
-} MqSlot;
+} MqHandlerSlot;
 
 typedef struct MqTaskList
 {
@@ -87,7 +86,7 @@ typedef struct MqTaskList
 	MqTree line;	   /* those that want a process, by tenant and ready_at */
 	bool is_contended; /* one is ready, and there is no process for it */
 	bool follows_crash;
-	MqSlot slots[FLEXIBLE_ARRAY_MEMBER]; /* max_worker_processes */
+	MqHandlerSlot slots[FLEXIBLE_ARRAY_MEMBER]; /* max_worker_processes */
 } MqTaskList;
 
 extern MqTaskList *mq_task_list;
@@ -110,11 +109,11 @@ extern void mq_task_note_error(MqTask *task, const char *message);
 extern MqTask *mq_first_of_tenant(MqTenant tenant);
 extern MqTask *mq_first_of_next_tenant(const MqTask *task);
 
-extern void mq_slot_assign(MqSlot *slot, MqTask *task);
-extern void mq_slot_end_run(MqSlot *slot, MqInstant wanted_at);
+extern void mq_slot_assign(MqHandlerSlot *slot, MqTask *task);
+extern void mq_slot_end_run(MqHandlerSlot *slot, MqInstant wanted_at);
 
 #define mq_foreach_slot(slot) \
-	for (MqSlot * (slot) = mq_task_list->slots; \
+	for (MqHandlerSlot * (slot) = mq_task_list->slots; \
 		 (slot) < mq_task_list->slots + max_worker_processes; (slot)++)
 
 #endif

@@ -86,8 +86,9 @@ report_not_ready(int elevel)
 }
 
 /*
- * Sleep a little.  *trouble_since is when the worker was first found unable
- * to help, or 0; false once that is too long ago.
+ * Sleep until the worker makes progress, or for a moment.  "trouble" says that
+ * it cannot help just now.  *trouble_since is when that began, or 0.  False,
+ * without sleeping, once that is too long ago.
  */
 static bool
 nap(MqWaitEvent event, bool trouble, MqInstant *trouble_since)
@@ -186,7 +187,10 @@ mq_require_open(void)
 	require(is_open);
 }
 
-/* For those who can do without it. */
+/*
+ * mq_require_open() for callers that can do without the store: no wait, no
+ * error.
+ */
 bool
 mq_store_is_open(void)
 {
@@ -353,7 +357,11 @@ mq_append(char *data, size_t length, MqPriority priority)
 		}
 		else if (stall == MQ_STALL_ROOM)
 		{
-			/* What the worker failed to get may not be what we need. */
+			/*
+			 * The worker may have failed to get room for somebody else.  So
+			 * the error is ours only if it comes twice, and we got nowhere in
+			 * between.
+			 */
 			refused = !mq_request(MQ_REQUEST_ROOM,
 								  refused && taken == 0 ? ERROR : DEBUG1);
 		}

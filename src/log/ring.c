@@ -37,7 +37,10 @@
 
 #define DRAIN_PASSES 3
 
-/* Backends leave so much, or they could refill the ring after every drain. */
+/*
+ * Backends leave so much of the ring to the worker's own records.  Otherwise
+ * they could fill it again after every drain.
+ */
 #define WORKERS_BYTES ((uint64) 1024 * 1024)
 
 /*
@@ -66,7 +69,9 @@ typedef struct Chunk
 	MqStall stall;
 } Chunk;
 
-/* How many this process has in the ring, and where the last of them is. */
+/*
+ * The unready queues that this process has in the ring, and where the last is.
+ */
 static int unready_queues;
 static uint64 last_unready;
 
@@ -87,7 +92,10 @@ space_limit(MqPriority priority)
 	return allocated > kept ? allocated - kept : 0;
 }
 
-/* Once for a run of records: the worker reads the same cache line. */
+/*
+ * Publish how far the chunk's current topic has been appended to.  Once for
+ * each run of its records is enough, and the worker reads the same cache line.
+ */
 static void
 leave_topic(Chunk *chunk)
 {
@@ -114,7 +122,7 @@ may_outrun(const Chunk *chunk, const MqRecord *record, int64 room)
 
 /* False if the queue has no allocated entry left.  Needs the append lock. */
 static bool
-take_offset(Chunk *chunk, MqRecord *record)
+assign_offset(Chunk *chunk, MqRecord *record)
 {
 	MqQueueTail *tail;
 	int64 room;
@@ -150,7 +158,7 @@ place(Chunk *chunk, MqRecord *record)
 		*chunk->wanted = Max(*chunk->wanted, after);
 		chunk->stall = MQ_STALL_ROOM;
 	}
-	else if (mq_record_is_queued(record) && !take_offset(chunk, record))
+	else if (mq_record_is_queued(record) && !assign_offset(chunk, record))
 		chunk->stall = MQ_STALL_ROOM;
 	if (chunk->stall != MQ_NOT_STALLED)
 		return false;
@@ -236,7 +244,10 @@ fill_chunk(Chunk *chunk, char *data, size_t length)
 	return taken;
 }
 
-/* Tell the worker of all that is left, so that one answer will do. */
+/*
+ * Tell the worker how many entries the remaining records need, so that one
+ * request for room will do.
+ */
 static void
 want_entries(char *data, size_t length)
 {
@@ -254,7 +265,10 @@ want_entries(char *data, size_t length)
 	}
 }
 
-/* Not pglz, which would take many times as long as all the rest of a send. */
+/*
+ * How wal_compression has us compress.  Never with pglz, which would take many
+ * times as long as all the rest of a send.
+ */
 static MqPacking
 wal_packing(void)
 {
@@ -461,7 +475,10 @@ mq_ring_drain(void)
 {
 	Assert(mq_file_is_writer());
 
-	/* What arrives meanwhile is less each time, and may leave the ring empty. */
+	/*
+	 * Go round again for what has arrived meanwhile, if that is little.  An
+	 * empty ring starts again at its first byte, which is still in the cache.
+	 */
 	for (int pass = 0; pass < DRAIN_PASSES; pass++)
 	{
 		uint64 end = mq_get(&mq_shared->reserved);

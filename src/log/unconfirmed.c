@@ -83,7 +83,10 @@ find_batch(uint64 position, MqBatch *batch)
 	return i >= 0;
 }
 
-/* Ask after reading the worker's record at that position. */
+/*
+ * Whether the worker's record at a position still waits for the standbys.  Ask
+ * only after reading the record.
+ */
 bool
 mq_is_unconfirmed(uint64 position)
 {

@@ -38,7 +38,7 @@ next_xid(void)
 	return U64FromFullTransactionId(ReadNextFullTransactionId());
 }
 
-/* Whether its low 32 bits still mean this transaction. */
+/* Whether a 64-bit xid is so recent that its low 32 bits still mean it. */
 static bool
 is_recent(uint64 xid)
 {
@@ -174,7 +174,10 @@ did_commit(uint64 xid)
 	return committed;
 }
 
-/* What this transaction has appended, as a restore does early, counts. */
+/*
+ * A transaction's status for a snapshot.  Our own counts as committed, since a
+ * restore reads what it has appended before its commit.
+ */
 MqXactStatus
 mq_xact_status(MqVisibility *visibility, uint64 xid)
 {

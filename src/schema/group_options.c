@@ -28,7 +28,7 @@ typedef struct Option
 	const char *initial;
 	const char *valid; /* for a hint; NULL if mq_alter_group cannot set it */
 	void (*set)(MqGroupRow *row, NullableDatum value);
-	size_t flag; /* without that, where in the row this boolean is */
+	size_t flag; /* without "set": the offset of its bool in the row */
 } Option;
 
 static void
@@ -276,7 +276,7 @@ require_units(const char *list)
 		require_unit(TextDatumGetCString(durations[i]));
 }
 
-/* NULL gives the default. */
+/* Set an option from its text.  NULL gives the default. */
 static void
 set_text(const Option *option, const char *text, MqGroupRow *row)
 {
@@ -296,7 +296,7 @@ set_text(const Option *option, const char *text, MqGroupRow *row)
 		require_units(text);
 }
 
-/* With the default settings. */
+/* The row of a new group, with the default settings. */
 MqGroupRow
 mq_new_group_row(Oid topic, const char *name)
 {
@@ -316,7 +316,7 @@ mq_new_group_row(Oid topic, const char *name)
 
 /* The arguments of mq_subscribe that are not NULL. */
 void
-mq_take_subscription(FunctionCallInfo fcinfo, MqGroupRow *row)
+mq_set_subscription(FunctionCallInfo fcinfo, MqGroupRow *row)
 {
 	for (size_t i = 0; i < lengthof(options); i++)
 		if (options[i].argument != NOT_IN_SUBSCRIBE &&
@@ -355,7 +355,7 @@ is_bad_value(int sqlstate)
 
 /* One setting by name.  A NULL value gives its default. */
 void
-mq_take_group_option(const char *name, const char *value, MqGroupRow *row)
+mq_set_group_option(const char *name, const char *value, MqGroupRow *row)
 {
 	const Option *option = option_named(name);
 	MemoryContext caller = CurrentMemoryContext;
@@ -385,8 +385,9 @@ mq_take_group_option(const char *name, const char *value, MqGroupRow *row)
 }
 
 /*
- * Whether a change has to wait for the open pulls, since those have noted less,
- * or more, of their messages than later ones will count on.
+ * Whether a change of settings has to wait for open pulls to end.  These
+ * settings decide what a pull notes about its messages, and later pulls count
+ * on all having noted the same.
  */
 bool
 mq_change_waits_for_pulls(const MqGroup *a, const MqGroup *b)
@@ -398,7 +399,7 @@ mq_change_waits_for_pulls(const MqGroup *a, const MqGroup *b)
 		   (a->limits.max_per_key == 0) != (b->limits.max_per_key == 0);
 }
 
-/* What depends on more than one setting. */
+/* Check the rules that involve more than one setting. */
 void
 mq_check_group_options(const MqGroupRow *row)
 {

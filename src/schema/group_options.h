@@ -10,9 +10,9 @@
 #include "schema/groups.h"
 
 extern MqGroupRow mq_new_group_row(Oid topic, const char *name);
-extern void mq_take_subscription(FunctionCallInfo fcinfo, MqGroupRow *row);
-extern void mq_take_group_option(const char *name, const char *value,
-								 MqGroupRow *row);
+extern void mq_set_subscription(FunctionCallInfo fcinfo, MqGroupRow *row);
+extern void mq_set_group_option(const char *name, const char *value,
+								MqGroupRow *row);
 extern bool mq_change_waits_for_pulls(const MqGroup *a, const MqGroup *b);
 extern void mq_check_group_options(const MqGroupRow *row);
 

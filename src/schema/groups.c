@@ -126,7 +126,7 @@ mq_group_table(void)
 	return get_relname_relid(TABLE_NAME, mq_extension_schema());
 }
 
-/* NULL while the extension is being dropped. */
+/* Open mq_group_settings.  NULL while the extension is being dropped. */
 static Relation
 open_table(LOCKMODE mode)
 {
@@ -135,18 +135,21 @@ open_table(LOCKMODE mode)
 	return OidIsValid(relation) ? try_table_open(relation, mode) : NULL;
 }
 
-/* Over one group of a topic; all its groups for NULL; all for InvalidOid. */
+/*
+ * Scan one group, or with a NULL name all of a topic's, or with InvalidOid too
+ * all in the database.
+ */
 static SysScanDesc
 begin_scan(Relation table, Oid topic, const char *name)
 {
-	List *indexes = RelationGetIndexList(table);
 	ScanKeyData keys[2];
 
+	/* This is what sets rd_pkindex. */
+	list_free(RelationGetIndexList(table));
 	ScanKeyInit(&keys[0], COL_TOPIC + 1, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(topic));
 	ScanKeyInit(&keys[1], COL_NAME + 1, BTEqualStrategyNumber, F_NAMEEQ,
 				CStringGetDatum(name));
-	list_free(indexes);
 	return systable_beginscan(table, table->rd_pkindex,
 							  OidIsValid(table->rd_pkindex), NULL,
 							  name ? 2 : OidIsValid(topic), keys);
@@ -192,7 +195,10 @@ mq_role_ref(Oid role)
 	return ref;
 }
 
-/* Make a private copy of a group's settings into those for its handler. */
+/*
+ * Unless ordered_by_key is set, a handler keeps each key's order.  Apply that
+ * default to a private copy of a group's settings.
+ */
 void
 mq_use_handlers_order(MqGroup *group)
 {
@@ -229,7 +235,11 @@ read_handler(MqGroupRow *row, const Datum *values, const bool *nulls)
 								  COL_HANDLER_OWNED_BY_ID);
 	row->group.has_handler = true;
 
-	/* No code of ours runs when a template's rows are copied. */
+	/*
+	 * A handler is paused in any database but the one that it was set in.
+	 * CREATE DATABASE copies a template's rows without running any code of
+	 * ours.
+	 */
 	row->group.paused |= nulls[COL_HANDLER_DATABASE] ||
 						 DatumGetObjectId(values[COL_HANDLER_DATABASE]) !=
 							 MyDatabaseId;
@@ -402,7 +412,10 @@ mq_group_row_store(const MqGroupRow *row)
 	CommandCounterIncrement();
 }
 
-/* The caller invalidates the topic, if that stays. */
+/*
+ * Delete a group's row, or with a NULL name all of a topic's.  If the topic
+ * stays, the caller must send a relcache invalidation for it.
+ */
 void
 mq_group_rows_delete(Oid topic, const char *name)
 {
@@ -436,7 +449,7 @@ mq_dumped_group_topic(HeapTuple tuple, TupleDesc descriptor)
 	return NameStr(*name);
 }
 
-/* A copy of such a row, as it is to be stored. */
+/* A copy of a dumped row, with its topic's OID in place of the name. */
 HeapTuple
 mq_dumped_group_with(HeapTuple tuple, TupleDesc descriptor, Oid topic)
 {

@@ -10,7 +10,7 @@
 
 #include "backend/consume/group.h"
 
-/* The OID counts.  The name is for a restore, which looks the role up again. */
+/* A role, known by its OID.  The name is for a restore, which looks it up. */
 typedef struct MqRoleRef
 {
 	NameData name; /* when it was set; empty for none */

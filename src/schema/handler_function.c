@@ -60,7 +60,7 @@ parts_of(const char *name)
 	return textToQualifiedNameList(cstring_to_text(name));
 }
 
-/* Without the argument list that regprocedure prints. */
+/* A function's name, without the argument list that regprocedure prints. */
 static const char *
 bare_name(const char *name)
 {
@@ -150,7 +150,9 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 
 	mq_require_acting_as_owner(row);
 
-	/* A rename has to wait until it can see our row. */
+	/*
+	 * Make a concurrent rename wait, so that it finds our row and updates it.
+	 */
 	LockDatabaseObject(ProcedureRelationId, function, 0, AccessShareLock);
 	tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
 	if (!tuple)
@@ -163,7 +165,10 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 	handler->name = mq_function_name(function);
 	handler->runs_as = mq_role_ref(owner);
 
-	/* To vouch for one who has the right would outlast a REVOKE of it. */
+	/*
+	 * Trust the function's owner by name only if it cannot SET ROLE to the
+	 * topic's.  Otherwise the trust would outlast a REVOKE of that right.
+	 */
 	handler->owned_by = mq_role_ref(
 		mq_can_set_role(proc->proowner, owner) ? InvalidOid : proc->proowner);
 	row->group.has_handler = true;
@@ -173,7 +178,9 @@ mq_choose_handler(MqGroupRow *row, const char *name)
 		ereport(WARNING, (errmsg_internal("%s", problem)));
 }
 
-/* What a direct write to the table could get wrong. */
+/*
+ * Check the handler settings of a row, which may have been written directly.
+ */
 void
 mq_check_handler(const MqGroupRow *row)
 {
@@ -229,7 +236,10 @@ problem_with(const MqGroupRow *row, const FormData_pg_proc *proc)
 	return NULL;
 }
 
-/* Depends on neither the caller's privileges nor its search path. */
+/*
+ * Look up a group's handler, whatever the caller's privileges and search path.
+ * If it cannot be called, the result says why.
+ */
 MqHandlerFunction
 mq_find_handler(const MqGroupRow *row)
 {

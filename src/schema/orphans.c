@@ -27,7 +27,11 @@
 #include "schema/orphans.h"
 #include "schema/topics.h"
 
-/* Its lock would not tell: a cursor that fails gives up what it has taken. */
+/*
+ * Whether this transaction has dropped the table, and so may still roll that
+ * back.  Holding its lock is no test: a cursor that fails releases the locks
+ * that it took.
+ */
 static bool
 have_dropped(Oid relation)
 {
@@ -52,7 +56,9 @@ have_dropped(Oid relation)
 static bool
 is_orphan(const MqTopic *topic)
 {
-	/* Once the creator is known to have committed, we can see its work. */
+	/*
+	 * Until its creator is known to have committed, we may not see its table.
+	 */
 	if (TransactionIdIsValid(topic->head.creator))
 		return false;
 	AcceptInvalidationMessages();
@@ -89,9 +95,11 @@ has_id(List *rows, uint64 id)
 	return false;
 }
 
-/* The name is only the quick way to the row. */
+/*
+ * Whether no row has the group's id.  Its name is only the quick way to look.
+ */
 static bool
-is_stranded(Oid relation, const MqSubscriberImage *group)
+is_orphan_group(Oid relation, const MqSubscriberImage *group)
 {
 	return !has_id(mq_group_rows(relation, group->group_name), group->group) &&
 		   !has_id(mq_group_rows(relation, NULL), group->group) &&
@@ -112,14 +120,14 @@ sweep_groups(MqTopic *topic)
 		const MqSubscriberImage *group = lfirst(cell);
 
 		CHECK_FOR_INTERRUPTS();
-		if (!is_stranded(relation, group))
+		if (!is_orphan_group(relation, group))
 			continue;
 
 		/* Somebody may be putting the row back. */
 		LockRelationOid(relation, RowShareLock);
 		mq_lock_group(relation, group->group_name, MQ_OWN_GROUP);
 		LockRelationOid(mq_group_table(), ShareLock);
-		if (is_stranded(relation, group))
+		if (is_orphan_group(relation, group))
 			mq_group_drop(topic, group->group);
 	}
 }

@@ -45,7 +45,9 @@ static const Rule rules[] = {
 		 .may_be_zero = true},
 };
 
-/* Before an input function copies it, or quotes all of it. */
+/*
+ * Refuse a long value, before an input function copies it or quotes all of it.
+ */
 static const char *
 short_value(const char *name, const char *value)
 {
@@ -123,7 +125,10 @@ refuse_value(const Rule *rule, const char *value)
 		errhint("%s", rule->hint));
 }
 
-/* The input functions have errors of their own, which name no setting. */
+/*
+ * Parse a setting's value.  The input functions' errors name no setting, so
+ * they are replaced.
+ */
 static Datum
 parse(const Rule *rule, const char *value)
 {
@@ -198,8 +203,8 @@ mq_setting_op(const char *name, const char *value)
 }
 
 /*
- * For a value that a caller gives now.  One that version 1.1 has stored, or put
- * into a dump, goes on meaning seconds.
+ * Refuse a duration without a unit.  This is only for new values: one that
+ * version 1.1 has stored or dumped goes on meaning seconds.
  */
 void
 mq_require_unit(const char *name, const char *value)

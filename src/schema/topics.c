@@ -140,7 +140,7 @@ reset_cache(void)
 	mq_catalog_changes++;
 }
 
-/* Good until the next call. */
+/* A relation's cache entry, made if need be.  Good until the next call. */
 static Cached *
 cached(Oid relation)
 {
@@ -256,7 +256,10 @@ mq_topic_for_reading(Oid relation)
 	return pin_topic(relation);
 }
 
-/* The store learns on first use of a topic that 1.1 copied from a template. */
+/*
+ * Pin a topic, and register it if the store does not know it.  That happens in
+ * a database that version 1.1 copied from a template.
+ */
 MqTopic *
 mq_topic_for_writing(Oid relation)
 {
@@ -317,7 +320,10 @@ has_privileges(Oid relation, AclMode needed)
 	return true;
 }
 
-/* Called before the lock is taken, so that a stranger cannot queue for it. */
+/*
+ * Check privileges before the lock is taken, so that a role without them
+ * cannot queue for it.
+ */
 static void
 check_access(const RangeVar *name, Oid relation, Oid old_relation,
 			 void *argument)
@@ -370,7 +376,10 @@ resolve(MqTopicRef *topic, MqAccess access)
 	ReleaseSysCache(table_row);
 }
 
-/* False also for a toasted value, which may be too large to unpack. */
+/*
+ * Whether a text argument is that name.  A toasted value never is, since it
+ * may be too large to unpack.
+ */
 static inline bool
 is_named(NullableDatum arg, const char *name)
 {
@@ -384,7 +393,10 @@ is_named(NullableDatum arg, const char *name)
 		   memcmp(VARDATA_ANY(value), name, length) == 0;
 }
 
-/* Apart, so that a send pays nothing for it.  Fills in last_opened. */
+/*
+ * The slow path of mq_open_topic(), which fills in last_opened.  It is not
+ * inlined, to keep the fast path short.
+ */
 static pg_noinline void
 lock_and_pin(NullableDatum name, MqAccess access, bool is_known)
 {
@@ -516,7 +528,10 @@ refuse_missing_group(const MqTopicRef *topic, const char *name)
 					errhint("Create it with mq_subscribe().")));
 }
 
-/* The result is good until the next call into this file. */
+/*
+ * Lock a group in that mode, find it, and check its role.  The result is good
+ * until the next call into this file.
+ */
 const MqGroup *
 mq_open_group(const MqTopicRef *topic, NullableDatum name, MqAccess access,
 			  LOCKMODE mode)

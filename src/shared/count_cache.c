@@ -108,7 +108,11 @@ mq_count_cache_forget(uint32 topic, int queue, int64 from, int64 to)
 	}
 }
 
-/* After entries have been restored.  Once for each level, for the same reason. */
+/*
+ * Forget all counts, after entries have been restored.  One pass for each
+ * level is needed: a count that is stored meanwhile may rest on old ones of
+ * the level below.
+ */
 void
 mq_count_cache_clear(void)
 {

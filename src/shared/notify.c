@@ -9,7 +9,10 @@
 
 #include "shared/notify.h"
 
-/* Cannot fail. */
+/*
+ * List a topic for the launcher, or wake the worker to start one.  Cannot
+ * fail.
+ */
 void
 mq_notify_launcher(MqSubscribers *all)
 {
@@ -30,7 +33,10 @@ mq_notify_launcher(MqSubscribers *all)
 		mq_wake_worker();
 }
 
-/* Before the look, so that no later change goes unnoticed. */
+/*
+ * The launcher calls this before it looks at a topic, so that no later change
+ * goes unnoticed.
+ */
 void
 mq_rearm_notification(MqSubscribers *all)
 {
@@ -39,7 +45,7 @@ mq_rearm_notification(MqSubscribers *all)
 
 /* Empty the list into MQ_MAX_NOTIFIED ids.  Returns how many, or MQ_ALL_NOTIFIED. */
 uint32
-mq_notifications_take(uint32 *topics)
+mq_notifications_fetch(uint32 *topics)
 {
 	MqNotifications *notifications = &mq_shared->notifications;
 	uint32 count;

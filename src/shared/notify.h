@@ -10,6 +10,6 @@
 
 extern void mq_notify_launcher(MqSubscribers *all);
 extern void mq_rearm_notification(MqSubscribers *all);
-extern uint32 mq_notifications_take(uint32 *topics);
+extern uint32 mq_notifications_fetch(uint32 *topics);
 
 #endif

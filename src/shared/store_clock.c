@@ -5,8 +5,8 @@
  * A stamp is the wall clock's time.  When the clock is set back a little, the
  * stamps stand still until it has caught up.  When it is set back further,
  * they fall with it, and the step is remembered for retention's sake.  Nobody
- * can tell whether the clock was wrong before the step or after it, so ages err
- * on the young side both ways:
+ * can tell whether the clock was wrong before the step or after it, so we take
+ * the lower age in both cases, and nothing expires early:
  *
  * - What was stored before the step may be stamped in the future.  It is at
  *	 least as old as the time that the worker has run since.
@@ -18,7 +18,7 @@
  *
  * A step forward counts as time that has passed, but not where that would cost
  * unread messages.  For that, the clock is noted after each day that the worker
- * has run.  A crash forgets the time since the last mark, which errs young too.
+ * has run.  A crash forgets the time since the last mark, which is safe too.
  */
 #include "postgres.h"
 
@@ -57,7 +57,10 @@ add_step(MqClockStep step)
 	SpinLockRelease(&mq_shared->mutex);
 }
 
-/* One jump can undo several steps, whose errors have added up. */
+/*
+ * Note which steps the clock has caught up with, and copy all if asked.  One
+ * jump forward can undo several, whose errors have added up.
+ */
 static void
 pass_steps(TimestampTz now, MqClockSteps *copy)
 {
@@ -104,7 +107,7 @@ mq_clock_stamp(TimestampTz now, uint64 position)
 
 	Assert(LWLockHeldByMeInMode(&mq_shared->append_lock, LW_EXCLUSIVE));
 
-	/* It may only be that the caller was kept waiting. */
+	/* The caller may just have waited long for the lock, so look again. */
 	if (unlikely(now < last - SMALL_STEP_US))
 		now = GetCurrentTimestamp();
 	if (now > last || now < last - SMALL_STEP_US)
@@ -204,7 +207,10 @@ mq_step_cutoff(const MqClockStep *step, TimestampTz cutoff)
 	return step->amount < RESET_US ? cutoff - step->amount : DT_NOBEGIN;
 }
 
-/* Since any time before the result, the worker has run for MQ_RUNNING_DAYS. */
+/*
+ * A time since which the worker has surely run for MQ_RUNNING_DAYS, whatever
+ * the clock did; DT_NOBEGIN if it has not yet run so long.
+ */
 TimestampTz
 mq_clock_long_ago(void)
 {

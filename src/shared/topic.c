@@ -181,7 +181,10 @@ refresh(void)
 	known_drops = mq_shared->topic_drops;
 }
 
-/* These three are for the writer, or need topics_lock. */
+/*
+ * The topic with the next higher id, or NULL.  This and the next two are for
+ * the writer, or need topics_lock.
+ */
 MqTopic *
 mq_topic_after(uint32 id)
 {
@@ -229,7 +232,7 @@ name_directory(MqTopic *topic)
 
 	/* A standby must choose the name that its primary has. */
 	if (mq_shared->format != MQ_FORMAT_1)
-		(void) mq_mend_name(prefix);
+		(void) mq_avoid_temp_prefix(prefix);
 	snprintf(topic->dir, sizeof(topic->dir), "%s-%u-%u-%u", prefix,
 			 topic->head.database, topic->head.relation, topic->id);
 }
@@ -419,9 +422,12 @@ mq_topics_unpin_all(void)
 	MemoryContextReset(pin_context);
 }
 
-/* It comes twice, from its backend and in a verdict, in either order. */
+/*
+ * Apply a setting's operation.  It comes twice, from its backend and in a
+ * verdict, in either order; the highest version holds.
+ */
 void
-mq_topic_set(MqTopic *topic, const MqOp *op, uint64 version)
+mq_topic_apply_setting(MqTopic *topic, const MqOp *op, uint64 version)
 {
 	Assert(op->kind == MQ_OP_SETTING && op->id < MQ_TOPIC_SETTINGS);
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);

@@ -126,7 +126,7 @@ typedef struct MqTopic
 
 	/* Since the server started. */
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
-	pg_atomic_uint64 strandings; /* see apply.c; odd while one is under way */
+	pg_atomic_uint64 strandings;   /* see may_strand(); odd during one */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;
 	pg_atomic_uint64 pulled_messages;
@@ -192,7 +192,10 @@ mq_queue_files(const MqTopic *topic, int queue)
 	return mq_consumequeue_files(topic->id, topic->dir, queue);
 }
 
-/* Then none of its settings applies.  These three need no lock. */
+/*
+ * Whether a restore is unfinished, so that none of the topic's settings
+ * applies.  This and the next two need no lock.
+ */
 static inline bool
 mq_topic_is_restoring(const MqTopic *topic)
 {
@@ -248,7 +251,8 @@ extern MqTopic *mq_topic_pin_after(uint32 id);
 extern MqTopic *mq_topic_pinned(uint32 id);
 extern void mq_topics_unpin_all(void);
 
-extern void mq_topic_set(MqTopic *topic, const MqOp *op, uint64 version);
+extern void mq_topic_apply_setting(MqTopic *topic, const MqOp *op,
+								   uint64 version);
 extern bool mq_topic_has_settings(const MqTopic *topic);
 extern int64 mq_topic_bytes(MqTopic *topic);
 extern int64 mq_topic_disk_bytes(MqTopic *topic);

@@ -72,7 +72,9 @@ mq_id_filter_prefetch(const MqIdFilter *filter, const pg_uuid_t *id)
 		__builtin_prefetch(mq_area_base + at);
 }
 
-/* A few dozen at a time miss the cache side by side. */
+/*
+ * Add some ids.  Prefetching them all first lets their cache misses overlap.
+ */
 void
 mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *ids, int count)
 {
@@ -93,7 +95,7 @@ mq_id_filter_add(MqIdFilter *filter, const pg_uuid_t *ids, int count)
 	LWLockRelease(&filter->lock);
 }
 
-/* False if it may have the id, or cannot tell. */
+/* True if the topic surely lacks the id; false if it may have it. */
 bool
 mq_id_filter_lacks(MqIdFilter *filter, const pg_uuid_t *id)
 {
@@ -125,7 +127,10 @@ set_bits(MqIdFilter *filter, const Bits *bits, uint32 words)
 	LWLockRelease(&filter->lock);
 }
 
-/* False if the budget has no room.  From here on, senders add to it. */
+/*
+ * Give the filter its bits, to which senders add from now on.  Lookups ignore
+ * them until mq_id_filter_complete().  False if the budget has no room.
+ */
 bool
 mq_id_filter_create(MqIdFilter *filter, uint64 words)
 {

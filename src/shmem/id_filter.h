@@ -10,15 +10,15 @@
 
 #include "shmem/area.h"
 
-/* For the worker alone: see worker/id_filters.c. */
-typedef struct MqFilterCare
+/* How far the worker is in building the filter: see worker/id_filters.c. */
+typedef struct MqFilterBuild
 {
-	uint64 heat;   /* lookups since the topic became busy */
-	int idle_runs; /* in a row */
-	int queue;	   /* where the scan stands */
+	uint64 busy_lookups; /* lookups since the topic became busy */
+	int idle_runs;		 /* in a row */
+	int queue;			 /* where the scan stands */
 	int64 offset;
 	int64 end;
-} MqFilterCare;
+} MqFilterBuild;
 
 typedef struct MqIdFilter
 {
@@ -29,7 +29,7 @@ typedef struct MqIdFilter
 
 	pg_atomic_uint64 added;
 	pg_atomic_uint32 lookups; /* since the worker last looked */
-	MqFilterCare care;
+	MqFilterBuild build;
 } MqIdFilter;
 
 /* Only the ids that mq_id() could have given are kept: those of version 8. */

@@ -15,7 +15,7 @@ mq_mix_bits(uint64 bits)
 	return bits ^ bits >> 32;
 }
 
-/* Sending once needs half a dozen of these, so hash_bytes() would show. */
+/* Cheaper than hash_bytes(), since each mq_send_once() needs several. */
 static inline uint64
 mq_id_hash(const pg_uuid_t *id)
 {

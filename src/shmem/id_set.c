@@ -53,7 +53,10 @@ table_size(uint32 capacity)
 	return offsetof(Table, entries) + capacity * sizeof(Entry);
 }
 
-/* Made for each use: the entries' address can differ between processes. */
+/*
+ * A simplehash header for a shared table.  It is made for each use, since the
+ * entries' address can differ between processes.
+ */
 static ids_hash
 hash_over(Table *table)
 {
@@ -136,8 +139,8 @@ add(MqIdSet *set, const pg_uuid_t *id, int32 process)
  * is taken, *rival is the xid to wait for, or invalid if there is none yet.
  */
 MqIdGrant
-mq_id_set_take(MqIdSet *set, const pg_uuid_t *id, int32 process,
-			   bool wants_all, TransactionId *rival)
+mq_id_set_reserve(MqIdSet *set, const pg_uuid_t *id, int32 process,
+				  bool wants_all, TransactionId *rival)
 {
 	MqIdOwner me = {process, InvalidTransactionId};
 	MqIdGrant grant = MQ_GOT_ID;
@@ -159,6 +162,7 @@ mq_id_set_take(MqIdSet *set, const pg_uuid_t *id, int32 process,
 	return grant;
 }
 
+/* Give a reservation the transaction id that rivals are to wait for. */
 void
 mq_id_set_confirm(MqIdSet *set, const pg_uuid_t *id, TransactionId xid)
 {
@@ -170,7 +174,10 @@ mq_id_set_confirm(MqIdSet *set, const pg_uuid_t *id, TransactionId xid)
 	LWLockRelease(&set->lock);
 }
 
-/* For the owner of so many single ids: all at once, if they are all there are. */
+/*
+ * Release the caller's "count" single ids in one step, which is possible if
+ * nobody else has any.  After false it must release them one by one.
+ */
 bool
 mq_id_set_release_all(MqIdSet *set, uint32 count)
 {

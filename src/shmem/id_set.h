@@ -13,13 +13,13 @@
 typedef struct MqIdOwner
 {
 	int32 process;	   /* its number + 1, or 0 for nobody */
-	TransactionId xid; /* invalid while it is only looking */
+	TransactionId xid; /* invalid while it searches for the message */
 } MqIdOwner;
 
 typedef struct MqIdSet
 {
 	LWLock lock;	 /* covers the rest, and nothing is waited for under it */
-	MqIdOwner whole; /* of every id that has no entry */
+	MqIdOwner whole; /* owns every id that has no entry */
 	dsa_pointer table;
 	uint32 count;
 } MqIdSet;
@@ -32,11 +32,11 @@ typedef enum MqIdGrant
 	MQ_ID_IS_TAKEN
 } MqIdGrant;
 
-extern MqIdGrant mq_id_set_take(MqIdSet *set, const pg_uuid_t *id,
-								int32 process, bool wants_all,
-								TransactionId *rival);
+extern MqIdGrant mq_id_set_reserve(MqIdSet *set, const pg_uuid_t *id,
+								   int32 process, bool wants_all,
+								   TransactionId *rival);
 
-/* For the owner.  A NULL id stands for the whole.  None can fail. */
+/* For the owner.  A NULL id stands for all ids.  None of these can fail. */
 extern void mq_id_set_confirm(MqIdSet *set, const pg_uuid_t *id,
 							  TransactionId xid);
 extern void mq_id_set_release(MqIdSet *set, const pg_uuid_t *id);

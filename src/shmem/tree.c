@@ -114,8 +114,8 @@ mq_tree_remove(MqTree *tree, const MqTreeOrder *order, void *item)
 }
 
 /*
- * Take out the first item, or return NULL, in constant time on average.  The
- * tree loses its balance, and is only good for more of the same.
+ * Remove and return the first item, or NULL, in constant time on average.  The
+ * tree loses its balance, so use this only to empty it.
  */
 void *
 mq_tree_dismantle(MqTree *tree, const MqTreeOrder *order)

@@ -37,7 +37,7 @@ mq_archive_path(char *path, const char *topic_dir, MqArchiveKind kind,
 			 NAME_DIGITS, (unsigned long long) number, suffixes[kind]);
 }
 
-/* 0 for a name that is not ours. */
+/* The number and kind in a file's name; 0 if it is no archive file. */
 uint64
 mq_archive_number_of(const char *name, MqArchiveKind *kind)
 {
@@ -49,7 +49,10 @@ mq_archive_number_of(const char *name, MqArchiveKind *kind)
 	return 0;
 }
 
-/* What the spare file keeps back, for making room on a full disk. */
+/*
+ * The size of the spare file, whose space lets cleaning write a segment when
+ * the disk is full.
+ */
 uint64
 mq_spare_bytes(void)
 {
@@ -90,8 +93,10 @@ mq_archive_file_write(const char *path, uint64 at, const char *data,
 		mq_file_error("create", path, fd);
 	for (size_t done = 0; done < length;)
 	{
-		ssize_t count = pwrite(fd, data + done, length - done, at + done);
+		ssize_t count;
 
+		errno = ENOSPC; /* what writing nothing means */
+		count = pwrite(fd, data + done, length - done, at + done);
 		if (count <= 0 && errno != EINTR)
 			mq_file_error("write to", path, fd);
 		done += Max(count, 0);
@@ -101,7 +106,7 @@ mq_archive_file_write(const char *path, uint64 at, const char *data,
 		mq_file_error("close", path, -1);
 }
 
-/* -1 with damage if it is missing. */
+/* Open a file and learn its size.  -1, with *damage set, if it is missing. */
 static int
 open_to_read(const char *path, uint64 *size, MqDamage *damage)
 {
@@ -221,7 +226,10 @@ mq_segment_open(const char *topic_dir, const MqList *list,
 	return segment->base != NULL;
 }
 
-/* A state of a segment that has just been opened, due to be synced. */
+/*
+ * The state byte at an offset of a segment, for the writer to change.  The
+ * segment must just have been opened.  The next mark syncs it.
+ */
 char *
 mq_segment_writable(const MqSegment *segment, uint64 at)
 {

@@ -16,7 +16,7 @@ typedef enum MqArchiveKind
 	MQ_LIST_FILE
 } MqArchiveKind;
 
-/* A list is stored so many times over, since a topic's segments hang on it. */
+/* A list's file has two copies, since every read of the archive needs it. */
 #define MQ_LIST_COPIES 2
 
 extern uint64 mq_spare_bytes(void);

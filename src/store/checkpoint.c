@@ -36,6 +36,10 @@ mq_store_exists(void)
 		   mq_path_exists(MQ_COMMITLOG_DIR) || mq_path_exists(MQ_ARCHIVE_DIR);
 }
 
+/*
+ * Read the checkpoint file (copy 0) or its twin, in the current format.  NULL,
+ * with *damage set, if it cannot be used.
+ */
 const MqImage *
 mq_checkpoint_read(int copy, MqDamage *damage)
 {
@@ -103,7 +107,10 @@ mq_checkpoint_invalidate(void)
 			mq_sync_now(copies[i]);
 }
 
-/* Redo repairs the store with or without it, so failing is only logged. */
+/*
+ * Note that the files may disagree with the checkpoint file.  Redo repairs the
+ * store even without that note, so a failure is only logged.
+ */
 void
 mq_abort_file_create(void)
 {

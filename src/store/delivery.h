@@ -12,7 +12,7 @@
 #define MQ_MAX_REASON_BYTES 8192
 #define MQ_LEASE_EXPIRED "lease expired" /* as a reason */
 
-/* From a record of format 1.  A real hash is odd. */
+/* The key hash of a record of format 1, which has none.  A real one is odd. */
 #define MQ_KEY_UNKNOWN 2
 
 /* The numbers are part of the format. */
@@ -36,7 +36,7 @@ typedef struct MqDelivery
 	int32 attempt;	/* the one that is running, comes next, or was the last */
 	int32 failures; /* nacks and expired leases so far */
 	uint8 state;
-	bool has_reason; /* these two are in its record */
+	bool has_reason; /* the texts of these two are only in its record */
 	bool has_consumer;
 } MqDelivery;
 
@@ -55,7 +55,10 @@ typedef struct MqPendingPlace
 	uint32 size;  /* 0 if there is no record yet */
 } MqPendingPlace;
 
-/* Part of the format, like the server's hash partitions. */
+/*
+ * The hash by which a group compares keys; 0 for no key.  It is stored, which
+ * is safe because the server's hash partitions depend on the same function.
+ */
 static inline uint64
 mq_order_hash(const MqMessage *message)
 {
@@ -66,7 +69,7 @@ mq_order_hash(const MqMessage *message)
 			   0;
 }
 
-/* A counter that a long life of releases could otherwise overflow. */
+/* Add one to a counter, stopping at its maximum: releases have no limit. */
 static inline int32
 mq_one_more(int32 count)
 {

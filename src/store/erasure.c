@@ -59,7 +59,10 @@ crc_with_flags(const MqRecord *record, uint8 flags)
 	return crc;
 }
 
-/* It gives the same bytes however much of it has been done before. */
+/*
+ * Overwrite the message or reason in place.  Repeating this, also after a
+ * crash in the middle, gives the same bytes.
+ */
 void
 mq_record_erase(MqRecord *record)
 {

@@ -28,7 +28,7 @@ typedef struct MqWindowing
 {
 	uint64 step;	/* windows begin at least so far apart */
 	uint32 overlap; /* the most bytes that are needed in one piece */
-	bool lends;		/* its users keep pointers while they use other files */
+	bool lends;		/* callers keep pointers into it: see window.h */
 } MqWindowing;
 
 typedef struct MqFile

@@ -7,8 +7,8 @@
 #include "store/format.h"
 
 /*
- * From format 2 on it covers the version, so that a changed byte cannot pass
- * for a newer format.
+ * From format 2 on, the checksum covers the version, so that a damaged version
+ * cannot pass for a newer format.
  */
 pg_crc32c
 mq_image_crc(const MqImage *image)
@@ -54,8 +54,9 @@ envelope_problem(const MqImage *stored, size_t size)
 }
 
 /*
- * So many bytes of a file or a MARK as an image, which may be those very
- * bytes.  NULL, with the problem, if they cannot be used.
+ * Check the bytes of a checkpoint file or a MARK, and return them as an image
+ * of the current format: "stored" itself, or a converted copy.  NULL, with
+ * *problem set, if they cannot be used.
  */
 const MqImage *
 mq_image_decode(const MqImage *stored, size_t size, const char **problem)

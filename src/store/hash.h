@@ -9,7 +9,10 @@
 
 #include "store/crc.h"
 
-/* Keeps delayed and prepared messages out of the way of other lookups. */
+/*
+ * Delayed and prepared messages are indexed under a hash of their own, so that
+ * lookups in the queues need not step over them.
+ */
 static inline uint32
 mq_waiting_hash(uint32 index_hash)
 {

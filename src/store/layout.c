@@ -15,7 +15,7 @@ const MqGeometry *mq_geometry;
  * temporary files, at any depth.  True if it has had to change the name.
  */
 bool
-mq_mend_name(char *name)
+mq_avoid_temp_prefix(char *name)
 {
 	if (strncmp(name, "pgsql_tmp", strlen("pgsql_tmp")) != 0)
 		return false;
@@ -23,7 +23,10 @@ mq_mend_name(char *name)
 	return true;
 }
 
-/* One of a data directory's that is a symbolic link, which backups skip; or NULL. */
+/*
+ * The first of the store's directories under a data directory that is a
+ * symbolic link, which backups skip; or NULL.
+ */
 const char *
 mq_linked_path(const char *data_directory)
 {

@@ -58,7 +58,7 @@ typedef struct MqDamage
 	const char *problem;
 } MqDamage;
 
-extern bool mq_mend_name(char *name);
+extern bool mq_avoid_temp_prefix(char *name);
 extern const char *mq_linked_path(const char *data_directory);
 extern void mq_damage_set(MqDamage *damage, const char *path, uint64 offset,
 						  const char *problem);

@@ -5,7 +5,9 @@
 #ifndef MQ_OUTCOMES_H
 #define MQ_OUTCOMES_H
 
-/* Sorts by transaction id. */
+/*
+ * An item of the file.  The outcome is its lowest bit, so items sort by xid.
+ */
 static inline uint64
 mq_outcome(uint64 xid, bool committed)
 {

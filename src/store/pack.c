@@ -21,7 +21,9 @@
 #define BEST_PACKING MQ_PACKED_NOT
 #endif
 
-/* A block is packed once, and kept.  For a WAL record, a commit is waiting. */
+/*
+ * An archive block is kept for long, while a commit waits for its WAL record.
+ */
 #define ZSTD_BLOCK_LEVEL 1
 #define ZSTD_WAL_LEVEL (-4)
 
@@ -96,7 +98,10 @@ mq_can_unpack(MqPacking packing)
 	return packing == MQ_PACKED_NOT || packing == BEST_PACKING;
 }
 
-/* Quickly, for the WAL.  The size of the result, or 0; it cannot fail. */
+/*
+ * Compress for the WAL.  Returns the size of the result, or 0 if it does not
+ * fit into "room" or cannot be made.  Raises no ERROR.
+ */
 uint32
 mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
 			   char *packed, uint32 room)
@@ -104,7 +109,10 @@ mq_pack_within(MqPacking packing, const char *raw, uint32 raw_size,
 	return compress(packing, raw, raw_size, packed, room, ZSTD_WAL_LEVEL);
 }
 
-/* "packed" has room for raw_size bytes. */
+/*
+ * Compress an archive block, or copy it if that saves nothing.  "packed" has
+ * room for raw_size bytes.
+ */
 MqPacking
 mq_pack(const char *raw, uint32 raw_size, char *packed, uint32 *packed_size)
 {

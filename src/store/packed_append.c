@@ -13,14 +13,16 @@
 
 #define HEAD_BYTES offsetof(MqPackedAppend, offsets)
 
-/* Compression must save this part of the bytes, or redo's work is wasted. */
+/*
+ * Compression must save an eighth of the bytes to be worth its cost in redo.
+ */
 #define LEAST_SAVING 8
 
 StaticAssertDecl(HEAD_BYTES == 32, "MqPackedAppend is part of the format");
 
 /*
- * Compress a chunk whose records have no place yet, into as many bytes as it
- * has itself.  False if that is not worth it.  Cannot fail.
+ * Compress a chunk of records that have no positions yet.  "append" has room
+ * for "length" bytes.  False if that saves too little.  Raises no ERROR.
  */
 bool
 mq_packed_append_begin(MqPackedAppend *append, MqPacking packing, char *data,
@@ -40,7 +42,7 @@ mq_packed_append_begin(MqPackedAppend *append, MqPacking packing, char *data,
 	return append->packed_size > 0;
 }
 
-/* Take in the places that all of those records have been given since. */
+/* Note the positions, time and offsets that the records have got since. */
 void
 mq_packed_append_complete(MqPackedAppend *append, char *data)
 {
@@ -67,9 +69,8 @@ mq_packed_append_is_sound(const MqPackedAppend *append, size_t size)
 }
 
 /*
- * For a sound one, and room for its raw_size.  True if that gave a row of
- * records; what is in them has not been checked.  A missing library is an
- * ERROR.
+ * Unpack a sound one into raw_size bytes.  True if that gives whole records,
+ * whose contents are still unchecked.  A missing library is an ERROR.
  */
 bool
 mq_packed_append_unpack(const MqPackedAppend *append, char *data)

@@ -156,9 +156,10 @@ is_before(const MqBlockEntry *block, int queue, int64 from, int64 to,
 }
 
 /*
- * The number of the first block that is not known to end before a range of a
- * queue's offsets, or within it before a time.  Its entry may be damaged, or of
- * a later queue.
+ * Search the directory for the first block that may have a message of a queue
+ * at "from" or later, passing also over blocks below "to" that end before
+ * "time".  Damaged entries are stepped over, so the result may be one; it may
+ * also be of a later queue, or the number of blocks.
  */
 uint32
 mq_segment_find_time(const MqSegment *segment, int queue, int64 from, int64 to,
@@ -185,7 +186,7 @@ mq_segment_find_time(const MqSegment *segment, int queue, int64 from, int64 to,
 	return low;
 }
 
-/* The same for one offset. */
+/* The same for the block that may hold one offset. */
 uint32
 mq_segment_find(const MqSegment *segment, int queue, int64 offset)
 {
@@ -211,7 +212,7 @@ mq_segment_slots(const MqSegment *segment, const MqBlockEntry *block,
 						damage);
 }
 
-/* The first slot from an offset on, which is not beyond the block's last. */
+/* The first slot at or after an offset, which is at most the block's last. */
 uint32
 mq_block_find(const MqBlockEntry *block, const MqSlot *slots, int64 offset)
 {

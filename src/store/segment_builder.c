@@ -18,7 +18,7 @@
 
 #define KEYS_PER_BUCKET 16
 
-/* What one step of finishing adds of the keys. */
+/* Keys that one call of mq_builder_finish() writes. */
 #define KEYS_PER_STEP 32768
 
 typedef struct OpenBlock
@@ -129,7 +129,9 @@ close_block(MqBuilder *builder, OpenBlock *open)
 	builder->size += block->packed_size;
 	pad(builder);
 
-	/* Or every queue could keep the room of its largest message. */
+	/*
+	 * Free the buffers, or each queue would keep room for its largest message.
+	 */
 	pfree(open->slots.data);
 	pfree(open->records.data);
 	*open = (OpenBlock){0};
@@ -248,6 +250,7 @@ write_directory(MqBuilder *builder)
 	uint32 *places = palloc(count * sizeof(uint32));
 	uint32 states = 0;
 
+	/* Borrow first_state to carry each block's old number through the sort. */
 	for (uint32 i = 0; i < count; i++)
 		blocks[i].first_state = i;
 	qsort(blocks, count, sizeof(MqBlockEntry), compare_blocks);

@@ -13,7 +13,7 @@ typedef enum MqTopicSetting
 	MQ_SET_MAX_BYTES,
 	MQ_SET_COMPACT_AFTER,
 
-	/* These are not the owner's. */
+	/* The store sets these itself; a topic's owner cannot. */
 	MQ_SET_RESTORING,	 /* when a restore last loaded it */
 	MQ_SET_KEY_ENCODING, /* see backend/send/key_queue.c */
 	MQ_TOPIC_SETTINGS
@@ -30,7 +30,7 @@ typedef struct MqSetting
 {
 	uint64 version; /* of the operation that set it */
 	int64 months;
-	int64 value; /* one of the two above, or 1 + microseconds or bytes */
+	int64 value; /* MQ_UNSET, MQ_FOREVER, or 1 + microseconds or bytes */
 } MqSetting;
 
 static inline MqSetting

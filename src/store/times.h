@@ -11,7 +11,7 @@
 #define MQ_MAX_TIME_RUNS 8
 #define MQ_RUNNING_DAYS 14
 
-/* Further than this from 2000, in microseconds, no clock has been. */
+/* The furthest from the year 2000 that a stamp may be, in microseconds. */
 #define MQ_MAX_TIME (INT64CONST(1) << 60)
 
 /* The clock was set back: see store_clock.c. */
@@ -52,7 +52,7 @@ typedef struct MqTimeRuns
 	MqTimeRun items[MQ_MAX_TIME_RUNS];
 } MqTimeRuns;
 
-/* A stay of expiry, after a restore or an upgrade: see grace.c. */
+/* A delay of expiry, after a restore or an upgrade: see grace.c. */
 typedef struct MqGrace
 {
 	uint64 position;   /* at which it was earned, or 0 for none */

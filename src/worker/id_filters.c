@@ -20,7 +20,7 @@
 #define BUSY_LOOKUPS 500
 #define MAX_IDLE_REVIEWS (60 * 1000 / REVIEW_MS)
 
-#define MIN_HEAT 10000
+#define MIN_LOOKUPS 10000
 #define MESSAGES_PER_LOOKUP 32
 
 /* With these, about 1 lookup in 200, 30 and 10 still has to search. */
@@ -57,43 +57,43 @@ create(MqIdFilter *filter, uint64 words)
 static void
 begin_queue(MqTopic *topic, int queue)
 {
-	MqFilterCare *care = &topic->id_filter.care;
+	MqFilterBuild *build = &topic->id_filter.build;
 
-	care->queue = queue;
-	care->offset = 0;
-	care->end = -1;
+	build->queue = queue;
+	build->offset = 0;
+	build->end = -1;
 }
 
 static void
 give_up(MqIdFilter *filter)
 {
 	mq_id_filter_drop(filter);
-	filter->care = (MqFilterCare){0};
+	filter->build = (MqFilterBuild){0};
 }
 
 static void
 review(MqTopic *topic)
 {
 	MqIdFilter *filter = &topic->id_filter;
-	MqFilterCare *care = &filter->care;
+	MqFilterBuild *build = &filter->build;
 	uint32 lookups = pg_atomic_exchange_u32(&filter->lookups, 0);
 	uint64 messages;
 
 	if (lookups >= BUSY_LOOKUPS)
 	{
-		care->heat += lookups;
-		care->idle_runs = 0;
+		build->busy_lookups += lookups;
+		build->idle_runs = 0;
 	}
-	if (care->heat == 0)
+	if (build->busy_lookups == 0)
 		return;
-	if (care->idle_runs++ > MAX_IDLE_REVIEWS || !budget_can_spare(0))
+	if (build->idle_runs++ > MAX_IDLE_REVIEWS || !budget_can_spare(0))
 		give_up(filter);
 	if (mq_get(&filter->added) > (uint64) MAX_IDS_PER_WORD * filter->words)
 		mq_id_filter_drop(filter);
 
 	messages = count_messages(topic);
 	if (filter->words > 0 ||
-		care->heat < Max(messages / MESSAGES_PER_LOOKUP, MIN_HEAT))
+		build->busy_lookups < Max(messages / MESSAGES_PER_LOOKUP, MIN_LOOKUPS))
 		return;
 	begin_queue(topic, MQ_PREPARED_QUEUE);
 	if (!create(filter, messages / IDS_PER_WORD) &&
@@ -110,31 +110,31 @@ static void
 step(MqTopic *topic)
 {
 	MqIdFilter *filter = &topic->id_filter;
-	MqFilterCare *care = &filter->care;
+	MqFilterBuild *build = &filter->build;
 	MqMessage message;
 	MqDamage ignored;
 	MqFound found;
 
-	if (care->end < 0 || care->queue == MQ_DELAYED_QUEUE)
-		care->end = mq_queue_next(topic, care->queue);
-	if (care->offset >= care->end)
+	if (build->end < 0 || build->queue == MQ_DELAYED_QUEUE)
+		build->end = mq_queue_next(topic, build->queue);
+	if (build->offset >= build->end)
 	{
-		if (care->queue + 1 < topic->head.queues)
-			begin_queue(topic, care->queue + 1);
+		if (build->queue + 1 < topic->head.queues)
+			begin_queue(topic, build->queue + 1);
 		else
 			mq_id_filter_complete(filter);
 		return;
 	}
-	found = mq_read_queued(topic, care->queue, care->offset, &message,
+	found = mq_read_queued(topic, build->queue, build->offset, &message,
 						   &ignored);
 	if (found == MQ_FOUND && mq_id_is_filtered(&message.head.id))
 		mq_id_filter_add(filter, &message.head.id, 1);
 	if (found == MQ_FOUND_DAMAGE)
 		give_up(filter);
 	else
-		care->offset = found == MQ_FOUND ?
-						   care->offset + 1 :
-						   mq_queue_skip(topic, care->queue, care->offset, 1);
+		build->offset = found == MQ_FOUND ? build->offset + 1 :
+											mq_queue_skip(topic, build->queue,
+														  build->offset, 1);
 }
 
 static bool

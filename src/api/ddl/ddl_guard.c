@@ -131,7 +131,7 @@ switches_triggers(AlterTableType type)
 	return type >= AT_EnableTrig && type <= AT_DisableTrigUser;
 }
 
-/* What maintenance tools do to every table. */
+/* The harmless changes that maintenance tools make to every table. */
 static bool
 is_tuning(AlterTableType type)
 {
@@ -206,7 +206,7 @@ guard_drop(const DropStmt *statement)
 					  trigger);
 }
 
-/* Before it runs. */
+/* Before a utility statement runs, refuse it if it would do harm. */
 void
 mq_guard_statement(Node *statement)
 {
@@ -269,8 +269,9 @@ may_disable_a_trigger(const AlterTableStmt *statement)
 }
 
 /*
- * After it has run.  Data-only restores and test fixtures disable the triggers
- * of every table, so that cannot be refused.  Ours are switched on again.
+ * After ALTER TABLE, enable the extension's triggers again.  Data-only
+ * restores and test fixtures disable the triggers of every table, so that
+ * cannot be refused.
  */
 void
 mq_guard_own_trigger(const AlterTableStmt *statement)

@@ -30,7 +30,10 @@
 
 PG_FUNCTION_INFO_V1(mq_group_settings_changed);
 
-/* Anybody may clear up after a table that has gone. */
+/*
+ * Only a topic's owner may write its groups' rows.  Anybody may if the topic
+ * has gone.
+ */
 static void
 require_owner(const MqGroupRow *row)
 {
@@ -49,7 +52,9 @@ require_owner(const MqGroupRow *row)
 static bool
 lock_group(const MqGroupRow *row, LOCKMODE mode)
 {
-	/* Before the lock too, so that a stranger cannot queue for it. */
+	/*
+	 * Check before locking too, so that other roles cannot queue for the lock.
+	 */
 	require_owner(row);
 	LockRelationOid(row->topic, RowShareLock);
 	require_owner(row);
@@ -71,7 +76,10 @@ look_up_role(MqRoleRef *role, const MqRoleRef *old)
 		role->id = get_role_oid(NameStr(role->name), true);
 }
 
-/* A function in the same statement may have changed or deleted it again. */
+/*
+ * Whether the trigger's row is still current.  A function in the same
+ * statement may have changed or deleted it again.
+ */
 static bool
 is_latest_version(const TriggerData *trigger)
 {
@@ -147,7 +155,10 @@ row_updated(const TriggerData *trigger, const MqGroupRow *old, MqGroupRow *row)
 					 "Its bookmarks and pending messages depend on them."),
 				 errhint("Use mq_unsubscribe() and mq_subscribe().")));
 
-	/* Its members must be done with the old name, which they lock, or order. */
+	/*
+	 * Wait for the group's open pulls, which have locked its old name, or go
+	 * by its old settings.
+	 */
 	if (strcmp(row->group.name, old->group.name) != 0 ||
 		mq_change_waits_for_pulls(&old->group, &row->group))
 		(void) lock_group(old, MQ_OWN_GROUP);
@@ -186,9 +197,10 @@ mq_group_settings_changed(PG_FUNCTION_ARGS)
 }
 
 /*
- * Not a trigger, which would fire with the table locked, and deadlock with a
- * member that holds one group and looks up another.  The server calls this
- * before it has checked privileges.
+ * Drop all groups if the table is mq_group_settings.  A TRUNCATE trigger would
+ * not do: it fires with the table locked, and would deadlock with a session
+ * that holds one group and looks up another.  The server calls this before it
+ * has checked privileges.
  */
 void
 mq_table_will_be_truncated(Oid relation)

@@ -73,6 +73,7 @@ store_options(Oid relation, Datum options)
 	CommandCounterIncrement();
 }
 
+/* mq_alter_topic(topic, setting, value) */
 Datum
 mq_alter_topic(PG_FUNCTION_ARGS)
 {

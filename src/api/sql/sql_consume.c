@@ -35,6 +35,7 @@ attempt_arg(NullableDatum arg)
 								   MQ_ANY_ATTEMPT);
 }
 
+/* mq_ack(topic, consumer_group, id, attempt) */
 Datum
 mq_ack(PG_FUNCTION_ARGS)
 {
@@ -45,6 +46,7 @@ mq_ack(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(mq_lease_end(member, id, attempt_arg(MQ_ARG(3))));
 }
 
+/* mq_extend(topic, consumer_group, id, lease, attempt) */
 Datum
 mq_extend(PG_FUNCTION_ARGS)
 {
@@ -57,7 +59,9 @@ mq_extend(PG_FUNCTION_ARGS)
 		mq_lease_extend(member, id, attempt_arg(MQ_ARG(4)), lease_us));
 }
 
-/* The fourth argument is the delay. */
+/*
+ * The common part of mq_nack and mq_release, whose fourth argument is "delay".
+ */
 static bool
 hand_back(FunctionCallInfo fcinfo, MqNack nack)
 {
@@ -84,6 +88,7 @@ hand_back(FunctionCallInfo fcinfo, MqNack nack)
 	return false;
 }
 
+/* mq_nack(topic, consumer_group, id, delay, reason, dead, attempt) */
 Datum
 mq_nack(PG_FUNCTION_ARGS)
 {
@@ -95,6 +100,7 @@ mq_nack(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(hand_back(fcinfo, nack));
 }
 
+/* mq_release(topic, consumer_group, id, delay, attempt) */
 Datum
 mq_release(PG_FUNCTION_ARGS)
 {

@@ -61,7 +61,10 @@ same_settings(const MqGroupRow *a, const MqGroupRow *b)
 		   a->group.max_attempts == b->group.max_attempts;
 }
 
-/* Fills in the row as it is to be; false if that is as it stands. */
+/*
+ * Fill in the group's row as mq_subscribe would leave it.  False if that
+ * changes nothing.
+ */
 static bool
 plan_subscription(FunctionCallInfo fcinfo, Oid topic, const char *name,
 				  MqGroupRow *row, bool *is_new)
@@ -71,7 +74,7 @@ plan_subscription(FunctionCallInfo fcinfo, Oid topic, const char *name,
 
 	*is_new = old == NULL;
 	*row = old ? *old : mq_new_group_row(topic, name);
-	mq_take_subscription(fcinfo, row);
+	mq_set_subscription(fcinfo, row);
 	if (old && old->group.broadcast != row->group.broadcast)
 		ereport(
 			ERROR,
@@ -83,7 +86,11 @@ plan_subscription(FunctionCallInfo fcinfo, Oid topic, const char *name,
 	return !old || !same_settings(old, row);
 }
 
-/* A role that does not own the topic may still say what is so already. */
+/*
+ * Whether the caller only consumes the topic, and asks for a group that exists
+ * just so.  That is allowed, so that an application can subscribe at every
+ * start.
+ */
 static bool
 is_members_subscription(FunctionCallInfo fcinfo)
 {
@@ -109,7 +116,13 @@ is_members_subscription(FunctionCallInfo fcinfo)
 	return true;
 }
 
-/* Applications call it at every start, so with nothing to change it locks nothing. */
+/*
+ * mq_subscribe(topic, consumer_group, tags, filter, start, broadcast, ordered,
+ * max_attempts, retry_delays, keep_unread, role)
+ *
+ * Applications call it at every start, so with nothing to change it locks
+ * nothing.
+ */
 Datum
 mq_subscribe(PG_FUNCTION_ARGS)
 {
@@ -131,7 +144,10 @@ mq_subscribe(PG_FUNCTION_ARGS)
 						   &is_new))
 		PG_RETURN_BOOL(false);
 
-	/* Its row is visible a moment before its bookmarks are. */
+	/*
+	 * A new group's row is visible a moment before its bookmarks are, so keep
+	 * pulls out until both are.
+	 */
 	if (is_new)
 		mq_lock_group(topic.relation, NameStr(name), MQ_OWN_GROUP);
 	mq_group_row_store(&row);
@@ -141,6 +157,7 @@ mq_subscribe(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(is_new);
 }
 
+/* mq_unsubscribe(topic, consumer_group) */
 Datum
 mq_unsubscribe(PG_FUNCTION_ARGS)
 {
@@ -161,6 +178,7 @@ mq_unsubscribe(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* mq_alter_group(topic, consumer_group, setting, value) */
 Datum
 mq_alter_group(PG_FUNCTION_ARGS)
 {
@@ -175,7 +193,7 @@ mq_alter_group(PG_FUNCTION_ARGS)
 	mq_open_topic(MQ_ARG(ARG_TOPIC), MQ_ACCESS_OWN, &topic);
 	row = mq_open_group_row(&topic, MQ_ARG(ARG_GROUP));
 	old = row->group;
-	mq_take_group_option(setting, value, row);
+	mq_set_group_option(setting, value, row);
 	mq_check_group_options(row);
 	if (mq_change_waits_for_pulls(&old, &row->group))
 		mq_lock_group(topic.relation, row->group.name, MQ_OWN_GROUP);
@@ -192,6 +210,7 @@ open_own_group(FunctionCallInfo fcinfo, MqTopicRef *topic)
 						 MQ_OWN_GROUP);
 }
 
+/* mq_drop_consumer(topic, consumer_group, consumer) */
 Datum
 mq_drop_consumer(PG_FUNCTION_ARGS)
 {
@@ -209,6 +228,7 @@ mq_drop_consumer(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* mq_seek(topic, consumer_group, start, since, queue, to_offset, consumer) */
 Datum
 mq_seek(PG_FUNCTION_ARGS)
 {
@@ -257,12 +277,14 @@ end_dead_letter(FunctionCallInfo fcinfo, bool redrive)
 	PG_RETURN_BOOL(mq_dead_letter_end(member, id, redrive));
 }
 
+/* mq_redrive(topic, consumer_group, id) */
 Datum
 mq_redrive(PG_FUNCTION_ARGS)
 {
 	return end_dead_letter(fcinfo, true);
 }
 
+/* mq_discard(topic, consumer_group, id) */
 Datum
 mq_discard(PG_FUNCTION_ARGS)
 {

@@ -23,6 +23,7 @@ typedef struct Peeking
 	int64 rows_left;
 } Peeking;
 
+/* mq_peek(topic, consumer_group, max_messages, consumer) */
 static MqStream *
 begin_peek(FunctionCallInfo fcinfo)
 {
@@ -73,6 +74,7 @@ mq_peek(PG_FUNCTION_ARGS)
 	return mq_stream_call(&mq_peek_stream, fcinfo);
 }
 
+/* mq_retry(topic, consumer_group, id, delay, dead) */
 Datum
 mq_retry(PG_FUNCTION_ARGS)
 {

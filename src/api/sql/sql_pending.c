@@ -51,7 +51,9 @@ typedef struct Row
 	MqMessage message;
 } Row;
 
-/* The catalog may change while the listing is open. */
+/*
+ * Copy what is needed of a group: the catalog may change during the listing.
+ */
 static void
 add_group(Listing *listing, const MqGroup *group)
 {
@@ -95,12 +97,14 @@ begin_listing(FunctionCallInfo fcinfo, bool only_dead)
 	return &listing->stream;
 }
 
+/* mq_pending(topic, consumer_group) */
 static MqStream *
 begin_pending(FunctionCallInfo fcinfo)
 {
 	return begin_listing(fcinfo, false);
 }
 
+/* mq_dead_letters(topic, consumer_group) */
 static MqStream *
 begin_dead_letters(FunctionCallInfo fcinfo)
 {
@@ -146,8 +150,8 @@ scan_of(Listing *listing, int group)
 }
 
 /*
- * False unless the entry is still to be shown.  One that has its place by time is
- * shown as it was then.
+ * Fill in the row of a pending message; false if it is no longer to be listed.
+ * If "is_placed", it has been sorted by due time, and is shown as it was then.
  */
 static bool
 read_entry(Listing *listing, int group, const MqDelivery *listed,

@@ -56,6 +56,7 @@ limit_arg(NullableDatum arg)
 								   PG_INT64_MAX);
 }
 
+/* mq_messages(topic, queue, from_offset, since, until, tags, max_messages) */
 static MqStream *
 begin_messages(FunctionCallInfo fcinfo)
 {
@@ -86,7 +87,10 @@ begin_messages(FunctionCallInfo fcinfo)
 	}
 	reading->remaining = limit_arg(MQ_ARG(6));
 
-	/* Unless the plan node knows the query better. */
+	/*
+	 * Assume that the query pages.  The plan node changes that if it knows
+	 * better.
+	 */
 	reading->stream.mode = MQ_READ_PAGE;
 	return &reading->stream;
 }
@@ -104,7 +108,7 @@ known_arg(PlannerInfo *root, const FuncExpr *call, int number, Datum *value)
 	return true;
 }
 
-/* NULL for one that the call itself will refuse. */
+/* The topic, or NULL if the call will refuse it when it runs. */
 static MqTopic *
 topic_if_readable(const char *name)
 {
@@ -153,6 +157,7 @@ mq_messages_estimate(PlannerInfo *root, const FuncExpr *call)
 											  rows;
 }
 
+/* mq_find_key(topic, key, since, until, max_messages) */
 static MqStream *
 begin_find_key(FunctionCallInfo fcinfo)
 {

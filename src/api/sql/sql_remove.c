@@ -16,6 +16,7 @@ PG_FUNCTION_INFO_V1(mq_cancel);
 PG_FUNCTION_INFO_V1(mq_reschedule);
 PG_FUNCTION_INFO_V1(mq_erase);
 
+/* mq_cancel(topic, id) */
 Datum
 mq_cancel(PG_FUNCTION_ARGS)
 {
@@ -26,6 +27,7 @@ mq_cancel(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(mq_delay_cancel(topic.store, id));
 }
 
+/* mq_reschedule(topic, id, delay, deliver_at) */
 Datum
 mq_reschedule(PG_FUNCTION_ARGS)
 {
@@ -44,6 +46,7 @@ mq_reschedule(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* mq_erase(topic, key) */
 Datum
 mq_erase(PG_FUNCTION_ARGS)
 {

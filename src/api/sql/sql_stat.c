@@ -53,6 +53,7 @@ add_counter(MqResult *result, pg_atomic_uint64 *counter)
 	mq_result_bigint(result, counter ? pg_atomic_read_u64(counter) : 0);
 }
 
+/* mq_stat_topic(topic) */
 Datum
 mq_stat_topic(PG_FUNCTION_ARGS)
 {
@@ -99,6 +100,7 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* mq_stat_disk(topic) */
 Datum
 mq_stat_disk(PG_FUNCTION_ARGS)
 {
@@ -109,6 +111,7 @@ mq_stat_disk(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(topic ? mq_topic_disk_bytes(topic) : 0);
 }
 
+/* mq_stat_queues(topic) */
 Datum
 mq_stat_queues(PG_FUNCTION_ARGS)
 {
@@ -157,6 +160,7 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 	pfree(infos);
 }
 
+/* mq_stat_offsets(topic, group_id, broadcast) */
 Datum
 mq_stat_offsets(PG_FUNCTION_ARGS)
 {
@@ -176,6 +180,7 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* mq_stat_deliveries(topic, group_id, ordered, ordered_by_key) */
 Datum
 mq_stat_deliveries(PG_FUNCTION_ARGS)
 {
@@ -195,6 +200,7 @@ mq_stat_deliveries(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* mq_stat_waiting_for(topic, consumer_group) */
 Datum
 mq_stat_waiting_for(PG_FUNCTION_ARGS)
 {

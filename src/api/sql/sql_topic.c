@@ -55,6 +55,7 @@ execute(const char *sql)
 	SPI_finish();
 }
 
+/* mq_create_topic(topic, queues) */
 Datum
 mq_create_topic(PG_FUNCTION_ARGS)
 {
@@ -96,6 +97,7 @@ mq_create_topic(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(true);
 }
 
+/* mq_drop_topic(topic, if_exists) */
 Datum
 mq_drop_topic(PG_FUNCTION_ARGS)
 {

@@ -37,20 +37,20 @@ static Standing
 standing_of(const MqTraceRow *row, TimestampTz now)
 {
 	const MqPendingInfo *info = row->pending;
-	MqDelivery shown;
+	MqDelivery current;
 	MqPendingState state;
 
 	if (!row->group)
 		return (Standing){.state = "delayed", .due_at = row->due_at};
 	if (!info)
 		return (Standing){.state = row->is_unread ? "unread" : "passed"};
-	shown = mq_delivery_at(info->delivery, now);
-	state = mq_delivery_state(&shown, now);
+	current = mq_delivery_at(info->delivery, now);
+	state = mq_delivery_state(&current, now);
 	return (Standing){.consumer = info->note.consumer,
 					  .state = mq_pending_state_name(state),
-					  .attempt = shown.attempt,
-					  .changed_at = shown.changed_at,
-					  .due_at = state == MQ_DEAD ? 0 : shown.due_at,
+					  .attempt = current.attempt,
+					  .changed_at = current.changed_at,
+					  .due_at = state == MQ_DEAD ? 0 : current.due_at,
 					  .reason = mq_pending_reason(info, now)};
 }
 
@@ -74,6 +74,7 @@ add_row(const MqTraceRow *row, void *argument)
 	mq_result_end_row(rows);
 }
 
+/* mq_trace(topic, key) */
 Datum
 mq_trace(PG_FUNCTION_ARGS)
 {

@@ -43,6 +43,7 @@ add_row(MqResult *rows, uint32 topic_id, const MqMessage *message)
 	mq_result_end_row(rows);
 }
 
+/* mq_uncommitted(topic) */
 Datum
 mq_uncommitted(PG_FUNCTION_ARGS)
 {

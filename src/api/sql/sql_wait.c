@@ -38,11 +38,14 @@ typedef struct Wanted
 
 typedef struct Wait
 {
-	FunctionCallInfo fcinfo;
-	MemoryContext context; /* outlasts each look */
+	/* What the caller asks for. */
 	Wanted *topics;
 	int count;
+	NullableDatum group;
+	NullableDatum consumer;
 	bool is_for_handler;
+
+	MemoryContext context; /* outlasts each look */
 	bool is_in_line;
 	bool is_last_look;
 	bool should_pass;
@@ -87,13 +90,13 @@ rejected_of(Wait *wait, Wanted *wanted, int queues)
 }
 
 /*
- * Leaves no lock behind, so that a waiter keeps no DROP or seek waiting.  If
- * the answer is not needed, it only checks the arguments.
+ * Whether one topic has a message for the group.  It leaves no lock behind, so
+ * that a waiter keeps no DROP or seek waiting.  If the answer is not needed,
+ * it only checks the arguments.
  */
 static bool
 look_at(Wait *wait, int index, bool is_needed)
 {
-	FunctionCallInfo fcinfo = wait->fcinfo;
 	MqLook look = {.due_at = DT_NOEND};
 	MqTopicRef topic;
 	MqGroup group;
@@ -103,20 +106,23 @@ look_at(Wait *wait, int index, bool is_needed)
 	MqInstant due_at;
 	bool ready;
 
-	/* Queueing here would keep the lines of our other topics asleep. */
+	/*
+	 * Do not queue for the topic's lock.  We may be the first waiter of other
+	 * topics, and those behind us count on us to wake them.
+	 */
 	if (!mq_try_open_topic(wait->topics[index].name, MQ_ACCESS_WAIT, &topic))
 	{
 		retry_soon(wait);
 		return false;
 	}
-	mq_name_arg(MQ_ARG(ARG_GROUP), "consumer_group", &name);
+	mq_name_arg(wait->group, "consumer_group", &name);
 	mode = try_lock_group(topic.relation, NameStr(name), wait);
 	look.topic = topic.store;
-	group = *mq_open_group(&topic, MQ_ARG(ARG_GROUP), MQ_ACCESS_WAIT, NoLock);
+	group = *mq_open_group(&topic, wait->group, MQ_ACCESS_WAIT, NoLock);
 	if (wait->is_for_handler)
 		mq_use_handlers_order(&group);
 	look.group = &group;
-	mq_consumer_arg(MQ_ARG(ARG_CONSUMER), look.group, &consumer);
+	mq_consumer_arg(wait->consumer, look.group, &consumer);
 	look.consumer = NameStr(consumer);
 	look.rejected = rejected_of(wait, &wait->topics[index], topic.queues);
 	if (wait->is_in_line)
@@ -136,7 +142,10 @@ look_at(Wait *wait, int index, bool is_needed)
 	return ready;
 }
 
-/* The first look reports a wrong name, wherever it stands. */
+/*
+ * The index of the first topic that is ready, or NONE.  The first look visits
+ * all topics, so that a wrong name is reported wherever it stands.
+ */
 static int
 first_ready(Wait *wait)
 {
@@ -145,7 +154,10 @@ first_ready(Wait *wait)
 
 	wait->is_last_look = now >= wait->deadline;
 
-	/* Not at every look, or each rejected message would cost a record. */
+	/*
+	 * Pass the messages that the group's filter rejects only now and then, or
+	 * each would cost a record.
+	 */
 	wait->should_pass = wait->is_last_look || now >= wait->pass_at;
 	if (wait->should_pass)
 		wait->pass_at = now + MQ_MS(PASS_INTERVAL_MS);
@@ -156,67 +168,79 @@ first_ready(Wait *wait)
 	return ready;
 }
 
-/* A busy consumer never has to get in line, so the first look does not. */
+/*
+ * Wait until a topic is ready, and return its index; NONE at the timeout.  We
+ * join the waiters only after a first look, so a busy consumer never has to.
+ */
 static int
-wait_for_any(FunctionCallInfo fcinfo, Wanted *topics, int count,
-			 bool is_for_handler)
+wait_for_any(Wait *wait, int64 timeout_us)
 {
-	int64 timeout = mq_duration_us(
-		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
 	MqInstant now = mq_instant();
-	MqInstant deadline = now + timeout;
-	Wait wait = {.fcinfo = fcinfo,
-				 .context = CurrentMemoryContext,
-				 .topics = topics,
-				 .count = count,
-				 .is_for_handler = is_for_handler,
-				 .deadline = deadline,
-				 .wake_at = deadline,
-				 .pass_at = now + MQ_MS(PASS_INTERVAL_MS)};
-	MemoryContext scratch = AllocSetContextCreate(wait.context, "mq_wait",
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext,
+												  "mq_wait",
 												  ALLOCSET_DEFAULT_SIZES);
 	int ready;
 
-	if (timeout < 0)
-		(void) mq_duration_arg(MQ_ARG(ARG_TIMEOUT), "timeout", true);
-	MemoryContextSwitchTo(scratch);
-	while ((ready = first_ready(&wait)) == NONE && !wait.is_last_look)
+	wait->wake_at = wait->deadline = now + timeout_us;
+	wait->pass_at = now + MQ_MS(PASS_INTERVAL_MS);
+	wait->context = MemoryContextSwitchTo(scratch);
+	while ((ready = first_ready(wait)) == NONE && !wait->is_last_look)
 	{
 		MemoryContextReset(scratch);
-		if (wait.is_in_line)
-			mq_wait_sleep(wait.wake_at);
+		if (wait->is_in_line)
+			mq_wait_sleep(wait->wake_at);
 		else
-			mq_wait_begin(count);
-		wait.is_in_line = true;
-		wait.wake_at = deadline;
+			mq_wait_begin(wait->count);
+		wait->is_in_line = true;
+		wait->wake_at = wait->deadline;
 	}
 	mq_wait_end(ready != NONE);
-	MemoryContextSwitchTo(wait.context);
+	MemoryContextSwitchTo(wait->context);
 	MemoryContextDelete(scratch);
 	return ready;
 }
 
+/* The same, with the other arguments of mq_wait or mq_wait_any. */
+static int
+wait_as_called(FunctionCallInfo fcinfo, Wanted *topics, int count)
+{
+	Wait wait = {.topics = topics,
+				 .count = count,
+				 .group = MQ_ARG(ARG_GROUP),
+				 .consumer = MQ_ARG(ARG_CONSUMER)};
+	int64 timeout_us = mq_duration_us(
+		DatumGetIntervalP(mq_required(MQ_ARG(ARG_TIMEOUT), "timeout")));
+
+	/* Unlike other durations it has no upper limit, so check only this one. */
+	if (timeout_us < 0)
+		(void) mq_duration_arg(MQ_ARG(ARG_TIMEOUT), "timeout", true);
+	return wait_for_any(&wait, timeout_us);
+}
+
+/* mq_wait(topic, consumer_group, timeout, consumer) */
 Datum
 mq_wait(PG_FUNCTION_ARGS)
 {
 	Wanted topic = {.name = MQ_ARG(ARG_TOPICS)};
 
-	PG_RETURN_BOOL(wait_for_any(fcinfo, &topic, 1, false) != NONE);
+	PG_RETURN_BOOL(wait_as_called(fcinfo, &topic, 1) != NONE);
 }
 
 void
 mq_wait_as_handler(NullableDatum topic, NullableDatum group,
 				   NullableDatum consumer, int64 timeout_us)
 {
-	LOCAL_FCINFO(fcinfo, ARG_CONSUMER + 1);
-	Interval timeout = {.time = timeout_us};
+	Wanted wanted = {.name = topic};
+	Wait wait = {.topics = &wanted,
+				 .count = 1,
+				 .group = group,
+				 .consumer = consumer,
+				 .is_for_handler = true};
 
-	MQ_ARG(ARG_GROUP) = group;
-	MQ_ARG(ARG_TIMEOUT) = (NullableDatum){IntervalPGetDatum(&timeout), false};
-	MQ_ARG(ARG_CONSUMER) = consumer;
-	(void) wait_for_any(fcinfo, &(Wanted){.name = topic}, 1, true);
+	(void) wait_for_any(&wait, timeout_us);
 }
 
+/* mq_wait_any(topics, consumer_group, timeout, consumer) */
 Datum
 mq_wait_any(PG_FUNCTION_ARGS)
 {
@@ -234,7 +258,7 @@ mq_wait_any(PG_FUNCTION_ARGS)
 	topics = palloc0(count * sizeof(Wanted));
 	for (int i = 0; i < count; i++)
 		topics[i].name.value = names[i];
-	ready = wait_for_any(fcinfo, topics, count, false);
+	ready = wait_as_called(fcinfo, topics, count);
 	if (ready == NONE)
 		PG_RETURN_NULL();
 	PG_RETURN_TEXT_P(DatumGetTextPCopy(names[ready]));

@@ -350,7 +350,7 @@ mq_moves_publish(void)
 		if (!is_logged(number) || !mq_op_is_published(&move->op))
 			continue;
 		if (move->op.kind == MQ_OP_SETTING)
-			mq_topic_set(move->topic, &move->op, move->op.version);
+			mq_topic_apply_setting(move->topic, &move->op, move->op.version);
 		else
 			mq_subscribers_publish(&move->topic->subscribers, &move->op,
 								   move->name);

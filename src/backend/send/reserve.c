@@ -37,7 +37,7 @@ id_of(const Reservation *reservation)
 	return reservation->is_whole ? NULL : &reservation->id;
 }
 
-/* Never waits.  If false, *rival is as from mq_id_set_take(). */
+/* Never waits.  If false, *rival is as from mq_id_set_reserve(). */
 bool
 mq_reserve_id(MqTopic *topic, const pg_uuid_t *id, TransactionId *rival)
 {
@@ -46,8 +46,8 @@ mq_reserve_id(MqTopic *topic, const pg_uuid_t *id, TransactionId *rival)
 	mq_xact_will_change(NULL);
 	reservations = mq_xact_grow(reservations, reservation_count,
 								sizeof(Reservation));
-	grant = mq_id_set_take(&topic->ids, id, mq_me(),
-						   reservation_count >= MAX_RESERVATIONS, rival);
+	grant = mq_id_set_reserve(&topic->ids, id, mq_me(),
+							  reservation_count >= MAX_RESERVATIONS, rival);
 	if (grant == MQ_GOT_ID || grant == MQ_GOT_ALL_IDS)
 		reservations[reservation_count++] =
 			(Reservation){.set = &topic->ids,

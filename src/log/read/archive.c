@@ -606,8 +606,8 @@ set_state(const MqSegment *segment, uint64 at)
 }
 
 static void
-punch_in_list(MqTopic *topic, const MqList *list, int queue, int64 offset,
-			  int64 end)
+make_tombstones_in_list(MqTopic *topic, const MqList *list, int queue,
+						int64 offset, int64 end)
 {
 	while (offset < end)
 	{
@@ -659,7 +659,7 @@ segments_on_disk(MqTopic *topic)
  * list's successor names the same segments, so those are found without it.
  */
 void
-mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
+mq_archive_make_tombstones(MqTopic *topic, int queue, int64 offset, int64 end)
 {
 	MqDamage ignored;
 	const MqList *list = mq_archive_list(topic, &ignored);
@@ -667,8 +667,8 @@ mq_archive_punch(MqTopic *topic, int queue, int64 offset, int64 end)
 
 	Assert(queue >= 0 && end <= mq_queue_archived(topic, queue));
 	if (list)
-		punch_in_list(topic, list, queue, offset, end);
+		make_tombstones_in_list(topic, list, queue, offset, end);
 	else
 		foreach(cell, segments_on_disk(topic))
-			punch_in_list(topic, lfirst(cell), queue, offset, end);
+			make_tombstones_in_list(topic, lfirst(cell), queue, offset, end);
 }

@@ -30,7 +30,7 @@ extern int64 mq_archive_measure(MqTopic *topic, int queue, int64 offset,
 								int64 end, MqAmount *amount);
 extern int64 mq_archive_count(MqTopic *topic, int queue, int64 offset,
 							  int64 end, uint64 before, int64 *count);
-extern void mq_archive_punch(MqTopic *topic, int queue, int64 offset,
-							 int64 end);
+extern void mq_archive_make_tombstones(MqTopic *topic, int queue, int64 offset,
+									   int64 end);
 
 #endif

@@ -32,7 +32,10 @@ bool mq_prepared_wanted;
 /* The records before it have had their effect, though "applied" may lag. */
 static uint64 done;
 
-/* The state has been replaced, perhaps by an older one. */
+/*
+ * Forget what was noted of applied records, since the state has been replaced,
+ * perhaps by an older one.
+ */
 void
 mq_apply_restart(void)
 {
@@ -58,12 +61,15 @@ topic_with_queue(uint32 id, int queue)
 	return topic && queue < topic->head.queues ? topic : NULL;
 }
 
-static MqPunch
-punch_of(const MqOp *op)
+static MqTombstoneRange
+tombstones_of(const MqOp *op)
 {
-	return (MqPunch){op->queue, op->offset, op->value, op->id, false};
+	return (MqTombstoneRange){op->queue, op->offset, op->value, op->id, false};
 }
 
+/*
+ * Add a record's queue entry, and retire the entry that it replaces, if any.
+ */
 static void
 apply_queued(const MqRecord *record, XLogRecPtr lsn)
 {
@@ -81,10 +87,10 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	mq_entry_write(&files, record->offset, &entry);
 	if (retires)
 	{
-		MqPunch source = {route->source_queue, route->source_offset, 1,
-						  route->source_size, true};
+		MqTombstoneRange source = {route->source_queue, route->source_offset,
+								   1, route->source_size, true};
 
-		mq_punch(topic, &source, lsn);
+		mq_make_tombstones(topic, &source, lsn);
 		mq_uncount(topic, &source);
 	}
 
@@ -102,7 +108,10 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	else if (record->queue == MQ_PREPARED_QUEUE)
 		mq_prepared_wanted = true;
 
-	/* Now and then only: the tail's cache line is the senders'. */
+	/*
+	 * Ask for more entries in good time.  Look only now and then, since the
+	 * senders write to that cache line.
+	 */
 	if (record->offset % 8 != 0)
 		return;
 	room = pg_atomic_read_u64(&mq_queue_tail(topic, record->queue)->room);
@@ -132,7 +141,7 @@ apply_to_topic(MqTopic *topic, const MqOp *op)
 static void
 apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 {
-	MqPunch tombstones = punch_of(op);
+	MqTombstoneRange tombstones = tombstones_of(op);
 
 	switch (mq_op_rules(op->kind)->target)
 	{
@@ -141,7 +150,7 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 		case MQ_ON_ENTRIES:
 			/* A verdict has tombstones in place of MQ_OP_REMOVE. */
 			if (op->kind == MQ_OP_TOMBSTONE)
-				mq_punch(topic, &tombstones, lsn);
+				mq_make_tombstones(topic, &tombstones, lsn);
 			else if (op->kind == MQ_OP_TRUNCATE)
 				mq_truncate(topic, op->queue,
 							&(MqAmount){op->offset, op->value, op->id});
@@ -150,7 +159,7 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 			apply_to_topic(topic, op);
 			break;
 		case MQ_ON_SETTING:
-			mq_topic_set(topic, op, version);
+			mq_topic_apply_setting(topic, op, version);
 			break;
 		case MQ_ON_SUBSCRIBER:
 		case MQ_ON_BOOKMARK:
@@ -161,8 +170,10 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 }
 
 /*
- * Whether it may take a message from its queue and leave it pending, as compaction
- * does.  A removal has ended the message's pending entries too.
+ * Whether an operation may take a message from its queue while a group still
+ * has it pending, as compaction does.  A removal does not: it has ended the
+ * pending entries too.  Backends that index such messages watch
+ * topic->strandings.
  */
 static bool
 may_strand(const MqRecord *record, const MqOp *op)
@@ -177,6 +188,11 @@ may_strand(const MqRecord *record, const MqOp *op)
 	return false;
 }
 
+/*
+ * Apply a settled record's operations, in two passes.  The first can fail, and
+ * be repeated.  The second takes the tombstones off the queues' counts, which
+ * must happen exactly once.
+ */
 static void
 apply_ops(const MqRecord *record, XLogRecPtr lsn)
 {
@@ -195,7 +211,7 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 	mq_foreach_op(op, record)
 	{
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
-		MqPunch tombstones = punch_of(op);
+		MqTombstoneRange tombstones = tombstones_of(op);
 
 		if (topic && op->kind == MQ_OP_TOMBSTONE)
 			mq_uncount(topic, &tombstones);

@@ -16,7 +16,10 @@
 #include "shared/usage.h"
 #include "store/commitlog.h"
 
-/* To the end, for any copy of the message and the reason of any nack. */
+/*
+ * Have the commitlog searched for bytes to erase from a position to its end.
+ * Copies of a message, and the reasons of its nacks, can be anywhere after it.
+ */
 static void
 note_garbage_from(uint64 position)
 {
@@ -26,8 +29,8 @@ note_garbage_from(uint64 position)
 
 /* Returns the position of the first, or 0 if that is not known. */
 static uint64
-punch_entries(MqTopic *topic, const MqPunch *tombstones, int64 offset,
-			  int64 end)
+write_tombstones(MqTopic *topic, const MqTombstoneRange *tombstones,
+				 int64 offset, int64 end)
 {
 	MqFileQueue files = mq_queue_files(topic, tombstones->queue);
 	bool is_dead = !tombstones->is_retired &&
@@ -53,7 +56,8 @@ punch_entries(MqTopic *topic, const MqPunch *tombstones, int64 offset,
  * them, in a segment as in a consumequeue file.
  */
 void
-mq_punch(MqTopic *topic, const MqPunch *tombstones, XLogRecPtr lsn)
+mq_make_tombstones(MqTopic *topic, const MqTombstoneRange *tombstones,
+				   XLogRecPtr lsn)
 {
 	int queue = tombstones->queue;
 	int64 from = Max(tombstones->offset, mq_queue_min(topic, queue));
@@ -66,10 +70,10 @@ mq_punch(MqTopic *topic, const MqPunch *tombstones, XLogRecPtr lsn)
 		return;
 	XLogFlush(lsn);
 	if (middle < end)
-		position = punch_entries(topic, tombstones, middle, end);
+		position = write_tombstones(topic, tombstones, middle, end);
 	if (from < middle)
 	{
-		mq_archive_punch(topic, queue, from, middle);
+		mq_archive_make_tombstones(topic, queue, from, middle);
 		position = 0;
 	}
 	if (queue >= 0)
@@ -91,7 +95,7 @@ uncount_archived(MqTopic *topic, MqQueue *queue, int64 bytes)
 
 /* The bytes of those of the tombstones that are before an offset, about. */
 static int64
-bytes_before(const MqPunch *tombstones, int64 offset)
+bytes_before(const MqTombstoneRange *tombstones, int64 offset)
 {
 	if (offset >= tombstones->offset + tombstones->count)
 		return tombstones->bytes;
@@ -99,9 +103,12 @@ bytes_before(const MqPunch *tombstones, int64 offset)
 		   (tombstones->bytes / tombstones->count);
 }
 
-/* Once for each mq_punch() that succeeded.  Cannot fail. */
+/*
+ * Take new tombstones off their queue's counts.  Call it once for each
+ * mq_make_tombstones() that succeeded.  Cannot fail.
+ */
 void
-mq_uncount(MqTopic *topic, const MqPunch *tombstones)
+mq_uncount(MqTopic *topic, const MqTombstoneRange *tombstones)
 {
 	MqQueue *queue = mq_queue(topic, tombstones->queue);
 	int64 min = mq_queue_min(topic, tombstones->queue);
@@ -119,7 +126,11 @@ mq_uncount(MqTopic *topic, const MqPunch *tombstones)
 						 expired);
 }
 
-/* A topic without settings keeps them as it keeps all else: file by file. */
+/*
+ * Whether nacks' reasons may have to be erased with these messages.  A topic
+ * without settings keeps its reasons as it keeps all else, until their file
+ * goes.
+ */
 static bool
 may_have_reasons(MqTopic *topic, int queue, const MqAmount *amount)
 {
@@ -153,7 +164,10 @@ skip_truncated(MqSubscriber *subscriber, void *argument)
 						 MQ_IS_LOGGED);
 }
 
-/* What can fail comes first. */
+/*
+ * Raise a queue's first offset.  Whatever can fail comes before any count is
+ * changed.
+ */
 static void
 raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 {
@@ -170,7 +184,10 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 	if (number != MQ_PENDING_QUEUE)
 		mq_usage_discard(topic, number, logged, end, bytes - archived);
 
-	/* Not by the bytes, which are shared out between the tiers by a guess. */
+	/*
+	 * Go by messages here.  How the bytes divide between commitlog and archive
+	 * is only a guess.
+	 */
 	if (number != MQ_PENDING_QUEUE && (truncates || amount->messages > 0))
 		mq_note_garbage_entries(topic, number, logged, end);
 	if (min < logged)
@@ -201,7 +218,7 @@ mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount)
 	raise_min(topic, queue, amount, false);
 }
 
-/* The same, but nobody has missed it, and the cost does not follow the amount. */
+/* The same for TRUNCATE: bookmarks move up, and nothing counts as missed. */
 void
 mq_truncate(MqTopic *topic, int queue, const MqAmount *amount)
 {

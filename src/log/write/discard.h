@@ -11,18 +11,19 @@
 #include "shared/topic.h"
 
 /* Consecutive entries, none of which was a tombstone. */
-typedef struct MqPunch
+typedef struct MqTombstoneRange
 {
 	int queue;
 	int64 offset;
 	int64 count;
 	int64 bytes;
 	bool is_retired; /* the message lives on in a later record */
-} MqPunch;
+} MqTombstoneRange;
 
-extern void mq_punch(MqTopic *topic, const MqPunch *tombstones,
-					 XLogRecPtr lsn);
-extern void mq_uncount(MqTopic *topic, const MqPunch *tombstones);
+extern void mq_make_tombstones(MqTopic *topic,
+							   const MqTombstoneRange *tombstones,
+							   XLogRecPtr lsn);
+extern void mq_uncount(MqTopic *topic, const MqTombstoneRange *tombstones);
 extern void mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount);
 extern void mq_truncate(MqTopic *topic, int queue, const MqAmount *amount);
 extern void mq_discard_topic(MqTopic *topic);

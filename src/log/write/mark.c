@@ -27,7 +27,9 @@
 #include "store/format.h"
 #include "yield.h"
 
-/* Topics, in one mark; the next goes on from there. */
+/*
+ * The topics whose sweep may fail in one mark.  The next goes on from there.
+ */
 #define MAX_FAILED_SWEEPS 100
 
 /*
@@ -68,6 +70,7 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 {
 	bool written;
 
+	/* 1. Sync every file that has changed. */
 	mq_mark_wanted = mq_drops_wanted = false;
 	mq_indexer_note_mark(image->log_end);
 	(void) mq_try(mq_indexer_write_header);
@@ -76,7 +79,10 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	mq_publish(&mq_shared->flushed, image->log_end);
 	MQ_FAULT("mark_after_sync");
 
-	/* On a standby, this is what advances minRecoveryPoint. */
+	/*
+	 * 2. Flush the WAL, which on a standby advances minRecoveryPoint.  Only
+	 * then may the checkpoint file be replaced.
+	 */
 	mq_yield();
 	XLogFlush(lsn);
 	written = mq_identity_save(image, elevel);
@@ -84,6 +90,9 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 		mq_config_write(image);
 	MQ_FAULT("mark_after_checkpoint");
 
+	/*
+	 * 3. Delete what the image no longer names.  A failure only wastes space.
+	 */
 	(void) mq_try(mq_sweep_files);
 	for (int i = 0; i < MAX_FAILED_SWEEPS; i++)
 		if (mq_try(mq_sweep_topics))
@@ -93,7 +102,10 @@ mq_mark_complete(const MqImage *image, XLogRecPtr lsn, int elevel)
 	return written;
 }
 
-/* The older formats let a topic without settings outlive its retention. */
+/*
+ * Move the store to the current format.  Older releases let a topic without
+ * settings outlive its retention, so give each a grace period.
+ */
 static void
 convert(void)
 {

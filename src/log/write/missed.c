@@ -38,7 +38,10 @@ typedef struct Expiry
 	StringInfo ops;
 } Expiry;
 
-/* A broadcast group's own bookmarks stand for nobody. */
+/*
+ * Whether a subscriber reads messages.  A broadcast group does not; its
+ * consumers do.
+ */
 static bool
 reads(const MqSubscriber *subscriber)
 {
@@ -142,7 +145,11 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 	}
 	list_free_deep(expiry.laggards);
 
-	/* 3. Only now, or a pull could pass them uncounted as it finds them gone. */
+	/*
+	 * 3. Raise the first offset last.  A pull that found the messages gone
+	 * before they were counted would pass them, and they would not count as
+	 * missed.
+	 */
 	mq_raise_min(topic, queue, amount);
 }
 
@@ -208,7 +215,7 @@ typedef struct Report
 } Report;
 
 static void
-take_report(MqSubscriber *subscriber, void *argument)
+collect_report(MqSubscriber *subscriber, void *argument)
 {
 	Report *report = argument;
 	const char *consumer = subscriber->durable.consumer;
@@ -240,7 +247,7 @@ mq_log_missed(MqTopic *topic)
 		return;
 	all->has_unlogged = false;
 	all->logged_at = mq_instant();
-	mq_subscribers_change_all(all, take_report, &report);
+	mq_subscribers_change_all(all, collect_report, &report);
 	foreach(cell, report.lines)
 		ereport(
 			WARNING,

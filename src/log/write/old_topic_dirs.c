@@ -29,7 +29,7 @@ static bool
 find_names(const char *dir, Names *names)
 {
 	strlcpy(names->mended, dir, sizeof(names->mended));
-	if (!mq_mend_name(names->mended))
+	if (!mq_avoid_temp_prefix(names->mended))
 		return false;
 	snprintf(names->old_path, MQ_PATH_SIZE, MQ_QUEUE_DIR "/%s", dir);
 	snprintf(names->new_path, MQ_PATH_SIZE, MQ_QUEUE_DIR "/%s", names->mended);

@@ -36,7 +36,10 @@ typedef struct Recent
 
 static Recent recent;
 
-/* Once a record is left out, so are all until the keys have been taken. */
+/*
+ * Note a record's keys.  The notes must have no gap, so once a record is left
+ * out, so are all others until the indexer has fetched them.
+ */
 static void
 add_keys(MqRecentKeys *keys, const MqRecord *record, uint64 after)
 {
@@ -92,7 +95,7 @@ mq_recent_add(char *data, size_t length)
 	}
 }
 
-/* The positions may come to hold other records. */
+/* Drop all notes, since their positions may come to hold other records. */
 void
 mq_recent_forget(void)
 {

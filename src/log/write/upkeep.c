@@ -3,7 +3,7 @@
  *	  The worker's changes that go through the WAL, but not the commitlog:
  *	  writing and publishing the archive's files, expiry, and erasure.
  *
- * So they need no room there, when it is room that they are to make.  Each has
+ * They are what frees space, so they must need none in the commitlog.  Each has
  * one function that gives it its effect, in the worker and in redo.  They are
  * in order with every tombstone, since only the worker's records make tombstones, and it
  * applies those as it appends them.
@@ -156,9 +156,9 @@ write_list(MqTopic *topic, MqList *list, PublishRecord *record)
 }
 
 /*
- * Give a topic another list, or for NULL leave it its own, and have the
- * archive take over some offsets, or for NULL none.  Does not yield.  A crash
- * leaves all of that or nothing; what it replaces goes after the next mark.
+ * Give a topic a new list of segments, and have the archive take over some
+ * offsets; either may be NULL.  Does not yield.  A crash leaves all of that or
+ * nothing.  The files that it replaces go after the next mark.
  */
 void
 mq_upkeep_publish(MqTopic *topic, MqList *list, const MqHandover *handovers)
@@ -199,7 +199,10 @@ mq_upkeep_expire(MqTopic *topic, int queue, const MqAmount *amount,
 	pfree(ops.data);
 }
 
-/* It cannot be taken back, and a torn write needs its record: flush first. */
+/*
+ * Erasing cannot be taken back, and redo needs the record to repair a torn
+ * write.  So flush the WAL first.
+ */
 static void
 apply_erase(const uint64 *positions, size_t count, XLogRecPtr lsn)
 {

@@ -42,6 +42,7 @@ mq_file_error(const char *verb, const char *path, int fd)
 					errmsg("could not %s file \"%s\": %m", verb, path)));
 }
 
+/* True also if that cannot be told, so that no error passes for absence. */
 bool
 mq_path_exists(const char *path)
 {
@@ -183,9 +184,9 @@ remove_file(const char *path)
 }
 
 /*
- * Remove a file, or a directory, in which it yields.  What stays only wastes
- * space: no ERROR.  Nothing is synced, so a crash may bring it back for the
- * next sweep.
+ * Remove a file or a whole directory, yielding between files.  What stays only
+ * wastes space, so a failure is a WARNING.  Nothing is synced: a crash may
+ * bring files back for the next sweep.
  */
 void
 mq_remove_tree(const char *path)
@@ -236,8 +237,8 @@ open_for_sync(const char *path)
 }
 
 /*
- * A write through a mapping need not change the file's time, by which backup
- * tools choose what to copy.  Every checkpoint waits for this.
+ * The first half of a sync.  It sets the file's time, by which backup tools
+ * choose what to copy, since a write through a mapping need not.
  */
 static void
 begin_sync(const char *path, bool starts_writing)
@@ -277,6 +278,7 @@ mq_sync_now(const char *path)
 	finish_sync(path);
 }
 
+/* Have the next mq_sync_due_paths() sync a file or directory. */
 void
 mq_sync_later(const char *path)
 {

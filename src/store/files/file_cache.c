@@ -61,7 +61,7 @@ close_handle(MqFile *file)
 		FileClose(handle);
 }
 
-/* Let go of the file on the disk: its path may come to name another. */
+/* Close and unmap a file, since its path may come to name another. */
 void
 mq_file_release(MqFile *file)
 {
@@ -120,7 +120,10 @@ mq_file_forget_each(bool (*picks)(MqFileKey key))
 	pfree(keys);
 }
 
-/* Most are not written again, so their descriptors go too. */
+/*
+ * A sync of all files is beginning.  Most are not written again afterwards, so
+ * close their descriptors too.
+ */
 void
 mq_file_note_all_clean(void)
 {
@@ -162,7 +165,10 @@ mq_file_cached(MqFileKey key)
 	return entry->file;
 }
 
-/* A short cut for files that are named by their first byte; or NULL. */
+/*
+ * The last file used of a commitlog or consumequeue if it holds that byte, or
+ * NULL.  This spares most reads the hash table.
+ */
 MqFile *
 mq_file_recent(uint32 topic, int32 part, uint64 byte)
 {

@@ -29,7 +29,10 @@ open_flags(void)
 	return mq_file_is_writer() ? O_RDWR : O_RDONLY;
 }
 
-/* Learn the size of the file behind fd, which may have replaced another. */
+/*
+ * Learn the size of the file behind fd.  If another file has taken the path,
+ * drop the mappings of the old one.  False unless it is a regular file.
+ */
 static bool
 examine(MqFile *file, int fd)
 {
@@ -114,7 +117,10 @@ mq_file_is_cached(MqFile *file, uint64 offset)
 		   (state & 1);
 }
 
-/* Only for a file that has been read, and at most its overlap. */
+/*
+ * Ask the kernel to read a range, no longer than the file's overlap.  Does
+ * nothing for a file that this process has not read yet.
+ */
 void
 mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 {
@@ -125,7 +131,10 @@ mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length)
 		return;
 	length = Min(length, file->size - start);
 
-	/* Asking for pages that are cached costs a step for each, so try the last. */
+	/*
+	 * The advice costs time even for cached pages, so probe the last one
+	 * first.
+	 */
 	if (mq_file_is_cached(file, start + length - 1))
 		return;
 	bytes = mq_file_bytes(file, start, length);
@@ -245,7 +254,10 @@ mq_file_writable(MqFile *file, uint64 offset, uint64 length)
 	return unconstify(char *, bytes);
 }
 
-/* Through the mapping, each new page would be faulted in and zeroed first. */
+/*
+ * Write with a system call.  Through the mapping, each new page would be
+ * faulted in and zeroed first.
+ */
 void
 mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 {
@@ -253,7 +265,10 @@ mq_file_write(MqFile *file, uint64 offset, char *data, size_t length)
 	if (file->handle < 0)
 		refresh(file);
 
-	/* Redo may write to the end of a file that has gone, whose space is in use. */
+	/*
+	 * Allocate only from the offset on.  Redo may write to the end of a file
+	 * that was deleted later, whose space other files have taken.
+	 */
 	prepare_write(file, offset, offset + length);
 	for (size_t done = 0; done < length;)
 	{
@@ -284,7 +299,10 @@ mq_file_write_back(MqFile *file, uint64 offset, uint64 length)
 	close(fd);
 }
 
-/* Force a range to the disk.  Not the file's name: it stays due for a sync. */
+/*
+ * Force a range to the disk.  That does not cover the file's name, so the file
+ * stays due for a sync.
+ */
 void
 mq_file_sync_range(MqFile *file, uint64 offset, uint64 length)
 {

@@ -39,7 +39,8 @@ mq_file_window(const MqFile *file, uint64 offset, uint64 length)
 
 /*
  * The bytes at an offset, or NULL if the file is missing or too short.  They
- * are no more than the file's overlap, or lie within one step.
+ * must fit into one window: be no longer than the file's overlap, or lie
+ * within one step.
  */
 static inline const char *
 mq_file_bytes(MqFile *file, uint64 offset, uint64 length)

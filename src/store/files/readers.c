@@ -90,8 +90,9 @@ mq_readers_install(void)
 }
 
 /*
- * For the functions in the header.  Beginning is a full barrier.  Ending need
- * only come after the reads, which costs a scan much less for each row.
+ * Make this backend's count odd as it begins to read, or even as it ends.
+ * Beginning needs a full barrier.  Ending need only come after the reads,
+ * which is much cheaper, and a scan does both for each row.
  */
 void
 mq_readers_flip(void)
@@ -112,7 +113,11 @@ mq_readers_flip(void)
 	}
 }
 
-/* For the writer, which holds no LWLock.  Yields: a reader may be waiting. */
+/*
+ * Wait for the reads that are under way now, for MAX_WAIT_MS at most.  For the
+ * writer, which holds no LWLock.  It yields, since a reader may be waiting for
+ * the ring to be drained.
+ */
 void
 mq_await_readers(void)
 {

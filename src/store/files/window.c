@@ -92,6 +92,7 @@ raise_if_in(dlist_head *list, const char *address)
 	}
 }
 
+/* A fault in one of our windows is an ERROR; any other ends the process. */
 static void
 handle_sigbus(int signo, siginfo_t *info, void *context)
 {
@@ -141,13 +142,14 @@ set_budget(void)
 	all.has_budget = true;
 }
 
-/* What lowered the budget may have passed. */
+/* Compute the budget afresh: the shortage that lowered it may be over. */
 void
 mq_windows_reset_budget(void)
 {
 	all.has_budget = false;
 }
 
+/* The base 2 logarithm of the distance between a file's windows. */
 int
 mq_window_shift(uint64 capacity, const MqWindowing *windowing)
 {

@@ -44,7 +44,7 @@ typedef enum Phase
 	CHOOSE,
 	LEARN,
 	REVIVE,
-	PUNCH
+	DISCARD
 } Phase;
 
 typedef struct Compaction
@@ -260,7 +260,7 @@ revive_some(MqTopic *topic)
 		compaction.offset++;
 	}
 	if (compaction.offset >= compaction.end)
-		begin_phase(PUNCH, mq_queue_min(topic, compaction.queue),
+		begin_phase(DISCARD, mq_queue_min(topic, compaction.queue),
 					compaction.has_keys ? compaction.learned : 0);
 }
 
@@ -314,7 +314,7 @@ end_pass(MqTopic *topic)
 
 /* A group may have been added or gone back, so they are asked each time. */
 static void
-punch_some(MqTopic *topic)
+discard_some(MqTopic *topic)
 {
 	uint64 punches = topic->archive.punches;
 	StringInfoData tombstones;
@@ -366,7 +366,7 @@ step(bool asked)
 	else if (compaction.phase == REVIVE)
 		revive_some(topic);
 	else
-		punch_some(topic);
+		discard_some(topic);
 	return true;
 }
 
