@@ -162,9 +162,10 @@ def page(rng):
 
 
 def pull_of(rng, count):
-    """A call of mq_pull, and the start of the call of take() for the same group."""
-    group, lease = rng.choice([("plain", "NULL"), ("leased", "'1 h'")])
-    return f"mq_pull('p', '{group}', {count}, {lease})", f"take('{group}'"
+    """A call of mq_pull or mq_next, and the start of the call of take() for the same group."""
+    return rng.choice([(f"mq_pull('p', 'plain', {count})", "take('plain'"),
+                       (f"mq_pull('p', 'leased', {count}, '1 h')", "take('leased'"),
+                       (f"mq_next('p', 'leased', '1 h', max_messages => {count})", "take('leased'")])
 
 
 @statement(5)

@@ -11,7 +11,7 @@ import random
 
 import pytest
 
-from differential import SCHEMA, STATEMENTS, WAYS, both, in_a_procedure, insert, pull_of, send
+from differential import SCHEMA, STATEMENTS, WAYS, both, in_a_procedure, insert, pull_of, read, send
 from plans import explain
 
 SEEDS = int(os.environ.get("MQSTORE_DIFFERENTIAL_SEEDS", 3))
@@ -137,13 +137,20 @@ class Run:
         self.execute(self.rng.choice([PARALLEL, SERIAL, SERIAL]))
         for method in ("nestloop", "hashjoin", "material", "memoize"):
             self.execute(f"SET enable_{method} = {self.rng.random() < 0.7}")
-        plan = explain(self.db, "SELECT count(*) FROM mq.t", "COSTS off")
-        self.counts["parallel"] += any(node["Parallel Aware"] for node in plan)
+
+    def read_in_parallel(self):
+        statement = read(self.rng)
+        print("in parallel:", statement.topic)
+        with self.db.transaction(force_rollback=True):
+            self.db.execute(PARALLEL)
+            plan = explain(self.db, statement.topic, "COSTS off")
+            self.counts["parallel"] += any(node["Parallel Aware"] and node.get("Relation Name") == "t" for node in plan)
+            self.compare(statement, self.db.column(statement.topic), self.db.column(statement.table))
 
     def step(self):
         weights = {self.run_statement: 20, self.let_the_other_commit: 3, self.open_cursor: 4, self.fetch: 4,
                    self.begin: 3 if self.depth < 2 else 1.5, self.end: 4, self.call_procedure: 2, self.truncate: 0.3,
-                   self.change_planning: 2, self.pull_through_a_cursor: 1}
+                   self.change_planning: 2, self.pull_through_a_cursor: 1, self.read_in_parallel: 4}
         self.rng.choices(list(weights), list(weights.values()))[0]()
 
 
@@ -157,4 +164,4 @@ def test_a_topic_answers_as_a_table(connect, seed):
     while run.depth:
         run.end()
     print(run.counts)
-    assert run.counts["with rows"] > STEPS / 4
+    assert run.counts["with rows"] > STEPS / 4 and run.counts["parallel"] > 0
