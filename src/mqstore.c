@@ -35,7 +35,10 @@ void _PG_init(void);
 void
 _PG_init(void)
 {
-	/* pg_upgrade loads each library as a test, and would leave the store behind. */
+	/*
+	 * pg_upgrade loads each library as a test, and would leave the store
+	 * behind.
+	 */
 	if (!process_shared_preload_libraries_in_progress && IsBinaryUpgrade)
 		ereport(
 			ERROR,

@@ -7,9 +7,9 @@
  * calls mq_yield(), which runs the urgent jobs (see worker.c) then and there.
  *
  * Across mq_yield(), records are applied and appended: queues grow, delayed
- * and prepared entries become tombstones, and topics come and go, though none is
- * freed.  No pointer to or into a file survives it.  No mark is made, and no
- * first offset raised.  It raises no ERROR.
+ * and prepared entries become tombstones, and topics come and go, though none
+ * is freed.  No pointer to or into a file survives it.  No mark is made, and
+ * no first offset raised.  It raises no ERROR.
  *
  * In any other process, and under an LWLock, a yield is never due.
  */

@@ -364,8 +364,8 @@ mq_setting_value_arg(FunctionCallInfo fcinfo, int number, const char *name)
 }
 
 /*
- * Whether an interval's text is a number other than 0, with no unit.  The server
- * takes that for seconds, where the caller may well have meant days.
+ * Whether an interval's text is a number other than 0, with no unit.  The
+ * server takes that for seconds, where the caller may well have meant days.
  */
 bool
 mq_is_bare_number(const char *duration)

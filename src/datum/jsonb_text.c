@@ -8,8 +8,9 @@
  * bytes of a multibyte character are above 127, so none looks like an escape.
  *
  * Each function takes the place to write at and returns the next.  Room is
- * checked before each member or element, and again for a long string or number.
- * The slack beyond takes short ones, punctuation, and the unused end of a block.
+ * checked before each member or element, and again for a long string or
+ * number.  The slack beyond takes short ones, punctuation, and the unused end
+ * of a block.
  */
 #include "postgres.h"
 
@@ -24,7 +25,10 @@
 #define BLOCK 16
 #define SLACK 192
 
-/* The first two bytes of a numeric in its short form; base 10,000 digits follow. */
+/*
+ * The first two bytes of a numeric in its short form; base 10,000 digits
+ * follow.
+ */
 #define FORM_BITS 0xC000
 #define SHORT_FORM 0x8000
 #define IS_NEGATIVE 0x2000
@@ -97,7 +101,9 @@ put_escape(char *out, uint8 byte)
 	return out + hex_encode((const char *) &byte, 1, out);
 }
 
-/* Copy a whole block.  True if its first bytes, up to a count, need no escape. */
+/*
+ * Copy a whole block.  True if its first bytes, up to a count, need no escape.
+ */
 static inline bool
 copy_plain(char *out, const char *in, uint32 count)
 {

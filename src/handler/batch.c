@@ -5,7 +5,8 @@
  * This is the loop of the server's processes (run.c) and of mq_consume
  * (consume.c).  Each call has a subtransaction, and one that fails is followed
  * by a nack.  If it had several messages, their halves are tried instead.  An
- * error that is more than a failure of its call is raised, and undoes the batch.
+ * error that is more than a failure of its call is raised, and undoes the
+ * batch.
  */
 #include "postgres.h"
 
@@ -51,7 +52,10 @@ typedef struct Source
 	MemoryContext scratch;
 } Source;
 
-/* Only a new transaction gets past it, with a new snapshot and no locks. */
+/*
+ * Whether an error is one that only a new transaction, with a new snapshot and
+ * no locks, can get past.
+ */
 bool
 mq_is_conflict(const ErrorData *error)
 {
@@ -59,7 +63,10 @@ mq_is_conflict(const ErrorData *error)
 		   error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED;
 }
 
-/* NULL for none.  A leased message stays it, for its lease has to be ended. */
+/*
+ * Note the message to blame if the transaction is lost now; NULL for none.  A
+ * leased message stays the suspect, since its lease has to be ended anyway.
+ */
 void
 mq_batch_suspect(MqHandlerBatch *batch, const MqDelivery *delivery)
 {
@@ -84,17 +91,17 @@ mq_batch_begin(MqHandlerBatch *batch, MqTopic *topic, MqGroupRow *row)
 
 /* Nack the lost call's message, if it is leased or we have pulled it again. */
 static bool
-settle_lost_call(MqHandlerBatch *batch)
+nack_lost_call(MqHandlerBatch *batch)
 {
 	const MqLostCall *lost = &batch->lost;
 	MqNack nack = {.attempt = lost->attempt,
 				   .reason = lost->reason,
 				   .is_release = lost->is_release};
 
-	if (lost->attempt == 0 || batch->progress.has_settled ||
+	if (lost->attempt == 0 || batch->progress.has_nacked_lost ||
 		!mq_lease_nack(batch->member, &batch->row->group, &lost->id, &nack))
 		return false;
-	batch->progress.has_settled = true;
+	batch->progress.has_nacked_lost = true;
 	batch->progress.failed += !lost->is_release;
 	return true;
 }
@@ -113,7 +120,7 @@ begin_pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
 										  ALLOCSET_DEFAULT_SIZES)};
 
 	mq_check_message_columns(source.descriptor, 0);
-	(void) settle_lost_call(batch);
+	(void) nack_lost_call(batch);
 	source.pull = mq_pull_begin(batch->topic, &batch->row->group, &request);
 	return source;
 }
@@ -161,7 +168,7 @@ pull_next(MqHandlerBatch *batch, const Source *source, MemoryContext context,
 		MemoryContextSwitchTo(caller);
 	} while (found &&
 			 memcmp(&pulled->delivery.id, &batch->lost.id, UUID_LEN) == 0 &&
-			 settle_lost_call(batch));
+			 nack_lost_call(batch));
 
 	if (!found)
 		return false;
@@ -171,13 +178,19 @@ pull_next(MqHandlerBatch *batch, const Source *source, MemoryContext context,
 	return true;
 }
 
-/* Drop those that an earlier call, or the nack after it, has taken from us. */
+/*
+ * Remove from the array the messages that are no longer ours to handle,
+ * because an earlier call removed or nacked them, or a nack put them back.
+ * Returns how many are left.
+ */
 static int
 keep_in_hand(const MqHandlerBatch *batch, Pulled *messages, int count)
 {
 	int kept = 0;
 
-	/* A call has dropped the group: nothing would ever retire a nack's record. */
+	/*
+	 * A call has dropped the group: nothing would ever retire a nack's record.
+	 */
 	if (batch->member->last_drop != 0)
 		return 0;
 	for (int i = 0; i < count; i++)
@@ -235,7 +248,11 @@ try_call(MqHandlerBatch *batch, const Pulled *messages, int count)
 	return error;
 }
 
-/* Resets the current memory context.  Halving bounds the recursion by 20. */
+/*
+ * Call the handler for some messages, and nack each that fails.  Resets the
+ * current memory context.  The recursion halves "count", so it is at most 20
+ * deep.
+ */
 static void
 handle(MqHandlerBatch *batch, Pulled *messages, int count)
 {
@@ -291,8 +308,9 @@ enter_call_context(const MqHandlerBatch *batch)
 }
 
 /*
- * Pull without a lease, and call the handler.  If the batch may have to end after
- * any call, each message is handled as it is pulled, and none has to go back.
+ * Pull without a lease, and call the handler.  If the batch may have to end
+ * after any call, each message is handled as it is pulled, and none has to go
+ * back.
  */
 void
 mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
@@ -332,7 +350,8 @@ mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 
 /*
  * Lease one message, for the next transaction to handle.  Whatever ends that
- * one, even a crash of the server, can then be counted as the message's failure.
+ * one, even a crash of the server, can then be counted as the message's
+ * failure.
  */
 void
 mq_batch_lease(MqHandlerBatch *batch)
@@ -349,7 +368,9 @@ mq_batch_lease(MqHandlerBatch *batch)
 	end_pull(&source);
 }
 
-/* Call the handler for that message, and acknowledge it unless it has failed. */
+/*
+ * Call the handler for that message, and acknowledge it unless it has failed.
+ */
 void
 mq_batch_run_leased(MqHandlerBatch *batch)
 {
@@ -357,7 +378,10 @@ mq_batch_run_leased(MqHandlerBatch *batch)
 	const MqDelivery *delivery = &message.delivery;
 	MemoryContext caller;
 
-	/* The extension is never committed; it holds the message for us. */
+	/*
+	 * Extending the lease holds the message.  The ack or nack below replaces
+	 * that change.
+	 */
 	if (!mq_lease_extend(batch->member, &delivery->id, delivery->attempt,
 						 USECS_PER_DAY))
 		return;

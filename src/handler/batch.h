@@ -36,11 +36,11 @@ typedef struct MqCaller
 typedef struct MqBatchProgress
 {
 	int64 pulled;
-	bool has_called;	/* user code has run */
-	bool is_leased;		/* an earlier transaction has leased the suspect */
-	bool has_settled;	/* the lost call was nacked */
-	MqLostCall suspect; /* the only message that can be at fault, if any */
-	MqDelivery last;	/* the last that was pulled */
+	bool has_called;	  /* user code has run */
+	bool is_leased;		  /* an earlier transaction has leased the suspect */
+	bool has_nacked_lost; /* the lost call was nacked */
+	MqLostCall suspect;	  /* the only message that can be at fault, if any */
+	MqDelivery last;	  /* the last that was pulled */
 	int64 handled;
 	int64 failed;
 	char error[MQ_ERROR_SIZE]; /* of the last that failed */

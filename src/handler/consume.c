@@ -32,7 +32,9 @@
 
 PG_FUNCTION_INFO_V1(mq_consume);
 
-/* The longest wait in one transaction, which keeps its topic's memory pinned. */
+/*
+ * The longest wait in one transaction, which keeps its topic's memory pinned.
+ */
 #define NAP_MS 5000
 
 enum
@@ -232,7 +234,7 @@ consume_batch(Consume *consume)
 	if (batch->progress.pulled == 0)
 	{
 		consume->careful = 0;
-		return batch->progress.has_settled;
+		return batch->progress.has_nacked_lost;
 	}
 	if (consume->careful == 0 || consume->is_broadcast)
 		return true;

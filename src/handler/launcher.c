@@ -31,7 +31,9 @@
 /* For a database's lock, an overdue call, and a free worker slot. */
 #define POLL_MS 100
 
-/* Also the longest sleep while a task waits for a time on the system's clock. */
+/*
+ * Also the longest sleep while a task waits for a time on the system's clock.
+ */
 #define CLOCK_STEP_MS 1000
 
 #define MEMORY_RETRY_MS 1000

@@ -3,8 +3,8 @@
  *	  A process that runs handlers, for one database and one owner.
  *
  * It runs the tasks that the launcher gives it, and exits after a second
- * without one.  However it ends, short of a crash, it leaves word on the task list
- * of what it was doing.
+ * without one.  However it ends, short of a crash, it leaves word on the task
+ * list of what it was doing.
  */
 #include "postgres.h"
 

@@ -127,7 +127,9 @@ ends_batch(MqHandlerBatch *batch, ErrorData *error)
 	if (batch->progress.is_leased)
 		return false;
 
-	/* With one timeout after another, a batch would keep its locks for hours. */
+	/*
+	 * With one timeout after another, a batch would keep its locks for hours.
+	 */
 	if (mq_call_timed_out())
 		return ++run->timeouts > 1;
 	return error->sqlerrcode == ERRCODE_QUERY_CANCELED ||
@@ -209,7 +211,9 @@ begin_transaction(MqRun *run)
 	return true;
 }
 
-/* Needs the lock.  False if there is no suspect, or the task has one already. */
+/*
+ * Needs the lock.  False if there is no suspect, or the task has one already.
+ */
 static bool
 note_lost_call(MqRun *run, bool is_release, const char *reason)
 {
@@ -238,7 +242,10 @@ commit(MqRun *run)
 	const MqBatchProgress *progress = &batch->progress;
 	MqTask *task = run->task;
 
-	/* 1. Deferred triggers are user code, and so need the timeout and the reset. */
+	/*
+	 * 1. Deferred triggers are user code, and so need the timeout and the
+	 * reset.
+	 */
 	if (progress->has_called)
 	{
 		int level = mq_call_begin(
@@ -265,7 +272,7 @@ commit(MqRun *run)
 		task->setbacks = task->conflicts = 0;
 	if (progress->error[0] != '\0')
 		mq_task_note_error(task, progress->error);
-	if ((progress->has_settled || run->is_drained) &&
+	if ((progress->has_nacked_lost || run->is_drained) &&
 		memcmp(&task->lost.id, &batch->lost.id, UUID_LEN) == 0 &&
 		task->lost.attempt == batch->lost.attempt)
 		task->lost.attempt = 0;
@@ -336,7 +343,7 @@ run_batch(MqRun *run)
 		else
 			mq_batch_run(batch, batch->row->handler.batch);
 		has_leased = run->seen.careful > 0 && batch->progress.pulled > 0;
-		if (batch->progress.pulled == 0 && !batch->progress.has_settled)
+		if (batch->progress.pulled == 0 && !batch->progress.has_nacked_lost)
 			look_ahead(run);
 	}
 	commit(run);
@@ -374,7 +381,9 @@ mq_run_abandon(MqRun *run, const char *error)
 	if (task && progress->is_leased && (is_blameless || run->slot->must_stop))
 		(void) note_lost_call(run, true, "");
 
-	/* 2. After a stop, or one of a few conflicts, the batch just comes again. */
+	/*
+	 * 2. After a stop, or one of a few conflicts, the batch just comes again.
+	 */
 	if (task && !run->slot->must_stop)
 		task->conflicts = run->has_conflict && !progress->is_leased &&
 								  task->conflicts < MQ_MAX_CONFLICTS ?

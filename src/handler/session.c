@@ -111,7 +111,9 @@ apply_settings(Oid role)
 void
 mq_session_become(Oid owner)
 {
-	/* This source outranks the stored settings, and is what RESET returns to. */
+	/*
+	 * This source outranks the stored settings, and is what RESET returns to.
+	 */
 	SetConfigOption("session_authorization", GetUserNameFromId(owner, false),
 					PGC_BACKEND, PGC_S_OVERRIDE);
 	SetConfigOption("role", "none", PGC_BACKEND, PGC_S_OVERRIDE);

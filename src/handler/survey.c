@@ -80,7 +80,9 @@ look_at_pending(const Survey *survey, Seen *seen)
 	seen->work_at = Min(seen->work_at, Max(due_at, survey->now));
 }
 
-/* Needs the task list's lock, exclusive.  False if a new task finds no memory. */
+/*
+ * Needs the task list's lock, exclusive.  False if a new task finds no memory.
+ */
 static bool
 update_task(MqTopic *topic, const Seen *seen)
 {
@@ -115,8 +117,8 @@ update_task(MqTopic *topic, const Seen *seen)
 }
 
 /*
- * Drop a topic's tasks but for those of the groups seen.  Both are in order of group.
- * Needs the task list's lock, exclusive.
+ * Drop a topic's tasks but for those of the groups seen.  Both are in order of
+ * group.  Needs the task list's lock, exclusive.
  */
 static void
 drop_others(uint32 topic, const List *groups)

@@ -13,8 +13,8 @@
  *	  that they can see must not be held up.
  * 3. The worker strikes off what is confirmed, and wakes those who wait.
  *
- * With the list nearly full, messages stay delayed or prepared.  A restart of the
- * server empties it, just as it shows the commits that were waiting.
+ * With the list nearly full, messages stay delayed or prepared.  A restart of
+ * the server empties it, just as it shows the commits that were waiting.
  */
 #include "postgres.h"
 

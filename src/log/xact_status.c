@@ -60,8 +60,8 @@ is_running(uint64 xid, Snapshot snapshot)
 }
 
 /*
- * True if no verdict has spoken of a transaction that is running for a snapshot.
- * False also where that would take long to find out.
+ * True if no verdict has spoken of a transaction that is running for a
+ * snapshot.  False also where that would take long to find out.
  */
 bool
 mq_snapshot_is_current(Snapshot snapshot)

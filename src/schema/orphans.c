@@ -106,7 +106,9 @@ is_orphan_group(Oid relation, const MqSubscriberImage *group)
 		   mq_is_topic(relation) && OidIsValid(mq_group_table());
 }
 
-/* Version 1.0 left groups behind at a TRUNCATE, or with its trigger disabled. */
+/*
+ * Version 1.0 left groups behind at a TRUNCATE, or with its trigger disabled.
+ */
 static void
 sweep_groups(MqTopic *topic)
 {

@@ -577,8 +577,8 @@ mq_open_member(NullableDatum topic_name, NullableDatum group_name,
 }
 
 /*
- * A copy of a group's row, to change and store.  It is not from the cache, which
- * hears of a direct write to the table only when that statement ends.
+ * A copy of a group's row, to change and store.  It is not from the cache,
+ * which hears of a direct write to the table only when that statement ends.
  */
 MqGroupRow *
 mq_open_group_row(const MqTopicRef *topic, NullableDatum name)

@@ -43,7 +43,10 @@ mq_rearm_notification(MqSubscribers *all)
 	(void) pg_atomic_exchange_u32(&all->is_notified, 0);
 }
 
-/* Empty the list into MQ_MAX_NOTIFIED ids.  Returns how many, or MQ_ALL_NOTIFIED. */
+/*
+ * Empty the list into MQ_MAX_NOTIFIED ids.  Returns how many, or
+ * MQ_ALL_NOTIFIED.
+ */
 uint32
 mq_notifications_fetch(uint32 *topics)
 {

@@ -125,7 +125,9 @@ mq_clock_redo(const MqRecord *record)
 	pass_steps(record->stored_at, NULL);
 }
 
-/* Some records before a position were stamped in the future by another clock. */
+/*
+ * Some records before a position were stamped in the future by another clock.
+ */
 void
 mq_clock_note_future(uint64 position)
 {
@@ -176,7 +178,9 @@ mq_watch_clock(bool asked)
 	return true;
 }
 
-/* On a primary.  No step that "now" has passed is left without its passed_at. */
+/*
+ * On a primary.  No step that "now" has passed is left without its passed_at.
+ */
 MqClock
 mq_clock_read(void)
 {
@@ -198,7 +202,9 @@ mq_clock_old_position(const MqClock *clock, TimestampTz cutoff)
 	return position;
 }
 
-/* What was stamped after a step is older than the cutoff if it is before this. */
+/*
+ * What was stamped after a step is older than the cutoff if it is before this.
+ */
 TimestampTz
 mq_step_cutoff(const MqClockStep *step, TimestampTz cutoff)
 {

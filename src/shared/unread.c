@@ -4,7 +4,8 @@
  *
  * Somebody has to create a group, so it holds messages back until it is
  * dropped.  A broadcast consumer comes into being by pulling, often under a
- * name that is never used again, so it holds them only while it goes on pulling.
+ * name that is never used again, so it holds them only while it goes on
+ * pulling.
  */
 #include "postgres.h"
 
@@ -35,7 +36,9 @@ is_idle_consumer(const MqSubscriber *subscriber, TimestampTz idle_before)
 			pulled_at = at;
 	}
 
-	/* Pulls are not logged, so one that came from redo or a restore has none. */
+	/*
+	 * Pulls are not logged, so one that came from redo or a restore has none.
+	 */
 	return (pulled_at != 0 ? pulled_at : PgStartTime) < idle_before;
 }
 

@@ -33,7 +33,10 @@
 /* Topics and consumers are in every MARK, which is one WAL record. */
 #define MAX_MARKED_BYTES (512 * MQ_MEGABYTE)
 
-/* The most by which memory outweighs its image: a topic just over two pages. */
+/*
+ * The highest ratio of a structure's memory to its bytes in the checkpoint
+ * file.  A topic that is just over two pages has it.
+ */
 #define IMAGE_FACTOR 8
 
 #define PAGE_BYTES 4096
@@ -58,7 +61,10 @@ mq_area_budget(void)
 	return mq_shared_memory_mb * MQ_MEGABYTE;
 }
 
-/* Settled once, by the postmaster.  The checkpoint file always fits. */
+/*
+ * The size of the area, fixed by the first call, in the postmaster.  It leaves
+ * room to load the checkpoint file even if the budget has been lowered.
+ */
 Size
 mq_area_size(void)
 {
@@ -110,7 +116,10 @@ mq_area_attach(void)
 	mq_area = area;
 }
 
-/* The allocator has four sizes to each doubling, and whole pages beyond. */
+/*
+ * What an allocation really takes.  dsa.c rounds a small size up to one of
+ * four classes in each doubling, and a large one to whole pages.
+ */
 uint64
 mq_area_cost(size_t size)
 {
@@ -138,7 +147,11 @@ broken_limit(const MqCharge *charge, MqShare share, uint64 bytes)
 		topics + consumers + bytes > MAX_MARKED_BYTES)
 		return "Topics, groups and broadcast consumers may take 512 MB of it together.";
 
-	/* The less is left, the less is little, so there is always some for the next. */
+	/*
+	 * An owner who holds little is exempt from the limits below.  "Little"
+	 * shrinks with the free memory, so that some always remains for the next
+	 * such owner.
+	 */
 	if (charge && charge->account != 0 &&
 		budget->accounts[charge->account].bytes + bytes <=
 			Min(total / 4, 4 * (total - all - bytes)))
@@ -254,7 +267,11 @@ mq_area_has_room(MqShare share, uint64 bytes)
 	return mq_area_has_room_for(NULL, share, bytes);
 }
 
-/* Needs the mutex, as does the next.  It stays free until it has some bytes. */
+/*
+ * Find an owner's account, or choose a free one; 0 if all are in use.  The
+ * caller holds the mutex, and must charge the account before releasing it,
+ * since one without bytes counts as free.
+ */
 static int
 account_of(Oid database, Oid owner)
 {
@@ -351,8 +368,9 @@ explain_overflow(void *argument)
 }
 
 /*
- * After an ERROR the limit stays lifted until the next success, which does no
- * harm: a store that gets here is past the budget that holds backends back.
+ * Allocate in a dynamic segment, when the main one has no room.  After an
+ * ERROR the size limit stays lifted until the next success.  That does no
+ * harm: a store that gets here is over its budget, which holds backends back.
  */
 static dsa_pointer
 allocate_beyond(size_t size)
@@ -387,7 +405,10 @@ block_at(dsa_pointer pointer)
 	return block;
 }
 
-/* Zeroed, but for its MqBlock. */
+/*
+ * Allocate a zeroed block, and count it against the budget and the charge.
+ * MQ_MAY_REFUSE raises an ERROR past the budget; MQ_IS_LOGGED goes beyond it.
+ */
 void *
 mq_area_allocate_for(MqCharge *charge, MqShare share, size_t size, MqNeed need)
 {

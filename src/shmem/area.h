@@ -19,7 +19,10 @@ typedef enum MqShare
 	MQ_SHARES
 } MqShare;
 
-/* Whether the store can still say no. */
+/*
+ * Whether an allocation may be refused for the budget.  One for a change that
+ * is already in the WAL may not.
+ */
 typedef enum MqNeed
 {
 	MQ_MAY_REFUSE,
@@ -40,10 +43,12 @@ typedef struct MqAccount
 	uint64 bytes; /* 0 if the account is free */
 } MqAccount;
 
-/* The first is for owners who are not known, or have found no free one. */
+/* Account 0 is shared by unknown owners, and those who found none free. */
 #define MQ_ACCOUNTS 1024
 
-/* The part of an account that one structure has.  Only area.c changes "bytes". */
+/*
+ * The part of an account that one structure has.  Only area.c changes "bytes".
+ */
 typedef struct MqCharge
 {
 	int account;
@@ -52,7 +57,7 @@ typedef struct MqCharge
 
 extern dsa_area *mq_area;
 
-/* The part of it that lies in the server's main segment. */
+/* The part of the area that lies in the server's main segment. */
 extern char *mq_area_base;
 extern Size mq_area_bytes;
 
@@ -70,7 +75,7 @@ extern void mq_area_reserve(MqCharge *charge, Oid database, Oid owner,
 							uint64 bytes);
 extern void mq_area_unreserve(MqCharge *charge);
 
-/* The same on an owner's account. */
+/* The same, also counted against an owner's account. */
 extern void *mq_area_allocate_for(MqCharge *charge, MqShare share, size_t size,
 								  MqNeed need);
 extern void *mq_area_try_allocate_for(MqCharge *charge, MqShare share,

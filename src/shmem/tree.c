@@ -188,7 +188,9 @@ mq_tree_first_from(MqTree tree, const MqTreeOrder *order, const void *probe)
 	return mq_tree_next(tree, order, probe);
 }
 
-/* In order, the items from one probe to another, both included; NULL is open. */
+/*
+ * In order, the items from one probe to another, both included; NULL is open.
+ */
 void
 mq_tree_visit(MqTree tree, const MqTreeOrder *order, const void *from,
 			  const void *to, MqTreeVisitor visitor, void *argument)

@@ -14,7 +14,9 @@ typedef struct MqIdentityFile
 	pg_crc32c crc; /* of all that follows */
 	uint32 has_topics;
 
-	/* The checkpoint file has one of these.  They differ while it is replaced. */
+	/*
+	 * The checkpoint file has one of these.  They differ while it is replaced.
+	 */
 	MqIdentity previous;
 	MqIdentity next;
 	uint64 due; /* a generation that recovery from a backup has to reach */

@@ -59,7 +59,9 @@ mq_packed_append_complete(MqPackedAppend *append, char *data)
 	}
 }
 
-/* Whether its sizes can be used.  Its packing may still be of a later version. */
+/*
+ * Whether its sizes can be used.  Its packing may still be of a later version.
+ */
 bool
 mq_packed_append_is_sound(const MqPackedAppend *append, size_t size)
 {

@@ -37,7 +37,9 @@ typedef struct MqRunningDays
 	TimestampTz ended_at[MQ_RUNNING_DAYS + 1]; /* oldest first; 0 for none */
 } MqRunningDays;
 
-/* A stretch of the commitlog in which a topic's stamps rise: see time_runs.c. */
+/*
+ * A stretch of the commitlog in which a topic's stamps rise: see time_runs.c.
+ */
 typedef struct MqTimeRun
 {
 	uint64 from; /* it ends where the next begins */

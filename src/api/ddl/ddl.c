@@ -114,7 +114,7 @@ has_topics(void)
 	return found;
 }
 
-/* The catalog does not show the table yet. */
+/* Tell the store of a new topic, whose table the catalog does not show yet. */
 static void
 register_topic(Oid relation, const CreateForeignTableStmt *statement)
 {
@@ -127,11 +127,17 @@ register_topic(Oid relation, const CreateForeignTableStmt *statement)
 
 	mq_require_library();
 
-	/* Every dump turns this off, and an older one may have bare numbers. */
+	/*
+	 * Every dump turns check_function_bodies off, and one of version 1.1 may
+	 * have durations without a unit.
+	 */
 	if (check_function_bodies)
 		mq_require_units(statement->options);
 
-	/* A new store would make topics whose store is lost look merely empty. */
+	/*
+	 * The first topic creates the store.  If there are others, their store is
+	 * lost, and a new one would make them look merely empty.
+	 */
 	if (mq_state() == MQ_ABSENT && !has_topics())
 		(void) mq_request(MQ_REQUEST_CREATE, ERROR);
 	mq_require_open();
@@ -178,7 +184,9 @@ topic_changed(Oid relation, MqOpKind kind, const char *name)
 		mq_move_note_ddl();
 }
 
-/* The catalog still shows the old options. */
+/*
+ * Tell the store of changed settings.  The catalog still shows the old ones.
+ */
 static void
 options_changed(Oid relation, const AlterTableStmt *statement)
 {

@@ -66,7 +66,9 @@ lock_group(const MqGroupRow *row, LOCKMODE mode)
 	return true;
 }
 
-/* A statement gives a role by name, as a dump does, and cannot choose its OID. */
+/*
+ * A statement gives a role by name, as a dump does, and cannot choose its OID.
+ */
 static void
 look_up_role(MqRoleRef *role, const MqRoleRef *old)
 {
@@ -122,7 +124,9 @@ row_stored(const TriggerData *trigger, MqGroupRow *row, const MqGroupRow *old)
 	if (row->is_from_old_dump && !old && !row->group.ordered_by_key)
 		row->group.by_key_is_unset = true;
 
-	/* 4. A restored copy of production must not start to act like production. */
+	/*
+	 * 4. A restored copy of production must not start to act like production.
+	 */
 	if (!old && row->group.has_handler)
 		row->group.paused = true;
 

@@ -191,6 +191,8 @@ add_reason(const MqItem *note, void *argument)
 }
 
 /*
+ * mq_stat_restores(relation)
+ *
  * One row if a topic's restore is unfinished or has left notes, and the caller
  * may see it.  For InvalidOid, a row for each topic that was skipped.
  */
@@ -226,7 +228,11 @@ mq_stat_restores(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* The commit does the work: see dump/finish.c. */
+/*
+ * mq_finish_restore(topic, discard)
+ *
+ * The commit does the work: see dump/finish.c.
+ */
 Datum
 mq_finish_restore(PG_FUNCTION_ARGS)
 {

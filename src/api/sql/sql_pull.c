@@ -40,8 +40,9 @@ typedef struct Pulling
 } Pulling;
 
 /*
- * A statement that finds its row changed computes it again, in a copy of its
- * plan.  The first pull for that row would be consumed, and its result dropped.
+ * Refuse to pull in an EvalPlanQual recheck.  A statement that finds its row
+ * changed computes it again, so the first pull for that row would be consumed,
+ * and its result dropped.
  */
 static void
 refuse_recheck(const EState *estate)
@@ -57,7 +58,10 @@ refuse_recheck(const EState *estate)
 				 "Retry the transaction, or lock the row before pulling.")));
 }
 
-/* For a call that begins with topic and group.  Fills in the request's consumer. */
+/*
+ * For a call that begins with topic and group.  Fills in the request's
+ * consumer.
+ */
 static const MqGroup *
 open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 		   NullableDatum consumer_arg, MqPullRequest *request)
@@ -89,6 +93,7 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 	return group;
 }
 
+/* mq_pull(topic, consumer_group, max_messages, lease, consumer) */
 static MqStream *
 begin_pull(FunctionCallInfo fcinfo)
 {
@@ -107,6 +112,10 @@ begin_pull(FunctionCallInfo fcinfo)
 	return &pulling->stream;
 }
 
+/*
+ * mq_next(topic, consumer_group, lease, done, attempts, max_messages,
+ * consumer)
+ */
 static MqStream *
 begin_next(FunctionCallInfo fcinfo)
 {
@@ -135,7 +144,10 @@ begin_next(FunctionCallInfo fcinfo)
 	group = open_group(pulling, fcinfo, MQ_ARG(6), &request);
 	member = mq_group_member(pulling->topic, group, request.consumer);
 
-	/* The pull comes first for its copy of the group: an ack may wait. */
+	/*
+	 * Begin the pull first, since it copies the group.  The cached one may not
+	 * survive an ack, which can wait.
+	 */
 	pulling->pull = mq_pull_begin(pulling->topic, group, &request);
 	for (int i = 0; i < count; i++)
 		(void) mq_lease_end(member, DatumGetUUIDP(done[i]),

@@ -120,7 +120,9 @@ topic_if_readable(const char *name)
 			   NULL;
 }
 
-/* How many rows a call of mq_messages returns; negative if that is not known. */
+/*
+ * How many rows a call of mq_messages returns; negative if that is not known.
+ */
 double
 mq_messages_estimate(PlannerInfo *root, const FuncExpr *call)
 {

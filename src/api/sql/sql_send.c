@@ -129,7 +129,9 @@ mq_send_jsonb(PG_FUNCTION_ARGS)
 	size_t length;
 	const char *json;
 
-	/* Printing needs mqstore.max_message_size, which only preloading defines. */
+	/*
+	 * Printing needs mqstore.max_message_size, which only preloading defines.
+	 */
 	mq_require_library();
 	json = mq_jsonb_text(body, &length);
 	return send_body(fcinfo, json, length, false);

@@ -51,8 +51,8 @@ write_tombstones(MqTopic *topic, const MqTombstoneRange *tombstones,
 }
 
 /*
- * Make the tombstones.  They cannot be taken back, so the WAL is first flushed to
- * their record.  It may be done again after an ERROR.  The next mark syncs
+ * Make the tombstones.  They cannot be taken back, so the WAL is first flushed
+ * to their record.  It may be done again after an ERROR.  The next mark syncs
  * them, in a segment as in a consumequeue file.
  */
 void

@@ -100,7 +100,7 @@ refuse(MqRefusal refusal)
 	return false;
 }
 
-/* Whether the operator's word opens the store that has been refused. */
+/* Whether mqstore.accept_store opens the store that has been refused. */
 bool
 mq_identity_may_be_accepted(void)
 {
@@ -196,7 +196,9 @@ write_file(MqIdentity next, bool has_topics, int elevel)
 						   .next = next,
 						   .due = mq_shared->lineage.due};
 
-	/* An earlier release's store has no identity, and needs no file for that. */
+	/*
+	 * An earlier release's store has no identity, and needs no file for that.
+	 */
 	if (next.cluster == 0 && !mq_path_exists(MQ_IDENTITY_PATH))
 		return true;
 	mq_identity_file_claim(&file);
@@ -296,7 +298,9 @@ mq_identity_admit_mark(const MqImage *image, bool is_first)
 		(void) refuse(refusal);
 	mq_set_state(MQ_REFUSED);
 
-	/* No store has this identity, so none that is put back is taken for whole. */
+	/*
+	 * No store has this identity, so none that is put back is taken for whole.
+	 */
 	lineage->saved = (MqIdentity){.cluster = mark.cluster != 0 ? mark.cluster :
 																 random_id(),
 								  .generation = mark.generation + 1};
@@ -315,7 +319,7 @@ mq_identity_end_recovery(void)
 	mq_set_state(MQ_REFUSED);
 }
 
-/* Whether there is none, be it that there never was one. */
+/* Whether there is no store, because it is lost or was never created. */
 bool
 mq_store_is_missing(void)
 {

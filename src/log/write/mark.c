@@ -127,11 +127,16 @@ mq_mark(int elevel)
 	volatile XLogRecPtr lsn = InvalidXLogRecPtr;
 	uint32 size;
 
-	/* 1. Drain with the ring open, so that little is left for senders to wait for. */
+	/*
+	 * 1. Drain with the ring open, so that little is left for senders to wait
+	 * for.
+	 */
 	MQ_FAULT("mark_before");
 	mq_ring_drain();
 
-	/* 2. Log the image, which must be of exactly the APPENDs that precede it. */
+	/*
+	 * 2. Log the image, which must be of exactly the APPENDs that precede it.
+	 */
 	mq_ring_pause();
 	PG_TRY();
 	{

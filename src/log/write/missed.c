@@ -3,8 +3,9 @@
  *	  Counting the messages that expire before a subscriber has read them.
  *
  * The worker counts them as it expires them, and moves the bookmarks up.  Redo
- * could not do the same, since it learns of a pull only from the verdict, which
- * may come after the expiry.  So the WAL record has each subscriber's new total.
+ * could not do the same, since it learns of a pull only from the verdict,
+ * which may come after the expiry.  So the WAL record has each subscriber's
+ * new total.
  */
 #include "postgres.h"
 
@@ -113,7 +114,10 @@ move_laggard(MqSubscriber *subscriber, void *argument)
 			  subscriber->durable.consumer);
 }
 
-/* As mq_raise_min(), for the worker.  Adds what mq_redo_missed() needs to "ops". */
+/*
+ * As mq_raise_min(), for the worker.  Adds what mq_redo_missed() needs to
+ * "ops".
+ */
 void
 mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 						  StringInfo ops)

@@ -4,8 +4,8 @@
  *
  * The indexer and the verdicts come to a record after it has left the
  * processor's cache, and would fault its page in to read a few bytes.  So
- * those bytes are noted while it is applied: its index keys, and the stretch of one
- * transaction's records that it belongs to.
+ * those bytes are noted while it is applied: its index keys, and the stretch
+ * of one transaction's records that it belongs to.
  *
  * The notes are private, bounded and never needed.  Each says which positions
  * it covers, and what none covers is read from the commitlog.  Nothing here can

@@ -3,10 +3,10 @@
  *	  The worker's changes that go through the WAL, but not the commitlog:
  *	  writing and publishing the archive's files, expiry, and erasure.
  *
- * They are what frees space, so they must need none in the commitlog.  Each has
- * one function that gives it its effect, in the worker and in redo.  They are
- * in order with every tombstone, since only the worker's records make tombstones, and it
- * applies those as it appends them.
+ * They are what frees space, so they must need none in the commitlog.  Each
+ * has one function that gives it its effect, in the worker and in redo.  They
+ * are in order with every tombstone, since only the worker's records make
+ * tombstones, and it applies those as it appends them.
  *
  * The archive's files are numbered by one counter, and one job writes them at
  * a time.  Those up to "settled_file" are either in a topic's list or garbage.

@@ -52,6 +52,7 @@ typedef struct Replay
 static Replay replay;
 static void (*server_redo)(XLogReaderState *record);
 
+/* Close the store as damaged, and let recovery go on without it. */
 static void
 give_up(const char *problem)
 {
@@ -98,6 +99,7 @@ update_index(bool repair)
 							   !mq_try(catch_up_index);
 }
 
+/* Replay a MARK: take its state, and make the files stand without the WAL. */
 static void
 redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 {
@@ -139,7 +141,11 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	if (first)
 		mq_removals_load(image->decided, image->log_end);
 
-	/* Once recovery is consistent, the index is no longer somebody's copy. */
+	/*
+	 * The image may say that the index files cannot be used.  That only
+	 * concerns files that were copied, so it is obeyed once, before recovery
+	 * is consistent.
+	 */
 	if (!reachedConsistency && !replay.reindexed &&
 		mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
 		mq_indexer_condemn();
@@ -200,13 +206,19 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	update_index(false);
 	mq_sweep_memory_if_grown();
 
-	/* Before, files that are newer than the replay would pass for dropped. */
+	/*
+	 * Until recovery is consistent, the files of topics that it has yet to
+	 * create would pass for those of dropped ones.
+	 */
 	if (mq_drops_wanted && reachedConsistency)
 		mq_sweep_drops(lsn);
 	replay.unsynced = lsn;
 }
 
-/* Without the library this stops recovery, before anything is changed. */
+/*
+ * Replay a compressed APPEND.  If this server lacks the compression library,
+ * recovery stops before anything is changed.
+ */
 static void
 redo_packed(const MqPackedAppend *append, size_t size, XLogRecPtr lsn)
 {
@@ -294,7 +306,10 @@ redo(XLogReaderState *record)
 		if (mq_store_is_newer())
 			mq_report_newer_store(FATAL);
 
-		/* Only after a crash is the WAL bounded, and the right store at hand. */
+		/*
+		 * Keep the records for a refused store only in crash recovery.  There
+		 * the WAL is bounded, and the right store may just not be mounted.
+		 */
 		replay.defers = mq_state() == MQ_REFUSED &&
 						!ArchiveRecoveryRequested &&
 						!mq_shared->lineage.is_backup;
@@ -365,9 +380,10 @@ mq_wal_replay_deferred(void)
 }
 
 /*
- * A restartpoint can be made of any checkpoint.  An online one has a MARK
- * after its redo pointer unless the worker was away, and an end-of-recovery
- * checkpoint never has.
+ * Sync the store before a checkpoint record is replayed, since a restartpoint
+ * at that record lets earlier WAL go.  A MARK does not always see to that: an
+ * end-of-recovery checkpoint has none, nor has an online one while the worker
+ * is away.
  */
 static void
 redo_with_checkpoints(XLogReaderState *record)

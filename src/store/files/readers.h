@@ -32,7 +32,10 @@ mq_end_reading(void)
 		mq_readers_flip();
 }
 
-/* Between two messages of a long search, so that the writer need not wait for all. */
+/*
+ * Between two messages of a long search, so that the writer need not wait for
+ * all.
+ */
 static inline void
 mq_renew_reading(void)
 {
