@@ -236,8 +236,8 @@ run_round(Launcher *launcher)
 	MqTask *task;
 
 	/*
-	 * 1. Look at the topics that have changed.  Retries fall due by the system's
-	 * clock, so when that has been set, look at them all.
+	 * 1. Look at the topics that have changed.  Retries fall due by the
+	 * system's clock, so when that has been set, look at them all.
 	 */
 	launcher->now = mq_instant();
 	surveys_all = launcher->survey_at <= launcher->now ||

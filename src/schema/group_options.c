@@ -20,6 +20,9 @@
 #define NOT_IN_SUBSCRIBE 0
 #define MAX_MESSAGE_BYTES 256
 
+/* Beyond the limit of any duration, however its months and days fall. */
+#define FAR_US (11 * 366 * USECS_PER_DAY)
+
 typedef struct Option
 {
 	const char *name;
@@ -425,4 +428,32 @@ mq_check_group_options(const MqGroupRow *row)
 			group->ordered ?
 				errhint("Turn the one off before you turn the other on.") :
 				0);
+}
+
+/* Check a row that a statement has written, as the functions would have. */
+void
+mq_check_written_row(const MqGroupRow *row)
+{
+	MqGroupRow copy = *row;
+
+	set_tags(&copy, (NullableDatum){PointerGetDatum(row->tags), false});
+	set_filter(&copy, (NullableDatum){row->filter, false});
+	set_max_attempts(&copy,
+					 (NullableDatum){Int64GetDatum(row->group.max_attempts),
+									 false});
+
+	/*
+	 * A delay with months or days can be just within the limits on one day and
+	 * just outside on another, and its dump must restore on both.
+	 */
+	for (int i = 0; i < row->group.retry_delay_count; i++)
+	{
+		const Interval *delay = &row->group.retry_delays[i];
+
+		if (llabs(mq_duration_us(delay)) > FAR_US)
+			(void) mq_duration_arg((NullableDatum){PointerGetDatum(delay),
+												   false},
+								   "retry delay", true);
+	}
+	mq_check_group_options(row);
 }

@@ -15,5 +15,6 @@ extern void mq_set_group_option(const char *name, const char *value,
 								MqGroupRow *row);
 extern bool mq_change_waits_for_pulls(const MqGroup *a, const MqGroup *b);
 extern void mq_check_group_options(const MqGroupRow *row);
+extern void mq_check_written_row(const MqGroupRow *row);
 
 #endif

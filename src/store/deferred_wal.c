@@ -1,6 +1,6 @@
 /*
  * deferred_wal.c
- *	  The WAL records that crash recovery could not apply, for want of the store.
+ *	  The WAL records that crash recovery kept while the store was missing.
  *
  * After a power loss the store's volume may not be mounted yet.  The server
  * starts all the same, and then recycles the only copy of the last commits.  So

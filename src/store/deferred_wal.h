@@ -1,6 +1,6 @@
 /*
  * deferred_wal.h
- *	  The WAL records that crash recovery could not apply, for want of the store.
+ *	  The WAL records that crash recovery kept while the store was missing.
  */
 #ifndef MQ_DEFERRED_WAL_H
 #define MQ_DEFERRED_WAL_H

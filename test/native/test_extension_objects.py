@@ -297,3 +297,14 @@ def test_a_partition_of_an_ordinary_table_is_detached_concurrently(db):
     db.execute("CREATE TABLE part PARTITION OF parted FOR VALUES FROM (0) TO (1)")
     db.execute("ALTER TABLE parted DETACH PARTITION part CONCURRENTLY")
     assert not db.value("SELECT relispartition FROM pg_class WHERE oid = 'part'::regclass")
+
+
+@pytest.mark.parametrize("sqlstate, change", [
+    ("22023", "retry_delays = '{2562047788:00:00}'"), ("22023", "retry_delays = '{1s,-100 years}'"),
+    ("22023", "max_attempts = 0"), ("22023", "filter = '$.region'"), ("22023", "tags = '{*}'"),
+    ("22004", "tags = '{NULL}'")])
+def test_a_direct_write_cannot_set_what_the_functions_refuse(db, sqlstate, change):
+    with raises(sqlstate):
+        db.execute(f"UPDATE mq_group_settings SET {change}")
+    db.execute("UPDATE mq_group_settings SET retry_delays = '{10 years 1 day,1 mon -31 days}'")
+    assert_intact(db)

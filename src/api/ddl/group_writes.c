@@ -101,7 +101,7 @@ static void
 row_stored(const TriggerData *trigger, MqGroupRow *row, const MqGroupRow *old)
 {
 	/* 1. Check it. */
-	mq_check_group_options(row);
+	mq_check_written_row(row);
 	if (!lock_group(row, old ? MQ_CONFIGURE_GROUP : NoLock))
 		return;
 	if (row->group.has_handler)

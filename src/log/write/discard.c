@@ -1,7 +1,7 @@
 /*
  * discard.c
- *	  The ways in which messages go: as tombstones, below a queue's first offset,
- *	  and with their topic.  For the writer, in the worker and in redo alike.
+ *	  The ways in which messages go: as tombstones, below a queue's first
+ *	  offset, and with their topic.  For the writer, in redo too.
  *
  * Each hides the messages from readers at once, in either tier.  Their bytes
  * stay, and are noted for the worker to clean up and erase.

@@ -1,7 +1,7 @@
 /*
  * discard.h
- *	  The ways in which messages go: as tombstones, below a queue's first offset,
- *	  and with their topic.  For the writer, in the worker and in redo alike.
+ *	  The ways in which messages go: as tombstones, below a queue's first
+ *	  offset, and with their topic.  For the writer, in redo too.
  */
 #ifndef MQ_DISCARD_H
 #define MQ_DISCARD_H

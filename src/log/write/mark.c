@@ -173,8 +173,9 @@ mq_mark(int elevel)
 	}
 
 	/*
-	 * 4. Sync the files, replace the checkpoint file, and sweep.  The checkpoint
-	 * is still waiting, so a crash finds all the WAL since the last mark.
+	 * 4. Sync the files, replace the checkpoint file, and sweep.  The
+	 * checkpoint is still waiting, so a crash finds all the WAL since the last
+	 * mark.
 	 */
 	(void) mq_mark_complete(image, lsn, elevel);
 	size = image->size;
