@@ -310,6 +310,7 @@ pack_chunk(char *data, size_t length)
 size_t
 mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 {
+	/* 1. Compress first: it is too slow to do under the lock. */
 	MqPackedAppend *packed = pack_chunk(data, length);
 	Chunk chunk = {.now = GetCurrentTimestamp(),
 				   .packed = packed,
@@ -325,6 +326,8 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	Assert(!RecoveryInProgress());
 	Assert((priority == MQ_FOR_WORKER) == mq_file_is_writer() ||
 		   !IsUnderPostmaster);
+
+	/* 2. See how far the ring and the allocated space let us go. */
 	MQ_FAULT("append_before");
 	LWLockAcquire(&mq_shared->append_lock, LW_EXCLUSIVE);
 	chunk.position = pg_atomic_read_u64(&mq_shared->reserved);
@@ -336,6 +339,12 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 		mq_shared->ring_base = chunk.position;
 	chunk.space_limit = space_limit(priority);
 	chunk.space_is_ample = pg_atomic_read_u32(&mq_shared->space_is_ample) != 0;
+
+	/*
+	 * 3. Give out positions and offsets, log the records, and copy them into
+	 * the ring.  An ERROR in between would leave a gap, hence the critical
+	 * section.
+	 */
 	if (mq_state() != MQ_OPEN && priority != MQ_FOR_WORKER)
 		chunk.stall = MQ_STALL_CLOSED;
 	else if (mq_ring_is_paused())
@@ -349,6 +358,7 @@ mq_ring_append(char *data, size_t length, MqPriority priority, MqStall *stall)
 	}
 	LWLockRelease(&mq_shared->append_lock);
 
+	/* 4. Tell the worker what is needed of it. */
 	if (packed)
 		pfree(packed);
 	if (chunk.stall == MQ_STALL_ROOM)

@@ -21,7 +21,7 @@
 #define MAX_MESSAGE_BYTES 256
 
 /* Beyond the limit of any duration, however its months and days fall. */
-#define FAR_US (11 * 366 * USECS_PER_DAY)
+#define FAR_US (USECS_PER_DAY * 366 * 11)
 
 typedef struct Option
 {

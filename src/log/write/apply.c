@@ -287,10 +287,13 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 	Assert(mq_file_is_writer() && CritSectionCount == 0);
 	Assert(length > 0 &&
 		   ((MqRecord *) data)->position == mq_get(&mq_shared->applied));
+
+	/* 1. Write the records, before any queue entry points at them. */
 	MQ_FAULT("apply_before");
 	mq_commitlog_write(data, length);
 	MQ_FAULT("apply_after_write");
 
+	/* 2. Give each its effect, unless it had that before an ERROR. */
 	mq_foreach_record(record, data, length)
 	{
 		if (record->position < done)
@@ -302,7 +305,7 @@ mq_apply(char *data, size_t length, XLogRecPtr lsn)
 	}
 	mq_recent_add(data, length);
 
-	/* Senders may overwrite the ring as soon as they see this. */
+	/* 3. Publish the end last: senders may then overwrite the ring. */
 	pg_memory_barrier();
 	mq_publish(&mq_shared->applied, done);
 	Assert(mq_get(&mq_shared->log_start) <= mq_get(&mq_shared->decided) &&

@@ -107,6 +107,7 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	const MqImage *image = mq_image_decode(stored, size, &problem);
 	bool first = !replay.has_state;
 
+	/* 1. Make sure that we can read it, and that it is of this store. */
 	MQ_FAULT("redo_mark");
 	if (problem == mq_newer_format)
 		stop_for_upgrade(
@@ -122,13 +123,16 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 		replay.unsynced = InvalidXLogRecPtr;
 		return;
 	}
+
+	/*
+	 * 2. If replay begins here, the files will not agree with the checkpoint
+	 * file from now on.  Say so before anything is written.
+	 */
 	mq_file_become_writer();
 	replay.index_stalled = false;
 	if (first || image->log_end != mq_get(&mq_shared->applied))
 	{
 		first = true;
-
-		/* From here on the files will not agree with the checkpoint file. */
 		XLogFlush(lsn);
 		mq_announce_file_changes();
 		mq_notice_file_changes();
@@ -137,14 +141,16 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 		mq_shared->index_repaired = false;
 		mq_abort_file_create();
 	}
+
+	/* 3. Take its state.  Removals are in no image, but in the commitlog. */
 	mq_state_restore(image);
 	if (first)
 		mq_removals_load(image->decided, image->log_end);
 
 	/*
-	 * The image may say that the index files cannot be used.  That only
-	 * concerns files that were copied, so it is obeyed once, before recovery
-	 * is consistent.
+	 * 4. Bring the index up to it.  The image may say that the index files
+	 * cannot be used.  That only concerns files that were copied, so it is
+	 * obeyed once, before recovery is consistent.
 	 */
 	if (!reachedConsistency && !replay.reindexed &&
 		mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
@@ -154,6 +160,10 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	mq_set_state(MQ_RECOVERING);
 	replay.has_state = true;
 
+	/*
+	 * 5. Sync.  If the checkpoint file cannot be written, sync_replayed()
+	 * tries again before the WAL can go.
+	 */
 	replay.unsynced = mq_mark_complete(image, lsn, WARNING) ?
 						  InvalidXLogRecPtr :
 						  lsn;
