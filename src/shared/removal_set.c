@@ -27,6 +27,7 @@ typedef struct Removals
 	LWLock lock;
 	MqTree by_place;
 	MqTree by_position; /* those that are logged and not decided */
+	int truncations;	/* among them all; most often none need be sought */
 
 	/* The worker has chosen waiting messages to append again. */
 	pg_atomic_uint32 is_moving;
@@ -79,6 +80,7 @@ mq_removals_start(int tranche)
 	if (found)
 		return;
 	LWLockInitialize(&set->lock, tranche);
+	set->truncations = 0;
 	set->by_place = set->by_position = InvalidDsaPointer;
 	pg_atomic_init_u32(&set->is_moving, 0);
 	for (int i = 0; i < MQ_REMOVAL_COUNTS; i++)
@@ -109,7 +111,9 @@ mq_removals_visit(uint32 topic, int queue, int64 from, int64 to,
 	if (!mq_may_have_removals(topic))
 		return;
 	LWLockAcquire(&set->lock, LW_SHARED);
-	mq_tree_visit(set->by_place, &by_place, &low, &high, visit_one, &visit);
+	if (set->truncations > 0)
+		mq_tree_visit(set->by_place, &by_place, &low, &high, visit_one,
+					  &visit);
 	low.first = mq_word_start(from);
 	high.first = to - 1;
 	if (from < to)
@@ -134,6 +138,7 @@ add(const MqRemoval *wanted, MqNeed need)
 	removal->block = block;
 	removal->account = charge.account;
 	mq_tree_insert(&set->by_place, &by_place, removal);
+	set->truncations += removal->first == MQ_TRUNCATION;
 	if (removal->position != 0)
 		mq_tree_insert(&set->by_position, &by_position, removal);
 	pg_atomic_fetch_add_u32(&set->counts[removal->topic % MQ_REMOVAL_COUNTS],
@@ -147,6 +152,7 @@ drop(MqRemoval *removal)
 {
 	Assert(LWLockHeldByMeInMode(&set->lock, LW_EXCLUSIVE));
 	mq_tree_remove(&set->by_place, &by_place, removal);
+	set->truncations -= removal->first == MQ_TRUNCATION;
 	pg_atomic_fetch_sub_u32(&set->counts[removal->topic % MQ_REMOVAL_COUNTS],
 							1);
 	mq_area_free_for(&(MqCharge){removal->account,
