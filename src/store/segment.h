@@ -16,8 +16,11 @@
 
 #define MQ_LIST_MAGIC 0x4C41514D /* "MQAL" on a little-endian machine */
 
-/* A block is closed by the record that takes it to this size. */
-#define MQ_BLOCK_BYTES 16384
+/*
+ * A block is closed by the record that takes it to this size.  Larger ones are
+ * smaller on the disk and faster to scan, but a lookup unpacks a whole one.
+ */
+#define MQ_BLOCK_BYTES 32768
 #define MQ_MAX_BLOCK_BYTES (MQ_BLOCK_BYTES + MQ_MAX_RECORD_BYTES)
 #define MQ_SLOT_BITS 10
 #define MQ_MAX_BLOCK_SLOTS (1 << MQ_SLOT_BITS)

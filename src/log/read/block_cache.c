@@ -12,7 +12,9 @@
 /* Enough to merge all the queues of a topic. */
 #define CACHED_BLOCKS MQ_MAX_QUEUES
 #define MAX_CACHED_BYTES ((size_t) 64 * 1024 * 1024)
-#define SMALL_BLOCK_BYTES (MAX_CACHED_BYTES / CACHED_BLOCKS / 2)
+
+/* With their slots, the records before a block's last always fit. */
+#define SMALL_BLOCK_BYTES ((size_t) MQ_BLOCK_BYTES * 3 / 2)
 
 /* What may stay cached between transactions. */
 #define KEPT_BYTES ((size_t) 4 * 1024 * 1024)
