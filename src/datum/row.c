@@ -7,6 +7,7 @@
 #include "access/sysattr.h"
 #include "catalog/pg_type.h"
 #include "optimizer/optimizer.h"
+#include "port/pg_bitutils.h"
 #include "utils/builtins.h"
 #include "utils/timestamp.h"
 
@@ -139,11 +140,12 @@ void
 mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 		  bool *nulls)
 {
-	uint32 present = source->columns & ~null_columns(message);
+	uint32 present = source->columns & MQ_ALL_COLUMNS & ~null_columns(message);
 
 	MQ_FAULT("row_before");
-	for (int i = 0; i < MQ_COLUMNS; i++)
-		nulls[i] = !(present >> i & 1);
+	memset(nulls, true, MQ_COLUMNS * sizeof(bool));
+	for (uint32 rest = present; rest != 0; rest &= rest - 1)
+		nulls[pg_rightmost_one_pos32(rest)] = false;
 
 	values[MQ_COL_TOPIC] = source->topic;
 	values[MQ_COL_QUEUE] = Int32GetDatum(message->head.queue);
@@ -152,18 +154,18 @@ mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 	values[MQ_COL_STORED_AT] = TimestampTzGetDatum(message->stored_at);
 	values[MQ_COL_ATTEMPT] = Int32GetDatum(source->attempt);
 	values[MQ_COL_LOG_OFFSET] = Int64GetDatum(message->address.position);
-	if (!nulls[MQ_COL_ID])
+	if (present & 1U << MQ_COL_ID)
 		values[MQ_COL_ID] = PointerGetDatum(
 			memcpy(palloc(UUID_LEN), &message->head.id, UUID_LEN));
-	if (!nulls[MQ_COL_KEY])
+	if (present & 1U << MQ_COL_KEY)
 		values[MQ_COL_KEY] = text_of(message->key, message->head.key_length);
-	if (!nulls[MQ_COL_EXTRA_KEYS])
+	if (present & 1U << MQ_COL_EXTRA_KEYS)
 		values[MQ_COL_EXTRA_KEYS] = extra_keys_of(message);
-	if (!nulls[MQ_COL_TAG])
+	if (present & 1U << MQ_COL_TAG)
 		values[MQ_COL_TAG] = text_of(message->tag, message->head.tag_length);
-	if (!nulls[MQ_COL_HEADERS])
+	if (present & 1U << MQ_COL_HEADERS)
 		values[MQ_COL_HEADERS] = PointerGetDatum(mq_message_headers(message));
-	if (!nulls[MQ_COL_BODY] || !nulls[MQ_COL_BODY_BYTES])
+	if (present & (1U << MQ_COL_BODY | 1U << MQ_COL_BODY_BYTES))
 		values[MQ_COL_BODY] = values[MQ_COL_BODY_BYTES] =
 			text_of(message->body, message->head.body_length);
 	mq_confirm_message(message);

@@ -35,6 +35,36 @@ mq_commitlog_after(const MqRecord *record)
 	return next;
 }
 
+/* A stretch of the log that is mapped: see window.h for how long.  Zeros for none. */
+typedef struct MqLogView
+{
+	const char *base;
+	uint64 from;
+	uint64 to;
+} MqLogView;
+
+/* So many bytes at a position, or NULL if they are not mapped yet.  Moves the view. */
+static inline const MqRecord *
+mq_commitlog_mapped(MqLogView *view, uint64 position, uint32 size)
+{
+	if (position < view->from || position >= view->to ||
+		size > view->to - position)
+	{
+		MqFile *file = mq_file_recent(0, MQ_PART_COMMITLOG, position);
+		MqWindow *window = file ?
+							   mq_file_window(file, position - file->key.name,
+											  size) :
+							   NULL;
+
+		if (!window)
+			return NULL;
+		mq_window_use(window);
+		*view = (MqLogView){window->base, file->key.name + window->start,
+							file->key.name + Min(window->end, file->size)};
+	}
+	return (const MqRecord *) (view->base + (position - view->from));
+}
+
 /* Room for a record of ordinary size. */
 typedef union MqRecordCopy
 {

@@ -108,22 +108,11 @@ mq_entries_read(const MqFileQueue *queue, int64 offset, int count,
 		   decode(bytes + (Size) done * MQ_ENTRY_BYTES, offset + done,
 				  &entries[done]))
 		done++;
-	return done;
-}
 
-static bool
-belongs(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
-		const MqRecord *record)
-{
-	return !(record->flags & MQ_ERASED) && record->topic == queue->topic &&
-		   record->queue == queue->queue && record->offset == offset &&
-		   record->size == entry->size &&
-		   record->type == (queue->queue == MQ_PENDING_QUEUE ?
-								MQ_RECORD_PENDING :
-								MQ_RECORD_MESSAGE) &&
-		   record->size >=
-			   mq_record_payload_start(record) + sizeof(MqMessageHead) &&
-		   mq_entry_of(record).tag_hash == entry->tag_hash;
+	/* As many are likely to be wanted next.  A prefetch cannot fault. */
+	for (int i = 0; i < done * MQ_ENTRY_BYTES; i += 64)
+		__builtin_prefetch(bytes + (Size) done * MQ_ENTRY_BYTES + i);
+	return done;
 }
 
 /* Whether the record's header agrees with the entry.  Reads no body. */
@@ -134,7 +123,7 @@ mq_entry_is_confirmed(const MqFileQueue *queue, int64 offset,
 	MqDamage ignored;
 	const MqRecord *record = mq_commitlog_header(entry->position, &ignored);
 
-	return record && belongs(queue, offset, entry, record);
+	return record && mq_entry_belongs(queue, offset, entry, record);
 }
 
 /* The checked record of an entry that is not a tombstone. */
@@ -144,7 +133,7 @@ mq_entry_record(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
 {
 	const MqRecord *record = mq_commitlog_read(entry->position, damage);
 
-	if (record && !belongs(queue, offset, entry, record))
+	if (record && !mq_entry_belongs(queue, offset, entry, record))
 	{
 		mq_file_queue_damage(queue, offset * MQ_ENTRY_BYTES,
 							 "the entry does not match its record", damage);

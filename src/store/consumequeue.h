@@ -27,6 +27,24 @@ mq_consumequeue_files(uint32 topic, const char *topic_dir, int queue)
 						 mq_geometry->queue_file_entries * MQ_ENTRY_BYTES};
 }
 
+/* Whether a record is an entry's.  Only then can its payload's head be read. */
+static inline bool
+mq_entry_belongs(const MqFileQueue *queue, int64 offset, const MqEntry *entry,
+				 const MqRecord *record)
+{
+	const MqMessageHead *head = mq_record_payload(record);
+	bool is_pending = queue->queue == MQ_PENDING_QUEUE;
+
+	return !(record->flags & MQ_ERASED) && record->topic == queue->topic &&
+		   record->queue == queue->queue && record->offset == offset &&
+		   record->size == entry->size &&
+		   record->type ==
+			   (is_pending ? MQ_RECORD_PENDING : MQ_RECORD_MESSAGE) &&
+		   record->size >=
+			   mq_record_payload_start(record) + sizeof(MqMessageHead) &&
+		   entry->tag_hash == (is_pending ? 0 : head->tag_hash);
+}
+
 extern MqEntry mq_entry_of(const MqRecord *record);
 extern bool mq_entry_read(const MqFileQueue *queue, int64 offset,
 						  MqEntry *entry, MqDamage *damage);

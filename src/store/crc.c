@@ -45,13 +45,14 @@ crc_portable(const char *data, size_t length)
 #define LANES 4
 
 /* What follows a record is most often read next, and memory is idle meanwhile. */
-#define PREFETCH_DISTANCE 3072
+#define PREFETCH_DISTANCE 6144
 
 /* Factors that move a CRC on by one stream, and by two. */
 static uint64 stream_factors[2];
 
-/* For both halves of each lane: to the next vector, and to the last lane. */
+/* For both halves of each lane: one vector on, two, and to the last lane. */
 static uint64 vector_factors[2 * LANES];
+static uint64 pair_factors[2 * LANES];
 static uint64 lane_factors[2 * LANES];
 
 /* The multiplication and the CRC instruction together add 33 more. */
@@ -76,6 +77,7 @@ compute_factors(void)
 		int lanes_left = LANES - 1 - i / 2;
 
 		vector_factors[i] = factor_for(LANES * LANE_BITS + half);
+		pair_factors[i] = factor_for(2 * LANES * LANE_BITS + half);
 		if (lanes_left > 0)
 			lane_factors[i] = factor_for(lanes_left * LANE_BITS + half);
 	}
@@ -141,6 +143,7 @@ fold(__m512i sum, __m512i factors, __m512i next)
  * Folds 64 bytes at a time into a sum with the same remainder.  Leading zeros
  * change no remainder, so the odd bytes go first, at the end of a vector.  The
  * CRC's initial value inverts the first four bytes, wherever that puts them.
+ * Two sums take turns, since each fold has to wait for the last of its sum.
  */
 WIDE static pg_crc32c
 crc_by_folding(const char *data, size_t length)
@@ -151,16 +154,25 @@ crc_by_folding(const char *data, size_t length)
 	__m512i sum = _mm512_maskz_loadu_epi8(~(PG_UINT64_MAX >> odd),
 										  (void *) ((uintptr_t) data + odd -
 													64));
+	__m512i second = _mm512_loadu_si512(data + odd) ^
+					 _mm512_loadu_si512(initial + odd + 64);
+	__m512i two_on = _mm512_loadu_si512(pair_factors);
+	const char *end = data + length;
 	__m128i lane;
 
-	sum = fold(sum ^ _mm512_loadu_si512(initial + odd), factors,
-			   _mm512_loadu_si512(data + odd) ^
-				   _mm512_loadu_si512(initial + odd + 64));
-	for (size_t at = odd + 64; at < length; at += 64)
+	sum ^= _mm512_loadu_si512(initial + odd);
+	for (data += odd + 64; end - data >= 128; data += 128)
 	{
-		__builtin_prefetch(data + at + PREFETCH_DISTANCE);
-		sum = fold(sum, factors, _mm512_loadu_si512(data + at));
+		__builtin_prefetch(data + PREFETCH_DISTANCE);
+		__builtin_prefetch(data + PREFETCH_DISTANCE + 64);
+		sum = fold(sum, two_on, _mm512_loadu_si512(data));
+		second = fold(second, two_on, _mm512_loadu_si512(data + 64));
 	}
+	__builtin_prefetch(data + PREFETCH_DISTANCE);
+	__builtin_prefetch(data + PREFETCH_DISTANCE + 64);
+	sum = fold(sum, factors, second);
+	if (data < end)
+		sum = fold(sum, factors, _mm512_loadu_si512(data));
 
 	sum = fold(sum, _mm512_loadu_si512(lane_factors),
 			   _mm512_maskz_mov_epi64(0xC0, sum));

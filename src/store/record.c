@@ -18,16 +18,10 @@ StaticAssertDecl(sizeof(MqPendingDetail) == 24, "so is MqPendingDetail");
 StaticAssertDecl(sizeof(MqVerdictHead) == 16, "so is MqVerdictHead");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
 
-static pg_crc32c
-record_crc(const MqRecord *record)
-{
-	return mq_crc(record, offsetof(MqRecord, size), record->size);
-}
-
 void
 mq_record_seal(MqRecord *record)
 {
-	record->crc = record_crc(record);
+	record->crc = mq_record_crc(record);
 }
 
 static inline char *
@@ -306,7 +300,7 @@ mq_record_is_unknown(const MqRecord *record)
 			!mq_op_rules(((const MqOp *) ((const char *) record + at))->kind));
 }
 
-static bool
+static inline bool
 message_is_sound(const MqRecord *record, uint32 length)
 {
 	const MqMessageHead *head = mq_record_payload(record);
@@ -325,13 +319,15 @@ message_is_sound(const MqRecord *record, uint32 length)
 
 	extra_keys = (const char *) (head + 1) + head->key_length +
 				 head->tag_length;
-	for (uint32 i = 0; i < head->extra_keys_length; i++)
+	for (uint32 i = 0; head->extra_keys_length > MQ_MAX_EXTRA_KEYS &&
+					   i < head->extra_keys_length;
+		 i++)
 		count += extra_keys[i] == '\0';
 	return count <= MQ_MAX_EXTRA_KEYS &&
 		   extra_keys[head->extra_keys_length - 1] == '\0';
 }
 
-static bool
+static pg_noinline bool
 payload_is_sound(const MqRecord *record)
 {
 	uint32 length = record->size - mq_record_payload_start(record);
@@ -378,7 +374,12 @@ mq_record_shape_problem(const MqRecord *record)
 	if (!is_queue(record->queue) ||
 		(route && (route->source_queue > 0 || !is_queue(route->source_queue))))
 		return "the record names an invalid queue";
-	return payload_is_sound(record) ? NULL : "the record is malformed";
+	if (record->type == MQ_RECORD_MESSAGE ?
+			message_is_sound(record,
+							 record->size - mq_record_payload_start(record)) :
+			payload_is_sound(record))
+		return NULL;
+	return "the record is malformed";
 }
 
 const char *
@@ -386,7 +387,7 @@ mq_record_problem(const MqRecord *record)
 {
 	const char *problem = mq_record_shape_problem(record);
 
-	if (!problem && record_crc(record) != record->crc)
+	if (!problem && mq_record_crc(record) != record->crc)
 		problem = "the record's checksum does not match";
 	return problem;
 }

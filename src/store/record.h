@@ -9,6 +9,7 @@
 #include "lib/stringinfo.h"
 #include "port/pg_crc32c.h"
 
+#include "store/crc.h"
 #include "store/delivery.h"
 #include "store/op.h"
 
@@ -125,6 +126,12 @@ static inline const void *
 mq_record_payload(const MqRecord *record)
 {
 	return (const char *) record + mq_record_payload_start(record);
+}
+
+static inline pg_crc32c
+mq_record_crc(const MqRecord *record)
+{
+	return mq_crc(record, offsetof(MqRecord, size), record->size);
 }
 
 static inline bool

@@ -54,6 +54,26 @@ crcs_agree(const char *data, size_t length)
 	return agree;
 }
 
+/* With the only such byte anywhere in the text, or just outside it. */
+static bool
+rare_bytes_agree(char *area, const char *text, size_t length, const char *part,
+				 size_t part_length)
+{
+	long at = text - area - 1 + random() % (long) (length + 2);
+	char *place = area + Min(Max(at, 0), AREA_BYTES - 1);
+	char saved = *place;
+	bool agree;
+
+	if (random() % 2)
+		*place = '!';
+	agree = mq_may_have_substring_or_byte(text, length, part, part_length,
+										  '!') ||
+			(!memchr(text, '!', length) &&
+			 !memmem(text, length, part, part_length));
+	*place = saved;
+	return agree;
+}
+
 /* The argument is a seed. */
 int
 main(int argc, char **argv)
@@ -62,6 +82,7 @@ main(int argc, char **argv)
 	int wrong_crcs = 0;
 	int wrong_finds = 0;
 	int found = 0;
+	const char absent[70] = {0};
 
 	srandom(argc > 1 ? strtol(argv[1], NULL, 10) : 0);
 	for (int i = 0; i < AREA_BYTES; i++)
@@ -95,6 +116,10 @@ main(int argc, char **argv)
 #endif
 		wrong_finds += mq_find_substring(text, length, part, part_length) !=
 					   right;
+		wrong_finds += !rare_bytes_agree(area, text, length, part,
+										 part_length);
+		wrong_finds += !rare_bytes_agree(area, text, length, absent,
+										 Min(part_length, sizeof(absent)));
 	}
 	printf("%d %d %d\n", wrong_crcs, wrong_finds, found * 100 / ROUNDS);
 	return 0;

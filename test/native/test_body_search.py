@@ -69,6 +69,23 @@ def test_like_in_every_encoding(encoded, rng):
     assert sum(0 < count < len(bodies) for count in counts) > 40
 
 
+def test_like_on_the_key(encoded, rng):
+    db, letters = encoded
+    keys = ["".join(rng.choices("aab" + letters, k=rng.randint(0, 4))) for _ in range(200)] + [None]
+    db.execute("SELECT mq_create_topic('t', 3)")
+    db.execute("INSERT INTO mq.t (key, body_bytes) SELECT k, 'a' FROM unnest(%s::text[]) k", [keys])
+    db.execute("CREATE TABLE plain AS SELECT key FROM mq.t")
+    patterns = ["", "%", "a", *("".join(rng.choices("aab%%_" + letters, k=rng.randint(1, 4))) for _ in range(60))]
+
+    counts = [matches(db, condition, pattern) for pattern in patterns
+              for condition in ("key LIKE {}", "key LIKE {} AND key IN ('a', 'aa', 'ab')")]
+
+    assert sum(0 < count < len(keys) for count in counts) > 10
+    scan = store_scan(db, "SELECT key FROM mq.t WHERE key LIKE 'ab%'")
+    assert (scan["Access Path"], len(scan["Key Search"])) == ("full scan", 1)
+    assert rows_read(scan) == sum(key.startswith("ab") for key in keys[:-1])
+
+
 def test_like_follows_the_collation(db):
     if not db.value("SELECT count(*) FROM pg_collation WHERE collprovider = 'i'"):
         pytest.skip("the server has no ICU")
@@ -141,6 +158,19 @@ def test_an_exact_search_holds_on_every_path(db):
         assert db.value("SELECT count(*) FROM mq.t WHERE body LIKE '%needle%'") == 3
         assert db.execute("DELETE FROM mq.t WHERE body LIKE '%needle%'").rowcount == 3
     assert db.column("SELECT body FROM mq.t WHERE body IS NOT NULL") == ["hay", "hay", "own hay"]
+
+
+def test_a_search_passes_long_stretches_with_tombstones(db):
+    fill(db, [f"needle {n}" if n % 397 < 2 else f"hay {n}" for n in range(3000)])
+    with db.transaction(force_rollback=True):
+        db.execute("SELECT count(mq_send('t', 'needle')) FROM generate_series(1, 100)")
+    for table in ("mq.t", "plain"):
+        db.execute(f"DELETE FROM {table} WHERE key LIKE '%5'")
+    right = db.column("SELECT key FROM plain WHERE body LIKE '%needle%' ORDER BY key::int")
+
+    for rest in ("", "AND log_offset > 0 ORDER BY log_offset"):
+        assert db.column(f"SELECT key FROM mq.t WHERE body LIKE '%needle%' {rest}") == right
+    assert len(right) == 14
 
 
 def test_mq_messages_searches_too(db):

@@ -92,7 +92,8 @@ OTHERS = [str(n) for n in range(1, 101) if n != 11]
 
 def test_a_changed_byte_costs_one_message(cluster, eleventh):
     for _ in ["as found", "rebuilt"]:
-        for source in ["mq.t", "mq_messages('t')", "mq_find_key('t', 11)", "mq_pull('t', 'g')"]:
+        for source in ["mq.t", "mq_messages('t')", "mq_find_key('t', 11)", "mq_pull('t', 'g')",
+                       "mq.t WHERE body LIKE '%absent%'", "mq.t WHERE key LIKE 'absent%'"]:
             with raises("XX001", eleventh):
                 cluster.execute(f"SELECT * FROM {source}")
         assert cluster.column("SELECT key FROM unnest(%s::text[]) k, mq_find_key('t', k)", [OTHERS]) == OTHERS

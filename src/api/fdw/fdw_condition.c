@@ -142,22 +142,25 @@ is_text_of_json(Expr *expression, Index relid)
 }
 
 static bool
-match_body(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
-		   MqCondition *condition)
+match_search(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
+			 MqCondition *condition)
 {
 	Oid function = get_opcode(opno);
+	int column = column_of(left, relid);
 	StrategyNumber strategy;
 
-	if (function == F_TEXTLIKE && column_of(left, relid) == MQ_COL_BODY)
-		strategy = MQ_BODY_LIKE;
+	if (function == F_TEXTLIKE &&
+		(column == MQ_COL_BODY || column == MQ_COL_KEY))
+		strategy = MQ_LIKE;
 	else if (function == F_TEXTEQ && is_text_of_json(left, relid))
 		strategy = MQ_BODY_JSON_TEXT;
 	else if (function == F_JSONB_CONTAINS && is_json_of_body(left, relid))
 		strategy = MQ_BODY_JSON_CONTAINS;
 	else
 		return false;
-	*condition = (MqCondition){MQ_COL_BODY, strategy, false,
-							   exprType((Node *) right), right};
+	*condition = (MqCondition){column == MQ_COL_KEY ? MQ_COL_KEY : MQ_COL_BODY,
+							   strategy, false, exprType((Node *) right),
+							   right};
 	return is_value(right, relid) &&
 		   (strategy == MQ_BODY_JSON_CONTAINS ||
 			(OidIsValid(collation) &&
@@ -174,9 +177,9 @@ match(Oid opno, Oid collation, Expr *left, Expr *right, Index relid,
 
 	if (!OidIsValid(opno))
 		return false;
-	if (column < 0 || column == MQ_COL_BODY)
+	if (column < 0 || column == MQ_COL_BODY || get_opcode(opno) == F_TEXTLIKE)
 		return !condition->is_array &&
-			   match_body(opno, collation, left, right, relid, condition);
+			   match_search(opno, collation, left, right, relid, condition);
 	if (column >= MQ_COLUMNS)
 		return false;
 	op_input_types(opno, &left_type, &condition->type);
@@ -255,8 +258,9 @@ mq_condition_of(Expr *clause, Index relid, MqCondition *condition)
 static MqBodySearch *
 search_for(const MqCondition *condition, Datum value)
 {
-	if (condition->strategy == MQ_BODY_LIKE)
-		return mq_search_for_like(DatumGetTextPP(value));
+	if (condition->strategy == MQ_LIKE)
+		return mq_search_for_like(DatumGetTextPP(value),
+								  condition->column == MQ_COL_KEY);
 	if (condition->strategy == MQ_BODY_JSON_TEXT)
 		return mq_search_for_json_text(DatumGetTextPP(value));
 	return mq_search_for_json_part(DatumGetJsonbP(value));
@@ -276,7 +280,7 @@ mq_condition_is_exact(const MqCondition *condition)
 {
 	const Const *value = (Const *) condition->value;
 
-	return condition->column == MQ_COL_BODY && IsA(value, Const) &&
+	return mq_condition_is_search(condition) && IsA(value, Const) &&
 		   !value->constisnull &&
 		   mq_body_search_is_exact(search_for(condition, value->constvalue));
 }
@@ -304,6 +308,8 @@ mq_lookup_condition(const MqCondition *conditions, int count)
 
 	for (int i = 0; i < count; i++)
 	{
+		if (mq_condition_is_search(&conditions[i]))
+			continue;
 		if (conditions[i].column == MQ_COL_ID)
 			return i;
 		if (conditions[i].column == MQ_COL_KEY &&
@@ -428,7 +434,7 @@ mq_narrow_bounds(MqScanBounds *bounds, const MqCondition *condition,
 					 values, count);
 	else if (condition->column == MQ_COL_STORED_AT)
 		narrow_range(&bounds->since, &bounds->until, condition, values, count);
-	else if (condition->column == MQ_COL_BODY)
+	else if (mq_condition_is_search(condition))
 	{
 		MqBodySearch *search = search_for(condition, values[0]);
 

@@ -14,8 +14,8 @@
 #include "backend/read/bounds.h"
 #include "datum/row.h"
 
-/* In place of a B-tree's strategy, for the body. */
-#define MQ_BODY_LIKE (BTMaxStrategyNumber + 1)
+/* In place of a B-tree's strategy, for the body; the first for the key too. */
+#define MQ_LIKE (BTMaxStrategyNumber + 1)
 #define MQ_BODY_JSON_TEXT (BTMaxStrategyNumber + 2) /* ... ->> k = value */
 #define MQ_BODY_JSON_CONTAINS (BTMaxStrategyNumber + 3)
 
@@ -31,6 +31,13 @@ typedef struct MqCondition
 	Oid type; /* of the value, or of its elements */
 	Expr *value;
 } MqCondition;
+
+/* Whether it is tested on each message, and not looked up. */
+static inline bool
+mq_condition_is_search(const MqCondition *condition)
+{
+	return condition->strategy > BTMaxStrategyNumber;
+}
 
 extern bool mq_condition_of(Expr *clause, Index relid, MqCondition *condition);
 extern bool mq_condition_is_range(const MqCondition *condition);

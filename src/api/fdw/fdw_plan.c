@@ -211,7 +211,7 @@ estimate(PlannerInfo *root, RelOptInfo *relation, List *clauses)
 		if (topic &&
 			mq_condition_of(lfirst_node(RestrictInfo, cell)->clause,
 							relation->relid, &condition) &&
-			condition.column != MQ_COL_BODY)
+			!mq_condition_is_search(&condition))
 			narrow(root, topic, &condition, relation->tuples, &narrowing);
 		else
 			others = lappend(others, lfirst(cell));
@@ -272,7 +272,7 @@ usable_joins(PlannerInfo *root, RelOptInfo *relation)
 
 		if (!join_clause_is_movable_to(clause, relation) ||
 			!mq_condition_of(clause->clause, relation->relid, &condition) ||
-			condition.column == MQ_COL_BODY)
+			mq_condition_is_search(&condition))
 			clauses = foreach_delete_current(clauses, cell);
 	}
 	return clauses;
@@ -289,6 +289,7 @@ has_key_or_id(List *clauses, Index relid)
 
 		if (mq_condition_of(lfirst_node(RestrictInfo, cell)->clause, relid,
 							&condition) &&
+			!mq_condition_is_search(&condition) &&
 			(condition.column == MQ_COL_KEY || condition.column == MQ_COL_ID))
 			return true;
 	}

@@ -308,6 +308,7 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 	ForeignScan *plan = (ForeignScan *) node->ss.ps.plan;
 	List *columns = NIL;
 	List *searched = NIL;
+	List *key_patterns = NIL;
 	const char *access = "full scan";
 
 	for (int i = 0; i < list_length(scan->values); i++)
@@ -317,6 +318,10 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		if (column == MQ_COL_BODY)
 			searched = lappend(searched,
 							   describe_value(list_nth(plan->fdw_exprs, i)));
+		else if (mq_condition_is_search(&scan->conditions[i]))
+			key_patterns = lappend(key_patterns,
+								   describe_value(
+									   list_nth(plan->fdw_exprs, i)));
 		else if (scan->lookup_condition < 0 || i == scan->lookup_condition ||
 				 column == MQ_COL_STORED_AT || column == MQ_COL_LOG_OFFSET)
 			columns = list_append_unique_ptr(columns,
@@ -331,6 +336,8 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		ExplainPropertyText("Scan Direction", "Backward", explain);
 	if (columns != NIL)
 		ExplainPropertyList("Access Columns", columns, explain);
+	if (key_patterns != NIL)
+		ExplainPropertyList("Key Search", key_patterns, explain);
 	if (searched != NIL)
 		ExplainPropertyList("Body Search", searched, explain);
 	if (explain->verbose)

@@ -4,12 +4,14 @@
  *
  * A search never rejects a body for which its condition is true.  Unless it is
  * exact, the server's operator judges those that it lets through.  The
- * conditions must compare bytes, as they do in a deterministic collation.
+ * conditions must compare bytes, as they do in a deterministic collation.  LIKE
+ * serves for the key too, whose index knows only whole keys.
  */
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "nodes/pg_list.h"
 
 #include "backend/read/body_search.h"
 #include "backend/read/substring.h"
@@ -29,6 +31,7 @@ typedef struct Piece
 struct MqBodySearch
 {
 	bool is_exact;
+	bool is_of_key;		  /* and not of the body */
 	bool is_for_json;	  /* the pieces come in any order, or escaped */
 	bool has_short_forms; /* some character has an escape other than \u */
 	int count;
@@ -49,10 +52,10 @@ add_piece(MqBodySearch *search, Piece piece)
  * In a server's encoding, an ASCII byte is never part of a longer character, so
  * the pattern can be read by bytes.  But only in UTF-8 can a longer character's
  * bytes not be found astride two others: elsewhere _ is taken for %.  So is the
- * start or the end of a pattern.
+ * end of a pattern.
  */
 MqBodySearch *
-mq_search_for_like(const text *pattern)
+mq_search_for_like(const text *pattern, bool is_of_key)
 {
 	bool knows_characters = GetDatabaseEncoding() == PG_UTF8 ||
 							pg_database_encoding_max_length() == 1;
@@ -60,9 +63,10 @@ mq_search_for_like(const text *pattern)
 	const char *p = VARDATA_ANY(pattern);
 	const char *end = p + VARSIZE_ANY_EXHDR(pattern);
 	char *literal = palloc(end - p);
-	Piece piece = {.floats = true, .bytes = literal};
+	Piece piece = {.bytes = literal};
 
-	search->is_exact = knows_characters && p < end && *p == '%';
+	search->is_of_key = is_of_key;
+	search->is_exact = knows_characters;
 	for (; p < end; p++)
 	{
 		if ((*p == '%' || *p == '_') && piece.length > 0)
@@ -150,23 +154,20 @@ mq_body_search_is_exact(const MqBodySearch *search)
 	return search && search->is_exact;
 }
 
-static bool
-may_hide_a_piece(const MqBodySearch *search, const char *body, size_t length)
+/* An escape may hide a piece. */
+static pg_noinline bool
+may_match_json(const MqBodySearch *search, const char *body, size_t length)
 {
 	const char *escape = memchr(body, '\\', length);
 
-	return escape &&
-		   (search->has_short_forms ||
-			mq_find_substring(escape, body + length - escape, "\\u", 2));
-}
-
-static bool
-may_match_json(const MqBodySearch *search, const char *body, size_t length)
-{
+	if (escape &&
+		(search->has_short_forms ||
+		 mq_find_substring(escape, body + length - escape, "\\u", 2)))
+		return true;
 	for (int i = 0; i < search->count; i++)
 		if (!mq_find_substring(body, length, search->pieces[i].bytes,
 							   search->pieces[i].length))
-			return may_hide_a_piece(search, body, length);
+			return false;
 	return true;
 }
 
@@ -220,24 +221,54 @@ find_pieces(const Piece *piece, const Piece *stop, const char *at,
 	return NULL;
 }
 
-bool
-mq_body_may_match(const MqBodySearch *search, const MqMessage *message)
+static pg_noinline bool
+may_match_like(const MqBodySearch *search, const char *at, const char *end)
 {
 	const Piece *last = search->pieces + search->count;
-	const char *at = message->body;
-	const char *end = at + message->head.body_length;
 
-	/* Its column "body" is NULL. */
-	if (message->head.flags & MQ_BINARY_BODY)
-		return false;
-	if (search->is_for_json)
-		return may_match_json(search, at, end - at);
 	for (const Piece *piece = search->pieces, *stop; at && piece < last;
 		 piece = stop)
 	{
 		for (stop = piece + 1; stop < last && !stop->floats;)
 			stop++;
-		at = find_pieces(piece, stop, at, end);
+		at = piece->floats ? find_pieces(piece, stop, at, end) :
+							 match_in_place(piece, stop, at, end);
 	}
 	return at != NULL;
+}
+
+static inline bool
+may_match(const MqBodySearch *search, const MqMessage *message)
+{
+	const char *body = message->body;
+	size_t length = message->head.body_length;
+
+	if (search->is_of_key)
+		return message->key &&
+			   may_match_like(search, message->key,
+							  message->key + message->head.key_length);
+
+	/* Its column "body" is NULL. */
+	if (message->head.flags & MQ_BINARY_BODY)
+		return false;
+	if (!search->is_for_json)
+		return may_match_like(search, body, body + length);
+
+	/* Most bodies have neither the first piece nor an escape. */
+	if (!mq_may_have_substring_or_byte(body, length, search->pieces[0].bytes,
+									   search->pieces[0].length, '\\'))
+		return false;
+	return may_match_json(search, body, length);
+}
+
+/* For a List of searches, in the form of a sieve's test. */
+bool
+mq_searches_may_match(const void *searches, const MqMessage *message)
+{
+	ListCell *cell;
+
+	foreach(cell, (const List *) searches)
+		if (!may_match(lfirst(cell), message))
+			return false;
+	return true;
 }

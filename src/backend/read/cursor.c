@@ -66,14 +66,6 @@ mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
 						 .visibility = visibility};
 }
 
-/* Go on from the message at the cursor, even one that has blocked it. */
-void
-mq_cursor_step(MqCursor *cursor)
-{
-	cursor->offset += cursor->is_backward ? -1 : 1;
-	cursor->blocked = false;
-}
-
 static void
 step_back_over(MqCursor *cursor, MqFound found)
 {
@@ -115,19 +107,15 @@ can_go_on(const MqCursor *cursor)
 								  cursor->offset < cursor->end);
 }
 
-static inline const MqEntry *
-entry_ahead(const MqCursor *cursor)
-{
-	return cursor->ahead ?
-			   mq_lookahead_entry(cursor->ahead, cursor->topic, cursor->queue,
-								  cursor->offset, cursor->end) :
-			   NULL;
-}
-
 static MqFound
 read_entry(MqCursor *cursor, MqDamage *damage)
 {
-	const MqEntry *entry = entry_ahead(cursor);
+	const MqEntry *entry = cursor->ahead ?
+							   mq_lookahead_entry(cursor->ahead, cursor->topic,
+												  cursor->queue,
+												  cursor->offset,
+												  cursor->end) :
+							   NULL;
 
 	if (!entry)
 		return mq_queue_entry(cursor->topic, cursor->queue, cursor->offset,
@@ -139,14 +127,10 @@ read_entry(MqCursor *cursor, MqDamage *damage)
 static MqFound
 read_message(const MqCursor *cursor, MqMessage *message, MqDamage *damage)
 {
-	const MqEntry *entry = entry_ahead(cursor);
-
-	if (entry)
-	{
-		mq_lookahead_prefetch(cursor->ahead, cursor->offset);
-		return mq_read_entry(cursor->topic, cursor->queue, cursor->offset,
-							 entry, cursor->ahead->decided, message, damage);
-	}
+	if (cursor->ahead &&
+		mq_lookahead_read(cursor->ahead, cursor->topic, cursor->queue,
+						  cursor->offset, cursor->end, message))
+		return MQ_FOUND;
 	if (!cursor->is_backward)
 		mq_read_soon(cursor->topic, cursor->queue, cursor->offset,
 					 cursor->end);
@@ -154,9 +138,9 @@ read_message(const MqCursor *cursor, MqMessage *message, MqDamage *damage)
 						  message, damage);
 }
 
-/* Move to the next entry whose message has to be read, if there is one. */
+/* The slow half of mq_cursor_peek(). */
 bool
-mq_cursor_peek(MqCursor *cursor)
+mq_cursor_seek_entry(MqCursor *cursor)
 {
 	bool is_found = false;
 

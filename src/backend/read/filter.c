@@ -116,14 +116,12 @@ satisfies(Datum predicate, const MqMessage *message)
 bool
 mq_filter_matches(const MqFilter *filter, const MqMessage *message)
 {
-	ListCell *cell;
-
 	if (!filter)
 		return true;
 	if (filter->tags && !has_tag(filter, message))
 		return false;
-	foreach(cell, filter->searches)
-		if (!mq_body_may_match(lfirst(cell), message))
-			return false;
+	if (filter->searches != NIL &&
+		!mq_searches_may_match(filter->searches, message))
+		return false;
 	return !filter->predicate || satisfies(filter->predicate, message);
 }

@@ -18,54 +18,79 @@ typedef struct MqMergeKey
 /* The key of an input that has ended. */
 #define MQ_MERGE_END ((MqMergeKey){PG_INT64_MAX, PG_INT64_MAX})
 
+/* The winner among the inputs below it. */
+typedef struct MqMergeNode
+{
+	int64 minor;
+	int64 major;
+	int64 input;
+} MqMergeNode;
+
 typedef struct MqMerge
 {
-	int inputs;
-	MqMergeKey *keys;
-	int *winners; /* node n has children 2n and 2n + 1; the leaves come last */
+	size_t inputs;
+	bool has_majors; /* else only the minors are compared */
+	MqMergeNode
+		*nodes; /* n has children 2n and 2n + 1; the leaves come last */
 } MqMerge;
 
 /* All of them have ended, until they get a key. */
 static inline void
-mq_merge_init(MqMerge *merge, int inputs)
+mq_merge_init(MqMerge *merge, int inputs, bool has_majors)
 {
 	inputs = Max(inputs, 1);
-	*merge = (MqMerge){inputs, palloc(inputs * sizeof(MqMergeKey)),
-					   palloc(sizeof(int) * 2 * inputs)};
-	for (int i = 0; i < inputs; i++)
+	*merge = (MqMerge){inputs, has_majors,
+					   palloc(sizeof(MqMergeNode) * 2 * inputs)};
+	for (int i = 0; i < 2 * inputs; i++)
+		merge->nodes[i] = (MqMergeNode){MQ_MERGE_END.minor, MQ_MERGE_END.major,
+										0};
+}
+
+static pg_attribute_always_inline void
+mq_merge_replay(MqMerge *merge, MqMergeNode best, bool has_majors)
+{
+	MqMergeNode *nodes = merge->nodes;
+
+	for (size_t node = merge->inputs + best.input;; node /= 2)
 	{
-		merge->keys[i] = MQ_MERGE_END;
-		merge->winners[inputs + i] = i;
+		const MqMergeNode *rival = &nodes[node ^ 1];
+		int64 loses; /* all ones if so */
+
+		nodes[node].minor = best.minor;
+		nodes[node].input = best.input;
+		if (has_majors)
+			nodes[node].major = best.major;
+		if (node == 1)
+			break;
+		loses = -(int64) (rival->minor < best.minor);
+		if (has_majors && rival->major != best.major)
+			loses = -(int64) (rival->major < best.major);
+		best.minor = has_majors ?
+						 best.minor ^ ((best.minor ^ rival->minor) & loses) :
+						 Min(best.minor, rival->minor);
+		best.major = Min(best.major, rival->major);
+		best.input ^= (best.input ^ rival->input) & loses;
 	}
-	for (size_t node = inputs - 1; node > 0; node--)
-		merge->winners[node] = merge->winners[2 * node];
 }
 
 static inline void
 mq_merge_set(MqMerge *merge, int input, MqMergeKey key)
 {
-	merge->keys[input] = key;
-	for (int node = merge->inputs + input; node > 1; node /= 2)
-	{
-		int rival = merge->winners[node ^ 1];
-		const MqMergeKey *ours = &merge->keys[input];
-		const MqMergeKey *theirs = &merge->keys[rival];
-		int loses = (theirs->major < ours->major) |
-					((theirs->major == ours->major) &
-					 (theirs->minor < ours->minor));
+	MqMergeNode leaf = {key.minor, key.major, input};
 
-		input ^= (input ^ rival) & -loses;
-		merge->winners[node / 2] = input;
-	}
+	if (unlikely(merge->has_majors))
+		mq_merge_replay(merge, leaf, true);
+	else
+		mq_merge_replay(merge, leaf, false);
 }
 
 /* -1 if all have ended. */
 static inline int
 mq_merge_first(const MqMerge *merge)
 {
-	int first = merge->winners[1];
+	const MqMergeNode *root = &merge->nodes[1];
 
-	return merge->keys[first].minor == MQ_MERGE_END.minor ? -1 : first;
+	return root->minor == MQ_MERGE_END.minor ? -1 : root->input;
 }
 
 #endif

@@ -10,9 +10,11 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "array.h"
+#include "backend/read/body_search.h"
 #include "backend/read/cursor.h"
 #include "backend/read/merge.h"
 #include "backend/read/scan.h"
@@ -21,6 +23,10 @@
 #include "backend/serializable.h"
 #include "log/request.h"
 #include "shared/time_runs.h"
+#include "store/files/readers.h"
+
+/* How many messages are sifted before the writer gets its turn. */
+#define SIFTED_AT_ONCE 256
 
 /* A cursor over some of a queue's offsets. */
 typedef struct Part
@@ -42,6 +48,7 @@ struct MqScan
 	bool merges_by_time;
 	uint64 end;		  /* the position at which a page stops, at the latest */
 	uint64 countable; /* what lies before it can be counted unread */
+	uint64 siftable;  /* what lies before it can be rejected, visible or not */
 
 	bool has_begun_own_sends;
 	bool has_own_sends; /* that are still to be read, by one of these */
@@ -89,7 +96,7 @@ add_parts(MqScan *scan, int queue)
  * Move a part's cursor to an entry, and give it its place in the merge.  One whose
  * time cannot be read comes at once, so that its damage is reported.
  */
-static inline void
+static pg_attribute_always_inline void
 peek(MqScan *scan, Part *part)
 {
 	MqMergeKey key = MQ_MERGE_END;
@@ -210,13 +217,18 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	for (int q = 0; q < topic->head.queues; q++)
 		add_parts(scan, q);
 	scan->merges_by_time = bounds->by_time && mq_time_runs_of(topic).count > 1;
-	mq_merge_init(&scan->merge, scan->part_count);
+	mq_merge_init(&scan->merge, scan->part_count, scan->merges_by_time);
 	if (!follows_log(scan) && bounds->mode != MQ_READ_ALL)
 		find_end_of_page(scan, snapshot);
 	if (bounds->is_for_count && !bounds->filter.tags &&
 		bounds->filter.searches == NIL && follows_log(scan))
 		scan->countable = mq_visible_before(snapshot);
 	scan->countable = Min(scan->countable, scan->end);
+	if (bounds->filter.searches != NIL && follows_log(scan))
+		scan->siftable = bounds->mode == MQ_READ_ALL ?
+							 PG_UINT64_MAX :
+							 mq_visible_before(snapshot);
+	scan->siftable = Min(scan->siftable, scan->end);
 	scan->parallel = parallel;
 	if (!parallel)
 		open_queues(scan, 0);
@@ -311,6 +323,46 @@ is_within(const MqScanBounds *bounds, const MqMessage *message)
 		   (int64) message->address.position < bounds->to_position;
 }
 
+/*
+ * Pass the messages that the searches reject, up to one that has to be read.
+ * Where that is nearly all, the ordinary way costs as much as the search.
+ */
+static void
+sift(MqScan *scan)
+{
+	MqSieve sieve = {mq_searches_may_match, scan->bounds.filter.searches, {0}};
+	Part *part;
+
+	mq_begin_reading();
+	for (int sifted = 1; (part = first_part(scan)); sifted++)
+	{
+		MqCursor *cursor = &part->cursor;
+
+		if (cursor->entry.position >= scan->siftable ||
+			!mq_lookahead_fails(cursor->ahead, scan->topic, part->queue,
+								cursor->offset, &sieve))
+			break;
+		cursor->offset++;
+		if (!mq_cursor_peek_at_hand(cursor))
+		{
+			sieve.view = (MqLogView){0};
+			peek(scan, part);
+		}
+		else
+			mq_merge_set(&scan->merge, part - scan->parts,
+						 (MqMergeKey){0,
+									  cursor->entry.position & PG_INT64_MAX});
+		if (sifted == SIFTED_AT_ONCE)
+		{
+			sifted = 0;
+			sieve.view = (MqLogView){0};
+			CHECK_FOR_INTERRUPTS();
+			mq_renew_reading();
+		}
+	}
+	mq_end_reading();
+}
+
 /* Looks no further than the message it reads, which damage might be. */
 static bool
 next_queued(MqScan *scan, MqMessage *message)
@@ -352,6 +404,8 @@ next_queued(MqScan *scan, MqMessage *message)
 		}
 
 		peek(scan, part);
+		if (scan->siftable > 0)
+			sift(scan);
 	}
 	end_page(scan);
 	return false;

@@ -79,6 +79,41 @@ find_with_wide_vectors(const char *text, size_t length, const char *part,
 			return NULL;
 	}
 }
+
+/* A zero for each place that has the byte, or three of the part's. */
+__attribute__((target("avx512bw"))) static inline __m512i
+misses(const char *text, const char *part, size_t part_length, char byte)
+{
+	size_t middle = part_length / 2;
+	size_t end = part_length - 1;
+	__m512i bytes = _mm512_loadu_si512(text);
+
+	return _mm512_min_epu8(bytes ^ _mm512_set1_epi8(byte),
+						   (bytes ^ _mm512_set1_epi8(part[0])) |
+							   (_mm512_loadu_si512(text + middle) ^
+								_mm512_set1_epi8(part[middle])) |
+							   (_mm512_loadu_si512(text + end) ^
+								_mm512_set1_epi8(part[end])));
+}
+
+/*
+ * One pass, with no branch on what it finds.  The part must fit a vector, since
+ * one more is all that looks for the byte beyond the last place.
+ */
+__attribute__((target("avx512bw"))) static bool
+may_have_either(const char *text, size_t length, const char *part,
+				size_t part_length, char byte)
+{
+	const char *last = text + (length - part_length + 1 - 2 * WIDTH);
+	__m512i least = _mm512_min_epu8(misses(last, part, part_length, byte),
+									_mm512_loadu_si512(last + part_length -
+													   1) ^
+										_mm512_set1_epi8(byte));
+
+	for (; text < last; text += 2 * WIDTH)
+		least = _mm512_min_epu8(least, misses(text, part, part_length, byte));
+	return _mm512_testn_epi8_mask(least, least) != 0;
+}
 #endif
 
 const char *
@@ -96,4 +131,19 @@ mq_find_substring(const char *text, size_t length, const char *part,
 		return find_with_vectors(text, length, part, part_length);
 #endif
 	return memmem(text, length, part, part_length);
+}
+
+/* The portable form rules nothing out, since two passes would gain nothing. */
+bool
+mq_may_have_substring_or_byte(const char *text, size_t length,
+							  const char *part, size_t part_length, char byte)
+{
+#ifdef HAS_VECTOR_FORM
+	if (part_length <= 2 * WIDTH && length >= part_length - 1 + 2 * WIDTH &&
+		__builtin_cpu_supports("avx512bw"))
+		return may_have_either(text, length, part, part_length, byte);
+#else
+	(void) text, (void) length, (void) part, (void) part_length, (void) byte;
+#endif
+	return true;
 }

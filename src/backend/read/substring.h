@@ -9,4 +9,9 @@
 extern const char *mq_find_substring(const char *text, size_t length,
 									 const char *part, size_t part_length);
 
+/* False only if the text has neither. */
+extern bool mq_may_have_substring_or_byte(const char *text, size_t length,
+										  const char *part, size_t part_length,
+										  char byte);
+
 #endif

@@ -327,6 +327,38 @@ mq_archive_entry(MqTopic *topic, int queue, int64 offset, MqEntry *entry,
 	return found;
 }
 
+/*
+ * The entries of up to so many messages from an offset on, as long as they follow
+ * one another in its block.  Returns how many.
+ */
+int
+mq_archive_entries(MqTopic *topic, int queue, int64 offset, int count,
+				   MqEntry *entries)
+{
+	const MqRecord *record;
+	Place place;
+	MqDamage ignored;
+	int done = 0;
+
+	if (read_place(topic, queue, offset, false, &place, &record, &ignored) !=
+		MQ_FOUND)
+		return 0;
+	for (; done < count && place.slot < place.block->count &&
+		   offset_of_slot(&place, place.slot) == offset + done &&
+		   state_of(&place) == MQ_STATE_LIVE;
+		 place.slot++)
+	{
+		/* What stands for a loss has no size, so it would pass for a tombstone. */
+		if (place.slots[place.slot].size == 0)
+			break;
+		entries[done] = mq_entry_of(record);
+		entries[done++].size = place.slots[place.slot].size;
+		record = (const MqRecord *) ((const char *) record +
+									 MQ_ALIGN(record->size));
+	}
+	return done;
+}
+
 /* True also if damage keeps it from being known. */
 bool
 mq_archive_has(MqTopic *topic, int queue, int64 offset)

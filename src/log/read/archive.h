@@ -19,6 +19,8 @@ extern MqFound mq_archive_read(MqTopic *topic, int queue, int64 offset,
 							   MqDamage *damage);
 extern MqFound mq_archive_entry(MqTopic *topic, int queue, int64 offset,
 								MqEntry *entry, MqDamage *damage);
+extern int mq_archive_entries(MqTopic *topic, int queue, int64 offset,
+							  int count, MqEntry *entries);
 extern bool mq_archive_has(MqTopic *topic, int queue, int64 offset);
 extern int64 mq_archive_skip(MqTopic *topic, int queue, int64 offset,
 							 int direction);

@@ -45,24 +45,6 @@ mq_read_queued(MqTopic *topic, int queue, int64 offset, MqMessage *message,
 	return found;
 }
 
-/* The same for an entry that was read just after "decided".  Needs a bracket. */
-MqFound
-mq_read_entry(MqTopic *topic, int queue, int64 offset, const MqEntry *entry,
-			  MqDecided decided, MqMessage *message, MqDamage *damage)
-{
-	const MqRecord *record;
-	MqFound found = entry->size > 0 ? mq_queue_record(topic, queue, offset,
-													  entry, &record, damage) :
-									  MQ_FOUND_TOMBSTONE;
-
-	if (found == MQ_FOUND)
-	{
-		mq_record_message(record, message);
-		message->decided = decided;
-	}
-	return found;
-}
-
 /* Whatever its state: it is there until its copy has been made. */
 static MqFound
 read_archived_pending(MqTopic *topic, const MqAddress *address,

@@ -12,9 +12,6 @@ extern void mq_meet_damage(const MqDamage *damage);
 
 extern MqFound mq_read_queued(MqTopic *topic, int queue, int64 offset,
 							  MqMessage *message, MqDamage *damage);
-extern MqFound mq_read_entry(MqTopic *topic, int queue, int64 offset,
-							 const MqEntry *entry, MqDecided decided,
-							 MqMessage *message, MqDamage *damage);
 extern MqFound mq_read_pending_record(MqTopic *topic, const MqAddress *address,
 									  const MqRecord **record,
 									  MqDamage *damage);
