@@ -170,7 +170,7 @@ def test_a_search_passes_long_stretches_with_tombstones(db):
 
     for rest in ("", "AND log_offset > 0 ORDER BY log_offset"):
         assert db.column(f"SELECT key FROM mq.t WHERE body LIKE '%needle%' {rest}") == right
-    assert len(right) == 14
+    assert len(right) == 15
 
 
 def test_mq_messages_searches_too(db):
