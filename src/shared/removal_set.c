@@ -166,6 +166,7 @@ typedef struct Entering
 	int closed;
 	MqRemoval *same; /* of the same command */
 	bool is_taken;
+	bool has_company;
 } Entering;
 
 static void
@@ -180,6 +181,8 @@ compare_with_wanted(void *item, void *argument)
 		removal->command == wanted->command &&
 		removal->number > entering->closed)
 		entering->same = removal;
+	else
+		entering->has_company = removal->has_company = true;
 }
 
 /*
@@ -190,7 +193,7 @@ compare_with_wanted(void *item, void *argument)
 MqRemoval *
 mq_removal_enter(const MqRemoval *wanted, int closed)
 {
-	Entering entering = {wanted, closed, NULL, false};
+	Entering entering = {wanted, closed, NULL, false, false};
 
 	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
 	if (wanted->first != MQ_TRUNCATION)
@@ -202,8 +205,25 @@ mq_removal_enter(const MqRemoval *wanted, int closed)
 		entering.same->bits |= wanted->bits;
 	else
 		entering.same = add(wanted, MQ_MAY_REFUSE);
+	if (entering.same)
+		entering.same->has_company = entering.has_company;
 	LWLockRelease(&set->lock);
 	return entering.same;
+}
+
+/* A short cut for an open removal of the command: false if a search is needed. */
+bool
+mq_removal_extend(MqRemoval *removal, uint64 bits)
+{
+	bool is_free;
+
+	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
+	is_free = !removal->has_company && set->truncations == 0 &&
+			  !(removal->bits & bits);
+	if (is_free)
+		removal->bits |= bits;
+	LWLockRelease(&set->lock);
+	return is_free;
 }
 
 /* There was no message at the offset after all. */

@@ -34,7 +34,8 @@ typedef struct MqRemoval
 	uint64 xid;		 /* of the top transaction, with its epoch */
 	uint64 position; /* of its CONTROL record, or 0 */
 	bool is_decided;
-	int16 account; /* that it is charged to */
+	bool has_company; /* another removal may have the same word */
+	int16 account;	  /* that it is charged to */
 
 	/* Until its backend has ended the transaction; never in recovery. */
 	int32 owner;  /* process number + 1 */
@@ -77,6 +78,7 @@ extern void mq_removals_visit(uint32 topic, int queue, int64 from, int64 to,
 
 /* For the owner. */
 extern MqRemoval *mq_removal_enter(const MqRemoval *wanted, int closed);
+extern bool mq_removal_extend(MqRemoval *removal, uint64 bits);
 extern void mq_removal_take_back(MqRemoval *removal, int64 offset);
 extern MqOp mq_removal_op(const MqRemoval *removal);
 extern void mq_removal_logged(MqRemoval *removal, uint64 position);

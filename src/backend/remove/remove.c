@@ -42,6 +42,8 @@
 /* A transaction that has locked so many groups locks all of a topic's instead. */
 #define MAX_GROUP_LOCKS 64
 
+#define RECENT_REMOVALS 64
+
 typedef struct Own
 {
 	MqTopic *topic;
@@ -52,6 +54,9 @@ static struct
 {
 	Own *own;
 	MqRemovalMark mark; /* how many there are, and have had step 3 */
+
+	/* By queue, the number of the removal last used, if that still exists. */
+	int recent[RECENT_REMOVALS];
 
 	/* The open pulls of a topic, as of the statement's first message. */
 	MqTopic *pulled_topic;
@@ -87,8 +92,20 @@ take(MqTopic *topic, const MqAddress *address, CommandId command)
 						.first = mq_word_start(address->offset),
 						.bits = mq_offset_bit(address->offset),
 						.command = command};
+	int *recent = &state.recent[(unsigned) address->queue % RECENT_REMOVALS];
 	MqRemoval *removal = NULL;
 
+	/* A DELETE most often goes on in the word where it was. */
+	if (*recent > state.mark.finished && *recent <= state.mark.count)
+	{
+		MqRemoval *last = state.own[*recent - 1].removal;
+
+		if (last->topic == topic->id && last->queue == wanted.queue &&
+			last->first == wanted.first && last->command == command &&
+			last->subxid == GetCurrentTransactionId() &&
+			mq_removal_extend(last, wanted.bits))
+			return last;
+	}
 	while (!removal)
 	{
 		MqRemover rival;
@@ -104,6 +121,7 @@ take(MqTopic *topic, const MqAddress *address, CommandId command)
 		else
 			removal = enter(topic, wanted);
 	}
+	*recent = removal->number;
 	return removal;
 }
 
