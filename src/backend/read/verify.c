@@ -34,6 +34,8 @@
 #include "store/files/window.h"
 #include "store/index.h"
 
+#define HEADERS_IN_FLIGHT 8
+
 typedef struct Verify
 {
 	MqFaultCallback report;
@@ -194,6 +196,18 @@ log_is_damaged_at(uint64 position, uint64 known_start)
 	return known_start <= position && scan.damaged;
 }
 
+/* A queue's records lie apart, so each header would be a cache miss. */
+static void
+prefetch_header(MqTopic *topic, int queue, int64 offset)
+{
+	MqEntry entry;
+	MqDamage ignored;
+
+	if (mq_queue_entry(topic, queue, offset, &entry, &ignored) == MQ_FOUND)
+		mq_commitlog_prefetch(entry.position,
+							  sizeof(MqRecord) + sizeof(MqMessageHead));
+}
+
 static void
 verify_queue(Verify *verify, MqTopic *topic, int queue)
 {
@@ -212,6 +226,8 @@ verify_queue(Verify *verify, MqTopic *topic, int queue)
 		MQ_FAULT("verify_entry");
 		verify->offset = offset;
 		advance(verify, MQ_ENTRY_BYTES);
+		if (offset + HEADERS_IN_FLIGHT < end)
+			prefetch_header(topic, queue, offset + HEADERS_IN_FLIGHT);
 		if (found == MQ_FOUND && mq_entry_is_confirmed(&files, offset, &entry))
 			known_start = entry.position;
 		else if (found == MQ_FOUND &&
