@@ -194,6 +194,29 @@ mq_trailers_read(const char *topic_dir, int queues, uint64 below)
 	return trailers;
 }
 
+/* The same for all that a list can have named.  Good until the next call. */
+List *
+mq_trailers_cached(const char *topic_dir, int queues, uint64 list)
+{
+	static MemoryContext context;
+	static List *trailers;
+	static uint64 read_for;
+	MemoryContext caller;
+
+	if (list == read_for)
+		return trailers;
+	if (!context)
+		context = AllocSetContextCreate(TopMemoryContext, "mqstore trailers",
+										ALLOCSET_SMALL_SIZES);
+	read_for = 0;
+	MemoryContextReset(context);
+	caller = MemoryContextSwitchTo(context);
+	trailers = mq_trailers_read(topic_dir, queues, list);
+	MemoryContextSwitchTo(caller);
+	read_for = list;
+	return trailers;
+}
+
 static MqFileKey
 key_of(uint64 number)
 {

@@ -193,6 +193,40 @@ mq_segment_find(const MqSegment *segment, int queue, int64 offset)
 	return mq_segment_find_time(segment, queue, offset, offset, DT_NOBEGIN);
 }
 
+/*
+ * Narrow down a range of a queue's offsets that has the first from a position on,
+ * to one block if the directory is sound.
+ */
+void
+mq_segment_narrow(const MqSegment *segment, int queue, uint64 position,
+				  int64 *from, int64 *to)
+{
+	uint32 low = 0;
+	uint32 high = segment->head->blocks;
+
+	while (low < high)
+	{
+		uint32 middle = (low + high) / 2;
+		MqDamage ignored;
+		const MqBlockEntry *block = mq_segment_block(segment, middle,
+													 &ignored);
+		bool is_early;
+
+		if (!block)
+			return;
+		is_early = block->queue == queue ? block->first_position < position :
+										   block->queue < queue;
+		if (is_early)
+			low = middle + 1;
+		else
+			high = middle;
+		if (block->queue == queue && is_early)
+			*from = Min(Max(*from, block->first_offset), *to);
+		else if (block->queue == queue)
+			*to = Max(Min(*to, block->first_offset), *from);
+	}
+}
+
 /* In order of offset; or NULL with damage. */
 const MqSlot *
 mq_segment_slots(const MqSegment *segment, const MqBlockEntry *block,

@@ -192,6 +192,8 @@ extern uint32 mq_segment_find(const MqSegment *segment, int queue,
 							  int64 offset);
 extern uint32 mq_segment_find_time(const MqSegment *segment, int queue,
 								   int64 from, int64 to, TimestampTz time);
+extern void mq_segment_narrow(const MqSegment *segment, int queue,
+							  uint64 position, int64 *from, int64 *to);
 extern const MqSlot *mq_segment_slots(const MqSegment *segment,
 									  const MqBlockEntry *block,
 									  MqDamage *damage);

@@ -70,6 +70,20 @@ def test_a_key_is_found_newest_first_across_both_tiers(db):
     assert db.column("SELECT id FROM mq_find_key('t', 'k7'::text, max_messages => NULL)") == expected
 
 
+def test_a_range_of_log_offsets_is_found_across_blocks_segments_and_tiers(db):
+    for first in (1, 601):
+        send_events(db, 600, first=first)
+        db.execute("DELETE FROM mq.t WHERE key LIKE 'k1%'")
+        archive(db)
+    send_events(db, 100, first=1201)
+    positions = db.column("SELECT log_offset FROM mq.t ORDER BY 1")
+
+    found = db.column("""SELECT ARRAY(SELECT log_offset FROM mq.t WHERE log_offset > p AND log_offset <= q ORDER BY 1)
+                         FROM unnest(%s::bigint[], %s::bigint[]) given(p, q)""", [positions[:-3], positions[3:]])
+
+    assert found == [positions[i + 1:i + 4] for i in range(len(positions) - 3)]
+
+
 def test_groups_filter_and_seek_by_time(db):
     moment = db.value("SELECT stored_at FROM mq.t WHERE (headers->'n')::int = 1501")
     archive(db)

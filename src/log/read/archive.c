@@ -419,7 +419,9 @@ mq_archive_position(MqTopic *topic, int queue, int64 offset)
 	Place place;
 	MqDamage ignored;
 
-	if (!locate_next(topic, queue, &offset, &place))
+	if (locate_cached(topic, queue, offset, &place))
+		offset = offset_of_slot(&place, place.slot);
+	else if (!locate_next(topic, queue, &offset, &place))
 		return PG_INT64_MAX;
 	if (offset == place.block->first_offset)
 		return place.block->first_position;
@@ -659,30 +661,6 @@ make_tombstones_in_list(MqTopic *topic, const MqList *list, int queue,
 	}
 }
 
-/* Every segment that the topic's list can have named, as a list of its own. */
-static List *
-segments_on_disk(MqTopic *topic)
-{
-	static MemoryContext context;
-	static List *trailers;
-	static uint64 read_for;
-	uint64 number = mq_get(&topic->archive.list);
-	MemoryContext caller;
-
-	if (number == read_for)
-		return trailers;
-	if (!context)
-		context = AllocSetContextCreate(TopMemoryContext, "mqstore trailers",
-										ALLOCSET_SMALL_SIZES);
-	read_for = 0;
-	MemoryContextReset(context);
-	caller = MemoryContextSwitchTo(context);
-	trailers = mq_trailers_read(topic->dir, topic->head.queues, number);
-	MemoryContextSwitchTo(caller);
-	read_for = number;
-	return trailers;
-}
-
 /*
  * Make tombstones of a range of offsets.  For the writer.
  *
@@ -701,6 +679,7 @@ mq_archive_make_tombstones(MqTopic *topic, int queue, int64 offset, int64 end)
 	if (list)
 		make_tombstones_in_list(topic, list, queue, offset, end);
 	else
-		foreach(cell, segments_on_disk(topic))
+		foreach(cell, mq_trailers_cached(topic->dir, topic->head.queues,
+										 mq_get(&topic->archive.list)))
 			make_tombstones_in_list(topic, lfirst(cell), queue, offset, end);
 }

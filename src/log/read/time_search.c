@@ -15,6 +15,7 @@
 #include "log/read/queue.h"
 #include "log/read/time_search.h"
 #include "shared/time_runs.h"
+#include "store/archive_file.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -134,12 +135,39 @@ bisect(MqTopic *topic, int queue, int64 low, int64 high, Probe probe,
 	return low;
 }
 
+/* By the archive's list and directory, since each probe would unpack a block. */
+static void
+narrow_in_archive(MqTopic *topic, int queue, uint64 position, int64 *low,
+				  int64 *high)
+{
+	MqDamage ignored;
+	const MqList *list = mq_archive_list(topic, &ignored);
+
+	for (uint64 i = list ? mq_list_find(list, queue, *low) : 0;
+		 list && i < list->segments && *low < *high; i++)
+	{
+		const MqSegmentHead *head = mq_list_segment(list, i);
+		MqSegment segment;
+
+		if (head->last_position < position)
+		{
+			*low = Min(head->ends[queue], *high);
+			continue;
+		}
+		if (mq_segment_open(topic->dir, list, head, &segment, &ignored))
+			mq_segment_narrow(&segment, queue, position, low, high);
+		break;
+	}
+}
+
 static int64
 search_position(MqTopic *topic, int queue, int64 low, int64 high,
 				uint64 position)
 {
 	int64 first;
 
+	if (position > 0 && low < mq_queue_archived(topic, queue))
+		narrow_in_archive(topic, queue, position, &low, &high);
 	if (low >= high || position == 0)
 		return low;
 	first = position_at_offset(topic, queue, low);
