@@ -73,9 +73,10 @@ MqDump *
 mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 {
 	MqDump *dump = palloc(sizeof(MqDump));
-	uint64 decided = mq_get(&mq_shared->decided);
+	MqCoverage coverage;
 	ListCell *cell;
 
+	mq_coverage_read(&coverage);
 	*dump = (MqDump){.out = sink,
 					 .counting = {count_item, dump},
 					 .now = GetCurrentTimestamp(),
@@ -98,7 +99,7 @@ mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 							  mq_past_begin(topic->store, topic->shown,
 											topic->groups));
 	}
-	dump->history = mq_go_back_to(snapshot, dump->pasts, decided);
+	dump->history = mq_go_back_to(snapshot, dump->pasts, &coverage);
 	return dump;
 }
 

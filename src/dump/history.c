@@ -25,6 +25,7 @@
 #include "log/read/queue.h"
 #include "log/request.h"
 #include "log/xact_status.h"
+#include "shared/log_extent.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -42,6 +43,9 @@ struct MqHistory
 	uint64 xmin;
 	uint64 start; /* of the replay */
 	uint64 end;
+	uint64
+		whole_from; /* before it are only files kept for open transactions */
+	uint64 gaps_version; /* as of then */
 	uint64 cancels_from; /* all cancellations before it have been noted */
 	bool has_gap;		 /* some of what was needed could not be read */
 };
@@ -80,6 +84,12 @@ next_record(MqHistory *history, MqLogScan *scan)
 		mq_begin_reading();
 		if (scan->position < mq_get(&mq_shared->log_start))
 			scan->position = mq_get(&mq_shared->log_start);
+		else if (!mq_log_has(scan->position))
+		{
+			scan->position = mq_skip_gap(scan->position);
+			if (history->gaps_version == mq_gaps_version())
+				continue;
+		}
 		else if (mq_log_scan_next(scan) && !scan->damaged)
 			return scan->record;
 		history->has_gap = true;
@@ -111,34 +121,40 @@ is_too_new(const MqHistory *history, const MqRecord *record)
 /*
  * A position before which nothing is too new, or 0.  A verdict shows one if it
  * is older than the snapshot: that is, than a record which the snapshot sees.
+ * Up to *covered, the same holds for all but the transactions that were open.
  */
 static uint64
-find_bound(MqHistory *history)
+find_bound(MqHistory *history, uint64 *covered)
 {
 	bool was_seen_later = false;
 
-	for (uint64 to = history->end; to > mq_get(&mq_shared->log_start);
+	for (uint64 to = history->end; to > mq_log_whole_from();
 		 to = file_start(to))
 	{
 		MqLogScan scan = begin_scan(file_start(to), to);
 		const MqRecord *record;
 		bool was_seen = false;
 		uint64 decided = 0;
+		uint64 covers_to = 0;
 		uint64 bound = 0;
 
 		while ((record = next_record(history, &scan)))
 		{
 			if (record->type == MQ_RECORD_VERDICT)
+			{
 				decided =
 					((const MqVerdictHead *) mq_record_payload(record))->to;
+				covers_to = mq_verdict_covers_to(record);
+			}
 			if (was_seen_later ||
 				(has_sender(record) && !is_too_new(history, record)))
 			{
 				was_seen = true;
 				bound = decided;
+				*covered = covers_to;
 			}
 		}
-		if (bound != 0)
+		if (*covered != 0)
 			return bound;
 		was_seen_later |= was_seen;
 	}
@@ -149,12 +165,18 @@ find_bound(MqHistory *history)
 static uint64
 find_start(MqHistory *history, uint64 decided)
 {
-	uint64 bound = find_bound(history);
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	MqLogScan scan = begin_scan(Max(bound, log_start), decided);
+	uint64 covered = 0;
+	uint64 bound;
+	uint64 log_start;
+	MqLogScan scan;
 	const MqRecord *record;
 
-	history->has_gap = bound < log_start;
+	if (mq_snapshot_is_current(history->visibility.snapshot))
+		return decided;
+	bound = find_bound(history, &covered);
+	log_start = mq_get(&mq_shared->log_start);
+	scan = begin_scan(Max(bound, log_start), decided);
+	history->has_gap = bound < log_start || covered < history->whole_from;
 	while ((record = next_record(history, &scan)))
 		if (is_too_new(history, record))
 			scan.end = decided = record->position;
@@ -199,8 +221,27 @@ replay_ops(MqHistory *history, const MqRecord *record)
 	}
 }
 
+/*
+ * Before a gap, what has undone a record may have gone.  The present has all that
+ * was decided, though, and the pending queue says which of its records count.
+ */
+static bool
+is_outdated(const MqHistory *history, const MqCoverage *coverage,
+			const MqRecord *record)
+{
+	MqPast *past = past_of(history, record->topic);
+
+	if (record->position >= history->whole_from ||
+		is_too_new(history, record) ||
+		(has_sender(record) &&
+		 !mq_coverage_has(coverage, record->position, record->xid)))
+		return false;
+	return record->type != MQ_RECORD_PENDING || !past ||
+		   !mq_queue_has(past->topic, MQ_PENDING_QUEUE, record->offset);
+}
+
 static void
-replay(MqHistory *history)
+replay(MqHistory *history, const MqCoverage *coverage)
 {
 	MqLogScan scan = begin_scan(history->start, history->end);
 	const MqRecord *record;
@@ -208,6 +249,8 @@ replay(MqHistory *history)
 
 	while ((record = next_record(history, &scan)))
 	{
+		if (is_outdated(history, coverage, record))
+			continue;
 		if (record->type == MQ_RECORD_CONTROL && has_sender(record))
 			replay_ops(history, record);
 		else if (record->type == MQ_RECORD_CONTROL)
@@ -245,7 +288,7 @@ offer_file(MqHistory *history, uint64 to)
 		if (record->type != MQ_RECORD_VERDICT)
 			continue;
 		mq_foreach_op(op, record)
-			if (op->version < history->start &&
+			if (op->version < Max(history->start, history->whole_from) &&
 				(past = past_of(history, op->topic)))
 				mq_past_offer_op(past, op);
 	}
@@ -268,7 +311,7 @@ offer_older(MqHistory *history)
 {
 	uint64 to = history->end;
 
-	for (; to > mq_get(&mq_shared->log_start) && wants_more(history);
+	for (; to > mq_log_whole_from() && wants_more(history);
 		 to = file_start(to))
 		offer_file(history, to);
 	return to;
@@ -296,15 +339,18 @@ begin_history(Snapshot snapshot, List *pasts)
 							   NULL))
 			->past = past;
 	}
+	history->gaps_version = mq_gaps_version();
+	history->whole_from = mq_log_whole_from();
 	mq_wait_for_ring();
 	history->end = mq_get(&mq_shared->applied);
 	return history;
 }
 
-/* Each MqPast was begun after "decided" had that value. */
+/* Each MqPast was begun after the verdicts had that coverage. */
 MqHistory *
-mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided)
+mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 {
+	uint64 decided = mq_coverage_decided(coverage);
 	MqHistory *history = begin_history(snapshot, pasts);
 	bool has_changed = false;
 	uint64 reached;
@@ -316,7 +362,7 @@ mq_go_back_to(Snapshot snapshot, List *pasts, uint64 decided)
 	history->cancels_from = history->start;
 	foreach(cell, pasts)
 		mq_past_replay_from(lfirst(cell), history->start);
-	replay(history);
+	replay(history, coverage);
 	foreach(cell, pasts)
 		mq_past_end_replay(lfirst(cell));
 	reached = offer_older(history);

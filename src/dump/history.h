@@ -8,11 +8,12 @@
 #include "utils/snapshot.h"
 
 #include "dump/past.h"
+#include "shared/verdicts.h"
 
 typedef struct MqHistory MqHistory;
 
 extern MqHistory *mq_go_back_to(Snapshot snapshot, List *pasts,
-								uint64 decided);
+								const MqCoverage *coverage);
 extern Snapshot mq_history_snapshot(const MqHistory *history);
 extern size_t mq_find_cancelled(MqHistory *history, MqPast *past,
 								uint64 **positions);

@@ -12,8 +12,9 @@
 #include "array.h"
 #include "log/read/queue.h"
 #include "log/request.h"
-#include "shared/verdicts.h"
 #include "pending/records.h"
+#include "shared/log_extent.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -123,7 +124,7 @@ mq_pending_read_note(const MqPendingInfo *info, MqDeliveryNote *note,
 	if (!info->delivery.has_reason && !info->delivery.has_consumer)
 		return true;
 	mq_begin_reading();
-	if (info->place.position >= mq_get(&mq_shared->log_start))
+	if (mq_log_has(info->place.position))
 		record = mq_commitlog_read(info->place.position, damage);
 	else
 		mq_commitlog_damage(info->place.position, "the file has expired",

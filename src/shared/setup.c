@@ -59,7 +59,8 @@ init_shared(MqShared *s)
 		 &s->flushed,		  &s->trusted,		   &s->derived_bytes,
 		 &s->free_bytes,	  &s->skipped_to,	   &s->skipped_bytes,
 		 &s->indexed,		  &s->index_version,   &s->topics_version,
-		 &s->file_generation, &s->ring_waits,	   &s->xid_bound};
+		 &s->file_generation, &s->ring_waits,	   &s->xid_bound,
+		 &s->cleaned,		  &s->kept_bytes};
 	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
 							 &s->topics_lock, &s->load_lock};
 
@@ -76,6 +77,7 @@ init_shared(MqShared *s)
 		pg_atomic_init_u64(&s->requests[i].asked, 0);
 		pg_atomic_init_u64(&s->requests[i].served, 0);
 	}
+	mq_gaps_init();
 	init_progress(&s->verify);
 	init_progress(&s->rebuild);
 
@@ -105,6 +107,7 @@ start_memory(void)
 	mq_consumer_labels = (NameData *) (area_place + mq_area_size());
 	mq_processes = (MqProcess *) (mq_consumer_labels + MaxBackends);
 	mq_geometry = &mq_shared->geometry;
+	mq_shared_gaps = &mq_shared->gaps;
 	if (!found)
 	{
 		init_shared(mq_shared);

@@ -4,7 +4,7 @@
  *
  * Positions in the commitlog always stand in this order:
  *
- *	 log_start <= decided <= covered <= applied <= reserved <= allocated
+ *	 log_start <= decided, cleaned <= covered <= applied <= reserved <= allocated
  *
  * Locks are taken in the order that docs/internals/architecture.md gives.
  */
@@ -20,6 +20,7 @@
 
 #include "shmem/area.h"
 #include "store/image.h"
+#include "store/log_gaps.h"
 
 /* Holds the largest record. */
 #define MQ_RING_BYTES ((uint64) 32 * 1024 * 1024)
@@ -148,7 +149,8 @@ typedef struct MqShared
 
 	/* The writer's side. */
 	pg_atomic_uint32 state;
-	pg_atomic_uint64 log_start;
+	pg_atomic_uint64 log_start; /* for these two, see log_extent.c */
+	pg_atomic_uint64 cleaned;
 	pg_atomic_uint64 decided; /* for these five, see verdicts.c */
 	pg_atomic_uint64 covered;
 	pg_atomic_uint64 lowest_open_xid;
@@ -161,6 +163,7 @@ typedef struct MqShared
 	pg_atomic_uint64 flushed;
 	pg_atomic_uint64 trusted;		/* this server wrote all from here on */
 	pg_atomic_uint64 derived_bytes; /* of consumequeue, index and archive */
+	pg_atomic_uint64 kept_bytes;	/* of the commitlog before "cleaned" */
 	pg_atomic_uint64 skipped_to; /* the end of a file that was closed early */
 	pg_atomic_uint64 skipped_bytes;	  /* what that file lacks */
 	pg_atomic_uint64 free_bytes;	  /* on the filesystem */
@@ -219,6 +222,7 @@ typedef struct MqShared
 	MqRunningDays running_days; /* under mutex */
 	MqUnconfirmed unconfirmed;
 	MqNotifications notifications;
+	MqSharedGaps gaps;
 } MqShared;
 
 extern MqShared *mq_shared;
@@ -290,13 +294,14 @@ mq_wake_worker(void)
 static inline uint64
 mq_disk_bytes(void)
 {
-	uint64 start = mq_get(&mq_shared->log_start);
+	uint64 start = mq_get(&mq_shared->cleaned);
 	uint64 end = Max(mq_get(&mq_shared->applied),
 					 mq_get(&mq_shared->reserved));
 
 	if (start < mq_get(&mq_shared->skipped_to))
 		start += Min(mq_get(&mq_shared->skipped_bytes), end - start);
-	return end - start + mq_get(&mq_shared->derived_bytes);
+	return end - start + mq_get(&mq_shared->kept_bytes) +
+		   mq_get(&mq_shared->derived_bytes);
 }
 
 #endif

@@ -39,7 +39,7 @@ mq_usage_subtract(uint64 position, uint64 bytes, bool is_dead)
 {
 	MqFileUsage *usage = mq_usage_at(position);
 
-	if (position < mq_get(&mq_shared->log_start))
+	if (position < mq_get(&mq_shared->cleaned))
 		return;
 	usage->live -= Min(usage->live, bytes);
 	if (is_dead)
@@ -86,11 +86,11 @@ mq_note_garbage_entries(MqTopic *topic, int queue, int64 from, int64 to)
 							1);
 }
 
-/* Call before log_start moves. */
+/* Call before "cleaned" moves. */
 void
 mq_usage_forget(uint64 new_start)
 {
-	for (uint64 file = file_of(mq_get(&mq_shared->log_start));
+	for (uint64 file = file_of(mq_get(&mq_shared->cleaned));
 		 file < file_of(new_start); file++)
 		*usage_of(file) = (MqFileUsage){0};
 }

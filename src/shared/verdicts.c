@@ -15,6 +15,7 @@
 #include "access/transam.h"
 #include "storage/shmem.h"
 
+#include "shared/log_extent.h"
 #include "shared/verdicts.h"
 #include "store/commitlog.h"
 
@@ -70,6 +71,17 @@ mq_coverage_has(const MqCoverage *coverage, uint64 position, uint64 xid)
 	return position < coverage->covered && !is_open(coverage, position, xid);
 }
 
+/* The position that was "decided" when the copy was made. */
+uint64
+mq_coverage_decided(const MqCoverage *coverage)
+{
+	uint64 decided = coverage->covered;
+
+	for (int i = 0; i < coverage->count; i++)
+		decided = Min(decided, coverage->open[i].from);
+	return decided;
+}
+
 /* Where the last undecided records before a decided one end, or 0. */
 uint64
 mq_open_end_before(const MqCoverage *coverage, uint64 position)
@@ -97,6 +109,13 @@ mq_is_decided(uint64 position, uint64 xid)
 	return result;
 }
 
+bool
+mq_awaits_verdict(const MqRecord *record)
+{
+	return !(record->flags & MQ_SETTLED) &&
+		   !mq_is_decided(record->position, record->xid);
+}
+
 /* For one who has only a queue entry.  The record is seldom read. */
 bool
 mq_record_is_decided(uint64 position)
@@ -108,9 +127,10 @@ mq_record_is_decided(uint64 position)
 		return true;
 	if (position >= mq_get(&mq_shared->covered))
 		return false;
+	if (!mq_log_has(position))
+		return true;
 	record = mq_commitlog_header(position, &ignored);
-	return record && ((record->flags & MQ_SETTLED) ||
-					  mq_is_decided(position, record->xid));
+	return record && !mq_awaits_verdict(record);
 }
 
 /* What a verdict has to say if any transaction was open before it, or is after. */
@@ -144,6 +164,16 @@ mq_verdict_covers_from(const MqRecord *verdict)
 		if (op->kind == MQ_OP_COVER)
 			return op->offset;
 	return ((const MqVerdictHead *) mq_record_payload(verdict))->from;
+}
+
+/* And where this one has. */
+uint64
+mq_verdict_covers_to(const MqRecord *verdict)
+{
+	mq_foreach_op(op, verdict)
+		if (op->kind == MQ_OP_COVER)
+			return op->value;
+	return ((const MqVerdictHead *) mq_record_payload(verdict))->to;
 }
 
 /*

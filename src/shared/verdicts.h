@@ -23,14 +23,17 @@ extern Size mq_verdicts_size(void);
 extern void mq_coverage_read(MqCoverage *copy);
 extern bool mq_coverage_has(const MqCoverage *coverage, uint64 position,
 							uint64 xid);
+extern uint64 mq_coverage_decided(const MqCoverage *coverage);
 extern uint64 mq_open_end_before(const MqCoverage *coverage, uint64 position);
 extern bool mq_is_decided(uint64 position, uint64 xid);
+extern bool mq_awaits_verdict(const MqRecord *record);
 extern bool mq_record_is_decided(uint64 position);
 
 /* For the writer. */
 extern void mq_coverage_add_ops(StringInfo ops, uint64 from,
 								const MqCoverage *coverage);
 extern uint64 mq_verdict_covers_from(const MqRecord *verdict);
+extern uint64 mq_verdict_covers_to(const MqRecord *verdict);
 extern void mq_verdicts_apply(const MqRecord *record);
 extern void mq_verdicts_capture(StringInfo buffer);
 extern void mq_verdicts_restore(const MqImage *image);

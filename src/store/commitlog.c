@@ -12,6 +12,7 @@
 
 #include "store/commitlog.h"
 #include "store/erasure.h"
+#include "store/log_gaps.h"
 
 #define READ_AHEAD_BYTES ((uint64) 2 * 1024 * 1024)
 #define WINDOW_BYTES (16 * READ_AHEAD_BYTES)
@@ -217,16 +218,19 @@ resynchronize(uint64 position, uint64 end)
 	return limit;
 }
 
-/* Step to the next record, or over the next damaged stretch. */
+/* Step to the next record, past any gap; or over the next damaged stretch. */
 bool
 mq_log_scan_next(MqLogScan *scan)
 {
-	uint64 position = scan->position;
+	uint64 position = mq_skip_gap(scan->position);
 	const MqRecord *record;
 	const char *problem = NULL;
 
 	if (position >= scan->end)
+	{
+		scan->position = Max(scan->position, scan->end);
 		return false;
+	}
 	record = mq_commitlog_header(position, &scan->damage);
 	if (record)
 		problem = position >= scan->trusted ? mq_record_shape_problem(record) :

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "store/image.h"
+#include "store/log_gaps.h"
 
 StaticAssertDecl(sizeof(MqImage) == 88, "MqImage is part of the format");
 StaticAssertDecl(sizeof(MqSection) == 8, "so is MqSection");
@@ -20,6 +21,7 @@ StaticAssertDecl(sizeof(MqArchivedImage) == 24, "so is MqArchivedImage");
 StaticAssertDecl(sizeof(MqPassedImage) == 56, "so is MqPassedImage");
 StaticAssertDecl(sizeof(MqClockStep) == 40, "so is MqClockStep");
 StaticAssertDecl(sizeof(MqOpenXact) == 32, "so is MqOpenXact");
+StaticAssertDecl(sizeof(MqGap) == 16, "so is MqGap");
 StaticAssertDecl(sizeof(MqGrace) == 16, "so is MqGrace");
 StaticAssertDecl(sizeof(MqTimeRun) == 32, "so is MqTimeRun");
 
@@ -327,6 +329,15 @@ owner_is_sound(const void *data, uint32 size, const MqTopicImage *topic)
 	return size == sizeof(Oid);
 }
 
+static bool
+gaps_are_sound(const void *data, uint32 size, const MqTopicImage *topic)
+{
+	(void) data;
+	(void) topic;
+	return size % sizeof(MqGap) == sizeof(uint64) &&
+		   size / sizeof(MqGap) <= MQ_MAX_GAPS;
+}
+
 static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_TOPIC] = {MQ_SECTION_IMAGE, topic_is_sound},
 	[MQ_SECTION_SUBSCRIBER] = {MQ_SECTION_TOPIC, subscriber_is_sound},
@@ -342,6 +353,7 @@ static const SectionRule rules[MQ_SECTION_KINDS] = {
 	[MQ_SECTION_OLD_FORMAT] = {MQ_SECTION_IMAGE, old_format_is_sound},
 	[MQ_SECTION_IDENTITY] = {MQ_SECTION_IMAGE, identity_is_sound},
 	[MQ_SECTION_DAYS] = {MQ_SECTION_IMAGE, days_are_sound},
+	[MQ_SECTION_GAPS] = {MQ_SECTION_IMAGE, gaps_are_sound},
 };
 
 /* Checks a run of sections, but not those inside them. */
@@ -388,6 +400,30 @@ topic_problem(const MqTopicImage *topic)
 	return count == topic->subscribers ? NULL : "a topic in it is invalid";
 }
 
+/* Whether its gaps are whole files, in order, among those that were cleaned. */
+static bool
+gaps_fit(const MqImage *image)
+{
+	const uint64 *cleaned = mq_section_find(mq_image_sections(image),
+											MQ_SECTION_GAPS);
+	uint64 file_size = image->geometry.log_file_size;
+	uint64 end = image->log_start;
+
+	if (!cleaned)
+		return true;
+	for (size_t i = 0; i < mq_section_size(cleaned) / sizeof(MqGap); i++)
+	{
+		const MqGap *gap = (const MqGap *) (cleaned + 1) + i;
+
+		if (gap->from <= end || gap->to <= gap->from ||
+			gap->from % file_size != 0 || gap->to % file_size != 0)
+			return false;
+		end = gap->to;
+	}
+	return end <= *cleaned && *cleaned <= image->log_end &&
+		   *cleaned % file_size == 0;
+}
+
 /*
  * What keeps an image from being used, or NULL.  The caller has made sure that
  * the header, and image->size bytes, can be read.
@@ -404,7 +440,8 @@ mq_image_problem(const MqImage *image)
 		return problem;
 	if (!geometry_is_sound(&image->geometry) ||
 		image->log_start > image->decided || image->decided > image->log_end ||
-		image->log_end > MQ_MAX_COUNTER || image->log_end % 8 != 0)
+		image->log_end > MQ_MAX_COUNTER || image->log_end % 8 != 0 ||
+		!gaps_fit(image))
 		return "its header is invalid";
 
 	mq_foreach_topic_image(topic, image)

@@ -52,6 +52,7 @@ typedef enum MqSectionKind
 	MQ_SECTION_OPEN,  /* how far verdicts go, then an MqOpenXact for each */
 	MQ_SECTION_OWNER, /* of a topic: a role's OID */
 	MQ_SECTION_DAYS,  /* an MqRunningDays */
+	MQ_SECTION_GAPS,  /* how far cleaning has got, then an MqGap for each */
 	MQ_SECTION_KINDS
 } MqSectionKind;
 

@@ -22,6 +22,7 @@
 #include "store/files/directory.h"
 #include "store/hash.h"
 #include "store/index.h"
+#include "store/log_gaps.h"
 #include "yield.h"
 
 #define NAME_DIGITS 17
@@ -148,6 +149,14 @@ read_header(MqIndexFile *file, MqDamage *damage)
 	return true;
 }
 
+/* Whether all of the commitlog from one position up to another is in a gap. */
+static bool
+is_gap(uint64 from, uint64 to)
+{
+	return from <= to && mq_skip_gap(from) >= to;
+}
+
+/* It leaves out the files that cover only a gap, unless they come last. */
 void
 mq_index_chain(uint64 log_start, MqIndexChain *chain)
 {
@@ -160,19 +169,23 @@ mq_index_chain(uint64 log_start, MqIndexChain *chain)
 	for (int i = 0; i < count; i++)
 	{
 		MqIndexFile file = {.name = names[i]};
+		const MqIndexHeader *last =
+			chain->count > 0 ? &chain->files[chain->count - 1].header : NULL;
 
 		if (!read_header(&file, &chain->end))
 			break;
 		if (file.header.begin_position <= log_start)
 			chain->count = 0; /* all before it have expired */
-		else if (chain->count == 0 ||
-				 chain->files[chain->count - 1].header.end_position !=
-					 file.header.begin_position)
+		else if (!last ||
+				 !is_gap(last->end_position, file.header.begin_position))
 		{
 			fail(file.name, 0, "the index file before it is missing",
 				 &chain->end);
 			break;
 		}
+		else if (mq_skip_gap(last->begin_position) > last->begin_position &&
+				 is_gap(last->begin_position, last->end_position))
+			chain->count--;
 		chain->files[chain->count++] = file;
 	}
 	pfree(names);

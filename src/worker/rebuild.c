@@ -144,6 +144,14 @@ has_lost_verdict(const MqRecord *record)
 	return false;
 }
 
+static void
+write_entry(const MqFileQueue *files, int64 offset, const MqEntry *entry)
+{
+	LWLockAcquire(&mq_shared->tombstone_lock, LW_EXCLUSIVE);
+	mq_entry_write(files, offset, entry);
+	LWLockRelease(&mq_shared->tombstone_lock);
+}
+
 /* A damaged record only fills a gap, so that readers name the right file. */
 static void
 restore_entry(const MqRecord *record, bool damaged)
@@ -168,10 +176,59 @@ restore_entry(const MqRecord *record, bool damaged)
 	if (sound && (damaged || memcmp(&present, &right, sizeof(MqEntry)) == 0 ||
 				  (present.size == 0 && present.position == right.position)))
 		return;
+	write_entry(&files, record->offset, &right);
+}
 
-	LWLockAcquire(&mq_shared->tombstone_lock, LW_EXCLUSIVE);
-	mq_entry_write(&files, record->offset, &right);
-	LWLockRelease(&mq_shared->tombstone_lock);
+/* Only the record that repeats them is left of these.  Yields. */
+static void
+restore_old_tombstones(const MqOp *op)
+{
+	MqTopic *topic = mq_topic_by_id(op->topic);
+	MqEntry tombstone = {0};
+	MqFileQueue files;
+	int64 first;
+
+	if (!topic || op->queue >= 0)
+		return;
+	files = mq_queue_files(topic, op->queue);
+	first = mq_queue_min(topic, op->queue);
+
+	/* One whose position is lost gets that of the entry before it. */
+	for (int64 offset = Max(op->offset - 1, first);
+		 offset - op->offset < op->value &&
+		 offset < mq_queue_next(topic, op->queue);
+		 offset++)
+	{
+		MqEntry present;
+		MqDamage ignored;
+		bool sound = mq_entry_read(&files, offset, &present, &ignored);
+
+		if (sound)
+			tombstone.position = present.position;
+		if (offset >= op->offset && (!sound || present.size > 0))
+			write_entry(&files, offset, &tombstone);
+		mq_yield_at_step(offset);
+	}
+}
+
+/* False if it has none, and has not yielded. */
+static bool
+restore_all_old_tombstones(const MqRecord *stored)
+{
+	MqRecord *record = NULL;
+
+	if (stored->type != MQ_RECORD_CONTROL || !(stored->flags & MQ_SETTLED))
+		return false;
+	mq_foreach_op(op, stored)
+		if (op->kind == MQ_OP_OLD_TOMBSTONE && !record)
+			record = memcpy(palloc(stored->size), stored, stored->size);
+	if (!record)
+		return false;
+	mq_foreach_op(op, record)
+		if (op->kind == MQ_OP_OLD_TOMBSTONE)
+			restore_old_tombstones(op);
+	pfree(record);
+	return true;
 }
 
 /* Tombstones are still being made, so this scan keeps up with the log. */
@@ -194,7 +251,7 @@ learn_some(void)
 	}
 }
 
-/* Does not yield: it must know every tombstone that has been made. */
+/* It must know every tombstone that has been made, so a yield ends it. */
 static void
 write_some(void)
 {
@@ -203,8 +260,12 @@ write_some(void)
 	Assert(rebuild->learning.position >= mq_get(&mq_shared->applied));
 	mq_begin_slice();
 	while (!mq_yield_is_due() && mq_log_scan_next(scan))
+	{
 		if (scan->record && mq_record_is_queued(scan->record))
 			restore_entry(scan->record, scan->damaged);
+		else if (!scan->damaged && restore_all_old_tombstones(scan->record))
+			break;
+	}
 }
 
 static bool

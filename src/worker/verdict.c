@@ -244,7 +244,7 @@ close_ended(Verdict *verdict)
 		record = next_unsettled(&scan);
 		if (record && record->xid == first->xid)
 			add_effects(verdict, record, statuses[first - coverage->open]);
-		first->from = scan.position;
+		first->from = mq_skip_gap(scan.position);
 		mq_yield_at_step(step);
 	}
 	for (int i = 0; i < coverage->count; i++)
@@ -378,9 +378,8 @@ mq_decide(bool asked)
 		return true;
 
 	/* 4. Append it.  Applying it is what moves the positions. */
-	head = (MqVerdictHead){mq_get(&mq_shared->decided), coverage->covered};
-	for (int i = 0; i < coverage->count; i++)
-		head.to = Min(head.to, coverage->open[i].from);
+	head = (MqVerdictHead){mq_get(&mq_shared->decided),
+						   mq_coverage_decided(coverage)};
 	if (was_open > 0 || coverage->count > 0)
 		mq_coverage_add_ops(&verdict.ops, from, coverage);
 	initStringInfo(&records);

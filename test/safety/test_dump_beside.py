@@ -143,9 +143,9 @@ def test_idle_restore_is_named_and_ended_only_when_space_is_short(make_cluster, 
     clock.wait(hours=1)
     time.sleep(0.6)  # two looks of the worker
     copy.execute("SELECT")
-    assert start_after_expiry(cluster) == 0
+    assert start_after_expiry(cluster) == 0 and status(cluster, "disk_bytes") < 2 << 20
 
-    cluster.configure({"mqstore.max_size": "3MB"})
+    cluster.configure({"mqstore.max_size": "1MB"})
     wait_until(lambda: clock.wait(minutes=1) or f"terminating process {pid}," in cluster.log(), "its end")
     wait_until(lambda: start_after_expiry(cluster) > 0, "the files to go")
     with pytest.raises(psycopg.OperationalError):

@@ -23,6 +23,7 @@
 #include "log/write/identity.h"
 #include "log/write/state.h"
 #include "schema/orphans.h"
+#include "shared/log_extent.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
 
@@ -44,12 +45,12 @@ missing_path(void)
 	ListCell *cell;
 
 	for (uint64 at = mq_get(&mq_shared->log_start); at < end;
-		 at = mq_commitlog_file_end(at))
+		 at = mq_skip_gap(mq_commitlog_file_end(at)))
 	{
 		const char *path = mq_commitlog_lost_file(at);
 
-		/* Cleaning raises the start before it deletes a file. */
-		if (path && at >= mq_get(&mq_shared->log_start))
+		/* Cleaning lets a file go before it deletes it. */
+		if (path && mq_log_has(at))
 			return path;
 	}
 	foreach(cell, mq_store_topics(InvalidOid))

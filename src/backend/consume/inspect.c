@@ -21,6 +21,7 @@
 #include "log/xact_status.h"
 #include "offset_set.h"
 #include "pending/records.h"
+#include "shared/log_extent.h"
 
 #define BATCH 128
 
@@ -282,9 +283,8 @@ read_with_note(MqTopic *topic, MqPendingInfo *info, MqMessage *message,
 	{
 		mq_wait_for_position(info->place.position + 1);
 		if (!mq_pending_read_note(info, &info->note, damage))
-			return info->place.position < mq_get(&mq_shared->log_start) ?
-					   MQ_FOUND_EXPIRED :
-					   MQ_FOUND_DAMAGE;
+			return !mq_log_has(info->place.position) ? MQ_FOUND_EXPIRED :
+													   MQ_FOUND_DAMAGE;
 	}
 	return mq_read_pending(topic, &info->delivery.address, message, damage);
 }

@@ -35,8 +35,7 @@ mq_meet_loss(MqTopic *topic, bool is_pull)
 	loss = topic->loss;
 	topic->loss.was_skipped |= is_pull && mq_skip_damaged;
 	LWLockRelease(&topic->lock);
-	if (loss.damage.problem &&
-		loss.noticed_at > mq_get(&mq_shared->log_start) &&
+	if (loss.damage.problem && loss.noticed_at > mq_get(&mq_shared->cleaned) &&
 		!(is_pull && loss.was_skipped))
 		mq_meet_damage(&loss.damage);
 }
@@ -256,13 +255,17 @@ mq_readable_position(MqTopic *topic)
 int64
 mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 {
+	int64 first = mq_queue_logged(topic, queue);
 	MqCoverage coverage;
 	int64 end;
 
+	/* Only what a stalled commit has sent is archived before its verdict. */
 	mq_coverage_read(&coverage);
+	if (coverage.count > 0)
+		first = mq_offset_at_position(topic, queue,
+									  mq_coverage_decided(&coverage));
 	end = mq_queue_next(topic, queue);
-	for (int64 offset = end - 1; offset >= mq_queue_logged(topic, queue);
-		 offset--)
+	for (int64 offset = end - 1; offset >= first; offset--)
 	{
 		MqMessage message;
 		MqEntry entry;
@@ -270,7 +273,9 @@ mq_readable_end(MqTopic *topic, int queue, MqVisibility *visibility)
 		MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 
 		CHECK_FOR_INTERRUPTS();
-		if ((found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE) &&
+		if ((found == MQ_FOUND ||
+			 (found == MQ_FOUND_TOMBSTONE &&
+			  offset >= mq_queue_archived(topic, queue))) &&
 			mq_coverage_has(&coverage, entry.position, 0))
 		{
 			uint64 open_end = mq_open_end_before(&coverage, entry.position);

@@ -29,6 +29,7 @@
 #include "log/request.h"
 #include "log/undecided.h"
 #include "log/xact_status.h"
+#include "shared/log_extent.h"
 #include "store/checkpoint.h"
 #include "store/commitlog.h"
 #include "store/files/window.h"
@@ -110,7 +111,7 @@ verify_commitlog(Verify *verify)
 		MQ_FAULT("verify_record");
 		if (!scan.damaged)
 			mq_tombstones_learn(verify->tombstones, scan.record);
-		else if (at >= mq_get(&mq_shared->log_start))
+		else if (mq_log_has(scan.position - 1))
 		{
 			report(verify, &scan.damage);
 			verify->damaged_to = scan.position;
@@ -118,7 +119,7 @@ verify_commitlog(Verify *verify)
 		scan.position = Max(scan.position, mq_get(&mq_shared->log_start));
 		verify->learned = scan.position;
 		mq_commitlog_read_ahead(scan.position, scan.end);
-		advance(verify, scan.position - at);
+		advance(verify, scan.position - Min(mq_skip_gap(at), scan.position));
 	}
 	verify->learned = scan.position;
 }
@@ -158,8 +159,7 @@ disagreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
 	wait_for_writer();
 	verify_commitlog(verify);
 	if (mq_tombstones_contain(verify->tombstones, topic->id, queue, offset) ||
-		entry->position <
-			Max(verify->damaged_to, mq_get(&mq_shared->log_start)))
+		entry->position < verify->damaged_to || !mq_log_has(entry->position))
 		return NULL;
 	return "the entry is a tombstone, but nothing in the commitlog has made it one";
 }
@@ -301,7 +301,9 @@ verify_index(Verify *verify)
 		if (!sound &&
 			(generation == mq_get(&mq_shared->file_generation) ||
 			 (mq_get(&mq_shared->indexed) >= file->header.end_position &&
-			  mq_get(&mq_shared->log_start) < file->header.end_position)))
+			  mq_skip_gap(Max(mq_get(&mq_shared->log_start),
+							  file->header.begin_position)) <
+				  file->header.end_position)))
 			report(verify, &damage);
 		advance(verify, mq_index_size(count));
 	}

@@ -11,6 +11,7 @@
 
 #include "log/read/archive.h"
 #include "log/read/queue.h"
+#include "shared/log_extent.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -105,7 +106,7 @@ mq_queue_record(MqTopic *topic, int queue, int64 offset, const MqEntry *entry,
 		return found;
 
 	/* With no record at the position, it may be the entry that is wrong. */
-	if (entry->position < mq_get(&mq_shared->log_start) ||
+	if (!mq_log_has(entry->position) ||
 		entry->position >= mq_get(&mq_shared->applied) + MQ_RING_BYTES)
 		mq_file_queue_damage(&files, offset * MQ_ENTRY_BYTES,
 							 "the entry points outside the commitlog", damage);

@@ -14,6 +14,7 @@
 #include "log/read/reader.h"
 #include "log/xact_status.h"
 #include "settings.h"
+#include "shared/log_extent.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -71,11 +72,11 @@ MqFound
 mq_read_pending_record(MqTopic *topic, const MqAddress *address,
 					   const MqRecord **record, MqDamage *damage)
 {
-	if (address->position < mq_get(&mq_shared->log_start))
+	if (!mq_log_has(address->position))
 		return read_archived_pending(topic, address, record, damage);
 	*record = mq_commitlog_read(address->position, damage);
 	if (!*record)
-		return address->position < mq_get(&mq_shared->log_start) ?
+		return !mq_log_has(address->position) ?
 				   read_archived_pending(topic, address, record, damage) :
 				   MQ_FOUND_DAMAGE;
 	if ((*record)->flags & MQ_ERASED)

@@ -26,6 +26,7 @@
 #include "log/xact_status.h"
 #include "settings.h"
 #include "shared/key_floors.h"
+#include "shared/log_extent.h"
 #include "shared/time_runs.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
@@ -44,7 +45,7 @@ typedef struct Waiting
 {
 	uint64 from; /* the positions of this pass */
 	uint64 to;
-	uint64 log_start; /* when it began */
+	uint64 extent_version; /* when it began */
 	int64 delayed_end;
 	bool may_have_moved;
 } Waiting;
@@ -218,7 +219,8 @@ start(MqSearch *search)
 	{
 		CHECK_FOR_INTERRUPTS();
 		if (!scan.record || is_wanted(search, scan.record))
-			add_to_tail(search, at);
+			add_to_tail(search,
+						scan.record ? scan.record->position : mq_skip_gap(at));
 	}
 }
 
@@ -344,7 +346,7 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 								search->copy, &damage);
 
 	/* If its file has just gone, the archive may have it. */
-	if (!record && position < mq_get(&mq_shared->log_start))
+	if (!record && !mq_log_has(position))
 		return false;
 	search->before = position;
 	if (!record)
@@ -395,7 +397,7 @@ begin_pass(MqSearch *search, uint64 from)
 {
 	Waiting *waiting = search->waiting;
 
-	waiting->log_start = mq_get(&mq_shared->log_start);
+	waiting->extent_version = mq_log_extent_version();
 	waiting->delayed_end = mq_queue_next(search->topic, MQ_DELAYED_QUEUE);
 	waiting->may_have_moved = false;
 	mq_wait_for_topic(search->topic);
@@ -441,7 +443,7 @@ needs_another_pass(const MqSearch *search)
 	const Waiting *waiting = search->waiting;
 
 	return (waiting->may_have_moved ||
-			waiting->log_start != mq_get(&mq_shared->log_start)) &&
+			waiting->extent_version != mq_log_extent_version()) &&
 		   waiting->delayed_end <
 			   mq_queue_end(search->topic, MQ_DELAYED_QUEUE);
 }
@@ -457,7 +459,7 @@ next_waiting(MqSearch *search, MqMessage *message)
 
 		while (next_candidate(search, &position) &&
 			   position >= Max(waiting->from, search->floor))
-			if (examine(search, position, message))
+			if (mq_log_has(position) && examine(search, position, message))
 				return true;
 		if (!needs_another_pass(search))
 			return false;
@@ -476,7 +478,7 @@ next_message(MqSearch *search, MqMessage *message)
 		return next_waiting(search, message);
 	while (!search->archive.topic && !search->is_past &&
 		   next_candidate(search, &position) &&
-		   position >= mq_get(&mq_shared->log_start))
+		   position >= mq_get(&mq_shared->cleaned))
 	{
 		search->is_past = position < search->floor;
 		if (!search->is_past && examine(search, position, message))
@@ -535,8 +537,9 @@ mq_search_probe(MqTopic *topic, const MqSought *sought, uint64 *stopped_at)
 
 	search->is_probe = true;
 	mq_begin_reading();
-	for (; budget > 0 && next_candidate(search, &position) &&
-		   position >= search->floor;
+	for (;
+		 budget > 0 && next_candidate(search, &position) &&
+		 position >= search->floor && position >= mq_get(&mq_shared->cleaned);
 		 budget--)
 	{
 		search->before = position;

@@ -5,6 +5,7 @@
  * The record that makes a tombstone stands after the entry's own, so a scan from
  * any position learns of all tombstones among the entries from there on.  Whatever
  * apply.c makes a tombstone of must be known here, to rebuild and to verify.
+ * Where that record has gone into a gap, a later one repeats what it said.
  */
 #include "postgres.h"
 
@@ -81,7 +82,7 @@ mq_tombstones_learn(MqTombstones *tombstones, const MqRecord *record)
 		add(tombstones, (QueueKey){record->topic, route->source_queue},
 			route->source_offset, 1);
 	mq_foreach_op(op, record)
-		if (op->kind == MQ_OP_TOMBSTONE)
+		if (op->kind == MQ_OP_TOMBSTONE || op->kind == MQ_OP_OLD_TOMBSTONE)
 			add(tombstones, (QueueKey){op->topic, op->queue}, op->offset,
 				op->value);
 }

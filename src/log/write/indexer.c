@@ -87,9 +87,9 @@ mq_indexer_load(void)
 				  Min(Max(last.header.end_position, log_start), applied));
 }
 
-/* Delete the files with names outside [first, last]. */
+/* Delete the files with names in [first, last]. */
 static bool
-delete_outside(uint64 first, uint64 last)
+delete_named(uint64 first, uint64 last)
 {
 	int count;
 	uint64 *names = mq_index_names(&count);
@@ -98,7 +98,7 @@ delete_outside(uint64 first, uint64 last)
 	Assert(mq_file_is_writer());
 	for (int i = 0; i < count; i++)
 	{
-		if (names[i] >= first && names[i] <= last)
+		if (names[i] < first || names[i] > last)
 			continue;
 		MQ_FAULT("delete_before");
 
@@ -157,7 +157,7 @@ mq_indexer_open(bool repair)
 	adopt(&chain);
 
 	publish_chain(0, mq_get(&mq_shared->log_start));
-	if (delete_outside(0, indexer.current.name))
+	if (delete_named(indexer.current.name + 1, PG_UINT64_MAX))
 		repair = true;
 	mq_shared->index_is_condemned = false;
 	if (indexer.current.name &&
@@ -188,7 +188,7 @@ mq_indexer_reset(void)
 	indexer.is_busy = false;
 
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
-	(void) delete_outside(1, 0);
+	(void) delete_named(0, PG_UINT64_MAX);
 	mq_shared->index_is_condemned = false;
 	LWLockRelease(&mq_shared->index_lock);
 	indexer.is_open = true;
@@ -205,7 +205,7 @@ roll(uint64 position, TimestampTz time)
 
 	/* A roll that failed may have left a file, under another name. */
 	if (indexer.is_rolling)
-		(void) delete_outside(0, indexer.current.name);
+		(void) delete_named(indexer.current.name + 1, PG_UINT64_MAX);
 	indexer.is_rolling = true;
 	mq_index_create(&next, indexer.current.name,
 					indexer.current.name ? position :
@@ -249,12 +249,14 @@ static uint64
 expired_bytes(void)
 {
 	const MqIndexHeader *header = &indexer.current.header;
-	uint64 gone = Min(mq_get(&mq_shared->log_start), header->end_position);
+	uint64 start = Min(mq_get(&mq_shared->log_start), header->end_position);
+	uint64 gone = start - Min(start, header->begin_position) +
+				  mq_gap_bytes_between(header->begin_position,
+									   header->end_position);
 
-	if (gone <= header->begin_position)
+	if (gone == 0)
 		return 0;
-	return (double) header->count * MQ_INDEX_ENTRY_BYTES *
-		   (gone - header->begin_position) /
+	return (double) header->count * MQ_INDEX_ENTRY_BYTES * gone /
 		   (header->end_position - header->begin_position);
 }
 
@@ -445,7 +447,9 @@ mq_indexer_delete_expired(void)
 		chain.files[chain.count - 1] = indexer.current;
 		adopt(&chain);
 		pg_atomic_fetch_add_u64(&mq_shared->index_version, 1);
-		any = delete_outside(chain.files[0].name, PG_UINT64_MAX);
+		for (int i = 0; i < chain.count; i++)
+			any |= delete_named(i > 0 ? chain.files[i - 1].name + 1 : 0,
+								chain.files[i].name - 1);
 	}
 	LWLockRelease(&mq_shared->index_lock);
 	return any;

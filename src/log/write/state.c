@@ -18,6 +18,7 @@
 #include "log/write/state.h"
 #include "log/xact_status.h"
 #include "shared/key_floors.h"
+#include "shared/log_extent.h"
 #include "shared/removal_set.h"
 #include "shared/store_clock.h"
 #include "shared/time_runs.h"
@@ -76,6 +77,7 @@ mq_state_capture(void)
 	append_struct(&buffer, image);
 	mq_section_add(&buffer, MQ_SECTION_IDENTITY, &mq_shared->lineage.current,
 				   sizeof(MqIdentity));
+	mq_log_extent_capture(&buffer);
 	mq_usage_capture(&buffer);
 	mq_clock_capture(&buffer);
 	mq_verdicts_capture(&buffer);
@@ -197,7 +199,7 @@ mq_state_restore(const MqImage *image)
 	mq_usage_restore(image);
 	mq_shared->next_topic_id = image->next_topic_id;
 	mq_clock_restore(image);
-	mq_publish(&mq_shared->log_start, image->log_start);
+	mq_log_extent_restore(image);
 	mq_verdicts_restore(image);
 	mq_publish(&mq_shared->applied, image->log_end);
 	mq_apply_restart();

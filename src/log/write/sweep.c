@@ -17,6 +17,7 @@
 #include "log/write/indexer.h"
 #include "log/write/sweep.h"
 #include "settings.h"
+#include "shared/log_extent.h"
 #include "shared/topic.h"
 #include "store/commitlog.h"
 #include "store/files/directory.h"
@@ -156,26 +157,38 @@ mq_sweep_drops(XLogRecPtr lsn)
 	mq_measure_derived_files();
 }
 
+static void
+delete_old_commitlog(void)
+{
+	MqFileQueue files = mq_commitlog_files();
+	MqGaps gaps;
+
+	mq_gaps_read(&gaps);
+	mq_file_queue_delete_before(&files, mq_get(&mq_shared->log_start));
+	for (int i = 0; i < gaps.count; i++)
+		mq_file_queue_delete_between(&files, gaps.items[i].from,
+									 gaps.items[i].to);
+}
+
 void
 mq_sweep_files(void)
 {
-	static uint64 swept_start;
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	MqFileQueue commitlog = mq_commitlog_files();
+	static uint64 swept_version;
+	uint64 version = mq_log_extent_version();
 	bool any;
 
-	if (log_start != swept_start || has_topic_files_to_delete())
+	if (version != swept_version || has_topic_files_to_delete())
 		mq_await_readers();
 
 	/* A topic that was dropped during the syncs may not be in the flushed WAL. */
 	any = !mq_drops_wanted && delete_dropped_topics(list_dropped());
 
 	/* The commitlog goes first: see oldest_position() in indexer.c. */
-	if (log_start != swept_start)
+	if (version != swept_version)
 	{
-		mq_file_queue_delete_before(&commitlog, log_start);
+		delete_old_commitlog();
 		(void) mq_indexer_delete_expired();
-		swept_start = log_start;
+		swept_version = version;
 		any = true;
 	}
 	if (any)
@@ -237,21 +250,38 @@ mq_sweep_memory_if_grown(void)
 	least = marked_bytes();
 }
 
-/* Only the oldest file is ever closed early, and it may outlast a restart. */
-static void
-measure_skipped(void)
+/* A file that was closed early is shorter than its positions. */
+static uint64
+bytes_of_file(uint64 start)
 {
 	MqFileQueue files = mq_commitlog_files();
-	uint64 start = mq_get(&mq_shared->log_start);
-	uint64 end = mq_commitlog_file_end(start);
 	uint64 offset;
 	struct stat st;
 
-	if (end > mq_get(&mq_shared->applied) ||
-		stat(mq_file_queue_at(&files, start, &offset)->path, &st) != 0)
+	if (stat(mq_file_queue_at(&files, start, &offset)->path, &st) != 0)
+		return files.file_size;
+	return Min((uint64) st.st_size, files.file_size);
+}
+
+/*
+ * Of the files that cleaning has yet to go through, only the oldest is ever
+ * closed early.  It may outlast a restart.
+ */
+void
+mq_measure_old_files(void)
+{
+	uint64 cleaned = mq_get(&mq_shared->cleaned);
+	uint64 end = mq_commitlog_file_end(cleaned);
+	uint64 kept = 0;
+
+	for (uint64 at = mq_get(&mq_shared->log_start); at < cleaned;
+		 at = mq_skip_gap(mq_commitlog_file_end(at)))
+		kept += bytes_of_file(at);
+	mq_publish(&mq_shared->kept_bytes, kept);
+	if (end > mq_get(&mq_shared->applied))
 		return;
 	mq_publish(&mq_shared->skipped_bytes,
-			   files.file_size - Min((uint64) st.st_size, files.file_size));
+			   end - cleaned - bytes_of_file(cleaned));
 	mq_publish(&mq_shared->skipped_to, end);
 }
 
@@ -261,7 +291,7 @@ mq_measure_derived_files(void)
 	int64 entries = 0;
 	uint64 archives = 0;
 
-	measure_skipped();
+	mq_measure_old_files();
 	mq_foreach_topic(topic)
 	{
 		mq_foreach_queue(q, topic)

@@ -12,6 +12,7 @@ extern void mq_sweep_files(void);
 extern void mq_sweep_topics(void);
 extern void mq_sweep_memory(void);
 extern void mq_sweep_memory_if_grown(void);
+extern void mq_measure_old_files(void);
 extern void mq_measure_derived_files(void);
 
 #endif

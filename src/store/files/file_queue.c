@@ -133,9 +133,9 @@ mq_file_queue_allocate(const MqFileQueue *files, uint64 from, uint64 to)
 	mq_file_queue_each(files, from, to, allocate_range);
 }
 
-/* Delete the files that start outside [first, last]. */
-static void
-delete_outside(const MqFileQueue *files, uint64 first, uint64 last)
+/* Delete the files that start in a range.  Yields. */
+void
+mq_file_queue_delete_between(const MqFileQueue *files, uint64 from, uint64 to)
 {
 	char directory[MQ_PATH_SIZE];
 	int count;
@@ -147,8 +147,8 @@ delete_outside(const MqFileQueue *files, uint64 first, uint64 last)
 	{
 		uint64 offset;
 
-		if (starts[i] % files->file_size != 0 ||
-			(starts[i] >= first && starts[i] <= last))
+		if (starts[i] % files->file_size != 0 || starts[i] < from ||
+			starts[i] >= to)
 			continue;
 		MQ_FAULT("delete_before");
 		mq_file_delete(mq_file_queue_at(files, starts[i], &offset));
@@ -161,7 +161,7 @@ delete_outside(const MqFileQueue *files, uint64 first, uint64 last)
 void
 mq_file_queue_delete_before(const MqFileQueue *files, uint64 byte)
 {
-	delete_outside(files, byte - byte % files->file_size, PG_UINT64_MAX);
+	mq_file_queue_delete_between(files, 0, byte - byte % files->file_size);
 }
 
 /* Remove everything from a byte on. */
@@ -171,7 +171,7 @@ mq_file_queue_cut(const MqFileQueue *files, uint64 end)
 	uint64 offset;
 	MqFile *file;
 
-	delete_outside(files, 0, end);
+	mq_file_queue_delete_between(files, end + 1, PG_UINT64_MAX);
 	file = mq_file_queue_at(files, end, &offset);
 	mq_file_truncate(file, offset);
 }

@@ -35,6 +35,8 @@ extern void mq_file_queue_each(const MqFileQueue *files, uint64 from,
 extern void mq_file_queue_allocate(const MqFileQueue *files, uint64 from,
 								   uint64 to);
 extern void mq_file_queue_delete_before(const MqFileQueue *files, uint64 byte);
+extern void mq_file_queue_delete_between(const MqFileQueue *files, uint64 from,
+										 uint64 to);
 extern void mq_file_queue_cut(const MqFileQueue *files, uint64 end);
 
 #endif

@@ -7,7 +7,10 @@
  *	  such a file and cannot wait to be filled, close it early.
  * 2. Move each topic's remaining messages there to its archive (write_segment.c).
  * 3. Copy forward what is still waiting there (relocate.c).
- * 4. Move log_start, and make a mark, which deletes the files.
+ * 4. Let the files go, but for those that open transactions still need
+ *	  (kept.c), and make a mark, which deletes them.
+ *
+ * While any are kept, steps 3 and 4 are repeated for them now and then.
  *
  * A crash before the mark leaves the old start, with segments that have taken
  * over their offsets, and copies that have retired their originals.
@@ -18,20 +21,20 @@
 
 #include "clock.h"
 #include "fault.h"
+#include "log/read/queue.h"
 #include "log/write/apply.h"
+#include "log/write/sweep.h"
 #include "settings.h"
 #include "shared/usage.h"
 #include "worker/gate.h"
 #include "worker/rebuild.h"
 #include "worker/relist.h"
 #include "worker/retention/clean.h"
-#include "worker/retention/expiry.h"
-#include "worker/retention/held.h"
 #include "worker/retention/holders.h"
+#include "worker/retention/kept.h"
 #include "worker/retention/lifetime.h"
 #include "worker/retention/policy.h"
 #include "worker/retention/relocate.h"
-#include "worker/retention/walk.h"
 #include "worker/retention/write_segment.h"
 #include "worker/space.h"
 #include "worker/verdict.h"
@@ -47,6 +50,9 @@
 /* For mq_verify(), which no sweep waits for, to finish with an entry. */
 #define GRACE_MS 100
 
+/* Looking at the files that were kept gets one part in so many of the time. */
+#define KEPT_SHARE 20
+
 typedef enum Phase
 {
 	CHOOSE,
@@ -58,17 +64,21 @@ typedef enum Phase
 typedef struct Cleaning
 {
 	bool is_running;
-	uint64 limit; /* "decided" when the run began, before its copies */
+	uint64 limit; /* "covered" when the run began, before its copies */
 	uint64 goal;
 	bool has_closed; /* the newest file */
+	bool has_seen_kept;
 	Phase phase;
 	uint64 new_start;
 	uint32 topic; /* those up to it have been archived */
-	MqInstant archived_at;
+	MqInstant relocating_since;
 	MqRelocation relocation;
 } Cleaning;
 
 static Cleaning cleaning;
+
+/* When to see again whether the files that were kept can go. */
+static MqInstant next_look_at_kept;
 
 /* What relocating has written, less what others had written by a position. */
 static struct
@@ -80,9 +90,9 @@ static struct
 /* As of when a damaged entry last called for a rebuild. */
 static struct
 {
-	uint64 log_start;
+	uint64 cleaned;
 	uint64 successes;
-} rebuild = {.log_start = PG_UINT64_MAX};
+} rebuild = {.cleaned = PG_UINT64_MAX};
 
 void
 mq_clean_reset(void)
@@ -96,7 +106,7 @@ bool
 mq_clean_is_behind(void)
 {
 	return cleaning.goal >
-		   mq_get(&mq_shared->log_start) + BACKLOG_STEPS * STEP_BYTES;
+		   mq_get(&mq_shared->cleaned) + BACKLOG_STEPS * STEP_BYTES;
 }
 
 /* A rest would only leave more of the commitlog for the next slice to write. */
@@ -144,9 +154,10 @@ end_of_dead_files(uint64 from, uint64 limit, bool hurries)
 
 	for (uint64 at = from; at + file_size <= limit; at += file_size)
 	{
-		if (hurries || at != from ||
-			at + file_size >= mq_get(&mq_shared->applied) ||
-			!has_begun_to_age(at))
+		if ((hurries || at != from ||
+			 at + file_size >= mq_get(&mq_shared->applied) ||
+			 !has_begun_to_age(at)) &&
+			!mq_is_kept_for_verdict(at))
 			gain += (int64) mq_usage_at(at)->dead * weight;
 		gain -= mq_usage_at(at)->live;
 		if (gain <= best_gain)
@@ -157,48 +168,16 @@ end_of_dead_files(uint64 from, uint64 limit, bool hurries)
 	return best;
 }
 
-/*
- * The position of a topic's oldest prepared send.  A damaged entry may be one,
- * and keeps every file until it is rebuilt.  A damaged record is passed over:
- * it is never retired, and would keep them for ever.
- */
+/* There is nothing to gain from files that stay, unless later ones go. */
 static uint64
-first_prepared(MqTopic *topic)
+short_of_kept_files(uint64 goal)
 {
-	int64 offset = mq_queue_min(topic, MQ_PREPARED_QUEUE);
-	const MqRecord *record;
-	MqFound found = mq_walk_internal(topic, MQ_PREPARED_QUEUE, &offset,
-									 PG_UINT64_MAX, &record);
+	uint64 file_size = mq_geometry->log_file_size;
 
-	if (found == MQ_FOUND_DAMAGE)
-		return 0;
-	return found == MQ_FOUND ? record->position : PG_UINT64_MAX;
-}
-
-/* Nothing overrules a prepared transaction. */
-static uint64
-short_of_prepared(uint64 goal)
-{
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	uint64 start = goal;
-	MqHeld held = {0};
-
-	mq_foreach_topic(topic)
-	{
-		uint64 prepared;
-
-		if (start <= log_start)
-			break;
-		prepared = first_prepared(topic);
-		mq_yield();
-		if (prepared >= start)
-			continue;
-		start = Max(prepared - prepared % mq_geometry->log_file_size,
-					log_start);
-		held = mq_held_by(topic, "", goal - start);
-	}
-	mq_report_prepared(&held);
-	return start;
+	while (goal > mq_get(&mq_shared->cleaned) &&
+		   mq_is_kept_for_verdict(goal - file_size))
+		goal -= file_size;
+	return goal;
 }
 
 /* Take files while there is surely room for what is wanted of them. */
@@ -206,11 +185,11 @@ static uint64
 end_of_step(uint64 goal)
 {
 	uint64 file_size = mq_geometry->log_file_size;
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	uint64 end = log_start + file_size;
-	uint64 wanted = mq_usage_at(log_start)->live;
+	uint64 cleaned = mq_get(&mq_shared->cleaned);
+	uint64 end = cleaned + file_size;
+	uint64 wanted = mq_usage_at(cleaned)->live;
 
-	for (; end < Min(goal, log_start + STEP_BYTES); end += file_size)
+	for (; end < Min(goal, cleaned + STEP_BYTES); end += file_size)
 	{
 		wanted += mq_usage_at(end)->live;
 		if (wanted > mq_get(&mq_shared->free_bytes) / 2)
@@ -231,13 +210,32 @@ is_ahead_of_callers(void)
 }
 
 static MqOutcome
+begin_relocating(void)
+{
+	cleaning.phase = RELOCATE;
+	cleaning.relocation = mq_relocation_of_logged(cleaning.new_start);
+	cleaning.relocating_since = mq_instant();
+	return MQ_TASK_MORE;
+}
+
+static MqOutcome
+look_at_kept_files(bool asked)
+{
+	cleaning.new_start = mq_get(&mq_shared->cleaned);
+	if (cleaning.new_start == mq_get(&mq_shared->log_start) ||
+		cleaning.has_seen_kept || (!asked && mq_instant() < next_look_at_kept))
+		return MQ_TASK_DONE;
+	return begin_relocating();
+}
+
+static MqOutcome
 choose(bool asked)
 {
 	uint64 limit = cleaning.limit;
-	uint64 log_start = mq_get(&mq_shared->log_start);
+	uint64 cleaned = mq_get(&mq_shared->cleaned);
 	uint64 applied = mq_get(&mq_shared->applied);
 	uint64 newest = applied - applied % mq_geometry->log_file_size;
-	uint64 goal = Min(Max(mq_aged_position(), log_start),
+	uint64 goal = Min(Max(mq_aged_position(), cleaned),
 					  limit - limit % mq_geometry->log_file_size);
 
 	mq_keep_spare_file(0);
@@ -246,24 +244,24 @@ choose(bool asked)
 
 	/* Or a quiet store would relocate the same messages again and again. */
 	if (!asked && is_ahead_of_callers())
-		goal = log_start;
+		goal = cleaned;
 	if (limit >= newest && !cleaning.has_closed && newest_cannot_wait())
 		limit = newest + mq_geometry->log_file_size;
 	goal = end_of_dead_files(goal, limit,
 							 asked || cleaning.has_closed ||
 								 mq_space_is_short());
-	cleaning.goal = short_of_prepared(log_start < newest ? Min(goal, newest) :
+	cleaning.goal = short_of_kept_files(cleaned < newest ? Min(goal, newest) :
 														   goal);
-	if (cleaning.goal <= log_start)
-		return MQ_TASK_DONE;
+	if (cleaning.goal <= cleaned)
+		return look_at_kept_files(asked);
 
 	/* It comes last, so that a short file never has to wait for older ones. */
-	if (log_start == newest)
+	if (cleaned == newest)
 	{
 		mq_close_newest_file();
 		cleaning.has_closed = true;
 		(void) mq_decide(true);
-		cleaning.limit = mq_get(&mq_shared->decided);
+		cleaning.limit = mq_get(&mq_shared->covered);
 		return MQ_TASK_MORE;
 	}
 
@@ -273,7 +271,7 @@ choose(bool asked)
 	 */
 	goal = mq_space_is_short() ? cleaning.goal :
 								 Min(cleaning.goal, mq_expiring_position());
-	if (goal <= log_start)
+	if (goal <= cleaned)
 		return MQ_TASK_WAITING;
 	cleaning.new_start = end_of_step(goal);
 	cleaning.topic = 0;
@@ -285,7 +283,7 @@ choose(bool asked)
 static MqOutcome
 ask_for_rebuild(void)
 {
-	rebuild.log_start = mq_get(&mq_shared->log_start);
+	rebuild.cleaned = mq_get(&mq_shared->cleaned);
 	rebuild.successes = mq_rebuild_successes();
 	pg_atomic_fetch_add_u64(&mq_shared->requests[MQ_REQUEST_REBUILD].asked, 1);
 	return MQ_TASK_WAITING;
@@ -295,13 +293,13 @@ ask_for_rebuild(void)
 static bool
 has_been_rebuilt(void)
 {
-	if (rebuild.log_start != mq_get(&mq_shared->log_start))
+	if (rebuild.cleaned != mq_get(&mq_shared->cleaned))
 		return false;
 	if (rebuild.successes != mq_rebuild_successes())
 		return true;
 
 	/* The next run, after the pause that follows an ERROR, asks again. */
-	rebuild.log_start = PG_UINT64_MAX;
+	rebuild.cleaned = PG_UINT64_MAX;
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_DATA_CORRUPTED),
@@ -322,12 +320,7 @@ archive_some(bool asked)
 	MqSegmentResult result;
 
 	if (!topic && !mq_segment_job_is_for(&cleaning))
-	{
-		cleaning.phase = RELOCATE;
-		cleaning.relocation = mq_relocation_of_logged(cleaning.new_start);
-		cleaning.archived_at = mq_instant();
-		return MQ_TASK_MORE;
-	}
+		return begin_relocating();
 
 	/* Under mq_expire(), nobody would finish one that a failed rebuild left. */
 	if (asked && !mq_segment_job_is_free() &&
@@ -359,6 +352,9 @@ relocate_some(void)
 	debt.bytes += cleaning.relocation.bytes;
 	debt.as_of += cleaning.relocation.bytes;
 	cleaning.relocation.bytes = 0;
+	next_look_at_kept = mq_instant() +
+						KEPT_SHARE *
+							MQ_MS(mq_ms_since(cleaning.relocating_since));
 	if (relocated == MQ_RELOCATED_ALL)
 		cleaning.phase = MARK;
 	return relocated == MQ_RELOCATION_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
@@ -367,28 +363,26 @@ relocate_some(void)
 static MqOutcome
 move_start(bool asked)
 {
-	uint64 log_start = mq_get(&mq_shared->log_start);
-	uint64 freed = cleaning.new_start - log_start;
+	uint64 bytes;
 
-	if (!asked && (mq_ms_since(cleaning.archived_at) < GRACE_MS ||
+	if (!asked && (mq_ms_since(cleaning.relocating_since) < GRACE_MS ||
 				   !(mq_gate_has_rested() || mq_space_is_short() ||
 					 mq_clean_is_behind())))
 		return MQ_TASK_WAITING;
 	if (!mq_write_back_for_mark())
 		return MQ_TASK_MORE;
 
-	mq_foreach_topic(topic)
-		for (int q = MQ_FIRST_QUEUE; q < 0; q++)
-			mq_expire_entries(topic, q, cleaning.new_start);
-	if (log_start < mq_get(&mq_shared->skipped_to))
-		freed -= mq_get(&mq_shared->skipped_bytes);
-	mq_usage_forget(cleaning.new_start);
-	mq_publish(&mq_shared->log_start, cleaning.new_start);
+	bytes = mq_disk_bytes();
 	cleaning.phase = CHOOSE;
+	cleaning.has_seen_kept = true;
+	if (!mq_let_others_go(cleaning.new_start))
+		return MQ_TASK_DONE;
+	mq_measure_old_files();
+	bytes -= Min(bytes, mq_disk_bytes());
 	mq_mark_wanted = true;
 	MQ_FAULT("expire_before_mark");
 	mq_gate_mark();
-	mq_keep_spare_file(freed);
+	mq_keep_spare_file(bytes);
 	return MQ_TASK_MORE;
 }
 
@@ -428,7 +422,7 @@ mq_clean(bool asked)
 	if (!cleaning.is_running)
 	{
 		mq_clean_reset();
-		cleaning.limit = mq_get(&mq_shared->decided);
+		cleaning.limit = mq_get(&mq_shared->covered);
 	}
 	cleaning.is_running = false;
 	do

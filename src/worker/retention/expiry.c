@@ -12,7 +12,9 @@
 
 #include "fault.h"
 #include "log/read/archive.h"
+#include "log/read/queue.h"
 #include "log/read/reader.h"
+#include "log/read/time_search.h"
 #include "log/write/upkeep.h"
 #include "shared/verdicts.h"
 #include "worker/retention/expiry.h"
@@ -37,7 +39,7 @@ mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 	MQ_FAULT("expire_step");
 }
 
-/* This and the next return false if the slice is over before they are. */
+/* This and the next two return false if the slice is over before they are. */
 static bool
 measure_archived(MqTopic *topic, int queue, int64 end, MqAmount *amount)
 {
@@ -46,6 +48,36 @@ measure_archived(MqTopic *topic, int queue, int64 end, MqAmount *amount)
 		if (amount->end > 0 && mq_yield_is_due())
 			return false;
 		offset = mq_archive_measure(topic, queue, offset, end, amount);
+	}
+	return true;
+}
+
+/* What a stalled commit has sent may have been archived, and stops expiry too. */
+static bool
+find_end_of_decided(MqTopic *topic, int queue, int64 *end)
+{
+	uint64 decided = mq_get(&mq_shared->decided);
+	int64 archived = Min(*end, mq_queue_archived(topic, queue));
+	int64 first;
+
+	if (archived <= mq_queue_min(topic, queue) ||
+		decided == mq_get(&mq_shared->covered))
+		return true;
+	first = mq_offset_at_position(topic, queue, decided);
+	for (int64 offset = first; offset < archived;
+		 offset = mq_queue_skip(topic, queue, offset, 1))
+	{
+		MqEntry entry;
+		MqDamage ignored;
+		bool is_over = offset > first && mq_yield_is_due();
+
+		if (is_over || (mq_queue_entry(topic, queue, offset, &entry,
+									   &ignored) == MQ_FOUND &&
+						!mq_record_is_decided(entry.position)))
+		{
+			*end = offset;
+			return !is_over;
+		}
 	}
 	return true;
 }
@@ -92,10 +124,11 @@ expire_slice(MqTopic *topic, int queue, int64 end, uint64 position)
 	bool is_done;
 
 	end = Min(end, mq_queue_next(topic, queue));
-	is_done = measure_archived(topic, queue,
-							   Min(end, mq_queue_archived(topic, queue)),
-							   &amount) &&
-			  measure_logged(topic, queue, end, position, &amount);
+	is_done = find_end_of_decided(topic, queue, &end);
+	is_done &= measure_archived(topic, queue,
+								Min(end, mq_queue_archived(topic, queue)),
+								&amount) &&
+			   measure_logged(topic, queue, end, position, &amount);
 	mq_expire_amount(topic, queue, &amount);
 	return is_done;
 }

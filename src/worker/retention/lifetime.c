@@ -75,7 +75,7 @@ mq_aged_position(void)
 uint64
 mq_expiring_position(void)
 {
-	uint64 position = Max(swept, mq_get(&mq_shared->log_start));
+	uint64 position = Max(swept, mq_get(&mq_shared->cleaned));
 
 	/* After an ERROR it rests, and nothing is about to expire. */
 	if (run.is_in_topic)
@@ -106,8 +106,8 @@ end_of_aged_files(void)
 	MqClock clock = mq_clock_read();
 	TimestampTz cutoff = clock.now - mq_retention_s * USECS_PER_SEC;
 	uint64 file_size = mq_geometry->log_file_size;
-	uint64 high = mq_get(&mq_shared->decided) / file_size;
-	uint64 low = Max(mq_get(&mq_shared->log_start),
+	uint64 high = mq_get(&mq_shared->covered) / file_size;
+	uint64 low = Max(mq_get(&mq_shared->cleaned),
 					 mq_clock_old_position(&clock, cutoff)) /
 				 file_size;
 
@@ -189,7 +189,7 @@ walk_what_was_read(MqTopic *topic)
 		from[q] = mq_queue_min(topic, q);
 		to[q] = Min(unread[q].offset, mq_queue_next(topic, q));
 	}
-	return mq_walk_begin(topic, from, to, mq_get(&mq_shared->covered));
+	return mq_walk_begin(topic, from, to, mq_get(&mq_shared->covered), true);
 }
 
 static bool

@@ -7,22 +7,25 @@
  * Groups that have the same message share one copy.
  *
  * Either new record retires the old entry, so a crash between any two steps
- * loses nothing.
+ * loses nothing.  What an open transaction refers to stays where it is: see
+ * kept.c.
  */
 #include "postgres.h"
 
 #include "utils/hsearch.h"
 
 #include "fault.h"
+#include "log/read/queue.h"
 #include "log/read/reader.h"
 #include "log/ring.h"
+#include "shared/log_extent.h"
 #include "shared/removal_set.h"
+#include "shared/verdicts.h"
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/pending_records.h"
-#include "worker/retention/expiry.h"
+#include "worker/retention/kept.h"
 #include "worker/retention/relocate.h"
-#include "worker/retention/walk.h"
 #include "worker/space.h"
 #include "yield.h"
 
@@ -78,53 +81,43 @@ claim_room_or_give_up(uint64 bytes)
 	PG_END_TRY();
 }
 
-/* False if there was nothing to move. */
+/* One batch; false if it has more to do. */
 static bool
 relocate_delayed(MqRelocation *relocation, MqTopic *topic)
 {
-	int64 end;
-	uint64 last = 0;
-	int64 count = 0;
+	int64 end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
+	int64 first = Max(relocation->delayed,
+					  mq_queue_min(topic, MQ_DELAYED_QUEUE));
+	int64 offset = first;
 	StringInfoData records;
 
-	/* Trimming yields, so a timer may fire: have its tombstone applied. */
-	mq_trim_internal_queues(topic);
-	mq_ring_drain();
-
 	/* No yield from here to the append, or a message could come twice. */
-	end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
 	initStringInfo(&records);
-	for (int64 offset = mq_queue_min(topic, MQ_DELAYED_QUEUE);
-		 offset < end && records.len < 4 * MQ_BATCH_BYTES; offset++)
+	for (; offset < end && records.len < 4 * MQ_BATCH_BYTES; offset++)
 	{
-		const MqRecord *record =
-			mq_queue_waiting_record(topic, MQ_DELAYED_QUEUE, offset);
+		const MqRecord *record;
 
-		if (!record && count > 0 && mq_yield_is_due())
+		if ((offset - first + 1) % BATCH == 0 && mq_yield_is_due())
 			break;
-		if (!record)
-			continue;
-		if (record->position >= relocation->to)
-			break;
-		if (!mq_may_move(topic->id, MQ_DELAYED_QUEUE, offset))
-		{
-			relocation->is_blocked = true;
-			break;
-		}
-		mq_add_successor(&records, record, true);
-		last = record->position;
-		count++;
+		record = mq_queue_waiting_record(topic, MQ_DELAYED_QUEUE, offset);
+		if (record && record->position >= relocation->to)
+			end = offset;
+		else if (record && !mq_awaits_verdict(record) &&
+				 mq_may_move(topic->id, MQ_DELAYED_QUEUE, offset))
+			mq_add_successor(&records, record, true);
 	}
-	if (count == 0)
-		return false;
-	MQ_FAULT("relocate_before");
-	claim_room_or_give_up(records.len);
-	mq_worker_append(&records);
-	relocation->bytes += records.len;
-	MQ_FAULT("relocate_after");
+	if (records.len > 0)
+	{
+		MQ_FAULT("relocate_before");
+		claim_room_or_give_up(records.len);
+		mq_worker_append(&records);
+		relocation->bytes += records.len;
+		MQ_FAULT("relocate_after");
+	}
 	mq_moving_is_over();
-	mq_expire_entries(topic, MQ_DELAYED_QUEUE, last + 1);
-	return true;
+	relocation->delayed = offset < end ? offset : PG_INT64_MAX;
+	pfree(records.data);
+	return offset >= end;
 }
 
 /* Returns where the copy is. */
@@ -158,7 +151,7 @@ is_usable(const MqRelocation *relocation, const Copy *copy)
 	const MqRecord *record;
 	MqDamage ignored;
 
-	if (copy->position < Max(relocation->to, mq_get(&mq_shared->log_start)))
+	if (copy->position < Max(relocation->to, mq_get(&mq_shared->cleaned)))
 		return false;
 	record = mq_commitlog_header(copy->position, &ignored);
 	return record && !(record->flags & MQ_ERASED);
@@ -217,6 +210,7 @@ is_about_to_go(const MqRelocation *relocation, MqTopic *topic,
 {
 	return address->position >= relocation->from &&
 		   address->position < relocation->to &&
+		   (relocation->only_topic != 0 || mq_log_has(address->position)) &&
 		   !mq_queue_has(topic, address->queue, address->offset);
 }
 
@@ -231,10 +225,12 @@ relocate_entry(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group,
 	if (!needs_copy && (relocation->only_topic != 0 || info->place.size == 0 ||
 						info->place.position >= relocation->to))
 		return false;
-	if (info->is_logging)
-		relocation->is_blocked = true;
-	else
+	if (!info->is_logging)
 		relocate_one(relocation, topic, group, info, needs_copy);
+	else if (relocation->only_topic != 0)
+		relocation->is_blocked = true;
+	else if (needs_copy)
+		mq_keep_file_of(info->delivery.address.position);
 	return true;
 }
 
@@ -286,44 +282,13 @@ relocate_group_by_id(MqRelocation *relocation, MqTopic *topic, uint64 id)
 	return is_done;
 }
 
-/* Whether a record is, or is about to be, what a pending message hangs on. */
-static bool
-is_in_force(MqTopic *topic, const MqRecord *record)
-{
-	MqPendingInfo info = {0};
-	uint64 id = mq_record_delivery(record, &info.delivery);
-	MqSubscriber *group = mq_group_from(&topic->subscribers, id);
-
-	return group && group->durable.group == id &&
-		   mq_pending_refresh(group, &info) &&
-		   (info.place.size == 0 || info.place.offset <= record->offset);
-}
-
-/*
- * Whether a pending message still hangs on a record before a position, as when
- * its transaction has committed and not published its records yet.  Yields.
- */
-static bool
-needs_old_records(MqTopic *topic, uint64 position)
-{
-	int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE);
-	const MqRecord *record;
-	MqFound found;
-
-	while ((found = mq_walk_internal(topic, MQ_PENDING_QUEUE, &offset,
-									 position, &record)) != MQ_FOUND_EXPIRED)
-		if (found == MQ_FOUND && is_in_force(topic, record))
-			return true;
-	return false;
-}
-
 /* False if the slice is over before the topic's end. */
 static bool
 relocate_topic(MqRelocation *relocation, MqTopic *topic)
 {
 	MqGroupIds groups;
 
-	if (relocation->only_topic == 0 && relocate_delayed(relocation, topic))
+	if (relocation->only_topic == 0 && !relocate_delayed(relocation, topic))
 		return false;
 	groups = mq_pending_groups(&topic->subscribers);
 	for (int i = 0; i < groups.count; i++)
@@ -340,7 +305,7 @@ relocate_topic(MqRelocation *relocation, MqTopic *topic)
 	mq_ring_drain();
 	if (relocation->only_topic == 0 && !relocation->is_blocked &&
 		!relocation->is_incomplete)
-		relocation->is_blocked = needs_old_records(topic, relocation->to);
+		relocation->is_blocked = !mq_keep_unmoved(topic, relocation->to);
 	return true;
 }
 
@@ -361,6 +326,7 @@ begin_walk(uint64 from, uint64 to, uint32 only_topic)
 MqRelocation
 mq_relocation_of_logged(uint64 position)
 {
+	mq_kept_begin();
 	return begin_walk(mq_get(&mq_shared->log_start), position, 0);
 }
 
@@ -405,6 +371,7 @@ mq_relocate_some(MqRelocation *relocation)
 		if (topic->id != relocation->topic)
 		{
 			relocation->topic = topic->id;
+			relocation->delayed = 0;
 			relocation->group = 0;
 			relocation->after = MQ_BEFORE_ALL;
 		}
@@ -413,6 +380,7 @@ mq_relocate_some(MqRelocation *relocation)
 		if (!is_done)
 			return MQ_RELOCATED_SOME;
 		relocation->topic++;
+		relocation->delayed = 0;
 		relocation->group = 0;
 		if (mq_yield_is_due())
 			return MQ_RELOCATED_SOME;

@@ -22,6 +22,7 @@ typedef struct MqRelocation
 	uint32 only_topic; /* in whose archive they are; 0 for the commitlog */
 
 	uint32 topic; /* where the walk stands */
+	int64 delayed;
 	uint64 group;
 	MqAddress after;
 

@@ -12,7 +12,6 @@
 
 #include "shared/verdicts.h"
 #include "worker/retention/walk.h"
-#include "yield.h"
 
 typedef struct Place
 {
@@ -26,6 +25,7 @@ typedef struct Place
 struct MqWalk
 {
 	uint64 position;
+	bool needs_verdicts;
 	binaryheap *heap;
 	Place places[FLEXIBLE_ARRAY_MEMBER];
 };
@@ -41,15 +41,16 @@ compare_places(Datum a, Datum b, void *argument)
 	return (left < right) - (left > right);
 }
 
-/* Over each queue's offsets in a range, short of a position and of what is undecided. */
+/* Over each queue's offsets in a range, short of a position and, if asked, of what is undecided. */
 MqWalk *
 mq_walk_begin(MqTopic *topic, const int64 *from, const int64 *to,
-			  uint64 position)
+			  uint64 position, bool needs_verdicts)
 {
 	int queues = topic->head.queues;
 	MqWalk *walk = palloc(offsetof(MqWalk, places) + queues * sizeof(Place));
 
 	walk->position = position;
+	walk->needs_verdicts = needs_verdicts;
 	walk->heap = binaryheap_allocate(queues, compare_places, NULL);
 	for (int q = 0; q < queues; q++)
 	{
@@ -76,7 +77,7 @@ is_beyond(const MqWalk *walk, MqTopic *topic, MqStep *step)
 	MqFileQueue files = mq_queue_files(topic, step->queue);
 
 	if (step->entry.position < walk->position &&
-		mq_record_is_decided(step->entry.position))
+		(!walk->needs_verdicts || mq_record_is_decided(step->entry.position)))
 		return false;
 	if (step->found == MQ_FOUND_TOMBSTONE ||
 		step->offset < mq_queue_archived(topic, step->queue) ||
@@ -129,34 +130,4 @@ mq_walk_step(MqWalk *walk, MqTopic *topic, MqStep *step)
 	if (place->offset >= place->end)
 		(void) binaryheap_remove_first(walk->heap);
 	return true;
-}
-
-/*
- * The next sound record of an internal queue, from an offset on and short of a
- * position, or a damaged entry.  The offset is left past it.  MQ_FOUND_EXPIRED
- * is the end.  Yields.
- */
-MqFound
-mq_walk_internal(MqTopic *topic, int queue, int64 *offset, uint64 position,
-				 const MqRecord **record)
-{
-	Assert(queue < 0);
-	while (*offset < mq_queue_next(topic, queue))
-	{
-		int64 at = (*offset)++;
-		MqEntry entry = {0};
-		MqDamage ignored;
-		MqFound found;
-
-		mq_yield_at_step(at);
-		found = mq_queue_entry(topic, queue, at, &entry, &ignored);
-		if (found == MQ_FOUND_DAMAGE)
-			return found;
-		if (entry.position >= position)
-			break;
-		if (found == MQ_FOUND && mq_queue_record(topic, queue, at, &entry,
-												 record, &ignored) == MQ_FOUND)
-			return found;
-	}
-	return MQ_FOUND_EXPIRED;
 }

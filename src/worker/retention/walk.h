@@ -19,11 +19,9 @@ typedef struct MqStep
 } MqStep;
 
 extern MqWalk *mq_walk_begin(MqTopic *topic, const int64 *from,
-							 const int64 *to, uint64 position);
+							 const int64 *to, uint64 position,
+							 bool needs_verdicts);
 extern bool mq_walk_step(MqWalk *walk, MqTopic *topic, MqStep *step);
 extern int64 mq_walk_offset(const MqWalk *walk, int queue);
-
-extern MqFound mq_walk_internal(MqTopic *topic, int queue, int64 *offset,
-								uint64 position, const MqRecord **record);
 
 #endif

@@ -159,7 +159,7 @@ begin(SegmentJob *new, MqTopic *topic, uint64 position)
 {
 	MemoryContext caller = MemoryContextSwitchTo(context);
 
-	new->walk = mq_walk_begin(topic, new->starts, new->ends, position);
+	new->walk = mq_walk_begin(topic, new->starts, new->ends, position, false);
 	MemoryContextSwitchTo(caller);
 	job = new;
 }
@@ -174,10 +174,10 @@ mq_write_segment_from_log(const void *owner, MqTopic *topic, uint64 position,
 {
 	SegmentJob *new = create(owner, topic);
 
-	Assert(position <= mq_get(&mq_shared->decided));
+	Assert(position <= mq_get(&mq_shared->covered));
 	new->phase = COPY;
 	new->damage_is_final = damage_is_final;
-	new->last.position = mq_get(&mq_shared->log_start);
+	new->last.position = mq_get(&mq_shared->cleaned);
 	for (int q = 0; q < topic->head.queues; q++)
 	{
 		new->starts[q] = mq_queue_logged(topic, q);
