@@ -133,27 +133,45 @@ mq_record_is_decided(uint64 position)
 	return record && !mq_awaits_verdict(record);
 }
 
-/* What a verdict has to say if any transaction was open before it, or is after. */
+static void
+add_open_op(StringInfo ops, const MqOpenXact *open)
+{
+	mq_op_add(ops,
+			  &(MqOp){.kind = MQ_OP_OPEN,
+					  .queue = open->has_ops != 0,
+					  .id = open->xid,
+					  .offset = open->from,
+					  .value = open->to},
+			  "");
+}
+
+/*
+ * What a verdict has to say if any transaction was open before it, or is after.
+ * It names only those that have changed, so that many which stay open do not
+ * swell every verdict.  They keep their order, and the newly open come last.
+ */
 void
 mq_coverage_add_ops(StringInfo ops, uint64 from, const MqCoverage *coverage)
 {
+	const MqOpenXact *open = coverage->open;
+	const MqOpenXact *end = open + coverage->count;
+
 	mq_op_add(ops,
 			  &(MqOp){.kind = MQ_OP_COVER,
 					  .offset = from,
 					  .value = coverage->covered},
 			  "");
-	for (int i = 0; i < coverage->count; i++)
+	for (int i = 0; i < current->count; i++)
 	{
-		const MqOpenXact *open = &coverage->open[i];
+		const MqOpenXact *before = &current->open[i];
 
-		mq_op_add(ops,
-				  &(MqOp){.kind = MQ_OP_OPEN,
-						  .queue = open->has_ops != 0,
-						  .id = open->xid,
-						  .offset = open->from,
-						  .value = open->to},
-				  "");
+		if (open == end || open->xid != before->xid)
+			add_open_op(ops, &(MqOpenXact){.xid = before->xid});
+		else if (memcmp(open++, before, sizeof(MqOpenXact)) != 0)
+			add_open_op(ops, open - 1);
 	}
+	for (; open < end; open++)
+		add_open_op(ops, open);
 }
 
 /* Where the verdict before this one had stopped. */
@@ -198,6 +216,24 @@ publish(uint64 decided, const MqCoverage *coverage)
 	pg_atomic_fetch_add_u64(&mq_shared->verdict_count, 1);
 }
 
+/* One that has no records left is closed. */
+static void
+apply_open(MqCoverage *coverage, MqOpenXact open)
+{
+	int at = 0;
+
+	while (at < coverage->count && coverage->open[at].xid != open.xid)
+		at++;
+	if (open.from < open.to && at < MQ_MAX_OPEN_XACTS)
+	{
+		coverage->open[at] = open;
+		coverage->count = Max(coverage->count, at + 1);
+	}
+	else if (at < coverage->count)
+		memmove(&coverage->open[at], &coverage->open[at + 1],
+				(--coverage->count - at) * sizeof(MqOpenXact));
+}
+
 static void
 apply_verdict(const MqRecord *record)
 {
@@ -205,15 +241,15 @@ apply_verdict(const MqRecord *record)
 	uint64 decided = Max(head->to, mq_get(&mq_shared->decided));
 	MqCoverage coverage;
 
-	coverage.covered = Max(decided, mq_get(&mq_shared->covered));
-	coverage.count = 0;
+	mq_coverage_read(&coverage);
+	coverage.covered = Max(decided, coverage.covered);
 	mq_foreach_op(op, record)
 	{
 		if (op->kind == MQ_OP_COVER)
 			coverage.covered = Max(coverage.covered, (uint64) op->value);
-		else if (op->kind == MQ_OP_OPEN && coverage.count < MQ_MAX_OPEN_XACTS)
-			coverage.open[coverage.count++] =
-				(MqOpenXact){op->id, op->offset, op->value, op->queue};
+		else if (op->kind == MQ_OP_OPEN)
+			apply_open(&coverage,
+					   (MqOpenXact){op->id, op->offset, op->value, op->queue});
 	}
 	publish(decided, &coverage);
 }

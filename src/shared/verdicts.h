@@ -7,7 +7,8 @@
 
 #include "shared/shared.h"
 
-#define MQ_MAX_OPEN_XACTS 256
+/* Each is a session's.  With more, verdicts wait for one of them to end. */
+#define MQ_MAX_OPEN_XACTS 2048
 
 /* Every record before "covered" has its verdict, but those of the open ones. */
 typedef struct MqCoverage

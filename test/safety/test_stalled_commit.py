@@ -79,6 +79,26 @@ def test_other_topics_expire_compact_and_erase(make_cluster, cause, same_databas
     assert cluster.rows(STATE) == [COMMITTED]
 
 
+def test_hundreds_stall_at_once_and_swell_no_verdict(make_cluster):
+    cluster = make_cluster({"max_connections": 320, "synchronous_commit": "local",
+                            "synchronous_standby_names": "missing"})
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', 1), mq_create_topic('aged', 1)")
+    db.execute("SELECT mq_alter_topic('aged', 'retention', '1 ms')")
+    sessions = [cluster.connect() for _ in range(300)]
+    for session in sessions:
+        session.pgconn.send_query(b"SET synchronous_commit = on; SELECT mq_send('t', 'stalled')")
+    wait_until(lambda: db.value("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'") == 300)
+    for _ in range(2):
+        before = status(cluster, "log_end")
+        db.execute("SELECT mq_send('aged', 'x')")
+        wait_until(lambda: db.execute("SELECT mq_expire()") and db.column("SELECT body FROM mq.aged") == [], "expiry")
+    assert status(cluster, "log_end") - before < 1000
+    cluster.restart("kill")
+    assert cluster.value("SELECT count(*) FROM mq.t") == 300
+    wait_until(lambda: status(cluster, "blocked_by_pid") is None)
+
+
 def test_its_own_queue_expires_only_up_to_it(cluster):
     cluster.execute("CREATE TABLE parent (n int); SELECT mq_create_topic('t', 2), "
                     "mq_alter_topic('t', 'retention', '1 ms'), mq_send('t', 'before', queue => 0)")
