@@ -6,8 +6,14 @@
  * segments that were replaced and not yet deleted, or never published.  Those
  * that are newer than the lost list cannot have been in it, and of two that
  * overlap, the newer has taken the other's place.
+ *
+ * If a segment is missing too, the operator may yet put it back, and a new list
+ * would not name it.  But no commitlog file can go without a list, for any topic.
+ * So once space is short, the list is made all the same, with stand-ins.
  */
 #include "postgres.h"
+
+#include "utils/timestamp.h"
 
 #include "fault.h"
 #include "log/read/archive.h"
@@ -16,6 +22,7 @@
 #include "settings.h"
 #include "store/files/directory.h"
 #include "worker/relist.h"
+#include "worker/retention/policy.h"
 #include "worker/retention/write_segment.h"
 #include "yield.h"
 
@@ -81,26 +88,96 @@ read_trailers(MqTopic *topic)
 	return trailers;
 }
 
-/* Segments that are missing too must go on being missed, not read as tombstones. */
+/* Where a segment's first message of a queue is; its end if that is not known. */
+static int64
+first_offset_in(MqTopic *topic, const MqList *trailer, int queue)
+{
+	const MqSegmentHead *head = mq_list_segment(trailer, 0);
+	const MqBlockEntry *block = NULL;
+	MqSegment segment;
+	MqDamage ignored;
+	uint32 number;
+
+	if (!mq_segment_open(topic->dir, trailer, head, &segment, &ignored))
+		return head->ends[queue];
+	number = mq_segment_find(&segment, queue, 0);
+	if (number < head->blocks)
+		block = mq_segment_block(&segment, number, &ignored);
+	return block && block->queue == queue ? block->first_offset :
+											head->ends[queue];
+}
+
+static void
+add_head(MqList *list, const MqSegmentHead *head)
+{
+	memcpy((char *) list + mq_list_size(list->queues, list->segments++), head,
+		   mq_segment_head_size(list->queues));
+}
+
+/*
+ * Add a segment that has no file, if offsets are unaccounted for between the
+ * list's end and the next one, or for NULL the archive's end.  Reading them then
+ * fails as for any missing file, where they would else pass for tombstones.
+ */
+static void
+add_stand_in(MqTopic *topic, MqList *list, const MqList *next)
+{
+	MqSegmentHead *head = palloc0(mq_segment_head_size(list->queues));
+	const MqSegmentHead *last = list->segments > 0 ?
+									mq_list_segment(list, list->segments - 1) :
+									NULL;
+	bool is_needed = false;
+
+	for (int q = 0; q < list->queues; q++)
+	{
+		int64 from = last ? last->ends[q] : 0;
+		int64 to = next ? first_offset_in(topic, next, q) :
+						  mq_queue_archived(topic, q);
+
+		head->ends[q] = Max(from, to);
+		is_needed |= to > Max(from, mq_queue_min(topic, q));
+	}
+	if (!is_needed)
+		return;
+	head->number = mq_upkeep_new_file();
+	head->first_position = head->last_position = last ? last->last_position :
+														0;
+	head->first_at = -MQ_MAX_TIME;
+	head->last_at = next ? mq_list_segment(next, 0)->first_at :
+						   GetCurrentTimestamp();
+	add_head(list, head);
+}
+
 static MqList *
 list_from_trailers(MqTopic *topic, const MqDamage *loss)
 {
 	List *trailers = read_trailers(topic);
 	int queues = topic->head.queues;
-	uint64 size = mq_list_size(queues, list_length(trailers));
-	uint64 disk_bytes = MQ_LIST_COPIES * size;
-	MqList *list = palloc(size);
+	int count = list_length(trailers);
+	uint64 disk_bytes = MQ_LIST_COPIES * mq_list_size(queues, count);
+	MqList *list = palloc(mq_list_size(queues, 2 * count + 1));
+	bool has_stand_ins = false;
 	ListCell *cell;
+
+	foreach(cell, trailers)
+		disk_bytes += mq_segment_size(head_of(cell), queues);
+	if (disk_bytes != topic->archive.disk_bytes)
+	{
+		has_stand_ins = !mq_skip_damaged;
+		mq_damage_report(mq_skip_damaged || mq_space_is_short() ? WARNING :
+																  ERROR,
+						 loss);
+	}
 
 	*list = (MqList){.topic = topic->id, .queues = queues};
 	foreach(cell, trailers)
 	{
-		memcpy((char *) list + mq_list_size(queues, list->segments++),
-			   head_of(cell), mq_segment_head_size(queues));
-		disk_bytes += mq_segment_size(head_of(cell), queues);
+		if (has_stand_ins)
+			add_stand_in(topic, list, lfirst(cell));
+		add_head(list, head_of(cell));
 	}
-	if (disk_bytes != topic->archive.disk_bytes)
-		mq_damage_report(mq_skip_damaged ? WARNING : ERROR, loss);
+	if (has_stand_ins)
+		add_stand_in(topic, list, NULL);
 	return list;
 }
 

@@ -159,6 +159,26 @@ def test_a_list_is_made_without_a_missing_segment_only_under_skip_damaged(cluste
     assert len(cluster.rows(PLACES)) == 10
 
 
+@pytest.mark.parametrize("lost, left", [(0, 20), (1, 1510)])
+def test_a_missing_segment_and_list_stop_cleaning_only_until_space_is_short(cluster, db, lost, left):
+    archive(db)
+    send_events(db, 10, first=2000)
+    archive(db)
+    segments(cluster)[lost].unlink()
+    cluster.configure({"mqstore.max_size": 0})
+    db = lose_list(cluster)
+    with contextlib.suppress(psycopg.errors.DataCorrupted):
+        db.rows(PLACES)
+    cluster.wait_for_log("restored the list")
+    cluster.configure({"mqstore.max_size": None})
+    send_events(db, 10, first=3000)
+    archive(db)
+    cluster.restart("kill")
+    with raises("XX001", r"\.seg.*missing"):
+        cluster.rows(PLACES)
+    assert len(skipping(cluster, PLACES)[0]) == left and len(faults(cluster)) == 1
+
+
 def test_erasure_comes_back_to_a_topic_whose_list_was_lost(cluster, db):
     db.execute("SELECT mq_send('t', 's3cr3t')")
     archive(db)
