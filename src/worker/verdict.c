@@ -345,7 +345,8 @@ mq_decide(bool asked)
 	 * 1. Fix the end, and then take the snapshot.  So if a transaction has waited
 	 * for another before it appended, the snapshot sees the other as ended.
 	 */
-	(void) asked;
+	if (!asked && MQ_FAULT_SKIPS("decide"))
+		return true;
 	mq_ring_drain();
 	mq_coverage_read(coverage);
 	from = coverage->covered;

@@ -156,3 +156,19 @@ def test_what_expires_ahead_of_an_open_seek_is_counted_once(cluster, read_before
     assert len([notice for notice in group.db.notices if "3 messages expired" in notice]) == 1
     cluster.restart("kill")
     assert Group(cluster.connect()).summary().expired_unread == 3
+
+
+def test_what_expires_between_a_seek_and_its_verdict_is_counted_once(make_cluster):
+    cluster = make_cluster(faults=True)
+    group = Group(cluster.connect()).create(keep_unread=False)
+    group.send("1", "2", "3", "4")
+    group.pull(4)
+    group.db.execute("SELECT mq_alter_topic('t', 'retention', '1 s')")
+    group.db.execute("SELECT mq_expire()")
+    cluster.arm("decide", "skip")
+    group.seek(start="earliest")
+    wait_until(lambda: group.summary().expired_unread == 4, "all to expire")
+    group.db.execute("CREATE TABLE flushes_the_wal ()")
+    cluster.kill()
+    cluster.disarm("decide")
+    assert Group(cluster.start().connect()).summary().expired_unread == 4

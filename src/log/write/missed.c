@@ -108,6 +108,7 @@ move_laggard(MqSubscriber *subscriber, void *argument)
 	mq_op_add(expiry->ops,
 			  &(MqOp){.kind = MQ_OP_ADVANCE,
 					  .queue = expiry->queue,
+					  .version = bookmark->durable.version,
 					  .id = subscriber->durable.group,
 					  .offset = expiry->to,
 					  .value = bookmark->durable.missed},
@@ -167,6 +168,15 @@ redo_one(MqSubscriber *subscriber, void *argument)
 		return;
 	subscriber->unwarned += Max(op->value - bookmark->durable.missed, 0);
 	bookmark->durable.missed = Max(bookmark->durable.missed, op->value);
+
+	/*
+	 * The total follows from a seek whose verdict is yet to come.  That must not
+	 * set the bookmark back among the expired, to be counted a second time.
+	 */
+	if (op->version > Max(bookmark->durable.version, 1))
+		mq_bookmark_set(bookmark,
+						(MqBookmarkImage){op->offset, op->version, op->value,
+										  bookmark->durable.last_pull_at});
 	bookmark->expired_to = op->offset;
 	mq_bookmark_pass(bookmark, 0, op->offset, MQ_IS_LOGGED);
 }
