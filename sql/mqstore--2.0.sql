@@ -722,16 +722,16 @@ GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_deliveries,
     TO PUBLIC;
 
 CREATE FUNCTION mq_stat_owners()
-RETURNS TABLE (database bigint, owner bigint, bytes bigint)
+RETURNS TABLE (database bigint, owner bigint, bytes bigint, disk_bytes bigint)
 AS 'MODULE_PATHNAME' LANGUAGE c ROWS 10;
 COMMENT ON FUNCTION mq_stat_owners IS 'for the view mq_memory';
 
 CREATE VIEW mq_memory AS
-SELECT d.datname AS database, r.rolname AS owner, s.bytes
+SELECT d.datname AS database, r.rolname AS owner, s.bytes, s.disk_bytes
 FROM mq_stat_owners() s
 LEFT JOIN pg_catalog.pg_database d ON d.oid = s.database::oid
 LEFT JOIN pg_catalog.pg_roles r ON r.oid = s.owner::oid;
-COMMENT ON VIEW mq_memory IS 'the shared memory that each owner''s topics hold';
+COMMENT ON VIEW mq_memory IS 'the shared memory and disk that each owner''s topics hold';
 
 REVOKE ALL ON FUNCTION mq_stat_owners FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION mq_stat_owners TO pg_monitor;

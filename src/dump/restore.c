@@ -206,7 +206,7 @@ add_record(MqRestore *restore, const MqMessage *message, TimestampTz due_at,
 	Assert(due_at == 0 || flags == 0);
 	if (header.stored_at == 0)
 		header.stored_at = GetCurrentTimestamp();
-	mq_check_room(&message->head, restore->records.len);
+	mq_check_room(restore->topic, &message->head, restore->records.len);
 	if (restore->protected_by != header.xid)
 	{
 		protect(restore->topic, header.xid);

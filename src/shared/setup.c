@@ -67,6 +67,8 @@ init_shared(MqShared *s)
 	memset(s, 0, sizeof(MqShared));
 	for (size_t i = 0; i < lengthof(counters); i++)
 		pg_atomic_init_u64(counters[i], 0);
+	for (int i = 0; i < MQ_ACCOUNTS; i++)
+		pg_atomic_init_u64(&s->owners_disk[i], 0);
 	pg_atomic_init_u32(&s->state, MQ_UNLOADED);
 	pg_atomic_init_u32(&s->is_paused, 0);
 	pg_atomic_init_u32(&s->apply_failing, 0);

@@ -182,6 +182,10 @@ typedef struct MqShared
 	volatile bool wants_expiry; /* a commit waits for room under max_bytes */
 	bool was_opened;			/* by a worker, since the server started */
 
+	/* See disk_share.c. */
+	volatile uint32 owners;
+	pg_atomic_uint64 owners_disk[MQ_ACCOUNTS];
+
 	/* For the writer alone: see usage.c. */
 	MqUpkeepImage upkeep;
 	MqGarbage fresh_garbage; /* since the worker last began to erase */

@@ -26,6 +26,7 @@
 #include "log/write/apply.h"
 #include "log/write/sweep.h"
 #include "settings.h"
+#include "shared/disk_share.h"
 #include "shared/topic.h"
 #include "store/archive_file.h"
 #include "store/commitlog.h"
@@ -158,7 +159,7 @@ mq_measure_space(bool asked)
 					  mq_get(&mq_shared->indexed);
 
 	(void) measure_free_bytes();
-	if (asked || (progress != measured_progress &&
+	if (asked || ((progress != measured_progress || mq_disk_is_rationed()) &&
 				  mq_ms_since(measured_at) >= MEASURE_FILES_MS))
 	{
 		mq_measure_derived_files();

@@ -1,4 +1,4 @@
-"""An owner who takes all the shared memory that it can is refused, and the others go on."""
+"""An owner who takes all the shared memory or disk that it can is refused, and the others go on."""
 
 import psycopg
 import pytest
@@ -68,3 +68,39 @@ def test_the_memory_goes_with_a_topic_to_its_new_owner_and_comes_back_with_the_d
     assert db.rows(HELD) == [("modest", before)]
     db.execute("SELECT mq_drop_topic('hoard')")
     wait_until(lambda: db.rows(HELD) == [], "the memory to come back")
+
+
+def fill_disk(db, topic):
+    with raises("53100") as refusal:
+        while True:
+            db.execute("SELECT mq_send(%s, repeat('x', 100000)) FROM generate_series(1, 3)", [topic])
+    return refusal.error.diag.message_primary
+
+
+def test_the_last_of_the_disk_is_for_owners_who_hold_little(make_cluster):
+    cluster = make_cluster({"mqstore.max_size": "32MB"})
+    cluster.execute("CREATE DATABASE other")
+    modest, greedy = cluster.connect(), cluster.connect("other")
+    modest.execute("SELECT mq_create_topic('ledger', 1)")
+    greedy.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('hoard', 1), mq_create_topic('empty', 1)")
+    cluster.execute("SELECT mq_flush()")
+    assert 'for the owner of topic "hoard": mqstore.max_size' in fill_disk(greedy, "hoard")
+    largest, _ = cluster.rows("SELECT database::text, disk_bytes FROM mq_memory ORDER BY disk_bytes DESC")
+    assert largest.database == "other" and 28 << 20 < largest.disk_bytes < 31 << 20
+
+    for _ in ["as it is", "after a crash"]:
+        with raises("53100", 'owner of topic "empty"'):
+            cluster.execute("SELECT mq_send('empty', repeat('x', 500000))", dbname="other")
+        cluster.execute("SELECT mq_send('ledger', repeat('x', 500000))")
+        assert cluster.value("SELECT state FROM mq_status") == "open"
+        cluster.restart("kill")
+
+    cluster.execute("TRUNCATE mq.hoard", dbname="other")
+    cluster.execute("SELECT mq_expire()")
+    cluster.execute("SELECT mq_send('empty', repeat('x', 500000))", dbname="other")
+
+
+def test_an_only_owner_may_fill_the_disk(make_cluster):
+    db = make_cluster({"mqstore.max_size": "16MB"}).connect()
+    db.execute("SELECT mq_create_topic('t', 1)")
+    assert fill_disk(db, "t") == "the message store is full: mqstore.max_size is reached"

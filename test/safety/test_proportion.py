@@ -135,6 +135,12 @@ def test_an_idle_transaction_that_holds_pending_messages_keeps_no_file(make_clus
     assert cluster.rows("SELECT * FROM mq_verify()") == []
 
 
+# As MqDiskHeldByGroup has it.
+ALERT = """SELECT held_by_group = 'abandoned'
+                  AND held_bytes > (free_bytes - pg_size_bytes(current_setting('mqstore.min_free_disk'))) / 4
+           FROM mq_status"""
+
+
 def test_an_abandoned_group_ends_in_a_warning_and_then_in_refused_sends_that_name_it(make_disk, make_cluster, clock):
     disk = make_disk(MemoryDisk, 250)
     cluster = make_cluster({"mqstore.min_free_disk": None, "mqstore.commitlog_file_size": "16MB", "wal_keep_size": 0,
@@ -145,7 +151,7 @@ def test_an_abandoned_group_ends_in_a_warning_and_then_in_refused_sends_that_nam
                     "GRANT USAGE ON SCHEMA mq TO stranger", dbname="other")
     db = cluster.connect()
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'abandoned')")
-    noise, sent, warned_at = os.urandom(4_000_000), 0, None
+    noise, sent, warned_at, alerted_at = os.urandom(4_000_000), 0, None, None
     with raises("53100", "mqstore.min_free_disk") as refusal:
         while True:
             db.execute("SELECT mq_send('t', %s::bytea)", [noise])
@@ -154,10 +160,16 @@ def test_an_abandoned_group_ends_in_a_warning_and_then_in_refused_sends_that_nam
             db.execute("SELECT mq_expire()")
             db.execute("CHECKPOINT")
             warned_at = warned_at or ('group "abandoned" of topic "t"' in cluster.log() and sent)
+            alerted_at = alerted_at or (db.value(ALERT) and sent)
     assert warned_at < sent / 2
     assert 'Group "abandoned" of topic "t"' in refusal.error.diag.message_hint
+    assert alerted_at < sent / 2
+
+    # Another owner has the rest of the disk, and then learns no more than where the trouble is.
+    stranger = cluster.connect("other", "stranger")
+    stranger.execute("SELECT mq_send('theirs', 'small')")
     with raises("53100") as refusal:
-        cluster.connect("other", "stranger").execute("SELECT mq_send('theirs', %s::bytea)", [noise])
+        stranger.execute("SELECT mq_send('theirs', %s::bytea) FROM generate_series(1, 10)", [noise])
     assert "another database" in refusal.error.diag.message_hint
 
     assert db.value("SELECT count(*) FROM mq.t") == sent

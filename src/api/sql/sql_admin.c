@@ -195,10 +195,19 @@ Datum
 mq_stat_owners(PG_FUNCTION_ARGS)
 {
 	MqAccount *accounts = palloc(MQ_ACCOUNTS * sizeof(MqAccount));
+	int64 *disk_bytes = palloc0(MQ_ACCOUNTS * sizeof(int64));
 	MqResult result;
+	ListCell *cell;
 
 	mq_require_library();
+	mq_area_attach();
 	mq_area_accounts(accounts);
+	foreach(cell, mq_store_topics(InvalidOid))
+	{
+		MqTopic *topic = lfirst(cell);
+
+		disk_bytes[topic->charge.account] += mq_topic_disk_bytes(topic);
+	}
 	mq_result_begin(&result, fcinfo);
 	for (int i = 0; i < MQ_ACCOUNTS; i++)
 	{
@@ -207,6 +216,7 @@ mq_stat_owners(PG_FUNCTION_ARGS)
 		mq_result_bigint(&result, accounts[i].database);
 		mq_result_bigint(&result, accounts[i].owner);
 		mq_result_bigint(&result, accounts[i].bytes);
+		mq_result_bigint(&result, disk_bytes[i]);
 		mq_result_end_row(&result);
 	}
 	return (Datum) 0;

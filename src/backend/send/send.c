@@ -18,6 +18,7 @@
 #include "backend/xact.h"
 #include "log/request.h"
 #include "settings.h"
+#include "shared/disk_share.h"
 
 #define UNIX_EPOCH_US \
 	((int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY)
@@ -139,12 +140,33 @@ hint_at_full_store(void)
 }
 
 static void
-check_limits(uint64 more_bytes)
+refuse_owner(const MqTopic *topic, uint64 more_bytes)
+{
+	const char *setting;
+	uint64 room = mq_disk_room(&setting);
+
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_DISK_FULL),
+		 errmsg(
+			 "the message store is full for the owner of topic \"%s\": %s is nearly reached",
+			 topic->head.name, setting),
+		 errdetail(
+			 "That owner's topics hold %llu MB, and this transaction sends %llu kB. The last %llu MB are kept for owners who hold little.",
+			 (unsigned long long) (mq_owner_disk_bytes(topic) / MQ_MEGABYTE),
+			 (unsigned long long) (more_bytes / 1024),
+			 (unsigned long long) (room / MQ_MEGABYTE)),
+		 hint_at_full_store()));
+}
+
+static void
+check_limits(const MqTopic *topic, uint64 more_bytes)
 {
 	const char *reason;
 
 	refuse_linked_store();
-	if (!mq_full_reason(more_bytes))
+	if (!mq_full_reason(more_bytes) &&
+		mq_owner_has_disk_for(topic, more_bytes))
 		return;
 
 	/* Space may have been freed since the worker last looked. */
@@ -162,6 +184,8 @@ check_limits(uint64 more_bytes)
 									   MQ_MEGABYTE),
 				 (unsigned long long) (more_bytes / 1024)),
 			 hint_at_full_store()));
+	if (!mq_owner_has_disk_for(topic, more_bytes))
+		refuse_owner(topic, more_bytes);
 }
 
 void
@@ -196,14 +220,14 @@ check_size(uint64 record_bytes)
 
 /* Refuse a message unless it fits, behind so many bytes not yet appended. */
 void
-mq_check_room(const MqMessageHead *head, uint64 buffered)
+mq_check_room(const MqTopic *topic, const MqMessageHead *head, uint64 buffered)
 {
 	uint64 size = sizeof(MqRecord) + sizeof(MqRoute) + mq_message_bytes(head);
 
 	check_size(size);
 	if (buffered == 0 ||
 		buffered / CHECK_EVERY_BYTES != (buffered + size) / CHECK_EVERY_BYTES)
-		check_limits(buffered + size);
+		check_limits(topic, buffered + size);
 }
 
 /* Completes the message's head, where the caller finds the id. */
@@ -221,7 +245,7 @@ mq_send_message(MqTopic *topic, MqSend *send)
 	mq_xact_will_change(topic);
 	if (head->body_length > (uint32) mq_max_message_bytes)
 		mq_refuse_large_body(head->body_length, true);
-	mq_check_room(head, buffered);
+	mq_check_room(topic, head, buffered);
 	if (unlikely(mq_topic_max_bytes(topic) > 0) && !delayed)
 		mq_check_quota(topic, sizeof(MqRecord) + mq_message_bytes(head));
 

@@ -23,7 +23,8 @@ typedef struct MqSend
 extern const MqSend mq_blank_send;
 
 extern void mq_send_message(MqTopic *topic, MqSend *send);
-extern void mq_check_room(const MqMessageHead *head, uint64 buffered);
+extern void mq_check_room(const MqTopic *topic, const MqMessageHead *head,
+						  uint64 buffered);
 extern const char *mq_full_reason(uint64 more_bytes);
 extern void mq_refuse_large_body(size_t bytes, bool is_all_of_it);
 

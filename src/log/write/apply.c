@@ -16,6 +16,7 @@
 #include "log/write/discard.h"
 #include "log/write/recent.h"
 #include "shared/count_cache.h"
+#include "shared/disk_share.h"
 #include "shared/removal_set.h"
 #include "shared/time_runs.h"
 #include "shared/topic.h"
@@ -97,6 +98,7 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	queue = mq_queue(topic, record->queue);
 	queue->messages++;
 	queue->bytes += record->size;
+	mq_disk_charge(topic, record->size + MQ_ENTRY_BYTES);
 	if (record->queue >= 0)
 		mq_time_runs_add(topic, record);
 	if (record->queue >= 0 && (record->flags & MQ_RESTORED))

@@ -17,6 +17,7 @@
 #include "log/write/indexer.h"
 #include "log/write/sweep.h"
 #include "settings.h"
+#include "shared/disk_share.h"
 #include "shared/log_extent.h"
 #include "shared/topic.h"
 #include "store/commitlog.h"
@@ -292,6 +293,7 @@ mq_measure_derived_files(void)
 	uint64 archives = 0;
 
 	mq_measure_old_files();
+	mq_measure_owners();
 	mq_foreach_topic(topic)
 	{
 		mq_foreach_queue(q, topic)

@@ -10,6 +10,7 @@
 #include "utils/builtins.h"
 
 #include "settings.h"
+#include "shared/disk_share.h"
 #include "worker/retention/held.h"
 
 /* A group gets into the log when it keeps this part of the room that is left. */
@@ -44,28 +45,15 @@ report(void)
 	SpinLockRelease(&mq_shared->mutex);
 }
 
-/* How much more could be sent before a limit refuses it. */
-static int64
-room_left(void)
-{
-	int64 room = (int64) Min(mq_get(&mq_shared->free_bytes), PG_INT64_MAX) -
-				 (int64) (mq_min_free_disk_mb * MQ_MEGABYTE);
-
-	if (mq_max_size_mb >= 0)
-		room = Min(room, (int64) (mq_max_size_mb * MQ_MEGABYTE) -
-							 (int64) mq_disk_bytes());
-	return room;
-}
-
 /* Nothing else stops a group that has been abandoned, short of a full store. */
 static void
 warn_if_much(const MqHeld *held)
 {
 	static MqInstant warned_at;
-	int64 room = room_left();
+	const char *ignored;
+	uint64 room = mq_disk_room(&ignored);
 
-	if (held->bytes < MQ_MEGABYTE ||
-		(int64) held->bytes < room / WARNING_FRACTION ||
+	if (held->bytes < MQ_MEGABYTE || held->bytes < room / WARNING_FRACTION ||
 		mq_ms_since(warned_at) < WARNING_INTERVAL_MS)
 		return;
 	warned_at = mq_instant();
@@ -77,7 +65,7 @@ warn_if_much(const MqHeld *held)
 			 (unsigned long long) (held->bytes / MQ_MEGABYTE)),
 		 errdetail(
 			 "All sends are refused once the store has grown by another %lld MB.",
-			 (long long) (Max(room, 0) / (int64) MQ_MEGABYTE)),
+			 (long long) (room / MQ_MEGABYTE)),
 		 errhint(
 			 "Consume them, unsubscribe the group, or set the topic's max_retention.")));
 }

@@ -10,6 +10,7 @@
 #include "log/read/time_search.h"
 #include "log/read/times.h"
 #include "settings.h"
+#include "shared/disk_share.h"
 #include "worker/retention/policy.h"
 
 /* How close to a limit the store is when it begins to scrape for space. */
@@ -128,7 +129,8 @@ mq_space_is_short(void)
 	uint64 max_size = mq_max_size_mb * MQ_MEGABYTE;
 	uint64 min_free = mq_min_free_disk_mb * MQ_MEGABYTE;
 
-	return (mq_max_size_mb >= 0 &&
+	return mq_disk_is_rationed() ||
+		   (mq_max_size_mb >= 0 &&
 			mq_disk_bytes() > max_size - max_size / NEAR_LIMIT_FRACTION) ||
 		   mq_get(&mq_shared->free_bytes) <
 			   min_free + 2 * (uint64) mq_geometry->log_file_size;

@@ -99,17 +99,25 @@ def stalled_commit(pair: Pair, db: Connection) -> Iterator[None]:
 
 @contextlib.contextmanager
 def disk(pair: Pair, db: Connection) -> Iterator[None]:
-    """This limit is everybody's, so the load's sends are refused too, until the tenant's topic has one of its own."""
-    pair.load.tolerate += (FULL,)
+    """The limit leaves the tenant room for five times what the store has, so that the load counts as holding little."""
+    pair.primary.execute("SELECT mq_expire()")
+    held = pair.primary.value("SELECT disk_bytes FROM mq_status") // MB + 1
     if pair.disks:
-        limit = {"mqstore.min_free_disk": shutil.disk_usage(pair.primary.data).free // MB - 12}
+        free = shutil.disk_usage(pair.primary.data).free // MB
+        limit = {"mqstore.min_free_disk": max(free - 5 * held - 64, free // 4)}
     else:
-        limit = {"mqstore.max_size": pair.primary.value("SELECT disk_bytes FROM mq_status") // MB + 8}
+        limit = {"mqstore.max_size": 6 * held + 32}
     db.execute("SELECT mq_unsubscribe('hoard', 'each')")
     pair.primary.configure(limit)
     take_all(db, LARGE_SENDS, 8, FULL)
-    db.execute("SELECT mq_alter_topic('hoard', 'max_bytes', '1MB'), mq_seek('hoard', 'g', 'latest')")
+    assert pair.primary.value("SELECT owner::text FROM mq_memory ORDER BY disk_bytes DESC LIMIT 1") == TENANT
+    yield
     pair.primary.configure({"mqstore.min_free_disk": 0, "mqstore.max_size": None})
+
+
+@contextlib.contextmanager
+def topic_limit(pair: Pair, db: Connection) -> Iterator[None]:
+    db.execute("SELECT mq_alter_topic('hoard', 'max_bytes', '1MB')")
     take_all(db, LARGE_SENDS, 8, FULL)
     yield
 
@@ -123,7 +131,7 @@ def assert_others_go_on(pair: Pair) -> None:
     wait_until(lambda: pair.primary.value("SELECT messages FROM mq_topics WHERE topic = 'brief'") == 0, "expiry", 20)
 
 
-GREEDS = [dead_letters, stalled_commit, disk, leases, topics, consumers, handler_processes]
+GREEDS = [dead_letters, stalled_commit, disk, topic_limit, leases, topics, consumers, handler_processes]
 
 
 @fault(4)
