@@ -292,6 +292,13 @@ mq_bitmap_count(const MqBitmap *bitmap, int64 from, int64 to)
 	return count;
 }
 
+/* For one more window.  These count against the limit on what a mark holds. */
+bool
+mq_bitmap_has_room(void)
+{
+	return mq_area_has_room(MQ_SHARE_TOPICS, mq_area_cost(sizeof(Window)));
+}
+
 /* False if there is no memory for it. */
 bool
 mq_bitmap_park(MqBitmap *bitmap, int64 offset)

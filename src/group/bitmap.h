@@ -29,6 +29,7 @@ extern int64 mq_bitmap_count(const MqBitmap *bitmap, int64 from, int64 to);
 
 extern void mq_bitmap_pass(MqBitmap *bitmap, int64 *bookmark, int64 from,
 						   int64 to, MqNeed need);
+extern bool mq_bitmap_has_room(void);
 extern bool mq_bitmap_park(MqBitmap *bitmap, int64 offset);
 extern void mq_bitmap_unpark(MqBitmap *bitmap, int64 bookmark, int64 offset);
 

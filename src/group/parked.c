@@ -10,6 +10,7 @@
 
 #include "port/pg_bitutils.h"
 
+#include "group/bitmap.h"
 #include "group/offset_bits.h"
 #include "group/parked.h"
 
@@ -118,7 +119,8 @@ bool
 mq_parked_has_room(void)
 {
 	return mq_area_has_room(MQ_SHARE_PENDING,
-							mq_area_budget() / BUDGET_PARTS_KEPT);
+							mq_area_budget() / BUDGET_PARTS_KEPT) &&
+		   mq_bitmap_has_room();
 }
 
 /* The key stays as ready as it was. */

@@ -111,7 +111,8 @@ begin_pull(MqHandlerBatch *batch, int64 max_messages, int64 lease_us)
 {
 	MqPullRequest request = {.max_messages = max_messages,
 							 .lease_us = lease_us,
-							 .consumer = batch->consumer};
+							 .consumer = batch->consumer,
+							 .can_wait = lease_us == 0};
 	Source source =
 		{.snapshot = RegisterSnapshot(GetTransactionSnapshot()),
 		 .descriptor = lookup_rowtype_tupdesc_copy(mq_message_type(), -1),

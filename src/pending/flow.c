@@ -25,6 +25,9 @@
 /* A pull that is late by so small a part of an interval is on schedule. */
 #define LENIENCY_PARTS 10
 
+/* A tenth of the shortest burst, so waiting this long loses none of the rate. */
+#define GATHER_NS (10 * INT64CONST(1000000))
+
 typedef struct CreditKey
 {
 	const MqSubscriber *group;
@@ -329,4 +332,29 @@ mq_flow_look(const MqFlow *flow, TimestampTz *due_at)
 		lower_to(due_at, flow, timer->timer_at);
 	LWLockRelease(&flow->group->lock);
 	return obstacle;
+}
+
+/*
+ * Under a high rate there is nearly always room for one more message, and whoever
+ * went for that would make a transaction for each.  So one who can wait lets some
+ * gather first.  If this returns true, it has lowered *due_at to when they have.
+ */
+bool
+mq_flow_is_gathering(const MqFlow *flow, TimestampTz *due_at)
+{
+	MqRate rate = flow->limits.rate;
+	MqPendingSet *set = &flow->group->pending;
+	int64 more = rate.count != 0 ? GATHER_NS / interval_of(rate) - 1 : 0;
+	int64 gathered_at;
+
+	if (more <= 0)
+		return false;
+	LWLockAcquire(&flow->group->lock, LW_EXCLUSIVE);
+	(void) is_over_rate(rate, &set->paid_at);
+	gathered_at = allowed_at(rate, set->paid_at) + more * interval_of(rate);
+	LWLockRelease(&flow->group->lock);
+	if (gathered_at <= mq_nanoseconds())
+		return false;
+	lower_to(due_at, flow, gathered_at);
+	return true;
 }

@@ -72,6 +72,7 @@ extern int32 mq_rate_burst(MqRate rate);
 /* These take the group's lock. */
 extern void mq_flow_count_keys(const MqFlow *flow);
 extern MqObstacle mq_flow_look(const MqFlow *flow, TimestampTz *due_at);
+extern bool mq_flow_is_gathering(const MqFlow *flow, TimestampTz *due_at);
 
 /* These need it, from mq_group_lock_at(). */
 extern MqObstacle mq_group_obstacle(const MqFlow *flow);

@@ -240,6 +240,22 @@ def test_a_backlog_and_its_retries_never_go_faster_and_waits_are_not_in_vain(sub
     assert pulls <= 3 * len(delivered)
 
 
+@pytest.mark.parametrize("runner", ["client", "mq_consume"])
+def test_under_a_high_rate_a_waiter_lets_messages_gather(group, runner):
+    group.alter("rate", "5000/s")
+    fill(group, 2000, 10)
+    group.db.execute("""SET synchronous_commit = off; CREATE TEMP TABLE batches (size int);
+        CREATE FUNCTION pg_temp.note(m mq_message[]) RETURNS void LANGUAGE sql
+        AS 'INSERT INTO batches VALUES (cardinality(m))'""")
+    if runner == "mq_consume":
+        group.consume("pg_temp.note", batch=500, idle_exit="100 ms")
+    while group.summary().lag:
+        assert runner == "client" and group.wait()
+        group.db.execute("INSERT INTO batches SELECT count(*) FROM mq_pull('t', 'g', 500)")
+    sizes = group.db.column("SELECT size FROM batches")
+    assert sum(sizes) == 2000 and min(sizes[:-1]) >= 50
+
+
 @pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
 def test_a_higher_rate_takes_effect_at_once(group, setting):
     group.alter(setting, "1/day")

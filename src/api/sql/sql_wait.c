@@ -97,7 +97,7 @@ rejected_of(Wait *wait, Wanted *wanted, int queues)
 static bool
 look_at(Wait *wait, int index, bool is_needed)
 {
-	MqLook look = {.due_at = DT_NOEND};
+	MqLook look = {.is_last = wait->is_last_look, .due_at = DT_NOEND};
 	MqTopicRef topic;
 	MqGroup group;
 	NameData name;

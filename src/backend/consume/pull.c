@@ -140,6 +140,9 @@ mq_pull_begin(MqTopic *topic, const MqGroup *group,
 	/* A new consumer joins even during a pause, or that would skip messages. */
 	if ((group->broadcast && !join_broadcast(member, group)) || group->paused)
 		return pull;
+	if (request->can_wait &&
+		mq_flow_is_gathering(&pull->taker.flow, &(TimestampTz){DT_NOEND}))
+		return pull;
 	mq_meet_loss(topic, true);
 	warn_of_missed(member->subscriber, group);
 	mq_prepare_keys(&pull->taker.flow);

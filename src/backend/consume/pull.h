@@ -18,6 +18,7 @@ typedef struct MqPullRequest
 	int64 max_messages;
 	int64 lease_us;		  /* 0 for none */
 	const char *consumer; /* empty for none */
+	bool can_wait; /* the caller waits after an empty pull, and pulls again */
 } MqPullRequest;
 
 typedef struct MqPull MqPull;

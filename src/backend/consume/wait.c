@@ -298,7 +298,8 @@ mq_wait_look(MqLook *look)
 	if (group->paused)
 		return false;
 	mq_flow_count_keys(&flow);
-	if (mq_flow_look(&flow, &look->due_at) != MQ_NO_OBSTACLE)
+	if ((!look->is_last && mq_flow_is_gathering(&flow, &look->due_at)) ||
+		mq_flow_look(&flow, &look->due_at) != MQ_NO_OBSTACLE)
 		look_for_rejected(look, &flow, member);
 	else if (look_at_all(look, &flow, member))
 		return true;

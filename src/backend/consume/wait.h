@@ -22,6 +22,7 @@ typedef struct MqLook
 	const MqGroup *group;
 	const char *consumer;
 	MqRejected *rejected;
+	bool is_last;		/* the caller will wait no longer */
 	TimestampTz due_at; /* lowered to when time alone may change the answer */
 
 	/*
