@@ -61,7 +61,6 @@ mq_bookmark_range_after(const MqBookmark *bookmark, const MqRange *range)
 static void
 remove_range(MqBookmark *bookmark, MqRange *range)
 {
-	bookmark->committed_ranges -= range->owner == MQ_COMMITTED_OWNER;
 	mq_tree_remove(&bookmark->ranges, &by_end, range);
 	mq_area_free(MQ_SHARE_TOPICS, range, sizeof(MqRange));
 }
@@ -74,21 +73,35 @@ is_passed(const MqBookmark *bookmark, const MqRange *range)
 		   mq_range_end(range);
 }
 
-/* See mq_bookmark_release(). */
+/* Those that overlap some offsets: see mq_bookmark_release(). */
 static void
-remove_committed_ranges(MqBookmark *bookmark, bool only_passed)
+remove_committed_ranges(MqBookmark *bookmark, int64 from, int64 to,
+						bool only_passed)
 {
-	MqRange *next = mq_bookmark_range_after(bookmark, NULL);
+	MqRange *range;
 
-	while (bookmark->committed_ranges > 0 && next)
+	while (from < to && (range = range_from(bookmark, 0, from)) &&
+		   range->from < to)
 	{
-		MqRange *range = next;
-
-		next = mq_bookmark_range_after(bookmark, range);
+		from = mq_range_end(range);
 		if (range->owner == MQ_COMMITTED_OWNER &&
 			(!only_passed || is_passed(bookmark, range)))
 			remove_range(bookmark, range);
 	}
+}
+
+static int64
+busy_from(const MqBookmark *bookmark)
+{
+	return bookmark->busy_to - bookmark->busy_length;
+}
+
+/* To know less than all of it only costs time. */
+static void
+set_busy(MqBookmark *bookmark, int64 from, int64 to)
+{
+	bookmark->busy_to = to;
+	bookmark->busy_length = Min(Max(to - from, 0), PG_UINT32_MAX);
 }
 
 /* For a seek or a drop: everything from the new offset on is unread. */
@@ -99,8 +112,9 @@ mq_bookmark_set(MqBookmark *bookmark, MqBookmarkImage durable)
 
 	bookmark->durable = durable;
 	(void) mq_bitmap_free(&bookmark->bitmap, &budget);
-	remove_committed_ranges(bookmark, false);
-	bookmark->scan_from = bookmark->busy_from = bookmark->busy_to = 0;
+	remove_committed_ranges(bookmark, 0, PG_INT64_MAX, false);
+	bookmark->scan_from = 0;
+	set_busy(bookmark, 0, 0);
 }
 
 /* With MQ_MAY_REFUSE it cannot fail, but may pass only a part. */
@@ -109,8 +123,7 @@ mq_bookmark_pass(MqBookmark *bookmark, int64 from, int64 to, MqNeed need)
 {
 	mq_bitmap_pass(&bookmark->bitmap, &bookmark->durable.offset, from, to,
 				   need);
-	if (unlikely(bookmark->committed_ranges > 0))
-		remove_committed_ranges(bookmark, true);
+	remove_committed_ranges(bookmark, from, to, true);
 }
 
 /* The first of a view's ranges from an offset on that it counts as read. */
@@ -145,7 +158,7 @@ next_offset(const MqBookmark *bookmark, const MqView *view, int64 from,
 
 		from = offset;
 		*end = PG_INT64_MAX;
-		if (is_shared && must_be_free && offset >= bookmark->busy_from)
+		if (is_shared && must_be_free && offset >= busy_from(bookmark))
 			offset = Max(offset, bookmark->busy_to);
 		if (is_shared)
 			offset = mq_bitmap_step(&bookmark->bitmap, offset, must_be_free,
@@ -263,12 +276,9 @@ static void
 note_free(MqBookmark *bookmark, int64 from, int64 to)
 {
 	if (to < bookmark->scan_from && bookmark->busy_to <= bookmark->scan_from)
-	{
-		bookmark->busy_from = to;
-		bookmark->busy_to = bookmark->scan_from;
-	}
+		set_busy(bookmark, to, bookmark->scan_from);
 	else if (from < bookmark->busy_to)
-		bookmark->busy_from = Max(bookmark->busy_from, to);
+		set_busy(bookmark, Max(busy_from(bookmark), to), bookmark->busy_to);
 	bookmark->scan_from = Min(bookmark->scan_from, from);
 }
 
@@ -301,7 +311,6 @@ mq_bookmark_release(MqBookmark *bookmark, MqRange *range)
 	range->owner = MQ_COMMITTED_OWNER;
 	range->seek = 0;
 	mq_tree_insert(&bookmark->ranges, &by_end, range);
-	bookmark->committed_ranges++;
 }
 
 void
@@ -315,7 +324,7 @@ mq_bookmark_unpark(MqBookmark *bookmark, int64 offset)
 bool
 mq_bookmark_free(MqBookmark *bookmark, int *budget)
 {
-	remove_committed_ranges(bookmark, false);
+	remove_committed_ranges(bookmark, 0, PG_INT64_MAX, false);
 	Assert(!DsaPointerIsValid(bookmark->ranges));
 	return mq_bitmap_free(&bookmark->bitmap, budget);
 }

@@ -31,18 +31,17 @@ typedef struct MqBookmark
 {
 	MqBookmarkImage durable;
 	int32 claimed_by;		/* process number + 1, or 0 */
-	int32 committed_ranges; /* those of MQ_COMMITTED_OWNER */
+	uint32 busy_length;		/* see below */
 	TimestampTz claimed_at; /* 0 while the claimant is only looking */
 	int64 expired_to;		/* where expiry has last left it */
 	MqBitmap bitmap;
 	MqTree ranges;
 
 	/*
-	 * No offset is free before scan_from, nor from busy_from to busy_to.  The
+	 * No offset is free before scan_from, nor in the busy_length before busy_to.  The
 	 * latter spares a backlog of parked messages another walk as it drains.
 	 */
 	int64 scan_from;
-	int64 busy_from;
 	int64 busy_to;
 } MqBookmark;
 

@@ -28,18 +28,6 @@
 /* A tenth of the shortest burst, so waiting this long loses none of the rate. */
 #define GATHER_NS (10 * INT64CONST(1000000))
 
-typedef struct CreditKey
-{
-	const MqSubscriber *group;
-	uint64 hash; /* 0 for the whole group */
-} CreditKey;
-
-typedef struct Credit
-{
-	CreditKey key;
-	int count;
-} Credit;
-
 int32
 mq_rate_burst(MqRate rate)
 {
@@ -79,57 +67,6 @@ pay(MqRate rate, int64 *paid_at)
 	*paid_at += interval_of(rate);
 }
 
-static int *
-credit_for(MqHolder *holder, const MqSubscriber *group, uint64 hash)
-{
-	bool found;
-	Credit *credit = hash_search(holder->credits, &(CreditKey){group, hash},
-								 HASH_ENTER, &found);
-
-	if (!found)
-		credit->count = 0;
-	return &credit->count;
-}
-
-/*
- * How many of the messages that count against a limit the holder has acked or
- * handed back.  For others they count until the commit.  But it may use their
- * room at once, since whatever undoes them undoes its later pulls too.
- */
-static int
-own_credit(const MqFlow *flow, uint64 hash)
-{
-	MqHolder *holder = flow->holder;
-	HASHCTL control = {.keysize = sizeof(CreditKey),
-					   .entrysize = sizeof(Credit),
-					   .hcxt = holder->context};
-
-	if (holder->count == 0)
-		return 0;
-	if (!holder->credits)
-		holder->credits = hash_create("mqstore credits", 8, &control,
-									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	for (; holder->credited < holder->count; holder->credited++)
-	{
-		MqHold *hold = &holder->holds[holder->credited];
-		const MqHold *old = hold->replaces ?
-								&holder->holds[hold->replaces - 1] :
-								&(MqHold){0};
-		const MqDelivery *delivery = &hold->change.delivery;
-		bool ends = !hold->change.was_pulled && delivery->state != MQ_LEASED &&
-					delivery->state != MQ_LEASED_LAST;
-
-		hold->frees_group = ends && hold->entry->indexed_as == MQ_LEASED;
-		hold->frees_key = ends && hold->entry->is_counted;
-		*credit_for(holder, hold->group, 0) += hold->frees_group -
-											   old->frees_group;
-		if (hold->frees_key != old->frees_key)
-			*credit_for(holder, hold->group, delivery->key_hash) +=
-				hold->frees_key - old->frees_key;
-	}
-	return *credit_for(holder, flow->group, hash);
-}
-
 /* Whether the limits keep an MqKeyUse for each key that is busy. */
 static bool
 uses_keys(const MqLimits *limits)
@@ -144,7 +81,8 @@ mq_group_obstacle(const MqFlow *flow)
 	MqPendingSet *set = &flow->group->pending;
 	int32 max = flow->limits.max_leased;
 
-	if (max != 0 && set->out >= max && set->out - own_credit(flow, 0) >= max)
+	if (max != 0 && set->out >= max &&
+		set->out - mq_holder_credit(flow->holder, flow->group, 0) >= max)
 		return MQ_AT_MAX_LEASED;
 	if (flow->limits.rate.count != 0 &&
 		is_over_rate(flow->limits.rate, &set->paid_at))
@@ -164,8 +102,8 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 	MqKeyLock *lock;
 	MqKeyUse *use;
 
-	if (flow->by_key &&
-		mq_key_is_out(set, flow->holder, key, offset, flow->now))
+	if (flow->by_key && mq_before_in_key(set, flow->holder, key, offset,
+										 flow->now) == MQ_ONE_IS_OUT)
 		return MQ_BEHIND_IN_KEY;
 	if (limits->share_queues &&
 		(lock = mq_key_lock_find(set->key_locks, key.hash)) &&
@@ -177,7 +115,8 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 	if (!uses_keys(limits) || !(use = mq_key_use(&set->keys, key.hash)))
 		return MQ_NO_OBSTACLE;
 	if (limits->max_per_key != 0 && use->out >= limits->max_per_key &&
-		use->out - own_credit(flow, key.hash) >= limits->max_per_key)
+		use->out - mq_holder_credit(flow->holder, flow->group, key.hash) >=
+			limits->max_per_key)
 		return MQ_AT_MAX_PER_KEY;
 	if (limits->rate_per_key.count == 0 ||
 		!is_over_rate(limits->rate_per_key, &use->paid_at))
@@ -243,6 +182,14 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 
 	if (limits->rate.count != 0)
 		pay(limits->rate, &set->paid_at);
+	if (entry)
+		flow->holder->holds[entry->hold - 1].first_at =
+			flow->by_key && mq_before_in_key(set, flow->holder,
+											 mq_key_of(&entry->delivery),
+											 entry->delivery.address.offset,
+											 flow->now) == MQ_NONE_IS_OUT ?
+				entry->hold :
+				0;
 	if (entry && !entry->is_in_pull)
 		entry->is_in_pull = mq_flow_lock_key(flow, key_hash);
 	if (key_hash == 0 || !uses_keys(limits))

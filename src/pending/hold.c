@@ -28,6 +28,18 @@
 /* Fewer entries than this stay in the cache, in whatever order. */
 #define MIN_SORTED_HOLDS 2048
 
+typedef struct CreditKey
+{
+	const MqSubscriber *group;
+	uint64 hash; /* 0 for the whole group */
+} CreditKey;
+
+typedef struct Credit
+{
+	CreditKey key;
+	int count;
+} Credit;
+
 /* Take the lock, with every lease and every key's timer that has run out ended. */
 MqPendingSet *
 mq_group_lock_at(MqSubscriber *group, TimestampTz now)
@@ -112,6 +124,7 @@ mq_take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 	else
 	{
 		holder->holds[hold->replaces - 1].replaced = true;
+		hold->first_at = holder->holds[hold->replaces - 1].first_at;
 		group->pending.arrivals++;
 	}
 	entry->hold = ++holder->count;
@@ -193,11 +206,12 @@ mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
 /*
  * Whether an earlier message of a key is leased, retrying or in another's open
  * pull, or has failed during ours.  One that the holder has rightly pulled
- * vouches for all before it, unless its hold is in doubt.
+ * vouches for all before it, unless its hold is in doubt.  So does one that it
+ * has leased as its key's first and acked, or a loop of those would be quadratic.
  */
-bool
-mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
-			  int64 offset, TimestampTz now)
+MqKeyState
+mq_before_in_key(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
+				 int64 offset, TimestampTz now)
 {
 	const MqPending *entry;
 
@@ -208,15 +222,77 @@ mq_key_is_out(MqPendingSet *set, const MqHolder *holder, MqOrderKey key,
 		MqPendingState state = mq_delivery_state(&view.delivery, now);
 
 		if (!mq_is_own(entry, holder))
-			return true;
+			return MQ_ONE_IS_OUT;
 		if (view.was_pulled && entry->hold > holder->doubted &&
 			(state == MQ_NOT_PENDING || entry->hold > holder->pull_start))
-			return false;
+			return state == MQ_NOT_PENDING ? MQ_NONE_IS_OUT : MQ_IN_THIS_PULL;
 		if (state == MQ_LEASED || state == MQ_RETRYING ||
 			(view.was_nacked && entry->hold > holder->pull_start))
-			return true;
+			return MQ_ONE_IS_OUT;
+		if (state == MQ_NOT_PENDING &&
+			holder->holds[entry->hold - 1].first_at >
+				Max(holder->doubted, holder->reopened))
+			break;
 	}
-	return false;
+	return MQ_NONE_IS_OUT;
+}
+
+static int *
+credit_for(MqHolder *holder, const MqSubscriber *group, uint64 hash)
+{
+	bool found;
+	Credit *credit = hash_search(holder->credits, &(CreditKey){group, hash},
+								 HASH_ENTER, &found);
+
+	if (!found)
+		credit->count = 0;
+	return &credit->count;
+}
+
+/* Add a hold to the credits, or with a sign of -1 take it out, which cannot fail. */
+static void
+count_credit(MqHolder *holder, const MqHold *hold, int sign)
+{
+	const MqHold *old = hold->replaces ? &holder->holds[hold->replaces - 1] :
+										 &(MqHold){0};
+	int *of_group = credit_for(holder, hold->group, 0);
+
+	if (hold->frees_key != old->frees_key)
+		*credit_for(holder, hold->group, hold->entry->delivery.key_hash) +=
+			sign * (hold->frees_key - old->frees_key);
+	*of_group += sign * (hold->frees_group - old->frees_group);
+}
+
+/*
+ * How many of the messages that count against a limit, of a key or for 0 of the
+ * group, the holder has acked or handed back.  For others they count until the
+ * commit.  But it may use their room at once, since whatever undoes them undoes
+ * its later pulls too.
+ */
+int
+mq_holder_credit(MqHolder *holder, const MqSubscriber *group, uint64 hash)
+{
+	HASHCTL control = {.keysize = sizeof(CreditKey),
+					   .entrysize = sizeof(Credit),
+					   .hcxt = holder->context};
+
+	if (holder->count == 0)
+		return 0;
+	if (!holder->credits)
+		holder->credits = hash_create("mqstore credits", 8, &control,
+									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	for (; holder->credited < holder->count; holder->credited++)
+	{
+		MqHold *hold = &holder->holds[holder->credited];
+		const MqDelivery *delivery = &hold->change.delivery;
+		bool ends = !hold->change.was_pulled && delivery->state != MQ_LEASED &&
+					delivery->state != MQ_LEASED_LAST;
+
+		hold->frees_group = ends && hold->entry->indexed_as == MQ_LEASED;
+		hold->frees_key = ends && hold->entry->is_counted;
+		count_credit(holder, hold, 1);
+	}
+	return *credit_for(holder, group, hash);
 }
 
 static int
@@ -333,7 +409,7 @@ mq_pending_publish(MqHolder *holder)
 		}
 		LWLockRelease(&group->lock);
 	}
-	holder->count = 0;
+	holder->count = holder->credited = 0;
 }
 
 /* Undo all holds but the first so many. */
@@ -341,12 +417,9 @@ void
 mq_pending_roll_back(MqHolder *holder, int count)
 {
 	holder->doubted = Min(holder->doubted, count);
-	if (holder->credited > count)
-	{
-		hash_destroy(holder->credits);
-		holder->credits = NULL;
-		holder->credited = 0;
-	}
+	holder->reopened = Min(holder->reopened, count);
+	while (holder->credited > count)
+		count_credit(holder, &holder->holds[--holder->credited], -1);
 	for (; holder->count > count; holder->count--)
 	{
 		const MqHold *hold = &holder->holds[holder->count - 1];

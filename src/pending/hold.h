@@ -29,7 +29,8 @@ typedef struct MqHold
 	MqPending *entry;
 	int replaces;
 	bool replaced;
-	bool frees_group; /* these two are for flow.c */
+	int first_at; /* the hold by which it was pulled as its key's first, or 0 */
+	bool frees_group; /* these two are set once it is in the credits */
 	bool frees_key;
 	TransactionId old_xid;
 	MqChange change;
@@ -52,16 +53,25 @@ typedef struct MqHolder
 	MemoryContext context;
 	MqHold *holds;
 	int count;
-	int pull_start;		  /* so many holds are older than the present pull */
-	int doubted;		  /* and so many say nothing of the order any more */
+	int pull_start; /* so many holds are older than the present pull */
+	int doubted;	/* and so many say nothing of the order any more */
+	int reopened; /* so many are older than its last redrive or unleased nack */
 	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
-	HTAB *credits;		  /* see flow.c */
+	HTAB *credits;		  /* see mq_holder_credit() */
 	int credited;		  /* so many holds are in it */
 	uint32 deferrals; /* how often it has made a message wait for its key */
 	uint32 deferrals_seen; /* and others had, at its last pull: see keys.c */
 	bool has_locked_keys;  /* under share_queues */
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;
+
+/* Of the messages of a key that come before some offset. */
+typedef enum MqKeyState
+{
+	MQ_NONE_IS_OUT,
+	MQ_IN_THIS_PULL, /* one is leased by the present pull, so the next may follow */
+	MQ_ONE_IS_OUT
+} MqKeyState;
 
 /* Whether its commit leaves the message pending. */
 static inline bool
@@ -105,8 +115,11 @@ extern bool mq_is_anothers(const MqPending *entry, const MqHolder *holder);
 extern MqChange mq_view_of(const MqPending *entry, const MqHolder *holder);
 extern MqPending *mq_find_own(const MqPendingSet *set, const MqHolder *holder,
 							  const MqDelivery *delivery);
-extern bool mq_key_is_out(MqPendingSet *set, const MqHolder *holder,
-						  MqOrderKey key, int64 offset, TimestampTz now);
+extern MqKeyState mq_before_in_key(MqPendingSet *set, const MqHolder *holder,
+								   MqOrderKey key, int64 offset,
+								   TimestampTz now);
+extern int mq_holder_credit(MqHolder *holder, const MqSubscriber *group,
+							uint64 hash);
 extern MqChange *mq_take_hold(MqSubscriber *group, MqHolder *holder,
 							  MqPending *entry, TransactionId xid);
 extern MqChange *mq_hold_pulled(MqSubscriber *group, MqHolder *holder,

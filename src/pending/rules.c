@@ -18,10 +18,18 @@
 #include "pending/rules.h"
 #include "settings.h"
 
+/*
+ * A lease that was seen to run out has given its room to others.  It stays over,
+ * even if the clock has been set back since.
+ */
 static bool
-is_wanted(const MqDelivery *delivery, MqWanted wanted)
+is_wanted(const MqPending *entry, const MqHolder *holder,
+		  const MqDelivery *delivery, MqWanted wanted)
 {
-	MqPendingState state = mq_delivery_state(delivery, GetCurrentTimestamp());
+	bool is_over = !mq_is_own(entry, holder) && entry->counted_as != MQ_LEASED;
+	MqPendingState state = mq_delivery_state(delivery,
+											 is_over ? DT_NOEND :
+													   GetCurrentTimestamp());
 
 	if (wanted == MQ_ANY_LEASE)
 		return delivery->state == MQ_LEASED ||
@@ -58,6 +66,8 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 	TransactionId rival;
 	MqChange *change = NULL;
 
+	if (wanted == MQ_DEAD_LETTER)
+		holder->reopened = holder->count;
 	do
 	{
 		MqPending *resume;
@@ -75,7 +85,7 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 
 			if (mq_is_anothers(entry, holder))
 				rival = entry->holder_xid;
-			else if (is_wanted(&view, wanted) &&
+			else if (is_wanted(entry, holder, &view, wanted) &&
 					 (attempt == MQ_ANY_ATTEMPT || attempt == view.attempt))
 				change = mq_take_hold(group, holder, entry, xid);
 			if (change || TransactionIdIsValid(rival))
@@ -291,6 +301,7 @@ mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 	MqChange *change;
 
 	mq_holder_prepare(holder);
+	holder->reopened = holder->count;
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 	change = mq_hold_pulled(group, holder, delivery, min_offset, false);
 	LWLockRelease(&group->lock);

@@ -257,3 +257,16 @@ def test_a_lease_or_retry_from_a_clock_that_was_ahead_lasts_as_long_as_it_was_me
     wait_until(lambda: bodies.extend(db.column("SELECT body FROM mq_pull('t', 'g', lease => '1 h')")) or bodies[1:])
     assert sorted(bodies) == ["retry", "short"]
     assert db.column("SELECT attempt FROM mq_pending('t') WHERE body = 'long'") == [1]
+
+
+def test_a_lease_that_has_given_up_its_room_stays_over_when_the_clock_is_set_back(db, clock):
+    create(db, queues=1)
+    db.execute("SELECT mq_subscribe('t', 'g'), mq_alter_group('t', 'g', 'max_leased', 2)")
+    send(db, "a", "b", "c")
+    first, second = db.column("SELECT id FROM mq_pull('t', 'g', 2, '1 h')")
+    clock.step(hours=2)
+    assert db.column("SELECT id FROM mq_pull('t', 'g', 1, '1 h')") == [first]
+    clock.correct()
+    assert db.column("SELECT body FROM mq_pull('t', 'g', 1, '1 h')") == ["c"]
+    assert not db.value("SELECT mq_extend('t', 'g', %s, '1 h')", [second])
+    assert db.value("SELECT mq_ack('t', 'g', %s)", [second])

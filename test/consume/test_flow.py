@@ -200,6 +200,19 @@ def test_members_that_differ_in_keeping_order_do_not_wake_each_other_for_ever(gr
     assert not group.wait(BRIEF)
 
 
+def test_an_ack_frees_its_key_only_if_nothing_before_it_is_out(group):
+    group.alter("ordered_by_key", True)
+    ids = send(group, "a1", "a2", "a3", "a4", "a5", "a6")
+    with group.db.transaction():
+        assert group.take(2, LONG) == ["a1", "a2"]
+        assert group.ack(ids["a2"]) and group.take(1, LONG) == []
+        assert group.ack(ids["a1"]) and group.take(1) == ["a3"]
+        assert group.take(1, LONG) == ["a4"] and group.ack(ids["a4"])
+        with group.undone("savepoint"):
+            assert group.take(1, LONG) == ["a5"]
+        assert group.nack(ids["a3"], delay=LONG) and group.take(1, LONG) == []
+
+
 def test_a_second_pull_gets_what_waited_for_its_own_message(group, peer):
     group.alter("ordered_by_key", True)
     ids = send(group, "a1", "a2")
