@@ -17,8 +17,7 @@ from ..server import server, settle
 ROUNDS = 3
 LINEAR, CONSTANT = 15, 3
 PATIENCE_MS = 100
-SETTINGS = {"shared_buffers": "128MB", "max_locks_per_transaction": 256, "mqstore.commitlog_file_size": "16MB",
-            "mqstore.shared_memory": "320MB"}  # for 50,000 broadcast consumers
+SETTINGS = {"shared_buffers": "128MB", "max_locks_per_transaction": 256, "mqstore.commitlog_file_size": "16MB"}
 
 
 class Bystander:

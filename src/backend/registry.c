@@ -53,7 +53,7 @@ mq_register_topic(const MqTopicHead *head, Oid owner, List *settings,
 {
 	uint64 bytes = mq_area_cost(mq_topic_size(head->queues)) +
 				   list_length(groups) *
-					   mq_area_cost(mq_subscriber_size(head->queues));
+					   mq_area_cost(mq_subscriber_size(head->queues, false));
 	StringInfoData ops;
 	MqCharge charge;
 	MqTopic *topic;

@@ -114,7 +114,7 @@ look_for_use(const MqSubscriber *subscriber, void *argument)
 	Use *use = argument;
 
 	use->is_used |= mq_pending_total(subscriber) > 0 ||
-					subscriber->pending.is_unloaded;
+					mq_set_of(subscriber)->is_unloaded;
 	for (int q = 0; q < subscriber->queues; q++)
 	{
 		const MqBookmark *bookmark = &subscriber->bookmarks[q];

@@ -48,18 +48,18 @@ typedef struct MqPendingSet
 	MqTree by_key;	   /* those with one, but for the dead */
 	dsa_pointer held;  /* a list of those that are */
 	MqParked parked;
-	MqCharge charge; /* for the entries, and the subscriber itself */
+	MqCharge charge; /* for the entries */
 
 	/* For src/pending/flow.c and keys.c.  None of it is logged. */
 	MqKeyUses keys;
 	MqKeyLocks key_locks; /* on the same charge */
-	bool counts_keys;	  /* every lease is counted for its key */
 	int64 out;			  /* entries that are indexed as leased */
 	int64 paid_at;		  /* for the group's rate */
 	uint64
 		waiting_rules; /* by which the messages were made to wait for keys */
 	uint32 deferrals;  /* how often one was */
-	bool waits_for_order; /* one was by a pull that keeps each key's order */
+	bool counts_keys;  /* every lease is counted for its key */
+	bool waits_for_order; /* a deferral was by a pull that keeps order */
 
 	/* A list of the entries that the last three trees still lack. */
 	dsa_pointer oldest_unsorted;
@@ -78,11 +78,11 @@ typedef struct MqPendingSet
 	/* Grows whenever a dead letter has come to count for its key again. */
 	uint32 redrives;
 
-	/* Changes whenever a message has become a dead letter. */
-	uint64 deaths;
-
 	/* It did not fit when the store opened, and is in the files alone. */
 	bool is_unloaded;
+
+	/* Changes whenever a message has become a dead letter. */
+	uint64 deaths;
 } MqPendingSet;
 
 #define MQ_INDEXED_STATES 3

@@ -2,11 +2,6 @@
  * subscriber.c
  *	  A topic's subscribers: its groups, and the consumers of broadcast groups.
  *
- * An operation arrives twice: from the backend that commits it, and later in
- * a verdict, which is all that redo sees.  Versions make the order of arrival
- * irrelevant.  For that, a dropped subscriber stays until the verdicts have
- * passed everything that named it.
- *
  * A backend enters a subscriber, and so draws on the budget, before it logs an
  * operation on it.  If none commits, the last to unpin it frees it again.  Any
  * other is freed by the writer alone, which therefore needs no pin.
@@ -21,6 +16,8 @@
 
 /* A few idle ones stay among the active, to spare busy groups the coming back. */
 #define MAX_IDLE 16
+
+MqPendingSet mq_no_pending;
 
 static int
 compare_subscribers(const void *a, const void *b)
@@ -51,13 +48,15 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->has_handlers = all->has_unlogged = false;
 	all->logged_at = 0;
 	pg_atomic_init_u32(&all->is_notified, 0);
-	pg_atomic_init_u32(&all->wants_sweep, 0);
+	SpinLockInit(&all->sweep_mutex);
+	all->to_sweep = InvalidDsaPointer;
 }
 
 size_t
-mq_subscriber_size(int queues)
+mq_subscriber_size(int queues, bool is_consumer)
 {
-	return offsetof(MqSubscriber, bookmarks) + queues * sizeof(MqBookmark);
+	return offsetof(MqSubscriber, bookmarks) + queues * sizeof(MqBookmark) +
+		   (is_consumer ? 0 : sizeof(MqPendingSet));
 }
 
 static MqShare
@@ -90,20 +89,26 @@ find(MqSubscribers *all, uint64 group, const char *consumer)
 	return found && compare_subscribers(found, &probe) == 0 ? found : NULL;
 }
 
-/* Make the memory for one: only an operation makes it exist. */
-static MqSubscriber *
-add(MqSubscribers *all, uint64 group, const char *consumer, MqNeed need)
+/* Make the memory for one: only an operation, or an image, makes it exist. */
+MqSubscriber *
+mq_subscriber_add(MqSubscribers *all, uint64 group, const char *consumer,
+				  MqNeed need)
 {
 	MqCharge charge = {all->account, 0};
 	MqSubscriber *subscriber =
 		mq_area_allocate_for(&charge, share_of(consumer),
-							 mq_subscriber_size(all->queues), need);
+							 mq_subscriber_size(all->queues,
+												consumer[0] != '\0'),
+							 need);
 
 	Assert(LWLockHeldByMeInMode(&all->lock, LW_EXCLUSIVE));
-	subscriber->pending.charge = charge;
-	subscriber->pending.keys.charge.account = charge.account;
+	subscriber->charge = charge;
+	subscriber->is_consumer = consumer[0] != '\0';
 	subscriber->topic = all->topic;
 	subscriber->queues = all->queues;
+	if (!subscriber->is_consumer)
+		mq_set_of(subscriber)->charge.account =
+			mq_set_of(subscriber)->keys.charge.account = charge.account;
 	pg_atomic_init_u32(&subscriber->pins, 0);
 	pg_atomic_init_u64(&subscriber->last_changer, 0);
 	LWLockInitialize(&subscriber->lock, all->lock.tranche);
@@ -120,8 +125,12 @@ move_charges(void *item, void *argument)
 	const MqSubscribers *all = argument;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	mq_charge_move(&subscriber->pending.charge, all->account);
-	mq_charge_move(&subscriber->pending.keys.charge, all->account);
+	mq_charge_move(&subscriber->charge, all->account);
+	if (!subscriber->is_consumer)
+	{
+		mq_charge_move(&mq_set_of(subscriber)->charge, all->account);
+		mq_charge_move(&mq_set_of(subscriber)->keys.charge, all->account);
+	}
 	LWLockRelease(&subscriber->lock);
 }
 
@@ -145,7 +154,8 @@ free_contents(MqSubscriber *subscriber, int *budget)
 	for (int q = 0; q < subscriber->queues; q++)
 		if (!mq_bookmark_free(&subscriber->bookmarks[q], budget))
 			return false;
-	return mq_set_free(&subscriber->pending, budget);
+	return subscriber->is_consumer ||
+		   mq_set_free(mq_set_of(subscriber), budget);
 }
 
 static void
@@ -153,11 +163,12 @@ release_memory(MqSubscriber *subscriber)
 {
 	int budget = PG_INT32_MAX;
 
-	Assert(subscriber->pending.total == 0);
+	Assert(mq_set_of(subscriber)->total == 0);
 	(void) free_contents(subscriber, &budget);
-	mq_area_free_for(&subscriber->pending.charge,
+	mq_area_free_for(&subscriber->charge,
 					 share_of(subscriber->durable.consumer), subscriber,
-					 mq_subscriber_size(subscriber->queues));
+					 mq_subscriber_size(subscriber->queues,
+										subscriber->is_consumer));
 }
 
 static void
@@ -202,7 +213,8 @@ lock_and_enter(MqSubscribers *all, uint64 group, const char *consumer,
 	LWLockRelease(&all->lock);
 	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
 	subscriber = find(all, group, consumer);
-	return subscriber ? subscriber : add(all, group, consumer, need);
+	return subscriber ? subscriber :
+						mq_subscriber_add(all, group, consumer, need);
 }
 
 /*
@@ -232,10 +244,33 @@ mq_subscriber_pin(MqSubscribers *all, uint64 group, const char *consumer,
 	return subscriber;
 }
 
+/*
+ * The caller has a pin or the lock of them all.  One without a version is not for
+ * the writer to free, and must stay out of its list.
+ */
+static void
+ask_for_sweep(MqSubscribers *all, MqSubscriber *subscriber)
+{
+	if (subscriber->durable.version == 0)
+		return;
+	SpinLockAcquire(&all->sweep_mutex);
+	if (!subscriber->is_to_sweep)
+	{
+		subscriber->is_to_sweep = true;
+		subscriber->next_to_sweep = all->to_sweep;
+		all->to_sweep = subscriber->block.self;
+	}
+	SpinLockRelease(&all->sweep_mutex);
+}
+
 /* Cannot fail. */
 void
 mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber)
 {
+	/* The writer ends the keys' timers, if no pull follows. */
+	if (DsaPointerIsValid(mq_set_of(subscriber)->keys.by_timer))
+		ask_for_sweep(all, subscriber);
+
 	/* A version never goes back to 0, so no lock is needed to see that. */
 	if (subscriber->durable.version != 0)
 	{
@@ -244,7 +279,7 @@ mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber)
 	}
 	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
 	if (pg_atomic_sub_fetch_u32(&subscriber->pins, 1) == 0 &&
-		subscriber->durable.version == 0 && subscriber->pending.total == 0)
+		subscriber->durable.version == 0 && mq_set_of(subscriber)->total == 0)
 		remove_subscriber(all, subscriber);
 	LWLockRelease(&all->lock);
 }
@@ -318,7 +353,8 @@ is_idle(MqSubscriber *subscriber)
 
 	pg_read_barrier();
 	return !is_pinned && subscriber->open_ranges == 0 &&
-		   subscriber->pending.total == 0 && !subscriber->pending.is_unloaded;
+		   mq_set_of(subscriber)->total == 0 &&
+		   !mq_set_of(subscriber)->is_unloaded;
 }
 
 static void
@@ -384,148 +420,16 @@ mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
 	LWLockRelease(&all->lock);
 }
 
-/* This and its callers need the subscriber's lock, exclusive. */
-static void
-set_existence(MqSubscriber *subscriber, bool exists, uint64 version)
-{
-	Assert(LWLockHeldByMeInMode(&subscriber->lock, LW_EXCLUSIVE));
-	if (version <= subscriber->durable.version)
-		return;
-	if (exists && !subscriber->exists)
-		subscriber->began = version;
-	subscriber->durable.version = version;
-	subscriber->exists = exists;
-}
-
-static void
-drop(MqSubscriber *subscriber, uint64 version)
-{
-	set_existence(subscriber, false, version);
-	for (int q = 0; q < subscriber->queues; q++)
-		if (version > subscriber->bookmarks[q].durable.version)
-			mq_bookmark_set(&subscriber->bookmarks[q],
-							(MqBookmarkImage){.version = version});
-}
-
-static void
-drop_with_group(void *item, void *version)
-{
-	MqSubscriber *subscriber = item;
-
-	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	drop(subscriber, *(const uint64 *) version);
-	LWLockRelease(&subscriber->lock);
-}
-
-static void
-move(MqSubscriber *subscriber, const MqOp *op, uint64 version, MqNeed need)
-{
-	MqBookmark *bookmark = &subscriber->bookmarks[op->queue];
-	MqBookmarkImage *durable = &bookmark->durable;
-
-	/* Only a seek has a version: passing adds up, and outranks nothing. */
-	set_existence(subscriber, true, version);
-	if (version <= durable->version)
-		return;
-	switch (op->kind)
-	{
-		case MQ_OP_BOOKMARK:
-			mq_bookmark_set(bookmark,
-							(MqBookmarkImage){op->offset, version,
-											  Max(op->value, durable->missed),
-											  durable->last_pull_at});
-			break;
-		case MQ_OP_PASS:
-			mq_bookmark_pass(bookmark, op->offset, op->offset + op->value,
-							 need);
-			durable->version = Max(durable->version, 1);
-			break;
-		default:
-			/* MQ_OP_ADVANCE and MQ_OP_MISS, from the WAL of 1.0 and 1.1. */
-			(void) mq_bookmark_expire(bookmark, 0, op->offset,
-									  op->kind == MQ_OP_MISS &&
-											  durable->version != 0 ?
-										  PG_INT64_MAX :
-										  0);
-	}
-}
-
-static void
-configure(MqSubscriber *group, const MqOp *op, const char *name,
-		  uint64 version)
-{
-	set_existence(group, true, version);
-	if (version <= group->durable.settings_version)
-		return;
-	group->durable.settings_version = version;
-	group->durable.flags = op->value;
-	strlcpy(group->durable.group_name, name, NAMEDATALEN);
-}
-
 /* Whether a truncation, say, has taken all that it had parked.  Needs the lock. */
 static bool
 has_parked_in_vain(const MqSubscriber *subscriber)
 {
-	if (mq_parked_is_empty(&subscriber->pending.parked))
+	if (mq_parked_is_empty(&mq_set_of(subscriber)->parked))
 		return false;
 	for (int q = 0; q < subscriber->queues; q++)
 		if (!mq_bitmap_is_empty(&subscriber->bookmarks[q].bitmap))
 			return false;
 	return true;
-}
-
-static void
-apply_to_one(MqSubscribers *all, const MqOp *op, const char *name,
-			 uint64 version, MqNeed need)
-{
-	MqSubscriber *subscriber =
-		lock_and_enter(all, op->id, op->kind == MQ_OP_GROUP ? "" : name,
-					   MQ_IS_LOGGED);
-
-	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	if (op->kind == MQ_OP_GROUP)
-		configure(subscriber, op, name, version);
-	else if (op->kind == MQ_OP_DROP_CONSUMER)
-		drop(subscriber, version);
-	else if (op->queue >= 0 && op->queue < all->queues)
-		move(subscriber, op, version, need);
-	if (has_parked_in_vain(subscriber))
-		pg_atomic_write_u32(&all->wants_sweep, 1);
-	LWLockRelease(&subscriber->lock);
-	LWLockRelease(&all->lock);
-}
-
-static void
-apply(MqSubscribers *all, const MqOp *op, const char *name, uint64 version,
-	  MqNeed need)
-{
-	Assert(mq_op_is_published(op) && version != 0);
-	if (op->kind == MQ_OP_GROUP && (op->value & MQ_GROUP_HANDLER))
-		all->has_handlers = true;
-	if (op->kind == MQ_OP_DROP_GROUP)
-		walk_group(all, op->id, NULL, drop_with_group, &version);
-	else
-		apply_to_one(all, op, name, version, need);
-	if (op->kind == MQ_OP_DROP_GROUP || op->kind == MQ_OP_DROP_CONSUMER)
-		pg_atomic_write_u32(&all->wants_sweep, 1);
-}
-
-/* For the writer. */
-void
-mq_subscribers_apply(MqSubscribers *all, const MqOp *op, const char *name,
-					 uint64 version)
-{
-	apply(all, op, name, version, MQ_IS_LOGGED);
-}
-
-/*
- * For the backend that has committed it, and has pinned the subscriber that it
- * names.  Cannot fail: see mq_bookmark_release().
- */
-void
-mq_subscribers_publish(MqSubscribers *all, const MqOp *op, const char *name)
-{
-	apply(all, op, name, op->version, MQ_MAY_REFUSE);
 }
 
 typedef struct Change
@@ -543,18 +447,29 @@ change_locked(void *item, void *argument)
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
 	change->changer(subscriber, change->argument);
-	if (has_parked_in_vain(subscriber))
-		pg_atomic_write_u32(&change->all->wants_sweep, 1);
+	if (!subscriber->exists || has_parked_in_vain(subscriber))
+		ask_for_sweep(change->all, subscriber);
 	LWLockRelease(&subscriber->lock);
 }
 
-/* As mq_subscribers_visit(), for the writer to move bookmarks. */
+/* As mq_subscribers_visit(), for an operation, or the writer, to move bookmarks. */
 void
 mq_subscribers_change(MqSubscribers *all, uint64 group, const char *consumer,
 					  MqSubscriberChanger changer, void *argument)
 {
 	walk_group(all, group, consumer, change_locked,
 			   &(Change){all, changer, argument});
+}
+
+/* The same for one that an operation names, which is added if need be. */
+void
+mq_subscriber_enter_and_change(MqSubscribers *all, uint64 group,
+							   const char *consumer,
+							   MqSubscriberChanger changer, void *argument)
+{
+	change_locked(lock_and_enter(all, group, consumer, MQ_IS_LOGGED),
+				  &(Change){all, changer, argument});
+	LWLockRelease(&all->lock);
 }
 
 void
@@ -583,66 +498,11 @@ mq_group_from(MqSubscribers *all, uint64 group)
 	return found;
 }
 
-typedef struct Capture
-{
-	StringInfo buffer;
-	uint32 count;
-} Capture;
-
-static void
-capture_passed(const MqSubscriber *subscriber, StringInfo buffer)
-{
-	int start = -1;
-
-	for (int q = 0; q < subscriber->queues; q++)
-	{
-		if (mq_bitmap_is_empty(&subscriber->bookmarks[q].bitmap))
-			continue;
-		if (start < 0)
-			start = mq_section_begin(buffer, MQ_SECTION_PASSED);
-		mq_bitmap_capture(&subscriber->bookmarks[q].bitmap, q, buffer);
-	}
-	if (start >= 0)
-		mq_section_end(buffer, start);
-}
-
-static void
-capture_one(const MqSubscriber *subscriber, void *argument)
-{
-	Capture *capture = argument;
-	StringInfo buffer = capture->buffer;
-	int start;
-
-	if (!subscriber->exists)
-		return;
-	start = mq_section_begin(buffer, MQ_SECTION_SUBSCRIBER);
-	appendBinaryStringInfo(buffer, (const char *) &subscriber->durable,
-						   sizeof(MqSubscriberImage));
-	for (int q = 0; q < subscriber->queues; q++)
-		appendBinaryStringInfo(buffer,
-							   (const char *) &subscriber->bookmarks[q]
-								   .durable,
-							   sizeof(MqBookmarkImage));
-	capture_passed(subscriber, buffer);
-	mq_section_end(buffer, start);
-	capture->count++;
-}
-
-/* Add a section to an image for each that exists, and return how many. */
-uint32
-mq_subscribers_capture(MqSubscribers *all, StringInfo buffer)
-{
-	Capture capture = {buffer, 0};
-
-	mq_subscribers_visit_all(all, capture_one, &capture);
-	return capture.count;
-}
-
 /* Free up to *budget blocks; true once all are gone.  None is pinned. */
 bool
 mq_subscribers_free(MqSubscribers *all, int *budget)
 {
-	all->active = InvalidDsaPointer;
+	all->active = all->to_sweep = InvalidDsaPointer;
 	while (*budget > 0 && DsaPointerIsValid(all->tree))
 	{
 		MqSubscriber *subscriber = mq_tree_dismantle(&all->tree, &by_name);
@@ -660,87 +520,69 @@ mq_subscribers_free(MqSubscribers *all, int *budget)
 	return !DsaPointerIsValid(all->tree);
 }
 
-/* Replace them all, before the store opens: no backend has any pinned. */
-void
-mq_subscribers_restore(MqSubscribers *all, const MqTopicImage *image)
+/* What no pull may come to free.  True if some of it is left. */
+static bool
+free_left_over(MqSubscriber *subscriber)
 {
-	int budget = PG_INT32_MAX;
-
-	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
-	(void) mq_subscribers_free(all, &budget);
-	mq_foreach_subscriber_image(from, image)
-	{
-		MqSubscriber *subscriber = add(all, from->group, from->consumer,
-									   MQ_IS_LOGGED);
-		const MqPassedImage *passed =
-			mq_section_find(mq_subscriber_sections(image, from),
-							MQ_SECTION_PASSED);
-
-		subscriber->durable = *from;
-		subscriber->exists = true;
-		if (from->flags & MQ_GROUP_HANDLER)
-			all->has_handlers = true;
-		for (int q = 0; q < all->queues; q++)
-			subscriber->bookmarks[q].durable = mq_image_bookmarks(from)[q];
-		for (size_t i = 0; i < mq_section_size(passed) / sizeof(*passed); i++)
-			mq_bitmap_restore(&subscriber->bookmarks[passed[i].queue].bitmap,
-							  &passed[i]);
-	}
-	LWLockRelease(&all->lock);
-}
-
-static void
-collect_dropped(void *item, void *list)
-{
-	MqSubscriber *subscriber = item;
-
-	if (!subscriber->exists && subscriber->durable.version != 0)
-		*(List **) list = lappend(*(List **) list, subscriber);
-}
-
-/* What no pull may come to free. */
-static void
-free_left_over(void *item, void *all)
-{
-	MqSubscriber *subscriber = item;
+	MqPendingSet *set = mq_set_of(subscriber);
 	int budget = FREED_PER_SWEEP;
+	bool has_more;
 
 	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
-	for (int i = 0;
-		 i < FREED_PER_SWEEP && mq_set_end_timer(&subscriber->pending); i++)
+	for (int i = 0; i < FREED_PER_SWEEP && mq_set_end_timer(set); i++)
 		;
-	if ((has_parked_in_vain(subscriber) &&
-		 !mq_parked_free(&subscriber->pending.parked, &budget)) ||
-		DsaPointerIsValid(subscriber->pending.keys.by_timer))
-		pg_atomic_write_u32(&((MqSubscribers *) all)->wants_sweep, 1);
+	has_more = (has_parked_in_vain(subscriber) &&
+				!mq_parked_free(&set->parked, &budget)) ||
+			   DsaPointerIsValid(set->keys.by_timer);
 	LWLockRelease(&subscriber->lock);
+	return has_more;
 }
 
-/* Free some of the dropped ones that nothing can name, and of what is parked in vain. */
+/* For one that looks dropped.  False if something can still name it. */
+static bool
+free_dropped(MqSubscribers *all, MqSubscriber *subscriber, uint64 decided)
+{
+	bool is_unused;
+
+	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
+	is_unused = pg_atomic_read_u32(&subscriber->pins) == 0;
+	pg_read_barrier();
+	is_unused = is_unused && !subscriber->exists && !subscriber->is_to_sweep &&
+				mq_set_of(subscriber)->total == 0 &&
+				subscriber->durable.version < decided;
+	if (is_unused)
+		remove_subscriber(all, subscriber);
+	LWLockRelease(&all->lock);
+	return is_unused;
+}
+
+/* Free some of the dropped ones, of the keys' timers, and of what is parked in vain. */
 void
 mq_subscribers_sweep(MqSubscribers *all, uint64 decided)
 {
 	int budget = FREED_PER_SWEEP;
-	List *dropped = NIL;
-	ListCell *cell;
+	dsa_pointer next;
 
-	if (pg_atomic_read_u32(&all->wants_sweep) == 0)
-		return;
-	LWLockAcquire(&all->lock, LW_EXCLUSIVE);
-	mq_tree_visit(all->tree, &by_name, NULL, NULL, collect_dropped, &dropped);
-	pg_atomic_write_u32(&all->wants_sweep, 0);
-	mq_tree_visit(all->tree, &by_name, NULL, NULL, free_left_over, all);
-	foreach(cell, dropped)
+	SpinLockAcquire(&all->sweep_mutex);
+	next = all->to_sweep;
+	all->to_sweep = InvalidDsaPointer;
+	SpinLockRelease(&all->sweep_mutex);
+	while (DsaPointerIsValid(next))
 	{
-		MqSubscriber *subscriber = lfirst(cell);
+		MqSubscriber *subscriber = mq_area_address(next);
+		bool has_more;
 
-		if (pg_atomic_read_u32(&subscriber->pins) > 0 ||
-			subscriber->durable.version >= decided ||
-			subscriber->pending.total > 0 || budget-- <= 0)
-			pg_atomic_write_u32(&all->wants_sweep, 1);
-		else
-			remove_subscriber(all, subscriber);
+		/* Before we look, so that whoever gives it more to free lists it again. */
+		SpinLockAcquire(&all->sweep_mutex);
+		next = subscriber->next_to_sweep;
+		subscriber->is_to_sweep = false;
+		SpinLockRelease(&all->sweep_mutex);
+
+		has_more = free_left_over(subscriber);
+		if (!subscriber->exists)
+			has_more = budget-- <= 0 ||
+					   !free_dropped(all, subscriber, decided);
+		if (has_more)
+			ask_for_sweep(all, subscriber);
 	}
-	LWLockRelease(&all->lock);
-	list_free(dropped);
 }

@@ -6,6 +6,7 @@
 #define MQ_SUBSCRIBER_H
 
 #include "storage/lwlock.h"
+#include "storage/spin.h"
 
 #include "clock.h"
 #include "group/bookmark.h"
@@ -17,7 +18,10 @@ typedef struct MqSubscriber
 	MqBlock block;
 	MqTreeLinks links;
 	MqTreeLinks active_links;
-	bool is_active; /* in that tree; under the lock of them all */
+	dsa_pointer next_to_sweep;
+	bool is_active;	  /* in that tree; under the lock of them all */
+	bool is_to_sweep; /* in that list; under its mutex */
+	bool is_consumer;
 	uint32 topic;
 	int32 queues;
 	pg_atomic_uint32 pins; /* transactions that hold a pointer to it */
@@ -35,8 +39,10 @@ typedef struct MqSubscriber
 	int32 open_ranges;	 /* in all of its queues */
 	int64 unwarned;		 /* expired unread, and no pull has been told */
 	int64 unlogged;		 /* the same, for the server's log */
-	uint64 began; /* the version that made it exist, or 0 if not known */
-	MqPendingSet pending;
+	uint64 began;	 /* the version that made it exist, or 0 if not known */
+	MqCharge charge; /* for this block */
+
+	/* In a group, its MqPendingSet follows these. */
 	MqBookmark bookmarks[FLEXIBLE_ARRAY_MEMBER];
 } MqSubscriber;
 
@@ -49,7 +55,8 @@ typedef struct MqSubscribers
 	int32 queues;
 	volatile Oid owner; /* of the topic, as last seen in the catalog */
 	int account;
-	pg_atomic_uint32 wants_sweep;
+	slock_t sweep_mutex;
+	dsa_pointer to_sweep; /* a list of those that may have something to free */
 	volatile bool has_unlogged; /* see log/write/missed.c */
 	MqInstant logged_at;
 
@@ -72,9 +79,11 @@ typedef void (*MqSubscriberVisitor)(const MqSubscriber *subscriber,
 /* Called with it exclusive. */
 typedef void (*MqSubscriberChanger)(MqSubscriber *subscriber, void *argument);
 
+extern MqPendingSet mq_no_pending;
+
 extern void mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues,
 								int tranche);
-extern size_t mq_subscriber_size(int queues);
+extern size_t mq_subscriber_size(int queues, bool is_consumer);
 
 extern void mq_subscribers_assign(MqSubscribers *all, MqCharge *charge,
 								  Oid database, Oid owner);
@@ -92,26 +101,38 @@ extern void mq_subscribers_visit_active(MqSubscribers *all,
 										void *argument);
 extern void mq_groups_visit(MqSubscribers *all, MqSubscriberVisitor visitor,
 							void *argument);
-extern void mq_subscribers_apply(MqSubscribers *all, const MqOp *op,
-								 const char *name, uint64 version);
-extern void mq_subscribers_publish(MqSubscribers *all, const MqOp *op,
-								   const char *name);
 
-/* For the writer. */
+/* For the writer, and for operations. */
 extern void mq_subscribers_change(MqSubscribers *all, uint64 group,
 								  const char *consumer,
 								  MqSubscriberChanger changer, void *argument);
+extern void mq_subscriber_enter_and_change(MqSubscribers *all, uint64 group,
+										   const char *consumer,
+										   MqSubscriberChanger changer,
+										   void *argument);
 extern void mq_subscribers_change_all(MqSubscribers *all,
 									  MqSubscriberChanger changer,
 									  void *argument);
 extern void mq_subscriber_activate(MqSubscribers *all,
 								   MqSubscriber *subscriber);
 extern MqSubscriber *mq_group_from(MqSubscribers *all, uint64 group);
-extern uint32 mq_subscribers_capture(MqSubscribers *all, StringInfo buffer);
-extern void mq_subscribers_restore(MqSubscribers *all,
-								   const MqTopicImage *image);
+extern MqSubscriber *mq_subscriber_add(MqSubscribers *all, uint64 group,
+									   const char *consumer, MqNeed need);
 extern void mq_subscribers_sweep(MqSubscribers *all, uint64 decided);
 extern bool mq_subscribers_free(MqSubscribers *all, int *budget);
+
+/*
+ * A broadcast consumer has no pending messages and no limits, and there may be
+ * very many.  So all of them have one empty set, in each process's own memory.
+ */
+static inline MqPendingSet *
+mq_set_of(const MqSubscriber *subscriber)
+{
+	return subscriber->is_consumer ?
+			   &mq_no_pending :
+			   (MqPendingSet *) &unconstify(MqSubscriber *, subscriber)
+				   ->bookmarks[subscriber->queues];
+}
 
 /* Before the change is logged.  It tells a dump which groups have stood still. */
 static inline void

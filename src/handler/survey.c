@@ -61,7 +61,7 @@ note_group(const MqSubscriber *group, void *argument)
 	if (!group->exists || !(group->durable.flags & MQ_GROUP_HANDLER))
 		return;
 	seen = palloc(sizeof(Seen));
-	*seen = (Seen){group->durable, group->pending.total > 0,
+	*seen = (Seen){group->durable, mq_set_of(group)->total > 0,
 				   has_unread(survey->topic, group) ? survey->now : DT_NOEND};
 	survey->groups = lappend(survey->groups, seen);
 }

@@ -78,7 +78,7 @@ uses_keys(const MqLimits *limits)
 MqObstacle
 mq_group_obstacle(const MqFlow *flow)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	int32 max = flow->limits.max_leased;
 
 	if (max != 0 && set->out >= max &&
@@ -97,7 +97,7 @@ mq_group_obstacle(const MqFlow *flow)
 MqObstacle
 mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	const MqLimits *limits = &flow->limits;
 	MqKeyLock *lock;
 	MqKeyUse *use;
@@ -133,7 +133,7 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 bool
 mq_flow_needs_entry(const MqFlow *flow, bool has_key)
 {
-	const MqPendingSet *set = &flow->group->pending;
+	const MqPendingSet *set = mq_set_of(flow->group);
 	const MqLimits *limits = &flow->limits;
 
 	if (limits->max_leased != 0 || (has_key && limits->max_per_key != 0))
@@ -146,7 +146,7 @@ mq_flow_needs_entry(const MqFlow *flow, bool has_key)
 bool
 mq_flow_has_room(const MqFlow *flow, uint64 key_hash)
 {
-	const MqPendingSet *set = &flow->group->pending;
+	const MqPendingSet *set = mq_set_of(flow->group);
 
 	return key_hash == 0 || !flow->limits.share_queues ||
 		   mq_key_locks_have_room(set->key_locks, &set->keys.charge);
@@ -159,7 +159,7 @@ mq_flow_has_room(const MqFlow *flow, uint64 key_hash)
 bool
 mq_flow_lock_key(const MqFlow *flow, uint64 key_hash)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 
 	if (key_hash == 0 || !flow->limits.share_queues)
 		return false;
@@ -176,7 +176,7 @@ mq_flow_lock_key(const MqFlow *flow, uint64 key_hash)
 void
 mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	const MqLimits *limits = &flow->limits;
 	MqKeyUse *use;
 
@@ -216,7 +216,7 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 void
 mq_flow_count_keys(const MqFlow *flow)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	bool counts_keys = flow->limits.max_per_key != 0;
 	MqAddress from = {0};
 
@@ -290,7 +290,7 @@ bool
 mq_flow_is_gathering(const MqFlow *flow, TimestampTz *due_at)
 {
 	MqRate rate = flow->limits.rate;
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	int64 more = rate.count != 0 ? GATHER_NS / interval_of(rate) - 1 : 0;
 	int64 gathered_at;
 

@@ -45,8 +45,8 @@ MqPendingSet *
 mq_group_lock_at(MqSubscriber *group, TimestampTz now)
 {
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	for (int step = 1; mq_set_end_lease(&group->pending, now) ||
-					   mq_set_end_timer(&group->pending);
+	for (int step = 1; mq_set_end_lease(mq_set_of(group), now) ||
+					   mq_set_end_timer(mq_set_of(group));
 		 step++)
 	{
 		if (step % MQ_STEPS_PER_LOCK != 0)
@@ -55,7 +55,7 @@ mq_group_lock_at(MqSubscriber *group, TimestampTz now)
 		CHECK_FOR_INTERRUPTS();
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 	}
-	return &group->pending;
+	return mq_set_of(group);
 }
 
 bool
@@ -118,17 +118,17 @@ mq_take_hold(MqSubscriber *group, MqHolder *holder, MqPending *entry,
 					 .old_place = entry->place};
 	if (hold->replaces == 0)
 	{
-		mq_set_hold(&group->pending, entry, holder->process);
+		mq_set_hold(mq_set_of(group), entry, holder->process);
 		entry->is_logging = false;
 	}
 	else
 	{
 		holder->holds[hold->replaces - 1].replaced = true;
 		hold->first_at = holder->holds[hold->replaces - 1].first_at;
-		group->pending.arrivals++;
+		mq_set_of(group)->arrivals++;
 	}
 	entry->hold = ++holder->count;
-	mq_set_wake_key(&group->pending, entry);
+	mq_set_wake_key(mq_set_of(group), entry);
 	if (!TransactionIdIsValid(entry->holder_xid))
 		entry->holder_xid = xid;
 	return &hold->change;
@@ -170,7 +170,7 @@ mq_hold_pulled(MqSubscriber *group, MqHolder *holder,
 			   const MqDelivery *delivery, pg_atomic_uint64 *min_offset,
 			   bool is_transient)
 {
-	MqPendingSet *set = &group->pending;
+	MqPendingSet *set = mq_set_of(group);
 	MqPending *entry = mq_find_own(set, holder, delivery);
 	bool is_new = !entry || entry->is_transient;
 	MqChange *change;
@@ -379,7 +379,7 @@ reindex_in_order(const MqHolder *holder)
 		if (!mq_hold_needs_record(hold))
 			continue;
 		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
-		mq_set_note_commit(&hold->group->pending, hold->entry,
+		mq_set_note_commit(mq_set_of(hold->group), hold->entry,
 						   &hold->change.delivery);
 		LWLockRelease(&hold->group->lock);
 	}
@@ -404,7 +404,7 @@ mq_pending_publish(MqHolder *holder)
 			Assert(mq_is_own(hold->entry, holder) &&
 				   hold->entry->hold == i + 1);
 			hold->entry->place = hold->new_place;
-			mq_set_release(&group->pending, hold->entry,
+			mq_set_release(mq_set_of(group), hold->entry,
 						   &hold->change.delivery);
 		}
 		LWLockRelease(&group->lock);
@@ -427,13 +427,13 @@ mq_pending_roll_back(MqHolder *holder, int count)
 
 		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
 		Assert(mq_is_own(entry, holder) && entry->hold == holder->count);
-		hold->group->pending.arrivals++;
+		mq_set_of(hold->group)->arrivals++;
 		entry->hold = hold->replaces;
 		entry->holder_xid = hold->old_xid;
 		if (hold->replaces != 0)
 			holder->holds[hold->replaces - 1].replaced = false;
 		else
-			mq_set_release(&hold->group->pending, entry, &entry->delivery);
+			mq_set_release(mq_set_of(hold->group), entry, &entry->delivery);
 		LWLockRelease(&hold->group->lock);
 	}
 }

@@ -36,7 +36,7 @@ rules_of(const MqFlow *flow)
 static void
 note_deferral(const MqFlow *flow)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	uint64 rules = rules_of(flow);
 	bool is_first = !mq_waits_for_keys(flow->group);
 
@@ -55,7 +55,7 @@ note_deferral(const MqFlow *flow)
 bool
 mq_keys_wait_by_other_rules(const MqFlow *flow)
 {
-	const MqPendingSet *set = &flow->group->pending;
+	const MqPendingSet *set = mq_set_of(flow->group);
 
 	return mq_waits_for_keys(flow->group) &&
 		   (set->waiting_rules != rules_of(flow) ||
@@ -71,7 +71,7 @@ mq_prepare_keys(const MqFlow *flow)
 {
 	MqHolder *holder = flow->holder;
 	MqSubscriber *group = flow->group;
-	uint32 by_others = group->pending.deferrals - holder->deferrals;
+	uint32 by_others = mq_set_of(group)->deferrals - holder->deferrals;
 
 	mq_flow_count_keys(flow);
 	if (mq_keys_wait_by_other_rules(flow))
@@ -82,7 +82,7 @@ mq_prepare_keys(const MqFlow *flow)
 	if (holder->has_locked_keys)
 	{
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		mq_set_wake_keys_of(&group->pending, holder->process);
+		mq_set_wake_keys_of(mq_set_of(group), holder->process);
 		LWLockRelease(&group->lock);
 	}
 	for (int i = 0; i < holder->count; i++)
@@ -91,7 +91,7 @@ mq_prepare_keys(const MqFlow *flow)
 			continue;
 		CHECK_FOR_INTERRUPTS();
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		mq_set_wake_key(&group->pending, holder->holds[i].entry);
+		mq_set_wake_key(mq_set_of(group), holder->holds[i].entry);
 		LWLockRelease(&group->lock);
 	}
 }
@@ -111,7 +111,7 @@ MqKeyVerdict
 mq_admit_key(const MqFlow *flow, const MqView *view,
 			 const MqDelivery *delivery)
 {
-	MqPendingSet *set = &flow->group->pending;
+	MqPendingSet *set = mq_set_of(flow->group);
 	MqOrderKey key = mq_key_of(delivery);
 	int64 offset = delivery->address.offset;
 
@@ -137,7 +137,7 @@ mq_admit_retry(const MqFlow *flow, MqPending *entry)
 						entry->delivery.address.offset) == MQ_NO_OBSTACLE)
 		return true;
 	note_deferral(flow);
-	mq_set_put_behind(&flow->group->pending, entry, true);
+	mq_set_put_behind(mq_set_of(flow->group), entry, true);
 	return false;
 }
 
@@ -145,7 +145,7 @@ mq_admit_retry(const MqFlow *flow, MqPending *entry)
 static int64
 first_ready(const MqFlow *flow, MqOrderKey *key)
 {
-	MqParked *parked = &flow->group->pending.parked;
+	MqParked *parked = &mq_set_of(flow->group)->parked;
 	int64 offset;
 
 	while ((offset = mq_parked_first_ready(parked, key)) != PG_INT64_MAX &&
@@ -166,7 +166,7 @@ mq_unpark_before(const MqFlow *flow, int queue, int64 end)
 
 	if (offset > end)
 		return false;
-	mq_parked_remove_first(&flow->group->pending.parked, key);
+	mq_parked_remove_first(&mq_set_of(flow->group)->parked, key);
 	mq_bookmark_unpark(&flow->group->bookmarks[queue], offset);
 	return true;
 }
@@ -177,7 +177,7 @@ mq_first_ready(const MqFlow *flow, int queue)
 {
 	int64 offset;
 
-	if (mq_parked_is_empty(&flow->group->pending.parked))
+	if (mq_parked_is_empty(&mq_set_of(flow->group)->parked))
 		return PG_INT64_MAX;
 	(void) mq_group_lock_at(flow->group, flow->now);
 	offset = first_ready(flow, &(MqOrderKey){.queue = queue});
@@ -231,7 +231,7 @@ mq_waiting_keys_obstacle(const MqFlow *flow)
 void
 mq_forget_keys(MqSubscriber *group)
 {
-	MqPendingSet *set = &group->pending;
+	MqPendingSet *set = mq_set_of(group);
 
 	while (mq_waits_for_keys(group))
 	{

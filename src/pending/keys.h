@@ -34,8 +34,8 @@ extern bool mq_keys_wait_by_other_rules(const MqFlow *flow);
 static inline bool
 mq_waits_for_keys(const MqSubscriber *group)
 {
-	return group->pending.behind > 0 ||
-		   !mq_parked_is_empty(&group->pending.parked);
+	return mq_set_of(group)->behind > 0 ||
+		   !mq_parked_is_empty(&mq_set_of(group)->parked);
 }
 
 #endif

@@ -78,7 +78,7 @@ copy_entries(MqSubscriber *group, const MqHolder *holder, MqPendingWalk walk,
 	const MqPending *entry;
 	int count = 0;
 
-	while (count < max && (entry = mq_set_walk_next(&group->pending, &walk)))
+	while (count < max && (entry = mq_set_walk_next(mq_set_of(group), &walk)))
 	{
 		infos[count++] = describe(entry, holder);
 		*after = entry->delivery.address;
@@ -96,7 +96,7 @@ int
 mq_pending_list(MqSubscriber *group, const MqHolder *holder, bool only_dead,
 				MqAddress *after, MqPendingInfo *infos, int max)
 {
-	MqPendingSet *set = &group->pending;
+	MqPendingSet *set = mq_set_of(group);
 	MqPendingWalk walk;
 
 	/* Ending the leases that have run out can take long, and the worker need not. */
@@ -116,7 +116,7 @@ mq_pending_list_live(MqSubscriber *group, const MqHolder *holder,
 {
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 	return copy_entries(group, holder,
-						mq_set_walk(&group->pending, after, true, false),
+						mq_set_walk(mq_set_of(group), after, true, false),
 						after, infos, max);
 }
 
@@ -190,8 +190,8 @@ match_id(const MqSubscriber *group, void *argument)
 		return;
 	mq_pending_require(group);
 	for (const MqPending *entry =
-			 mq_set_first_with_id(&group->pending, search->id, NULL);
-		 entry; entry = mq_set_next_with_id(&group->pending, entry))
+			 mq_set_first_with_id(mq_set_of(group), search->id, NULL);
+		 entry; entry = mq_set_next_with_id(mq_set_of(group), entry))
 	{
 		MqPendingMatch *match = palloc0(sizeof(MqPendingMatch));
 
@@ -237,7 +237,7 @@ mq_pending_refresh(MqSubscriber *group, MqPendingInfo *info)
 	const MqPending *entry;
 
 	LWLockAcquire(&group->lock, LW_SHARED);
-	entry = find_again(&group->pending, info);
+	entry = find_again(mq_set_of(group), info);
 	if (entry)
 	{
 		info->delivery.address = entry->delivery.address;
@@ -274,7 +274,7 @@ mq_pending_move(MqSubscriber *group, const MqPendingInfo *seen,
 	MqPending *entry;
 
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = find_unchanged(&group->pending, seen);
+	entry = find_unchanged(mq_set_of(group), seen);
 	if (entry && mover(&moved, argument))
 	{
 		entry->delivery.address.position = moved.delivery.address.position;
@@ -290,7 +290,7 @@ add_if_pending(const MqSubscriber *group, void *argument)
 	MqGroupIds *found = argument;
 
 	if ((!group->exists && group->durable.version != 0) ||
-		(group->pending.total == 0 && !group->pending.is_unloaded))
+		(mq_set_of(group)->total == 0 && !mq_set_of(group)->is_unloaded))
 		return;
 	found->ids = mq_grow_array(CurrentMemoryContext, found->ids, found->count,
 							   sizeof(uint64));
@@ -316,11 +316,11 @@ mq_pending_abandon(MqSubscriber *group, const MqPendingInfo *seen)
 
 	gone.state = MQ_NOT_PENDING;
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = find_unchanged(&group->pending, seen);
+	entry = find_unchanged(mq_set_of(group), seen);
 	if (entry && entry->holder == 0)
 	{
-		mq_set_hold(&group->pending, entry, -1);
-		mq_set_release(&group->pending, entry, &gone);
+		mq_set_hold(mq_set_of(group), entry, -1);
+		mq_set_release(mq_set_of(group), entry, &gone);
 	}
 	LWLockRelease(&group->lock);
 }
@@ -332,9 +332,9 @@ mq_pending_load(MqSubscriber *group, const MqPendingInfo *info)
 	MqPending *entry;
 
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = mq_set_add(&group->pending, &info->delivery, MQ_IS_LOGGED);
+	entry = mq_set_add(mq_set_of(group), &info->delivery, MQ_IS_LOGGED);
 	entry->place = info->place;
-	mq_set_release(&group->pending, entry, &info->delivery);
+	mq_set_release(mq_set_of(group), entry, &info->delivery);
 	LWLockRelease(&group->lock);
 }
 
@@ -345,7 +345,7 @@ mq_pending_unload(MqSubscriber *group, bool for_good)
 	int budget = PG_INT32_MAX;
 
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	(void) mq_set_free(&group->pending, &budget);
-	group->pending.is_unloaded = for_good;
+	(void) mq_set_free(mq_set_of(group), &budget);
+	mq_set_of(group)->is_unloaded = for_good;
 	LWLockRelease(&group->lock);
 }

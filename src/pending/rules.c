@@ -78,7 +78,7 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
 		resume = last_held_with_id(group, holder, id);
 		entry = resume ? resume :
-						 mq_set_first_with_id(&group->pending, id, NULL);
+						 mq_set_first_with_id(mq_set_of(group), id, NULL);
 		while (entry)
 		{
 			MqDelivery view = mq_view_of(entry, holder).delivery;
@@ -92,9 +92,9 @@ mq_pending_hold_id(MqSubscriber *group, MqHolder *holder, const pg_uuid_t *id,
 				break;
 
 			/* Go round once, to where we began. */
-			entry = mq_set_next_with_id(&group->pending, entry);
+			entry = mq_set_next_with_id(mq_set_of(group), entry);
 			if (!entry && resume)
-				entry = mq_set_first_with_id(&group->pending, id, NULL);
+				entry = mq_set_first_with_id(mq_set_of(group), id, NULL);
 			if (entry == resume)
 				break;
 		}
@@ -109,7 +109,7 @@ hold_for_pull(const MqFlow *flow, MqPending *entry)
 	MqChange *change = mq_take_hold(flow->group, flow->holder, entry,
 									InvalidTransactionId);
 
-	mq_set_note_pull(&flow->group->pending, entry);
+	mq_set_note_pull(mq_set_of(flow->group), entry);
 	mq_flow_charge(flow, entry->delivery.key_hash, entry);
 	change->delivery = mq_delivery_at(change->delivery, flow->now);
 	return change;
@@ -329,11 +329,11 @@ forget_in_state(MqSubscriber *group, MqHolder *holder, MqPendingState state,
 	{
 		mq_holder_prepare(holder);
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		entry = entry ? mq_set_next_in_state(&group->pending, entry) :
-						mq_set_first_in_state(&group->pending, state, queue,
+		entry = entry ? mq_set_next_in_state(mq_set_of(group), entry) :
+						mq_set_first_in_state(mq_set_of(group), state, queue,
 											  offset);
 		while (entry && mq_is_anothers(entry, holder))
-			entry = mq_set_next_in_state(&group->pending, entry);
+			entry = mq_set_next_in_state(mq_set_of(group), entry);
 		if (entry && entry->delivery.address.queue != queue)
 			entry = NULL;
 		if (entry)
@@ -393,7 +393,7 @@ mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 
 		mq_holder_prepare(holder);
 		LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-		entry = next_to_remove(&group->pending, holder, &after, first, bits);
+		entry = next_to_remove(mq_set_of(group), holder, &after, first, bits);
 		if (!entry)
 			break;
 		after.offset = entry->delivery.address.offset - 1;
@@ -415,7 +415,7 @@ mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 void
 mq_pending_require(const MqSubscriber *group)
 {
-	if (group->pending.is_unloaded)
+	if (mq_set_of(group)->is_unloaded)
 		ereport(
 			ERROR,
 			(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -431,14 +431,14 @@ mq_pending_require(const MqSubscriber *group)
 int64
 mq_pending_total(const MqSubscriber *group)
 {
-	return *(const volatile int64 *) &group->pending.total;
+	return *(const volatile int64 *) &mq_set_of(group)->total;
 }
 
 /* In the budget, for one more entry. */
 bool
 mq_pending_has_room(const MqSubscriber *group)
 {
-	return mq_area_has_room_for(&group->pending.charge, MQ_SHARE_PENDING,
+	return mq_area_has_room_for(&mq_set_of(group)->charge, MQ_SHARE_PENDING,
 								mq_area_cost(sizeof(MqPending)));
 }
 
@@ -446,7 +446,7 @@ mq_pending_has_room(const MqSubscriber *group)
 bool
 mq_pending_is_full(const MqSubscriber *group)
 {
-	return mq_pending_total(group) - group->pending.transient >=
+	return mq_pending_total(group) - mq_set_of(group)->transient >=
 			   mq_max_pending ||
 		   !mq_pending_has_room(group);
 }
@@ -461,7 +461,7 @@ mq_pending_own_change(MqSubscriber *group, const MqHolder *holder,
 	if (holder->count == 0)
 		return NULL;
 	LWLockAcquire(&group->lock, LW_SHARED);
-	entry = mq_find_own(&group->pending, holder, delivery);
+	entry = mq_find_own(mq_set_of(group), holder, delivery);
 	LWLockRelease(&group->lock);
 	return entry ? &holder->holds[entry->hold - 1].change : NULL;
 }

@@ -57,7 +57,7 @@ make_due(MqSubscriber *group, const MqDelivery *seen, TimestampTz now)
 	bool is_same;
 
 	LWLockAcquire(&group->lock, LW_EXCLUSIVE);
-	entry = mq_set_first_with_id(&group->pending, &seen->id, &seen->address);
+	entry = mq_set_first_with_id(mq_set_of(group), &seen->id, &seen->address);
 	is_same = entry && entry->holder == 0 &&
 			  mq_address_compare(&entry->delivery.address, &seen->address) ==
 				  0 &&
@@ -67,8 +67,8 @@ make_due(MqSubscriber *group, const MqDelivery *seen, TimestampTz now)
 		MqDelivery due = entry->delivery;
 
 		due.due_at = due.changed_at = now;
-		mq_set_hold(&group->pending, entry, -1);
-		mq_set_release(&group->pending, entry, &due);
+		mq_set_hold(mq_set_of(group), entry, -1);
+		mq_set_release(mq_set_of(group), entry, &due);
 	}
 	LWLockRelease(&group->lock);
 	return is_same;

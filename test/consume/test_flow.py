@@ -309,6 +309,17 @@ def test_the_memory_of_keys_goes_once_they_are_not_limited(cluster):
     assert cluster.value("SELECT memory_pending FROM mq_status") > 0
 
 
+def test_the_timers_of_a_group_that_never_commits_go_with_it(cluster):
+    kept = Group(cluster.connect()).create()
+    kept.alter("rate_per_key", "1/s")
+    fill(kept, 10, 10)
+    with kept.undone():
+        undone = Group(kept.db, "undone").create()
+        undone.alter("rate_per_key", "1/h")
+        assert len(undone.pull()) == len(kept.pull()) == 10
+    wait_until(lambda: cluster.value("SELECT memory_pending FROM mq_status") == 0)
+
+
 # share_queues
 
 def test_members_share_a_queue_and_a_key_is_in_one_open_pull(group, peer, how):

@@ -175,7 +175,7 @@ loaded_group(MqTopic *topic, uint64 group, bool *is_empty)
 						   NULL;
 
 	*is_empty = mq_shared->was_opened && !member;
-	return member && !member->subscriber->pending.is_unloaded ?
+	return member && !mq_set_of(member->subscriber)->is_unloaded ?
 			   member->subscriber :
 			   NULL;
 }

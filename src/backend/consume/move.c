@@ -14,6 +14,7 @@
 #include "backend/consume/move.h"
 #include "backend/remove/removed.h"
 #include "backend/xact.h"
+#include "group/operation.h"
 #include "log/request.h"
 
 #define CONTROL_BYTES (64 * 1024)

@@ -387,7 +387,7 @@ catch_up(MqPull *pull)
 {
 	MqMember *member = pull->taker.member;
 	MqHolder *holder = pull->taker.flow.holder;
-	uint32 redrives = member->subscriber->pending.redrives;
+	uint32 redrives = mq_set_of(member->subscriber)->redrives;
 
 	/* A seek or a drop ends the pull, and so does undoing a consumer's start. */
 	if (member->ends_pulls >= pull->number ||
@@ -478,9 +478,6 @@ mq_pull_end(MqPull *pull)
 	if (pull->messages == 0)
 		return;
 
-	/* The worker frees what is left of the keys' timers if no pull follows. */
-	if (pull->group.limits.rate_per_key.count != 0)
-		pg_atomic_write_u32(&topic->subscribers.wants_sweep, 1);
 	pg_atomic_fetch_add_u64(&topic->pulled_messages, pull->messages);
 	pg_atomic_fetch_add_u64(&topic->pulled_bytes, pull->body_bytes);
 	member->new_goes_first = pull->phase == RETRIES &&

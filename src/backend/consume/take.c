@@ -76,7 +76,7 @@ lock_queue(const MqTaker *taker)
 static bool
 claim_keeps_order(const MqSubscriber *subscriber)
 {
-	return subscriber->pending.total == subscriber->pending.transient &&
+	return mq_set_of(subscriber)->total == mq_set_of(subscriber)->transient &&
 		   !mq_waits_for_keys(subscriber);
 }
 
@@ -339,7 +339,7 @@ take_batch(MqTaker *taker, int64 from, MqMessage *message)
 	if (!lock_if_free(taker, from, taker->cursor.offset))
 		return MQ_LOOK_AGAIN;
 	for (int i = 0; i < count; i++)
-		mq_key_lock_prefetch(subscriber->pending.key_locks,
+		mq_key_lock_prefetch(mq_set_of(subscriber)->key_locks,
 							 deliveries[i].key_hash);
 	taken = may_take_batches(taker) ? MQ_TAKEN : MQ_LOOK_AGAIN;
 	for (int i = 0; i < count && (taken == MQ_TAKEN || taken == MQ_PARKED);

@@ -46,8 +46,8 @@ note_group(const MqSubscriber *group, void *argument)
 {
 	MqLeftOver *search = argument;
 
-	search->needs_files |= group->pending.is_unloaded;
-	if (group->pending.total > 0)
+	search->needs_files |= mq_set_of(group)->is_unloaded;
+	if (mq_set_of(group)->total > 0)
 		search->groups = lappend(search->groups, memcpy(palloc(sizeof(uint64)),
 														&group->durable.group,
 														sizeof(uint64)));

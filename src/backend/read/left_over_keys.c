@@ -45,13 +45,13 @@ mix_group(const MqSubscriber *group, void *argument)
 {
 	Version *version = argument;
 
-	if (!group->exists || group->pending.deaths == 0)
+	if (!group->exists || mq_set_of(group)->deaths == 0)
 		return;
 	mix(version, group->durable.group);
-	mix(version, group->pending.deaths);
+	mix(version, mq_set_of(group)->deaths);
 	for (int q = 0; q < group->queues; q++)
 	{
-		const MqPending *last = mq_set_dead_before(&group->pending, q,
+		const MqPending *last = mq_set_dead_before(mq_set_of(group), q,
 												   mq_queue_min(version->topic,
 																q));
 

@@ -215,7 +215,7 @@ note_if_pending(const MqSubscriber *group, void *argument)
 {
 	List **ids = argument;
 
-	if (group->pending.total > 0 || group->pending.is_unloaded)
+	if (mq_set_of(group)->total > 0 || mq_set_of(group)->is_unloaded)
 		*ids = lappend(*ids, memcpy(palloc(sizeof(uint64)),
 									&group->durable.group, sizeof(uint64)));
 }

@@ -11,6 +11,7 @@
 #include "miscadmin.h"
 
 #include "fault.h"
+#include "group/operation.h"
 #include "log/read/times.h"
 #include "log/write/apply.h"
 #include "log/write/discard.h"

@@ -9,6 +9,7 @@
 
 #include "utils/timestamp.h"
 
+#include "group/subscriber_image.h"
 #include "log/undecided.h"
 #include "log/write/apply.h"
 #include "log/write/archive_state.h"

@@ -103,7 +103,7 @@ is_pending(MqTopic *topic, const MqRecord *record)
 
 		if (!group)
 			continue;
-		result = group->pending.is_unloaded ||
+		result = mq_set_of(group)->is_unloaded ||
 				 (mq_pending_refresh(group, &info) &&
 				  info.delivery.address.position == record->position);
 		mq_subscriber_unpin(&topic->subscribers, group);

@@ -242,7 +242,7 @@ relocate_group(MqRelocation *relocation, MqTopic *topic, MqSubscriber *group)
 	MqAddress listed = relocation->after;
 	int count;
 
-	relocation->is_blocked |= group->pending.is_unloaded;
+	relocation->is_blocked |= mq_set_of(group)->is_unloaded;
 	while (
 		(count = mq_pending_list(group, NULL, false, &listed, batch, BATCH)))
 	{
