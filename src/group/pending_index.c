@@ -13,7 +13,6 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "port/pg_bswap.h"
 
 #include "clock.h"
 #include "group/pending_index.h"
@@ -24,28 +23,6 @@
 const MqPendingState mq_indexed_states[MQ_INDEXED_STATES] = {MQ_LEASED,
 															 MQ_RETRYING,
 															 MQ_DEAD};
-
-static inline uint64
-id_half(const pg_uuid_t *id, int half)
-{
-	uint64 bytes;
-
-	memcpy(&bytes, id->data + half * sizeof(bytes), sizeof(bytes));
-	return pg_ntoh64(bytes);
-}
-
-static int
-compare_ids(const void *a, const void *b)
-{
-	const MqDelivery *left = &((const MqPending *) a)->delivery;
-	const MqDelivery *right = &((const MqPending *) b)->delivery;
-
-	for (int half = 0; half < 2; half++)
-		if (id_half(&left->id, half) != id_half(&right->id, half))
-			return id_half(&left->id, half) < id_half(&right->id, half) ? -1 :
-																		  1;
-	return mq_address_compare(&left->address, &right->address);
-}
 
 static int
 compare_addresses(const void *a, const void *b)
@@ -88,7 +65,6 @@ compare_times(const void *a, const void *b)
 }
 
 static const MqTreeOrder by_key = {offsetof(MqPending, by_key), compare_keys};
-static const MqTreeOrder by_id = {offsetof(MqPending, by_id), compare_ids};
 static const MqTreeOrder by_address = {offsetof(MqPending, by_address),
 									   compare_addresses};
 static const MqTreeOrder by_due = {offsetof(MqPending, by_due), compare_times};
@@ -343,7 +319,7 @@ mq_set_add(MqPendingSet *set, const MqDelivery *delivery, MqNeed need)
 	entry->delivery = *delivery;
 	entry->delivery.state = entry->counted_as = MQ_NOT_PENDING;
 	entry->indexed_as = MQ_LEASED;
-	mq_tree_insert(&set->by_id, &by_id, entry);
+	mq_id_index_add(set, entry);
 	if (set->unsorted == MAX_UNSORTED)
 		sort_entry(set, mq_area_address(set->oldest_unsorted));
 	join_unsorted(set, entry);
@@ -426,7 +402,7 @@ remove_entry(MqPendingSet *set, MqPending *entry)
 	give_key_room(set, entry, false);
 	if (entry->indexed_as != MQ_DEAD)
 		leave_key(set, entry);
-	mq_tree_remove(&set->by_id, &by_id, entry);
+	mq_id_index_remove(set, entry);
 	if (entry->is_unsorted)
 		leave_unsorted(set, entry);
 	else
@@ -503,46 +479,11 @@ mq_set_free(MqPendingSet *set, int *budget)
 	if (!mq_parked_free(&set->parked, budget) ||
 		!mq_key_uses_free(&set->keys, budget))
 		return false;
-	for (; *budget > 0; (*budget)--)
-	{
-		MqPending *entry = mq_tree_dismantle(&set->by_id, &by_id);
-
-		if (!entry)
-		{
-			*set = (MqPendingSet){.charge = set->charge,
-								  .keys.charge = set->keys.charge};
-			return true;
-		}
-		mq_area_free_for(&set->charge, MQ_SHARE_PENDING, entry,
-						 sizeof(MqPending));
-	}
-	return false;
-}
-
-static MqPending *
-if_has_id(MqPending *entry, const pg_uuid_t *id)
-{
-	return entry && memcmp(&entry->delivery.id, id, UUID_LEN) == 0 ? entry :
-																	 NULL;
-}
-
-/* INSERT lets ids repeat.  With an address, start no earlier than there. */
-MqPending *
-mq_set_first_with_id(const MqPendingSet *set, const pg_uuid_t *id,
-					 const MqAddress *address)
-{
-	MqPending probe = {.delivery.id = *id};
-
-	if (address)
-		probe.delivery.address = *address;
-	return if_has_id(mq_tree_first_from(set->by_id, &by_id, &probe), id);
-}
-
-MqPending *
-mq_set_next_with_id(const MqPendingSet *set, const MqPending *entry)
-{
-	return if_has_id(mq_tree_next(set->by_id, &by_id, entry),
-					 &entry->delivery.id);
+	if (!mq_id_index_free(set, budget))
+		return false;
+	*set = (MqPendingSet){.charge = set->charge,
+						  .keys.charge = set->keys.charge};
+	return true;
 }
 
 static MqPending *

@@ -263,14 +263,18 @@ ask_for_sweep(MqSubscribers *all, MqSubscriber *subscriber)
 	SpinLockRelease(&all->sweep_mutex);
 }
 
+/* At the end of a transaction.  The writer ends the keys' timers if no pull does. */
+void
+mq_subscriber_has_pulled(MqSubscribers *all, MqSubscriber *subscriber)
+{
+	if (DsaPointerIsValid(mq_set_of(subscriber)->keys.by_timer))
+		ask_for_sweep(all, subscriber);
+}
+
 /* Cannot fail. */
 void
 mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber)
 {
-	/* The writer ends the keys' timers, if no pull follows. */
-	if (DsaPointerIsValid(mq_set_of(subscriber)->keys.by_timer))
-		ask_for_sweep(all, subscriber);
-
 	/* A version never goes back to 0, so no lock is needed to see that. */
 	if (subscriber->durable.version != 0)
 	{

@@ -89,6 +89,8 @@ extern void mq_subscribers_assign(MqSubscribers *all, MqCharge *charge,
 								  Oid database, Oid owner);
 extern MqSubscriber *mq_subscriber_pin(MqSubscribers *all, uint64 group,
 									   const char *consumer, bool may_enter);
+extern void mq_subscriber_has_pulled(MqSubscribers *all,
+									 MqSubscriber *subscriber);
 extern void mq_subscriber_unpin(MqSubscribers *all, MqSubscriber *subscriber);
 extern void mq_subscribers_visit(MqSubscribers *all, uint64 group,
 								 const char *consumer,
@@ -132,6 +134,22 @@ mq_set_of(const MqSubscriber *subscriber)
 			   &mq_no_pending :
 			   (MqPendingSet *) &unconstify(MqSubscriber *, subscriber)
 				   ->bookmarks[subscriber->queues];
+}
+
+/*
+ * For a loop over very many groups: two steps, some turns apart, that fetch what
+ * a change to one's pending messages touches.
+ */
+static inline void
+mq_group_prefetch(const MqSubscriber *group)
+{
+	mq_prefetch_for_change(group, offsetof(MqSubscriber, durable.consumer));
+}
+
+static inline void
+mq_group_prefetch_set(const MqSubscriber *group)
+{
+	mq_prefetch_for_change(mq_set_of(group), sizeof(MqPendingSet));
 }
 
 /* Before the change is logged.  It tells a dump which groups have stood still. */

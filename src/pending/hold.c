@@ -301,9 +301,27 @@ compare_holds(const void *a, const void *b)
 	const MqSortedHold *left = a;
 	const MqSortedHold *right = b;
 
+	if (left->topic != right->topic)
+		return MQ_COMPARE(left->topic, right->topic);
 	if (left->group != right->group)
-		return MQ_COMPARE((uintptr_t) left->group, (uintptr_t) right->group);
+		return MQ_COMPARE(left->group, right->group);
 	return mq_address_compare(&left->address, &right->address);
+}
+
+/* For a loop that changes the entries of all holds, and has come to an index. */
+static void
+prefetch_holds(const MqHolder *holder, int index)
+{
+	const MqHold *next;
+
+	if (index + 2 * MQ_PREFETCH_TURNS >= holder->count)
+		return;
+	next = &holder->holds[index + MQ_PREFETCH_TURNS];
+	mq_prefetch_for_change(next->entry, sizeof(MqPending));
+	if (next->group == holder->holds[index].group)
+		return;
+	mq_group_prefetch_set(next->group);
+	mq_group_prefetch(next[MQ_PREFETCH_TURNS].group);
 }
 
 /* Before the commit, and after the last hold. */
@@ -320,7 +338,10 @@ mq_holder_sort(MqHolder *holder)
 	{
 		const MqHold *hold = &holder->holds[i];
 
-		sorted[i] = (MqSortedHold){hold, hold->group,
+		if (i + MQ_PREFETCH_TURNS < holder->count)
+			mq_group_prefetch(hold[MQ_PREFETCH_TURNS].group);
+		sorted[i] = (MqSortedHold){hold, hold->group->topic,
+								   hold->group->durable.group,
 								   hold->change.delivery.address};
 	}
 	qsort(sorted, holder->count, sizeof(MqSortedHold), compare_holds);
@@ -347,22 +368,24 @@ lock_run(const MqHolder *holder, int first)
  * lease from the commit, before it is published, so they get an xid to wait for.
  */
 void
-mq_pending_announce(const MqHolder *holder, TransactionId xid)
+mq_pending_announce(const MqHolder *holder, uint64 xid)
 {
 	for (int i = 0; i < holder->count;)
 	{
 		MqSubscriber *group = holder->holds[i].group;
 
+		mq_subscriber_will_change(group, xid);
 		for (int end = lock_run(holder, i); i < end; i++)
 		{
 			MqHold *hold = &holder->holds[i];
 
+			prefetch_holds(holder, i);
 			hold->entry->is_logging = true;
 			hold->old_place = hold->entry->place;
 			hold->change.delivery.address.position =
 				hold->entry->delivery.address.position;
 			if (mq_hold_needs_record(hold))
-				hold->entry->holder_xid = xid;
+				hold->entry->holder_xid = (TransactionId) xid;
 		}
 		LWLockRelease(&group->lock);
 	}
@@ -376,6 +399,15 @@ reindex_in_order(const MqHolder *holder)
 	{
 		const MqHold *hold = mq_sorted_hold(holder, i);
 
+		if (i + 2 * MQ_PREFETCH_TURNS < holder->count)
+		{
+			mq_prefetch_for_change(mq_sorted_hold(holder,
+												  i + 2 * MQ_PREFETCH_TURNS),
+								   sizeof(MqHold));
+			mq_prefetch_for_change(
+				mq_sorted_hold(holder, i + MQ_PREFETCH_TURNS)->entry,
+				sizeof(MqPending));
+		}
 		if (!mq_hold_needs_record(hold))
 			continue;
 		LWLockAcquire(&hold->group->lock, LW_EXCLUSIVE);
@@ -399,6 +431,7 @@ mq_pending_publish(MqHolder *holder)
 		{
 			const MqHold *hold = &holder->holds[i];
 
+			prefetch_holds(holder, i);
 			if (hold->replaced)
 				continue;
 			Assert(mq_is_own(hold->entry, holder) &&

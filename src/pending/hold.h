@@ -12,6 +12,9 @@
 /* A long job lets others have the lock after so many entries. */
 #define MQ_STEPS_PER_LOCK 256
 
+/* It prefetches so many turns ahead. */
+#define MQ_PREFETCH_TURNS 6
+
 /* What a pending message is to become. */
 typedef struct MqChange
 {
@@ -42,7 +45,8 @@ typedef struct MqHold
 typedef struct MqSortedHold
 {
 	const MqHold *hold;
-	const MqSubscriber *group;
+	uint32 topic;
+	uint64 group;
 	MqAddress address;
 } MqSortedHold;
 
@@ -100,7 +104,7 @@ mq_holder_doubt(MqHolder *holder)
 extern void mq_holder_sort(MqHolder *holder);
 
 /* These take the group's lock for themselves, and cannot fail. */
-extern void mq_pending_announce(const MqHolder *holder, TransactionId xid);
+extern void mq_pending_announce(const MqHolder *holder, uint64 xid);
 extern void mq_pending_publish(MqHolder *holder);
 extern void mq_pending_roll_back(MqHolder *holder, int count);
 

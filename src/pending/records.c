@@ -221,10 +221,8 @@ mq_pending_append(MqHolder *holder, uint64 xid)
 
 	if (holder->count == 0)
 		return;
-	for (int i = 0; i < holder->count; i++)
-		mq_subscriber_will_change(holder->holds[i].group, xid);
 	mq_holder_sort(holder);
-	mq_pending_announce(holder, (TransactionId) xid);
+	mq_pending_announce(holder, xid);
 	initStringInfo(&buffer);
 	for (int i = 0; i < holder->count;)
 		i = append_records(holder, xid, i, &buffer);

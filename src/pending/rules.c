@@ -356,6 +356,30 @@ mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 							from_offsets ? from_offsets[q] : 0);
 }
 
+/* The same for all messages of some groups, which may be very many. */
+void
+mq_pending_forget_all(List *groups, MqHolder *holder)
+{
+	int count = list_length(groups);
+
+	for (int i = 0; i < count; i++)
+	{
+		if (i + 3 * MQ_PREFETCH_TURNS < count)
+		{
+			/* Without the lock, but a stale pointer only fetches in vain. */
+			dsa_pointer first =
+				mq_set_of(list_nth(groups, i + MQ_PREFETCH_TURNS))->by_id;
+
+			mq_group_prefetch(list_nth(groups, i + 3 * MQ_PREFETCH_TURNS));
+			mq_group_prefetch_set(list_nth(groups, i + 2 * MQ_PREFETCH_TURNS));
+			if (first < mq_area_bytes)
+				mq_prefetch_for_change(mq_area_base + first,
+									   sizeof(MqPending));
+		}
+		mq_pending_forget(list_nth(groups, i), holder, NULL);
+	}
+}
+
 /* The next of some offsets that the holder has not ended.  Needs the lock. */
 static MqPending *
 next_to_remove(MqPendingSet *set, const MqHolder *holder,

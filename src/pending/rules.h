@@ -5,6 +5,8 @@
 #ifndef MQ_RULES_H
 #define MQ_RULES_H
 
+#include "nodes/pg_list.h"
+
 #include "pending/flow.h"
 
 #define MQ_ANY_ATTEMPT 0
@@ -41,6 +43,7 @@ extern MqChange *mq_pending_hold_message(MqSubscriber *group, MqHolder *holder,
 										 pg_atomic_uint64 *min_offset);
 extern void mq_pending_forget(MqSubscriber *group, MqHolder *holder,
 							  const int64 *from_offsets);
+extern void mq_pending_forget_all(List *groups, MqHolder *holder);
 extern int mq_pending_remove(MqSubscriber *group, MqHolder *holder, int queue,
 							 int64 first, uint64 bits);
 

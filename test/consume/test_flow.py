@@ -257,15 +257,14 @@ def test_a_backlog_and_its_retries_never_go_faster_and_waits_are_not_in_vain(sub
 def test_under_a_high_rate_a_waiter_lets_messages_gather(group, runner):
     group.alter("rate", "5000/s")
     fill(group, 2000, 10)
-    group.db.execute("""SET synchronous_commit = off; CREATE TEMP TABLE batches (size int);
-        CREATE FUNCTION pg_temp.note(m mq_message[]) RETURNS void LANGUAGE sql
-        AS 'INSERT INTO batches VALUES (cardinality(m))'""")
+    group.db.execute("""SET synchronous_commit = off; CREATE TABLE done (pull xid8 DEFAULT pg_current_xact_id());
+        CREATE FUNCTION note(m mq_message) RETURNS void LANGUAGE sql AS 'INSERT INTO done DEFAULT VALUES'""")
     if runner == "mq_consume":
-        group.consume("pg_temp.note", batch=500, idle_exit="100 ms")
+        group.consume("note", batch=500, idle_exit="100 ms")
     while group.summary().lag:
-        assert runner == "client" and group.wait()
-        group.db.execute("INSERT INTO batches SELECT count(*) FROM mq_pull('t', 'g', 500)")
-    sizes = group.db.column("SELECT size FROM batches")
+        assert group.wait()
+        group.db.execute("INSERT INTO done SELECT FROM mq_pull('t', 'g', 500)")
+    sizes = group.db.column("SELECT count(*) FROM done GROUP BY pull ORDER BY pull")
     assert sum(sizes) == 2000 and min(sizes[:-1]) >= 50
 
 

@@ -226,3 +226,12 @@ def test_a_restored_group_has_not_missed_what_expired_before_it_read(group):
     group.send("3", "4")
     assert group.take(1, LONG) == ["3"]
     assert (place(group), group.summary().expired_unread) == ((4, 1), 0)
+
+
+def test_ids_are_found_while_the_pending_messages_grow_and_shrink(group):
+    pending = "SELECT id FROM mq_pending('t', 'g') ORDER BY id"
+    group.db.execute("SELECT count(mq_send('t', 'x')) FROM generate_series(1, 17000)")
+    assert group.db.value("SELECT count(*) FROM mq_pull('t', 'g', 17000, '1 h')") == 17000
+    for count in (15000, 1800, 200):
+        assert group.db.value(f"SELECT sum(mq_ack('t', 'g', id)::int) FROM ({pending} LIMIT {count}) p") == count
+    assert group.summary().leased == 0

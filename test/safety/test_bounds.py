@@ -86,6 +86,8 @@ def test_dead_letters_that_fitted_fit_again_and_leave_room_for_the_owner(small):
 def test_retries_go_on_when_memory_is_full(small):
     db = small.connect()
     fill_with_dead_letters(db)
+    # The last nack was refused while its pull had a range, whose bytes may just make room for a lease.
+    until_refused(db, "SELECT %s, mq_pull('jobs', 'g', 1, '1 h')", "pending message")
     db.execute("SELECT mq_redrive('jobs', 'g', id) FROM (SELECT id FROM mq_dead_letters('jobs', 'g') LIMIT 3) d")
     for batch in (1, 1, 10):
         assert db.value("SELECT count(*) FROM mq_pull('jobs', 'g', %s, '1 h')", [batch]) == 1

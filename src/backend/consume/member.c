@@ -122,6 +122,20 @@ mq_member_if_known(MqTopic *topic, uint64 group)
 	return subscriber ? member_for(topic, subscriber) : NULL;
 }
 
+/* The same for one that is being visited, and so cannot go.  We have joined. */
+MqMember *
+mq_member_in_visit(MqTopic *topic, const MqSubscriber *subscriber)
+{
+	MqMember *member = mq_member_of(subscriber);
+
+	Assert(mq_xact_has_joined());
+	if (member)
+		return member;
+	member = add_member(topic, unconstify(MqSubscriber *, subscriber));
+	pg_atomic_fetch_add_u32(&member->subscriber->pins, 1);
+	return member;
+}
+
 bool
 mq_has_claimed(const MqMember *member, int queue)
 {
@@ -188,6 +202,9 @@ mq_members_end(bool committed)
 		/* Only a hint, so it is written without the lock. */
 		if (committed && member->has_pulled)
 			member->subscriber->new_goes_first = member->new_goes_first;
+		if (member->pulls > 0)
+			mq_subscriber_has_pulled(&member->topic->subscribers,
+									 member->subscriber);
 		mq_subscriber_unpin(&member->topic->subscribers, member->subscriber);
 	}
 	memset(&state, 0, sizeof(state));

@@ -41,6 +41,8 @@ typedef struct MqMember
 
 extern MqMember *mq_member(MqTopic *topic, uint64 group, const char *consumer);
 extern MqMember *mq_member_if_known(MqTopic *topic, uint64 group);
+extern MqMember *mq_member_in_visit(MqTopic *topic,
+									const MqSubscriber *subscriber);
 extern MqMember *mq_member_of(const MqSubscriber *subscriber);
 extern void mq_members_end(bool committed);
 

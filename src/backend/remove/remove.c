@@ -210,34 +210,32 @@ mq_remove_message(MqTopic *topic, const MqAddress *address, CommandId command)
 	return found == MQ_FOUND || found == MQ_FOUND_DAMAGE;
 }
 
+typedef struct GroupSearch
+{
+	MqTopic *topic;
+	List *groups;
+} GroupSearch;
+
 static void
 note_if_pending(const MqSubscriber *group, void *argument)
 {
-	List **ids = argument;
+	GroupSearch *search = argument;
 
 	if (mq_set_of(group)->total > 0 || mq_set_of(group)->is_unloaded)
-		*ids = lappend(*ids, memcpy(palloc(sizeof(uint64)),
-									&group->durable.group, sizeof(uint64)));
+		search->groups =
+			lappend(search->groups,
+					mq_member_in_visit(search->topic, group)->subscriber);
 }
 
 /* MqSubscriber pointers, pinned. */
 static List *
 groups_with_pending(MqTopic *topic)
 {
-	List *found = NIL;
-	List *groups = NIL;
-	ListCell *cell;
+	GroupSearch search = {topic, NIL};
 
-	mq_subscribers_visit_active(&topic->subscribers, note_if_pending, &found);
-	foreach(cell, found)
-	{
-		MqMember *member = mq_member_if_known(topic, *(uint64 *) lfirst(cell));
-
-		if (member)
-			groups = lappend(groups, member->subscriber);
-	}
-	list_free_deep(found);
-	return groups;
+	mq_xact_join();
+	mq_subscribers_visit_active(&topic->subscribers, note_if_pending, &search);
+	return search.groups;
 }
 
 /* Whether a group has an entry at any of some offsets: see offset_bits.h. */
@@ -397,12 +395,10 @@ void
 mq_remove_all(MqTopic *topic)
 {
 	CommandId command = GetCurrentCommandId(true);
-	ListCell *cell;
 
 	mq_move_note_ddl(); /* no PREPARE, even if the topic is empty */
 	withdraw_sends(topic, command);
-	foreach(cell, groups_with_pending(topic))
-		mq_pending_forget(lfirst(cell), mq_holder(), NULL);
+	mq_pending_forget_all(groups_with_pending(topic), mq_holder());
 	truncate_queue(topic, MQ_PENDING_QUEUE, command);
 
 	for (int q = MQ_PREPARED_QUEUE; q <= MQ_DELAYED_QUEUE; q++)
