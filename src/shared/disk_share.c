@@ -2,10 +2,10 @@
  * disk_share.c
  *	  Sharing the disk among the owners of topics.
  *
- * All sends stop at mqstore.max_size or mqstore.min_free_disk.  The last part of
- * the room before that is kept for owners who hold little, as in the budget of
- * shared memory, whose accounts serve here too.  So one whose messages pile up is
- * refused while the others go on.  An only owner may take it all.
+ * All sends stop at mqstore.max_size or mqstore.min_free_disk.  The last part
+ * of the room before that is kept for owners who hold little, as in the budget
+ * of shared memory, whose accounts serve here too.  So one whose messages pile
+ * up is refused while the others go on.  An only owner may take it all.
  *
  * The writer adds each record to its account at once, and measures about once a
  * second what has gone.  So a count errs only on the high side.
@@ -16,14 +16,14 @@
 #include "shared/disk_share.h"
 #include "yield.h"
 
-/* The part that is kept, of all that the store could hold. */
+/* The reserve, as a fraction of all that the store could hold. */
 #define RESERVE_FRACTION 16
 #define MAX_RESERVE_BYTES (4096 * MQ_MEGABYTE)
 
-/* The most that counts as little, likewise. */
+/* The most that counts as holding little, as a fraction of the same. */
 #define LITTLE_FRACTION 4
 
-/* For the writer.  Yields. */
+/* Count again what each owner's topics take.  For the writer.  Yields. */
 void
 mq_measure_owners(void)
 {
@@ -79,7 +79,10 @@ reserve_of(uint64 capacity)
 			   0;
 }
 
-/* Whether some owner's sends may be refused for the others' sake, or soon will. */
+/*
+ * Whether some owner's sends may be refused for the others' sake, or soon
+ * will.
+ */
 bool
 mq_disk_is_rationed(void)
 {
@@ -96,7 +99,11 @@ mq_owner_disk_bytes(const MqTopic *topic)
 	return pg_atomic_read_u64(&mq_shared->owners_disk[topic->charge.account]);
 }
 
-/* The less is left, the less is little, so there is always some for the next. */
+/*
+ * Whether a topic's owner may send so many more bytes.  Within the reserve,
+ * only one who holds little may.  "Little" shrinks with the room, so that some
+ * always remains for the next such owner.
+ */
 bool
 mq_owner_has_disk_for(const MqTopic *topic, uint64 more_bytes)
 {

@@ -2,18 +2,18 @@
  * log_extent.c
  *	  Which files the commitlog has.
  *
- * Cleaning has been through all that is before "cleaned", so the numbered queues
- * have no entry there.  As a rule that is also "log_start".  But a file stays
- * while it has records that cannot be moved yet (see worker/retention/kept.c),
- * and those that go after it then leave gaps.
+ * Cleaning has been through all that is before "cleaned", so the numbered
+ * queues have no entry there.  As a rule that is also "log_start".  But a file
+ * stays while it has records that cannot be moved yet (see
+ * worker/retention/kept.c), and those that go after it then leave gaps.
  */
 #include "postgres.h"
 
 #include "shared/log_extent.h"
 
 /*
- * For the writer.  A search that finds a file gone must also find that it has to
- * go on in the archive, so "cleaned" comes first.
+ * For the writer.  A search that finds a file gone must also find that it has
+ * to go on in the archive, so "cleaned" comes first.
  */
 void
 mq_log_extent_set(uint64 start, uint64 cleaned, const MqGaps *gaps)

@@ -2,15 +2,15 @@
  * removal_set.c
  *	  The removals that no verdict has carried out yet, in shared memory.
  *
- * A tombstone cannot be taken back, so only the verdict makes one.  Until then a
- * removal is here, where it is a lock while its transaction runs, and hides its
- * messages once that has committed.  On a primary its backend enters it, and in
- * recovery its CONTROL record does.  The set is in no MARK: it is what the
- * undecided records of the commitlog say.
+ * A tombstone cannot be taken back, so only the verdict makes one.  Until then
+ * a removal is here, where it is a lock while its transaction runs, and hides
+ * its messages once that has committed.  On a primary its backend enters it,
+ * and in recovery its CONTROL record does.  The set is in no MARK: it is what
+ * the undecided records of the commitlog say.
  *
  * A removal leaves after its tombstones are made and its verdict counts.  So a
- * reader either looks here before it reads the entry, or asks afterwards whether
- * there has been a verdict.
+ * reader either looks here before it reads the entry, or asks afterwards
+ * whether there has been a verdict.
  */
 #include "postgres.h"
 
@@ -146,7 +146,7 @@ add(const MqRemoval *wanted, MqNeed need)
 	return removal;
 }
 
-/* It is not in by_position. */
+/* Free a removal, which the caller has taken out of by_position. */
 static void
 drop(MqRemoval *removal)
 {
@@ -186,9 +186,9 @@ compare_with_wanted(void *item, void *argument)
 }
 
 /*
- * Enter a truncation, or bits that nobody has: else the result is NULL.  They
- * join an earlier removal of the command, unless that is among the owner's
- * first "closed".  May be refused for the budget.
+ * Enter a truncation, or some offsets of one word; NULL if another removal has
+ * any of those.  Offsets join an earlier removal of the same command, unless
+ * its number is at most "closed".  May be refused for the budget.
  */
 MqRemoval *
 mq_removal_enter(const MqRemoval *wanted, int closed)
@@ -211,7 +211,9 @@ mq_removal_enter(const MqRemoval *wanted, int closed)
 	return entering.same;
 }
 
-/* A short cut for an open removal of the command: false if a search is needed. */
+/*
+ * A short cut for an open removal of the command: false if a search is needed.
+ */
 bool
 mq_removal_extend(MqRemoval *removal, uint64 bits)
 {
@@ -226,7 +228,7 @@ mq_removal_extend(MqRemoval *removal, uint64 bits)
 	return is_free;
 }
 
-/* There was no message at the offset after all. */
+/* Take an offset out again, since there was no message at it after all. */
 void
 mq_removal_take_back(MqRemoval *removal, int64 offset)
 {
@@ -253,7 +255,9 @@ mq_removal_op(const MqRemoval *removal)
 	return op;
 }
 
-/* Before the commit record. */
+/*
+ * Note the position of a removal's CONTROL record, before the commit record.
+ */
 void
 mq_removal_logged(MqRemoval *removal, uint64 position)
 {
@@ -264,7 +268,10 @@ mq_removal_logged(MqRemoval *removal, uint64 position)
 	LWLockRelease(&set->lock);
 }
 
-/* The last of the owner and the verdict frees it.  Cannot fail. */
+/*
+ * The owner's transaction has ended.  A committed removal stays until its
+ * verdict, unless that has come already.  Cannot fail.
+ */
 void
 mq_removal_release(MqRemoval *removal, bool committed)
 {
@@ -400,7 +407,10 @@ mq_may_move(uint32 topic, int queue, int64 offset)
 	return !probe_offset(topic, queue, offset).is_taken;
 }
 
-/* All that it chose is applied.  To stay raised only costs removers a wait. */
+/*
+ * Lower the flag, once all that was appended again is applied.  A flag that
+ * stays raised only costs removers a wait.
+ */
 void
 mq_moving_is_over(void)
 {

@@ -86,8 +86,8 @@ typedef struct MqArchive
 	TimestampTz expired_at; /* when the newest that has expired was stored */
 
 	/* Since the server started. */
-	uint64 punches;	  /* grows when tombstones are made in a numbered queue */
-	int64 dead_bytes; /* have gone since it was last tidied */
+	uint64 tombstone_version;	 /* grows with tombstones in numbered queues */
+	int64 dead_bytes;			 /* have gone since it was last tidied */
 	volatile bool has_lost_list; /* set by whoever finds that */
 	MqInstant restore_list_at;	 /* not again before then */
 	bool is_tidy;

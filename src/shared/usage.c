@@ -117,7 +117,10 @@ mq_note_garbage(uint64 from, uint64 to)
 	widen(&mq_shared->fresh_garbage, from, to);
 }
 
-/* A pending message will be, and with it the reasons of nacks yet to come. */
+/*
+ * A relocated pending message will have to be erased some day, and with it the
+ * reasons of nacks yet to come.  So the range has no end.
+ */
 void
 mq_note_pending_garbage(uint64 position)
 {
@@ -146,7 +149,10 @@ mq_usage_capture(StringInfo buffer)
 	mq_section_end(buffer, start);
 }
 
-/* Of a store from before they were counted, all may be wanted, or garbage. */
+/*
+ * A store of format 1 has no counts.  Assume that any byte may be live, and
+ * that any may be garbage.
+ */
 static void
 assume_the_worst(const MqImage *image)
 {

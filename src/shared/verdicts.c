@@ -116,7 +116,10 @@ mq_awaits_verdict(const MqRecord *record)
 		   !mq_is_decided(record->position, record->xid);
 }
 
-/* For one who has only a queue entry.  The record is seldom read. */
+/*
+ * mq_is_decided() for a caller that has only a queue entry, and so no xid.
+ * The record is read only if it lies among those of an open transaction.
+ */
 bool
 mq_record_is_decided(uint64 position)
 {

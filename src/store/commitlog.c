@@ -17,7 +17,7 @@
 #define READ_AHEAD_BYTES ((uint64) 2 * 1024 * 1024)
 #define WINDOW_BYTES (16 * READ_AHEAD_BYTES)
 
-/* Beyond that, the processor notices by itself. */
+/* Further into a record, the hardware prefetcher takes over. */
 #define PREFETCH_BYTES 2048
 #define PREFETCH_STRIDE 64
 
@@ -38,8 +38,9 @@ mq_commitlog_damage(uint64 position, const char *problem, MqDamage *damage)
 }
 
 /*
- * A record that lies whole in its file, unless its size is above the limit.
- * Nothing else about it is checked.
+ * The record at a position, unchecked but for its own position field; or NULL,
+ * with *damage set.  record->size bytes can be read, unless that is more than
+ * MQ_MAX_RECORD_BYTES.
  */
 const MqRecord *
 mq_commitlog_header(uint64 position, MqDamage *damage)
@@ -70,6 +71,7 @@ mq_commitlog_header(uint64 position, MqDamage *damage)
 	return record;
 }
 
+/* The record at a position, fully checked; or NULL, with *damage set. */
 const MqRecord *
 mq_commitlog_read(uint64 position, MqDamage *damage)
 {
@@ -84,8 +86,9 @@ mq_commitlog_read(uint64 position, MqDamage *damage)
 
 /*
  * A mapping beats a system call only once its pages are in the page table, and
- * loses badly where they are on the disk.  So it is for a process that has fetched
- * enough to pay for all the faults, and has lately found every page cached.
+ * loses badly where they are on the disk.  So it is for a process that has
+ * fetched enough to pay for all the faults, and has lately found every page
+ * cached.
  */
 static bool
 prefers_mapping(MqFile *file, uint64 offset, uint64 log_bytes)
@@ -174,7 +177,10 @@ mq_commitlog_write(char *data, size_t length)
 	mq_file_write(file, offset, data, length);
 }
 
-/* In redo the file may be gone, or a backup may have zeros in its place. */
+/*
+ * Overwrite the message or reason of the record at a position.  Finding none
+ * is no error: in redo the file may be gone, or a backup may have zeros there.
+ */
 void
 mq_commitlog_erase(uint64 position)
 {

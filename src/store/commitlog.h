@@ -35,7 +35,10 @@ mq_commitlog_after(const MqRecord *record)
 	return next;
 }
 
-/* A stretch of the log that is mapped: see window.h for how long.  Zeros for none. */
+/*
+ * A stretch of the log that is mapped: see window.h for how long.  Zeros for
+ * none.
+ */
 typedef struct MqLogView
 {
 	const char *base;
@@ -43,7 +46,10 @@ typedef struct MqLogView
 	uint64 to;
 } MqLogView;
 
-/* So many bytes at a position, or NULL if they are not mapped yet.  Moves the view. */
+/*
+ * So many bytes at a position, or NULL if they are not mapped yet.  Moves the
+ * view.
+ */
 static inline const MqRecord *
 mq_commitlog_mapped(MqLogView *view, uint64 position, uint32 size)
 {

@@ -3,8 +3,8 @@
  *	  One queue's array of entries that point into the commitlog.
  *
  * An entry has no checksum, so it is believed as far as its record confirms
- * it.  A tombstone has no record to ask, and carries a check value instead of the
- * tag hash: no changed byte can make a message look like one.
+ * it.  A tombstone has no record to ask, and carries a check value instead of
+ * the tag hash: no changed byte can make a message look like one.
  */
 #include "postgres.h"
 
@@ -53,6 +53,7 @@ mq_entry_of(const MqRecord *record)
 					 record->type == MQ_RECORD_MESSAGE ? head->tag_hash : 0};
 }
 
+/* False if the bytes are neither a plausible entry nor a tombstone. */
 static inline bool
 decode(const char *bytes, int64 offset, MqEntry *entry)
 {
@@ -91,7 +92,9 @@ mq_entry_read(const MqFileQueue *queue, int64 offset, MqEntry *entry,
 	return false;
 }
 
-/* Up to so many, as long as they are sound and in one file.  Returns how many. */
+/*
+ * Up to so many, as long as they are sound and in one file.  Returns how many.
+ */
 int
 mq_entries_read(const MqFileQueue *queue, int64 offset, int count,
 				MqEntry *entries)
@@ -160,11 +163,11 @@ mq_entry_write(const MqFileQueue *queue, int64 offset, const MqEntry *entry)
 }
 
 /*
- * Turn an entry into a tombstone, and return its position.  A lost one gives 0, and
- * is left for a rebuild to restore.
+ * Turn an entry into a tombstone, and return its position.  A lost one gives
+ * 0, and is left for a rebuild to restore.
  */
 uint64
-mq_entry_punch(const MqFileQueue *queue, int64 offset)
+mq_entry_make_tombstone(const MqFileQueue *queue, int64 offset)
 {
 	MqDamage ignored;
 	const char *bytes = mq_file_queue_bytes(queue, offset * MQ_ENTRY_BYTES,

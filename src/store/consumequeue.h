@@ -56,7 +56,7 @@ extern bool mq_entry_is_confirmed(const MqFileQueue *queue, int64 offset,
 								  const MqEntry *entry);
 extern void mq_entry_write(const MqFileQueue *queue, int64 offset,
 						   const MqEntry *entry);
-extern uint64 mq_entry_punch(const MqFileQueue *queue, int64 offset);
+extern uint64 mq_entry_make_tombstone(const MqFileQueue *queue, int64 offset);
 extern bool mq_consumequeue_is_whole(const MqFileQueue *queue, int64 from,
 									 int64 to);
 

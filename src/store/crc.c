@@ -44,7 +44,9 @@ crc_portable(const char *data, size_t length)
 #define LANE_BITS 128
 #define LANES 4
 
-/* What follows a record is most often read next, and memory is idle meanwhile. */
+/*
+ * What follows a record is most often read next, and memory is idle meanwhile.
+ */
 #define PREFETCH_DISTANCE 6144
 
 /* Factors that move a CRC on by one stream, and by two. */

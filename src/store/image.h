@@ -6,8 +6,8 @@
  * An image is a header and a run of sections.  A topic's section ends in
  * sections of its own, and so does a subscriber's.  A new kind of state takes
  * an MqSectionKind, a row of the table in image.c, and a call each way in
- * log/write/state.c.  Without its section it must have its default, since that is
- * how an older format reads.
+ * log/write/state.c.  Without its section it must have its default, since that
+ * is how an older format reads.
  */
 #ifndef MQ_IMAGE_H
 #define MQ_IMAGE_H

@@ -63,7 +63,7 @@ decode_slot(uint32 stored)
 	return (stored - EMPTY_SLOT) * UNSCRAMBLE;
 }
 
-/* 0 for a sound entry, whose bytes together give 0xA5. */
+/* 0 for a sound entry: the check byte makes all its bytes XOR to 0xA5. */
 static inline uint8
 parity(const StoredEntry *entry)
 {
@@ -267,7 +267,9 @@ mq_index_entry(const MqIndexFile *file, uint32 number, MqIndexEntry *entry,
 	seconds = stored->time >> 8;
 	time = file->header.begin_time + seconds * USECS_PER_SEC;
 
-	/* The two ends stand for all that is beyond them. */
+	/*
+	 * A time outside the field's range was stored as its first or last value.
+	 */
 	entry->earliest = seconds == 0 ? DT_NOBEGIN : time;
 	entry->latest = seconds == MAX_SECONDS ? DT_NOEND : time + USECS_PER_SEC;
 	return true;
@@ -323,7 +325,10 @@ name_of(TimestampTz time)
 	return (day * 1000000 + second) * 1000 + microseconds / 1000;
 }
 
-/* The name of a time, or of the first later millisecond that sorts last. */
+/*
+ * A new file's name: the time, or a later one if that is needed to sort after
+ * the previous file, as when the clock has been set back.
+ */
 static uint64
 next_name(TimestampTz time, uint64 previous)
 {
@@ -333,7 +338,9 @@ next_name(TimestampTz time, uint64 previous)
 	return previous + 1;
 }
 
-/* Create an empty file.  It counts once its header has been written.  Yields. */
+/*
+ * Create an empty file.  It counts once its header has been written.  Yields.
+ */
 void
 mq_index_create(MqIndexFile *file, uint64 previous_name, uint64 position,
 				TimestampTz time)
@@ -385,7 +392,10 @@ add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 						 (uint32) (key->position >> 32),
 						 (uint32) Min(seconds, MAX_SECONDS) << 8, 0};
 
-	/* A read that faults as a write would: see mq_indexer_unmap(). */
+	/*
+	 * Read the slot by adding 0, so that a missing page takes one write fault,
+	 * and not a read fault first: see mq_indexer_unmap().
+	 */
 	entry.previous = decode_slot(
 		__atomic_fetch_add(slot, 0, __ATOMIC_RELAXED));
 	entry.time |= parity(&entry);
@@ -395,7 +405,10 @@ add_key(MqIndexHeader *header, volatile uint32 *slot, StoredEntry *stored,
 	header->end_time = Max(header->end_time, key->time);
 }
 
-/* Allocates and maps before it adds any, and fetches the slots ahead. */
+/*
+ * Add keys, in order of position.  Whatever can fail comes before the first is
+ * added.
+ */
 void
 mq_index_add(MqIndexFile *file, const MqIndexKey *keys, int count)
 {
@@ -407,7 +420,10 @@ mq_index_add(MqIndexFile *file, const MqIndexKey *keys, int count)
 	Assert(count > 0 && count <= MQ_MAX_INDEX_BATCH);
 	Assert(file->header.count + count <= mq_geometry->index_entries);
 
-	/* Finding a replaced file unmaps the old, so find it before either is used. */
+	/*
+	 * If the file has been replaced on disk, mapping a part unmaps all others.
+	 * So provoke that before keeping any pointer.
+	 */
 	(void) writable_slots(mapping);
 	entries = (StoredEntry *)
 		mq_file_writable(mapping, mq_index_size(file->header.count),
@@ -443,14 +459,18 @@ mq_index_recover(MqIndexFile *file, uint64 end)
 	MqIndexEntry entry;
 	uint32 count = mq_index_replay(file, end, slots, &ignored);
 
+	/* 1. Distrust the header's end if entries are lost, or it is too new. */
 	if (count < header->count || header->end_position > end)
 		header->end_position = header->begin_position;
 
+	/* 2. Count in the sound entries that were added after the header. */
 	for (uint32 number = header->count + 1; number <= count; number++)
 		if (mq_index_entry(file, number, &entry, &ignored))
 			header->end_time = Max(header->end_time, entry.latest);
 
-	/* The last message may have lost some of its entries. */
+	/*
+	 * 3. The last message may have lost some of its entries, so drop them all.
+	 */
 	if (count > 0 && mq_index_entry(file, count, &entry, &ignored))
 		header->end_position = Max(header->end_position, entry.position);
 	while (count > 0 && mq_index_entry(file, count, &entry, &ignored) &&
@@ -461,6 +481,7 @@ mq_index_recover(MqIndexFile *file, uint64 end)
 	}
 	header->count = count;
 
+	/* 4. Make the file agree. */
 	restore_slots(file, slots);
 	mq_index_write_header(file);
 	mq_file_truncate(mq_index_mapping(file->name), mq_index_size(count));

@@ -14,8 +14,7 @@
 /* The numbers are part of the format. */
 typedef enum MqOpKind
 {
-	MQ_OP_TOMBSTONE =
-		1,			/* value entries from offset, of "id" bytes, are void */
+	MQ_OP_TOMBSTONE = 1, /* value entries from offset on, of "id" bytes */
 	MQ_OP_BOOKMARK, /* the next offset to read; value counts those missed */
 	MQ_OP_ADVANCE,	/* likewise, but it only rises, and has no version */
 	MQ_OP_GROUP,	/* value holds MQ_GROUP_* flags */

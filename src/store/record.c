@@ -182,7 +182,7 @@ mq_record_delivery(const MqRecord *record, MqDelivery *delivery)
 	return head->group;
 }
 
-/* Where these begin in a PENDING record's payload. */
+/* Where the consumer's name, and the reason, begin in a PENDING payload. */
 static uint64
 consumer_start(const MqPendingHead *head)
 {

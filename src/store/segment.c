@@ -194,8 +194,8 @@ mq_segment_find(const MqSegment *segment, int queue, int64 offset)
 }
 
 /*
- * Narrow down a range of a queue's offsets that has the first from a position on,
- * to one block if the directory is sound.
+ * Narrow down a range of a queue's offsets that has the first from a position
+ * on, to one block if the directory is sound.
  */
 void
 mq_segment_narrow(const MqSegment *segment, int queue, uint64 position,

@@ -37,7 +37,10 @@ PG_FUNCTION_INFO_V1(mq_rebuild);
 PG_FUNCTION_INFO_V1(mq_flush);
 PG_FUNCTION_INFO_V1(mq_expire);
 
-/* A file or directory of the store that has messages and is not there, or NULL. */
+/*
+ * A file or directory of the store that has messages and is not there, or
+ * NULL.
+ */
 static const char *
 missing_path(void)
 {
@@ -59,7 +62,10 @@ missing_path(void)
 	return NULL;
 }
 
-/* Sets *problem if the state has a reason that says more than the worker's error. */
+/*
+ * Sets *problem if the state has a reason that says more than the worker's
+ * error.
+ */
 static const char *
 state_name(const char **problem)
 {
@@ -141,7 +147,10 @@ add_counters(MqResult *result)
 	mq_result_bigint(result, mq_get(&mq_shared->ring_waits));
 }
 
-/* Or 0.  A restore appends under the ids of its subtransactions. */
+/*
+ * The process that runs a transaction, or 0.  The id may be a
+ * subtransaction's, as in a restore.
+ */
 static int
 pid_of(TransactionId xid)
 {
@@ -222,7 +231,10 @@ mq_stat_owners(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* Open to all, so that a grant of mq_stat_store() is still all mq_status needs. */
+/*
+ * Open to all, so that a grant of mq_stat_store() is still all mq_status
+ * needs.
+ */
 Datum
 mq_stat_memory(PG_FUNCTION_ARGS)
 {
@@ -367,7 +379,10 @@ mq_flush(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* The snapshot of the statement that asks for compaction must not prevent it. */
+/*
+ * Ask the worker for expiry.  This statement reads nothing more, so tell the
+ * worker that its snapshot need not hold compaction back.
+ */
 static void
 request_expiry(void)
 {

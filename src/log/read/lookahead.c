@@ -53,7 +53,7 @@ refill(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset, int64 end)
 	ahead->usable = ahead->count = 0;
 	ahead->is_archived = false;
 	ahead->decided = mq_decided();
-	ahead->punches = topic->archive.punches;
+	ahead->tombstone_version = topic->archive.tombstone_version;
 	ahead->from = offset;
 	ahead->count = mq_entries_read(&files, offset,
 								   Min(end - offset, MQ_LOOKAHEAD_ENTRIES),
@@ -74,7 +74,7 @@ current_entry(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset,
 		return NULL;
 	if (unlikely((uint64) (offset - ahead->from) >= (uint64) ahead->usable ||
 				 mq_has_decided_since(ahead->decided) ||
-				 ahead->punches != topic->archive.punches))
+				 ahead->tombstone_version != topic->archive.tombstone_version))
 		refill(ahead, topic, queue, offset, end);
 	return ahead->usable > 0 ? &ahead->entries[offset - ahead->from] : NULL;
 }

@@ -15,8 +15,8 @@ typedef struct MqLookahead
 	int readers;	   /* queues that are read side by side, with this one */
 	int distance;	   /* to the entry whose record to prefetch; 0 for none */
 	MqDecided decided; /* just before the entries were read */
-	uint64 punches;	   /* the topic's, likewise */
-	uint64 announced;  /* the position last given to the read-ahead */
+	uint64 tombstone_version; /* the topic's, likewise */
+	uint64 announced;		  /* the position last given to the read-ahead */
 	int64 from;
 	int count;
 	int usable;		  /* the rest are only there to be prefetched */

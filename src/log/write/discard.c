@@ -40,7 +40,7 @@ write_tombstones(MqTopic *topic, const MqTombstoneRange *tombstones,
 	LWLockAcquire(&mq_shared->tombstone_lock, LW_EXCLUSIVE);
 	for (; offset < end; offset++)
 	{
-		uint64 position = mq_entry_punch(&files, offset);
+		uint64 position = mq_entry_make_tombstone(&files, offset);
 
 		mq_usage_subtract(position, tombstones->bytes / tombstones->count,
 						  is_dead);
@@ -78,7 +78,7 @@ mq_make_tombstones(MqTopic *topic, const MqTombstoneRange *tombstones,
 	}
 	if (queue >= 0)
 	{
-		topic->archive.punches++;
+		topic->archive.tombstone_version++;
 		mq_count_cache_forget(topic->id, queue, from, end);
 	}
 	if (!tombstones->is_retired && queue != MQ_PENDING_QUEUE)

@@ -102,7 +102,10 @@ delete_named(uint64 first, uint64 last)
 			continue;
 		MQ_FAULT("delete_before");
 
-		/* Before, for those who are reading it; after, for those who map it. */
+		/*
+		 * Announce it before deleting, for those who are reading a file, and
+		 * again afterwards, for those who map one meanwhile.
+		 */
 		if (!any)
 			mq_announce_file_changes();
 		mq_file_delete(mq_index_mapping(names[i]));
@@ -113,7 +116,10 @@ delete_named(uint64 first, uint64 last)
 	return any;
 }
 
-/* Redo may begin at a mark that is older than the oldest file. */
+/*
+ * The oldest position that can be indexed.  Redo may begin at a mark whose
+ * first commitlog files have been deleted since.
+ */
 static uint64
 oldest_position(void)
 {
@@ -214,7 +220,10 @@ roll(uint64 position, TimestampTz time)
 	next.header.end_position = position;
 	MQ_FAULT("index_roll");
 
-	/* Recovery believes a full file that ends before its mark. */
+	/*
+	 * Recovery does not check a full file that ends before its mark, so such a
+	 * file must be on disk before the next is begun.
+	 */
 	if (indexer.current.name && position <= indexer.mark_position)
 		mq_sync_now(mq_index_mapping(indexer.current.name)->path);
 
@@ -244,7 +253,10 @@ add_keys(const MqIndexKey *keys, int count, uint64 position)
 	mq_publish(&mq_shared->indexed, position);
 }
 
-/* Of the current file's entries, those for commitlog that has gone; about. */
+/*
+ * An estimate of the current file's bytes that are for deleted commitlog
+ * files.
+ */
 static uint64
 expired_bytes(void)
 {
@@ -280,7 +292,10 @@ first_unindexed(void)
 	return Max(mq_get(&mq_shared->indexed), mq_get(&mq_shared->log_start));
 }
 
-/* Add the keys that recent.c has noted if they come next, and need no new file. */
+/*
+ * Add the keys that recent.c has noted if they come next, and need no new
+ * file.
+ */
 static void
 add_recent_keys(void)
 {
@@ -357,9 +372,9 @@ catch_up(uint64 max_bytes)
 }
 
 /*
- * Index the noted keys, and about so many bytes more; true if that was all.  For
- * the writer, which holds no LWLock.  It yields when it begins a file, and a
- * call from there leaves the work to this one.
+ * Index the noted keys, and about so many bytes more; true if that was all.
+ * For the writer, which holds no LWLock.  It yields when it begins a file, and
+ * a call from there leaves the work to this one.
  */
 bool
 mq_indexer_catch_up(uint64 max_bytes)
@@ -405,7 +420,9 @@ mq_indexer_unmap(void)
 		mq_windows_unmap(file);
 }
 
-/* A header that stays behind only means more catching up. */
+/*
+ * Save how far the last file goes.  An old header only means more catching up.
+ */
 void
 mq_indexer_write_header(void)
 {
@@ -416,7 +433,10 @@ mq_indexer_write_header(void)
 	LWLockRelease(&mq_shared->index_lock);
 }
 
-/* Entries only: the slots would just be dirtied again. */
+/*
+ * Start writing new entries to disk; not the slots, which would just be
+ * dirtied again.
+ */
 void
 mq_indexer_write_back(void)
 {

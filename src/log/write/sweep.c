@@ -142,9 +142,10 @@ delete_dropped_topics(List *paths)
 }
 
 /*
- * Delete the files of dropped topics, whose drops are in the WAL up to lsn.  No
- * mark is needed: any recovery replays the drop, and writes by position until
- * then.  A MARK holds every topic, so one for each drop would be out of proportion.
+ * Delete the files of dropped topics, whose drops are in the WAL up to lsn.
+ * No mark is needed: any recovery replays the drop, and writes by position
+ * until then.  A MARK holds every topic, so one for each drop would be out of
+ * proportion.
  */
 void
 mq_sweep_drops(XLogRecPtr lsn)
@@ -181,7 +182,9 @@ mq_sweep_files(void)
 	if (version != swept_version || has_topic_files_to_delete())
 		mq_await_readers();
 
-	/* A topic that was dropped during the syncs may not be in the flushed WAL. */
+	/*
+	 * A topic that was dropped during the syncs may not be in the flushed WAL.
+	 */
 	any = !mq_drops_wanted && delete_dropped_topics(list_dropped());
 
 	/* The commitlog goes first: see oldest_position() in indexer.c. */

@@ -64,7 +64,7 @@ typedef struct Compaction
 	MqKeyMap *map;
 	bool has_keys;
 	bool has_endings;
-	uint64 punches; /* the topic's, as long as no other has made a tombstone */
+	uint64 tombstone_version; /* the topic's, if only we have made any */
 	bool has_lost_key;	 /* a latest message was removed: learn them again */
 	bool has_met_damage; /* in this phase, of a kind that may be mended */
 } Compaction;
@@ -108,7 +108,7 @@ begin_pass(MqTopic *topic, int64 offset)
 	MemoryContextReset(context);
 	compaction.map = mq_key_map_create(context);
 	compaction.has_keys = compaction.has_endings = false;
-	compaction.punches = topic->archive.punches;
+	compaction.tombstone_version = topic->archive.tombstone_version;
 	begin_phase(LEARN, offset, compaction.old_end);
 }
 
@@ -269,7 +269,7 @@ static bool
 has_gone(MqTopic *topic, int64 offset)
 {
 	return mq_removal_is_logged(topic->id, compaction.queue, offset) ||
-		   (compaction.punches != topic->archive.punches &&
+		   (compaction.tombstone_version != topic->archive.tombstone_version &&
 			!mq_queue_has(topic, compaction.queue, offset));
 }
 
@@ -316,7 +316,7 @@ end_pass(MqTopic *topic)
 static void
 discard_some(MqTopic *topic)
 {
-	uint64 punches = topic->archive.punches;
+	uint64 tombstone_version = topic->archive.tombstone_version;
 	StringInfoData tombstones;
 	int last_tombstone = -1;
 	MqMessage message;
@@ -340,7 +340,8 @@ discard_some(MqTopic *topic)
 	MQ_FAULT("compact_before");
 	mq_worker_append_ops(&tombstones);
 	MQ_FAULT("compact_after");
-	compaction.punches += topic->archive.punches - punches;
+	compaction.tombstone_version += topic->archive.tombstone_version -
+									tombstone_version;
 	pfree(tombstones.data);
 	if (compaction.offset >= compaction.end)
 		end_pass(topic);

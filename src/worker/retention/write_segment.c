@@ -58,7 +58,7 @@ typedef struct SegmentJob
 	int64 *starts;
 	MqHandover *handovers; /* what has been copied of each queue */
 	int64 *ends;
-	uint64 punches; /* the topic's, when it began */
+	uint64 tombstone_version; /* the topic's, when it began */
 	bool is_cut;
 	MqRecord last; /* has the position and time of the last message */
 
@@ -148,7 +148,7 @@ create(const void *owner, MqTopic *topic)
 	new->starts = palloc0(queues * sizeof(int64));
 	new->ends = palloc(queues * sizeof(int64));
 	new->handovers = palloc0(queues * sizeof(MqHandover));
-	new->punches = topic->archive.punches;
+	new->tombstone_version = topic->archive.tombstone_version;
 	initStringInfo(&new->output);
 	MemoryContextSwitchTo(caller);
 	return new;
@@ -381,7 +381,7 @@ is_unchanged(MqTopic *topic, const MqBlockEntry *block)
 
 	if (block->first_offset < mq_queue_min(topic, block->queue))
 		return false;
-	if (job->punches == topic->archive.punches)
+	if (job->tombstone_version == topic->archive.tombstone_version)
 		return true;
 	for (int64 offset = block->first_offset; offset <= block->last_offset;)
 		offset = mq_queue_measure(topic, block->queue, offset,
@@ -423,7 +423,7 @@ anything_has_gone(MqTopic *topic)
 	for (int q = 0; q < topic->head.queues; q++)
 		if (mq_queue_min(topic, q) > job->starts[q])
 			return true;
-	return job->punches != topic->archive.punches;
+	return job->tombstone_version != topic->archive.tombstone_version;
 }
 
 /* It may yield, since that makes no tombstone in a numbered queue. */
