@@ -8,6 +8,8 @@
  * 2. For each topic, dump its messages (dump_messages.c), and then its groups
  *	  by the ranks that this gave (dump_groups.c).
  *
+ * A dump is exact or fails, as a query on a standby does whose rows have gone.
+ *
  * The caller asks for one step after the other, so nothing piles up.  No lock
  * but the topics' is held between steps.
  */
@@ -43,7 +45,7 @@ struct MqDump
 	MqItemSink counting; /* leads to that */
 	TimestampTz now;
 	List *topics;
-	List *pasts; /* for those that the store has, in their order */
+	List *pasts; /* in their order, but for those that were dropped */
 	MqHistory *history;
 	int topics_begun;
 	int pasts_begun;
@@ -53,12 +55,33 @@ struct MqDump
 };
 
 static void
+refuse_inexact(const MqDump *dump, const char *detail)
+{
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+		 errmsg("could not dump topic \"%s\" as of the snapshot",
+				NameStr(dump->current.topic->name)),
+		 errdetail_internal("%s", detail),
+		 errhint(
+			 "Dump again. The store keeps most for a dump on the primary by a member of pg_read_all_data, while there is space.")));
+}
+
+static void
 count_item(const MqItem *item, void *argument)
 {
 	MqDump *dump = argument;
 	const MqDumpTopic *topic = dump->current.topic;
 	MqItem numbered = *item;
 
+	if (item->is_inexact)
+		refuse_inexact(
+			dump,
+			item->group ?
+				psprintf(
+					"Group \"%s\" has moved since, and its messages or the record of its place have gone.",
+					item->group) :
+				"It has changed since, and messages or the records of those changes have gone.");
 	dump->current.items++;
 	if (topic->shown)
 	{
@@ -106,8 +129,7 @@ mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 static const char *
 key_encoding_of(const MqDumpTopic *topic)
 {
-	return topic->store ? pg_encoding_to_char(mq_key_encoding(topic->store)) :
-						  NULL;
+	return pg_encoding_to_char(mq_key_encoding(topic->store));
 }
 
 static void
@@ -144,19 +166,17 @@ begin_topic(MqDump *dump, const MqDumpTopic *topic)
 	Progress *current = &dump->current;
 
 	*current = (Progress){.topic = topic};
+	if (!topic->store)
+		refuse_inexact(dump, "It has been dropped since.");
 	if (topic->shown)
 		put_shown_queues(dump, topic);
 	else
 		put_head(dump, topic);
-	if (!topic->store)
-	{
-		MqItem item = mq_new_item(MQ_ITEM_NOTE, MQ_NONE);
-
-		item.reason = "It was dropped during the dump, with its messages.";
-		mq_put_item(&dump->counting, &item);
-		return;
-	}
 	current->past = list_nth(dump->pasts, dump->pasts_begun++);
+	if (current->past->is_unknown)
+		refuse_inexact(
+			dump,
+			"It has changed since, and the commitlog no longer tells how.");
 	current->ranks = mq_ranks_begin(current->past);
 	current->messages = mq_message_dump_begin(dump->history, current->past,
 											  current->ranks, &dump->counting);
@@ -170,15 +190,14 @@ end_topic(MqDump *dump)
 	MqItem item = mq_new_item(MQ_ITEM_END, MQ_NONE);
 
 	item.number = dump->current.items;
-	item.is_inexact = past && (past->lacks_records || past->is_unknown);
+	item.is_inexact = past->lacks_records;
 	if (topic->shown)
 	{
 		item.id = topic->shown->last_id;
 		item.key_encoding = key_encoding_of(topic);
 	}
 	mq_put_item(&dump->counting, &item);
-	if (topic->store)
-		mq_stop_keeping(topic->store);
+	mq_stop_keeping(topic->store);
 	dump->current.topic = NULL;
 	MemoryContextReset(dump->topic_context);
 }
@@ -191,11 +210,11 @@ step_after_messages(MqDump *dump)
 	MqPast *past = current->past;
 
 	MemoryContextSwitchTo(dump->step_context);
-	if (past && current->groups_done < list_length(past->groups))
+	if (current->groups_done < list_length(past->groups))
 		mq_dump_group(past, current->ranks,
 					  list_nth(past->groups, current->groups_done++),
 					  &dump->counting);
-	else if (past && current->pending_done < past->pending_count)
+	else if (current->pending_done < past->pending_count)
 		mq_dump_pending(past, current->ranks,
 						&past->pending[current->pending_done++], dump->now,
 						&dump->counting);
@@ -220,14 +239,10 @@ mq_dump_step(MqDump *dump)
 	else if (!current->messages)
 		step_after_messages(dump);
 	else if (!mq_message_dump_step(current->messages))
+	{
 		current->messages = NULL;
+		mq_find_still(dump->history, current->past);
+	}
 	MemoryContextSwitchTo(caller);
 	return true;
-}
-
-/* For the sink: the topic of the item that it is given. */
-const char *
-mq_dump_topic_name(const MqDump *dump)
-{
-	return NameStr(dump->current.topic->name);
 }

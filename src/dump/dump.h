@@ -23,6 +23,5 @@ typedef struct MqDump MqDump;
 
 extern MqDump *mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink);
 extern bool mq_dump_step(MqDump *dump);
-extern const char *mq_dump_topic_name(const MqDump *dump);
 
 #endif

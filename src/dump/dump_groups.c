@@ -25,7 +25,7 @@ count_missed(MqQueueRanks *ranks, const MqPastPlace *place)
 
 /* The item names the subscriber and the queue.  False if it is not exact. */
 static bool
-dump_place(MqQueueRanks *ranks, const MqPastPlace *place, bool keeps_unread,
+dump_place(MqQueueRanks *ranks, const MqPastPlace *place, bool may_have_read,
 		   MqItem item, const MqItemSink *sink)
 {
 	int64 missed = count_missed(ranks, place);
@@ -38,7 +38,7 @@ dump_place(MqQueueRanks *ranks, const MqPastPlace *place, bool keeps_unread,
 						  mq_rank_at(ranks, place->passed.ranges[i].to));
 	first = passed.count > 0 && passed.ranges[0].from == 0;
 	item.rank = first ? passed.ranges[0].to : 0;
-	item.number = place->setting.missed + (place->is_inexact ? 0 : missed);
+	item.number = place->setting.missed + missed;
 	mq_put_item(sink, &item);
 
 	item.kind = MQ_ITEM_PASSED;
@@ -54,7 +54,7 @@ dump_place(MqQueueRanks *ranks, const MqPastPlace *place, bool keeps_unread,
 	 * keeps what is unread, that is how those messages came to expire.
 	 */
 	return !place->is_inexact &&
-		   !(missed > 0 && (place->has_moved || keeps_unread));
+		   !(missed > 0 && (place->has_moved || may_have_read));
 }
 
 /*
@@ -88,8 +88,7 @@ mq_dump_group(const MqPast *past, MqQueueRanks *ranks, MqPastSubscriber *group,
 	ListCell *cell;
 
 	last.group = group->group->name;
-	last.is_inexact = is_broadcast &&
-					  (group->was_dropped || group->is_unknown);
+	last.is_inexact = is_broadcast && group->was_dropped;
 	foreach(cell, subscribers)
 	{
 		const MqPastSubscriber *subscriber = lfirst(cell);
@@ -105,7 +104,9 @@ mq_dump_group(const MqPast *past, MqQueueRanks *ranks, MqPastSubscriber *group,
 			if (is_broadcast)
 				item.consumer = NameStr(subscriber->name.consumer);
 			if (!dump_place(&ranks[q], &subscriber->places[q],
-							group->group->keep_unread, item, sink))
+							group->group->keep_unread ||
+								!subscriber->has_stood_still,
+							item, sink))
 				last.is_inexact = true;
 		}
 	}
@@ -149,10 +150,7 @@ mq_dump_pending(MqPast *past, const MqQueueRanks *ranks,
 	else if ((item.number = landmark->number) == MQ_NONE)
 		return; /* its message could not be read, and that is noted */
 
-	/*
-	 * A group whose place is not known goes back, and gets the message as an
-	 * unread one.  A held one it can only get as pending.
-	 */
+	/* A group that has not passed it gets it as unread, unless it is held. */
 	if (landmark->is_dumped && !landmark->is_held &&
 		!mq_offset_set_has(&group->places[address->queue].passed,
 						   address->offset))

@@ -15,6 +15,9 @@
  * A message only moves on from the second phase's queues to the fourth's, so
  * none is missed.  One that is met a second time is left out.
  *
+ * One that was deleted after the snapshot is read where its tombstone points,
+ * since the same transaction may have put it into a table.
+ *
  * A pending message may have left its queue.  It is dumped as "held", in its
  * old place among the others, so that a retry still comes before its key's
  * later messages.  If the first phase's messages went out as rows of the
@@ -29,9 +32,11 @@
 #include "lib/binaryheap.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 #include "backend/read/visibility.h"
 #include "dump/dump_messages.h"
+#include "log/read/archive.h"
 #include "log/read/reader.h"
 #include "log/request.h"
 #include "store/files/readers.h"
@@ -126,11 +131,70 @@ queue_end(MqMessageDump *dump, int queue)
 	return mq_queue_next(dump->topic, queue);
 }
 
+/* Whether a tombstone in a numbered queue is of a removal after the snapshot. */
+static bool
+was_deleted(MqMessageDump *dump, int queue, int64 offset)
+{
+	if (!mq_find_deleted(dump->history, dump->past))
+		dump->past->lacks_records = true;
+	return mq_offset_set_has(&dump->past->deleted[queue], offset);
+}
+
+/* The same for a removal that has no verdict, and may still be in the ring. */
+static bool
+is_too_new(const MqMessageDump *dump, const MqRemover *remover)
+{
+	return remover->xid != 0 && XidInMVCCSnapshot((TransactionId) remover->xid,
+												  dump->visibility.snapshot);
+}
+
+/* A deleted message's record stays until it is erased, or its file goes. */
+static const MqRecord *
+find_record(MqTopic *topic, int queue, int64 offset)
+{
+	const MqRecord *record;
+	MqDamage ignored;
+	MqEntry entry;
+	MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
+
+	if (offset < mq_queue_archived(topic, queue))
+		found = mq_archive_read(topic, queue, offset, true, &record, &ignored);
+	else if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
+		found = mq_read_pending_record(topic,
+									   &(MqAddress){.position = entry.position,
+													.offset = offset,
+													.queue = queue},
+									   &record, &ignored);
+	return found == MQ_FOUND ? record : NULL;
+}
+
+/* False if the snapshot does not see it; or, and noted, if it has gone. */
+static bool
+read_deleted(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
+{
+	const MqRecord *record = find_record(dump->topic, queue, offset);
+
+	if (!record)
+	{
+		dump->past->lacks_records = true;
+		return false;
+	}
+	mq_record_message(record, message);
+	message->decided = MQ_ALL_DECIDED; /* or nobody could have deleted it */
+	if (mq_sender_status(&dump->visibility, message) != MQ_COMMITTED)
+		return false;
+
+	/* It is too late to give it its place among the table's rows. */
+	dump->past->lacks_records |= dump->past->shown != NULL;
+	return true;
+}
+
 /* Read a message; one that the snapshot does not see counts as a tombstone. */
 static MqFound
 read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 {
-	MqRemover ignored;
+	MqRemover remover = {0};
+	MqSight sight = MQ_GONE;
 	MqDamage damage;
 	MqFound found = mq_read_queued(dump->topic, queue, offset, message,
 								   &damage);
@@ -139,10 +203,16 @@ read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 		!mq_is_removed(dump->topic,
 					   &(MqAddress){.queue = queue, .offset = offset}))
 		mq_meet_damage(&damage);
-	if (found == MQ_FOUND &&
-		mq_message_visibility(&dump->visibility, MQ_ALL_COMMANDS, dump->topic,
-							  message, &ignored) != MQ_VISIBLE)
+	if (found == MQ_FOUND)
+		sight = mq_message_visibility(&dump->visibility, MQ_ALL_COMMANDS,
+									  dump->topic, message, &remover);
+	if (found == MQ_FOUND && sight != MQ_VISIBLE)
 		found = MQ_FOUND_TOMBSTONE;
+
+	if (found == MQ_FOUND_TOMBSTONE && sight == MQ_GONE && queue >= 0 &&
+		(is_too_new(dump, &remover) || was_deleted(dump, queue, offset)) &&
+		read_deleted(dump, queue, offset, message))
+		found = MQ_FOUND;
 	dump->has_met_tombstone |= found != MQ_FOUND && queue < 0;
 	return found;
 }
@@ -165,6 +235,13 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 	int64 from = source->offset;
 
 	source->offset = mq_queue_skip(dump->topic, source->queue, from, 1);
+
+	/* The archive passes many tombstones at once, and some may be too new. */
+	if (found == MQ_FOUND_TOMBSTONE && source->offset > from + 1 &&
+		(!mq_find_deleted(dump->history, dump->past) ||
+		 dump->past->deleted[source->queue].count > 0 ||
+		 from < mq_queue_min(dump->topic, source->queue)))
+		source->offset = from + 1;
 	if (dump->past->shown)
 		from = Max(from, dump->past->shown->queues[source->queue].end);
 	if (found == MQ_FOUND_EXPIRED)
@@ -181,6 +258,7 @@ find_next(MqMessageDump *dump, Source *source)
 	while (source->offset < source->end)
 	{
 		MqDamage damage;
+		MqMessage deleted;
 		MqEntry entry;
 		MqFound found;
 
@@ -196,6 +274,14 @@ find_next(MqMessageDump *dump, Source *source)
 		if (found == MQ_FOUND)
 		{
 			source->position = entry.position;
+			break;
+		}
+		if (found == MQ_FOUND_TOMBSTONE &&
+			was_deleted(dump, source->queue, source->offset) &&
+			read_deleted(dump, source->queue, source->offset, &deleted))
+		{
+			source->position = deleted.address.position;
+			source->stored_at = deleted.stored_at;
 			break;
 		}
 		if (found == MQ_FOUND_DAMAGE)
@@ -250,8 +336,12 @@ begin_merge(MqMessageDump *dump)
 	for (int q = 0; q < dump->topic->head.queues; q++)
 		dump->sources[q].end = queue_end(dump, q);
 	for (int q = 0; q < dump->topic->head.queues; q++)
+	{
+		mq_begin_reading();
 		if (find_next(dump, &dump->sources[q]))
 			binaryheap_add(dump->merge, PointerGetDatum(&dump->sources[q]));
+		mq_end_reading();
+	}
 }
 
 static void
@@ -401,6 +491,35 @@ step_in_late_held(MqMessageDump *dump)
 	return true;
 }
 
+static int64
+count_offsets(const MqOffsetSet *set)
+{
+	int64 count = 0;
+
+	for (size_t i = 0; i < set->count; i++)
+		count += set->ranges[i].to - set->ranges[i].from;
+	return count;
+}
+
+/* Note if a message was deleted after the snapshot, and its tombstone expired. */
+static void
+check_deleted(MqMessageDump *dump)
+{
+	mq_wait_for_ring();
+	(void) mq_find_deleted(dump->history, dump->past);
+	for (int q = 0; q < dump->topic->head.queues; q++)
+	{
+		MqOffsetSet *deleted = &dump->past->deleted[q];
+		MqOffsetSet met;
+
+		mq_offset_set_sort(deleted);
+		mq_offset_set_sort(&dump->ranks[q].expired);
+		met = mq_offsets_without(deleted, &dump->ranks[q].expired);
+		dump->past->lacks_records |= count_offsets(&met) <
+									 count_offsets(deleted);
+	}
+}
+
 static void
 begin_phase(MqMessageDump *dump, Phase phase)
 {
@@ -415,6 +534,8 @@ begin_phase(MqMessageDump *dump, Phase phase)
 	else if (phase == CANCELLED)
 		dump->end = mq_find_cancelled(dump->history, dump->past,
 									  &dump->cancelled);
+	else if (phase == DONE)
+		check_deleted(dump);
 }
 
 /* In the current context, in which its steps must run too. */

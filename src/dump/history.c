@@ -9,8 +9,7 @@
  * 3. If undoing needs older records, look for them, the newest file first.
  *
  * keep.c keeps the files for this, but not on a standby or a full disk.  Where
- * they have gone, groups go back further than they were, and are noted as
- * inexact.
+ * they have gone, the dump of a topic that has changed fails.
  */
 #include "postgres.h"
 
@@ -374,8 +373,6 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 		past->is_unknown = past->missing > 0 ||
 						   (history->has_gap &&
 							may_have_changed(history, past));
-		if (past->is_unknown && !snapshot->takenDuringRecovery)
-			mq_past_find_still(past, history->xmin);
 		mq_past_end(past, reached == 0);
 	}
 	return history;
@@ -387,49 +384,88 @@ mq_history_snapshot(const MqHistory *history)
 	return history->visibility.snapshot;
 }
 
-static void
-note_cancellations(MqHistory *history, const MqRecord *record)
+/* Call once a topic's messages are out, to learn who cannot have read any. */
+void
+mq_find_still(const MqHistory *history, MqPast *past)
+{
+	ListCell *cell;
+
+	if (!history->visibility.snapshot->takenDuringRecovery)
+		mq_past_find_still(past, history->xmin);
+	else
+		foreach(cell, past->all)
+			((MqPastSubscriber *) lfirst(cell))->has_stood_still =
+				!may_have_changed(history, past);
+}
+
+static bool
+has_removal(const MqHistory *history, const MqRecord *record)
 {
 	mq_foreach_op(op, record)
-	{
-		MqPast *past = op->kind == MQ_OP_REMOVE &&
-							   op->queue == MQ_DELAYED_QUEUE ?
-						   past_of(history, op->topic) :
-						   NULL;
+		if ((op->kind == MQ_OP_REMOVE || op->kind == MQ_OP_TRUNCATE) &&
+			past_of(history, op->topic))
+			return true;
+	return false;
+}
 
-		for (int64 at = op->offset; past && at < op->offset + MQ_WORD_OFFSETS;
-			 at++)
-			if (op->id & mq_offset_bit(at))
-				mq_offset_set_add(&past->cancelled,
-								  GetMemoryChunkContext(past), at, at + 1);
-	}
+/* What a truncation takes cannot be found again. */
+static void
+note_removal(MqPast *past, const MqOp *op)
+{
+	MqOffsetSet *set;
+
+	past->lacks_records |= op->kind == MQ_OP_TRUNCATE;
+	if (op->kind != MQ_OP_REMOVE || op->queue >= past->topic->head.queues ||
+		(op->queue < 0 && op->queue != MQ_DELAYED_QUEUE))
+		return;
+	set = op->queue < 0 ? &past->cancelled : &past->deleted[op->queue];
+	for (int64 at = op->offset; at < op->offset + MQ_WORD_OFFSETS; at++)
+		if (op->id & mq_offset_bit(at))
+			mq_offset_set_add(set, GetMemoryChunkContext(past), at, at + 1);
 }
 
 /*
- * Note, for all topics, the cancellations that the snapshot does not see, and
- * that have committed since the last call.  One that has yet to end is looked
- * at again next time.
+ * Note, for all topics, the removals that the snapshot does not see, and that
+ * have committed since the last call.  One that has yet to end is looked at
+ * again next time.
  */
 static void
-catch_up_on_cancellations(MqHistory *history)
+catch_up_on_removals(MqHistory *history)
 {
+	uint64 resume_at = mq_get(&mq_shared->applied);
+	MqLogScan scan = begin_scan(history->cancels_from, resume_at);
 	const MqRecord *record;
-	MqLogScan scan;
-	uint64 resume_at;
+	MqPast *past;
 
-	mq_wait_for_ring();
-	resume_at = mq_get(&mq_shared->applied);
-	scan = begin_scan(history->cancels_from, resume_at);
 	while ((record = next_record(history, &scan)))
 	{
-		if (record->type != MQ_RECORD_CONTROL || !is_too_new(history, record))
+		if (record->type != MQ_RECORD_CONTROL ||
+			!is_too_new(history, record) || !has_removal(history, record))
 			continue;
 		if (TransactionIdIsInProgress((TransactionId) record->xid))
 			resume_at = Min(resume_at, record->position);
 		else if (has_committed_since(record))
-			note_cancellations(history, record);
+		{
+			mq_foreach_op(op, record)
+				if ((past = past_of(history, op->topic)))
+					note_removal(past, op);
+		}
 	}
 	history->cancels_from = resume_at;
+}
+
+/*
+ * Call after meeting a tombstone, to have it in past->deleted if it is too new.
+ * Its removal was applied before it was made, so this waits for nobody.  False
+ * if the commitlog no longer tells.
+ */
+bool
+mq_find_deleted(MqHistory *history, MqPast *past)
+{
+	if (!may_have_changed(history, past))
+		return true;
+	catch_up_on_removals(history);
+	return !history->has_gap;
 }
 
 static int
@@ -463,7 +499,7 @@ mq_find_cancelled(MqHistory *history, MqPast *past, uint64 **positions)
 	mq_wait_for_ring();
 	if (!may_have_changed(history, past))
 		return 0;
-	catch_up_on_cancellations(history);
+	catch_up_on_removals(history);
 
 	/* A tombstone keeps its record's position, until it is trimmed. */
 	mq_offset_set_sort(&past->cancelled);

@@ -38,7 +38,7 @@ typedef enum MqItemKind
 	MQ_ITEM_DEAD,	  /* likewise */
 	MQ_ITEM_END,	  /* of "number" items */
 	MQ_ITEM_TOPIC,	  /* of that name, with "number" queues */
-	MQ_ITEM_NOTE,	  /* why the restore cannot be exact */
+	MQ_ITEM_NOTE,	  /* a restore's own, for mq_restores */
 
 	/* A restore's own record of where it put messages; "rank" is an offset. */
 	MQ_ITEM_STRETCH, /* the queue's next "number" ranks lie from there on */
@@ -69,7 +69,7 @@ typedef struct MqItem
 	const char *reason;
 	const MqMessage *message;
 	const text *batch;
-	bool is_inexact; /* of a group; at the end, of delays and pending ones */
+	bool is_inexact; /* of a group, or at the end of the rest; see dump.c */
 
 	/* In the older form, each item has its topic and its line, from 1. */
 	Oid relation;

@@ -9,20 +9,26 @@
  * both while space is short: see worker/retention/policy.c.  holders.c, beside
  * it, limits the time for the files, which are the whole cluster's.
  *
+ * Like a table's reader, a role holds up only its own database.  So it keeps the
+ * files only if no other database has topics, or if it may read all data.
+ *
  * Other long snapshots must not do that, and pg_dump may touch nothing of ours
- * for hours.  It is known by its application_name, when it sets up its
- * transaction.  Under another name, topics are kept from the start of the
- * stream only, and a dump that has lost messages says so.
+ * for hours.  It is known by its settings, when it sets up its transaction.  Any
+ * other reader of the stream keeps topics from its start only.  None of this is
+ * needed for a right dump: one that has lost something fails (dump.c).
  */
 #include "postgres.h"
 
 #include "access/xact.h"
 #include "access/reloptions.h"
+#include "access/tableam.h"
+#include "catalog/namespace.h"
+#include "catalog/pg_authid.h"
 #include "catalog/pg_foreign_table.h"
 #include "miscadmin.h"
 #include "storage/proc.h"
+#include "utils/acl.h"
 #include "utils/backend_status.h"
-#include "utils/guc.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
@@ -58,6 +64,19 @@ mq_keep_for_restore(void)
 	mq_publish(&my_process()->restores_from, mq_get(&mq_shared->reserved) + 1);
 }
 
+static bool
+may_keep_files(void)
+{
+	ListCell *cell;
+
+	if (has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_DATA))
+		return true;
+	foreach(cell, mq_store_topics(InvalidOid))
+		if (((MqTopic *) lfirst(cell))->head.database != MyDatabaseId)
+			return false;
+	return true;
+}
+
 void
 mq_keep_for_dump(MqTopic *topic)
 {
@@ -72,11 +91,11 @@ mq_keep_for_dump(MqTopic *topic)
 		kept = hash_create("mqstore kept topics", 16, &control,
 						   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	}
+	if (hash_get_num_entries(kept) == 0 && may_keep_files())
+		mq_publish(&my_process()->dumps_since, mq_instant());
 	(void) hash_search(kept, &topic, HASH_ENTER, &is_kept);
 	if (!is_kept)
 		pg_atomic_fetch_add_u32(&topic->dumps, 1);
-	if (mq_get(&my_process()->dumps_since) == 0)
-		mq_publish(&my_process()->dumps_since, mq_instant());
 }
 
 /* Once the dump has all of the topic. */
@@ -116,8 +135,8 @@ mq_keep_if_dump_begins(const VariableSetStmt *statement)
 
 	if (statement->kind != VAR_SET_MULTI ||
 		strcmp(statement->name, "TRANSACTION") != 0 || !XactReadOnly ||
-		!IsolationUsesXactSnapshot() ||
-		strcmp(application_name, "pg_dump") != 0 || !mq_store_is_open())
+		!IsolationUsesXactSnapshot() || synchronize_seqscans ||
+		namespace_search_path[0] != '\0' || !mq_store_is_open())
 		return;
 	foreach(cell, mq_store_topics(MyDatabaseId))
 	{

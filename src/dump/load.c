@@ -251,7 +251,7 @@ heed_item(MqTopic *topic, const MqItem *item)
 		check_body(item->message);
 	if (item->key_encoding)
 		load_key_encoding(topic, item->key_encoding);
-	if (item->is_inexact || item->kind == MQ_ITEM_NOTE)
+	if (item->is_inexact)
 		mq_note_inexact_dump(relation, topic->head.name, item);
 	if (item->kind == MQ_ITEM_END)
 		mq_load_other_part(relation);
@@ -379,7 +379,7 @@ mq_load_item(const MqItem *item)
 {
 	bool is_old = OidIsValid(item->relation);
 
-	if (item->kind >= MQ_ITEM_STRETCH ||
+	if (item->kind >= MQ_ITEM_NOTE ||
 		(is_old ? item->kind == MQ_ITEM_TOPIC : item->kind <= MQ_ITEM_TAIL))
 		mq_invalid_argument(errmsg("this kind of row cannot be loaded here"));
 	if (is_old)

@@ -1,8 +1,8 @@
 /*
  * notes.c
- *	  Saying where a dump or a restore falls short.
+ *	  Saying where a restore falls short.
  *
- * pg_dump and pg_restore hide warnings unless they are verbose.  So each is also
+ * pg_restore hides warnings unless it is verbose.  So each is also
  * kept as a note in mq_dump.staged, and mq_restores shows it until somebody
  * calls mq_finish_restore() or restores the topic again.
  */
@@ -14,60 +14,31 @@
 #include "dump/notes.h"
 #include "dump/staged.h"
 
-static void
-warn(const char *name, const char *problem, const char *detail)
-{
-	ereport(WARNING, (errmsg("%s of topic \"%s\"", problem, name),
-					  errdetail_internal("%s", detail)));
-}
-
 /* The problem is a phrase that "of topic ..." can follow. */
 void
 mq_note_restore(Oid relation, const char *name, const char *problem,
 				const char *detail)
 {
-	warn(name, problem, detail);
+	ereport(WARNING, (errmsg("%s of topic \"%s\"", problem, name),
+					  errdetail_internal("%s", detail)));
 	mq_staged_add_note(relation, name, psprintf("%s: %s", problem, detail));
 }
 
-/* For an item that is inexact, or is a note. */
-static const char *
-problem_of(const MqItem *item, const char **detail)
-{
-	if (item->kind == MQ_ITEM_NOTE)
-	{
-		*detail = item->reason ? item->reason : "";
-		return "could not dump all";
-	}
-	if (item->group)
-	{
-		*detail =
-			"Messages, or the record of its progress, expired during the dump. It may receive again what it had handled, and lacks those that expired.";
-		return psprintf("could not dump exactly the place of group \"%s\"",
-						item->group);
-	}
-	*detail =
-		"The records of what changed during the dump were erased, or expired.";
-	return "could not dump exactly the delayed and pending messages";
-}
-
-void
-mq_warn_of_inexact_dump(const char *name, const MqItem *item)
-{
-	const char *detail;
-	const char *problem = problem_of(item, &detail);
-
-	warn(name, problem, detail);
-}
-
-/* The same again, at the restore. */
+/* 1.1 made such dumps, with a warning. */
 void
 mq_note_inexact_dump(Oid relation, const char *name, const MqItem *item)
 {
-	const char *detail;
-	const char *problem = problem_of(item, &detail);
-
-	mq_note_restore(relation, name, problem, detail);
+	if (item->group)
+		mq_note_restore(
+			relation, name,
+			psprintf("could not dump exactly the place of group \"%s\"",
+					 item->group),
+			"Messages, or the record of its progress, expired during the dump. It may receive again what it had handled, and lacks those that expired.");
+	else
+		mq_note_restore(
+			relation, name,
+			"could not dump exactly the delayed and pending messages",
+			"The records of what changed during the dump were erased, or expired.");
 }
 
 static bool

@@ -1,13 +1,12 @@
 /*
  * notes.h
- *	  Saying where a dump or a restore falls short.
+ *	  Saying where a restore falls short.
  */
 #ifndef MQ_NOTES_H
 #define MQ_NOTES_H
 
 #include "dump/item.h"
 
-extern void mq_warn_of_inexact_dump(const char *name, const MqItem *item);
 extern void mq_note_inexact_dump(Oid relation, const char *name,
 								 const MqItem *item);
 extern void mq_note_restore(Oid relation, const char *name,

@@ -135,6 +135,7 @@ mq_past_begin(MqTopic *topic, const MqShown *shown, List *groups)
 		copy->group = group;
 		past->groups = lappend(past->groups, copy);
 	}
+	past->deleted = palloc0(topic->head.queues * sizeof(MqOffsetSet));
 	past->truncated = palloc(topic->head.queues * sizeof(int64));
 	for (int q = 0; q < topic->head.queues; q++)
 		past->truncated[q] = mq_truncated_to(topic, q);
@@ -446,10 +447,7 @@ note_if_still(const MqSubscriber *shared, void *argument)
 								stillness->xmin;
 }
 
-/*
- * Where the commitlog has a gap, the present still holds for subscribers that no
- * transaction has changed since the snapshot.  Only a primary knows those.
- */
+/* Note who is unchanged since the snapshot.  Only a primary knows that. */
 void
 mq_past_find_still(MqPast *past, uint64 xmin)
 {
@@ -502,27 +500,6 @@ settle_pending(MqPast *past)
 	past->pending_count = mq_pending_keep_newest(past->pending, count);
 }
 
-/* What is pending was passed, even if the record of that has gone. */
-static void
-pass_pending(MqPast *past)
-{
-	ListCell *cell;
-
-	for (size_t i = 0; i < past->pending_count; i++)
-	{
-		const MqAddress *address = &past->pending[i].info.delivery.address;
-		MqPastSubscriber *group = mq_past_group(past, past->pending[i].group);
-		MqPastPlace *place = &group->places[address->queue];
-
-		if (place->is_inexact && !group->is_unknown)
-			add_range(&place->passed, address->offset, address->offset + 1);
-	}
-	foreach(cell, past->groups)
-		for (int q = 0; q < past->topic->head.queues; q++)
-			mq_offset_set_sort(
-				&((MqPastSubscriber *) lfirst(cell))->places[q].passed);
-}
-
 /* If the whole commitlog was read, a bookmark without a setting never had one. */
 void
 mq_past_end(MqPast *past, bool saw_whole_log)
@@ -533,25 +510,16 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 	{
 		MqPastSubscriber *subscriber = lfirst(cell);
 
-		subscriber->is_unknown = past->is_unknown &&
-								 !(subscriber->has_stood_still &&
-								   subscriber_of(past, subscriber->name.group,
-												 "")
-									   ->has_stood_still);
 		for (int q = 0; q < past->topic->head.queues; q++)
 		{
 			MqPastPlace *place = &subscriber->places[q];
 
-			if (subscriber->is_unknown)
-				*place = (MqPastPlace){.needs_log = true};
-			settle_place(place, (saw_whole_log || is_new(past, subscriber)) &&
-									!past->is_unknown);
+			settle_place(place, saw_whole_log || is_new(past, subscriber));
 			add_range(&place->passed, 0, past->truncated[q]);
 			mq_offset_set_sort(&place->passed);
 		}
 	}
 	settle_pending(past);
-	pass_pending(past);
 }
 
 /* Where the worker has relocated a pending message and its record since. */

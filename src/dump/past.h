@@ -57,8 +57,7 @@ typedef struct MqPastSubscriber
 {
 	MqPastName name;
 	MqPastPlace *places;
-	bool has_stood_still; /* that is known without the commitlog */
-	bool is_unknown;
+	bool has_stood_still; /* until the topic's messages were out */
 
 	/* A broadcast consumer may have come about after the snapshot. */
 	bool exists;  /* at present */
@@ -86,7 +85,7 @@ typedef struct MqPast
 	size_t pending_count;
 
 	bool is_unknown;	/* the commitlog no longer tells what has changed */
-	bool lacks_records; /* of some pending or cancelled messages */
+	bool lacks_records; /* of some pending or removed messages */
 
 	/* Offsets in the pending queue. */
 	MqOffsetSet unseen;	 /* of records that are too new */
@@ -94,6 +93,7 @@ typedef struct MqPast
 	int64 missing;		 /* so many of those have yet to be found */
 
 	MqOffsetSet cancelled; /* in the delayed queue, since the snapshot */
+	MqOffsetSet *deleted;  /* likewise, for each numbered queue */
 	struct MqPendingScan *present; /* of one group, once a record has moved */
 	uint64 present_group;
 } MqPast;

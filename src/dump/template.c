@@ -22,7 +22,6 @@
 
 #include "backend/registry.h"
 #include "dump/dump.h"
-#include "dump/notes.h"
 #include "dump/restore_groups.h"
 #include "dump/template.h"
 #include "log/request.h"
@@ -141,8 +140,6 @@ copy_item(const MqItem *item, void *argument)
 	const MqDumpTopic *source = list_nth(copy->topics, copy->done);
 	MemoryContext caller = MemoryContextSwitchTo(copy->context);
 
-	if (item->is_inexact)
-		mq_warn_of_inexact_dump(NameStr(source->name), item);
 	if (item->kind == MQ_ITEM_TOPIC)
 		begin_topic(copy, source);
 	else if (item->message)

@@ -2,13 +2,14 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from archive.archiving import archive
 
 from dumping import AS_ROWS, assert_finished, dump, fill, load, parts, pending, picture, unread
-from harness import NoHistory, released, wait_until
+from harness import NoHistory, raises, released, wait_until
 
 MOVE_ALL = """
     SELECT mq_ack('t', consumer_group, id) FROM mq_pending('t') WHERE state = 'leased';
@@ -31,6 +32,11 @@ def snapshot_of(connection):
     with connection.transaction():
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         yield f"--snapshot={connection.value('SELECT pg_export_snapshot()')}"
+
+
+def dump_fails(cluster, *options, dbname="postgres", **more):
+    with pytest.raises(RuntimeError, match='could not dump topic "t" as of the snapshot'):
+        cluster.run("pg_dump", *options, dbname=dbname, **more)
 
 
 def restored(cluster, script, name="copy", **options):
@@ -122,15 +128,16 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
         db.execute("SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g', 2)")
         db.execute("SELECT * FROM mq_pull('t', 'acking', 1) UNION ALL SELECT * FROM mq_pull('t', 'acking', 1)")
         roll(cleaned == "after the moves")
-        warns = 'exactly the place of group "g" of topic "t"' if cleaned == "after the moves" else None
-        script = dump(cluster, "postgres", snapshot, warns=warns)
-    copy = restored(cluster, script, warns=warns)
-    assert [row.body for row in unread(copy)["g", None]] == list("12345" if warns else "345")
+        if cleaned == "after the moves":
+            return dump_fails(cluster, snapshot)
+        script = dump(cluster, "postgres", snapshot)
+    copy = restored(cluster, script)
+    assert [row.body for row in unread(copy)["g", None]] == list("345")
     assert [row.body for row in unread(copy, "quiet")["g", None]] == list("345")
     assert [row.body for row in unread(copy)["still", None]] == list("2345")
     assert sorted(row.body for row in unread(copy)["acking", None]) == list("12345")
     assert [row for row in pending(copy) if row.consumer_group != "acking"] == still
-    assert_finished(copy, warns and 'exactly the place of group "g"')
+    assert_finished(copy)
 
 
 def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_lease(cluster):
@@ -146,9 +153,7 @@ def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_
         db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pending('t')")
         cluster.configure({"mqstore.retention": "1s"})
         wait_until(lambda: db.value("SELECT log_start FROM mq_expire(), mq_status") > before, "files to go")
-        script = dump(cluster, "postgres", snapshot, warns="could not dump exactly")
-    groups = unread(restored(cluster, script, warns="could not dump exactly"))
-    assert ([row.body for row in groups["g", None]], groups["still", None]) == (["x"], [])
+        dump_fails(cluster, snapshot)
 
 
 @pytest.mark.parametrize("meanwhile", ["DELETE FROM mq.t WHERE body = '4'",
@@ -220,30 +225,88 @@ def test_jobs_that_are_done_during_a_dump_do_not_expire_under_it(cluster):
     with ThreadPoolExecutor() as pool:
         with (blocker := cluster.connect()).transaction():
             blocker.execute("LOCK slow")
-            script = pool.submit(dump, cluster, "postgres")
+            script = pool.submit(cluster.run, "pg_dump", env={"PGAPPNAME": "nightly"})
             wait_until(lambda: db.rows("SELECT 1 FROM pg_locks WHERE NOT granted"), "pg_dump to wait")
             db.execute("SELECT * FROM mq_pull('t', 'g'); SELECT * FROM mq_pull('left_out', 'g')")
             fill_log(db)
             wait_until(lambda: db.column(left) == ["t"], "the topic that is not dumped to expire")
             assert db.value("SELECT log_start FROM mq_expire(), mq_status") == 0
-        copy = restored(cluster, script.result())
+        copy = restored(cluster, script.result().stdout)
     wait_until(lambda: db.column(left) == [], "the other to follow")
     wait_until(lambda: db.value("SELECT log_start FROM mq_expire(), mq_status") > 0, "the files to go")
     assert [row.body for row in unread(copy)["g", None]] == ["job"]
     assert_finished(copy)
 
 
-def test_job_that_has_expired_under_a_dump_is_told_of(cluster):
+def test_job_that_has_expired_under_a_dump_fails_it(cluster):
     db = cluster.connect()
     db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'job'),
                          mq_alter_topic('t', 'retention', '1 ms')""")
     with snapshot_of(cluster.connect()) as snapshot:
         db.execute("SELECT * FROM mq_pull('t', 'g')")
         wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
-        script = dump(cluster, "postgres", snapshot, warns='place of group "g"')
-    copy = restored(cluster, script, warns='place of group "g"')
-    assert copy.value("SELECT expired_unread FROM mq_groups") == 1
-    assert_finished(copy, "lacks those that expired")
+        dump_fails(cluster, snapshot)
+
+
+@pytest.mark.parametrize("keep_unread, reads", [(True, True), (False, True), (False, False)])
+def test_max_bytes_takes_what_a_group_reads_while_the_stream_is_read(db, connect, keep_unread, reads):
+    db.execute("SELECT mq_create_topic(t, 1), mq_send(t, 'x') FROM unnest('{a,t}'::text[]) t")
+    db.execute("SELECT mq_subscribe('t', 'g', keep_unread => %s)", [keep_unread])
+    db.execute("SELECT mq_send('t', repeat('x', 100000)) FROM generate_series(1, 20)")
+    dumper = connect()
+    with raises("40001", 'Group "g"|topic "t"') if reads else contextlib.nullcontext(), snapshot_of(dumper):
+        dumper.execute("DECLARE c CURSOR FOR SELECT (r).kind, (r).number FROM (SELECT mq_dump.stream() r) s; FETCH c")
+        db.execute("SELECT count(*) FROM mq_pull('t', 'g', 100)" if reads else "SELECT")
+        db.execute("SELECT mq_alter_topic('t', 'max_bytes', '1MB')")
+        wait_until(lambda: db.value("SELECT min_offset FROM mq_expire(), mq_queues WHERE topic = 't'") > 5, "expiry")
+        rows = dumper.rows("FETCH ALL FROM c")
+        assert dict(rows)["bookmark"] + [kind for kind, _ in rows].count("queued") == 21
+
+
+@pytest.mark.parametrize("state", ["no verdict yet", "tombstones", "archived"])
+def test_messages_that_move_to_a_table_after_the_snapshot_stay_in_the_dump(cluster, state):
+    db = cluster.connect()
+    fill(db, cluster.connect())
+    db.execute("CREATE TABLE moved (body text)")
+    if state == "archived":
+        archive(db)
+    for _ in range(2):    # a verdict in the last file, and then a commit
+        db.execute("SELECT mq_send('t', 'last'); COMMIT; SELECT pg_sleep(0.1)")
+    expected, dumper = picture(db), cluster.connect()
+    dumper.execute("SET synchronize_seqscans = off; SELECT set_config('search_path', '', false)")
+    with snapshot_of(dumper) as snapshot:
+        db.execute("SELECT mq_send('t', 'new')")
+        db.execute("""WITH d AS (DELETE FROM mq.t WHERE queue_offset < 20 OR queue_offset % 7 < 3 OR body = 'new'
+                                 RETURNING body) INSERT INTO moved TABLE d""")
+        if state == "no verdict yet":
+            assert dumper.value("SELECT sum(number) FROM mq_dump.stream() WHERE kind = 'batch'") == len(
+                expected["messages"])
+        else:
+            time.sleep(1.2)    # a verdict, and a round of expiry
+        script = dump(cluster, "postgres", snapshot)
+        dump_fails(cluster, snapshot, AS_ROWS)
+        db.execute("SELECT mq_expire()")    # erases them
+        dump_fails(cluster, snapshot)
+    assert picture(restored(cluster, script)) == expected
+
+
+@pytest.mark.parametrize("statement", ["TRUNCATE mq.t", "SELECT mq_drop_topic('t')"])
+def test_topic_that_is_emptied_under_a_dump_fails_it(db, dbname, connect, shared_cluster, statement):
+    db.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'x')")
+    with snapshot_of(connect()) as snapshot:
+        db.execute(statement)
+        dump_fails(shared_cluster, snapshot, "--data-only", dbname=dbname)
+
+
+def test_standby_whose_primary_has_expired_a_job_fails_the_dump(cluster):
+    db = cluster.connect()
+    db.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g', keep_unread => false), mq_send('t', 'job')""")
+    standby = cluster.standby()
+    with snapshot_of(standby.connect()) as snapshot:
+        db.execute("SELECT * FROM mq_pull('t', 'g'); SELECT mq_alter_topic('t', 'retention', '1 ms')")
+        wait_until(lambda: db.value("SELECT messages FROM mq_expire(), mq_topics") == 0, "it to expire")
+        standby.wait_for_replay(cluster)
+        dump_fails(standby, snapshot)
 
 
 def test_new_consumer_and_fresh_truncation_leave_a_dump_exact(cluster):
@@ -260,14 +323,14 @@ def test_new_consumer_and_fresh_truncation_leave_a_dump_exact(cluster):
                               WHERE kind = 'bookmark' OR inexact""") == [("g", None, 0, None)]
 
 
-def test_topics_that_are_renamed_or_dropped_during_a_dump(db, connect):
+def test_topics_that_are_renamed_or_created_during_a_dump(db, connect):
     db.execute("SELECT mq_create_topic(t, 1), mq_send(t, t) FROM unnest('{a,b}'::text[]) t")
     dumper = connect()
     with snapshot_of(dumper):
-        db.execute("ALTER FOREIGN TABLE mq.a RENAME TO c; SELECT mq_drop_topic('b'), mq_create_topic('d')")
+        db.execute("ALTER FOREIGN TABLE mq.a RENAME TO c; SELECT mq_create_topic('d')")
         assert dumper.rows("SELECT kind, coalesce(topic_name, substr(body, 73), reason) FROM mq_dump.stream()") == [
             ("topic", "a"), ("batch", "a\x1f"), ("end", None),
-            ("topic", "b"), ("note", "It was dropped during the dump, with its messages."), ("end", None)]
+            ("topic", "b"), ("batch", "b\x1f"), ("end", None)]
 
 
 def test_timers_that_fire_while_a_held_retry_is_restored(db, dbname, shared_cluster, new_database, form):

@@ -21,8 +21,9 @@ def new_copy(cluster, script):
 
 
 @contextlib.contextmanager
-def as_pg_dump(cluster, dbname="postgres"):
-    dumper = cluster.connect(dbname, application_name="pg_dump")
+def as_pg_dump(cluster, dbname="postgres", **options):
+    dumper = cluster.connect(dbname, application_name="pg_dump", **options)
+    dumper.execute("SET synchronize_seqscans = off; SELECT set_config('search_path', '', false)")
     with dumper.transaction():
         dumper.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
         yield f"--snapshot={dumper.value('SELECT pg_export_snapshot()')}"
@@ -115,6 +116,15 @@ def test_idle_dump_is_named_and_keeps_the_files_for_a_day(make_cluster, clock):
         cluster.wait_for_log(f"process {pid} keeps the commitlog files for a dump")
         clock.wait(hours=1)
         assert start_after_expiry(cluster) > 0
+
+
+@pytest.mark.parametrize("grant, keeps", [("SELECT ON mq.t", False), ("pg_read_all_data", True)])
+def test_reader_keeps_no_files_from_another_database(cluster, grant, keeps):
+    cluster.execute(f"SELECT mq_create_topic('t', 1); CREATE ROLE reader LOGIN; GRANT {grant} TO reader")
+    new_copy(cluster, "CREATE EXTENSION mqstore; SELECT FROM mq_create_topic('other')")
+    with as_pg_dump(cluster, user="reader"):
+        fill_files(cluster, 2)
+        assert (start_after_expiry(cluster) == 0) == keeps
 
 
 def test_overlapping_dumps_keep_the_files_for_two_days(make_cluster, clock):

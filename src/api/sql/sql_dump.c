@@ -25,7 +25,6 @@
 #include "dump/dump.h"
 #include "dump/finish.h"
 #include "dump/load.h"
-#include "dump/notes.h"
 #include "dump/staged.h"
 #include "dump/state_row.h"
 #include "log/request.h"
@@ -62,8 +61,6 @@ add_item(const MqItem *item, void *argument)
 	Dumping *dumping = argument;
 	MemoryContext caller = MemoryContextSwitchTo(dumping->row_context);
 
-	if (item->is_inexact || item->kind == MQ_ITEM_NOTE)
-		mq_warn_of_inexact_dump(mq_dump_topic_name(dumping->dump), item);
 	mq_batcher_put(&dumping->batcher, item);
 	MemoryContextSwitchTo(caller);
 }

@@ -2,9 +2,9 @@
  * holders.c
  *	  Limits on the dumps and restores that keep commitlog files.
  *
- * The files are the whole cluster's, and any reader of a topic can pass for a
- * dump.  A dump reads in them what groups have done since its snapshot.  It can
- * be overruled: it then loses no message, and says that it is not exact.
+ * The files are the whole cluster's; dump/keep.c says whose dump may keep them.
+ * It reads in them what has happened since its snapshot.  It can be overruled,
+ * and then fails if it lacks something.
  *
  * A restore's records have no verdict until its transaction ends, so the only
  * way past them is to end its session.  That is done only as a last resort.
