@@ -13,7 +13,10 @@
  * 4. What the numbered queues have gained since the first phase.
  *
  * A message only moves on from the second phase's queues to the fourth's, so
- * none is missed.  One that is met a second time is left out.
+ * none is missed.  One that is met a second time is left out.  One that fires
+ * during the second phase is dumped as delayed all the same, or it would
+ * overtake those that were met in time.  Delays that are due at one moment fire
+ * in the dump's order, so for those the fourth phase is brought forward.
  *
  * One that was deleted after the snapshot is read where its tombstone points,
  * since the same transaction may have put it into a table.
@@ -33,6 +36,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
+#include "utils/timestamp.h"
 
 #include "backend/read/visibility.h"
 #include "dump/dump_messages.h"
@@ -91,7 +95,9 @@ struct MqMessageDump
 
 	HTAB *waiting;			/* the Identity of each that was dumped as such */
 	bool has_met_tombstone; /* in an internal queue, since the last wait */
-	uint64 *cancelled;		/* positions */
+	uint64 delayed_from;	/* the log's end when that phase began, or 0 */
+	bool has_passed_tombstone; /* there, since the last merge began */
+	uint64 *cancelled;		   /* positions */
 	int64 held_count;
 };
 
@@ -376,8 +382,13 @@ dump_queued(MqMessageDump *dump, Source *source)
 	if (dump->phase == QUEUES || !message.is_settled ||
 		!was_waiting(dump, &message, HASH_FIND))
 	{
-		put_message(dump, MQ_ITEM_QUEUED, &message);
-		mq_ranks_count(&dump->ranks[source->queue], source->offset);
+		bool was_delayed = dump->delayed_from != 0 && message.due_at != 0 &&
+						   message.address.position >= dump->delayed_from;
+
+		put_message(dump, was_delayed ? MQ_ITEM_DELAYED : MQ_ITEM_QUEUED,
+					&message);
+		if (!was_delayed)
+			mq_ranks_count(&dump->ranks[source->queue], source->offset);
 	}
 	source->offset++;
 }
@@ -426,7 +437,10 @@ static bool
 step_in_waiting(MqMessageDump *dump, int queue)
 {
 	MqMessage message;
+	MqFound found;
 
+	if (step_in_merge(dump))
+		return true;
 	if (dump->next >= dump->end)
 	{
 		/* New sends alone must not keep us here: the snapshot sees none. */
@@ -435,7 +449,18 @@ step_in_waiting(MqMessageDump *dump, int queue)
 			   has_relocated(dump->topic, dump->next, dump->end);
 	}
 	mq_begin_reading();
-	if (read_visible(dump, queue, dump->next, &message) == MQ_FOUND &&
+	found = read_visible(dump, queue, dump->next, &message);
+	dump->has_passed_tombstone |= found != MQ_FOUND &&
+								  queue == MQ_DELAYED_QUEUE;
+	if (found == MQ_FOUND && dump->has_passed_tombstone &&
+		message.due_at <= GetCurrentTimestamp())
+	{
+		mq_end_reading();
+		dump->has_passed_tombstone = false;
+		begin_merge(dump);
+		return true;
+	}
+	if (found == MQ_FOUND &&
 		!(was_waiting(dump, &message, HASH_ENTER) && message.is_settled &&
 		  queue == MQ_DELAYED_QUEUE))
 		put_message(dump, MQ_ITEM_DELAYED, &message);
@@ -530,7 +555,10 @@ begin_phase(MqMessageDump *dump, Phase phase)
 	else if (phase == PREPARED)
 		dump->end = queue_end(dump, MQ_PREPARED_QUEUE);
 	else if (phase == DELAYED)
+	{
 		dump->end = queue_end(dump, MQ_DELAYED_QUEUE);
+		dump->delayed_from = mq_get(&mq_shared->applied);
+	}
 	else if (phase == CANCELLED)
 		dump->end = mq_find_cancelled(dump->history, dump->past,
 									  &dump->cancelled);

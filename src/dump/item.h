@@ -5,7 +5,7 @@
  * A dump has the topics one after the other, each as these items:
  *
  *	  TOPIC
- *	  QUEUED and HELD, oldest first; DELAYED; any QUEUED that fired meanwhile
+ *	  QUEUED and HELD, oldest first; DELAYED, and any QUEUED that fired before
  *	  for each group: a BOOKMARK and any PASSED for each queue, then GROUP
  *	  RETRYING and DEAD
  *	  END

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from archive.archiving import archive
 
-from dumping import AS_ROWS, assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import AS_ROWS, NO_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, unread
 from harness import NoHistory, raises, released, wait_until
 
 MOVE_ALL = """
@@ -194,6 +194,23 @@ def test_delays_that_fire_during_a_dump_come_once(db, dbname, connect, shared_cl
         wait_until(lambda: copy.value("SELECT delayed FROM mq_topics") == 0, "the delays to fire")
         copy.execute("INSERT INTO handled SELECT body FROM mq_pull('t', 'g', 10000)")
         assert copy.column("SELECT body::int FROM handled ORDER BY 1") == list(range(1, 5001))
+
+
+def test_delays_that_fire_while_their_queue_is_read_keep_their_order(db, dbname, connect, shared_cluster, new_database):
+    db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g')")
+    schema = dump(shared_cluster, dbname, NO_MESSAGES)
+    dumper, copy = connect(), new_database()
+    db.execute("SELECT mq_send('t', n::text, 'k', deliver_at => now() + '1 s') FROM generate_series(1, 5) n")
+    with snapshot_of(dumper):
+        dumper.execute("DECLARE c CURSOR FOR SELECT row_to_json(r)::text FROM (SELECT mq_dump.stream() r) s")
+        rows = dumper.column("FETCH 3 FROM c")
+        wait_until(lambda: db.value("SELECT delayed FROM mq_topics") == 0, "the delays to fire")
+        rows += dumper.column("FETCH ALL FROM c")
+    load(shared_cluster, copy, schema)
+    copy.execute("INSERT INTO mq_dump.state SELECT * FROM json_populate_recordset(NULL::mq_dump.state, %s)",
+                 [f"[{','.join(rows)}]"])
+    wait_until(lambda: copy.value("SELECT delayed FROM mq_topics") == 0, "them to fire in the copy")
+    assert [row.body for row in unread(copy)["g", None]] == list("12345")
 
 
 def test_what_changes_while_the_stream_is_read(db, dbname, connect, shared_cluster, new_database):
