@@ -36,10 +36,32 @@ SELECT n.node, g.*
 FROM @extschema@.mq_cluster_ask('mq_groups'::text, false) n,
      json_populate_recordset(NULL::@extschema@.mq_groups, n.answer) g;
 
+CREATE FUNCTION @extschema@.mq_node_erase(topic text, key anycompatible, patience_ms bigint)
+RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    IF patience_ms IS NULL THEN
+        RETURN @extschema@.mq_erase(topic, key);
+    END IF;
+    BEGIN
+        PERFORM set_config('lock_timeout', patience_ms::text, true);
+        RETURN @extschema@.mq_erase(topic, key);
+    EXCEPTION WHEN lock_not_available THEN
+        RAISE lock_not_available
+            USING MESSAGE = 'mq_cluster_erase() may be waiting for the transaction that called it',
+                  HINT = 'Call it again in a transaction of its own.';
+    END;
+END
+$$;
+COMMENT ON FUNCTION @extschema@.mq_node_erase(text, anycompatible, bigint) IS
+    'for mq_cluster_erase: mq_erase that waits only so long for a lock';
+
 CREATE OR REPLACE FUNCTION @extschema@.mq_cluster_erase(topic text, key anycompatible)
 RETURNS TABLE (node text, erased bigint) LANGUAGE plpgsql ROWS 8
 SET search_path = pg_catalog, pg_temp
 AS $$
+DECLARE
+    patience_ms bigint;
 BEGIN
     IF current_setting('transaction_read_only')::boolean THEN
         RAISE read_only_sql_transaction
@@ -56,18 +78,29 @@ BEGIN
                   DETAIL = 'The erasure would wait for this transaction.',
                   HINT = 'Commit first.';
     END IF;
+
+    -- Any other change, on any node, may be waited for too: directly, or by way
+    -- of a third transaction.  So the nodes then give up in time.
+    IF pg_current_xact_id_if_assigned() IS NOT NULL
+       OR (SELECT transaction_number <> 0 FROM get_current_transaction_id()) THEN
+        SELECT least(10 * setting::bigint, 2147483647) INTO patience_ms
+        FROM pg_settings WHERE name = 'deadlock_timeout';
+    END IF;
     RETURN QUERY
-    SELECT n.node, (n.answer -> 0 ->> 'mq_erase')::bigint
-    FROM @extschema@.mq_cluster_ask(format('mq_erase(%L::text, %L::%s)', topic, key,
-                                           format_type(pg_typeof(key)::oid, -1)), false) n;
+    SELECT n.node, (n.answer -> 0 ->> 'mq_node_erase')::bigint
+    FROM @extschema@.mq_cluster_ask(format('mq_node_erase(%L::text, %L::%s, %L::bigint)', topic, key,
+                                           format_type(pg_typeof(key)::oid, -1), patience_ms), false) n;
 END
 $$;
 
 -- Making the workers match the coordinator
 
+-- The settings make a check's definition the same text on every node.
 CREATE OR REPLACE FUNCTION @extschema@.mq_node_definitions()
 RETURNS SETOF @extschema@.mq_definition LANGUAGE sql
 SET search_path = pg_catalog, pg_temp SET IntervalStyle = postgres
+SET DateStyle = ISO SET TimeZone = UTC SET bytea_output = hex SET extra_float_digits = 1
+SET standard_conforming_strings = on SET quote_all_identifiers = off
 AS $$
     SELECT 3, NULL, NULL, 'grants', @extschema@.mq_node_grants(NULL::text)::text
     UNION ALL
@@ -118,6 +151,8 @@ $$;
 -- The checks are an object of definitions by name, or NULL for none.
 CREATE FUNCTION @extschema@.mq_node_set_checks(topic text, checks jsonb)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp
+SET DateStyle = ISO SET TimeZone = UTC SET bytea_output = hex SET extra_float_digits = 1
+SET standard_conforming_strings = on SET quote_all_identifiers = off
 AS $$
 DECLARE
     c record;

@@ -14,7 +14,9 @@
  *	  store asks for two phases.
  * 3. Where it sees no transaction block, as in a pipeline or an AFTER trigger,
  *	  a write to one shard commits at once.  So after a change to the store we
- *	  ask for a block, and after such a write we refuse the change.
+ *	  ask for a block, and after such a write we refuse the change.  A CALL
+ *	  that it hands to another node always commits there, so after a change
+ *	  we have the procedure run here.
  *
  * Citus exports no call for either request.  But it grants both to an INSERT ...
  * SELECT into a distributed table, before it looks for rows; so we insert none
@@ -28,6 +30,7 @@
 #include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
+#include "catalog/objectaccess.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_namespace.h"
 #include "commands/extension.h"
@@ -68,6 +71,7 @@ bool mq_citus_is_loaded;
 static ExecutorStart_hook_type next_start_hook;
 static ExecutorFinish_hook_type next_finish_hook;
 static ProcessUtility_hook_type next_utility_hook;
+static object_access_hook_type next_access_hook;
 
 /* What the session's current top-level statement is. */
 static Task task;
@@ -81,6 +85,7 @@ static struct
 	bool copied;
 	bool wrote_here; /* since the last write through Citus started */
 	bool committed_apart;
+	Oid called;		/* by a top-level CALL, until it starts on this node */
 	bool is_asking; /* for two phases */
 	bool helper_is_distributed;
 	bool has_two_phases;
@@ -372,12 +377,31 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	ProcessUtility_hook_type run = next_utility_hook ? next_utility_hook :
 													   standard_ProcessUtility;
 	bool copies = copies_into_table(plan->utilityStmt);
+	bool calls = context == PROCESS_UTILITY_TOPLEVEL &&
+				 IsA(plan->utilityStmt, CallStmt);
 
 	if (context == PROCESS_UTILITY_TOPLEVEL)
 		begin_task(copies ? TASK_WRITE : TASK_NONE);
 	xact.copied |= copies;
+
+	/* Citus hands on only a top-level CALL.  The procedure may still commit. */
+	if (calls && xact.changed_store)
+		context = PROCESS_UTILITY_QUERY_NONATOMIC;
+	if (calls)
+		xact.called = ((CallStmt *) plan->utilityStmt)->funcexpr->funcid;
 	run(plan, query, read_only_tree, context, parameters, environment,
 		destination, completion);
+	xact.committed_apart |= calls && OidIsValid(xact.called);
+}
+
+static void
+on_object_access(ObjectAccessType access, Oid class_id, Oid object, int sub_id,
+				 void *argument)
+{
+	if (access == OAT_FUNCTION_EXECUTE && object == xact.called)
+		xact.called = InvalidOid;
+	if (next_access_hook)
+		next_access_hook(access, class_id, object, sub_id, argument);
 }
 
 /* Raises an error if the change would not commit with its transaction. */
@@ -441,5 +465,7 @@ mq_citus_install(void)
 	ExecutorStart_hook = on_executor_start;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = on_utility;
+	next_access_hook = object_access_hook;
+	object_access_hook = on_object_access;
 	RegisterXactCallback(on_transaction, NULL);
 }

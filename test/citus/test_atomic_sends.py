@@ -262,6 +262,19 @@ def test_a_send_cannot_follow_a_write_that_citus_has_committed_at_once(nodes, db
     expect(nodes, [3, 4, own])
 
 
+def test_a_distributed_procedure_in_a_pipeline(nodes, db):
+    call, send = "CALL call_note({}, false)".format, "SELECT mq_send('events', 'x', key => {})".format
+    with raises("0A000", "Citus has committed a write"):
+        run_in_a_pipeline(db, [call(1), send(11)])
+    with raises("22012"):
+        run_in_a_pipeline(db, [send(12), call(2), "SELECT 1 / 0"])
+    run_in_a_pipeline(db, [send(13), call(3)])
+    db.execute("CREATE PROCEDURE pg_temp.here() LANGUAGE plpgsql AS 'BEGIN END'")
+    run_in_a_pipeline(db, ["CALL pg_temp.here()", send(14)])
+    assert db.column("SELECT id FROM notes ORDER BY 1") == [1, 3]
+    assert nodes.keys() == [1, 3, 13, 14]
+
+
 @pytest.mark.parametrize("origin, statement", [
     (0, "BEGIN; INSERT INTO notes VALUES ({0}, 'note'); SELECT mq_send('events', 'x', key => {0}); COMMIT"),
     (0, "INSERT INTO notes VALUES ({0}, mq_send('events', 'x', key => {0}))"),

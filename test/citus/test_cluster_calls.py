@@ -60,7 +60,29 @@ def test_erasing_does_not_wait_for_its_own_transaction(nodes, db):
     for earlier in ("SELECT mq_pull('events', 'own')", "SELECT mq_next('events', 'own', '1 h')", "TRUNCATE mq.events"):
         with raises("25001", "mq_cluster_erase"):
             db.execute(f"{earlier}; SELECT mq_cluster_erase('events', 1)")
+    db.execute("SELECT mq_unsubscribe('events', 'own')")
     assert db.value("SELECT sum(erased) FROM mq_cluster_erase('events', 1)") == 1
+
+
+@pytest.mark.parametrize("change", ["SELECT mq_erase('events', 1)", "DELETE FROM mq.events"])
+def test_erasing_does_not_wait_for_ever_for_its_caller(nodes, db, change):
+    db.execute("SELECT mq_send('events', 'x', key => 1); SET deadlock_timeout = '20 ms'")
+    with raises("55P03", "the transaction that called it"), db.transaction():
+        db.execute(change)
+        db.execute("SELECT mq_cluster_erase('events', 1)")
+    with db.transaction():
+        db.execute("INSERT INTO notes VALUES (1, 'note')")
+        assert db.value("SELECT sum(erased) FROM mq_cluster_erase('events', 1)") == 1
+
+
+def test_erasing_by_itself_waits_for_others(nodes, db):
+    db.execute("SELECT mq_send('events', 'x', key => 1); SET deadlock_timeout = '1 ms'")
+    with nodes.coordinator.connect() as other:
+        other.execute("BEGIN; SELECT mq_pull('events', 'readers')")
+        other.pgconn.send_query(b"SELECT pg_sleep(0.5); ROLLBACK")
+        assert db.value("SELECT sum(erased) FROM mq_cluster_erase('events', 1)") == 1
+        while other.pgconn.get_result():
+            pass
 
 
 def test_bad_arguments_keep_their_sqlstates(db):

@@ -89,6 +89,18 @@ def test_check_constraints(nodes, db):
         assert ("t", "", "set checks") in sync_and_compare(nodes)
 
 
+def test_a_check_holds_on_every_node_whatever_the_session_that_synced_it(nodes, db):
+    db.execute(r"""SELECT mq_create_topic('t');
+                   ALTER FOREIGN TABLE mq.t ADD CHECK (key::timestamptz > '2020-01-02 UTC' AND tag <> '\')""")
+    db.execute("SET timezone = 'Asia/Kolkata'; SET DateStyle = 'SQL, DMY'")
+    db.execute("SELECT mq_cluster_sync()")
+    assert sync_and_compare(nodes) == []
+    for node in nodes.all:
+        node.execute("SELECT mq_send('t', 'x', key => '2020-01-03'::text)")
+        with raises("23514"):
+            node.execute("SELECT mq_send('t', 'x', key => '2020-01-01'::text)")
+
+
 def test_owners_grants_and_revocations(nodes, db):
     db.execute("SELECT mq_create_topic('t')")
     for statement in [
