@@ -50,6 +50,12 @@ add_step(MqClockStep step)
 		for (int i = 1; i < steps->count; i++)
 			if (steps->items[i].amount < steps->items[smallest].amount)
 				smallest = i;
+
+		/* The new step ends those that it has ended; see mq_step_cutoff(). */
+		for (int i = 0; i < smallest; i++)
+			if (steps->items[i].passed_at != 0 &&
+				steps->items[smallest].high >= steps->items[i].high)
+				steps->items[i].high = Min(steps->items[i].high, step.high);
 		for (steps->count--; smallest < steps->count; smallest++)
 			steps->items[smallest] = steps->items[smallest + 1];
 	}
@@ -204,10 +210,19 @@ mq_clock_old_position(const MqClock *clock, TimestampTz cutoff)
 
 /*
  * What was stamped after a step is older than the cutoff if it is before this.
+ *
+ * A clock that overshot has left passed_at in the future.  So a step also stops
+ * counting once the clock has been set back from beyond it, long enough ago.
  */
 TimestampTz
-mq_step_cutoff(const MqClockStep *step, TimestampTz cutoff)
+mq_step_cutoff(const MqClock *clock, int number, TimestampTz cutoff)
 {
+	const MqClockStep *step = &clock->steps.items[number];
+
+	for (int i = number + 1; i < clock->steps.count; i++)
+		if (clock->steps.items[i].high >= step->high &&
+			clock->now - clock->steps.items[i].age < cutoff)
+			return cutoff;
 	if (step->passed_at == 0 || step->passed_at < cutoff || step->amount == 0)
 		return cutoff;
 	return step->amount < RESET_US ? cutoff - step->amount : DT_NOBEGIN;
@@ -233,7 +248,7 @@ mq_clock_long_ago(void)
 	for (int i = 0; i <= MQ_RUNNING_DAYS; i++)
 		result = Min(result, days.ended_at[i]);
 	for (int i = 0; i < clock.steps.count; i++)
-		result = Min(result, mq_step_cutoff(&clock.steps.items[i], cutoff));
+		result = Min(result, mq_step_cutoff(&clock, i, cutoff));
 	return result;
 }
 

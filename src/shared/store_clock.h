@@ -21,7 +21,8 @@ extern bool mq_watch_clock(bool asked);
 
 extern MqClock mq_clock_read(void);
 extern uint64 mq_clock_old_position(const MqClock *clock, TimestampTz cutoff);
-extern TimestampTz mq_step_cutoff(const MqClockStep *step, TimestampTz cutoff);
+extern TimestampTz mq_step_cutoff(const MqClock *clock, int number,
+								  TimestampTz cutoff);
 extern TimestampTz mq_clock_long_ago(void);
 
 extern void mq_clock_capture(StringInfo buffer);

@@ -51,6 +51,34 @@ def test_unread_messages_stay_for_ever_by_default(db, clock):
     assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["unread"]
 
 
+def test_a_backup_that_is_a_month_old_keeps_what_was_unread(cluster, db, clock):
+    create(db)
+    db.execute("SELECT mq_subscribe('t', 'g'), mq_subscribe('t', 'each', broadcast => true)")
+    send(db, "read", "unread by one", "unread")
+    db.execute("SELECT mq_pull('t', 'g', 2)")
+    db.execute("SELECT mq_pull('t', 'each', 1, consumer => 'one')")
+    backup = cluster.copy()
+    cluster.stop()
+    clock.step(days=30)
+    assert left(backup.start().connect()) == ["unread by one", "unread"]
+
+
+def test_what_is_overdue_when_it_is_restored_gets_one_more_retention(cluster, db, clock):
+    create(db)
+    send(db, "old")
+    dump = cluster.run("pg_dump").stdout
+    clock.step(days=30)
+    db.execute("CREATE DATABASE copy")
+    cluster.psql(dump, dbname="copy")
+    copy = cluster.connect("copy")
+    assert (left(db), left(copy)) == ([], ["old"])
+    cluster.wait_for_log('topic "t" .* has messages that are past their retention', timeout=10)
+    clock.step(hours=71)
+    assert left(copy) == ["old"]
+    clock.step(hours=2)
+    assert left(copy) == []
+
+
 @pytest.mark.parametrize("jump", [0, 400])
 def test_only_an_idle_broadcast_consumer_holds_nothing_back(cluster, db, clock, jump):
     create(db)
@@ -179,6 +207,27 @@ def test_a_clock_that_was_behind_makes_nothing_expire_early(cluster, db, clock, 
     assert db.column("SELECT body FROM mq_pull('t', 'g')") == ["before", "behind", "after"]
     clock.step(days=2)
     assert left(db) == left(db, "new") == []
+
+
+@pytest.mark.parametrize("later_steps", [0, 20])
+def test_a_correction_that_overshoots_does_not_end_retention(db, clock, later_steps):
+    create(db, retention="7 days")
+    send(db, "before")
+    clock.step(days=-20_000)
+    send(db, "behind")
+    clock.step(days=20_100)
+    send(db, "ahead")
+    clock.correct()
+    for _ in range(later_steps):
+        db.execute("SELECT mq_expire()")
+        clock.step(days=-200)
+    send(db, "after")
+    time.sleep(0.2)
+    assert left(db)[-3:] == ["behind", "ahead", "after"]
+    clock.wait(days=6)
+    assert left(db)[-3:] == ["behind", "ahead", "after"]
+    clock.wait(days=2)
+    wait_until(lambda: left(db) == [], "them to expire", 10)
 
 
 def test_a_correction_that_falls_short_expires_nothing_from_before(db, clock):

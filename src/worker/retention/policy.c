@@ -110,7 +110,7 @@ mq_first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
 	/* 3. Hold those to a stricter cutoff that may have been stamped too early. */
 	for (int i = 0; i < steps->count; i++)
 	{
-		TimestampTz stricter = mq_step_cutoff(&steps->items[i], cutoff);
+		TimestampTz stricter = mq_step_cutoff(&policy->clock, i, cutoff);
 		int64 at;
 
 		if (stricter == cutoff)
