@@ -65,6 +65,8 @@ def test_leases_and_order_hold(make_cluster, name):
     ("overtook", [("release", "a", 1), ("delivery", "b", 2, "k", 2)]),
     ("was overtaken", [("ack", "a", 1), ("ack", "b", 1), ("delivery", "c", 1, "k", 0)]),
     ("was in hand", [("delivery", "a", 2, "k", 1, 2, 9)]),
+    ("was not retrying", [("hurry", "a", None, None, None, None, 5)]),
+    ("after it was finished", [("nack", "a", 1), ("give_up", "a", None), ("delivery", "a", 2, "k", 1)]),
     ("wrong attempt", [("release", "a", 1), ("delivery", "a", 1, "k", 1)]),
     ("after it was finished", [("bury", "a", 1), ("delivery", "a", 2, "k", 1)]),
     ("ended no lease", [("nack", "a", 1, None, None, None, 5), ("ack", "b", 1)]),
@@ -85,6 +87,8 @@ def test_the_check_notices(complaint, events):
     ("passed max_per_key", [(str(n), 1, "k", n, n, 0, 10) for n in range(keyed.MAX_PER_KEY + 1)]),
     ("during the open pull", [("a", 1, "k", 1, 1, 0, None), ("b", 1, "k", 2, 2, 0, 10)]),
     ("passed the rate", [(str(n), 1, None, n, n, 1, 0.5) for n in range(keyed.RATE // 5 + keyed.MAX_LEASED + 1)]),
+    ("passed rate_per_key",
+     [(str(n), 1, "k", n, n, 1, 0.5) for n in range(keyed.RATE_PER_KEY // 5 + keyed.MAX_LEASED + 1)]),
 ])
 def test_the_check_of_limits_notices(complaint, deliveries):
     replay = keyed.Replay(by_key=False, is_limited=True)

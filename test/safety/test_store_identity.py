@@ -1,17 +1,20 @@
 """A store belongs to one cluster, at one point of its history. Any other stays closed, and unchanged."""
 
 import contextlib
+import re
 import shutil
 import struct
 
 import pytest
 
-from harness import raises, run_as_server, wait_until
+from harness import CHECKOUT, raises, run_as_server, wait_until
 from mishaps import files, status
 
 CALLS = ["mq_send('t', 'x')", "* FROM mq.t", "mq_pull('t', 'g')", "mq_create_topic('u')", "mq_expire()", "mq_flush()",
          "mq_verify()"]
 IMAGE_HEADER = 88
+METRICS = re.search(r"(?s)\nmq_store:.*?query: \|(.*?)\n  metrics:",
+                    (CHECKOUT / "contrib/prometheus/queries.yaml").read_text())[1]
 
 
 @pytest.fixture
@@ -64,6 +67,7 @@ def assert_closed(cluster, reason):
             cluster.execute(f"SELECT {call}")
     assert status(cluster, "state") == ("missing" if missing else "refused")
     assert reason in status(cluster, "last_error")
+    assert cluster.rows(METRICS)[0].healthy == 0
 
 
 @pytest.mark.parametrize("stop", ["fast", "kill"])

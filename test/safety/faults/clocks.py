@@ -1,6 +1,8 @@
 """A wall clock that is set, both ways, by seconds and by years."""
 
+from harness import wait_until
 from harness.ledger import assert_same
+from mixed_load import FAR_OFF_S
 
 from .catalog import fault
 from .pair import Pair
@@ -20,23 +22,44 @@ def check_searches(pair: Pair) -> None:
                     [row for row in left if since <= row.stored_at < until])
 
 
+def excuse_fired_jobs(pair: Pair) -> None:
+    """A clock that was ahead has rightly fired them, and they would now seem early."""
+    pair.primary.execute("SELECT mq_flush()")
+    early = pair.primary.rows("""UPDATE jobs_sent s SET due_at = NULL FROM mq.jobs m, jobs_sent old
+                                 WHERE s.id = m.id AND old.id = m.id AND s.due_at > now()
+                                 RETURNING m.stored_at < old.due_at AS early""")
+    assert not any(job.early for job in early), "a job fired before the clock had reached its time"
+    pair.load.confirmed_jobs.add(pair.primary.value("SELECT jobs_send(%s)", [FAR_OFF_S]))
+
+
+def stamps_are_true(pair: Pair) -> bool:
+    """After a small step back they stand still for a moment."""
+    sent = pair.primary.value("SELECT mq_send('filler', 'now')")
+    return pair.primary.value("SELECT bool_and(stored_at <= now()) FROM mq.filler WHERE id = %s", [sent])
+
+
 @fault(4)
 def clock_steps(pair: Pair) -> str:
     """Only the ledger goes on meanwhile, since the other clients judge delays and leases by the same clock."""
     load, offsets = pair.load, [0.0]
     load.stop()
     load.may_have_expired = True
+    pair.primary.execute("SELECT mq_alter_topic(name, 'retention', '100 years') "
+                         "FROM unnest('{events, state}'::text[]) name")
     everyone, load.steps = load.steps, [load.produce, load.produce, load.consume]
     with load:
         for _ in range(pair.random.randint(1, 12)):
-            offsets.append(-pair.random.uniform(0, pair.random.choice([2, 60, 3 * YEAR_S, 50 * YEAR_S])))
+            reach = pair.random.choice([2, 60, 3 * YEAR_S, 50 * YEAR_S])
+            offsets.append(pair.random.uniform(-reach, reach))
             pair.clock.step(seconds=offsets[-1] - offsets[-2])
             load.wait_for_progress(3)
             if pair.random.random() < 0.15:
                 pair.primary.restart("kill")
         pair.clock.correct()
         load.wait_for_progress(3)
+    wait_until(lambda: stamps_are_true(pair), "the stamps to follow the clock", 10)
+    excuse_fired_jobs(pair)
     check_searches(pair)
     load.steps = everyone
     load.start()
-    return f"{len(offsets)} steps"
+    return f"{len(offsets)} steps, from {min(offsets):.0f} to {max(offsets):+.0f} s"

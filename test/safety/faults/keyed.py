@@ -19,6 +19,7 @@ GROUPS = ["plain", "by_key", "limited"]
 MAX_LEASED = 6
 MAX_PER_KEY = 2
 RATE = 400
+RATE_PER_KEY = 100
 
 SCHEMA = """
 CREATE TABLE keyed_sent (id uuid);
@@ -31,7 +32,7 @@ SELECT mq_alter_group('keyed', 'by_key', 'ordered_by_key', true);
 """ + f"""
 SELECT mq_alter_group('keyed', 'limited', setting, value)
 FROM (VALUES ('max_leased', '{MAX_LEASED}'), ('max_per_key', '{MAX_PER_KEY}'), ('rate', '{RATE}/s'),
-             ('rate_per_key', '{RATE}/s'), ('share_queues', 'true')) limits (setting, value);
+             ('rate_per_key', '{RATE_PER_KEY}/s'), ('share_queues', 'true')) limits (setting, value);
 """ + """
 -- A few keys are busy, some messages have none, and some are for no group.
 CREATE FUNCTION keyed_send(messages int, keys int) RETURNS void LANGUAGE plpgsql AS $$
@@ -76,6 +77,29 @@ CREATE FUNCTION keyed_choose(success text) RETURNS text LANGUAGE sql AS $$
     SELECT (ARRAY['bury', 'nack', 'release', success])[width_bucket(random(), '{0, 0.02, 0.12, 0.22}'::float8[])]
 $$;
 
+-- An operator looks at what comes next, and hurries or gives up a retry.
+CREATE FUNCTION keyed_operate(name text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    finished uuid[];
+    shown uuid[];
+    chosen uuid;
+    dead boolean := random() < 0.2;
+BEGIN
+    -- A transaction's rows show a moment before its pulls are over, which they are when it lets go of its locks.
+    finished := ARRAY(SELECT id FROM keyed_log
+                      WHERE consumer_group = name AND event IN ('ack', 'keep', 'bury', 'give_up')
+                        AND xmin NOT IN (SELECT transactionid FROM pg_locks WHERE locktype = 'transactionid'));
+    shown := ARRAY(SELECT id FROM mq_peek('keyed', name));
+    ASSERT NOT shown && finished, format('mq_peek shows %s, of which %s has finished one', shown, name);
+    ASSERT cardinality(shown) = (SELECT count(DISTINCT id) FROM unnest(shown) id), 'mq_peek shows a message twice';
+
+    SELECT id INTO chosen FROM keyed_log WHERE consumer_group = name AND event = 'nack' ORDER BY n DESC LIMIT 1;
+    IF FOUND AND mq_retry('keyed', name, chosen, dead => dead) THEN
+        INSERT INTO keyed_log (consumer_group, event, id, at)
+        VALUES (name, CASE WHEN dead THEN 'give_up' ELSE 'hurry' END, chosen, date_part('epoch', clock_timestamp()));
+    END IF;
+END $$;
+
 CREATE PROCEDURE keyed_work(name text, INOUT pulled int) LANGUAGE plpgsql AS $$
 DECLARE
     lease_s float8 := CASE WHEN random() < 0.8 THEN 0.002 + random() ^ 2 / 5 END;
@@ -88,6 +112,10 @@ BEGIN
         -- Answer somebody's recent delivery, which may be stale.
         SELECT * INTO job FROM keyed_log WHERE event = 'delivery' ORDER BY n DESC OFFSET random() * 10 LIMIT 1;
         PERFORM keyed_answer(job, keyed_choose('ack')) WHERE FOUND;
+        COMMIT;
+    END IF;
+    IF random() < 0.1 THEN
+        PERFORM keyed_operate(name);
         COMMIT;
     END IF;
     IF random() < 0.1 THEN
@@ -124,12 +152,12 @@ END $$;
 """
 REMOVAL = """
 SELECT mq_drop_topic('keyed');
-DROP ROUTINE keyed_send, keyed_pull, keyed_answer, keyed_choose, keyed_work;
+DROP ROUTINE keyed_send, keyed_pull, keyed_answer, keyed_choose, keyed_operate, keyed_work;
 DROP TABLE keyed_sent, keyed_log;
 """
 
 UNDELIVERED = "SELECT id FROM keyed_sent EXCEPT SELECT id FROM keyed_log WHERE consumer_group = %(name)s"
-UNFINISHED = f"{UNDELIVERED} AND event IN ('ack', 'keep', 'bury')"
+UNFINISHED = f"{UNDELIVERED} AND event IN ('ack', 'keep', 'bury', 'give_up')"
 UNREAD = """SELECT id FROM mq_messages('keyed') JOIN mq_offsets USING (queue)
             WHERE mq_offsets.topic = 'keyed' AND consumer_group = %(name)s AND queue_offset >= next_offset"""
 
@@ -165,13 +193,29 @@ def may_have_run_out(delivery: Any, later: Any) -> bool:
     return bool(delivery.leased_until and later.at and delivery.leased_until <= later.at)
 
 
+class Meter:
+    """Of the deliveries that one rate applies to."""
+
+    def __init__(self, per_second: int) -> None:
+        self.per_second = per_second
+        self.debt = self.last_at = 0.0
+
+    def allows(self, row: Any) -> bool:
+        # A restart grants another burst, rows are logged a little after their pulls, and the clock may be set back.
+        elapsed = row.at - self.last_at if row.at > self.last_at - 0.1 else math.inf
+        self.debt = max(self.debt - self.per_second * elapsed, 0) + 1
+        self.last_at = row.at
+        return self.debt <= 2 * self.per_second / 10 + MAX_LEASED
+
+
 class Replay:
     """Of one group. `counts` has its events, and how often a lease ran out or a message was put back."""
 
     def __init__(self, by_key: bool, is_limited: bool = False) -> None:
         self.by_key = by_key
         self.is_limited = is_limited
-        self.rate_debt = self.last_at = 0.0
+        self.meter = Meter(RATE)
+        self.key_meters: dict[str, Meter] = collections.defaultdict(lambda: Meter(RATE_PER_KEY))
         self.open: dict[str, Any] = {}  # the last delivery of each message that is not finished
         self.in_hand: set[str] = set()
         self.finished: set[str] = set()
@@ -183,6 +227,8 @@ class Replay:
         self.counts[row.event] += 1
         if row.event == "delivery":
             self._deliver(row)
+        elif row.event in ("hurry", "give_up"):
+            self._retry(row)
         else:
             self._answer(row)
 
@@ -214,12 +260,17 @@ class Replay:
         assert len(with_its_key) <= MAX_PER_KEY, f"{with_its_key} passed max_per_key"
         for other in with_its_key:
             assert other.leased_until or other.pull == row.pull, f"{row} came during the open pull of {other}"
+        assert self.meter.allows(row), f"{row} passed the rate"
+        assert not row.key or self.key_meters[row.key].allows(row), f"{row} passed rate_per_key"
 
-        # A restart grants another burst, rows are logged a little after their pulls, and the clock may be set back.
-        elapsed = row.at - self.last_at if row.at > self.last_at - 0.1 else math.inf
-        self.rate_debt = max(self.rate_debt - RATE * elapsed, 0) + 1
-        self.last_at = row.at
-        assert self.rate_debt <= 2 * RATE / 10 + MAX_LEASED, f"{row} passed the rate"
+    def _retry(self, row: Any) -> None:
+        last = self.open.get(row.id)
+        assert last and (row.id not in self.in_hand or may_have_run_out(last, row)), f"{row} was not retrying: {last}"
+        if row.event == "give_up":
+            del self.open[row.id]
+            self.in_hand.discard(row.id)
+            self.finished.add(row.id)
+            self.dead.add(row.id)
 
     def _answer(self, row: Any) -> None:
         last = self.open.get(row.id)
