@@ -1,4 +1,4 @@
-"""A small store with every kind of record in it. Run as a program, it saves this build's as a sample."""
+"""A small store with every kind of record in it. `make samples` saves this build's."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import tarfile
 from pathlib import Path
 from typing import Iterable
 
-from harness import QUICK, TINY, Cluster, wait_until
+from harness import QUICK, TINY, Clock, Cluster, wait_until
 
 SAMPLES = Path(__file__).parent / "samples"
 SETTINGS = {**QUICK, **TINY, "mqstore.retention": "20000d", "mqstore.max_retention": -1}
@@ -41,11 +41,23 @@ LATER_CONTENTS = {
     "released": """SELECT concat_ws(' ', id, key, attempt) FROM mq_pending('t', 'keyed') ORDER BY id""",
 }
 
+# What format 3 adds.
+LATEST_CONTENTS = {
+    "limits": """SELECT concat_ws(' ', max_leased, max_per_key, rate, rate_per_key, share_queues) FROM mq_groups
+                 WHERE consumer_group = 'limited'""",
+    "within limits": """SELECT id::text FROM mq_pull('t', 'limited', 1000, lease => '1 hour')
+                        WHERE tag IS DISTINCT FROM 'delayed' ORDER BY 1""",
+    "by time": """SELECT id::text FROM mq.t WHERE tag = 'behind' OR tag = 'restored' ORDER BY stored_at, id""",
+    "before the step": """SELECT id::text FROM mq_messages('t', until => (SELECT max(stored_at) FROM mq.t
+                                                                          WHERE tag = 'behind')) ORDER BY 1""",
+    "missed": """SELECT expired_unread FROM mq_groups WHERE consumer_group = 'fan'""",
+}
+ALL_CONTENTS = CONTENTS | LATER_CONTENTS | LATEST_CONTENTS
+
 
 def contents(cluster: Cluster, names: Iterable[str] = CONTENTS) -> dict[str, list]:
-    queries = CONTENTS | LATER_CONTENTS
     with cluster.connect() as db, db.transaction(force_rollback=True):
-        return {name: db.column(queries[name]) for name in names}
+        return {name: db.column(ALL_CONTENTS[name]) for name in names}
 
 
 def create_topic(cluster: Cluster) -> None:
@@ -128,28 +140,49 @@ def add_jobs(cluster: Cluster) -> None:
         cluster.execute("SELECT mq_pull('t', 'shared', 130, lease => '9 years')")
 
 
+def add_limits_and_times(cluster: Cluster, clock: Clock) -> None:
+    """Messages that wait for their key's limit, were stored while the clock was behind, or were restored."""
+    cluster.execute("SELECT mq_subscribe('t', 'limited', tags => '{limited}', keep_unread => false)")
+    for setting in {"max_leased": "50", "max_per_key": "2", "rate": "10000/s", "rate_per_key": "10000/s",
+                    "share_queues": "true"}.items():
+        cluster.execute("SELECT mq_alter_group('t', 'limited', %s, %s::text)", setting)
+    busy = "SELECT mq_send('t', 'job', key => %s::text, tag => 'limited') FROM generate_series(1, 4)"
+    cluster.execute(busy, ["busy"])
+    assert cluster.value("SELECT count(*) FROM mq_pull('t', 'limited', 1000, lease => '9 years')") == 2
+    cluster.execute(busy, ["idle"])
+
+    with Cluster(SETTINGS, installation=cluster.installation) as source:
+        source.start().execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 3)")
+        source.execute("SELECT mq_send('t', 'copy', key => n, tag => 'restored') FROM generate_series(1001, 1003) n")
+        cluster.psql(source.run("pg_dump", "--data-only", "--table=mq_dump.state").stdout)
+
+    clock.step(days=-1)
+    for body in "abc":
+        cluster.execute("SELECT mq_send('t', %s::text, tag => 'behind')", [body])
+    clock.correct()
+
+
 def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     return member
 
 
-def save(name: str) -> None:
-    with Cluster(SETTINGS, initdb=["--encoding=UTF8", "--no-locale"]) as cluster:
+def save(name: str, clock: Clock, folder: Path = SAMPLES) -> Path:
+    path = folder / f"{name}-{sys.byteorder}-endian.tar.xz"
+    with Cluster(SETTINGS, initdb=["--encoding=UTF8", "--no-locale"], env=clock.env) as cluster:
         create_topic(cluster)
         fill(cluster)
         add_archive(cluster)
         add_jobs(cluster)
+        add_limits_and_times(cluster, clock)
         expected = {"groups": cluster.value("SELECT json_agg(g) FROM mq_group_settings g"), "topic": TOPIC_SETTINGS,
-                    "contents": contents(cluster, CONTENTS | LATER_CONTENTS)}
+                    "contents": contents(cluster, ALL_CONTENTS)}
         cluster.stop()
         for filler in ("ballast", "spare"):
             (cluster.store / filler).unlink(missing_ok=True)
         cluster.write_file("expected.json", json.dumps(expected, indent=1))
-        with tarfile.open(SAMPLES / f"{name}-{sys.byteorder}-endian.tar.xz", "x:xz") as archive:
+        with tarfile.open(path, "x:xz") as archive:
             for member in ("mqstore", "expected.json"):
                 archive.add(cluster.data / member, member, filter=without_owner)
-
-
-if __name__ == "__main__":
-    save(sys.argv[1])
+    return path

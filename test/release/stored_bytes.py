@@ -2,7 +2,7 @@
 
 import re
 import struct
-from typing import Callable
+from typing import Callable, Iterator
 
 from harness import Cluster
 
@@ -14,10 +14,29 @@ LONG_DATA = 254
 
 FORMAT = 3
 FIRST_SECTION = 88
+TOPIC_SECTION = 1
+SUBSCRIBER_SECTION = 2
 OLD_FORMAT_SECTION = 8
+TOPIC_QUEUES_AT = 16
 
 # For Cluster.expect_crash(), where the startup process is meant to raise FATAL.
 STOPPED_RECOVERY = "startup process .* exited with exit code 1"
+
+
+def section_kinds(image: bytes) -> set[int]:
+    """Those within topics and subscribers too."""
+    def walk(at: int, end: int, queues: int = 0) -> Iterator[int]:
+        while at < end:
+            kind, size = struct.unpack_from("II", image, at)
+            at += 8
+            yield kind
+            if kind == TOPIC_SECTION:
+                queues = struct.unpack_from("i", image, at + TOPIC_QUEUES_AT)[0]
+                yield from walk(at + 144 + 32 * (queues + 3), at + size, queues)
+            elif kind == SUBSCRIBER_SECTION:
+                yield from walk(at + 160 + 32 * queues, at + size)
+            at += (size + 7) & ~7
+    return set(walk(FIRST_SECTION, len(image)))
 
 
 def crc32c(data: bytes) -> int:

@@ -5,16 +5,25 @@ import tarfile
 
 import pytest
 
-from sample_dump import dumped_contents
+from sample_dump import dumped_contents, save
 from sample_store import SAMPLES, SETTINGS
 
 
 @pytest.mark.parametrize("loader", ["psql", "--single-transaction", "--jobs=3"])
-@pytest.mark.parametrize("version", ["1.0", "1.1"])
-def test_a_released_dump_restores(make_cluster, version, loader):
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("*-dump.tar.xz")), ids=lambda path: path.name)
+def test_a_released_dump_restores(make_cluster, path, loader):
+    assert_restores(make_cluster, path, loader)
+
+
+@pytest.mark.extended
+def test_so_will_the_sample_of_this_build(make_cluster, clock, tmp_path):
+    assert_restores(make_cluster, save("next", clock, tmp_path), "--jobs=3")
+
+
+def assert_restores(make_cluster, path, loader):
     cluster = make_cluster(SETTINGS, extension=False)
     dump = cluster.dir / "dump"
-    with tarfile.open(SAMPLES / f"{version}-dump.tar.xz") as archive:
+    with tarfile.open(path) as archive:
         dump.write_bytes(archive.extractfile("dump").read())
         expected = json.load(archive.extractfile("expected.json"))
     dump.chmod(0o644)
@@ -23,5 +32,5 @@ def test_a_released_dump_restores(make_cluster, version, loader):
         cluster.psql(cluster.run("pg_restore", "-f", "-", dump).stdout)
     else:
         cluster.run("pg_restore", "--exit-on-error", loader, "-d", "postgres", dump)
-    assert all(expected.values()) and dumped_contents(cluster, version) == expected
+    assert all(expected.values()) and dumped_contents(cluster, expected) == expected
     assert cluster.rows("SELECT * FROM mq_verify()") == []

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 import sys
+import tarfile
 
 import pytest
 
 from harness import CHECKOUT, raises, run_as_server
-from sample_store import SAMPLES, SETTINGS, alter_topic, contents, create_topic
+from sample_store import SAMPLES, SETTINGS, alter_topic, contents, create_topic, save
+from stored_bytes import section_kinds
 
 RELEASED_SCRIPTS = {
     "mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286",
@@ -68,6 +71,20 @@ def test_a_released_store_goes_on(sample):
     cluster.execute("SELECT mq_send('t', 'new', key => n) FROM generate_series(0, 49) n")
     assert cluster.column("SELECT DISTINCT count(DISTINCT queue) FROM mq.t WHERE key IS NOT NULL GROUP BY key") == [1]
     assert cluster.value("SELECT count(*) FROM mq_pull('t', 'g', 1000) WHERE attempt = 1") == unread + 50
+
+
+@pytest.mark.extended
+def test_so_will_the_sample_of_this_build_which_has_every_lasting_section(make_cluster, clock, tmp_path):
+    path = save("next", clock, tmp_path)
+    with tarfile.open(path) as archive:
+        present = section_kinds(archive.extractfile("mqstore/checkpoint").read())
+    kinds = re.findall(r"^\tMQ_SECTION_(\w+),", (CHECKOUT / "src/store/image.h").read_text(), re.MULTILINE)
+    absent = {name for kind, name in enumerate(kinds) if kind not in present}
+    assert absent <= {"IMAGE", "REINDEX", "OLD_FORMAT", "OPEN"}
+
+    sample = open_sample(make_cluster, path)
+    test_a_released_store_opens_whole(sample)
+    test_a_released_store_goes_on(sample)
 
 
 @pytest.mark.skipif(sys.byteorder != "little", reason="the sample is little-endian")
