@@ -83,6 +83,14 @@ def dead_letters(pair: Pair, db: Connection) -> Iterator[None]:
     assert db.value("SELECT count(*) FROM mq_pending('dead') WHERE length(body) = 100000") == 150
 
 
+def cleans_past(pair: Pair, position: int) -> bool:
+    """Adds a file's worth of dead messages, and says whether the file that has a position is gone."""
+    pair.primary.execute("SELECT mq_send('brief', repeat('x', 100000)) FROM generate_series(1, 11)")
+    pair.primary.execute("SELECT mq_expire()")
+    return (pair.primary.value("SELECT log_end FROM mq_status") > position
+            and not (pair.primary.store / "commitlog" / f"{position - position % MB:020}").exists())
+
+
 @contextlib.contextmanager
 def stalled_commit(pair: Pair, db: Connection) -> Iterator[None]:
     db.execute("CREATE TEMP TABLE child () INHERITS (public.parent) ON COMMIT DELETE ROWS")
@@ -93,6 +101,8 @@ def stalled_commit(pair: Pair, db: Connection) -> Iterator[None]:
                                          "INSERT INTO child VALUES (1)")
         wait_until(lambda: pair.primary.value("SELECT blocked_by_pid FROM mq_status") == pid, "the commit to stall")
         yield
+        end = pair.primary.value("SELECT log_end FROM mq_status")
+        wait_until(lambda: cleans_past(pair, end + MB), "later commitlog files to go")
     commit.result()
     db.execute("DROP TABLE child")
 
