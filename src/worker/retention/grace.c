@@ -54,7 +54,7 @@ mq_grace_holds(MqTopic *topic, const MqPolicy *policy)
 	if (grace->since == 0)
 	{
 		/* Such a policy would find nothing overdue. */
-		if (policy->is_suspended || !mq_is_decided(grace->position - 1, 0))
+		if (policy->is_suspended || !mq_record_is_decided(grace->position - 1))
 			return true;
 		if (has_future_stamps(topic, now))
 			mq_clock_note_future(grace->position);
