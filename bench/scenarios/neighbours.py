@@ -102,6 +102,26 @@ def many_groups(plan: Plan) -> list[Figure]:
     ], prepare)
 
 
+def many_pending(plan: Plan) -> list[Figure]:
+    some = f"FROM generate_series(1, {ERASURES}) n"
+
+    def lease(site: Site) -> None:
+        new_topic(site)
+        site.count("SELECT count(mq_subscribe(%(topic)s, 'g'))", 1)
+        site.count("SELECT count(mq_send(%(topic)s, 'x', key => n)) FROM generate_series(1, %(size)s::int) n")
+        site.count("SELECT count(*) FROM mq_pull(%(topic)s, 'g', %(size)s, '1 ms')")
+
+    return compare(plan, 100_000, [
+        Step(lease),
+        Step(lambda site: site.count("SELECT count(*) FROM mq_pull(%(topic)s, 'g', 1, '1 h')", 1),
+             "A pull after {} leases have run out"),
+        Step(lambda site: site.count(f"SELECT sum(mq_erase(%(topic)s, n)) {some}", ERASURES),
+             f"Erasing {ERASURES} keys among {{}} pending messages", CONSTANT),
+        Step(lambda site: site.count(f"SELECT count(mq_send_once(%(topic)s, 'k' || n, 'x')) {some}", ERASURES),
+             f"Sending {ERASURES} ids once beside {{}} pending messages", CONSTANT),
+        Step(Site.drop_topics)])
+
+
 def dead_in_many_groups(plan: Plan) -> list[Figure]:
     def bury(site: Site) -> None:
         new_topic(site)
@@ -150,4 +170,5 @@ def wide_topics(plan: Plan) -> list[Figure]:
         Step(drop_some, "Dropping 5 topics beside {} of 1,024 queues", CONSTANT)], prepare)
 
 
-PARTS = [repeated_keys, large_transactions, many_groups, dead_in_many_groups, archived_queues, wide_topics]
+PARTS = [repeated_keys, large_transactions, many_groups, many_pending, dead_in_many_groups, archived_queues,
+         wide_topics]
