@@ -97,6 +97,27 @@ def test_dropping_a_topic_logs_little_however_many_there_are(cluster):
     assert cluster.rows("SELECT * FROM mq_verify()") == []
 
 
+def test_expiry_logs_little_however_many_consumers_have_gone_away(cluster):
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'all', broadcast => true, keep_unread => false)")
+    cluster.execute("SELECT mq_send('t', 'x')")
+    cluster.execute("SELECT mq_pull('t', 'all', consumer => 'c' || n) FROM generate_series(1, 2000) n")
+    cluster.execute("SELECT mq_alter_topic('t', 'retention', '1 ms')")
+    standby = cluster.standby()
+    missed = "SELECT expired_unread FROM mq_groups"
+    for _ in range(3):
+        before = wal_position(cluster)
+        cluster.execute("SELECT mq_send('t', 'x') FROM generate_series(1, 2)")
+        wait_until(lambda: cluster.value("SELECT messages FROM mq_topics") == 0, "expiry")
+    assert wal_position(cluster) - before < 20_000
+    assert cluster.value(missed) == 6 * 2000
+    cluster.wait_for_log(r'group "all" \(1990 more consumers\)')
+    assert cluster.log().count("(consumer ") < 50
+    cluster.execute("CREATE TABLE flushes_the_wal ()")
+    standby.wait_for_replay(cluster)
+    cluster.restart("kill")
+    assert cluster.value(missed) == standby.value(missed) == 6 * 2000
+
+
 HOLDS = {"extends": ("SELECT mq_extend('t', 'g', id, '2 h') FROM mq_pending('t') WHERE body = 'leased'",
                      {("g", "leased", "leased"), ("g", "retry", "retrying")}),
          "acks": ("SELECT mq_ack('t', 'g', id) FROM mq_pending('t') WHERE body = 'leased'",

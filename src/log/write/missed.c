@@ -3,9 +3,10 @@
  *	  Counting the messages that expire before a subscriber has read them.
  *
  * The worker counts them as it expires them, and moves the bookmarks up.  Redo
- * could not do the same, since it learns of a pull only from the verdict,
- * which may come after the expiry.  So the WAL record has each subscriber's
- * new total.
+ * cannot always do the same, since it learns of a pull only from the verdict,
+ * which may come after the expiry.  So the WAL record has the new total of each
+ * subscriber that has been active.  It leaves out those that miss all that
+ * expires, time after time: there may be many thousands, at each expiry.
  */
 #include "postgres.h"
 
@@ -14,9 +15,13 @@
 #include "log/read/queue.h"
 #include "log/write/discard.h"
 #include "log/write/missed.h"
+#include "store/format.h"
 
 /* A group that is always behind gets a line in the log only so often. */
 #define LOG_INTERVAL_MS 10000
+
+/* So many consumers of one group are named in it, and the rest summed up. */
+#define MAX_LOGGED_CONSUMERS 10
 
 /* A subscriber whose bookmark is among the offsets that expire. */
 typedef struct Laggard
@@ -33,6 +38,7 @@ typedef struct Expiry
 	int queue;
 	int64 from;
 	int64 to;
+	int64 messages;
 	bool has_tombstones;
 	List *laggards;
 	const Laggard *current;
@@ -50,6 +56,28 @@ reads(const MqSubscriber *subscriber)
 		   !(subscriber->durable.flags & MQ_GROUP_BROADCAST);
 }
 
+/* Whether redo may not know yet where it stands. */
+static bool
+awaits_verdict(const MqSubscriber *subscriber)
+{
+	return subscriber->durable.version >= mq_get(&mq_shared->decided);
+}
+
+/* The version is that of a bookmark which expiry has moved, or else 0. */
+static void
+log_total(const Expiry *expiry, const MqSubscriber *subscriber, uint64 version)
+{
+	mq_op_add(expiry->ops,
+			  &(MqOp){.kind = MQ_OP_ADVANCE,
+					  .queue = expiry->queue,
+					  .version = version,
+					  .id = subscriber->durable.group,
+					  .offset = expiry->to,
+					  .value =
+						  subscriber->bookmarks[expiry->queue].durable.missed},
+			  subscriber->durable.consumer);
+}
+
 static void
 find_laggard(const MqSubscriber *subscriber, void *argument)
 {
@@ -58,8 +86,14 @@ find_laggard(const MqSubscriber *subscriber, void *argument)
 	int64 stretch[2] = {0, expiry->from};
 	Laggard *laggard;
 
-	if (!reads(subscriber) || bookmark->durable.offset >= expiry->to)
+	if (!reads(subscriber))
 		return;
+	if (bookmark->durable.offset >= expiry->to)
+	{
+		if (awaits_verdict(subscriber))
+			log_total(expiry, subscriber, 0);
+		return;
+	}
 	laggard = palloc0(sizeof(Laggard));
 	laggard->group = subscriber->durable.group;
 	memcpy(&laggard->consumer, subscriber->durable.consumer, NAMEDATALEN);
@@ -100,19 +134,16 @@ move_laggard(MqSubscriber *subscriber, void *argument)
 {
 	const Expiry *expiry = argument;
 	MqBookmark *bookmark = &subscriber->bookmarks[expiry->queue];
+	bool was_idle = bookmark->expired_to == expiry->from &&
+					bookmark->durable.offset == expiry->from &&
+					!awaits_verdict(subscriber);
+	int64 missed = mq_bookmark_expire(bookmark, expiry->from, expiry->to,
+									  expiry->current->messages);
 
-	mq_note_missed(&expiry->topic->subscribers, subscriber,
-				   mq_bookmark_expire(bookmark, expiry->from, expiry->to,
-									  expiry->current->messages));
+	mq_note_missed(&expiry->topic->subscribers, subscriber, missed);
 	bookmark->expired_to = expiry->to;
-	mq_op_add(expiry->ops,
-			  &(MqOp){.kind = MQ_OP_ADVANCE,
-					  .queue = expiry->queue,
-					  .version = bookmark->durable.version,
-					  .id = subscriber->durable.group,
-					  .offset = expiry->to,
-					  .value = bookmark->durable.missed},
-			  subscriber->durable.consumer);
+	if (!was_idle || missed != expiry->messages)
+		log_total(expiry, subscriber, bookmark->durable.version);
 }
 
 /*
@@ -127,6 +158,7 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 					 .queue = queue,
 					 .from = mq_queue_min(topic, queue),
 					 .to = amount->end,
+					 .messages = amount->messages,
 					 .ops = ops};
 	ListCell *cell;
 
@@ -181,9 +213,24 @@ redo_one(MqSubscriber *subscriber, void *argument)
 	mq_bookmark_pass(bookmark, 0, op->offset, MQ_IS_LOGGED);
 }
 
+static void
+redo_idle(MqSubscriber *subscriber, void *argument)
+{
+	const Expiry *expiry = argument;
+	const MqBookmarkImage *durable =
+		&subscriber->bookmarks[expiry->queue].durable;
+
+	if (reads(subscriber) && durable->offset < expiry->to)
+		redo_one(subscriber,
+				 &(MqOp){.queue = expiry->queue,
+						 .offset = expiry->to,
+						 .value = durable->missed + expiry->messages});
+}
+
 /* False if the bytes make no sense. */
 bool
-mq_redo_missed(MqTopic *topic, const char *ops, size_t length)
+mq_redo_missed(MqTopic *topic, int queue, const MqAmount *amount,
+			   const char *ops, size_t length)
 {
 	for (size_t at = 0; at < length;)
 	{
@@ -196,6 +243,13 @@ mq_redo_missed(MqTopic *topic, const char *ops, size_t length)
 							  redo_one, unconstify(MqOp *, op));
 		at += mq_op_size(op);
 	}
+
+	/* Whoever is still behind was idle.  For 1.1, see mq_count_old_misses(). */
+	if (queue >= 0 && mq_shared->format == MQ_FORMAT_VERSION)
+		mq_subscribers_change_all(&topic->subscribers, redo_idle,
+								  &(Expiry){.queue = queue,
+											.to = amount->end,
+											.messages = amount->messages});
 	return true;
 }
 
@@ -225,8 +279,24 @@ typedef struct Report
 {
 	const MqTopic *topic;
 	NameData group; /* the last seen: it precedes its consumers */
+	int consumers;	/* of that group, which have missed some */
+	int64 unnamed;	/* what those have missed that get no line */
 	List *lines;
 } Report;
+
+static void
+end_group(Report *report)
+{
+	if (report->unnamed > 0)
+		report->lines = lappend(
+			report->lines,
+			psprintf(
+				"%lld messages of topic \"%s\" in database %u expired before group \"%s\" (%d more consumers) read them",
+				(long long) report->unnamed, report->topic->head.name,
+				report->topic->head.database, NameStr(report->group),
+				report->consumers - MAX_LOGGED_CONSUMERS));
+	report->consumers = report->unnamed = 0;
+}
 
 static void
 collect_report(MqSubscriber *subscriber, void *argument)
@@ -235,17 +305,23 @@ collect_report(MqSubscriber *subscriber, void *argument)
 	const char *consumer = subscriber->durable.consumer;
 
 	if (consumer[0] == '\0')
+	{
+		end_group(report);
 		memcpy(&report->group, subscriber->durable.group_name, NAMEDATALEN);
+	}
 	if (subscriber->unlogged == 0)
 		return;
-	report->lines = lappend(
-		report->lines,
-		psprintf(
-			"%lld messages of topic \"%s\" in database %u expired before group \"%s\"%s%s%s read them",
-			(long long) subscriber->unlogged, report->topic->head.name,
-			report->topic->head.database, NameStr(report->group),
-			consumer[0] ? " (consumer \"" : "", consumer,
-			consumer[0] ? "\")" : ""));
+	if (++report->consumers > MAX_LOGGED_CONSUMERS)
+		report->unnamed += subscriber->unlogged;
+	else
+		report->lines = lappend(
+			report->lines,
+			psprintf(
+				"%lld messages of topic \"%s\" in database %u expired before group \"%s\"%s%s%s read them",
+				(long long) subscriber->unlogged, report->topic->head.name,
+				report->topic->head.database, NameStr(report->group),
+				consumer[0] ? " (consumer \"" : "", consumer,
+				consumer[0] ? "\")" : ""));
 	subscriber->unlogged = 0;
 }
 
@@ -262,6 +338,7 @@ mq_log_missed(MqTopic *topic)
 	all->has_unlogged = false;
 	all->logged_at = mq_instant();
 	mq_subscribers_change_all(all, collect_report, &report);
+	end_group(&report);
 	foreach(cell, report.lines)
 		ereport(
 			WARNING,

@@ -11,7 +11,8 @@
 
 extern void mq_expire_for_subscribers(MqTopic *topic, int queue,
 									  const MqAmount *amount, StringInfo ops);
-extern bool mq_redo_missed(MqTopic *topic, const char *ops, size_t length);
+extern bool mq_redo_missed(MqTopic *topic, int queue, const MqAmount *amount,
+						   const char *ops, size_t length);
 extern void mq_count_old_misses(MqTopic *topic);
 extern void mq_log_missed(MqTopic *topic);
 

@@ -47,7 +47,7 @@ typedef struct PublishRecord
 	uint64 disk_bytes;
 } PublishRecord;
 
-/* Followed by an operation for each bookmark that it has moved. */
+/* Followed by operations for subscribers: see missed.c. */
 typedef struct ExpireRecord
 {
 	uint32 topic;
@@ -259,7 +259,8 @@ redo_expire(MqTopic *topic, const ExpireRecord *record, size_t length)
 		return false;
 	mq_raise_min(topic, record->queue, &record->amount);
 	topic->archive.expired_at = Max(topic->archive.expired_at, record->newest);
-	return mq_redo_missed(topic, (const char *) (record + 1),
+	return mq_redo_missed(topic, record->queue, &record->amount,
+						  (const char *) (record + 1),
 						  length - sizeof(*record));
 }
 
