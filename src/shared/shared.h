@@ -198,8 +198,8 @@ typedef struct MqShared
 	LWLock index_lock;
 	pg_atomic_uint64 indexed;
 	pg_atomic_uint64 index_version;
-	uint64 last_index_name;	 /* 0 for none */
-	bool index_is_condemned; /* see mq_indexer_condemn() */
+	uint64 last_index_name; /* 0 for none */
+	bool index_is_invalid;	/* see mq_indexer_invalidate() */
 	char writer_padding[PG_CACHE_LINE_SIZE];
 
 	LWLock topics_lock;

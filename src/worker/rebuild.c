@@ -366,7 +366,7 @@ mq_rebuild_store(bool asked)
 		mq_restore_lists();
 
 		/* Tell the backups that are under way, before any file goes. */
-		mq_indexer_condemn();
+		mq_indexer_invalidate();
 		mq_gate_mark();
 		mq_indexer_reset();
 

@@ -56,16 +56,16 @@ publish_chain(uint64 last_name, uint64 indexed)
  * may have copied a file while it was being deleted.
  */
 void
-mq_indexer_condemn(void)
+mq_indexer_invalidate(void)
 {
-	mq_shared->index_is_condemned = true;
+	mq_shared->index_is_invalid = true;
 }
 
 /* The files that can be used, from a position on. */
 static void
 find_chain(uint64 position, MqIndexChain *chain)
 {
-	if (mq_shared->index_is_condemned)
+	if (mq_shared->index_is_invalid)
 		*chain = (MqIndexChain){0};
 	else
 		mq_index_chain(position, chain);
@@ -165,7 +165,7 @@ mq_indexer_open(bool repair)
 	publish_chain(0, mq_get(&mq_shared->log_start));
 	if (delete_named(indexer.current.name + 1, PG_UINT64_MAX))
 		repair = true;
-	mq_shared->index_is_condemned = false;
+	mq_shared->index_is_invalid = false;
 	if (indexer.current.name &&
 		(repair || indexer.current.header.end_position > applied))
 		mq_index_recover(&indexer.current, applied);
@@ -195,7 +195,7 @@ mq_indexer_reset(void)
 
 	LWLockAcquire(&mq_shared->index_lock, LW_EXCLUSIVE);
 	(void) delete_named(0, PG_UINT64_MAX);
-	mq_shared->index_is_condemned = false;
+	mq_shared->index_is_invalid = false;
 	LWLockRelease(&mq_shared->index_lock);
 	indexer.is_open = true;
 }

@@ -7,7 +7,7 @@
 
 #include "datatype/timestamp.h"
 
-extern void mq_indexer_condemn(void);
+extern void mq_indexer_invalidate(void);
 extern void mq_indexer_load(void);
 extern void mq_indexer_open(bool repair);
 extern void mq_indexer_reset(void);

@@ -85,7 +85,7 @@ mq_state_capture(void)
 	if (mq_shared->format != MQ_FORMAT_VERSION)
 		mq_section_add(&buffer, MQ_SECTION_OLD_FORMAT, &mq_shared->format,
 					   sizeof(uint32));
-	if (mq_shared->index_is_condemned)
+	if (mq_shared->index_is_invalid)
 		mq_section_add(&buffer, MQ_SECTION_REINDEX, &image.log_end,
 					   sizeof(uint64));
 	mq_foreach_topic(topic)
@@ -146,7 +146,10 @@ drop_other_topics(const MqImage *image)
 			others = lappend(others, topic);
 	}
 
-	/* After the walk, which would sort again for each; and newest first. */
+	/*
+	 * Drop them after the walk, which would otherwise sort the list again for
+	 * each.
+	 */
 	for (; others != NIL; others = list_delete_last(others))
 		mq_topic_drop(llast(others));
 }
@@ -172,7 +175,10 @@ assume_undecided_changes(void)
 			mq_publish(&topic->last_changer, newest);
 }
 
-/* Topics that stay are changed in place: a standby has readers. */
+/*
+ * Replace the state in shared memory by an image.  Topics that stay are
+ * changed in place, since a standby has readers.
+ */
 void
 mq_state_restore(const MqImage *image)
 {
@@ -209,7 +215,10 @@ mq_state_restore(const MqImage *image)
 	mq_key_floors_clear();
 }
 
-/* The twin of a newer file is no substitute: it can only be out of date. */
+/*
+ * Read the checkpoint file, or its twin if it is damaged.  One from a newer
+ * version is not damaged, and a twin that we can read would be out of date.
+ */
 static const MqImage *
 read_checkpoint(void)
 {
@@ -269,7 +278,7 @@ load_checkpoint(void)
 	mq_publish(&mq_shared->trusted, image->log_end);
 	mq_removals_load(image->decided, image->log_end);
 	if (mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
-		mq_indexer_condemn();
+		mq_indexer_invalidate();
 	pfree(unconstify(MqImage *, image));
 	mq_indexer_load();
 	mq_shared->needs_repair = mq_path_exists(MQ_ABORT_FILE);

@@ -154,9 +154,9 @@ redo_mark(const MqImage *stored, size_t size, XLogRecPtr lsn)
 	 */
 	if (!reachedConsistency && !replay.reindexed &&
 		mq_section_find(mq_image_sections(image), MQ_SECTION_REINDEX))
-		mq_indexer_condemn();
-	replay.reindexed |= mq_shared->index_is_condemned;
-	update_index(first || mq_shared->index_is_condemned);
+		mq_indexer_invalidate();
+	replay.reindexed |= mq_shared->index_is_invalid;
+	update_index(first || mq_shared->index_is_invalid);
 	mq_set_state(MQ_RECOVERING);
 	replay.has_state = true;
 
