@@ -16,6 +16,8 @@
  */
 static const int bucket_counts[] = {1, 4095, 32767};
 
+#define LEVELS ((int) lengthof(bucket_counts))
+
 /* It goes to the next size at half of its buckets, and back at a sixteenth. */
 #define GROW_PARTS 2
 #define SHRINK_PARTS 16
@@ -106,8 +108,7 @@ mq_id_index_add(MqPendingSet *set, MqPending *entry)
 {
 	int next = set->id_level + 1;
 
-	if (next < (int) lengthof(bucket_counts) &&
-		set->total == bucket_counts[next] / GROW_PARTS)
+	if (next < LEVELS && set->total == bucket_counts[next] / GROW_PARTS)
 		resize(set, next);
 	enter_id(set, entry);
 }
@@ -119,8 +120,9 @@ mq_id_index_remove(MqPendingSet *set, MqPending *entry)
 	mq_tree_remove(tree_for_id(set, &entry->delivery.id), &by_id, entry);
 
 	/* The last step takes no memory, so it is made even if others were refused. */
-	for (int level = 1; level <= set->id_level; level++)
-		if (set->total == bucket_counts[level] / SHRINK_PARTS)
+	for (int level = 1; level < LEVELS; level++)
+		if (level <= set->id_level &&
+			set->total == bucket_counts[level] / SHRINK_PARTS)
 			resize(set, level - 1);
 }
 
