@@ -79,6 +79,7 @@ def assert_restored(copy, original, expected):
     ("custom", [AS_ROWS], ["--jobs=3"]),
     ("directory", ["--jobs=3"], ["--jobs=3"]),
     ("custom", [NO_MESSAGES], []),
+    ("custom", ["--exclude-table-data=mq.t"], []),
 ])
 def test_dump_and_restore(db, new_database, transfer, format, dump_options, restore_options):
     copy = new_database()

@@ -424,6 +424,28 @@ def test_keys_keep_their_queues_in_another_encoding(cluster, new_database, form,
     assert copy.value("SELECT count(DISTINCT queue) FROM mq_find_key('t', '订单')") == 1
 
 
+def test_key_keeps_its_place_in_compaction_in_another_encoding(cluster, new_database):
+    send = "SELECT mq_send('t', %s, 'Müller-' || n) FROM generate_series(1, 40) n"
+    old, copy = [new_database(f"TEMPLATE template0 ENCODING '{name}' LOCALE 'C'") for name in ("LATIN1", "UTF8")]
+    old.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('t', 8)")
+    old.execute(send, ["old"])
+    load(cluster, copy, cluster.run("pg_dump", "--encoding=UTF8", dbname=old.info.dbname).stdout)
+    copy.execute(send, ["new"])
+    copy.execute("SELECT mq_alter_topic('t', 'compact_after', '0')")
+    wait_until(lambda: copy.value("SELECT messages FROM mq_expire(), mq_topics") == 40, "compaction")
+    assert copy.column("SELECT DISTINCT body FROM mq.t") == ["new"]
+
+
+@pytest.mark.parametrize("kind, reason", [("group", 'place of group "g"'), ("end", "delayed and pending")])
+def test_dump_that_1_1_marked_as_inexact_stays_in_mq_restores(db, dbname, cluster, small, new_database, kind, reason):
+    scripts, copy = parts(dump(cluster, dbname, AS_ROWS)), new_database()
+    state, count = re.subn(rf"(?m)^(mq\.t\t\d+\t{kind}(?:\t[^\t]*){{11}}\t)\\N", r"\1t", scripts["state"])
+    assert count == 1
+    load(cluster, copy, scripts["schema"] + scripts["messages"] + scripts["groups"] + state, warns=reason)
+    assert picture(copy) == small
+    assert_finished(copy, reason)
+
+
 def test_encoding_of_keys_is_told_from_the_rows_of_an_older_dump(cluster, new_database, scratch):
     send = "SELECT mq_send('t', 'x', 'Müller-' || n) FROM generate_series(1, 40) n"
     old, copy = [new_database(f"TEMPLATE template0 ENCODING '{name}' LOCALE 'C'") for name in ("LATIN1", "UTF8")]

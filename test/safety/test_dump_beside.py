@@ -66,6 +66,7 @@ def test_overdue_messages_that_are_restored_during_a_dump_get_their_stay(cluster
         copy.execute("SELECT mq_expire()")
     copy.execute("SELECT mq_expire()")
     assert copy.rows("SELECT body, extract(year FROM stored_at) FROM mq.t") == [("old", 2001)]
+    cluster.wait_for_log('topic "t" .* has messages that are past their retention')
 
 
 def test_crash_voids_what_a_savepoint_has_restored(cluster):
