@@ -81,7 +81,7 @@ can_share_row(const MqMessage *message)
 {
 	const MqMessageHead *head = &message->head;
 
-	return mq_content_bytes(head) < BATCH_BYTES &&
+	return mq_content_bytes(head) < (uint64) BATCH_BYTES &&
 		   !has_separator(message->key, head->key_length) &&
 		   !has_separator(message->tag, head->tag_length) &&
 		   !has_separator(message->extra_keys, head->extra_keys_length) &&
