@@ -171,7 +171,7 @@ unreadable_packing(const char *path)
 	int fd = OpenTransientFile(path, O_RDONLY);
 	MqSegment segment = {.path = path};
 	MqPacking packing = MQ_PACKED_NOT;
-	struct stat st;
+	struct stat st = {0};
 	void *base;
 
 	if (fd < 0 || fstat(fd, &st) != 0)
