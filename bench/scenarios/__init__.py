@@ -5,7 +5,7 @@ from typing import Callable
 from ..results import Result
 from ..rounds import Plan
 from . import (archive, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once, pulls, queries,
-               reading, scale, sustained, tenancy, throughput)
+               reading, scale, sustained, table_forms, tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
@@ -53,6 +53,7 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "scan": reading.scan,
     "scans": queries.scans,
     "seeks": queries.seeks,
+    "table-forms": table_forms.table_forms,
     "next-due": queries.next_due,
     "dead-letters": queries.beside_dead_letters,
     "views": reading.views,
