@@ -165,7 +165,7 @@ mq_row_of(const MqMessage *message, const MqRowSource *source, Datum *values,
 		values[MQ_COL_TAG] = text_of(message->tag, message->head.tag_length);
 	if (present & 1U << MQ_COL_HEADERS)
 		values[MQ_COL_HEADERS] = PointerGetDatum(mq_message_headers(message));
-	if (present & (1U << MQ_COL_BODY | 1U << MQ_COL_BODY_BYTES))
+	if (present & MQ_BODY_COLUMNS)
 		values[MQ_COL_BODY] = values[MQ_COL_BODY_BYTES] =
 			text_of(message->body, message->head.body_length);
 	mq_confirm_message(message);

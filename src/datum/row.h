@@ -30,6 +30,7 @@ typedef enum MqColumn
 } MqColumn;
 
 #define MQ_ALL_COLUMNS ((1U << MQ_COLUMNS) - 1)
+#define MQ_BODY_COLUMNS (1U << MQ_COL_BODY | 1U << MQ_COL_BODY_BYTES)
 #define MQ_ASSIGNED_AT_COMMIT \
 	(1U << MQ_COL_QUEUE_OFFSET | 1U << MQ_COL_STORED_AT | \
 	 1U << MQ_COL_LOG_OFFSET)

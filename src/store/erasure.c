@@ -77,6 +77,9 @@ mq_record_erase(MqRecord *record)
 		memset(unconstify(char *, reason), 0, length);
 	else
 		erase_message(unconstify(void *, mq_record_payload(record)));
+	if (mq_record_has_head_crc(record))
+		memset((char *) record + record->size - sizeof(pg_crc32c), 0,
+			   sizeof(pg_crc32c));
 	record->crc = crc_with_flags(record, flags);
 	pg_write_barrier();
 	record->flags = flags;

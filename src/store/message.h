@@ -13,6 +13,9 @@
 #define MQ_MAX_EXTRA_KEYS 64
 #define MQ_MAX_HEADERS_BYTES (64 * 1024)
 
+/* After such a body comes a checksum of all that stands before it. */
+#define MQ_LARGE_BODY_BYTES 8192
+
 #define MQ_HAS_KEY 0x01
 #define MQ_HAS_TAG 0x02
 #define MQ_HAS_EXTRA_KEYS 0x04
@@ -90,10 +93,12 @@ mq_content_bytes(const MqMessageHead *head)
 		   head->extra_keys_length + head->headers_length + head->body_length;
 }
 
+/* As it is written today.  Formats 1 and 2 had no second checksum. */
 static inline uint64
 mq_message_bytes(const MqMessageHead *head)
 {
-	return sizeof(MqMessageHead) + mq_content_bytes(head);
+	return sizeof(MqMessageHead) + mq_content_bytes(head) +
+		   (head->body_length >= MQ_LARGE_BODY_BYTES ? sizeof(uint32) : 0);
 }
 
 /* Point the parts at the bytes that follow a stored head. */

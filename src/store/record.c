@@ -3,7 +3,9 @@
  *	  Commitlog records: their bytes, and how to build and check them.
  *
  * The header is completed under the append lock.  Like a page, a record gets
- * its checksum when it is written to its file; until then it has the WAL's.
+ * its checksum when it is written to its file; until then it has the WAL's.  A
+ * large message gets a second, so that a query need not read a body it does not
+ * use.
  */
 #include "postgres.h"
 
@@ -18,9 +20,39 @@ StaticAssertDecl(sizeof(MqPendingDetail) == 24, "so is MqPendingDetail");
 StaticAssertDecl(sizeof(MqVerdictHead) == 16, "so is MqVerdictHead");
 StaticAssertDecl(sizeof(MqTopicHead) == 80, "so is MqTopicHead");
 
+/* Whether it ends with that second checksum.  It need not be of sound shape. */
+bool
+mq_record_has_head_crc(const MqRecord *record)
+{
+	const MqMessageHead *head = mq_record_payload(record);
+
+	return record->size > MQ_LARGE_BODY_BYTES &&
+		   (record->type == MQ_RECORD_MESSAGE ||
+			record->type == MQ_RECORD_COPY) &&
+		   head->body_length >= MQ_LARGE_BODY_BYTES &&
+		   record->size ==
+			   mq_record_payload_start(record) + mq_message_bytes(head);
+}
+
+static pg_crc32c
+head_crc(const MqRecord *record)
+{
+	const MqMessageHead *head = mq_record_payload(record);
+
+	return mq_crc(record, offsetof(MqRecord, size),
+				  record->size - sizeof(pg_crc32c) - head->body_length);
+}
+
 void
 mq_record_seal(MqRecord *record)
 {
+	if (mq_record_has_head_crc(record) && !(record->flags & MQ_ERASED))
+	{
+		pg_crc32c crc = head_crc(record);
+
+		memcpy((char *) record + record->size - sizeof(crc), &crc,
+			   sizeof(crc));
+	}
 	record->crc = mq_record_crc(record);
 }
 
@@ -93,7 +125,9 @@ mq_record_add_message(StringInfo buffer, const MqRecord *header,
 	p = put(p, message->tag, head->tag_length);
 	p = put(p, message->extra_keys, head->extra_keys_length);
 	p = put(p, message->headers, head->headers_length);
-	put(p, message->body, head->body_length);
+	p = put(p, message->body, head->body_length);
+	if (head->body_length >= MQ_LARGE_BODY_BYTES)
+		memset(p, 0, sizeof(pg_crc32c));
 	return record;
 }
 
@@ -307,7 +341,9 @@ message_is_sound(const MqRecord *record, uint32 length)
 	const char *extra_keys;
 	int count = 0;
 
-	if (length < sizeof(MqMessageHead) || mq_message_bytes(head) != length ||
+	if (length < sizeof(MqMessageHead) ||
+		(mq_message_bytes(head) != length &&
+		 sizeof(MqMessageHead) + mq_content_bytes(head) != length) ||
 		head->queue < 0 || !is_queue(head->queue))
 		return false;
 	if ((record->type == MQ_RECORD_COPY ||
@@ -390,4 +426,17 @@ mq_record_problem(const MqRecord *record)
 	if (!problem && mq_record_crc(record) != record->crc)
 		problem = "the record's checksum does not match";
 	return problem;
+}
+
+/* As mq_record_problem(), but it leaves a large body unread if it can. */
+bool
+mq_record_is_sound_but_for_body(const MqRecord *record)
+{
+	pg_crc32c crc;
+
+	if (!mq_record_has_head_crc(record))
+		return !mq_record_problem(record);
+	memcpy(&crc, (const char *) record + record->size - sizeof(crc),
+		   sizeof(crc));
+	return !mq_record_shape_problem(record) && head_crc(record) == crc;
 }

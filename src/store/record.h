@@ -170,6 +170,8 @@ extern MqRecord *mq_record_add_delivery(StringInfo buffer,
 										MqDeliveryNote note);
 extern void mq_record_seal(MqRecord *record);
 
+extern bool mq_record_has_head_crc(const MqRecord *record);
+extern bool mq_record_is_sound_but_for_body(const MqRecord *record);
 extern bool mq_record_is_unknown(const MqRecord *record);
 extern const char *mq_record_shape_problem(const MqRecord *record);
 extern const char *mq_record_problem(const MqRecord *record);

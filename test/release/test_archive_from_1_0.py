@@ -29,6 +29,23 @@ def test_its_messages_are_archived_compacted_and_erased(old_cluster):
         cluster.restart("kill")
 
 
+def test_its_large_messages_are_read_without_a_second_checksum(old_cluster):
+    cluster = old_cluster
+    send = "SELECT mq_send('t', repeat('x', 20000), key => n::text) FROM generate_series(%s::int, %s::int) n"
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    cluster.execute(send, [1, 3])
+    cluster.stop()
+    cluster.installation = stage()
+    cluster.start().execute("ALTER EXTENSION mqstore UPDATE")
+    cluster.execute(send, [4, 6])
+
+    assert cluster.column("SELECT key FROM mq.t") == list("123456")
+    assert cluster.column("SELECT length(body) FROM mq.t") == [20000] * 6
+    assert cluster.column("SELECT key FROM mq.t WHERE key LIKE '3%' OR key LIKE '4%'") == ["3", "4"]
+    assert cluster.column("SELECT key FROM mq.t WHERE key LIKE '6%'") == ["6"]
+    assert cluster.rows("SELECT * FROM mq_verify()") == []
+
+
 def test_its_messages_are_deleted_erased_and_truncated(old_cluster):
     cluster = old_cluster
     cluster.execute("SELECT mq_create_topic(name, 3) FROM unnest('{t, emptied}'::text[]) name")

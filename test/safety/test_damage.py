@@ -102,6 +102,28 @@ def test_a_changed_byte_costs_one_message(cluster, eleventh):
         cluster.execute("SELECT mq_rebuild()")
 
 
+@pytest.mark.parametrize("part", ["key", "body", "second checksum"])
+def test_a_large_message_is_checked_as_far_as_it_is_used(cluster, part):
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    cluster.execute("SELECT mq_send('t', repeat('x', 20000), key => n::text) FROM generate_series(1, 5) n")
+    position = cluster.value("SELECT log_offset FROM mq.t WHERE key = '3'")
+    cluster.stop()
+    change_byte(files(cluster, "commitlog")[0], position + {"key": 96, "body": 9000, "second checksum": 20098}[part])
+    cluster.start()
+
+    assert cluster.column("SELECT file_offset FROM mq_verify()") == [position]
+    for query in ["SELECT body FROM mq.t", "SELECT t FROM mq.t", "SELECT key FROM mq.t WHERE body LIKE '%x%'",
+                  "SELECT key FROM mq.t WHERE body LIKE '%absent%'", "SELECT key FROM mq.t WHERE length(body) > 0"]:
+        with raises("XX001"):
+            cluster.execute(query)
+    for query, keys in [("SELECT key FROM mq.t", list("12345")), ("SELECT key FROM mq.t WHERE key LIKE '5%'", ["5"])]:
+        if part == "body":
+            assert cluster.column(query) == keys
+        else:
+            with raises("XX001"):
+                cluster.execute(query)
+
+
 def test_skip_damaged_steps_over_it_with_a_warning(cluster, eleventh):
     for source in ["mq.t", "mq_pull('t', 'g', 100)"]:
         with cluster.connect() as db:

@@ -155,6 +155,7 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 
 	bounds.mode = scan->mode;
 	bounds.is_for_count = scan->source.columns == 0;
+	bounds.skips_bodies = !(scan->source.columns & MQ_BODY_COLUMNS);
 	bounds.by_time = scan->by_time;
 	foreach(cell, scan->values)
 	{

@@ -11,7 +11,6 @@
 
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "nodes/pg_list.h"
 
 #include "backend/read/body_search.h"
 #include "backend/read/substring.h"
@@ -152,6 +151,18 @@ bool
 mq_body_search_is_exact(const MqBodySearch *search)
 {
 	return search && search->is_exact;
+}
+
+/* Whether any in a List of them looks at the body. */
+bool
+mq_searches_use_body(const List *searches)
+{
+	ListCell *cell;
+
+	foreach(cell, searches)
+		if (!((const MqBodySearch *) lfirst(cell))->is_of_key)
+			return true;
+	return false;
 }
 
 /* An escape may hide a piece. */

@@ -5,6 +5,7 @@
 #ifndef MQ_BODY_SEARCH_H
 #define MQ_BODY_SEARCH_H
 
+#include "nodes/pg_list.h"
 #include "utils/jsonb.h"
 
 #include "store/message.h"
@@ -17,6 +18,7 @@ extern MqBodySearch *mq_search_for_json_text(const text *value);
 extern MqBodySearch *mq_search_for_json_part(Jsonb *part);
 
 extern bool mq_body_search_is_exact(const MqBodySearch *search);
+extern bool mq_searches_use_body(const List *searches);
 extern bool mq_searches_may_match(const void *searches,
 								  const MqMessage *message);
 

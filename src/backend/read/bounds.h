@@ -38,6 +38,7 @@ typedef struct MqScanBounds
 	TimestampTz until;
 	bool needs_commit; /* it has a condition on what an own send lacks */
 	MqFilter filter;
+	bool skips_bodies; /* none is used, unless the filter searches them */
 	bool
 		is_for_count; /* nothing of the messages is used, not even their order */
 } MqScanBounds;

@@ -149,7 +149,8 @@ open_queues(MqScan *scan, uint64 chunk)
 			ahead = mq_lookahead_create(GetMemoryChunkContext(scan),
 										scan->bounds.filter.tags ?
 											1 :
-											scan->part_count);
+											scan->part_count,
+										scan->bounds.skips_bodies);
 		mq_cursor_open(cursor, scan->topic, q,
 					   scan->is_backward ? range.to - 1 : range.from,
 					   &scan->bounds.filter, &scan->visibility);
@@ -200,6 +201,8 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	mq_serializable_will_scan(relation, topic, snapshot);
 	scan->topic = topic;
 	scan->bounds = *bounds;
+	scan->bounds.skips_bodies &= !mq_searches_use_body(
+		bounds->filter.searches);
 	scan->is_backward = is_backward;
 	if (!topic)
 		return scan;

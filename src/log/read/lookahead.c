@@ -20,12 +20,16 @@
 /* How far a queue goes on before the kernel is told again. */
 #define ANNOUNCE_BYTES 65536
 
+/* What usually stands before a body. */
+#define HEAD_BYTES 192
+
 MqLookahead *
-mq_lookahead_create(MemoryContext context, int readers)
+mq_lookahead_create(MemoryContext context, int readers, bool skips_bodies)
 {
 	MqLookahead *ahead = MemoryContextAllocZero(context, sizeof(MqLookahead));
 
 	ahead->readers = readers;
+	ahead->skips_bodies = skips_bodies;
 	return ahead;
 }
 
@@ -41,7 +45,10 @@ is_dense(const MqLookahead *ahead)
 	uint64 bytes = 0;
 
 	for (int i = 0; i < ahead->count; i++)
-		bytes += ahead->entries[i].size;
+		bytes += ahead->skips_bodies &&
+						 ahead->entries[i].size > MQ_LARGE_BODY_BYTES ?
+					 HEAD_BYTES :
+					 ahead->entries[i].size;
 	return span < 2 * bytes * ahead->readers;
 }
 
@@ -104,6 +111,12 @@ static inline void
 prefetch_after(MqLookahead *ahead, const MqEntry *entry, MqLogView *view)
 {
 	entry = Min(entry + ahead->distance, &ahead->entries[ahead->count - 1]);
+	if (ahead->skips_bodies && entry->size > MQ_LARGE_BODY_BYTES)
+	{
+		mq_commitlog_prefetch(entry->position, HEAD_BYTES);
+		mq_commitlog_prefetch(entry->position + entry->size - 1, 1);
+		return;
+	}
 	if (entry->position - ahead->announced >= ANNOUNCE_BYTES)
 	{
 		ahead->announced = entry->position;
@@ -132,6 +145,12 @@ record_of(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset,
 			   NULL;
 }
 
+static inline bool
+skips_body_of(const MqLookahead *ahead, const MqRecord *record)
+{
+	return ahead->skips_bodies && record->size > MQ_LARGE_BODY_BYTES;
+}
+
 /* With false, mq_read_queued() knows what is there.  Needs a bracket. */
 bool
 mq_lookahead_read(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset,
@@ -141,7 +160,9 @@ mq_lookahead_read(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset,
 	const MqRecord *record = record_of(ahead, topic, queue, offset, entry,
 									   &(MqLogView){0});
 
-	if (!record || mq_record_problem(record))
+	if (!record || (skips_body_of(ahead, record) ?
+						!mq_record_is_sound_but_for_body(record) :
+						mq_record_problem(record) != NULL))
 		return false;
 	mq_record_message(record, message);
 	message->decided = ahead->decided;
@@ -170,12 +191,15 @@ mq_lookahead_fails(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset,
 	if (!record)
 		return false;
 	head = mq_record_payload(record);
-	if (mq_record_payload_start(record) + mq_message_bytes(head) !=
+	if (mq_record_payload_start(record) + sizeof(*head) +
+			mq_content_bytes(head) >
 		record->size)
 		return false;
 	mq_message_unpack(head, &message);
 	if (sieve->passes(sieve->argument, &message) ||
-		mq_record_crc(record) != record->crc)
+		(skips_body_of(ahead, record) ?
+			 !mq_record_is_sound_but_for_body(record) :
+			 mq_record_crc(record) != record->crc))
 		return false;
 
 	/* As in mq_confirm_message(): the archive may have what was tested as zeros. */

@@ -13,6 +13,7 @@
 typedef struct MqLookahead
 {
 	int readers;	   /* queues that are read side by side, with this one */
+	bool skips_bodies; /* nobody uses them, so they may go unchecked */
 	int distance;	   /* to the entry whose record to prefetch; 0 for none */
 	MqDecided decided; /* just before the entries were read */
 	uint64 tombstone_version; /* the topic's, likewise */
@@ -32,7 +33,8 @@ typedef struct MqSieve
 	MqLogView view;
 } MqSieve;
 
-extern MqLookahead *mq_lookahead_create(MemoryContext context, int readers);
+extern MqLookahead *mq_lookahead_create(MemoryContext context, int readers,
+										bool skips_bodies);
 extern const MqEntry *mq_lookahead_entry(MqLookahead *ahead, MqTopic *topic,
 										 int queue, int64 offset, int64 end);
 extern bool mq_lookahead_read(MqLookahead *ahead, MqTopic *topic, int queue,
