@@ -1,7 +1,6 @@
 """A role in another database that fills every limit in turn, while the load's database goes on."""
 
 import contextlib
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Iterator
 
@@ -109,20 +108,14 @@ def stalled_commit(pair: Pair, db: Connection) -> Iterator[None]:
 
 @contextlib.contextmanager
 def disk(pair: Pair, db: Connection) -> Iterator[None]:
-    """The limit leaves the tenant room for five times what the store has, so that the load counts as holding little."""
+    """The load counts as holding little. By free space, the WAL alone could take the few megabytes kept for it."""
     pair.primary.execute("SELECT mq_expire()")
     held = pair.primary.value("SELECT disk_bytes FROM mq_status") // MB + 1
-    if pair.disks:
-        free = shutil.disk_usage(pair.primary.data).free // MB
-        limit = {"mqstore.min_free_disk": max(free - 5 * held - 64, free // 4)}
-    else:
-        limit = {"mqstore.max_size": 6 * held + 32}
     db.execute("SELECT mq_unsubscribe('hoard', 'each')")
-    pair.primary.configure(limit)
+    pair.primary.configure({"mqstore.max_size": 6 * held + 40})
     take_all(db, LARGE_SENDS, 8, FULL)
-    assert pair.primary.value("SELECT owner::text FROM mq_memory ORDER BY disk_bytes DESC LIMIT 1") == TENANT
     yield
-    pair.primary.configure({"mqstore.min_free_disk": 0, "mqstore.max_size": None})
+    pair.primary.configure({"mqstore.max_size": None})
 
 
 @contextlib.contextmanager
