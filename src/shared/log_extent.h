@@ -32,11 +32,13 @@ mq_log_whole_from(void)
 	return Max(start, end);
 }
 
-/* Changes whenever files are let go. */
+/* Changes whenever files are let go.  Without a gap it takes no lock. */
 static inline uint64
 mq_log_extent_version(void)
 {
-	return mq_get(&mq_shared->log_start) + mq_gaps_version();
+	uint64 start = mq_get(&mq_shared->log_start);
+
+	return mq_gaps_end() == 0 ? start : start + mq_gaps_version();
 }
 
 extern void mq_log_extent_set(uint64 start, uint64 cleaned,

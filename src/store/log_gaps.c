@@ -15,7 +15,7 @@ void
 mq_gaps_init(void)
 {
 	pg_atomic_init_u64(&mq_shared_gaps->end, 0);
-	pg_atomic_init_u64(&mq_shared_gaps->version, 0);
+	mq_shared_gaps->version = 0;
 	SpinLockInit(&mq_shared_gaps->mutex);
 	mq_shared_gaps->gaps.count = 0;
 }
@@ -44,12 +44,24 @@ mq_gaps_set(const MqGaps *gaps)
 	if (gaps->count == current->count &&
 		memcmp(gaps->items, current->items, gaps->count * sizeof(MqGap)) == 0)
 		return;
-	pg_atomic_fetch_add_u64(&mq_shared_gaps->version, 1);
 	SpinLockAcquire(&mq_shared_gaps->mutex);
+	mq_shared_gaps->version++;
 	copy_gaps(current, gaps);
 	pg_atomic_write_u64(&mq_shared_gaps->end,
 						gaps->count > 0 ? gaps->items[gaps->count - 1].to : 0);
 	SpinLockRelease(&mq_shared_gaps->mutex);
+}
+
+/* Grows with each change, and in the same instant. */
+uint64
+mq_gaps_version(void)
+{
+	uint64 version;
+
+	SpinLockAcquire(&mq_shared_gaps->mutex);
+	version = mq_shared_gaps->version;
+	SpinLockRelease(&mq_shared_gaps->mutex);
+	return version;
 }
 
 uint64

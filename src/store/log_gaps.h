@@ -27,8 +27,8 @@ typedef struct MqGaps
 typedef struct MqSharedGaps
 {
 	pg_atomic_uint64 end; /* of the last one, or 0 */
-	pg_atomic_uint64 version;
 	slock_t mutex;
+	uint64 version;
 	MqGaps gaps;
 } MqSharedGaps;
 
@@ -37,6 +37,7 @@ extern MqSharedGaps *mq_shared_gaps;
 extern void mq_gaps_init(void);
 extern void mq_gaps_read(MqGaps *copy);
 extern void mq_gaps_set(const MqGaps *gaps);
+extern uint64 mq_gaps_version(void);
 extern uint64 mq_gap_bytes_between(uint64 from, uint64 to);
 extern uint64 mq_gaps_search(uint64 position);
 
@@ -46,14 +47,6 @@ mq_gaps_end(void)
 {
 	pg_read_barrier();
 	return pg_atomic_read_u64(&mq_shared_gaps->end);
-}
-
-/* Grows with each change. */
-static inline uint64
-mq_gaps_version(void)
-{
-	pg_read_barrier();
-	return pg_atomic_read_u64(&mq_shared_gaps->version);
 }
 
 /* The end of the gap that a position is in, or else the position. */
