@@ -116,7 +116,7 @@ def many_pending(plan: Plan) -> list[Figure]:
         Step(lambda site: site.count("SELECT count(*) FROM mq_pull(%(topic)s, 'g', 1, '1 h')", 1),
              "A pull after {} leases have run out"),
         Step(lambda site: site.count(f"SELECT sum(mq_erase(%(topic)s, n)) {some}", ERASURES),
-             f"Erasing {ERASURES} keys among {{}} pending messages", CONSTANT),
+             f"Erasing {ERASURES} keys among {{}} pending messages, of which the first reads them all"),
         Step(lambda site: site.count(f"SELECT count(mq_send_once(%(topic)s, 'k' || n, 'x')) {some}", ERASURES),
              f"Sending {ERASURES} ids once beside {{}} pending messages", CONSTANT),
         Step(Site.drop_topics)])

@@ -161,3 +161,17 @@ def test_a_full_store_still_takes_leases_acks_and_nacks(cluster):
     assert group.ack(arrived["acknowledged"]) and group.nack(arrived["dead"], dead=True)
     assert group.redrive(arrived["dead"])
     assert "dead" in group.take()
+
+
+@pytest.mark.parametrize("setting", ["retention", "compact_after"])
+def test_a_key_finds_leases_that_left_their_queues_after_the_last_search(db, setting):
+    db.execute("SELECT mq_create_topic('t', 2), mq_subscribe('t', 'g')")
+    db.execute("SELECT mq_send('t', 'old', key => n) FROM generate_series(1, 8) n")
+    db.execute("SELECT mq_pull('t', 'g', 8, '1 h')")
+    assert db.value("SELECT mq_erase('t', 'none'::text)") == 0
+    db.execute("SELECT mq_send('t', 'new', key => n) FROM generate_series(1, 8) n")
+    db.execute("SELECT mq_alter_topic('t', %s, '1 ms')", [setting])
+    wait_until(lambda: db.execute("SELECT mq_expire()") and db.column("SELECT body FROM mq.t") == ["new"] * 8)
+    for key in range(1, 9):
+        assert db.value("SELECT mq_erase('t', %s::text)", [key]) == 2
+    assert db.rows("SELECT * FROM mq_pending('t')") == []

@@ -5,7 +5,8 @@
  * A lease, retry or dead letter outlives retention and compaction, and then no
  * index has its message.  A group knows its entries by id.  For a key, each
  * group's entries are walked, and the messages that no queue has are read.
- * What that shows is kept, and then spares the next search the dead letters.
+ * What that shows is kept, and then spares the next search all but the leases and
+ * retries whose offsets have expired.
  */
 #include "postgres.h"
 
@@ -118,6 +119,25 @@ mq_left_over_begin(MqTopic *topic, const MqSought *sought)
 	return search;
 }
 
+/*
+ * The next live entry that lies before its queue's first offset, if any.  One
+ * whose message has left in any other way is among the notes.
+ */
+static int
+list_expired(MqLeftOver *search, MqSubscriber *group)
+{
+	MqAddress *after = &search->after;
+
+	while (mq_pending_list_live(group, mq_holder_so_far(), after,
+								search->batch, 1) > 0)
+	{
+		if (after->offset < mq_queue_min(search->topic, after->queue))
+			return 1;
+		*after = (MqAddress){.queue = after->queue + 1, .offset = -1};
+	}
+	return 0;
+}
+
 static bool
 fill_batch(MqLeftOver *search)
 {
@@ -129,8 +149,7 @@ fill_batch(MqLeftOver *search)
 
 		search->next = search->count = 0;
 		if (group && search->skips_dead)
-			search->count = mq_pending_list_live(group, holder, &search->after,
-												 search->batch, BATCH);
+			search->count = list_expired(search, group);
 		else if (group)
 			search->count = mq_pending_list(group, holder, false,
 											&search->after, search->batch,

@@ -4,7 +4,8 @@
  *
  * A search by key that has had to walk all of a topic's dead letters keeps what
  * it has learnt.  That lacks none of them for as long as no dead letter leaves
- * its queue and no other message dies.  Only the last topic's is kept.
+ * its queue, no other message dies, and no tombstone strands a lease or retry.
+ * Only the last topic's is kept.
  */
 #include "postgres.h"
 
