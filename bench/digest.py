@@ -37,9 +37,13 @@ def cell(figure: Figure, names: tuple[str, ...]) -> str:
 
 
 def against_others(figures: list[Figure]) -> str:
-    return table(["Work", "mqstore", *COLUMNS],
-                 [[*head(figure), *(cell(figure, names) for names in COLUMNS.values())] for figure in figures
-                  if CONTESTANTS & set(figure.samples) and next(iter(figure.samples)) not in CONTESTANTS])
+    lines = []
+    for figure in figures:
+        cells = [cell(figure, names) for names in COLUMNS.values()]
+        if (CONTESTANTS & set(figure.samples) and next(iter(figure.samples)) not in CONTESTANTS
+                and (not figure.is_minor or any(text.startswith("**") for text in cells))):
+            lines.append([*head(figure), *cells])
+    return table(["Work", "mqstore", *COLUMNS], lines)
 
 
 def costs(figures: list[Figure]) -> str:

@@ -26,6 +26,8 @@ class Figure:
     unit: str
     samples: Samples
     targets: list[Target] = field(default_factory=list)
+    # The manual then shows it only if mqstore loses.
+    is_minor: bool = False
 
     @property
     def subject(self) -> list[float]:

@@ -3,7 +3,7 @@
 import base64
 import random
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Callable
 
 from .events import click, event
@@ -41,7 +41,6 @@ class Bodies:
 ORDERS = Bodies("orders", 930, event)
 JSONB_ORDERS = replace(ORDERS, name="jsonb_orders", sql_type="jsonb", remark=" as jsonb")
 CLICKS = Bodies("clicks", 100, click)
-RANDOM = Bodies("random", 1024, partial(body, 1024), remark=" of random text")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Load:
 
     @property
     def size_text(self) -> str:
-        return f"{self.size // 1024} KiB" if self.size % 1024 == 0 else f"{self.size} B"
+        return f"{self.size} B"
 
     @property
     def clients_text(self) -> str:

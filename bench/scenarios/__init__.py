@@ -4,15 +4,14 @@ from typing import Callable
 
 from ..results import Result
 from ..rounds import Plan
-from . import (archive, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once, pulls, queries,
-               reading, scale, sustained, table_forms, tenancy, throughput)
+from . import (archive, client_batches, costs, dumps, flow, footprint, growth, handlers, jobs, latency, lifetimes, once,
+               operations, pulls, queries, reading, scale, sustained, table_forms, tenancy, throughput)
 
 SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "batch": throughput.batch,
     "batch-jsonb": throughput.batch_jsonb,
-    "batch-random": throughput.batch_random,
+    "batch-socket": client_batches.client_batches,
     "batch-clients": throughput.batch_clients,
-    "worker-cpu": costs.worker_cpu,
     "wal-compression": costs.wal_compression,
     "batch-written": throughput.batch_written,
     "batch-small": throughput.batch_small,
@@ -20,6 +19,7 @@ SCENARIOS: dict[str, Callable[[Plan], Result]] = {
     "single-async": throughput.single_async,
     "pull": throughput.pull,
     "pull-large": pulls.large,
+    "operations": operations.operations,
     "release": throughput.release,
     "jobs": jobs.jobs,
     "jobs-next": jobs.jobs_next,

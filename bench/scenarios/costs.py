@@ -1,58 +1,18 @@
-"""What a sent message costs: the worker's time, and WAL when that is compressed."""
+"""What a sent message costs when the WAL is compressed."""
 
 import contextlib
-import time
-from dataclasses import replace
 from functools import partial
 from statistics import mean
 
 from ..contestants import MqStore
-from ..lineup import lineup
-from ..machine import cpu_seconds
 from ..results import Figure, Result, Target
-from ..rounds import Plan, interleave, race
+from ..rounds import Plan, race
 from ..server import server
-from ..workload import LARGE, Load
+from ..workload import LARGE
 from .throughput import then_reset
 
 SETTINGS = {"shared_buffers": "128MB", "max_wal_size": "2GB", "min_wal_size": "2GB"}
 METHODS = ("lz4", "zstd")
-# An idle worker uses a tenth of this.
-IDLE_SHARE = 0.03
-IDLE_PROBE_S = 0.1
-
-
-def cpu_seconds_once_idle(pid: int) -> float:
-    """So that work which is put off counts too."""
-    while True:
-        before = cpu_seconds(pid)
-        time.sleep(IDLE_PROBE_S)
-        if (after := cpu_seconds(pid)) - before < IDLE_SHARE * IDLE_PROBE_S:
-            return after
-
-
-def worker_us(store: MqStore, load: Load, messages: int) -> float:
-    transactions = -(-messages // load.messages)
-    worker = store.cluster.worker_pid()
-    before = cpu_seconds_once_idle(worker)
-    store.send(load, transactions)
-    store.db.execute("CHECKPOINT")
-    used = cpu_seconds_once_idle(worker) - before
-    store.reset()
-    return used / (transactions * load.messages) * 1e6
-
-
-def worker_cpu(plan: Plan) -> Result:
-    """The worker's CPU time for each order event."""
-    figures = []
-    with lineup([], settings=SETTINGS) as stores:
-        for load in (LARGE, replace(LARGE, clients=4)):
-            turns = {name: partial(worker_us, store, load, plan.size(200_000)) for name, store in stores.items()}
-            for warm_up in turns.values():
-                warm_up()
-            figures.append(Figure(f"The worker's CPU time for each message: {load}", "µs",
-                                  interleave(turns, plan.rounds(7))))
-    return Result(figures)
 
 
 def wal_bytes(store: MqStore, transactions: int) -> float:

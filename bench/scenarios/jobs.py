@@ -72,10 +72,10 @@ def jobs(plan: Plan) -> Result:
         entrants: dict[str, tuple[JobQueue, int]] = {"8 queues": (JobTopic(cluster, "eight"), 64),
                                                      "1 queue": (JobTopic(cluster, "one", queues=1), 64),
                                                      "16 workers": (JobTopic(cluster, "fewer"), 16)}
-        rates, empty = contest(plan, entrants | rivals(plan, cluster, 64))
+        rates, empty = contest(plan, entrants | rivals(plan, cluster, 64), redis_workers=64)
     work = f"Lease and ack one job of {JOB_BYTES} B at a time, 64 workers"
     return Result([
-        Figure(f"{work}, 8 queues", "jobs/s", only(rates, "8 queues", "table", "16 workers", "WAL"),
+        Figure(f"{work}, 8 queues", "jobs/s", only(rates, "8 queues", "table", "16 workers", "WAL", "Redis"),
                [Target("WAL", at_least=0.8), Target("16 workers", at_least=1)]),
         Figure("Empty pulls among those", "%", only(empty, "8 queues"), [Target(at_most=1)]),
         Figure(f"{work}, 1 queue", "jobs/s", only(rates, "1 queue", "8 queues"), [Target("8 queues", at_least=0.9)]),

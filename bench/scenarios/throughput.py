@@ -1,5 +1,6 @@
 """Messages a second, against the other contestants."""
 
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Callable
@@ -9,14 +10,18 @@ from harness import released
 from ..contestants import Contestant, InPostgres, MqStore
 from ..job_queues import JobTopic
 from ..lineup import OTHER_QUEUES, lineup
+from ..machine import cpu_seconds
 from ..pgbench import Script
 from ..results import Figure, Result, Target
-from ..rounds import MIN_ROUNDS, Plan, expect, race, timed
+from ..rounds import MIN_ROUNDS, Plan, expect, interleave, race, timed
 from ..server import server
-from ..workload import FIRST_KEY, JSONB_ORDERS, LARGE, PULL_BATCH, RANDOM, SINGLE, SMALL, Load
+from ..workload import FIRST_KEY, JSONB_ORDERS, LARGE, PULL_BATCH, SINGLE, SMALL, Load
 from .jobs import contest
 
 RELEASE = "1.1"
+# An idle worker uses a tenth of this.
+IDLE_SHARE = 0.03
+IDLE_PROBE_S = 0.1
 
 
 def then_reset(contestant: Contestant, run: Callable[[int], float]) -> Callable[[int], float]:
@@ -48,11 +53,6 @@ def batch(plan: Plan) -> Result:
 def batch_jsonb(plan: Plan) -> Result:
     """The same events as jsonb, against a table that stores them as they are."""
     return send(plan, replace(LARGE, bodies=JSONB_ORDERS), {"jsonb table": 3}, rivals=("jsonb table",))
-
-
-def batch_random(plan: Plan) -> Result:
-    """Send 1,000 × 1 KiB of random text a transaction."""
-    return send(plan, replace(LARGE, bodies=RANDOM), {"table": 4}, rivals=("table", "WAL"))
 
 
 def batch_clients(plan: Plan) -> Result:
@@ -112,8 +112,28 @@ def pull(plan: Plan) -> Result:
     return Result(figures)
 
 
+def cpu_seconds_once_idle(pid: int) -> float:
+    """So that work which is put off counts too."""
+    while True:
+        before = cpu_seconds(pid)
+        time.sleep(IDLE_PROBE_S)
+        if (after := cpu_seconds(pid)) - before < IDLE_SHARE * IDLE_PROBE_S:
+            return after
+
+
+def worker_us(store: MqStore, load: Load, messages: int) -> float:
+    transactions = -(-messages // load.messages)
+    worker = store.cluster.worker_pid()
+    before = cpu_seconds_once_idle(worker)
+    store.send(load, transactions)
+    store.db.execute("CHECKPOINT")
+    used = cpu_seconds_once_idle(worker) - before
+    store.reset()
+    return used / (transactions * load.messages) * 1e6
+
+
 def release(plan: Plan) -> Result:
-    """The loads of batch, batch-small, single, pull and jobs, against the previous release."""
+    """The loads of batch, batch-small, single, pull and jobs, and the worker's time, against the previous release."""
     settings = {"shared_buffers": "128MB", "max_wal_size": "2GB", "min_wal_size": "2GB"}
     targets = [Target(RELEASE, at_least=0.95)]
     with server(settings) as new, server(settings, installation=released(RELEASE)) as old:
@@ -132,4 +152,8 @@ def release(plan: Plan) -> Result:
         pulls = compare(f"Pull and commit {PULL_BATCH} × {LARGE.size_text}, 1 client", PULL_BATCH, MqStore.pull)
         jobs, _ = contest(plan, {name: (JobTopic(store.cluster, "jobs"), 32) for name, store in stores.items()})
         sends = [compare(f"Send {load}", load.messages, sender(load)) for load in (LARGE, SMALL, SINGLE)]
-        return Result([*sends, pulls, Figure("Lease and ack one job at a time, 32 workers", "jobs/s", jobs, targets)])
+        worker = interleave({name: partial(worker_us, store, LARGE, plan.size(200_000))
+                             for name, store in stores.items()}, plan.rounds(7))
+    return Result([*sends, pulls, Figure("Lease and ack one job at a time, 32 workers", "jobs/s", jobs, targets),
+                   Figure(f"The worker's CPU time for each message: {LARGE}", "µs", worker,
+                          [Target(RELEASE, at_most=1.05)])])

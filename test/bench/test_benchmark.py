@@ -19,8 +19,8 @@ def bench(output, *arguments):
 
 @pytest.mark.extended
 def test_quick_mode_measures_and_reports(tmp_path):
-    scenarios = {"batch", "batch-jsonb", "worker-cpu", "wal-compression", "pull", "long-transaction", "groups",
-                 "bytes"}
+    scenarios = {"batch", "batch-jsonb", "batch-socket", "wal-compression", "pull", "operations", "long-transaction",
+                 "groups", "bytes"}
     page = bench(tmp_path, "--quick", "--rounds", "1", *scenarios)
 
     results = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*.json")}
@@ -35,9 +35,9 @@ def test_quick_mode_measures_and_reports(tmp_path):
 
 def test_bodies_have_the_size_that_the_report_states(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT)
-    from bench.workload import CLICKS, ORDERS, RANDOM
+    from bench.workload import CLICKS, ORDERS
 
-    for bodies in (ORDERS, CLICKS, RANDOM):
+    for bodies in (ORDERS, CLICKS):
         assert len(set(bodies.texts)) == 1000
         assert sum(map(len, bodies.texts)) / 1000 == pytest.approx(bodies.size, rel=0.02)
         assert len(bodies.typical) == bodies.size
@@ -47,13 +47,16 @@ def test_the_manual_shows_every_loss(tmp_path):
     figures = [("Send", "msg/s", {"mqstore": [200], "table": [100], "Redis": [400]}),
                ("Disk", "B", {"mqstore": [200], "table": [100], "Redis": [400]}),
                ("Many queues", "msg/s", {"many": [50], "few": [100]}), ("As before", "msg/s", {"a": [90], "b": [100]}),
-               ("The ceiling", "msg/s", {"WAL": [300], "table": [100]})]
+               ("The ceiling", "msg/s", {"WAL": [300], "table": [100]}),
+               ("Minor win", "msg/s", {"mqstore": [200], "table": [100]}),
+               ("Minor loss", "msg/s", {"mqstore": [50], "table": [100]})]
     (tmp_path / "batch.json").write_text(json.dumps({"figures": [
-        {"work": work, "unit": unit, "samples": samples, "targets": []} for work, unit, samples in figures]}))
+        {"work": work, "unit": unit, "samples": samples, "targets": [], "is_minor": work.startswith("Minor")}
+        for work, unit, samples in figures]}))
     bench(tmp_path, "--report")
     assert [line for line in (tmp_path / "digest.md").read_text().splitlines() if "×" in line] == [
         "| Send | 200 msg/s | 2 × |  | **0.500 ×** |  |", "| Disk | 200 B | **2 ×** |  | 0.500 × |  |",
-        "| Many queues | 50 msg/s | few | 0.500 × |"]
+        "| Minor loss | 50 msg/s | **0.500 ×** |  |  |  |", "| Many queues | 50 msg/s | few | 0.500 × |"]
 
 
 def test_report_judges_by_the_median_ratio_and_keeps_the_prose(tmp_path):
