@@ -1,6 +1,8 @@
 """Particular kinds of damage, and the tools for them."""
 
+import os
 import shutil
+import struct
 
 import pytest
 
@@ -205,3 +207,26 @@ def test_a_damaged_prepared_message_does_not_stop_retention(cluster):
     change_byte(first, first.read_bytes().index(b"needle"))
     cluster.start().execute("COMMIT PREPARED 'p'")
     expire_until(cluster, 2 << 20)
+
+
+@pytest.mark.parametrize("stamp", [0, 2 ** 62])
+def test_a_damaged_stamp_does_not_mislead_a_seek(cluster, stamp):
+    db = cluster.connect()
+    db.execute("SELECT mq_create_topic('t', queues => 1), mq_subscribe('t', 'g')")
+    for _ in range(9):
+        db.execute("SELECT mq_send('t', 'body')")
+    db.execute("SELECT mq_flush()")
+    messages = db.rows("SELECT log_offset, stored_at FROM mq.t ORDER BY log_offset")
+
+    def offset_at(since):
+        db.execute("SELECT mq_seek('t', 'g', since => %s)", [since])
+        return 9 - db.value("SELECT lag FROM mq_groups WHERE topic = 't'")
+
+    with open(files(cluster, "commitlog")[0], "r+b", buffering=0) as file:
+        for victim, message in enumerate(messages):
+            place = message.log_offset + 32
+            sound = os.pread(file.fileno(), 8, place)
+            os.pwrite(file.fileno(), struct.pack("=q", stamp), place)
+            # The damaged message may be as new as the next, so a seek to that one keeps it.
+            assert [offset_at(each.stored_at) for each in messages] == [n - (n == victim + 1) for n in range(9)]
+            os.pwrite(file.fileno(), sound, place)

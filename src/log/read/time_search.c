@@ -190,6 +190,44 @@ mq_offset_at_position(MqTopic *topic, int queue, uint64 position)
 	return result;
 }
 
+/* The stamp in a record's header, which may be damaged. */
+static TimestampTz
+unchecked_time(MqTopic *topic, int queue, int64 offset)
+{
+	MqEntry entry;
+	MqDamage ignored;
+	MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
+	const MqRecord *record = NULL;
+
+	if (offset >= mq_queue_archived(topic, queue) &&
+		(found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE))
+		record = mq_commitlog_header(entry.position, &ignored);
+	return record ? record->stored_at : DT_NOEND;
+}
+
+/*
+ * A stamp's checksum covers the whole message.  So guess from unchecked stamps,
+ * and check only the two beside the guess.  Unless one of those is damaged, they
+ * leave nothing to be searched.
+ */
+static int64
+bisect_times(MqTopic *topic, int queue, int64 low, int64 high,
+			 TimestampTz time)
+{
+	int64 guess = bisect(topic, queue, low, high, unchecked_time, time);
+
+	if (guess > low && time_at_offset(topic, queue, guess - 1) < time)
+		low = guess;
+	if (guess < high)
+	{
+		TimestampTz found = time_at_offset(topic, queue, guess);
+
+		if (found >= time && found != DT_NOEND)
+			high = guess;
+	}
+	return bisect(topic, queue, low, high, time_at_offset, time);
+}
+
 /*
  * The first offset of a range, within one run, that is not known to be before a
  * time.  If it is expected near the start, the far end is left unread.
@@ -217,7 +255,7 @@ search_time(MqTopic *topic, int queue, int64 low, int64 high, TimestampTz time,
 		else if (found != DT_NOEND)
 			high = low + stride;
 	}
-	return bisect(topic, queue, low, high, time_at_offset, time);
+	return bisect_times(topic, queue, low, high, time);
 }
 
 /* The range's end must have been read before the call. */
