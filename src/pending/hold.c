@@ -308,8 +308,11 @@ compare_holds(const void *a, const void *b)
 	return mq_address_compare(&left->address, &right->address);
 }
 
-/* For a loop that changes the entries of all holds, and has come to an index. */
-static void
+/*
+ * For a loop that changes the entries of all holds, and has come to an index.
+ * GCC takes a function that only prefetches for pure, and would drop its calls.
+ */
+static pg_attribute_always_inline void
 prefetch_holds(const MqHolder *holder, int index)
 {
 	const MqHold *next;
