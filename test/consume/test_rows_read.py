@@ -163,6 +163,23 @@ def test_a_pull_in_the_select_list_of_a_subquery_is_rescanned_too(group, query):
     assert ([sorted(row) for row in group.db.column(query)], group.take()) == ([TEN[:2]] * 3, TEN[2:])
 
 
+@pytest.mark.parametrize("query", [
+    "WITH w AS MATERIALIZED (SELECT {} AS is_on) "
+    "SELECT body FROM (SELECT (mq_pull('t', 'g', 2)).* WHERE random() < 2 AND (TABLE w)) s",
+    "SELECT body FROM (SELECT (mq_pull('t', 'g', 2)).* WHERE random() < 2 * {}::int) s",
+    "SELECT body FROM (SELECT (mq_pull('t', 'g', 2)).* WHERE nextval('calls') = {}::int) s",
+    "SELECT body FROM generate_series({0}::int, {0}::int) n "
+    "LEFT JOIN LATERAL (SELECT (mq_pull('t', 'g', 2)).* WHERE n > 0) s ON true",
+    "SELECT body FROM generate_series({0}::int, {0}::int) n, "
+    "LATERAL (SELECT (mq_pull('t', 'g', 2 + 0 * n)).* WHERE n + random() >= (SELECT 1)) s"])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_condition_of_a_select_list_comes_before_its_pull(group, query, wanted):
+    group.send(*TEN)
+    group.db.execute("CREATE SEQUENCE calls")
+    shown = [body for body in group.db.column(query.format(wanted)) if body]
+    assert (shown, group.take()) == (TEN[:2 * wanted], TEN[2 * wanted:])
+
+
 def test_other_arguments_pull_again(group):
     group.send(*TEN)
     assert group.db.rows("SELECT n, body FROM generate_series(1, 2) n, mq_pull('t', 'g', n)") == [

@@ -8,9 +8,11 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type_d.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "parser/parse_relation.h"
+#include "rewrite/rewriteManip.h"
 
 #include "api/query/select_list.h"
 #include "api/stream_node.h"
@@ -33,6 +35,35 @@ replace_call(Node *node, Var *row)
 		return (Node *) makeVar(row->varno, row->varattno, row->vartype, -1,
 								InvalidOid, 0);
 	return expression_tree_mutator(node, replace_call, row);
+}
+
+/*
+ * WHERE comes before a select list, but after FROM, where it would reject rows
+ * that are consumed already.  As "WHERE (SELECT condition) OFFSET 0" it is tested
+ * before the scan even if it is volatile, and never becomes a join's condition.
+ */
+static void
+test_condition_first(Query *query)
+{
+	Query *condition = makeNode(Query);
+	SubLink *link = makeNode(SubLink);
+
+	IncrementVarSublevelsUp(query->jointree->quals, 1, 0);
+	condition->commandType = CMD_SELECT;
+	condition->jointree = makeFromExpr(NIL, NULL);
+	condition->hasSubLinks = query->hasSubLinks;
+	condition->targetList = list_make1(
+		makeTargetEntry((Expr *) query->jointree->quals, 1, NULL, false));
+	link->subLinkType = EXPR_SUBLINK;
+	link->subselect = (Node *) condition;
+	link->location = -1;
+	query->jointree->quals = (Node *) link;
+	query->hasSubLinks = true;
+	if (!query->limitOffset)
+		query->limitOffset = (Node *) makeConst(INT8OID, -1, InvalidOid,
+												sizeof(int64),
+												Int64GetDatum(0), false,
+												FLOAT8PASSBYVAL);
 }
 
 /* Only where that means the same: for the one call of a query without FROM. */
@@ -67,5 +98,7 @@ mq_move_pull_to_from(const MqLevel *level)
 		replace_call((Node *) query->targetList,
 					 makeWholeRowVar(item->p_rte, item->p_rtindex, 0, false));
 	query->hasTargetSRFs = false;
+	if (query->jointree->quals)
+		test_condition_first(query);
 	free_parsestate(parser);
 }
