@@ -2,11 +2,11 @@
  * undone_cursor.c
  *	  Keeping a cursor from giving rows whose pull has been rolled back.
  *
- * A sort, a hash or a Function Scan runs a pull to its end in the first FETCH,
- * and keeps the rows for the next ones.  If a savepoint undoes that FETCH and
- * the cursor outlives it, those messages are unread again, and fetching them
- * would deliver them twice.  They are beyond the pull's reach, so the cursor's
- * top node is made to fail.
+ * A sort, a join or a Function Scan keeps rows that one FETCH has pulled for the
+ * next ones.  If a savepoint undoes that FETCH and the cursor outlives it, those
+ * messages are unread again, and fetching them would deliver them twice.  They
+ * are beyond the pull's reach, so the cursor's top node is made to fail if it
+ * has any more rows.
  *
  * ROLLBACK in a loop does the like to a leased pull, whose rows the server has
  * just put aside for the loop.  Those are dropped, so the loop ends.
@@ -17,130 +17,150 @@
 #include "executor/executor.h"
 #include "lib/ilist.h"
 #include "tcop/pquery.h"
-#include "utils/memutils.h"
+#include "utils/tuplestore.h"
 
 #include "api/undone_cursor.h"
 
-/* A cursor that may hold such rows.  It is in the memory of its query. */
-typedef struct Ahead
+/* It is in the memory of its portal. */
+struct MqPullingCursor
 {
 	dlist_node link;
 	MemoryContextCallback at_end;
 	Portal portal;
-	SubTransactionId pulled_in;
-	uint64 rows;
-} Ahead;
+	ExecProcNodeMtd next_row;	/* the top node's own function */
+	SubTransactionId pulled_in; /* the last to pull a row that may be kept */
+	bool is_leasing_loop;		/* in this transaction */
+};
 
 static dlist_head cursors = DLIST_STATIC_INIT(cursors);
-
-/* The names of the portals of loops that have pulled in this transaction. */
-static List *loops;
-
-/* NULL unless the query is a portal's very own. */
-static Portal
-portal_of(const EState *estate)
-{
-	Portal portal = ActivePortal;
-
-	return portal && portal->queryDesc && portal->queryDesc->estate == estate ?
-			   portal :
-			   NULL;
-}
 
 static void
 forget(void *argument)
 {
-	dlist_delete(&((Ahead *) argument)->link);
+	dlist_delete(&((MqPullingCursor *) argument)->link);
 }
 
-static Ahead *
-ahead_of(Portal portal, MemoryContext context)
+/* Find or add one. */
+static MqPullingCursor *
+cursor_of(Portal portal)
 {
+	MqPullingCursor *cursor;
 	dlist_iter iter;
-	Ahead *ahead;
 
 	dlist_foreach(iter, &cursors)
 	{
-		ahead = dlist_container(Ahead, link, iter.cur);
-		if (ahead->portal == portal)
-			return ahead;
+		cursor = dlist_container(MqPullingCursor, link, iter.cur);
+		if (cursor->portal == portal)
+			return cursor;
 	}
-	ahead = MemoryContextAlloc(context, sizeof(Ahead));
-	*ahead = (Ahead){.at_end = {.func = forget, .arg = ahead},
-					 .portal = portal};
-	MemoryContextRegisterResetCallback(context, &ahead->at_end);
-	dlist_push_head(&cursors, &ahead->link);
-	return ahead;
+	cursor = MemoryContextAlloc(portal->portalContext, sizeof(*cursor));
+	*cursor = (MqPullingCursor){.at_end = {.func = forget, .arg = cursor},
+								.portal = portal,
+								.next_row = portal->queryDesc->planstate
+												->ExecProcNodeReal};
+	MemoryContextRegisterResetCallback(portal->portalContext, &cursor->at_end);
+	dlist_push_head(&cursors, &cursor->link);
+	return cursor;
 }
 
-/* When a pull has given its query the last of so many rows. */
-void
-mq_cursor_has_pulled_all(EState *estate, uint64 rows)
+/*
+ * Whether a node surely gives each row of a pull at once, or never.  The pull is
+ * known by the context in which it is called.
+ */
+static bool
+passes_rows_on(const PlanState *node, const ExprContext *pull)
 {
-	Portal portal = portal_of(estate);
-	Ahead *ahead;
+	const AppendState *append = (const AppendState *) node;
 
-	if (!portal || portal->createSubid == GetCurrentSubTransactionId())
-		return;
-	ahead = ahead_of(portal, estate->es_query_cxt);
-	ahead->pulled_in = GetCurrentSubTransactionId();
-	ahead->rows += rows;
+	if (!node)
+		return false;
+	if (node->ps_ExprContext == pull)
+		return !IsA(node, FunctionScanState);
+	switch (nodeTag(node))
+	{
+		case T_LimitState:
+		case T_LockRowsState:
+		case T_ResultState:
+			return passes_rows_on(outerPlanState(node), pull);
+		case T_NestLoopState:
+			return ((const JoinState *) node)->single_match &&
+				   passes_rows_on(outerPlanState(node), pull);
+		case T_SubqueryScanState:
+			return passes_rows_on(((const SubqueryScanState *) node)->subplan,
+								  pull);
+		case T_AppendState:
+			for (int i = 0; i < append->as_nplans; i++)
+				if (passes_rows_on(append->appendplans[i], pull))
+					return true;
+			return false;
+		default:
+			return false;
+	}
 }
 
-/* When a query begins a pull with a lease. */
-void
-mq_cursor_leases(EState *estate)
+/*
+ * When a query begins a pull.  Unless this returns NULL, the query is a portal's
+ * very own and may keep rows, and the pull must report each that it gives.
+ */
+MqPullingCursor *
+mq_cursor_begins_pull(const ExprContext *context, bool is_leased)
 {
-	Portal portal = portal_of(estate);
-	MemoryContext caller;
-	ListCell *cell;
+	Portal portal = ActivePortal;
 
-	if (!portal || !portal->portalPinned)
-		return;
-	foreach(cell, loops)
-		if (!GetPortalByName(lfirst(cell)) ||
-			strcmp(lfirst(cell), portal->name) == 0)
-		{
-			pfree(lfirst(cell));
-			loops = foreach_delete_current(loops, cell);
-		}
-	caller = MemoryContextSwitchTo(TopTransactionContext);
-	loops = lappend(loops, pstrdup(portal->name));
-	MemoryContextSwitchTo(caller);
+	if (!portal || !portal->queryDesc ||
+		portal->queryDesc->estate != context->ecxt_estate ||
+		!portal->queryDesc->planstate)
+		return NULL;
+	if (is_leased && portal->portalPinned)
+		cursor_of(portal)->is_leasing_loop = true;
+	return passes_rows_on(portal->queryDesc->planstate, context) ?
+			   NULL :
+			   cursor_of(portal);
+}
+
+void
+mq_cursor_has_pulled(MqPullingCursor *cursor)
+{
+	cursor->pulled_in = GetCurrentSubTransactionId();
 }
 
 static void
 on_transaction(XactEvent event, void *argument)
 {
-	ListCell *cell;
+	dlist_iter iter;
 
 	(void) argument;
-	if (event == XACT_EVENT_ABORT)
-		foreach(cell, loops)
-		{
-			Portal portal = GetPortalByName(lfirst(cell));
+	if (event != XACT_EVENT_ABORT && event != XACT_EVENT_COMMIT &&
+		event != XACT_EVENT_PREPARE)
+		return;
+	dlist_foreach(iter, &cursors)
+	{
+		MqPullingCursor *cursor = dlist_container(MqPullingCursor, link,
+												  iter.cur);
+		Portal portal = cursor->portal;
 
-			if (portal && portal->autoHeld && portal->holdStore)
-				tuplestore_clear(portal->holdStore);
-		}
-	if (event == XACT_EVENT_ABORT || event == XACT_EVENT_COMMIT ||
-		event == XACT_EVENT_PREPARE)
-		loops = NIL;
+		if (event == XACT_EVENT_ABORT && cursor->is_leasing_loop &&
+			portal->autoHeld && portal->holdStore)
+			tuplestore_clear(portal->holdStore);
+		cursor->is_leasing_loop = false;
+	}
 }
 
 static TupleTableSlot *
 refuse_fetch(PlanState *node)
 {
-	(void) node;
-	ereport(
-		ERROR,
-		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-		 errmsg("cannot fetch rows whose pull has been rolled back"),
-		 errdetail(
-			 "The cursor read them ahead, under a savepoint that was rolled back. They will be delivered again."),
-		 errhint(
-			 "Fetch outside the savepoint, or leave ORDER BY out of the query.")));
-	return NULL;
+	TupleTableSlot *row = cursor_of(ActivePortal)->next_row(node);
+
+	if (!TupIsNull(row))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("cannot fetch rows whose pull has been rolled back"),
+			 errdetail(
+				 "The cursor may have read them ahead, under a savepoint that was rolled back. They will be delivered again."),
+			 errhint(
+				 "Fetch outside the savepoint, or leave ORDER BY and joins out of the query.")));
+	return row;
 }
 
 static void
@@ -155,15 +175,13 @@ on_subtransaction(SubXactEvent event, SubTransactionId id,
 		return;
 	dlist_foreach(iter, &cursors)
 	{
-		Ahead *ahead = dlist_container(Ahead, link, iter.cur);
-		Portal portal = ahead->portal;
+		MqPullingCursor *cursor = dlist_container(MqPullingCursor, link,
+												  iter.cur);
+		Portal portal = cursor->portal;
 
 		/* Higher ids are of its children. */
-		if (ahead->pulled_in < id)
-			continue;
-		ahead->pulled_in = InvalidSubTransactionId;
-		if (portal->status == PORTAL_READY && portal->queryDesc &&
-			!portal->atEnd && portal->portalPos < ahead->rows)
+		if (cursor->pulled_in >= id && portal->status == PORTAL_READY &&
+			portal->queryDesc)
 			ExecSetExecProcNode(portal->queryDesc->planstate, refuse_fetch);
 	}
 }

@@ -7,8 +7,11 @@
 
 #include "nodes/execnodes.h"
 
-extern void mq_cursor_leases(EState *estate);
-extern void mq_cursor_has_pulled_all(EState *estate, uint64 rows);
+typedef struct MqPullingCursor MqPullingCursor;
+
+extern MqPullingCursor *mq_cursor_begins_pull(const ExprContext *context,
+											  bool is_leased);
+extern void mq_cursor_has_pulled(MqPullingCursor *cursor);
 extern void mq_undone_cursor_install(void);
 
 #endif

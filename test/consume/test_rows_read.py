@@ -242,6 +242,10 @@ def test_rows_belong_to_the_savepoint_in_which_they_were_read(subscribe, lease, 
     "SELECT body FROM mq_pull('t', 'g') ORDER BY body",
     "SELECT body FROM mq_next('t', 'g', '1 h', max_messages => 9) ORDER BY body",
     "SELECT body FROM ROWS FROM (mq_pull('t', 'g'), generate_series(1, 3))",
+    "SELECT body FROM (SELECT * FROM mq_pull('t', 'g') LIMIT 2) s ORDER BY body",
+    "SELECT body FROM mq_pull('t', 'g', 1), generate_series(1, 2) ORDER BY body",
+    "SELECT first_value(body) OVER (ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING) || left(lead(body) OVER (), 0) "
+    "FROM mq_pull('t', 'g')",
     "SELECT unnest(array_agg(body)) FROM mq_pull('t', 'g')"])
 @pytest.mark.parametrize("nested", [False, True])
 def test_rows_that_were_read_ahead_go_with_their_savepoint(group, query, nested):
@@ -254,6 +258,32 @@ def test_rows_that_were_read_ahead_go_with_their_savepoint(group, query, nested)
         with raises("55000", "rolled back"), group.db.transaction():
             group.db.execute("FETCH c")
     assert group.take() == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("query", [
+    "SELECT body FROM mq_pull('t', 'g') LIMIT 5", "SELECT (mq_pull('t', 'g')).body",
+    "SELECT body FROM mq_pull('t', 'g') UNION ALL SELECT body FROM mq_pull('t', 'g') WHERE false",
+    "SELECT body FROM mq_pull('t', 'g') m WHERE EXISTS (SELECT WHERE m.body > '' OFFSET 0)"])
+def test_a_cursor_that_keeps_no_rows_goes_on_after_a_savepoint(subscribe, query):
+    group = subscribe(queues=2)
+    group.send("a1", "a2", queue=0)
+    group.send("b1", queue=1)
+    with group.db.transaction():
+        group.db.execute(f"DECLARE c CURSOR FOR {query}")
+        with group.db.transaction(force_rollback=True):
+            assert group.db.column("FETCH c") == ["a1"]
+        assert group.db.column("FETCH ALL c") == ["b1"]
+    assert group.take() == ["a1", "a2"]
+
+
+def test_a_cursor_whose_rows_were_all_fetched_ends_after_a_savepoint(group):
+    group.send("1")
+    with group.db.transaction():
+        group.db.execute("DECLARE c CURSOR FOR SELECT body FROM mq_pull('t', 'g') ORDER BY body")
+        with group.db.transaction(force_rollback=True):
+            assert group.db.column("FETCH c") == ["1"]
+        assert group.db.column("FETCH c") == []
+    assert group.take() == ["1"]
 
 
 def test_rows_that_were_read_ahead_outlast_a_later_savepoint(group):
@@ -373,6 +403,20 @@ def test_a_loop_ends_with_the_rollback_of_its_leases(group, pull, undone, handle
         INSERT INTO seen VALUES (m.body); IF m.body = '{undone}' THEN ROLLBACK; ELSE COMMIT; END IF;
         END LOOP; END $$""")
     assert (group.db.column("TABLE seen"), group.take()) == (handled, TEN[leased:])
+
+
+def test_a_rollback_spares_another_loop_whose_cursor_has_the_same_name(group):
+    group.send(*TEN)
+    group.db.execute("CREATE TABLE seen (n int)")
+    group.db.execute("""DO $$ DECLARE
+        pulled CURSOR FOR SELECT * FROM mq_pull('t', 'g', 2, '1 h');
+        numbers CURSOR FOR SELECT generate_series(1, 3) n;
+    BEGIN
+        pulled := 'c'; numbers := 'c';
+        FOR m IN pulled LOOP END LOOP;
+        FOR r IN numbers LOOP ROLLBACK; INSERT INTO seen VALUES (r.n); COMMIT; END LOOP;
+    END $$""")
+    assert group.db.column("TABLE seen") == [1, 2, 3]
 
 
 def test_a_loop_cannot_commit_several_pulls_of_one_message(group):

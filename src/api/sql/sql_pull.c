@@ -27,10 +27,10 @@ PG_FUNCTION_INFO_V1(mq_next);
 typedef struct Pulling
 {
 	MqStream stream;
-	MqPull *pull;		  /* NULL once it has ended */
-	MqCursorGuard *guard; /* or NULL */
+	MqPull *pull;			 /* NULL once it has ended */
+	MqCursorGuard *guard;	 /* or NULL */
+	MqPullingCursor *cursor; /* likewise */
 	EState *estate;
-	uint64 rows;
 
 	/* To take the locks again, should a savepoint have taken them with it. */
 	uint64 epoch;
@@ -67,19 +67,17 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 		   NullableDatum consumer_arg, MqPullRequest *request)
 {
 	NameData *consumer = palloc(sizeof(NameData));
+	ExprContext *context = ((ReturnSetInfo *) fcinfo->resultinfo)->econtext;
 	const MqGroup *group;
 	MqTopicRef topic;
 
-	pulling->estate =
-		((ReturnSetInfo *) fcinfo->resultinfo)->econtext->ecxt_estate;
+	pulling->estate = context->ecxt_estate;
 	refuse_recheck(pulling->estate);
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_CONSUME, &topic);
 	group = mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_CONSUME, MQ_USE_GROUP);
 	if (request->lease_us != 0)
-	{
 		mq_refuse_broadcast(group);
-		mq_cursor_leases(pulling->estate);
-	}
+	pulling->cursor = mq_cursor_begins_pull(context, request->lease_us != 0);
 	mq_consumer_arg(consumer_arg, group, consumer);
 	request->consumer = NameStr(*consumer);
 
@@ -214,12 +212,11 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 	}
 	if (!found)
 	{
-		if (pulling->pull && pulling->rows > 0)
-			mq_cursor_has_pulled_all(pulling->estate, pulling->rows);
 		end_pull(stream);
 		return false;
 	}
-	pulling->rows++;
+	if (pulling->cursor)
+		mq_cursor_has_pulled(pulling->cursor);
 	if (pulling->guard)
 		mq_guard_note_row(pulling->guard);
 	return true;
