@@ -194,6 +194,7 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 		entry->is_in_pull = mq_flow_lock_key(flow, key_hash);
 	if (key_hash == 0 || !uses_keys(limits))
 		return;
+	Assert(entry || limits->max_per_key == 0);
 	use = mq_key_use_enter(&set->keys, key_hash);
 	if (limits->max_per_key != 0 && !entry->is_counted)
 	{

@@ -444,7 +444,7 @@ mq_pulled_truncate(int count)
 		if (step->range)
 			give_back(step);
 		if (step->locks_key)
-			mq_set_unlock_key(mq_set_of(lock.subscriber),
+			mq_set_unlock_key(mq_set_of(step->member->subscriber),
 							  step->delivery.key_hash);
 		if (step->outcome != MQ_SKIPPED)
 			mq_stop_open_pulls(step->member, step->delivery.address.queue);
@@ -514,9 +514,11 @@ mq_pulled_end(bool committed)
 		if (!step->locks_key)
 			continue;
 		if (state.steps + state.count - step > PREFETCH_STEPS)
-			mq_key_lock_prefetch(mq_set_of(lock.subscriber)->key_locks,
+			mq_key_lock_prefetch(mq_set_of(step->member->subscriber)
+									 ->key_locks,
 								 step[PREFETCH_STEPS].delivery.key_hash);
-		mq_set_unlock_key(mq_set_of(lock.subscriber), step->delivery.key_hash);
+		mq_set_unlock_key(mq_set_of(step->member->subscriber),
+						  step->delivery.key_hash);
 	}
 	unlock_steps(&lock);
 	memset(&state, 0, sizeof(state));
