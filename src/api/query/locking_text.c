@@ -90,7 +90,8 @@ mq_locked_calls(const char *source, int start, int length)
 {
 	int offset = Max(start, 0);
 	core_yy_extra_type extra;
-	Lexer lexer = {scanner_init(length > 0 ?
+	Lexer lexer = {
+		.scanner = scanner_init(length > 0 ?
 									pnstrdup(source + offset, length) :
 									source + offset,
 								&extra, &ScanKeywords, ScanKeywordTokens)};
