@@ -231,6 +231,14 @@ def test_a_batch_chosen_by_ctid_is_all_that_goes(db, t, batch):
             assert t.delete(batch) == 2 and t.table() == list(left)
 
 
+def test_delete_returns_the_ctid_that_a_scan_shows(db, t):
+    t.send(*"ab")
+    with db.transaction():
+        t.send(*"cd")
+        shown = db.rows("SELECT ctid, body FROM mq.t")
+        assert db.rows("DELETE FROM mq.t RETURNING ctid, body") == shown
+
+
 def test_duplicates_can_be_told_apart_by_ctid(db, t):
     db.execute("SELECT mq_send('t', (n % 3)::text || repeat(' ', 9000)) FROM generate_series(0, 99) n")
     db.execute("DELETE FROM mq.t a USING mq.t b WHERE a.body = b.body AND a.ctid > b.ctid")

@@ -114,20 +114,23 @@ delete_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	const Deletion *deletion = target->ri_FdwState;
 	MqAddress address = {
 		.queue = DatumGetInt32(junk(planned, deletion->queue))};
+	ItemPointer tid = (ItemPointer) DatumGetPointer(
+		junk(planned, deletion->place));
 	bool is_own_send;
 	bool removed;
 
 	address.offset = DatumGetInt64(
 		ExecGetJunkAttribute(planned, deletion->offset, &is_own_send));
 	if (is_own_send)
-		removed = mq_buffer_withdraw(mq_place_of((ItemPointer) DatumGetPointer(
-										 junk(planned, deletion->place))),
-									 estate->es_output_cid);
+		removed = mq_buffer_withdraw(mq_place_of(tid), estate->es_output_cid);
 	else
 		removed = mq_remove_message(deletion->topic, &address,
 									estate->es_output_cid);
 	if (removed && AttributeNumberIsValid(deletion->row))
+	{
 		ExecStoreHeapTupleDatum(junk(planned, deletion->row), slot);
+		slot->tts_tid = *tid;
+	}
 	MemoryContextSwitchTo(caller);
 	return removed ? slot : NULL;
 }
