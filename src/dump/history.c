@@ -175,7 +175,10 @@ find_start(MqHistory *history, uint64 decided)
 	bound = find_bound(history, &covered);
 	log_start = mq_get(&mq_shared->log_start);
 	scan = begin_scan(Max(bound, log_start), decided);
-	history->has_gap = bound < log_start || covered < history->whole_from;
+
+	/* A quiet store has no verdict to show that what has gone is old enough. */
+	history->has_gap = (bound < log_start || covered < history->whole_from) &&
+					   history->xmin < mq_get(&mq_shared->gone_xid_bound);
 	while ((record = next_record(history, &scan)))
 		if (is_too_new(history, record))
 			scan.end = decided = record->position;

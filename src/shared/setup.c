@@ -60,7 +60,7 @@ init_shared(MqShared *s)
 		 &s->free_bytes,	  &s->skipped_to,	   &s->skipped_bytes,
 		 &s->indexed,		  &s->index_version,   &s->topics_version,
 		 &s->file_generation, &s->ring_waits,	   &s->xid_bound,
-		 &s->cleaned,		  &s->kept_bytes};
+		 &s->cleaned,		  &s->kept_bytes,	   &s->gone_xid_bound};
 	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
 							 &s->topics_lock, &s->load_lock};
 

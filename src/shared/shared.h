@@ -149,8 +149,9 @@ typedef struct MqShared
 
 	/* The writer's side. */
 	pg_atomic_uint32 state;
-	pg_atomic_uint64 log_start; /* for these two, see log_extent.c */
+	pg_atomic_uint64 log_start; /* for these three, see log_extent.c */
 	pg_atomic_uint64 cleaned;
+	pg_atomic_uint64 gone_xid_bound;
 	pg_atomic_uint64 decided; /* for these five, see verdicts.c */
 	pg_atomic_uint64 covered;
 	pg_atomic_uint64 lowest_open_xid;

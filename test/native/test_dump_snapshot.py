@@ -140,6 +140,25 @@ def test_where_a_group_was_is_looked_up_in_older_files(cluster, cleaned):
     assert_finished(copy)
 
 
+@pytest.mark.parametrize("source", ["primary", "restarted", "standby"])
+def test_first_pull_of_a_store_that_has_been_cleaned_and_quiet(cluster, source):
+    cluster.execute("""SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g');
+                       SELECT mq_send('t', n::text) FROM generate_series(1, 3) n""")
+    dumped = cluster.standby() if source == "standby" else cluster
+    archive(cluster)
+    if source == "restarted":
+        cluster.restart()
+    elif source == "standby":
+        dumped.wait_for_replay(cluster)
+    with snapshot_of(dumped.connect()) as snapshot:
+        cluster.execute("SELECT * FROM mq_pull('t', 'g', 2)")
+        cluster.execute("SELECT mq_expire()")
+        if source == "standby":
+            dumped.wait_for_replay(cluster)
+        script = dump(dumped, "postgres", snapshot)
+    assert [row.body for row in unread(restored(cluster, script))["g", None]] == list("123")
+
+
 def test_message_that_was_acknowledged_since_is_not_lost_with_the_record_of_its_lease(cluster):
     db = cluster.connect()
     db.execute("""SELECT mq_create_topic('t', 1), mq_alter_topic('t', 'retention', 'forever');
