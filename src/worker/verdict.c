@@ -13,6 +13,7 @@
 
 #include "access/transam.h"
 #include "access/xlog.h"
+#include "storage/procarray.h"
 
 #include "clock.h"
 #include "fault.h"
@@ -203,6 +204,24 @@ next_unsettled(MqLogScan *scan)
 }
 
 /*
+ * A snapshot whose list of subtransactions has overflowed shows one that was
+ * rolled back as running until its parent ends.  A restore counts on such ids
+ * being closed, since it then uses more: see dump/restore_xid.c.
+ */
+static MqXactStatus
+xact_status(Verdict *verdict, uint64 xid)
+{
+	MqXactStatus status = mq_xact_status(&verdict->visibility, xid);
+	bool committed;
+
+	if (status == MQ_RUNNING && verdict->visibility.snapshot->suboverflowed &&
+		!TransactionIdIsInProgress((TransactionId) xid) &&
+		mq_find_outcome(xid, &committed) && !committed)
+		return MQ_ABORTED;
+	return status;
+}
+
+/*
  * Deal with the open transactions that have ended; false if some of their
  * records are left.  One may have waited for another, so all their records are
  * taken in the order of the log.
@@ -219,7 +238,7 @@ close_ended(Verdict *verdict)
 	{
 		MqOpenXact *open = &coverage->open[i];
 
-		statuses[i] = mq_xact_status(&verdict->visibility, open->xid);
+		statuses[i] = xact_status(verdict, open->xid);
 		if (statuses[i] == MQ_COMMITTED && !open->has_ops)
 			open->from = open->to;
 	}
@@ -267,9 +286,8 @@ find_open(MqCoverage *coverage, uint64 xid)
 static MqXactStatus
 status_of(Verdict *verdict, uint64 xid)
 {
-	return find_open(&verdict->coverage, xid) ?
-			   MQ_RUNNING :
-			   mq_xact_status(&verdict->visibility, xid);
+	return find_open(&verdict->coverage, xid) ? MQ_RUNNING :
+												xact_status(verdict, xid);
 }
 
 /* Go past some records of a running transaction; false if it is too soon. */

@@ -100,6 +100,20 @@ def test_restore_with_many_savepoints_holds_up_no_other_topic(cluster):
     assert cluster.column("SELECT body::int FROM mq.t", dbname="copy") == list(range(1, 301))
 
 
+def test_restore_that_is_rolled_back_has_its_verdict_while_snapshots_overflow(cluster):
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'dumped'); CREATE TABLE plain ()")
+    scripts = parts(dump(cluster, "postgres", "--inserts"))
+    head, message, _ = [line for line in scripts["state"].split("\n") if line.startswith("INSERT")]
+    copy = new_copy(cluster, scripts["schema"])
+    with copy.transaction():
+        copy.execute("SAVEPOINT s; INSERT INTO public.plain DEFAULT VALUES; RELEASE s;" * 70)
+        cluster.execute("SELECT pg_current_xact_id()")
+        copy.execute(f"SAVEPOINT s; {head} {message} ROLLBACK TO s")
+        wait_until(lambda: cluster.value("SELECT messages FROM mq_expire(), mq_topics", dbname="copy") == 0,
+                   "its tombstone")
+    assert cluster.rows("SELECT * FROM mq.t", dbname="copy") == []
+
+
 def start_after_expiry(cluster):
     cluster.execute("SELECT mq_expire()")
     return status(cluster, "log_start")
