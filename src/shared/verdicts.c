@@ -254,7 +254,9 @@ apply_verdict(const MqRecord *record)
 			apply_open(&coverage,
 					   (MqOpenXact){op->id, op->offset, op->value, op->queue});
 	}
-	publish(decided, &coverage);
+
+	/* "covered" may have passed settled records while the verdict was made. */
+	publish(Max(decided, mq_coverage_decided(&coverage)), &coverage);
 }
 
 /* For a settled record, once it has had its effect.  Cannot fail. */
