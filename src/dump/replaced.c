@@ -8,7 +8,8 @@
  * its settings first, then all its DROPs, with the extension's after those of
  * the topics, and then its CREATEs.  So we follow the session's statements:
  *
- * 1. Among a dump's DROPs, that of a topic with messages is postponed.
+ * 1. Among a dump's DROPs, that of a topic with messages is postponed.  There
+ *	  is a warning, since a script of the user's may begin as a dump does.
  * 2. If the script goes on to drop the extension, it has the extension's data
  *	  as it has any table's, and the topics go first.  Should that statement
  *	  fail, each goes just before it is created again.
@@ -172,6 +173,14 @@ postpone(const DropStmt *statement)
 	if (!mq_is_topic(relation) || !may_have_messages(relation))
 		return false;
 
+	ereport(
+		WARNING,
+		(errmsg("topic \"%s\" has messages, and is not dropped yet",
+				get_rel_name(relation)),
+		 errdetail(
+			 "The session has the settings of a dump. A whole restore goes on to drop extension \"%s\", and the topic with it.",
+			 MQ_SERVER),
+		 errhint("If this is not a restore, call mq_drop_topic().")));
 	replace_notes(
 		relation,
 		"kept the topic as it was: A restore asked to drop it, and did not come to its messages.");
@@ -216,6 +225,22 @@ needs_other_object(Oid constraint)
 	return needs;
 }
 
+/* Should the topic stay after all, its owner must learn what it has lost. */
+static void
+drop_check(Oid relation, Oid constraint)
+{
+	const char *definition = TextDatumGetCString(
+		DirectFunctionCall1(pg_get_constraintdef,
+							ObjectIdGetDatum(constraint)));
+
+	if (mq_extension_is_updated())
+		mq_staged_add_note(relation, get_rel_name(relation),
+						   psprintf("dropped constraint \"%s\": It was %s.",
+									get_constraint_name(constraint),
+									definition));
+	drop_object(ConstraintRelationId, constraint);
+}
+
 /* They would be in the way of a script that takes the topic to have gone. */
 static void
 drop_dependent_checks(Oid relation)
@@ -234,7 +259,7 @@ drop_dependent_checks(Oid relation)
 		Oid constraint = ((Form_pg_constraint) GETSTRUCT(tuple))->oid;
 
 		if (needs_other_object(constraint))
-			drop_object(ConstraintRelationId, constraint);
+			drop_check(relation, constraint);
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);

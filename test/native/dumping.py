@@ -5,6 +5,8 @@ import re
 AS_ROWS = "--include-foreign-data=mqstore"    # the messages are rows of the topics' tables, as in a dump of 1.1
 NO_MESSAGES = "--exclude-table-data=mq_dump.*"
 OWN_ROW = "chr(31)"    # a message that has this in its tag shares no row of a dump with others
+# All that psql shows of a whole restore with --clean: this, for each topic that has messages.
+POSTPONED = r"\A(.*WARNING:  topic .* has messages, and is not dropped yet\nDETAIL: .*\nHINT: .*\n)*\Z"
 MESSAGE = "id, queue, key, extra_keys, tag, headers, body, body_bytes, sent_at"
 
 

@@ -1,8 +1,10 @@
 """pg_dump carries topics, grants and group settings and messages."""
 
+import re
+
 import pytest
 
-from dumping import AS_ROWS, MESSAGE, NO_MESSAGES, assert_finished, dump, load, pending
+from dumping import AS_ROWS, MESSAGE, NO_MESSAGES, POSTPONED, assert_finished, dump, load, pending
 from harness import raises
 
 ODD = "x'\"y 订单"
@@ -34,12 +36,13 @@ def db(db, make_role):
 
 @pytest.fixture
 def transfer(shared_cluster, dbname, scratch):
-    """Dumps the test's database and restores it through a connection's; any warning is a failure."""
+    """Dumps the test's database and restores it through a connection's; any warning but --clean's is a failure."""
     def run(target, format, dump_options=(), restore_options=()):
         path = scratch / "dump"
         assert not shared_cluster.run("pg_dump", "-F", format, "-f", path, *dump_options, dbname=dbname).stderr
         restore = (["psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-f"] if format == "plain" else ["pg_restore"])
-        assert not shared_cluster.run(*restore, path, *restore_options, "-d", target.info.dbname).stderr
+        shown = shared_cluster.run(*restore, path, *restore_options, "-d", target.info.dbname).stderr
+        assert re.search(POSTPONED, shown) if "--clean" in dump_options else not shown
     return run
 
 

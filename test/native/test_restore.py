@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from dumping import AS_ROWS, NO_MESSAGES, OWN_ROW, assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import (AS_ROWS, NO_MESSAGES, OWN_ROW, POSTPONED, assert_finished, dump, fill, load, parts, pending,
+                     picture, unread)
 from harness import raises, wait_until
 
 
@@ -77,7 +78,7 @@ def test_rows_groups_and_state_load_in_any_order(dbname, cluster, filled, new_da
     scripts = parts(dump(cluster, dbname, AS_ROWS, "--clean", "--if-exists"))
     copy = new_database()
     for order in itertools.permutations(["messages", "groups", "state"]):
-        load(cluster, copy, scripts["schema"] + scripts[order[0]])
+        load(cluster, copy, scripts["schema"] + scripts[order[0]], warns=POSTPONED)
         load(cluster, copy, scripts[order[1]])
         assert waiting_for(copy) == [order[2]]
         load(cluster, copy, scripts[order[2]])
@@ -214,7 +215,7 @@ def test_finishing_by_hand(dbname, cluster, small, new_database):
     assert_finished(copy)
     for call, left in [("mq_finish_restore('t')", ["secret"]), ("mq_finish_restore('t', discard => true)", []),
                        ("mq_drop_topic('t'), mq_create_topic('t')", [])]:
-        load(cluster, copy, scripts["schema"] + scripts["state"] + scripts["state"])
+        load(cluster, copy, scripts["schema"] + scripts["state"] + scripts["state"], warns=POSTPONED)
         copy.execute(f"SELECT {call}")
         assert [row.body for row in pending(copy)] == left
         assert_finished(copy)
@@ -392,7 +393,7 @@ def test_ids_that_repeat(db, dbname, cluster, new_database, form):
         if rest == "state" and not form:
             continue
         load(cluster, copy, scripts["schema"] + "".join(scripts[part] for part in order) + again
-             + scripts.get(rest, ""))
+             + scripts.get(rest, ""), warns=POSTPONED)
         assert bodies(copy) == ["3", "later"], order
         assert_finished(copy)
 

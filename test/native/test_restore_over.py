@@ -74,6 +74,15 @@ def test_clean_script_of_a_part_leaves_the_topic(db, dbname, cluster, live, part
     assert_finished(db, options != ["-1"] and "kept the topic")
 
 
+def test_clean_script_of_a_part_notes_the_check_that_it_has_taken(db, dbname, cluster, live):
+    db.execute("""CREATE FUNCTION is_fine(text) RETURNS boolean RETURN $1 <> 'bad';
+                  ALTER FOREIGN TABLE mq.t ADD CONSTRAINT fine CHECK (is_fine(body))""")
+    script = dump(cluster, dbname, "--clean", "--schema=mq", "--schema=public")
+    assert 'cannot replace topic "t"' in cluster.run("psql", "-Xq", dbname=dbname, input=script).stderr
+    assert db.rows("SELECT * FROM pg_constraint WHERE conname = 'fine'") == []
+    assert_finished(db, 'dropped constraint "fine": It was CHECK (public.is_fine(body))')
+
+
 def test_dead_letter_alone_keeps_a_topic_from_being_replaced(db, dbname, cluster):
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'x')")
     db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
@@ -93,6 +102,15 @@ def test_own_drop_goes_through_in_a_session_that_has_run_a_dump(db, dbname, clus
         db.execute("DROP TABLE plain")
     load(cluster, db, script + "DROP FOREIGN TABLE mq.t;")
     assert db.rows("SELECT * FROM mq_topics") == []
+
+
+def test_own_drop_after_nothing_but_the_settings_of_a_dump_says_that_it_waits(db, dbname, cluster, live):
+    settings = dump(cluster, dbname, "--data-only", "--exclude-table-data=*.*")
+    load(cluster, db, settings + "DROP FOREIGN TABLE mq.t;", warns='"t" has messages, and is not dropped yet')
+    assert picture(db) == live
+    load(cluster, db, settings + "DROP FOREIGN TABLE mq.t; SELECT public.mq_drop_topic('t');", warns="mq_drop_topic")
+    assert db.rows("SELECT * FROM mq_topics") == []
+    assert_finished(db)
 
 
 def test_whole_clean_restore_that_cannot_drop_the_extension_replaces_its_topics(db, dbname, cluster, live):
@@ -115,7 +133,7 @@ def test_whole_clean_restore_leaves_no_row(db, dbname, cluster, live, scratch, f
 
 
 def test_clean_restore_of_the_schema_alone_stays_in_mq_restores(db, dbname, cluster, live):
-    load(cluster, db, dump(cluster, dbname, "--clean", "--schema-only"))
+    load(cluster, db, dump(cluster, dbname, "--clean", "--schema-only"), warns="is not dropped yet")
     assert db.value("SELECT count(*) FROM mq.t") == 0
     assert_finished(db, "restored none")
 
