@@ -53,7 +53,7 @@ my_process(void)
 	return &mq_processes[MQ_MY_PROC_NUMBER];
 }
 
-/* Call before a restore appends.  No file goes from there on until it ends. */
+/* Call before a restore appends.  The files that it writes to stay until it ends. */
 void
 mq_keep_for_restore(void)
 {

@@ -91,7 +91,8 @@ mq_gate_mark(void)
 
 	/* Only a checkpoint cannot do without it. */
 	if (redo != gate.marked_redo && ++gate.failed_marks > MAX_FAILED_MARKS)
-		ereport(PANIC, (errmsg("could not make a mark for the message store"),
+		ereport(PANIC, (errcode(ERRCODE_IO_ERROR),
+						errmsg("could not make a mark for the message store"),
 						errdetail("The last error was: %s.",
 								  mq_status().last_error)));
 	pgstat_report_activity(STATE_RUNNING, "syncing files for a mark");

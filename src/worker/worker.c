@@ -364,7 +364,8 @@ check_exit(int code, Datum argument)
 	if (mq_gate_is_closed())
 		ereport(
 			PANIC,
-			(errmsg("mqstore worker is exiting without a mark"),
+			(errcode(ERRCODE_CRASH_SHUTDOWN),
+			 errmsg("mqstore worker is exiting without a mark"),
 			 errdetail(
 				 "Crash recovery will bring the message store up to date.")));
 	announce(0, NULL);

@@ -6,8 +6,8 @@
  * It reads in them what has happened since its snapshot.  It can be overruled,
  * and then fails if it lacks something.
  *
- * A restore's records have no verdict until its transaction ends, so the only
- * way past them is to end its session.  That is done only as a last resort.
+ * A restore's records have no verdict until its transaction ends, so their files
+ * stay (kept.c) unless its session is ended.  That is done only as a last resort.
  */
 #include "postgres.h"
 
