@@ -6,7 +6,7 @@ import pytest
 
 from archive.archiving import roll
 from archive.segment_file import files_with
-from harness import wait_until
+from harness import give_to_server, run_as_server, wait_until
 from mishaps import assert_same_store, files, status
 from native.dumping import assert_finished, dump, load, pending
 from test_stalled_commit import stalled
@@ -106,6 +106,35 @@ def test_a_stalled_commit(cluster, cause, end):
         assert_sound(survivor)
         survivor.restart("kill")
         survivor.execute("SELECT mq_rebuild()")
+
+
+@pytest.mark.parametrize("late", [["commitlog"], ["consumequeue", "index"], ["commitlog", "archive", "checkpoint"],
+                                  ["commitlog", "consumequeue", "index", "archive"]], ids=" ".join)
+def test_a_backup_during_which_gaps_open(make_cluster, scratch, cluster, late):
+    """It copies some parts of the store before the files go, and the others afterwards."""
+    cluster.configure({"wal_keep_size": "1GB"})
+    set_up(cluster)
+    data, db = scratch / "data", cluster.connect()
+    with stalled(cluster, WORK):
+        roll(cluster)
+        db.execute("SELECT pg_backup_start('by hand', true)")
+        worker = cluster.worker_pid()
+        with cluster.frozen(worker):    # cp fails at a file that goes
+            run_as_server(["cp", "-a", cluster.data, data])
+        fill_files(cluster)
+        with cluster.frozen(worker):
+            for part in late:
+                run_as_server(["rm", "-rf", data / "mqstore" / part])
+                run_as_server(["cp", "-a", cluster.store / part, data / "mqstore"])
+    (data / "backup_label").write_text(db.value("SELECT labelfile FROM pg_backup_stop(false)"))
+    cluster.stop()
+    run_as_server(["cp", "-a", cluster.data / "pg_wal", data])
+    give_to_server(data / "backup_label")
+    (data / "postmaster.pid").unlink()
+    restored = make_cluster(data=data, extension=False)
+    assert_first_file_goes(restored)
+    assert restored.rows(STATE) == [COMMITTED]
+    assert_sound(restored)
 
 
 def test_what_is_erased_leaves_the_file_that_stays(cluster):
