@@ -129,7 +129,10 @@ mq_old_cluster_is_stopped(const char *directory, uint64 system)
 	return read_control(directory, &control) && control.system == system;
 }
 
-/* As this cluster's store.  The header has a checksum of the rest. */
+/*
+ * Whether its checkpoint file is the same as this cluster's.  The headers are
+ * enough, since they have a checksum of the rest.
+ */
 bool
 mq_old_cluster_has_same_checkpoint(const char *directory)
 {

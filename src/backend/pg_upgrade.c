@@ -77,7 +77,9 @@ fail(int sqlstate, const char *detail)
 			 "The old cluster still has its store. Do not delete it: mend this, and run pg_upgrade again.")));
 }
 
-/* A mount point's is none of ours, and may be closed to us. */
+/*
+ * Without lost+found, which a mount point has, and which may be closed to us.
+ */
 static List *
 list_store_directory(const char *path)
 {
@@ -218,7 +220,10 @@ find_source(const MqIdentityFile *file)
 	return NULL;
 }
 
-/* Or the archive would turn out unreadable once the old cluster is gone. */
+/*
+ * Fail now if this server lacks a library that the archive needs, and not once
+ * the old cluster is gone.
+ */
 static void
 require_compression(const MqIdentityFile *file)
 {

@@ -75,7 +75,7 @@ has_separator(const char *part, size_t length)
 	return part && memchr(part, SEPARATOR, length);
 }
 
-/* In headers it is written as an escape. */
+/* Headers need no look: JSON writes the separator as an escape. */
 static bool
 can_share_row(const MqMessage *message)
 {

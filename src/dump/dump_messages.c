@@ -109,7 +109,10 @@ put_message(MqMessageDump *dump, MqItemKind kind, const MqMessage *message)
 	mq_put_item(dump->sink, &item);
 }
 
-/* Not for long: the startup process may be waiting for us. */
+/*
+ * Let redo finish the record that it is at.  The wait is bounded, since the
+ * startup process may be waiting for us.
+ */
 static void
 wait_for_redo(void)
 {
@@ -486,7 +489,10 @@ step_in_cancelled(MqMessageDump *dump)
 	return true;
 }
 
-/* These have numbers and no ranks.  A rank of 0 says that the order matters. */
+/*
+ * Dump the held messages after the table's rows.  Groups name them by number
+ * and not by rank; a rank of 0 says that one must precede its queue's rows.
+ */
 static bool
 step_in_late_held(MqMessageDump *dump)
 {

@@ -39,7 +39,7 @@ count_messages(MqTopic *topic)
 	return count;
 }
 
-/* What cannot do without memory comes first. */
+/* A filter only saves time, so it must leave an eighth of the budget free. */
 static bool
 budget_can_spare(uint64 words)
 {

@@ -56,7 +56,7 @@ load_group(MqSubscriber *group, const MqStoredPending *stored, size_t count)
 	PG_END_TRY();
 }
 
-/* A record of format 1 does not say. */
+/* A pending record of format 1 lacks the key's hash, so read the message. */
 static void
 learn_key(MqTopic *topic, MqDelivery *delivery)
 {

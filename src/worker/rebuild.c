@@ -179,7 +179,10 @@ restore_entry(const MqRecord *record, bool damaged)
 	write_entry(&files, record->offset, &right);
 }
 
-/* Only the record that repeats them is left of these.  Yields. */
+/*
+ * Write the tombstones of an MQ_OP_OLD_TOMBSTONE.  The entries' own records may
+ * have gone into a gap, so restore_entry() would never meet them.  Yields.
+ */
 static void
 restore_old_tombstones(const MqOp *op)
 {
@@ -211,7 +214,7 @@ restore_old_tombstones(const MqOp *op)
 	}
 }
 
-/* False if it has none, and has not yielded. */
+/* The same for a record.  False if it has none; then it has not yielded. */
 static bool
 restore_all_old_tombstones(const MqRecord *stored)
 {

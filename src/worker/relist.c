@@ -234,7 +234,7 @@ mq_restore_lost_list(MqTopic *topic)
 }
 
 /* A task: for the topics whose list some process has failed to read. */
-MqOutcome
+MqTaskResult
 mq_restore_lost_lists(bool asked)
 {
 	(void) asked;

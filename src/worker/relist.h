@@ -9,7 +9,7 @@
 #include "worker/retention/task.h"
 
 extern void mq_restore_lost_list(MqTopic *topic);
-extern MqOutcome mq_restore_lost_lists(bool asked);
+extern MqTaskResult mq_restore_lost_lists(bool asked);
 extern void mq_restore_lists(void);
 
 #endif

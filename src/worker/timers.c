@@ -26,7 +26,7 @@
 
 #define MANY_TIMERS 1024
 #define COUNT_STALE_MS 250
-#define PARKED_MS 10
+#define BLOCKED_MS 10
 
 typedef struct Timer
 {
@@ -56,9 +56,9 @@ typedef struct Timers
 	TimerList firing;
 
 	/* Due, but their senders are still committing, or they are being removed. */
-	TimerList parked;
-	uint64 parked_xid; /* the first one's sender, if it waits for that */
-	MqInstant parked_at;
+	TimerList blocked;
+	uint64 blocked_xid; /* the first one's sender, if it waits for that */
+	MqInstant blocked_at;
 } Timers;
 
 static Timers timers;
@@ -137,25 +137,31 @@ put_back(TimerList *list)
 void
 mq_timers_reset(void)
 {
-	timers.heap.count = timers.firing.count = timers.parked.count = 0;
+	timers.heap.count = timers.firing.count = timers.blocked.count = 0;
 	timers.left_stale = timers.unpurged = 0;
 	mq_foreach_topic(topic)
 		mq_queue(topic, MQ_DELAYED_QUEUE)->timer_offset = 0;
 	mq_timers_wanted = true;
 }
 
-/* Counted, not noted, since a message can go in many ways. */
+/*
+ * How many timers have lost their message.  A message can go in many ways, so
+ * this compares totals instead of following each.
+ */
 static int64
 count_stale(void)
 {
-	int64 stale = timers.heap.count + timers.parked.count;
+	int64 stale = timers.heap.count + timers.blocked.count;
 
 	mq_foreach_topic(topic)
 		stale -= mq_queue(topic, MQ_DELAYED_QUEUE)->messages;
 	return stale;
 }
 
-/* What one purge could not find, or a wrong count, does not start the next. */
+/*
+ * Begin a purge if many timers have gone stale since the last.  Those that it
+ * left, or a wrong count, must not start one after the other.
+ */
 static void
 consider_purge(void)
 {
@@ -257,7 +263,10 @@ load(uint64 quota)
 	return true;
 }
 
-/* Returns what it counts against the budget. */
+/*
+ * Fire, drop or set aside the first timer.  Returns what that counts against
+ * the slice's budget.
+ */
 static int
 take_first(StringInfo records, MqVisibility *visibility)
 {
@@ -281,12 +290,12 @@ take_first(StringInfo records, MqVisibility *visibility)
 		(status == MQ_COMMITTED &&
 		 !mq_may_move(timer.topic, MQ_DELAYED_QUEUE, timer.offset)))
 	{
-		if (timers.parked.count == 0)
+		if (timers.blocked.count == 0)
 		{
-			timers.parked_xid = status == MQ_RUNNING ? record->xid : 0;
-			timers.parked_at = mq_instant();
+			timers.blocked_xid = status == MQ_RUNNING ? record->xid : 0;
+			timers.blocked_at = mq_instant();
 		}
-		add(&timers.parked, timer);
+		add(&timers.blocked, timer);
 	}
 	else if (status == MQ_COMMITTED)
 	{
@@ -299,12 +308,12 @@ take_first(StringInfo records, MqVisibility *visibility)
 
 /* One commit may be stalled for good, so the others are retried by time. */
 static bool
-parked_may_go(MqVisibility *visibility)
+blocked_may_go(MqVisibility *visibility)
 {
-	return (timers.parked_xid != 0 &&
-			mq_xact_status(visibility, timers.parked_xid) != MQ_RUNNING) ||
-		   mq_ms_since(timers.parked_at) >=
-			   PARKED_MS + (int64) timers.parked.count / 100;
+	return (timers.blocked_xid != 0 &&
+			mq_xact_status(visibility, timers.blocked_xid) != MQ_RUNNING) ||
+		   mq_ms_since(timers.blocked_at) >=
+			   BLOCKED_MS + (int64) timers.blocked.count / 100;
 }
 
 /*
@@ -326,16 +335,16 @@ mq_fire_timers(bool asked)
 	put_back(&timers.firing);
 	purge();
 	shrink(&timers.heap);
-	if ((timers.heap.count == 0 && timers.parked.count == 0) ||
+	if ((timers.heap.count == 0 && timers.blocked.count == 0) ||
 		!mq_may_release_messages())
 		return true;
 	now = GetCurrentTimestamp();
-	if (timers.parked.count == 0 && timers.heap.items[0].due > now)
+	if (timers.blocked.count == 0 && timers.heap.items[0].due > now)
 		return true;
 
 	visibility = mq_worker_visibility();
-	if (timers.parked.count > 0 && parked_may_go(&visibility))
-		put_back(&timers.parked);
+	if (timers.blocked.count > 0 && blocked_may_go(&visibility))
+		put_back(&timers.blocked);
 	initStringInfo(&records);
 	while (timers.heap.count > 0 && timers.heap.items[0].due <= now &&
 		   budget > 0 && records.len < MQ_BATCH_BYTES)
@@ -360,8 +369,8 @@ mq_next_timer(void)
 	/* After a failure, the job is retried in its own time. */
 	if (timers.firing.count > 0 || !mq_may_release_messages())
 		return DT_NOEND;
-	if (timers.parked.count > 0)
+	if (timers.blocked.count > 0)
 		next = Min(next, TimestampTzPlusMilliseconds(GetCurrentTimestamp(),
-													 PARKED_MS));
+													 BLOCKED_MS));
 	return next;
 }

@@ -47,7 +47,10 @@ typedef struct Verdict
 	int work; /* records and entries read */
 } Verdict;
 
-/* Compaction or expiry may have taken some, which must not count twice. */
+/*
+ * Add a tombstone for each message of a committed removal.  Skip those that
+ * compaction or expiry has taken, or they would be uncounted twice.
+ */
 static void
 add_removal(Verdict *verdict, MqTopic *topic, const MqOp *op)
 {
@@ -153,7 +156,10 @@ add_effects(Verdict *verdict, const MqRecord *record, MqXactStatus status)
 		add_removals(verdict, record);
 }
 
-/* One that is not open counts once it has stopped two verdicts in a row. */
+/*
+ * Tell mq_status which commit has stalled: the first open one, or else one at
+ * which two verdicts in a row have stopped.
+ */
 static void
 report_running(const Verdict *verdict)
 {
@@ -282,7 +288,10 @@ find_open(MqCoverage *coverage, uint64 xid)
 	return NULL;
 }
 
-/* Once it is open it stays so, although a yield may renew the snapshot. */
+/*
+ * Only close_ended() may close an open transaction, so that its records are
+ * taken in order.  A yield may have renewed the snapshot since then.
+ */
 static MqXactStatus
 status_of(Verdict *verdict, uint64 xid)
 {

@@ -109,7 +109,10 @@ mq_clean_is_behind(void)
 		   mq_get(&mq_shared->cleaned) + BACKLOG_STEPS * STEP_BYTES;
 }
 
-/* A rest would only leave more of the commitlog for the next slice to write. */
+/*
+ * Whether it is forcing the commitlog out for its mark.  It must not rest then:
+ * senders would only add to what it has to write.
+ */
 bool
 mq_clean_is_writing_back(void)
 {
@@ -209,7 +212,7 @@ is_ahead_of_callers(void)
 	return debt.bytes > mq_geometry->log_file_size;
 }
 
-static MqOutcome
+static MqTaskResult
 begin_relocating(void)
 {
 	cleaning.phase = RELOCATE;
@@ -218,7 +221,7 @@ begin_relocating(void)
 	return MQ_TASK_MORE;
 }
 
-static MqOutcome
+static MqTaskResult
 look_at_kept_files(bool asked)
 {
 	cleaning.new_start = mq_get(&mq_shared->cleaned);
@@ -228,7 +231,7 @@ look_at_kept_files(bool asked)
 	return begin_relocating();
 }
 
-static MqOutcome
+static MqTaskResult
 choose(bool asked)
 {
 	uint64 limit = cleaning.limit;
@@ -242,7 +245,10 @@ choose(bool asked)
 	if (mq_dump_needs_log())
 		return MQ_TASK_DONE;
 
-	/* Or a quiet store would relocate the same messages again and again. */
+	/*
+	 * Age alone is no reason while relocating has written more than callers
+	 * have, or a quiet store would relocate the same messages again and again.
+	 */
 	if (!asked && is_ahead_of_callers())
 		goal = cleaned;
 	if (limit >= newest && !cleaning.has_closed && newest_cannot_wait())
@@ -279,8 +285,8 @@ choose(bool asked)
 	return MQ_TASK_MORE;
 }
 
-/* The entry may be mended from the commitlog, while that is still there. */
-static MqOutcome
+/* For a damaged entry, which only the files that are about to go can mend. */
+static MqTaskResult
 ask_for_rebuild(void)
 {
 	rebuild.cleaned = mq_get(&mq_shared->cleaned);
@@ -289,7 +295,10 @@ ask_for_rebuild(void)
 	return MQ_TASK_WAITING;
 }
 
-/* If so, an entry that is still damaged is past mending. */
+/*
+ * Whether a rebuild has succeeded since this step asked for one.  If so, an
+ * entry that is still damaged is past mending.
+ */
 static bool
 has_been_rebuilt(void)
 {
@@ -313,7 +322,7 @@ has_been_rebuilt(void)
  * An ERROR in one topic ends the run for all, and has to: the files that would
  * go have the only copy of its messages.
  */
-static MqOutcome
+static MqTaskResult
 archive_some(bool asked)
 {
 	MqTopic *topic = mq_topic_after(cleaning.topic);
@@ -344,7 +353,7 @@ archive_some(bool asked)
 	return MQ_TASK_MORE;
 }
 
-static MqOutcome
+static MqTaskResult
 relocate_some(void)
 {
 	MqRelocated relocated = mq_relocate_some(&cleaning.relocation);
@@ -360,7 +369,7 @@ relocate_some(void)
 	return relocated == MQ_RELOCATION_BLOCKED ? MQ_TASK_DONE : MQ_TASK_MORE;
 }
 
-static MqOutcome
+static MqTaskResult
 move_start(bool asked)
 {
 	uint64 bytes;
@@ -395,7 +404,7 @@ rebuild_is_pending(void)
 		   mq_get(&queue->asked) > mq_get(&queue->served);
 }
 
-static MqOutcome
+static MqTaskResult
 run_phase(bool asked)
 {
 	switch (cleaning.phase)
@@ -411,10 +420,10 @@ run_phase(bool asked)
 	}
 }
 
-MqOutcome
+MqTaskResult
 mq_clean(bool asked)
 {
-	MqOutcome outcome;
+	MqTaskResult result;
 
 	/* A rebuild is reading the files. */
 	if (rebuild_is_pending())
@@ -426,9 +435,9 @@ mq_clean(bool asked)
 	}
 	cleaning.is_running = false;
 	do
-		outcome = run_phase(asked);
-	while (outcome == MQ_TASK_MORE && cleaning.phase == ARCHIVE &&
+		result = run_phase(asked);
+	while (result == MQ_TASK_MORE && cleaning.phase == ARCHIVE &&
 		   !mq_yield_is_due());
-	cleaning.is_running = outcome != MQ_TASK_DONE;
-	return outcome;
+	cleaning.is_running = result != MQ_TASK_DONE;
+	return result;
 }

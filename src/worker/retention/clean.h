@@ -7,7 +7,7 @@
 
 #include "worker/retention/task.h"
 
-extern MqOutcome mq_clean(bool asked);
+extern MqTaskResult mq_clean(bool asked);
 extern void mq_clean_reset(void);
 extern bool mq_clean_is_behind(void);
 extern bool mq_clean_is_writing_back(void);

@@ -372,7 +372,7 @@ step(bool asked)
 }
 
 /* After an ERROR it goes on with the next topic. */
-MqOutcome
+MqTaskResult
 mq_compact(bool asked)
 {
 	if (!compaction.is_running)

@@ -7,7 +7,7 @@
 
 #include "worker/retention/task.h"
 
-extern MqOutcome mq_compact(bool asked);
+extern MqTaskResult mq_compact(bool asked);
 extern void mq_compact_reset(void);
 
 #endif

@@ -139,7 +139,9 @@ is_garbage(const MqRecord *record)
 	if (record->queue < 0 || !is_pending(topic, record))
 		return true;
 
-	/* Nothing will say so when it is done with. */
+	/*
+	 * An ack notes no garbage, so have the next run look at this record again.
+	 */
 	mq_note_pending_garbage(record->position);
 	return false;
 }
@@ -236,7 +238,9 @@ has_garbage_of_age(int eighths)
 		   (now < since || since <= eighths_before(now, eighths));
 }
 
-/* Then senders are not spared. */
+/*
+ * Whether the deadline is so near that erasure no longer gives way to senders.
+ */
 bool
 mq_erase_is_behind(void)
 {
@@ -261,7 +265,7 @@ end_run(void)
 	mq_mark_wanted = true;
 }
 
-static MqOutcome
+static MqTaskResult
 run_slice(bool asked)
 {
 	if (erasure.scan.position < erasure.scan.end)
@@ -284,17 +288,17 @@ run_slice(bool asked)
 	return MQ_TASK_MORE;
 }
 
-MqOutcome
+MqTaskResult
 mq_erase_garbage(bool asked)
 {
-	MqOutcome outcome;
+	MqTaskResult result;
 
 	if (!erasure.is_running && !has_garbage_of_age(asked ? 0 : DUE_EIGHTHS))
 		return MQ_TASK_DONE;
 	if (!erasure.is_running)
 		begin_run();
 	erasure.is_running = false;
-	outcome = run_slice(asked);
-	erasure.is_running = outcome != MQ_TASK_DONE;
-	return outcome;
+	result = run_slice(asked);
+	erasure.is_running = result != MQ_TASK_DONE;
+	return result;
 }

@@ -7,7 +7,7 @@
 
 #include "worker/retention/task.h"
 
-extern MqOutcome mq_erase_garbage(bool asked);
+extern MqTaskResult mq_erase_garbage(bool asked);
 extern void mq_erase_reset(void);
 extern bool mq_erase_is_behind(void);
 

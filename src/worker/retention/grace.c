@@ -29,7 +29,10 @@ has_overdue_messages(MqTopic *topic, const MqPolicy *policy)
 	return false;
 }
 
-/* Without a bound on their age, they would block their queues until then. */
+/*
+ * Whether some messages are stamped in the future.  Unless the clock bounds
+ * their age, nothing behind them could expire before that time.
+ */
 static bool
 has_future_stamps(const MqTopic *topic, TimestampTz now)
 {
@@ -39,7 +42,7 @@ has_future_stamps(const MqTopic *topic, TimestampTz now)
 	return false;
 }
 
-/* Begins and ends it, too. */
+/* Whether the topic's stay of expiry is in force.  Also begins and ends it. */
 bool
 mq_grace_holds(MqTopic *topic, const MqPolicy *policy)
 {

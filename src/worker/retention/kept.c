@@ -87,7 +87,10 @@ is_in_force(MqTopic *topic, const MqRecord *record)
 		   (info.place.size == 0 || info.place.offset <= record->offset);
 }
 
-/* A damaged record is never retired, and would keep its file for ever. */
+/*
+ * Whether an internal queue's entry keeps its file.  A damaged record does not:
+ * it is never retired, and would keep the file for ever.
+ */
 static bool
 is_needed(MqTopic *topic, int queue, int64 offset, const MqEntry *entry)
 {

@@ -126,7 +126,7 @@ end_of_aged_files(void)
 	return low * file_size;
 }
 
-/* An estimate will do. */
+/* Estimate, for mq_status, what a group's unread messages keep in a queue. */
 static void
 note_held(MqTopic *topic, int queue, int64 end, const MqUnread *unread)
 {
@@ -358,7 +358,7 @@ set_least_bytes(void)
 	run.applied = applied;
 }
 
-static MqOutcome
+static MqTaskResult
 end_run(void)
 {
 	run.is_running = false;
@@ -372,7 +372,7 @@ end_run(void)
 }
 
 /* After an ERROR it goes on with the next topic. */
-MqOutcome
+MqTaskResult
 mq_apply_lifetimes(bool asked)
 {
 	MqTopic *topic;

@@ -7,7 +7,7 @@
 
 #include "worker/retention/task.h"
 
-extern MqOutcome mq_apply_lifetimes(bool asked);
+extern MqTaskResult mq_apply_lifetimes(bool asked);
 extern void mq_lifetimes_reset(void);
 extern uint64 mq_aged_position(void);
 extern uint64 mq_expiring_position(void);

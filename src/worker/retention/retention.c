@@ -55,7 +55,7 @@
 
 typedef struct Task
 {
-	MqOutcome (*run)(bool asked);
+	MqTaskResult (*run)(bool asked);
 	void (*reset)(void); /* or NULL */
 	int max_retry_ms;
 } Task;
@@ -132,23 +132,23 @@ is_due(const TaskState *state, MqInstant now)
 }
 
 /* The state is first set for an ERROR, which would not come back here. */
-static MqOutcome
+static MqTaskResult
 run_task(const Task *task, TaskState *state, MqInstant now)
 {
 	int retry_ms = state->retry_ms;
 	bool had_failed = state->has_failed;
-	MqOutcome outcome;
+	MqTaskResult result;
 
 	state->ran_at = now;
 	state->free_bytes = mq_get(&mq_shared->free_bytes);
 	state->wait_ms = state->retry_ms = Min(Max(2 * retry_ms, INTERVAL_MS),
 										   task->max_retry_ms);
 	state->has_failed = true;
-	outcome = task->run(false);
-	state->wait_ms = outcome == MQ_TASK_DONE ? INTERVAL_MS : 0;
-	state->retry_ms = outcome == MQ_TASK_DONE && !had_failed ? 0 : retry_ms;
-	state->has_failed = had_failed && outcome != MQ_TASK_DONE;
-	return outcome;
+	result = task->run(false);
+	state->wait_ms = result == MQ_TASK_DONE ? INTERVAL_MS : 0;
+	state->retry_ms = result == MQ_TASK_DONE && !had_failed ? 0 : retry_ms;
+	state->has_failed = had_failed && result != MQ_TASK_DONE;
+	return result;
 }
 
 static bool

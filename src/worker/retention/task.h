@@ -10,11 +10,11 @@
 #ifndef MQ_TASK_H
 #define MQ_TASK_H
 
-typedef enum MqOutcome
+typedef enum MqTaskResult
 {
 	MQ_TASK_DONE,
 	MQ_TASK_MORE,
 	MQ_TASK_WAITING /* call again in a later round */
-} MqOutcome;
+} MqTaskResult;
 
 #endif

@@ -366,7 +366,7 @@ continue_segment(MqTopic *topic)
 		tidy.segment = list->segments - tidy.later;
 }
 
-static MqOutcome
+static MqTaskResult
 run_slice(bool asked)
 {
 	do
@@ -389,22 +389,22 @@ run_slice(bool asked)
 }
 
 /* After an ERROR it goes on with the next segment, which may need no room. */
-MqOutcome
+MqTaskResult
 mq_tidy(bool asked)
 {
-	MqOutcome outcome;
+	MqTaskResult result;
 
 	if (!tidy.is_running && tidy.in_topic)
 		put_off();
 	else if (!tidy.is_running)
 		tidy = (Tidy){.purposes = wanted};
 	tidy.is_running = false;
-	outcome = run_slice(asked);
-	tidy.is_running = outcome != MQ_TASK_DONE;
+	result = run_slice(asked);
+	tidy.is_running = result != MQ_TASK_DONE;
 	if (!tidy.is_running)
 	{
 		tidy.in_topic = false;
 		wanted &= ~tidy.purposes;
 	}
-	return outcome;
+	return result;
 }

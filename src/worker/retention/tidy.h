@@ -7,7 +7,7 @@
 
 #include "worker/retention/task.h"
 
-extern MqOutcome mq_tidy(bool asked);
+extern MqTaskResult mq_tidy(bool asked);
 extern void mq_tidy_reset(void);
 extern void mq_tidy_begin_purge(void);
 extern bool mq_tidy_is_purging(void);
