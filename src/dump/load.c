@@ -177,12 +177,14 @@ mq_find_or_skip(const char *name)
 	Oid relation = get_relname_relid(name,
 									 get_namespace_oid(MQ_SCHEMA, false));
 
-	if (!OidIsValid(relation))
-	{
-		mq_require_skipping(name);
-		mq_note_skipped(name);
-	}
-	return relation;
+	if (OidIsValid(relation) && !mq_script_spares(relation, name))
+		return relation;
+	mq_require_skipping(name);
+	mq_note_skipped(name,
+					OidIsValid(relation) ?
+						"It is in use, and the restore is of other topics." :
+						"The database has no topic of that name.");
+	return InvalidOid;
 }
 
 static MqTopic *

@@ -52,13 +52,13 @@ is_for_another(const MqItem *note, void *name)
  * time do not see each other's note, so mq_restores drops duplicates.
  */
 void
-mq_note_skipped(const char *name)
+mq_note_skipped(const char *name, const char *reason)
 {
 	CommandCounterIncrement();
 	if (mq_staged_visit(InvalidOid, 0, MQ_STAGED_NOTE, is_for_another,
 						unconstify(char *, name)))
 		mq_note_restore(InvalidOid, name, "skipped the messages and groups",
-						"The database has no topic of that name.");
+						reason);
 }
 
 /* So many of a topic's items have come before its last. */

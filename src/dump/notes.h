@@ -11,7 +11,7 @@ extern void mq_note_inexact_dump(Oid relation, const char *name,
 								 const MqItem *item);
 extern void mq_note_restore(Oid relation, const char *name,
 							const char *problem, const char *detail);
-extern void mq_note_skipped(const char *name);
+extern void mq_note_skipped(const char *name, const char *reason);
 extern void mq_check_item_count(const char *name, const MqItem *end,
 								int64 count);
 

@@ -16,6 +16,9 @@
  * 3. Otherwise the CREATE fails, and the topic stays.
  *
  * Without --clean nothing is destroyed, and the new topic only gets a note.
+ *
+ * A dump of some topics has the data of all, since it cannot see --table.  Its
+ * CREATEs tell which were meant, and any other that is in use is left alone.
  */
 #include "postgres.h"
 
@@ -46,6 +49,7 @@
 #include "dump/staged.h"
 #include "log/request.h"
 #include "schema/extension.h"
+#include "schema/groups.h"
 #include "schema/topics.h"
 
 typedef enum Stage
@@ -67,7 +71,10 @@ static struct
 {
 	Stage stage;
 	bool has_extension;
-	List *postponed; /* in TopMemoryContext */
+
+	/* In TopMemoryContext. */
+	List *postponed;
+	List *names; /* of the topics that it is to load, if it creates any */
 } script;
 
 /* Every dump's settings end with this one. */
@@ -307,15 +314,26 @@ refuse(const Postponed *topic)
 			 "Restore without --table and --schema, from a dump that has the extension. To give up the messages, call mq_drop_topic() first.")));
 }
 
+static void
+add_name(const char *name)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	script.names = lappend(script.names, pstrdup(name));
+	MemoryContextSwitchTo(caller);
+}
+
 /* Step 3, or the end of step 2. */
 static void
 before_create(const RangeVar *name)
 {
 	const Postponed *topic = find_postponed(name->relname);
 
-	if (!topic || !name->schemaname ||
-		strcmp(name->schemaname, MQ_SCHEMA) != 0 || XactReadOnly ||
-		!is_still_there(topic))
+	if (!name->schemaname || strcmp(name->schemaname, MQ_SCHEMA) != 0 ||
+		XactReadOnly)
+		return;
+	add_name(name->relname);
+	if (!topic || !is_still_there(topic))
 		return;
 	if (!script.has_extension)
 		refuse(topic);
@@ -330,7 +348,8 @@ mq_follow_script(Node *statement)
 		(script.stage != NO_SCRIPT && check_function_bodies))
 	{
 		list_free_deep(script.postponed);
-		script.postponed = NIL;
+		list_free_deep(script.names);
+		script.postponed = script.names = NIL;
 		script.has_extension = false;
 		script.stage = check_function_bodies ? NO_SCRIPT : DROPPING;
 	}
@@ -397,4 +416,29 @@ mq_refuse_if_kept(Oid relation)
 			!check_function_bodies && counts(topic))
 			refuse(topic);
 	}
+}
+
+/* Whether the script has tried to create a topic, or found it unused. */
+bool
+mq_script_names(const char *name)
+{
+	ListCell *cell;
+
+	foreach(cell, script.names)
+		if (strcmp(lfirst(cell), name) == 0)
+			return !check_function_bodies;
+	return false;
+}
+
+/* Whether the script creates other topics only, and this one is in use. */
+bool
+mq_script_spares(Oid relation, const char *name)
+{
+	if (script.names == NIL || check_function_bodies ||
+		mq_script_names(name) || !mq_is_topic(relation))
+		return false;
+	if (may_have_messages(relation) || mq_group_rows(relation, NULL) != NIL)
+		return true;
+	add_name(name);
+	return false;
 }

@@ -11,5 +11,7 @@ extern bool mq_follow_script(Node *statement);
 extern void mq_script_has_written(void);
 extern void mq_note_if_emptied(Oid relation);
 extern void mq_refuse_if_kept(Oid relation);
+extern bool mq_script_names(const char *name);
+extern bool mq_script_spares(Oid relation, const char *name);
 
 #endif

@@ -149,6 +149,27 @@ def test_dump_of_a_part_says_at_its_restore_what_it_lacks(db, dbname, cluster, l
     assert_finished(copy)
 
 
+@pytest.mark.parametrize("options", [[], ["--single-transaction"]])
+def test_restoring_one_topic_leaves_the_others_alone(db, dbname, cluster, live, scratch, options):
+    db.execute("""SELECT mq_create_topic('other'), mq_subscribe('other', 'g');
+                  SELECT mq_send('other', key, key) FROM unnest('{kept,erased}'::text[]) key""")
+    dump(cluster, dbname, "--table=mq.t", "--extension=mqstore", "-Fc", "-f", scratch / "dump")
+    db.execute("SELECT mq_erase('other', 'erased'); SELECT mq_drop_topic('t')")
+    cluster.run("pg_restore", "-d", dbname, *options, scratch / "dump")
+    assert db.column("SELECT body FROM mq.other") == ["kept"]
+    assert db.rows("SELECT topic, lag FROM mq_groups ORDER BY 1") == [("other", 1), ("t", 3)]
+    assert db.column("SELECT topic FROM mq_restores") == ["other"]
+
+
+def test_a_topic_that_cannot_be_replaced_costs_the_others_no_group(db, dbname, cluster, live):
+    db.execute("SELECT mq_create_topic('other'), mq_subscribe('other', 'g')")
+    script = dump(cluster, dbname, "--clean")
+    db.execute("CREATE VIEW in_the_way AS TABLE mq.other")
+    errors = cluster.run("psql", "-Xq", "-f-", dbname=dbname, input=script).stderr
+    assert "other objects depend on it" in errors
+    assert db.rows("SELECT topic, lag FROM mq_groups ORDER BY 1") == [("other", 0), ("t", 3)]
+
+
 def test_schema_only_is_quiet(dbname, cluster, live, new_database):
     copy = new_database()
     load(cluster, copy, dump(cluster, dbname, "--schema-only"))

@@ -25,9 +25,11 @@
 #include "dump/dump.h"
 #include "dump/finish.h"
 #include "dump/load.h"
+#include "dump/replaced.h"
 #include "dump/staged.h"
 #include "dump/state_row.h"
 #include "log/request.h"
+#include "schema/groups.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_dump_stream);
@@ -142,9 +144,19 @@ mq_dump_find_topic(PG_FUNCTION_ARGS)
 	if (!name)
 		return PointerGetDatum(tuple);
 	topic = mq_find_or_skip(name);
-	return PointerGetDatum(OidIsValid(topic) ?
-							   mq_dumped_group_with(tuple, descriptor, topic) :
-							   NULL);
+	if (!OidIsValid(topic))
+		return PointerGetDatum(NULL);
+	tuple = mq_dumped_group_with(tuple, descriptor, topic);
+
+	/*
+	 * The script has failed to create this topic, and said so.  A duplicate key
+	 * now would fail the groups of all others too, which come in the same COPY.
+	 */
+	if (mq_script_names(name) &&
+		mq_group_rows(topic, mq_group_row_of(tuple, descriptor)->group.name) !=
+			NIL)
+		return PointerGetDatum(NULL);
+	return PointerGetDatum(tuple);
 }
 
 /* For a row of mq_dump.state. */
