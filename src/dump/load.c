@@ -140,7 +140,7 @@ note_old_repeat(MqTopic *topic, const MqMessage *message)
 		mq_note_repeat(topic, &part->earlier_end, message);
 }
 
-/* One of its groups, or the end of its items. */
+/* Note that a topic's group, or the end of its items, has been loaded. */
 void
 mq_load_other_part(Oid relation)
 {
@@ -210,7 +210,10 @@ open_topic(Oid relation)
 	return mq_topic_for_writing(relation);
 }
 
-/* A superuser could have raised the limit, as the sender may have. */
+/*
+ * A superuser may restore past mqstore.max_message_size, which may have been
+ * higher where the message was sent.
+ */
 static void
 check_body(const MqMessage *message)
 {

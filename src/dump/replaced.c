@@ -98,6 +98,7 @@ ends_drops(Node *statement)
 		   strncmp(CreateCommandName(statement), "CREATE ", 7) == 0;
 }
 
+/* Whether the postponed DROP has not been rolled back. */
 static bool
 counts(const Postponed *topic)
 {
@@ -121,7 +122,7 @@ find_postponed(const char *name)
 	return NULL;
 }
 
-/* Locks it, if it has yet to go. */
+/* Whether a postponed topic has yet to be dropped.  If so, it is now locked. */
 static bool
 is_still_there(const Postponed *topic)
 {
@@ -132,7 +133,9 @@ is_still_there(const Postponed *topic)
 		   strcmp(get_rel_name(topic->relation), NameStr(topic->name)) == 0;
 }
 
-/* A store that is closed cannot say that it has none. */
+/*
+ * Whether dropping a topic may lose messages.  With the store closed, it may.
+ */
 static bool
 may_have_messages(Oid relation)
 {
@@ -248,7 +251,10 @@ drop_check(Oid relation, Oid constraint)
 	drop_object(ConstraintRelationId, constraint);
 }
 
-/* They would be in the way of a script that takes the topic to have gone. */
+/*
+ * Drop the topic's CHECK constraints that use functions or types.  The script
+ * takes the topic to have gone, and may drop those next.
+ */
 static void
 drop_dependent_checks(Oid relation)
 {
