@@ -143,7 +143,7 @@ class Cluster:
         if self.running:
             loaded = self.value("SELECT pg_conf_load_time()")
             self.execute("SELECT pg_reload_conf()")
-            wait_until(lambda: self.value("SELECT pg_conf_load_time()") > loaded, "the reload")
+            wait_until(lambda: self.value("SELECT pg_conf_load_time()") != loaded, "the reload")
 
     def write_file(self, name: str, text: str = "") -> None:
         """Atomically writes a file in the data directory."""
