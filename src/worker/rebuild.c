@@ -180,26 +180,19 @@ restore_entry(const MqRecord *record, bool damaged)
 }
 
 /*
- * Write the tombstones of an MQ_OP_OLD_TOMBSTONE.  The entries' own records may
- * have gone into a gap, so restore_entry() would never meet them.  Yields.
+ * Write the tombstones whose entries' own records have gone into a gap, where
+ * restore_entry() never meets them.  Only internal queues have any.  Yields.
  */
 static void
-restore_old_tombstones(const MqOp *op)
+restore_old_tombstones(MqTopic *topic, int queue)
 {
-	MqTopic *topic = mq_topic_by_id(op->topic);
+	MqFileQueue files = mq_queue_files(topic, queue);
 	MqEntry tombstone = {0};
-	MqFileQueue files;
-	int64 first;
-
-	if (!topic || op->queue >= 0)
-		return;
-	files = mq_queue_files(topic, op->queue);
-	first = mq_queue_min(topic, op->queue);
 
 	/* One whose position is lost gets that of the entry before it. */
-	for (int64 offset = Max(op->offset - 1, first);
-		 offset - op->offset < op->value &&
-		 offset < mq_queue_next(topic, op->queue);
+	for (int64 offset = mq_queue_min(topic, queue);
+		 offset < mq_queue_next(topic, queue) &&
+		 tombstone.position < mq_get(&mq_shared->cleaned);
 		 offset++)
 	{
 		MqEntry present;
@@ -208,30 +201,12 @@ restore_old_tombstones(const MqOp *op)
 
 		if (sound)
 			tombstone.position = present.position;
-		if (offset >= op->offset && (!sound || present.size > 0))
+		if ((!sound || present.size > 0) &&
+			mq_tombstones_contain(rebuild->tombstones, topic->id, queue,
+								  offset))
 			write_entry(&files, offset, &tombstone);
 		mq_yield_at_step(offset);
 	}
-}
-
-/* The same for a record.  False if it has none; then it has not yielded. */
-static bool
-restore_all_old_tombstones(const MqRecord *stored)
-{
-	MqRecord *record = NULL;
-
-	if (stored->type != MQ_RECORD_CONTROL || !(stored->flags & MQ_SETTLED))
-		return false;
-	mq_foreach_op(op, stored)
-		if (op->kind == MQ_OP_OLD_TOMBSTONE && !record)
-			record = memcpy(palloc(stored->size), stored, stored->size);
-	if (!record)
-		return false;
-	mq_foreach_op(op, record)
-		if (op->kind == MQ_OP_OLD_TOMBSTONE)
-			restore_old_tombstones(op);
-	pfree(record);
-	return true;
 }
 
 /* Tombstones are still being made, so this scan keeps up with the log. */
@@ -263,12 +238,8 @@ write_some(void)
 	Assert(rebuild->learning.position >= mq_get(&mq_shared->applied));
 	mq_begin_slice();
 	while (!mq_yield_is_due() && mq_log_scan_next(scan))
-	{
 		if (scan->record && mq_record_is_queued(scan->record))
 			restore_entry(scan->record, scan->damaged);
-		else if (!scan->damaged && restore_all_old_tombstones(scan->record))
-			break;
-	}
 }
 
 static bool
@@ -285,7 +256,13 @@ run_slice(void)
 			   Min(learning->position, writing->end) + writing->position -
 				   2 * log_start);
 	MQ_FAULT("rebuild_slice");
-	return writing->position >= writing->end;
+	if (writing->position < writing->end)
+		return false;
+	if (log_start < mq_get(&mq_shared->cleaned))
+		mq_foreach_topic(topic)
+			for (int q = MQ_FIRST_QUEUE; q < 0; q++)
+				restore_old_tombstones(topic, q);
+	return true;
 }
 
 /* One slice; true if that was all.  After an ERROR it begins again. */

@@ -236,3 +236,23 @@ def test_a_dump_is_exact(cluster):
     load(cluster, copy, script)
     assert_finished(copy)
     assert without_counts(copy)[:2] == ABORTED[:2] and pending(copy) == before
+
+
+@pytest.mark.parametrize("end", ["COMMIT", "ROLLBACK"])
+def test_entries_are_rebuilt_whose_file_was_kept_for_a_while(cluster, end):
+    """It goes in a step of its own, behind a file that still stays."""
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    for name in ["first", "second"]:
+        cluster.execute(f"BEGIN; SELECT mq_send('t', '{name}'); PREPARE TRANSACTION '{name}'")
+        roll(cluster)
+    roll(cluster)
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or 2 not in commitlog(cluster), "a later file to go")
+    assert commitlog(cluster)[:2] == [0, 1]
+    cluster.execute(f"{end} PREPARED 'second'")
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or 1 not in commitlog(cluster), "the second file to go")
+    cluster.stop()
+    shutil.rmtree(cluster.store / "consumequeue")
+    cluster.start().execute("COMMIT PREPARED 'first'")
+    expected = ["second", "first"] if end == "COMMIT" else ["first"]
+    wait_until(lambda: cluster.column("SELECT body FROM mq.t ORDER BY log_offset") == expected, "the messages")
+    assert_sound(cluster)
