@@ -80,7 +80,7 @@ def test_so_will_the_sample_of_this_build_which_has_every_lasting_section(make_c
         present = section_kinds(archive.extractfile("mqstore/checkpoint").read())
     kinds = re.findall(r"^\tMQ_SECTION_(\w+),", (CHECKOUT / "src/store/image.h").read_text(), re.MULTILINE)
     absent = {name for kind, name in enumerate(kinds) if kind not in present}
-    assert absent <= {"IMAGE", "REINDEX", "OLD_FORMAT", "OPEN"}
+    assert absent <= {"IMAGE", "REINDEX", "OLD_FORMAT", "OPEN", "GAPS"}    # The last two need an open transaction.
 
     sample = open_sample(make_cluster, path)
     test_a_released_store_opens_whole(sample)
