@@ -229,7 +229,7 @@ learn_some(void)
 	}
 }
 
-/* It must know every tombstone that has been made, so a yield ends it. */
+/* Does not yield: it must know every tombstone that has been made. */
 static void
 write_some(void)
 {
