@@ -60,6 +60,18 @@ def test_leases_and_order_hold(make_cluster, name):
     assert bool(counts[f"{name}_put_back"]) == (name == "by_key")
 
 
+def test_the_check_allows_a_late_ack_of_what_an_operator_gave_up(db):
+    db.execute(keyed.SCHEMA)
+    db.execute("INSERT INTO keyed_sent SELECT mq_send('keyed', 'job', tag => 'work')")
+    db.execute("SELECT keyed_pull('plain', 1, 0.001)")
+    wait_until(lambda: db.value("SELECT retrying FROM mq_groups WHERE consumer_group = 'plain'"), "the lease to end")
+    db.execute("""INSERT INTO keyed_log (consumer_group, event, id, at)
+                  SELECT 'plain', 'give_up', id, date_part('epoch', clock_timestamp())
+                  FROM keyed_sent WHERE mq_retry('keyed', 'plain', id, dead => true)""")
+    assert db.value("SELECT keyed_answer(job, 'ack') FROM keyed_log job WHERE event = 'delivery'")
+    assert keyed.check(db) == {"plain_delivery": 1, "plain_give_up": 1, "plain_ack": 1}
+
+
 @pytest.mark.parametrize("complaint, events", [
     ("overtook", [("delivery", "c", 1, "k", 3)]),
     ("overtook", [("release", "a", 1), ("delivery", "b", 2, "k", 2)]),
@@ -71,6 +83,10 @@ def test_leases_and_order_hold(make_cluster, name):
     ("after it was finished", [("bury", "a", 1), ("delivery", "a", 2, "k", 1)]),
     ("ended no lease", [("nack", "a", 1, None, None, None, 5), ("ack", "b", 1)]),
     ("ended no lease", [("delivery", "a", 2, "k", 1), ("ack", "a", 1)]),
+    ("ended no lease", [("nack", "a", 1), ("give_up", "a", None), ("ack", "a", 1)]),
+    ("ended no lease", [("give_up", "a", None), ("ack", "a", 2)]),
+    ("ended no lease", [("give_up", "a", None), ("nack", "a", 1)]),
+    ("ended no lease", [("give_up", "a", None), ("ack", "a", 1), ("ack", "a", 1)]),
 ])
 def test_the_check_notices(complaint, events):
     replay = keyed.Replay(by_key=True)

@@ -220,6 +220,7 @@ class Replay:
         self.in_hand: set[str] = set()
         self.finished: set[str] = set()
         self.dead: set[str] = set()
+        self.late_acks: set[tuple[str, int]] = set()  # the leases that had run out when an operator gave them up
         self.reached: dict[str, int] = {}
         self.counts: collections.Counter[str] = collections.Counter()
 
@@ -229,6 +230,9 @@ class Replay:
             self._deliver(row)
         elif row.event in ("hurry", "give_up"):
             self._retry(row)
+        elif row.event == "ack" and (row.id, row.attempt) in self.late_acks:
+            self.late_acks.remove((row.id, row.attempt))
+            self.dead.remove(row.id)
         else:
             self._answer(row)
 
@@ -268,7 +272,9 @@ class Replay:
         assert last and (row.id not in self.in_hand or may_have_run_out(last, row)), f"{row} was not retrying: {last}"
         if row.event == "give_up":
             del self.open[row.id]
-            self.in_hand.discard(row.id)
+            if row.id in self.in_hand:
+                self.in_hand.remove(row.id)
+                self.late_acks.add((row.id, last.attempt))
             self.finished.add(row.id)
             self.dead.add(row.id)
 
