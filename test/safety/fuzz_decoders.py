@@ -31,7 +31,7 @@ def records(log: bytes) -> Iterator[bytes]:
 
 
 def released_checkpoints() -> Iterator[bytes]:
-    for sample in (CHECKOUT / "test/release/samples").iterdir():
+    for sample in (CHECKOUT / "test/release/samples").glob(f"*-{sys.byteorder}-endian.tar.xz"):
         with tarfile.open(sample) as archive:
             yield archive.extractfile("mqstore/checkpoint").read()
 
