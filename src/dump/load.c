@@ -7,6 +7,10 @@
  * (restore.c), and the rest is staged.  After a rollback the session no longer
  * knows where it was, and refuses the rest of that topic.
  *
+ * A message that violates a constraint fails its statement, with the data of
+ * every topic in it, since a dump need have no later one to report the error.
+ * A held message is not checked: ADD CHECK did not see it either.
+ *
  * Before a commit, each topic that it has loaded a part of is finished if it is
  * complete (finish.c).  One lock, held through the commit, makes the last of
  * several such transactions see the others.
@@ -41,6 +45,7 @@
 #include "dump/replaced.h"
 #include "dump/restore_groups.h"
 #include "dump/staged.h"
+#include "schema/checks.h"
 #include "schema/extension.h"
 #include "schema/topics.h"
 #include "settings.h"
@@ -352,6 +357,10 @@ load_streamed(const MqItem *item)
 		open_stream(item);
 	else
 		resume_stream();
+
+	/* First, since a constraint's function may do anything to the stream. */
+	if (stream->restore && item->message && item->kind != MQ_ITEM_HELD)
+		mq_check_restored(stream->relation, item->message);
 	if (item->kind == MQ_ITEM_END)
 		mq_check_item_count(NameStr(stream->name), item, stream->items);
 	stream->items++;
@@ -427,6 +436,7 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 		mq_restore_key_encoding(topic, encoding);
 		part->has_guessed = true;
 	}
+	mq_check_restored(topic->head.relation, message);
 	if (session.rows && session.rows->topic != topic)
 	{
 		mq_restore_flush(session.rows);
@@ -473,6 +483,17 @@ mq_load_after_copy(const CopyStmt *statement)
 	}
 }
 
+/* Append what this transaction has loaded, so that it can be read. */
+void
+mq_load_flush(void)
+{
+	if (session.rows)
+		mq_restore_flush(session.rows);
+	if (session.stream.restore &&
+		session.stream.subtransaction != InvalidSubTransactionId)
+		mq_restore_flush(session.stream.restore);
+}
+
 static void
 before_commit(void)
 {
@@ -481,11 +502,7 @@ before_commit(void)
 	MemoryContext caller;
 	ListCell *cell;
 
-	if (session.rows)
-		mq_restore_flush(session.rows);
-	if (session.stream.restore &&
-		session.stream.subtransaction != InvalidSubTransactionId)
-		mq_restore_flush(session.stream.restore);
+	mq_load_flush();
 	if (!OidIsValid(staged))
 		return;
 	LockDatabaseObject(RelationRelationId, staged, 0, ExclusiveLock);

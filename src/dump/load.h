@@ -17,6 +17,7 @@ extern void mq_require_skipping(const char *name);
 
 extern void mq_load_item(const MqItem *item);
 extern void mq_load_other_part(Oid relation);
+extern void mq_load_flush(void);
 extern void mq_load_after_copy(const CopyStmt *statement);
 
 /* For the rows of a topic's own table. */

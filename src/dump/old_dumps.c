@@ -35,6 +35,7 @@
 #include "dump/staged.h"
 #include "log/read/queue.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "schema/groups.h"
 #include "store/files/readers.h"
 
@@ -219,6 +220,7 @@ send_item(const MqItem *item, void *argument)
 {
 	Conversion *conversion = argument;
 
+	mq_check_restored(conversion->topic->head.relation, item->message);
 	mq_restore_item(conversion->restore, item);
 	mq_restore_flush_if_full(conversion->restore);
 	return true;

@@ -7,7 +7,8 @@
  * 2. Enter the retrying and dead messages.
  * 3. Make tombstones of the held messages, as expiry or compaction had left
  *	  them.  One that a group was not given stays in its queue instead: others
- *	  may then receive it again, but it is not lost.
+ *	  may then receive it again, but it is not lost.  It has to pass the
+ *	  topic's constraints then.
  *
  * All of that is moves and holds, so a commit that fails can be tried again.
  */
@@ -27,6 +28,7 @@
 #include "dump/restore_groups.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "store/files/readers.h"
 
 typedef struct Named
@@ -332,8 +334,15 @@ mq_group_restore_end(MqGroupRestore *groups)
 
 		CHECK_FOR_INTERRUPTS();
 		if (mq_offset_set_has(&groups->queues[address->queue].kept,
-							  address->offset) ||
-			mq_queue_entry(groups->topic, address->queue, address->offset,
+							  address->offset))
+		{
+			/* A template's copy, whose catalog is out of reach, has all groups. */
+			Assert(groups->topic->head.database == MyDatabaseId);
+			mq_check_left_in_queue(groups->topic, address,
+								   &groups->visibility);
+			continue;
+		}
+		if (mq_queue_entry(groups->topic, address->queue, address->offset,
 						   &entry, &ignored) != MQ_FOUND)
 			continue;
 		mq_move_add(groups->topic,

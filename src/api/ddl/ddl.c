@@ -27,7 +27,6 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "api/checks.h"
 #include "api/ddl/ddl.h"
 #include "api/ddl/ddl_guard.h"
 #include "api/ddl/group_writes.h"
@@ -43,6 +42,7 @@
 #include "dump/template.h"
 #include "log/request.h"
 #include "log/unconfirmed.h"
+#include "schema/checks.h"
 #include "schema/topic_options.h"
 #include "schema/topics.h"
 
@@ -53,6 +53,7 @@ typedef struct Running
 	Node *statement; /* a procedure that rolls back may free its own */
 	bool is_top_level;
 	Oid new_topic;
+	Oid renamed_topic;
 	List *constraints;	   /* that it has added or validated */
 	MemoryContext context; /* of that list: the statement's own */
 } Running;
@@ -243,8 +244,11 @@ on_relation_access(ObjectAccessType access, Oid relation)
 							  (CreateForeignTableStmt *) running.statement);
 	else if (access == OAT_POST_ALTER && running.tag == T_RenameStmt &&
 			 mq_is_topic(relation))
+	{
 		topic_changed(relation, MQ_OP_RENAME_TOPIC,
 					  ((RenameStmt *) running.statement)->newname);
+		running.renamed_topic = relation;
+	}
 	else if (access == OAT_DROP && mq_is_topic(relation))
 	{
 		mq_group_rows_delete(relation, NULL);
@@ -298,10 +302,17 @@ after_statement(void)
 {
 	ListCell *cell;
 
+	if (running.constraints != NIL || OidIsValid(running.renamed_topic))
+		mq_load_flush();
 	foreach(cell, running.constraints)
 	{
 		CommandCounterIncrement();
 		mq_check_new_constraint(lfirst_oid(cell));
+	}
+	if (OidIsValid(running.renamed_topic))
+	{
+		CommandCounterIncrement();
+		mq_check_renamed_topic(running.renamed_topic);
 	}
 
 	if (OidIsValid(running.new_topic))

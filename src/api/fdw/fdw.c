@@ -12,7 +12,6 @@
 #include "utils/rel.h"
 #include "utils/timestamp.h"
 
-#include "api/checks.h"
 #include "api/fdw/fdw_plan.h"
 #include "api/fdw/fdw_remove.h"
 #include "api/fdw/fdw_scan.h"
@@ -21,6 +20,7 @@
 #include "datum/args.h"
 #include "datum/row.h"
 #include "dump/load.h"
+#include "schema/checks.h"
 #include "schema/topic_options.h"
 #include "schema/topics.h"
 
@@ -175,6 +175,7 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 		GetPerTupleMemoryContext(estate));
 	Inserting *state = target->ri_FdwState;
 	MqSend send = mq_blank_send;
+	bool is_restored;
 
 	(void) planned;
 	slot_getallattrs(slot);
@@ -188,13 +189,16 @@ insert_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 							mq_rows_are_restored(state->topic);
 	}
 	take_row(&send, slot, target->ri_RelationDesc, state->topic->head.queues);
-	if (state->is_restore && may_be_dumped(slot, target->ri_RelationDesc))
+	is_restored = state->is_restore &&
+				  may_be_dumped(slot, target->ri_RelationDesc);
+	if (is_restored)
 		slot = restore_row(state, slot, &send);
 	else if (!state->sends_once || !send.has_id)
 		mq_send_message(state->topic, &send);
 	else if (!mq_send_unless_present(state->topic, &send))
 		slot = NULL;
-	if (slot && RelationGetDescr(target->ri_RelationDesc)->constr)
+	if (slot && !is_restored &&
+		RelationGetDescr(target->ri_RelationDesc)->constr)
 		mq_check_send(RelationGetRelid(target->ri_RelationDesc),
 					  &send.message);
 	if (slot && (target->ri_projectReturning || target->ri_TrigDesc ||

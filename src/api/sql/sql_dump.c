@@ -29,6 +29,7 @@
 #include "dump/staged.h"
 #include "dump/state_row.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "schema/groups.h"
 #include "schema/topics.h"
 
@@ -261,6 +262,12 @@ mq_finish_restore(PG_FUNCTION_ARGS)
 		PG_RETURN_VOID();
 	}
 	mq_open_topic(MQ_ARG(0), MQ_ACCESS_OWN, &topic);
+
+	/* Without their groups' items, held messages stay in their queues. */
+	if (mq_staged_has(topic.relation, MQ_ITEM_END) ?
+			discards && mq_staged_has(topic.relation, MQ_ITEM_HELD_AT) :
+			mq_staged_has(topic.relation, MQ_ITEM_TOPIC))
+		mq_check_restored_topic(topic.relation);
 	mq_force_finish(topic.relation, discards);
 	mq_load_other_part(topic.relation);
 	PG_RETURN_VOID();

@@ -6,10 +6,10 @@
 
 #include "utils/snapmgr.h"
 
-#include "api/checks.h"
 #include "backend/remove/cancel.h"
 #include "backend/remove/erase_key.h"
 #include "datum/args.h"
+#include "schema/checks.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_cancel);

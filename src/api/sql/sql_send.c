@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "api/checks.h"
 #include "api/dedup_id.h"
 #include "backend/send/once.h"
 #include "compat.h"
@@ -12,6 +11,7 @@
 #include "datum/jsonb_text.h"
 #include "datum/row.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "schema/topics.h"
 
 PG_FUNCTION_INFO_V1(mq_send_text);

@@ -5,6 +5,9 @@
  * The server keeps them for a foreign table, but neither checks new rows nor
  * validates old ones.  A send is checked once it has its id and queue, so it is
  * in the buffer by then, and the ERROR takes it back.
+ *
+ * No message in a queue, or waiting to join one, may violate a valid constraint,
+ * since then the topic's dump would not restore.
  */
 #include "postgres.h"
 
@@ -16,24 +19,36 @@
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
-#include "api/checks.h"
+#include "backend/lock.h"
 #include "backend/read/cursor.h"
 #include "backend/read/scan.h"
 #include "backend/send/buffer.h"
 #include "backend/xact.h"
 #include "compat.h"
 #include "datum/row.h"
+#include "log/read/reader.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
 
 #define CACHED_CHECKERS 8
+
+/* Why messages are checked, which decides against what. */
+typedef enum Occasion
+{
+	SENDING,	/* every constraint */
+	RESTORING,	/* the valid ones: a dump may have what the others refuse */
+	VALIDATING, /* one, by its name */
+	RENAMING	/* the valid ones that use the topic's name */
+} Occasion;
 
 /* Some constraints of a topic, ready to run.  All of it is in its EState. */
 typedef struct Checker
@@ -46,6 +61,7 @@ typedef struct Checker
 
 	/* What it was made for. */
 	Oid relation;
+	Occasion occasion;
 	Oid user;
 	uint64 catalog_changes;
 	uint64 epoch;
@@ -65,9 +81,22 @@ forget(void *argument)
 		cached[checker->relation % CACHED_CHECKERS] = NULL;
 }
 
-/* For the constraint of a name, or with NULL for all.  The table is locked. */
+static bool
+applies(const ConstrCheck *check, uint32 columns, Occasion occasion,
+		const char *name)
+{
+	if (!mq_check_is_enforced(check))
+		return false;
+	if (occasion == VALIDATING)
+		return strcmp(name, check->ccname) == 0;
+	if (occasion == RENAMING)
+		return check->ccvalid && (columns & 1U << MQ_COL_TOPIC);
+	return check->ccvalid || occasion == SENDING;
+}
+
+/* The table is locked. */
 static Checker *
-make_checker(Oid relation, const char *name)
+make_checker(Oid relation, Occasion occasion, const char *name)
 {
 	EState *estate = CreateExecutorState();
 	MemoryContext caller = MemoryContextSwitchTo(estate->es_query_cxt);
@@ -81,6 +110,7 @@ make_checker(Oid relation, const char *name)
 		.slot = MakeSingleTupleTableSlot(descriptor, &TTSOpsVirtual),
 		.source = {CStringGetTextDatum(RelationGetRelationName(table)), 1, 0},
 		.relation = relation,
+		.occasion = occasion,
 		.user = GetUserId(),
 		.catalog_changes = mq_catalog_changes,
 		.epoch = mq_xact_epoch,
@@ -94,11 +124,11 @@ make_checker(Oid relation, const char *name)
 	{
 		const ConstrCheck *check = &constraints->check[i];
 		Node *expression = stringToNode(check->ccbin);
+		uint32 columns = mq_columns_used(expression, 1);
 
-		if (!mq_check_is_enforced(check) ||
-			(name && strcmp(name, check->ccname) != 0))
+		if (!applies(check, columns, occasion, name))
 			continue;
-		checker->source.columns |= mq_columns_used(expression, 1);
+		checker->source.columns |= columns;
 		checker->names = lappend(checker->names, check->ccname);
 		checker->expressions = lappend(checker->expressions,
 									   ExecPrepareExpr((Expr *) expression,
@@ -123,7 +153,40 @@ load_row(Checker *checker, const MqMessage *message)
 }
 
 static void
-check_row(Checker *checker, bool is_new)
+report_violation(const Checker *checker, const char *constraint)
+{
+	Relation table = table_open(checker->relation, NoLock);
+	const char *topic = RelationGetRelationName(table);
+
+	if (checker->occasion == SENDING)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CHECK_VIOLATION),
+			 errmsg(
+				 "new message for topic \"%s\" violates check constraint \"%s\"",
+				 topic, constraint),
+			 errtableconstraint(table, constraint)));
+	if (checker->occasion == RESTORING)
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_CHECK_VIOLATION),
+			 errmsg(
+				 "restored message for topic \"%s\" violates check constraint \"%s\"",
+				 topic, constraint),
+			 errhint(
+				 "Drop the constraint, or add it again as NOT VALID. Then repeat what failed, which may have had other topics' data too."),
+			 errtableconstraint(table, constraint)));
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_CHECK_VIOLATION),
+		 errmsg(
+			 "check constraint \"%s\" of topic \"%s\" is violated by some message",
+			 constraint, topic),
+		 errtableconstraint(table, constraint)));
+}
+
+static void
+check_row(Checker *checker)
 {
 	ExprContext *context = GetPerTupleExprContext(checker->estate);
 	ListCell *name;
@@ -131,38 +194,42 @@ check_row(Checker *checker, bool is_new)
 
 	context->ecxt_scantuple = checker->slot;
 	forboth(name, checker->names, expression, checker->expressions)
-	{
-		const char *constraint = lfirst(name);
-		Relation table;
-
-		if (ExecCheck(lfirst(expression), context))
-			continue;
-		table = table_open(checker->relation, NoLock);
-		ereport(
-			ERROR,
-			(errcode(ERRCODE_CHECK_VIOLATION),
-			 is_new ?
-				 errmsg(
-					 "new message for topic \"%s\" violates check constraint \"%s\"",
-					 RelationGetRelationName(table), constraint) :
-				 errmsg(
-					 "check constraint \"%s\" of topic \"%s\" is violated by some message",
-					 constraint, RelationGetRelationName(table)),
-			 errtableconstraint(table, constraint)));
-	}
+		if (!ExecCheck(lfirst(expression), context))
+			report_violation(checker, lfirst(name));
 }
 
-/* For a topic that has constraints.  The message's head is complete. */
-void
-mq_check_send(Oid relation, const MqMessage *message)
+/*
+ * A restore passes over the constraints that are NOT VALID, and VALIDATE cannot
+ * see what it has yet to commit.  So one of them has to wait for the other.
+ */
+static void
+keep_out_validation(Oid relation)
 {
-	Checker **place = &cached[relation % CACHED_CHECKERS];
-	Checker *checker = *place;
+	Relation table = table_open(relation, NoLock);
+	const TupleConstr *constraints = RelationGetDescr(table)->constr;
+	bool are_valid = true;
+	ResourceOwner caller;
 
-	/* It is ours alone meanwhile: a constraint's function may send, or fail. */
-	*place = NULL;
+	for (int i = 0; constraints && i < constraints->num_check; i++)
+		are_valid &= constraints->check[i].ccvalid;
+	table_close(table, NoLock);
+	if (are_valid)
+		return;
+	caller = mq_lock_for_transaction();
+	LockRelationOid(relation, ShareUpdateExclusiveLock);
+	CurrentResourceOwner = caller;
+}
+
+/* It is ours alone until put back: a constraint's function may send, or fail. */
+static Checker *
+take_checker(Oid relation, Occasion occasion)
+{
+	Checker *checker = cached[relation % CACHED_CHECKERS];
+
+	cached[relation % CACHED_CHECKERS] = NULL;
 	if (checker &&
-		(checker->relation != relation || checker->user != GetUserId() ||
+		(checker->relation != relation || checker->occasion != occasion ||
+		 checker->user != GetUserId() ||
 		 checker->catalog_changes != mq_catalog_changes ||
 		 checker->epoch != mq_xact_epoch ||
 		 checker->statement != GetCurrentStatementStartTimestamp()))
@@ -170,19 +237,108 @@ mq_check_send(Oid relation, const MqMessage *message)
 		FreeExecutorState(checker->estate);
 		checker = NULL;
 	}
+	if (!checker && occasion == RESTORING)
+		keep_out_validation(relation);
 	if (!checker)
-		checker = make_checker(relation, NULL);
+		checker = make_checker(relation, occasion, NULL);
 	MemoryContextSetParent(checker->estate->es_query_cxt,
 						   CurrentMemoryContext);
+	return checker;
+}
 
-	load_row(checker, message);
-	check_row(checker, true);
+static void
+put_back(Checker *checker)
+{
+	Checker **place = &cached[checker->relation % CACHED_CHECKERS];
 
 	if (*place)
 		FreeExecutorState((*place)->estate);
 	MemoryContextSetParent(checker->estate->es_query_cxt,
 						   TopTransactionContext);
 	*place = checker;
+}
+
+static void
+check_message(Oid relation, Occasion occasion, const MqMessage *message)
+{
+	Checker *checker = take_checker(relation, occasion);
+
+	load_row(checker, message);
+	check_row(checker);
+	put_back(checker);
+}
+
+/* For a topic that has constraints.  The message's head is complete. */
+void
+mq_check_send(Oid relation, const MqMessage *message)
+{
+	check_message(relation, SENDING, message);
+}
+
+/* A restore asks this for each message.  The table is locked. */
+static bool
+has_checks(Oid relation)
+{
+	static struct
+	{
+		Oid relation;
+		uint64 catalog_changes;
+		bool has_checks;
+	} last;
+
+	if (last.relation != relation ||
+		last.catalog_changes != mq_catalog_changes)
+	{
+		/* Only a topic that was looked up has its changes counted. */
+		Relation table = mq_is_topic(relation) ? table_open(relation, NoLock) :
+												 NULL;
+
+		last.relation = relation;
+		last.catalog_changes = mq_catalog_changes;
+		last.has_checks = table && table->rd_rel->relchecks > 0;
+		if (table)
+			table_close(table, NoLock);
+	}
+	return last.has_checks;
+}
+
+/* For any topic, and a message that is not in the store's files. */
+void
+mq_check_restored(Oid relation, const MqMessage *message)
+{
+	if (has_checks(relation))
+		check_message(relation, RESTORING, message);
+}
+
+/* For one that a restore has appended unchecked, and leaves in its queue. */
+void
+mq_check_left_in_queue(MqTopic *topic, const MqAddress *address,
+					   MqVisibility *visibility)
+{
+	MqMessage message;
+	MqRemover ignored;
+	Checker *checker;
+	MqDamage damage;
+	MqFound found;
+	bool is_there;
+
+	if (!has_checks(topic->head.relation))
+		return;
+	checker = take_checker(topic->head.relation, RESTORING);
+	mq_begin_reading();
+	found = mq_read_queued(topic, address->queue, address->offset, &message,
+						   &damage);
+	if (found == MQ_FOUND_DAMAGE)
+		mq_meet_damage(&damage);
+	is_there = found == MQ_FOUND &&
+			   mq_message_visibility(visibility, MQ_ALL_COMMANDS, topic,
+									 &message, &ignored) == MQ_VISIBLE;
+	if (is_there)
+		load_row(checker, &message);
+	mq_end_reading();
+	if (is_there)
+		check_row(checker);
+	put_back(checker);
 }
 
 /* To its very end, where the worker may be copying messages meanwhile. */
@@ -207,7 +363,7 @@ validate_waiting(Checker *checker, MqTopic *topic, int queue,
 			load_row(checker, &message);
 		mq_end_reading();
 		if (found)
-			check_row(checker, false);
+			check_row(checker);
 		if (found || cursor.blocked)
 			mq_cursor_step(&cursor);
 	}
@@ -230,7 +386,7 @@ validate(Checker *checker, MqTopic *topic)
 			mq_buffer_shows(&message, snapshot->curcid))
 		{
 			load_row(checker, &message);
-			check_row(checker, false);
+			check_row(checker);
 		}
 	validate_waiting(checker, topic, MQ_PREPARED_QUEUE, snapshot);
 	validate_waiting(checker, topic, MQ_DELAYED_QUEUE, snapshot);
@@ -245,7 +401,7 @@ validate(Checker *checker, MqTopic *topic)
 			load_row(checker, &message);
 		mq_end_reading();
 		if (found)
-			check_row(checker, false);
+			check_row(checker);
 	} while (found);
 	UnregisterSnapshot(snapshot);
 }
@@ -264,7 +420,7 @@ mq_check_new_constraint(Oid constraint)
 	if (!form || form->contype != CONSTRAINT_CHECK ||
 		!mq_is_topic(form->conrelid))
 		return;
-	checker = make_checker(form->conrelid, NameStr(form->conname));
+	checker = make_checker(form->conrelid, VALIDATING, NameStr(form->conname));
 	if (checker->source.columns & MQ_ASSIGNED_AT_COMMIT)
 		ereport(
 			ERROR,
@@ -278,4 +434,33 @@ mq_check_new_constraint(Oid constraint)
 	if (topic)
 		validate(checker, topic);
 	FreeExecutorState(checker->estate);
+}
+
+static void
+validate_topic(Oid relation, Occasion occasion)
+{
+	Checker *checker;
+	MqTopic *topic;
+
+	if (!has_checks(relation))
+		return;
+	checker = take_checker(relation, occasion);
+	topic = checker->names != NIL ? mq_topic_for_reading(relation) : NULL;
+	if (topic)
+		validate(checker, topic);
+	FreeExecutorState(checker->estate);
+}
+
+/* The new name is in the column "topic" of each message. */
+void
+mq_check_renamed_topic(Oid relation)
+{
+	validate_topic(relation, RENAMING);
+}
+
+/* For a restore that no longer knows which messages it has left unchecked. */
+void
+mq_check_restored_topic(Oid relation)
+{
+	validate_topic(relation, RESTORING);
 }
