@@ -104,6 +104,26 @@ def test_a_wrong_store_is_refused_and_the_right_one_is_whole_afterwards(make_clu
     assert cluster.rows("SELECT * FROM mq_verify()") == [] and not list(cluster.data.glob("mqstore.wal*"))
 
 
+@pytest.mark.parametrize("store_is", ["new", "used before"])
+def test_it_is_missed_although_no_mark_has_seen_a_topic(make_cluster, store_is):
+    cluster = make_cluster()
+    if store_is == "used before":
+        cluster.execute("SELECT mq_create_topic('old'), mq_send('old', 'gone')")
+        cluster.execute("DROP FOREIGN TABLE mq.old")
+        cluster.restart()
+        cluster.execute("SELECT mq_flush()")
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'only in the WAL')")
+    cluster.kill()
+    assert struct.unpack_from("I", (cluster.data / "pg_xact/mqstore").read_bytes(), 4) == (0,)    # has no topics
+    own = swap_store(cluster)
+
+    assert_closed(cluster.start(), "is missing")
+    cluster.restart()
+    assert_closed(cluster, "is missing")
+    assert bodies(put_back(cluster, own)) == ["only in the WAL"]
+    assert cluster.rows("SELECT * FROM mq_verify()") == [] and not list(cluster.data.glob("mqstore.wal*"))
+
+
 def test_the_store_of_a_copy_that_has_made_as_many_marks(cluster):
     twin = cluster.copy()
     cluster.stop()

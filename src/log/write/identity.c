@@ -160,6 +160,27 @@ mq_identity_admit(const MqImage *image)
 	return true;
 }
 
+/*
+ * For crash recovery, which has WAL for a store that is not there.  The file
+ * only knows of topics up to the last mark, and the first may have come since.
+ */
+void
+mq_identity_miss_store(void)
+{
+	MqIdentityFile file;
+
+	/* Until a checkpoint file has been written, the WAL has the whole store. */
+	if (!mq_identity_file_read(MQ_IDENTITY_PATH, &file) ||
+		file.previous.cluster == 0)
+		return;
+
+	/* Later starts will not see that WAL. */
+	file.has_topics = mq_shared->lineage.has_topics = true;
+	(void) mq_identity_file_write(MQ_IDENTITY_PATH, &file, ERROR);
+	(void) refuse(MQ_STORE_MISSING);
+	mq_set_state(MQ_REFUSED);
+}
+
 /* For the worker, as it makes an empty store. */
 void
 mq_identity_begin_store(void)

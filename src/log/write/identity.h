@@ -9,6 +9,7 @@
 
 extern bool mq_identity_admit(const MqImage *image);
 extern bool mq_identity_may_be_accepted(void);
+extern void mq_identity_miss_store(void);
 extern void mq_identity_begin_store(void);
 extern void mq_identity_advance(void);
 extern bool mq_identity_save(const MqImage *image, int elevel);

@@ -308,6 +308,7 @@ redo(XLogReaderState *record)
 	if (!replay.has_begun)
 	{
 		MemoryContext caller = enter_redo();
+		bool is_after_crash;
 
 		mq_state_load();
 		MemoryContextSwitchTo(caller);
@@ -320,9 +321,11 @@ redo(XLogReaderState *record)
 		 * Keep the records for a refused store only in crash recovery.  There
 		 * the WAL is bounded, and the right store may just not be mounted.
 		 */
-		replay.defers = mq_state() == MQ_REFUSED &&
-						!ArchiveRecoveryRequested &&
-						!mq_shared->lineage.is_backup;
+		is_after_crash = !ArchiveRecoveryRequested &&
+						 !mq_shared->lineage.is_backup;
+		if (is_after_crash && mq_state() == MQ_ABSENT)
+			mq_identity_miss_store();
+		replay.defers = is_after_crash && mq_state() == MQ_REFUSED;
 
 		/* An interrupted recovery may have deferred these very records. */
 		if (!replay.defers)
