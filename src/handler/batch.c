@@ -321,15 +321,20 @@ mq_batch_run(MqHandlerBatch *batch, int64 max_messages)
 	MemoryContext rows = AllocSetContextCreate(batch->context, "mqstore rows",
 											   ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = enter_call_context(batch);
+	bool gathers = batch->takes_array || !ops->gives_way;
 	Pulled *gathered = NULL;
 	Pulled message;
 	int count = 0;
 
-	if ((batch->takes_array || !ops->gives_way) && batch->lost.attempt == 0)
+	/*
+	 * Until the first message, takes_array is the last transaction's.  The
+	 * promise binds us even if the handler has been replaced since.
+	 */
+	if (gathers && batch->lost.attempt == 0)
 		mq_pull_promise_all(source.pull);
 	while (pull_next(batch, &source, rows, &message))
 	{
-		if (batch->takes_array || !ops->gives_way)
+		if (gathers || batch->takes_array)
 		{
 			gathered = mq_grow_array(rows, gathered, count, sizeof(Pulled));
 			gathered[count++] = message;

@@ -48,6 +48,14 @@ def test_a_handler_may_nack_or_delete_messages_of_its_batch(group):
     assert group.bodies(3) == ["a", "b", "d"]
 
 
+def test_a_key_keeps_its_order_when_a_handler_of_arrays_is_replaced_in_mid_run(group, db):
+    group.alter(share_queues=True, batch=3)
+    group.define("IF m.body = 'd' AND m.attempt = 1 THEN RAISE 'not yet'; END IF;", ONE, "public.single")
+    db.execute("SELECT mq_send('t', body, key => 'k') FROM unnest('{a,b,c,d,e,f}'::text[]) body")
+    group.start("PERFORM mq_alter_group('t', 'g', 'handler', 'public.single');", MANY)
+    assert group.bodies(6) == list("abcdef")
+
+
 def test_a_handler_that_drops_its_group_gets_no_more_of_the_batch(group):
     group.send("a", "bad", "b").start("IF m.body = 'a' THEN PERFORM mq_unsubscribe('t', 'g'); END IF;" + FAIL)
     assert group.bodies(1) == ["a"] and group.calls() == 1
