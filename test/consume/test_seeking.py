@@ -1,7 +1,7 @@
 """mq_seek."""
 
 import pytest
-from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies
+from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies, in_background
 from harness import raises, wait_until
 
 
@@ -156,6 +156,29 @@ def test_what_expires_ahead_of_an_open_seek_is_counted_once(cluster, read_before
     assert len([notice for notice in group.db.notices if "3 messages expired" in notice]) == 1
     cluster.restart("kill")
     assert Group(cluster.connect()).summary().expired_unread == 3
+
+
+@pytest.mark.parametrize("read_before", [None, 1, 4], ids=["new", "behind", "at the end"])
+def test_what_expires_while_a_seek_commits_is_counted_once(fault_cluster, read_before):
+    cluster = fault_cluster
+    other = Group(cluster.connect(), "other").create(keep_unread=False)
+    other.send("1", "2", "3", "4")
+    other.pull(4)
+    group = Group(cluster.connect())
+    if read_before:
+        group.create(keep_unread=False).pull(read_before)
+    group.db.execute("BEGIN")
+    group.seek(start="earliest") if read_before else group.subscribe()
+    assert group.take(1) == ["1"]
+    with cluster.paused("commit_before"):
+        commit = in_background(group.db.execute, "COMMIT")
+        cluster.wait_reached("commit_before")
+        cluster.configure({"mqstore.retention": "1s", "mqstore.max_retention": "1s"})
+        wait_until(lambda: not other.stored(), "all to expire")
+    commit.result(PATIENCE)
+    assert (group.take(), group.summary().expired_unread) == ([], 3)
+    assert len([notice for notice in group.db.notices if "3 messages expired" in notice]) == 1
+    cluster.wait_for_log(f'3 messages of topic "t" .* expired before group "{group.name}" read them')
 
 
 def test_what_expires_between_a_seek_and_its_verdict_is_counted_once(make_cluster):

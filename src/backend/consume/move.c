@@ -250,6 +250,33 @@ is_logged(int number)
 }
 
 /*
+ * For the last seek in a queue, if expiry has overtaken it: the queue's first
+ * offset.  Otherwise 0.
+ */
+static int64
+overtaken_to(const Move *move)
+{
+	int64 min;
+
+	if (move->op.kind != MQ_OP_BOOKMARK ||
+		move != own_seek(move->member, move->op.queue))
+		return 0;
+	min = mq_queue_min(move->topic, move->op.queue);
+	return min > move->first_kept ? min : 0;
+}
+
+/* The count of messages that expired unread, then.  Needs the subscriber's lock. */
+static int64
+missed_up_to(const Move *seek, int64 min)
+{
+	MqView view = mq_member_view(seek->member, seek->op.queue);
+
+	return seek->missed_before + min - seek->first_kept -
+		   mq_bookmark_count_read(&seek->changes->bookmarks[seek->op.queue],
+								  &view, seek->first_kept, min);
+}
+
+/*
  * Before the commit.  Expiry knows only the committed bookmarks, so a seek, or a
  * new group, counts for itself what has expired ahead of it since it was made.
  */
@@ -260,24 +287,47 @@ mq_moves_count_expired(void)
 	{
 		int queue = move->op.queue;
 		MqSubscriber *subscriber = move->changes;
-		MqView view;
-		int64 min;
+		int64 min = overtaken_to(move);
 
-		if (move->op.kind != MQ_OP_BOOKMARK ||
-			move != own_seek(move->member, queue) ||
-			(min = mq_queue_min(move->topic, queue)) <= move->first_kept)
+		if (min == 0)
 			continue;
-		view = mq_member_view(move->member, queue);
 		LWLockAcquire(&subscriber->lock, LW_SHARED);
-		move->op.value = move->missed_before + min - move->first_kept -
-						 mq_bookmark_count_read(&subscriber->bookmarks[queue],
-												&view, move->first_kept, min);
+		move->op.value = missed_up_to(move, min);
 		move->unreported = move->op.value -
 						   Max(move->missed_before,
 							   subscriber->bookmarks[queue].durable.missed);
 		LWLockRelease(&subscriber->lock);
 		move->op.offset = min;
 	}
+}
+
+/*
+ * The same for what has expired since, as while the commit waited for a standby.
+ * The seek has been published.  Cannot fail: passing from the start takes no
+ * memory.
+ */
+static void
+count_expired_in_commit(const Move *move)
+{
+	int64 min = overtaken_to(move);
+	MqBookmark *bookmark;
+
+	if (min == 0)
+		return;
+	bookmark = &move->changes->bookmarks[move->op.queue];
+	LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
+
+	/* If the verdict came first, our own TRUNCATE may have moved both up. */
+	if (bookmark->durable.offset < min)
+	{
+		int64 more = Max(missed_up_to(move, min) - bookmark->durable.missed,
+						 0);
+
+		bookmark->durable.missed += more;
+		mq_note_missed(&move->topic->subscribers, move->changes, more);
+		mq_bookmark_pass(bookmark, 0, min, MQ_MAY_REFUSE);
+	}
+	LWLockRelease(&move->changes->lock);
 }
 
 /* Append one record with moves from a number on; returns the next number. */
@@ -355,6 +405,7 @@ mq_moves_publish(void)
 		else
 			mq_subscribers_publish(&move->topic->subscribers, &move->op,
 								   move->name);
+		count_expired_in_commit(move);
 		if (move->unreported <= 0)
 			continue;
 		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
