@@ -42,8 +42,6 @@ EXCEPTION WHEN object_not_in_prerequisite_state OR data_corrupted THEN
 END
 $$;
 
--- Sending
-
 -- Reading without consuming
 
 ALTER FUNCTION mq_uncommitted PARALLEL RESTRICTED;
@@ -258,5 +256,3 @@ COMMENT ON VIEW mq_memory IS 'the shared memory and disk that each owner''s topi
 REVOKE ALL ON FUNCTION mq_stat_owners FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION mq_stat_owners TO pg_monitor;
 GRANT SELECT ON mq_memory TO pg_monitor;
-
--- Operating

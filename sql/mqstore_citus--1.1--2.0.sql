@@ -197,7 +197,8 @@ BEGIN
         PERFORM @extschema@.mq_node_set_checks(d.topic, d.value::jsonb);
         RETURN 'set checks';
     WHEN d.setting = 'handler_owners' THEN
-        -- Our setting it must not vouch for a function that has changed hands.
+        -- Keep the coordinator's owners, so that a sync does not approve a
+        -- function whose owner has changed.
         UPDATE @extschema@.mq_group_settings g
         SET handler_runs_as = (d.value::name[])[1], handler_owned_by = (d.value::name[])[2]
         WHERE g.topic::oid = format('mq.%I', d.topic)::regclass::oid AND g.consumer_group = d.consumer_group;

@@ -43,7 +43,7 @@ typedef struct MqPendingSet
 	MqTree by_address; /* within each state */
 	MqTree by_due;	   /* likewise; only those neither dead nor held */
 	MqTree by_key;	   /* those with one, but for the dead */
-	dsa_pointer held;  /* a list of those that are */
+	dsa_pointer held;  /* a list of the entries that are held */
 	MqParked parked;
 	MqCharge charge; /* for the entries */
 
@@ -58,7 +58,7 @@ typedef struct MqPendingSet
 	bool counts_keys;  /* every lease is counted for its key */
 	bool waits_for_order; /* a deferral was by a pull that keeps order */
 
-	/* A list of the entries that the last three trees still lack. */
+	/* A list of the entries that are in no tree but by_id yet. */
 	dsa_pointer oldest_unsorted;
 	dsa_pointer newest_unsorted;
 	int unsorted;

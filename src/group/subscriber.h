@@ -137,8 +137,8 @@ mq_set_of(const MqSubscriber *subscriber)
 }
 
 /*
- * For a loop over very many groups: two steps, some turns apart, that fetch what
- * a change to one's pending messages touches.
+ * For a loop over very many groups: two steps, some iterations apart, that fetch
+ * what a change to one's pending messages touches.
  */
 static inline void
 mq_group_prefetch(const MqSubscriber *group)

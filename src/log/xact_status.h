@@ -50,7 +50,7 @@ mq_decided(void)
 
 /*
  * Whether a verdict had then dealt with a transaction's record.  It may say no
- * for one that is younger than an open one, which pg_xact cannot forget.
+ * for one whose id is above an open one's, which pg_xact cannot forget.
  */
 static inline bool
 mq_was_decided(MqDecided decided, uint64 position, uint64 xid)

@@ -317,14 +317,14 @@ prefetch_holds(const MqHolder *holder, int index)
 {
 	const MqHold *next;
 
-	if (index + 2 * MQ_PREFETCH_TURNS >= holder->count)
+	if (index + 2 * MQ_PREFETCH_DISTANCE >= holder->count)
 		return;
-	next = &holder->holds[index + MQ_PREFETCH_TURNS];
+	next = &holder->holds[index + MQ_PREFETCH_DISTANCE];
 	mq_prefetch_for_change(next->entry, sizeof(MqPending));
 	if (next->group == holder->holds[index].group)
 		return;
 	mq_group_prefetch_set(next->group);
-	mq_group_prefetch(next[MQ_PREFETCH_TURNS].group);
+	mq_group_prefetch(next[MQ_PREFETCH_DISTANCE].group);
 }
 
 /* Before the commit, and after the last hold. */
@@ -341,8 +341,8 @@ mq_holder_sort(MqHolder *holder)
 	{
 		const MqHold *hold = &holder->holds[i];
 
-		if (i + MQ_PREFETCH_TURNS < holder->count)
-			mq_group_prefetch(hold[MQ_PREFETCH_TURNS].group);
+		if (i + MQ_PREFETCH_DISTANCE < holder->count)
+			mq_group_prefetch(hold[MQ_PREFETCH_DISTANCE].group);
 		sorted[i] = (MqSortedHold){hold, hold->group->topic,
 								   hold->group->durable.group,
 								   hold->change.delivery.address};
@@ -402,13 +402,13 @@ reindex_in_order(const MqHolder *holder)
 	{
 		const MqHold *hold = mq_sorted_hold(holder, i);
 
-		if (i + 2 * MQ_PREFETCH_TURNS < holder->count)
+		if (i + 2 * MQ_PREFETCH_DISTANCE < holder->count)
 		{
-			mq_prefetch_for_change(mq_sorted_hold(holder,
-												  i + 2 * MQ_PREFETCH_TURNS),
-								   sizeof(MqHold));
 			mq_prefetch_for_change(
-				mq_sorted_hold(holder, i + MQ_PREFETCH_TURNS)->entry,
+				mq_sorted_hold(holder, i + 2 * MQ_PREFETCH_DISTANCE),
+				sizeof(MqHold));
+			mq_prefetch_for_change(
+				mq_sorted_hold(holder, i + MQ_PREFETCH_DISTANCE)->entry,
 				sizeof(MqPending));
 		}
 		if (!mq_hold_needs_record(hold))

@@ -12,8 +12,8 @@
 /* A long job lets others have the lock after so many entries. */
 #define MQ_STEPS_PER_LOCK 256
 
-/* It prefetches so many turns ahead. */
-#define MQ_PREFETCH_TURNS 6
+/* A loop over holds or groups prefetches so many items ahead. */
+#define MQ_PREFETCH_DISTANCE 6
 
 /* What a pending message is to become. */
 typedef struct MqChange
@@ -33,7 +33,7 @@ typedef struct MqHold
 	int replaces;
 	bool replaced;
 	int first_at; /* the hold by which it was pulled as its key's first, or 0 */
-	bool frees_group; /* these two are set once it is in the credits */
+	bool frees_group; /* for these two, see mq_holder_credit() */
 	bool frees_key;
 	TransactionId old_xid;
 	MqChange change;
@@ -58,13 +58,13 @@ typedef struct MqHolder
 	MqHold *holds;
 	int count;
 	int pull_start; /* so many holds are older than the present pull */
-	int doubted;	/* and so many say nothing of the order any more */
+	int doubted;	/* and so many are in doubt: see mq_holder_doubt() */
 	int reopened; /* so many are older than its last redrive or unleased nack */
 	MqSortedHold *sorted; /* at commit, if they are many; else NULL */
 	HTAB *credits;		  /* see mq_holder_credit() */
-	int credited;		  /* so many holds are in it */
+	int credited;		  /* so many holds are counted there */
 	uint32 deferrals; /* how often it has made a message wait for its key */
-	uint32 deferrals_seen; /* and others had, at its last pull: see keys.c */
+	uint32 deferrals_seen; /* by others, as of its last pull: see keys.c */
 	bool has_locked_keys;  /* under share_queues */
 	bool took_xid; /* the transaction had none until a hold needed one */
 } MqHolder;

@@ -50,7 +50,7 @@ note_deferral(const MqFlow *flow)
 /*
  * Under other settings, or for a handler's order that a plain pull does not keep.
  * What waits for a plain pull would wait for a handler too, so the two do not
- * set the same messages free by turns.
+ * keep setting the same messages free for each other.
  */
 bool
 mq_keys_wait_by_other_rules(const MqFlow *flow)

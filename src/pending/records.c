@@ -194,9 +194,10 @@ append_tombstones(const MqHolder *holder, uint64 xid, StringInfo buffer)
 	{
 		const MqHold *hold = mq_sorted_hold(holder, i);
 
-		if (i + MQ_PREFETCH_TURNS < holder->count)
+		if (i + MQ_PREFETCH_DISTANCE < holder->count)
 			__builtin_prefetch(
-				&mq_sorted_hold(holder, i + MQ_PREFETCH_TURNS)->group->topic);
+				&mq_sorted_hold(holder, i + MQ_PREFETCH_DISTANCE)
+					 ->group->topic);
 		if (!hold->replaced && hold->old_place.size != 0)
 			mq_op_add_tombstone(&ops, &last_tombstone, hold->group->topic,
 								MQ_PENDING_QUEUE, hold->old_place.offset,

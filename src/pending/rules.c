@@ -364,14 +364,15 @@ mq_pending_forget_all(List *groups, MqHolder *holder)
 
 	for (int i = 0; i < count; i++)
 	{
-		if (i + 3 * MQ_PREFETCH_TURNS < count)
+		if (i + 3 * MQ_PREFETCH_DISTANCE < count)
 		{
 			/* Without the lock, but a stale pointer only fetches in vain. */
 			dsa_pointer first =
-				mq_set_of(list_nth(groups, i + MQ_PREFETCH_TURNS))->by_id;
+				mq_set_of(list_nth(groups, i + MQ_PREFETCH_DISTANCE))->by_id;
 
-			mq_group_prefetch(list_nth(groups, i + 3 * MQ_PREFETCH_TURNS));
-			mq_group_prefetch_set(list_nth(groups, i + 2 * MQ_PREFETCH_TURNS));
+			mq_group_prefetch(list_nth(groups, i + 3 * MQ_PREFETCH_DISTANCE));
+			mq_group_prefetch_set(
+				list_nth(groups, i + 2 * MQ_PREFETCH_DISTANCE));
 			if (first < mq_area_bytes)
 				mq_prefetch_for_change(mq_area_base + first,
 									   sizeof(MqPending));

@@ -11,9 +11,9 @@
 static inline void
 mq_disk_charge(const MqTopic *topic, uint64 bytes)
 {
-	pg_atomic_uint64 *held = &mq_shared->owners_disk[topic->charge.account];
+	pg_atomic_uint64 *used = &mq_shared->owners_disk[topic->charge.account];
 
-	pg_atomic_write_u64(held, pg_atomic_read_u64(held) + bytes);
+	pg_atomic_write_u64(used, pg_atomic_read_u64(used) + bytes);
 }
 
 extern void mq_measure_owners(void);

@@ -4,7 +4,8 @@
  *
  * Positions in the commitlog always stand in this order:
  *
- *	 log_start <= decided, cleaned <= covered <= applied <= reserved <= allocated
+ *	 log_start <= decided <= covered <= applied <= reserved <= allocated
+ *	 log_start <= cleaned <= covered
  *
  * Locks are taken in the order that docs/internals/architecture.md gives.
  */

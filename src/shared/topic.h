@@ -74,7 +74,7 @@ typedef struct MqQueueTail
 typedef struct MqLoss
 {
 	MqDamage damage;
-	uint64 noticed_at; /* forgotten once the log up to here has expired */
+	uint64 noticed_at; /* forgotten once cleaning has got this far */
 	bool was_skipped;  /* by a pull with skip_damaged, so others may go on */
 } MqLoss;
 

@@ -169,8 +169,8 @@ mq_trailer_read(const char *path, int queues, MqDamage *damage)
 }
 
 /* The trailers that can be read, of a topic's segments below a number. */
-List *
-mq_trailers_read(const char *topic_dir, int queues, uint64 below)
+static List *
+read_trailers(const char *topic_dir, int queues, uint64 below)
 {
 	List *trailers = NIL;
 	ListCell *cell;
@@ -211,7 +211,7 @@ mq_trailers_cached(const char *topic_dir, int queues, uint64 list)
 	read_for = 0;
 	MemoryContextReset(context);
 	caller = MemoryContextSwitchTo(context);
-	trailers = mq_trailers_read(topic_dir, queues, list);
+	trailers = read_trailers(topic_dir, queues, list);
 	MemoryContextSwitchTo(caller);
 	read_for = list;
 	return trailers;

@@ -30,7 +30,6 @@ extern MqList *mq_list_read(const char *path, int copy, MqDamage *damage);
 extern MqList *mq_trailer_read(const char *path, int queues, MqDamage *damage);
 extern List *mq_trailers_cached(const char *topic_dir, int queues,
 								uint64 list);
-extern List *mq_trailers_read(const char *topic_dir, int queues, uint64 below);
 extern bool mq_segment_open(const char *topic_dir, const MqList *list,
 							const MqSegmentHead *head, MqSegment *segment,
 							MqDamage *damage);

@@ -3,7 +3,7 @@
  *	  Index files: hash tables from ids and keys to commitlog positions.
  *
  * Each file covers a stretch of the commitlog, and the next begins where it
- * ends, so that a lost file shows as a gap.
+ * ends, so that a lost file is noticed.  Only a gap in the commitlog needs none.
  */
 #ifndef MQ_INDEX_H
 #define MQ_INDEX_H
@@ -48,7 +48,7 @@ typedef struct MqIndexEntry
 	TimestampTz latest;
 } MqIndexEntry;
 
-/* The files that cover the commitlog without a gap, oldest first. */
+/* The files that follow each other without a break, oldest first. */
 typedef struct MqIndexChain
 {
 	MqIndexFile *files;

@@ -16,7 +16,7 @@ typedef enum MqOpKind
 {
 	MQ_OP_TOMBSTONE = 1, /* value entries from offset on, of "id" bytes */
 	MQ_OP_BOOKMARK, /* the next offset to read; value counts those missed */
-	MQ_OP_ADVANCE,	/* likewise, but it only rises, and has no version */
+	MQ_OP_ADVANCE,	/* likewise, but it only rises: see missed.c */
 	MQ_OP_GROUP,	/* value holds MQ_GROUP_* flags */
 	MQ_OP_DROP_GROUP,
 	MQ_OP_DROP_CONSUMER,
@@ -29,7 +29,7 @@ typedef enum MqOpKind
 	MQ_OP_MISS,		/* only from 1.1: those before offset have expired */
 	MQ_OP_COVER,	/* the verdict goes from position "offset" up to "value" */
 	MQ_OP_OPEN,		/* but not for transaction "id": see MqOpenXact */
-	MQ_OP_OLD_TOMBSTONE /* value entries from offset were void already */
+	MQ_OP_OLD_TOMBSTONE /* value entries from offset were tombstones already */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01

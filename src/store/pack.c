@@ -81,13 +81,6 @@ compress(MqPacking packing, const char *raw, uint32 raw_size, char *packed,
 	}
 }
 
-/* What this server compresses the archive with. */
-MqPacking
-mq_archive_packing(void)
-{
-	return BEST_PACKING;
-}
-
 bool
 mq_can_unpack(MqPacking packing)
 {

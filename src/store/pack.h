@@ -14,7 +14,6 @@ typedef enum MqPacking
 	MQ_PACKINGS
 } MqPacking;
 
-extern MqPacking mq_archive_packing(void);
 extern bool mq_can_unpack(MqPacking packing);
 extern uint32 mq_pack_within(MqPacking packing, const char *raw,
 							 uint32 raw_size, char *packed, uint32 room);

@@ -19,8 +19,8 @@ typedef struct MqClockStep
 {
 	uint64 position;	   /* of the first record after it */
 	TimestampTz high;	   /* the time before it */
-	int64 amount;		   /* in microseconds, as the next */
-	int64 age;			   /* how long the worker has run since */
+	int64 amount;		   /* by how much, in microseconds */
+	int64 age;			   /* microseconds that the worker has run since */
 	TimestampTz passed_at; /* when the clock was found past "high", or 0 */
 } MqClockStep;
 

@@ -66,7 +66,7 @@
 #define WHEN_ASKED (-1)
 #define NO_REQUEST MQ_REQUESTS
 #define URGENT true
-#define IN_TURN false
+#define NOT_URGENT false
 
 #define INDEX_STEP_BYTES ((uint64) 256 * 1024)
 
@@ -102,29 +102,29 @@ static bool update_index(bool asked);
 
 static const Job jobs[] = {
 	{drain, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
-	{mq_open_store, NULL, ALWAYS, EVERY_ROUND, MQ_REQUEST_CREATE, IN_TURN},
-	{mq_measure_space, NULL, GATED, ROUND_MS, NO_REQUEST, IN_TURN},
+	{mq_open_store, NULL, ALWAYS, EVERY_ROUND, MQ_REQUEST_CREATE, NOT_URGENT},
+	{mq_measure_space, NULL, GATED, ROUND_MS, NO_REQUEST, NOT_URGENT},
 	{mq_make_room, NULL, OPEN, EVERY_ROUND, MQ_REQUEST_ROOM, URGENT},
 	{mq_note_confirmations, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_fire_timers, NULL, OPEN, EVERY_ROUND, NO_REQUEST, URGENT},
 	{mq_finish_prepared, NULL, OPEN, ROUND_MS, MQ_REQUEST_PREPARED, URGENT},
 	{update_index, NULL, GATED, EVERY_ROUND, NO_REQUEST, URGENT},
-	{mq_watch_clock, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
-	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
-	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
-	{mq_delete_dropped, NULL, OPEN, 200, NO_REQUEST, IN_TURN},
-	{mq_end_future_leases, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
-	{mq_watch_restores, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
-	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, IN_TURN},
-	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, IN_TURN},
-	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
-	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, IN_TURN},
-	{mq_retain, NULL, OPEN, ROUND_MS, NO_REQUEST, IN_TURN},
+	{mq_watch_clock, NULL, OPEN, ROUND_MS, NO_REQUEST, NOT_URGENT},
+	{mq_decide, NULL, OPEN, ROUND_MS, NO_REQUEST, NOT_URGENT},
+	{mq_settle_new_topics, NULL, OPEN, 250, NO_REQUEST, NOT_URGENT},
+	{mq_delete_dropped, NULL, OPEN, 200, NO_REQUEST, NOT_URGENT},
+	{mq_end_future_leases, NULL, OPEN, 250, NO_REQUEST, NOT_URGENT},
+	{mq_watch_restores, NULL, OPEN, 250, NO_REQUEST, NOT_URGENT},
+	{mq_tidy_groups, NULL, OPEN, 250, NO_REQUEST, NOT_URGENT},
+	{mq_tend_id_filters, NULL, OPEN, 100, NO_REQUEST, NOT_URGENT},
+	{mq_keep_launcher, NULL, OPEN, EVERY_ROUND, NO_REQUEST, NOT_URGENT},
+	{mq_write_back, NULL, OPEN, EVERY_ROUND, NO_REQUEST, NOT_URGENT},
+	{mq_retain, NULL, OPEN, ROUND_MS, NO_REQUEST, NOT_URGENT},
 	{mq_expire_now, "expiring messages", OPEN, WHEN_ASKED, MQ_REQUEST_EXPIRE,
-	 IN_TURN},
+	 NOT_URGENT},
 	{mq_rebuild_store, "rebuilding", OPEN, WHEN_ASKED, MQ_REQUEST_REBUILD,
-	 IN_TURN},
-	{mq_gate_round, NULL, GATED, EVERY_ROUND, MQ_REQUEST_FLUSH, IN_TURN},
+	 NOT_URGENT},
+	{mq_gate_round, NULL, GATED, EVERY_ROUND, MQ_REQUEST_FLUSH, NOT_URGENT},
 };
 
 static JobState job_states[lengthof(jobs)];

@@ -28,7 +28,7 @@ def status(session: Session) -> Optional[Row]:
         FROM mq_status""")
     row["memory_used"] = sum(value or 0 for name, value in row.items()
                              if name.startswith("memory_") and name != "memory_limit")
-    row["memory_holder"] = session.first("""
+    row["largest_owner"] = session.first("""
         SELECT database, owner, bytes FROM mq_memory WHERE owner IS NOT NULL ORDER BY bytes DESC LIMIT 1
         """) if may_read(session, "mq_memory") else None
     return row

@@ -60,22 +60,22 @@ def of_store(status: Row, server: Row) -> Iterator[Problem]:
             yield Problem(False, f"Only {size(status['free_bytes'])} of the disk is free",
                           "Sends fail at mqstore.min_free_disk. Add disk, or shorten the retention of large topics.")
     if status["memory_limit"] and status["memory_used"] > 0.7 * status["memory_limit"]:
-        most = status["memory_holder"]
+        most = status["largest_owner"]
         yield Problem(False, f"{size(status['memory_used'])} of {size(status['memory_limit'])} of memory is in use",
                       "Redrive or discard dead letters, drop broadcast consumers that are gone, "
                       "or raise mqstore.shared_memory and restart.",
                       most and f"The topics of {most['owner']} in {most['database']} take {size(most['bytes'])}.")
 
     if status["held_by_topic"] and status["held_bytes"]:
-        held = f"{size(status['held_bytes'])} past its retention"
+        kept = f"{size(status['held_bytes'])} past its retention"
         if not status["held_by_group"]:
-            yield Problem(False, f"A prepared transaction that sent to {status['held_by_topic']} keeps {held}",
+            yield Problem(False, f"A prepared transaction that sent to {status['held_by_topic']} keeps {kept}",
                           "Commit it or roll it back; pg_prepared_xacts lists it.")
         elif status["held_by_database"] == server["database"]:
-            yield Problem(False, f"keeps {held}", "Let it catch up, seek ahead, or unsubscribe it.",
+            yield Problem(False, f"keeps {kept}", "Let it catch up, seek ahead, or unsubscribe it.",
                           topic=status["held_by_topic"], group=status["held_by_group"])
         else:
-            yield Problem(False, f"The group {status['held_by_group']} of {status['held_by_topic']} keeps {held}",
+            yield Problem(False, f"The group {status['held_by_group']} of {status['held_by_topic']} keeps {kept}",
                           f"It is in the database {status['held_by_database']}. Let it catch up, or unsubscribe it.")
 
 

@@ -52,13 +52,16 @@ def new_offsets(session: Session, topic: str, target: Target) -> list[Row]:
 
 
 def messages_ahead(session: Session, topic: str, queues: list[Row]) -> tuple[list[int], bool]:
-    """How many messages each queue has from its target on, and whether that is exact. Only gaps make it count them."""
+    """How many messages each queue has from its target on, and whether that is exact.
+
+    They are counted only if some have been removed. Otherwise the offsets tell.
+    """
     spans = [max(queue["next_offset"] - queue["target"], 0) for queue in queues]
-    has_gaps = session.row("""
-        SELECT messages <> (SELECT sum(next_offset - min_offset) FROM mq_queues WHERE topic = %(topic)s) AS has_gaps
-        FROM mq_topics WHERE topic = %(topic)s""", topic=topic)["has_gaps"]
-    if not has_gaps or sum(spans) > MAX_COUNTED:
-        return spans, not has_gaps
+    is_sparse = session.row("""
+        SELECT messages <> (SELECT sum(next_offset - min_offset) FROM mq_queues WHERE topic = %(topic)s) AS is_sparse
+        FROM mq_topics WHERE topic = %(topic)s""", topic=topic)["is_sparse"]
+    if not is_sparse or sum(spans) > MAX_COUNTED:
+        return spans, not is_sparse
     counts = session.rows(sql.SQL("""
         SELECT (SELECT count(*) FROM {} m WHERE m.queue = q.queue AND m.queue_offset >= q.target)
         FROM unnest(%(queues)s::int[], %(targets)s::bigint[]) q(queue, target) ORDER BY q.queue

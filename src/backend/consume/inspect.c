@@ -49,8 +49,8 @@ typedef struct Offsets
 } Offsets;
 
 /*
- * What was passed out of turn may have been removed since.  So in a queue with
- * gaps, the unread stretches are noted, and counted when the lock has gone.
+ * What was passed beyond the bookmark may have been removed since.  So in a sparse
+ * queue, the unread stretches are noted, and counted when the lock has gone.
  */
 static void
 find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
@@ -61,7 +61,7 @@ find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
 	int64 from = info->next_offset;
 	int64 end;
 
-	if (from < next && !mq_queue_has_gaps(offsets->topic, queue))
+	if (from < next && !mq_queue_is_sparse(offsets->topic, queue))
 	{
 		info->lag = next - from -
 					mq_bookmark_count_read(bookmark, view, from, next);

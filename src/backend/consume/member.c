@@ -136,8 +136,8 @@ mq_member_in_visit(MqTopic *topic, const MqSubscriber *subscriber)
 	return member;
 }
 
-bool
-mq_has_claimed(const MqMember *member, int queue)
+static bool
+has_claimed(const MqMember *member, int queue)
 {
 	return mq_claimant(member->subscriber, queue) == mq_me();
 }
@@ -146,7 +146,7 @@ mq_has_claimed(const MqMember *member, int queue)
 bool
 mq_claim(MqMember *member, int queue)
 {
-	if (mq_has_claimed(member, queue))
+	if (has_claimed(member, queue))
 		return true;
 	state.claims = mq_xact_grow(state.claims, state.claim_count,
 								sizeof(Claim));

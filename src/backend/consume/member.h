@@ -53,7 +53,6 @@ mq_stop_open_pulls(MqMember *member, int queue)
 	member->queues[queue].stops_pulls = member->pulls;
 }
 
-extern bool mq_has_claimed(const MqMember *member, int queue);
 extern bool mq_claim(MqMember *member, int queue);
 extern int mq_claim_count(void);
 extern void mq_claims_truncate(int count);

@@ -7,9 +7,11 @@
 
 #include "backend/consume/member.h"
 
-/* A subscriber with this transaction's own seeks and drops. */
-extern bool mq_view_exists(
-	const MqSubscriber *subscriber); /* needs its lock */
+/*
+ * A subscriber as this transaction sees it, with its own seeks and drops.  The
+ * first needs the subscriber's lock.
+ */
+extern bool mq_view_exists(const MqSubscriber *subscriber);
 extern bool mq_member_exists(const MqMember *member);
 extern MqView mq_member_view(const MqMember *member, int queue);
 extern MqView mq_subscriber_view(const MqSubscriber *subscriber, int queue);

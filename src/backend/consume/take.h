@@ -32,7 +32,7 @@ typedef struct MqTaker
 	MqOutcome outcome;
 	bool is_leased;
 	bool is_first;	   /* it has delivered nothing yet, and so has room */
-	uint64 bytes_left; /* if not */
+	uint64 bytes_left; /* of the pull's room, once it has delivered */
 	int64 promised;	   /* so many more rows will surely be read, or 0 */
 
 	int queue;
@@ -40,7 +40,7 @@ typedef struct MqTaker
 	MqView view;
 	MqCursor cursor; /* in a stretch of free offsets, and ending with it */
 	bool needs_lock; /* for each message of the stretch */
-	MqRange *range;	 /* if not, the one that grows, once there is one */
+	MqRange *range;	 /* that grows without the lock, once there is one */
 	bool takes_batches;
 	MqTakenBatch batch;
 } MqTaker;
@@ -50,8 +50,8 @@ typedef enum MqTaken
 	MQ_TAKEN,
 	MQ_QUEUE_STOPS,
 	MQ_PULL_IS_FULL,
-	MQ_LOOK_AGAIN, /* not for the caller of a pull, */
-	MQ_PARKED	   /* and this only within take.c */
+	MQ_LOOK_AGAIN, /* something has changed; the pull tries again */
+	MQ_PARKED	   /* never leaves take.c */
 } MqTaken;
 
 extern void mq_taker_open(MqTaker *taker, int queue);

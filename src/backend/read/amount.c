@@ -95,7 +95,7 @@ mq_queue_amount(MqTopic *topic, int queue)
 
 /* False if each offset from the first to the next stands for a message. */
 bool
-mq_queue_has_gaps(MqTopic *topic, int queue)
+mq_queue_is_sparse(MqTopic *topic, int queue)
 {
 	int64 min;
 	int64 messages;
@@ -103,7 +103,7 @@ mq_queue_has_gaps(MqTopic *topic, int queue)
 	if (mq_may_have_removals(topic->id))
 		return true;
 
-	/* In this order, an expiry meanwhile hides no gap. */
+	/* In this order, an expiry meanwhile hides no tombstone. */
 	min = mq_queue_min(topic, queue);
 	messages = mq_queue(topic, queue)->messages;
 	pg_read_barrier();
@@ -159,7 +159,7 @@ mq_messages_between(MqTopic *topic, int queue, int64 from, int64 to)
 
 		if (low >= high)
 			count = 0;
-		else if (!mq_queue_has_gaps(topic, queue))
+		else if (!mq_queue_is_sparse(topic, queue))
 			count = high - low;
 		else if (low == first && high == next)
 			count = amount_of(topic, queue).messages;

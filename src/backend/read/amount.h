@@ -8,7 +8,7 @@
 #include "shared/topic.h"
 
 extern MqAmount mq_queue_amount(MqTopic *topic, int queue);
-extern bool mq_queue_has_gaps(MqTopic *topic, int queue);
+extern bool mq_queue_is_sparse(MqTopic *topic, int queue);
 extern int64 mq_messages_between(MqTopic *topic, int queue, int64 from,
 								 int64 to);
 

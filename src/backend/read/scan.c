@@ -25,7 +25,7 @@
 #include "shared/time_runs.h"
 #include "store/files/readers.h"
 
-/* How many messages are sifted before the writer gets its turn. */
+/* How many messages are sifted before the writer may delete files. */
 #define SIFTED_AT_ONCE 256
 
 /* A cursor over some of a queue's offsets. */

@@ -33,8 +33,8 @@
 /* A group is blamed for a full store if it keeps this part of it. */
 #define BLAMED_FRACTION 10
 
-/* Queues are taken in turn; topics whose ids collide here share a turn. */
-#define TURNS 256
+/* For the round robin over queues.  Topics whose ids collide share a counter. */
+#define QUEUE_COUNTERS 256
 
 const MqSend mq_blank_send = {.queue = MQ_ANY_QUEUE};
 
@@ -71,14 +71,14 @@ make_id(pg_uuid_t *id, TimestampTz now)
 static int
 choose_queue(const MqTopic *topic, const MqMessage *message)
 {
-	static uint32 turns[TURNS];
-	uint32 *turn = &turns[topic->id % TURNS];
+	static uint32 counters[QUEUE_COUNTERS];
+	uint32 *counter = &counters[topic->id % QUEUE_COUNTERS];
 
 	if (message->key)
 		return mq_queue_of_key(topic, message, mq_key_encoding(topic));
-	if (*turn == 0)
-		*turn = pg_prng_uint32(random_state());
-	return (*turn)++ % topic->head.queues;
+	if (*counter == 0)
+		*counter = pg_prng_uint32(random_state());
+	return (*counter)++ % topic->head.queues;
 }
 
 /* The setting that so many more bytes would break, or NULL. */

@@ -21,7 +21,7 @@ typedef struct MqLookahead
 	int64 from;
 	int count;
 	int usable;		  /* the rest are only there to be prefetched */
-	bool is_archived; /* then none is: they serve only as hints */
+	bool is_archived; /* then none is usable: they serve only as hints */
 	MqEntry entries[MQ_LOOKAHEAD_ENTRIES];
 } MqLookahead;
 

@@ -6,7 +6,7 @@
  *	  and past those in which most of the messages have gone.  If the newest is
  *	  such a file and cannot wait to be filled, close it early.
  * 2. Move each topic's remaining messages there to its archive (write_segment.c).
- * 3. Copy forward what is still waiting there (relocate.c).
+ * 3. Copy forward the delayed and pending messages there (relocate.c).
  * 4. Let the files go, but for those that open transactions still need
  *	  (kept.c), and make a mark, which deletes them.
  *

@@ -6,7 +6,7 @@
  * with each other already:
  *
  * 1. Learn the keys of the old messages from there on, until the map is full.
- * 2. If one of them ends its key, see whether a young message revives it.
+ * 2. If one of them ends its key, see whether a newer message revives it.
  * 3. Make tombstones of all earlier messages that they supersede, oldest first, so
  *	  that no reader finds a value without the message that ended it.
  *
@@ -151,7 +151,7 @@ choose_queue(MqTopic *topic, bool asked)
 		if (!unread)
 			unread = mq_topic_unread(topic);
 		mq_yield();
-		compaction.old_end = mq_first_younger(topic, q, &policy, before);
+		compaction.old_end = mq_offset_at_cutoff(topic, q, &policy, before);
 		if (!is_worth_a_pass(topic, q, unread[q].offset, asked))
 			continue;
 		compaction.passed = unread[q].offset;

@@ -23,7 +23,7 @@ has_overdue_messages(MqTopic *topic, const MqPolicy *policy)
 {
 	for (int q = 0; q < topic->head.queues; q++)
 		if (mq_queue(topic, q)->messages > 0 &&
-			mq_first_younger(topic, q, policy, policy->read_before) >
+			mq_offset_at_cutoff(topic, q, policy, policy->read_before) >
 				mq_queue_min(topic, q))
 			return true;
 	return false;
@@ -44,7 +44,7 @@ has_future_stamps(const MqTopic *topic, TimestampTz now)
 
 /* Whether the topic's stay of expiry is in force.  Also begins and ends it. */
 bool
-mq_grace_holds(MqTopic *topic, const MqPolicy *policy)
+mq_grace_is_in_force(MqTopic *topic, const MqPolicy *policy)
 {
 	MqGrace *grace = &topic->grace;
 	TimestampTz now = policy->clock.now;

@@ -7,6 +7,6 @@
 
 #include "worker/retention/policy.h"
 
-extern bool mq_grace_holds(MqTopic *topic, const MqPolicy *policy);
+extern bool mq_grace_is_in_force(MqTopic *topic, const MqPolicy *policy);
 
 #endif

@@ -3,8 +3,8 @@
  *	  Limits on the dumps and restores that keep commitlog files.
  *
  * The files are the whole cluster's; dump/keep.c says whose dump may keep them.
- * It reads in them what has happened since its snapshot.  It can be overruled,
- * and then fails if it lacks something.
+ * A dump reads in them what has happened since its snapshot.  If they have to go
+ * all the same, and it needs one, it fails.
  *
  * A restore's records have no verdict until its transaction ends, so their files
  * stay (kept.c) unless its session is ended.  That is done only as a last resort.
@@ -52,17 +52,17 @@ oldest_dump(void)
 bool
 mq_dump_needs_log(void)
 {
-	static MqInstant held_since;
+	static MqInstant needed_since;
 	static MqInstant logged_at;
 	int pid = mq_space_is_short() ? 0 : oldest_dump();
 
 	if (pid == 0)
 	{
-		held_since = 0;
+		needed_since = 0;
 		return false;
 	}
-	if (mq_ms_since(held_since) >= MAX_DUMPS_MS + HOUR_MS)
-		held_since = logged_at = mq_instant();
+	if (mq_ms_since(needed_since) >= MAX_DUMPS_MS + HOUR_MS)
+		needed_since = logged_at = mq_instant();
 	if (mq_ms_since(logged_at) >= HOUR_MS)
 	{
 		logged_at = mq_instant();
@@ -70,11 +70,11 @@ mq_dump_needs_log(void)
 			LOG,
 			(errmsg("process %d keeps the commitlog files for a dump", pid),
 			 errdetail("No file has been cleaned for %d minutes.",
-					   (int) (mq_ms_since(held_since) / 60000)),
+					   (int) (mq_ms_since(needed_since) / 60000)),
 			 errhint(
 				 "If it is not a dump that you want, end it with pg_terminate_backend().")));
 	}
-	return mq_ms_since(held_since) < MAX_DUMPS_MS;
+	return mq_ms_since(needed_since) < MAX_DUMPS_MS;
 }
 
 /* An idle session whose restore began in the oldest file, or NULL. */

@@ -26,7 +26,7 @@
 #include "store/commitlog.h"
 #include "worker/append.h"
 #include "worker/retention/expiry.h"
-#include "worker/retention/held.h"
+#include "worker/retention/keeper.h"
 #include "worker/retention/kept.h"
 #include "yield.h"
 
@@ -34,7 +34,7 @@
 static struct
 {
 	MqOffsetSet files; /* by their numbers */
-	MqHeld prepared;   /* a topic with prepared sends in them */
+	MqKeeper prepared; /* a topic with prepared sends in them */
 } kept;
 
 static uint64
@@ -168,7 +168,7 @@ keep_in_queue(MqTopic *topic, int queue, uint64 position)
 		end_run(&ops, &run);
 		log_ops(&ops);
 		if (queue == MQ_PREPARED_QUEUE)
-			kept.prepared = mq_held_by(topic, "", 1);
+			kept.prepared = mq_keeper_of(topic, "", 1);
 	}
 	mq_expire_entries(topic, queue, first);
 	return true;
@@ -184,12 +184,13 @@ mq_keep_unmoved(MqTopic *topic, uint64 position)
 {
 	for (int q = MQ_FIRST_QUEUE; q < 0; q++)
 	{
-		MqHeld held;
+		MqKeeper keeper;
 
 		if (keep_in_queue(topic, q, position))
 			continue;
-		held = mq_held_by(topic, "", position - mq_get(&mq_shared->log_start));
-		mq_report_prepared(&held);
+		keeper = mq_keeper_of(topic, "",
+							  position - mq_get(&mq_shared->log_start));
+		mq_report_prepared(&keeper);
 		return false;
 	}
 	return true;

@@ -19,7 +19,7 @@
 #include "worker/append.h"
 #include "worker/retention/expiry.h"
 #include "worker/retention/grace.h"
-#include "worker/retention/held.h"
+#include "worker/retention/keeper.h"
 #include "worker/retention/lifetime.h"
 #include "worker/retention/policy.h"
 #include "worker/retention/walk.h"
@@ -29,10 +29,10 @@
 
 /*
  * A topic that needs more than these for one queue, or for its excess, goes on
- * after the others' turns.  It then begins with its first queue again, so a
+ * after the other topics.  It then begins with its first queue again, so a
  * limit for all its queues together could keep it from ever reaching the last.
  */
-#define SLICES_PER_TURN 4
+#define MAX_SLICES_IN_A_ROW 4
 
 /* A round can drain the ring several times. */
 #define MAX_LEAST_BYTES ((uint64) 4 * MQ_RING_BYTES)
@@ -45,14 +45,14 @@ typedef struct Run
 	bool trims;		  /* the internal queues too */
 	uint32 topic;	  /* the one it is in, or else the least id that is left */
 	int queue;
-	int slices;		   /* that it has spent there */
-	bool is_partial;   /* it has left a topic unfinished */
-	bool leaves_aged;  /* one without settings */
-	uint64 applied;	   /* when the last slice began */
-	int64 least_bytes; /* of any excess, for this one to take */
-	MqHeld held_here;  /* in that topic */
-	uint64 most_held_in_queue;
-	MqHeld most_held;
+	int slices;			  /* that it has spent there */
+	bool is_partial;	  /* it has left a topic unfinished */
+	bool leaves_aged;	  /* one without settings */
+	uint64 applied;		  /* when the last slice began */
+	int64 least_bytes;	  /* of any excess, for this one to take */
+	MqKeeper keeper_here; /* in that topic */
+	uint64 most_kept_in_queue;
+	MqKeeper largest_keeper;
 } Run;
 
 static Run run;
@@ -128,7 +128,7 @@ end_of_aged_files(void)
 
 /* Estimate, for mq_status, what a group's unread messages keep in a queue. */
 static void
-note_held(MqTopic *topic, int queue, int64 end, const MqUnread *unread)
+note_keeper(MqTopic *topic, int queue, int64 end, const MqUnread *unread)
 {
 	int64 min = mq_queue_min(topic, queue);
 	int64 next = mq_queue_next(topic, queue);
@@ -138,12 +138,12 @@ note_held(MqTopic *topic, int queue, int64 end, const MqUnread *unread)
 		return;
 	bytes = (double) mq_queue(topic, queue)->bytes * Max(end - min, 0) /
 			(next - min);
-	run.held_here.bytes += bytes;
-	if (bytes <= run.most_held_in_queue)
+	run.keeper_here.bytes += bytes;
+	if (bytes <= run.most_kept_in_queue)
 		return;
-	run.most_held_in_queue = bytes;
-	run.held_here = mq_held_by(topic, NameStr(unread->group),
-							   run.held_here.bytes);
+	run.most_kept_in_queue = bytes;
+	run.keeper_here = mq_keeper_of(topic, NameStr(unread->group),
+								   run.keeper_here.bytes);
 }
 
 /* This and the next two return false if the slice is over before they are. */
@@ -156,23 +156,23 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 	{
 		int q = run.queue;
 		int64 min = mq_queue_min(topic, q);
-		int64 young;
+		int64 aged_end;
 
 		if (min == mq_queue_next(topic, q))
 			continue;
-		young = mq_first_younger(topic, q, policy, policy->read_before);
-		if (young <= min)
+		aged_end = mq_offset_at_cutoff(topic, q, policy, policy->read_before);
+		if (aged_end <= min)
 			continue;
 		if (unread && (mq_yield_is_due() || MQ_FAULT_SKIPS("no_time")))
 			return false;
 		if (!unread)
 			unread = mq_topic_unread(topic);
-		if (!mq_expire_to_offset(topic, q, Min(young, unread[q].offset)) ||
+		if (!mq_expire_to_offset(topic, q, Min(aged_end, unread[q].offset)) ||
 			!mq_expire_to_offset(topic, q,
-								 mq_first_younger(topic, q, policy,
-												  policy->unread_before)))
+								 mq_offset_at_cutoff(topic, q, policy,
+													 policy->unread_before)))
 			return false;
-		note_held(topic, q, young, &unread[q]);
+		note_keeper(topic, q, aged_end, &unread[q]);
 	}
 	return true;
 }
@@ -304,7 +304,8 @@ expire_topic(MqTopic *topic)
 		stop_waiting_for_restore(topic);
 		return false;
 	}
-	if (!mq_grace_holds(topic, &policy) && !expire_queues(topic, &policy))
+	if (!mq_grace_is_in_force(topic, &policy) &&
+		!expire_queues(topic, &policy))
 		return false;
 	if (topic->runs.count > 1)
 		forget_empty_runs(topic);
@@ -320,8 +321,8 @@ expire_topic(MqTopic *topic)
 		pg_atomic_write_u64(&topic->spare_bytes, 0);
 	if (run.trims)
 		mq_trim_internal_queues(topic);
-	if (run.held_here.bytes > run.most_held.bytes)
-		run.most_held = run.held_here;
+	if (run.keeper_here.bytes > run.largest_keeper.bytes)
+		run.largest_keeper = run.keeper_here;
 	return true;
 }
 
@@ -344,8 +345,8 @@ go_to_topic(uint32 id)
 {
 	run.topic = id;
 	run.queue = run.slices = 0;
-	run.held_here = (MqHeld){0};
-	run.most_held_in_queue = 0;
+	run.keeper_here = (MqKeeper){0};
+	run.most_kept_in_queue = 0;
 }
 
 /* More than has arrived since the last slice, so that senders cannot outrun it. */
@@ -367,7 +368,7 @@ end_run(void)
 	if (run.is_partial)
 		return MQ_TASK_MORE;
 	aged = run.aged;
-	mq_report_group(&run.most_held);
+	mq_report_group(&run.largest_keeper);
 	return MQ_TASK_DONE;
 }
 
@@ -392,7 +393,7 @@ mq_apply_lifetimes(bool asked)
 		run.is_in_topic = true;
 		is_done = expire_topic(topic);
 		run.is_in_topic = false;
-		if (is_done || ++run.slices == SLICES_PER_TURN)
+		if (is_done || ++run.slices == MAX_SLICES_IN_A_ROW)
 		{
 			run.is_partial |= !is_done;
 			run.leaves_aged |= !is_done && !mq_topic_has_settings(topic);

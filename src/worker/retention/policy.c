@@ -85,8 +85,8 @@ mq_policy_of(MqTopic *topic)
  * policy's times.  store_clock.c has the reasons for the first and last step.
  */
 int64
-mq_first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
-				 TimestampTz cutoff)
+mq_offset_at_cutoff(MqTopic *topic, int queue, const MqPolicy *policy,
+					TimestampTz cutoff)
 {
 	const MqClockSteps *steps = &policy->clock.steps;
 	int64 from;
@@ -101,13 +101,13 @@ mq_first_younger(MqTopic *topic, int queue, const MqPolicy *policy,
 								 mq_clock_old_position(&policy->clock,
 													   cutoff));
 
-	/* 2. Go on by the stamps.  Most often the first is young, and is cached. */
+	/* 2. Go on by the stamps.  Most often the cached first one is too new. */
 	first = mq_queue_time(topic, queue, from);
 	if (first != DT_NOEND && first >= cutoff)
 		return from;
 	end = mq_end_of_older(topic, queue, from, cutoff);
 
-	/* 3. Hold those to a stricter cutoff that may have been stamped too early. */
+	/* 3. Use a stricter cutoff for those that may have been stamped too early. */
 	for (int i = 0; i < steps->count; i++)
 	{
 		TimestampTz stricter = mq_step_cutoff(&policy->clock, i, cutoff);

@@ -19,8 +19,8 @@ typedef struct MqPolicy
 } MqPolicy;
 
 extern MqPolicy mq_policy_of(MqTopic *topic);
-extern int64 mq_first_younger(MqTopic *topic, int queue,
-							  const MqPolicy *policy, TimestampTz cutoff);
+extern int64 mq_offset_at_cutoff(MqTopic *topic, int queue,
+								 const MqPolicy *policy, TimestampTz cutoff);
 extern bool mq_space_is_short(void);
 
 #endif

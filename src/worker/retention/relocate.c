@@ -1,6 +1,6 @@
 /*
  * relocate.c
- *	  Copying waiting messages forward, out of files that are about to go.
+ *	  Copying delayed and pending messages out of files that are about to go.
  *
  * A delayed message is appended again.  A pending one gets a new PENDING
  * record, and before that a COPY of the message if its queue no longer has it.

@@ -1,6 +1,6 @@
 /*
  * relocate.h
- *	  Copying waiting messages forward, out of files that are about to go.
+ *	  Copying delayed and pending messages out of files that are about to go.
  */
 #ifndef MQ_RELOCATE_H
 #define MQ_RELOCATE_H
@@ -14,7 +14,7 @@ typedef enum MqRelocated
 	MQ_RELOCATION_BLOCKED
 } MqRelocated;
 
-/* One walk over pending messages, which goes on from call to call. */
+/* One walk over those messages, which goes on from call to call. */
 typedef struct MqRelocation
 {
 	uint64 from; /* the positions that are to go */

@@ -185,7 +185,7 @@ is_resting(MqInstant now)
 /*
  * While senders come first it says that it has finished, and so is called once
  * in each of its intervals.  Only the first task, which has a deadline, runs
- * every time: the others rest in proportion to their last turn.
+ * every time: the others rest in proportion to their last slice.
  */
 bool
 mq_retain(bool asked)

@@ -373,7 +373,7 @@ run_slice(bool asked)
 	{
 		MqTopic *topic = mq_topic_after(tidy.topic);
 
-		/* Then return, since cleaning may be waiting for its turn. */
+		/* Then return, since cleaning may be waiting to run. */
 		if (mq_segment_job_is_for(&tidy))
 		{
 			continue_segment(topic);

@@ -1,5 +1,5 @@
 /*
- * held.c
+ * keeper.c
  *	  Telling mq_status who keeps messages past their time.
  *
  * A group keeps its own topic's messages, and a prepared transaction whole
@@ -11,49 +11,51 @@
 
 #include "settings.h"
 #include "shared/disk_share.h"
-#include "worker/retention/held.h"
+#include "worker/retention/keeper.h"
 
 /* A group gets into the log when it keeps this part of the room that is left. */
 #define WARNING_FRACTION 4
 #define WARNING_INTERVAL_MS (INT64CONST(3600) * 1000)
 
-static MqHeld by_group;
-static MqHeld by_prepared;
+static MqKeeper by_group;
+static MqKeeper by_prepared;
 
-MqHeld
-mq_held_by(const MqTopic *topic, const char *group, uint64 bytes)
+MqKeeper
+mq_keeper_of(const MqTopic *topic, const char *group, uint64 bytes)
 {
-	MqHeld held = {.bytes = bytes, .database = topic->head.database};
+	MqKeeper keeper = {.bytes = bytes, .database = topic->head.database};
 
-	namestrcpy(&held.topic, topic->head.name);
-	namestrcpy(&held.group, group);
-	return held;
+	namestrcpy(&keeper.topic, topic->head.name);
+	namestrcpy(&keeper.group, group);
+	return keeper;
 }
 
 static void
 report(void)
 {
-	const MqHeld *held = by_prepared.bytes >= by_group.bytes ? &by_prepared :
-															   &by_group;
+	const MqKeeper *keeper = by_prepared.bytes >= by_group.bytes ?
+								 &by_prepared :
+								 &by_group;
 	MqStatus *status = &mq_shared->status;
 
 	SpinLockAcquire(&mq_shared->mutex);
-	status->held_bytes = held->bytes;
-	status->held_by_database = held->database;
-	memcpy(status->held_by_topic, &held->topic, NAMEDATALEN);
-	memcpy(status->held_by_group, &held->group, NAMEDATALEN);
+	status->held_bytes = keeper->bytes;
+	status->held_by_database = keeper->database;
+	memcpy(status->held_by_topic, &keeper->topic, NAMEDATALEN);
+	memcpy(status->held_by_group, &keeper->group, NAMEDATALEN);
 	SpinLockRelease(&mq_shared->mutex);
 }
 
 /* Nothing else stops a group that has been abandoned, short of a full store. */
 static void
-warn_if_much(const MqHeld *held)
+warn_if_much(const MqKeeper *keeper)
 {
 	static MqInstant warned_at;
 	const char *ignored;
 	uint64 room = mq_disk_room(&ignored);
 
-	if (held->bytes < MQ_MEGABYTE || held->bytes < room / WARNING_FRACTION ||
+	if (keeper->bytes < MQ_MEGABYTE ||
+		keeper->bytes < room / WARNING_FRACTION ||
 		mq_ms_since(warned_at) < WARNING_INTERVAL_MS)
 		return;
 	warned_at = mq_instant();
@@ -61,8 +63,8 @@ warn_if_much(const MqHeld *held)
 		WARNING,
 		(errmsg(
 			 "group \"%s\" of topic \"%s\" in database %u keeps %llu MB of unread messages past their retention",
-			 NameStr(held->group), NameStr(held->topic), held->database,
-			 (unsigned long long) (held->bytes / MQ_MEGABYTE)),
+			 NameStr(keeper->group), NameStr(keeper->topic), keeper->database,
+			 (unsigned long long) (keeper->bytes / MQ_MEGABYTE)),
 		 errdetail(
 			 "All sends are refused once the store has grown by another %lld MB.",
 			 (long long) (room / MQ_MEGABYTE)),
@@ -71,16 +73,16 @@ warn_if_much(const MqHeld *held)
 }
 
 void
-mq_report_group(const MqHeld *held)
+mq_report_group(const MqKeeper *keeper)
 {
-	warn_if_much(held);
-	by_group = *held;
+	warn_if_much(keeper);
+	by_group = *keeper;
 	report();
 }
 
 void
-mq_report_prepared(const MqHeld *held)
+mq_report_prepared(const MqKeeper *keeper)
 {
-	by_prepared = *held;
+	by_prepared = *keeper;
 	report();
 }
