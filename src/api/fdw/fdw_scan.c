@@ -4,10 +4,12 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "commands/explain.h"
 #include "executor/executor.h"
 #include "lib/qunique.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
@@ -212,7 +214,8 @@ next_tuple(ForeignScanState *node)
 	{
 		mq_row_of(&message, &scan->source, slot->tts_values, slot->tts_isnull);
 		ExecStoreVirtualTuple(slot);
-		mq_set_tid(&slot->tts_tid, &message);
+		mq_set_tid(&slot->tts_tid, message.address.position,
+				   message.is_own_send);
 		if (scan->shown && !message.is_own_send)
 			mq_shown_add(scan->shown, &message);
 	}
@@ -223,6 +226,42 @@ next_tuple(ForeignScanState *node)
 	}
 	mq_end_reading();
 	return slot;
+}
+
+static bool
+uses_ctid(const Scan *plan)
+{
+	Bitmapset *columns = NULL;
+
+	pull_varattnos((Node *) list_make2(plan->plan.targetlist, plan->plan.qual),
+				   plan->scanrelid, &columns);
+	return bms_is_member(SelfItemPointerAttributeNumber -
+							 FirstLowInvalidHeapAttributeNumber,
+						 columns);
+}
+
+/*
+ * When a table's row has been changed meanwhile, it is joined again to a copy of
+ * ours, which lacks the system columns.  An own send's ctid is in no other column.
+ */
+static bool
+recheck(ForeignScanState *node, TupleTableSlot *slot)
+{
+	bool is_own_send;
+	Datum position = slot_getattr(slot, MQ_COL_LOG_OFFSET + 1, &is_own_send);
+
+	slot->tts_tableOid = RelationGetRelid(node->ss.ss_currentRelation);
+	if (!is_own_send)
+		mq_set_tid(&slot->tts_tid, DatumGetInt64(position), false);
+	else if (uses_ctid((const Scan *) node->ss.ps.plan))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg("could not serialize access due to concurrent update"),
+			 errdetail(
+				 "Computing the changed row again needs the ctid of a message that this transaction has sent."),
+			 errhint("Retry the transaction, or use the message's id.")));
+	return true;
 }
 
 static void
@@ -357,6 +396,7 @@ mq_fdw_add_scanning(FdwRoutine *routine)
 {
 	routine->BeginForeignScan = begin_scan;
 	routine->IterateForeignScan = next_tuple;
+	routine->RecheckForeignScan = recheck;
 	routine->ReScanForeignScan = reset_scan;
 	routine->EndForeignScan = reset_scan;
 	routine->EstimateDSMForeignScan = estimate_shared;

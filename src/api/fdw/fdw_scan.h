@@ -28,12 +28,12 @@ typedef enum MqPlanItem
  * buffer instead, by which DELETE knows it.  Both are multiples of 8.
  */
 static inline void
-mq_set_tid(ItemPointer tid, const MqMessage *message)
+mq_set_tid(ItemPointer tid, uint64 position, bool is_own_send)
 {
-	uint64 number = message->address.position / 8;
+	uint64 number = position / 8;
 	BlockNumber block = (number >> MQ_TID_ITEM_BITS) & ~MQ_TID_OWN_SEND;
 
-	ItemPointerSet(tid, message->is_own_send ? block | MQ_TID_OWN_SEND : block,
+	ItemPointerSet(tid, is_own_send ? block | MQ_TID_OWN_SEND : block,
 				   number % (1 << MQ_TID_ITEM_BITS) + 1);
 }
 
