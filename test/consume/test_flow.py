@@ -387,6 +387,27 @@ def test_a_batch_from_a_shared_queue_is_what_single_messages_would_be(subscribe,
     assert [message.headers["n"] for message in group.pull(300)] == [n for n in range(0, 400, 7) if n % 5 != 1]
 
 
+@pytest.mark.parametrize("query", [
+    "SELECT each_of(id) FROM {}", "SELECT count(answer(NULL, id)) FROM {}",
+    "SELECT count(*) FROM {} WHERE answer(NULL, id) IS NULL", "SELECT id::answered FROM {}",
+    "SELECT id::text::answered[] FROM (SELECT ARRAY[id] AS id FROM {}) m",
+    "SELECT jsonb_populate_record(NULL::reply, jsonb_build_object('id', id)) FROM {}"])
+def test_a_nack_by_users_code_between_rows_stops_its_key_in_a_shared_queue(group, query):
+    group.alter("share_queues", True)
+    group.alter("ordered_by_key", True)
+    ids = send(group, "a1", "b1", "b2", "a2", "b3")
+    group.db.execute(f"""
+        CREATE FUNCTION answer(state int, id uuid) RETURNS int LANGUAGE plpgsql STABLE AS $$ BEGIN
+            PERFORM set_config('seen.ids', concat_ws(' ', current_setting('seen.ids', true), id), false);
+            IF id = '{ids["b1"]}' THEN PERFORM mq_nack('t', 'g', id, '0'); END IF; RETURN state; END $$;
+        CREATE AGGREGATE each_of(uuid) (sfunc = answer, stype = int);
+        CREATE DOMAIN answered AS uuid CHECK (answer(1, VALUE) = 1);
+        CREATE TYPE reply AS (id answered)""")
+    group.db.execute(query.format("mq_pull('t', 'g')"))
+    assert group.db.value("SHOW seen.ids").split() == [str(ids[body]) for body in ("a1", "b1", "a2")]
+    assert group.take() == ["b1", "b2", "b3"]
+
+
 def test_a_batch_from_a_shared_queue_stops_at_its_bytes_and_at_a_removal(group, peer):
     group.alter("share_queues", True)
     ids = group.send(*[f"{n:0300}" for n in range(9)])

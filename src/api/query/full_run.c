@@ -9,9 +9,12 @@
  */
 #include "postgres.h"
 
+#include "access/transam.h"
+#include "catalog/pg_proc.h"
 #include "executor/executor.h"
 #include "nodes/extensible.h"
-#include "optimizer/optimizer.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/lsyscache.h"
 
 #include "api/query/full_run.h"
 #include "compat.h"
@@ -21,7 +24,62 @@ static ExecutorRun_hook_type next_run_hook;
 /* Of the innermost such statement that is running, or NULL. */
 static const EState *full_run;
 
-/* Whether it is a pull, at most sorted or aggregated, and calls nothing volatile. */
+static bool
+is_users(Oid object)
+{
+	return object >= FirstNormalObjectId;
+}
+
+static bool
+has_users(const Oid *objects, int count)
+{
+	for (int i = 0; i < count; i++)
+		if (is_users(objects[i]))
+			return true;
+	return false;
+}
+
+/* A user's function need not be volatile to call one that is. */
+static bool
+function_may_act(Oid function, void *argument)
+{
+	(void) argument;
+	return is_users(function) ||
+		   func_volatile(function) == PROVOLATILE_VOLATILE;
+}
+
+/* A user's type brings code too, such as its operators or a domain's checks. */
+static bool
+expression_may_act(Node *node, void *argument)
+{
+	if (!node || IsA(node, Var))
+		return false;
+	if (IsA(node, SortGroupClause))
+		return is_users(((SortGroupClause *) node)->sortop) ||
+			   is_users(((SortGroupClause *) node)->eqop);
+	if (!IsA(node, List) && !IsA(node, TargetEntry) && !IsA(node, CaseWhen) &&
+		(is_users(exprType(node)) ||
+		 check_functions_in_node(node, function_may_act, NULL)))
+		return true;
+	return expression_tree_walker(node, expression_may_act, argument);
+}
+
+/* Whether a node may run code between rows that nacks, seeks or pulls. */
+static bool
+node_may_act(const Plan *plan)
+{
+	const Sort *sort = (const Sort *) plan;
+	const Agg *agg = (const Agg *) plan;
+
+	return (IsA(plan, Sort) &&
+			has_users(sort->sortOperators, sort->numCols)) ||
+		   (IsA(plan, Agg) && (agg->chain != NIL ||
+							   has_users(agg->grpOperators, agg->numCols))) ||
+		   expression_may_act((Node *) plan->targetlist, NULL) ||
+		   expression_may_act((Node *) plan->qual, NULL);
+}
+
+/* Whether it is a pull, at most sorted or aggregated, and does nothing else. */
 static bool
 only_reads_a_pull(const PlannedStmt *statement)
 {
@@ -34,8 +92,7 @@ only_reads_a_pull(const PlannedStmt *statement)
 			0)
 		return false;
 	for (plan = statement->planTree; plan; plan = outerPlan(plan))
-		if (contain_volatile_functions((Node *) plan->targetlist) ||
-			contain_volatile_functions((Node *) plan->qual))
+		if (node_may_act(plan))
 			return false;
 	return true;
 }
