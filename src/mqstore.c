@@ -14,6 +14,7 @@
 #include "api/query/memoize.h"
 #include "api/stream_node.h"
 #include "api/undone_cursor.h"
+#include "api/wrapped_pull.h"
 #include "backend/citus.h"
 #include "backend/commit.h"
 #include "backend/pg_upgrade.h"
@@ -64,6 +65,7 @@ _PG_init(void)
 	mq_worker_register();
 	mq_commit_install();
 	mq_undone_cursor_install();
+	mq_wrapped_pull_install();
 	mq_citus_install();
 	mq_load_install();
 	mq_restore_xid_install();

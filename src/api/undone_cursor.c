@@ -124,6 +124,16 @@ mq_cursor_has_pulled(MqPullingCursor *cursor)
 	cursor->pulled_in = GetCurrentSubTransactionId();
 }
 
+/* A set-returning function in the portal's query has pulled, and may keep rows. */
+void
+mq_cursor_note_wrapped(Portal portal, bool is_leased)
+{
+	MqPullingCursor *cursor = cursor_of(portal);
+
+	cursor->is_leasing_loop |= is_leased && portal->portalPinned;
+	mq_cursor_has_pulled(cursor);
+}
+
 static void
 on_transaction(XactEvent event, void *argument)
 {
@@ -159,7 +169,7 @@ refuse_fetch(PlanState *node)
 			 errdetail(
 				 "The cursor may have read them ahead, under a savepoint that was rolled back. They will be delivered again."),
 			 errhint(
-				 "Fetch outside the savepoint, or leave ORDER BY and joins out of the query.")));
+				 "Fetch outside the savepoint, or use the pull itself as the query, without ORDER BY, joins or a function around it.")));
 	return row;
 }
 

@@ -31,6 +31,7 @@ typedef struct Pulling
 	MqCursorGuard *guard;	 /* or NULL */
 	MqPullingCursor *cursor; /* likewise */
 	EState *estate;
+	uint64 *count; /* in mq_pull_counts */
 
 	/* To take the locks again, should a savepoint have taken them with it. */
 	uint64 epoch;
@@ -38,6 +39,8 @@ typedef struct Pulling
 	MqGroup group; /* without what it points to */
 	Datum group_name;
 } Pulling;
+
+MqPullCounts mq_pull_counts;
 
 /*
  * Refuse to pull in an EvalPlanQual recheck.  A statement that finds its row
@@ -78,6 +81,8 @@ open_group(Pulling *pulling, FunctionCallInfo fcinfo,
 	if (request->lease_us != 0)
 		mq_refuse_broadcast(group);
 	pulling->cursor = mq_cursor_begins_pull(context, request->lease_us != 0);
+	pulling->count = request->lease_us != 0 ? &mq_pull_counts.leased :
+											  &mq_pull_counts.consumed;
 	mq_consumer_arg(consumer_arg, group, consumer);
 	request->consumer = NameStr(*consumer);
 
@@ -105,7 +110,8 @@ begin_pull(FunctionCallInfo fcinfo)
 		request.lease_us = mq_duration_arg(MQ_ARG(3), "lease", false);
 	group = open_group(pulling, fcinfo, MQ_ARG(4), &request);
 	if (request.lease_us == 0)
-		pulling->guard = mq_guard_cursor(fcinfo, request.max_messages);
+		pulling->guard = mq_guard_cursor(pulling->estate,
+										 request.max_messages);
 	pulling->pull = mq_pull_begin(pulling->topic, group, &request);
 	return &pulling->stream;
 }
@@ -215,10 +221,11 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 		end_pull(stream);
 		return false;
 	}
+	++*pulling->count;
 	if (pulling->cursor)
 		mq_cursor_has_pulled(pulling->cursor);
 	if (pulling->guard)
-		mq_guard_note_row(pulling->guard);
+		mq_guard_note_row(pulling->guard, mq_pull_counts.consumed);
 	return true;
 }
 

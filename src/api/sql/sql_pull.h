@@ -7,6 +7,14 @@
 
 #include "api/stream.h"
 
+/* The rows that this session's pulls have returned.  A rollback leaves them. */
+typedef struct MqPullCounts
+{
+	uint64 consumed;
+	uint64 leased;
+} MqPullCounts;
+
+extern MqPullCounts mq_pull_counts;
 extern const MqStreamKind mq_pull_stream;
 extern const MqStreamKind mq_next_stream;
 
