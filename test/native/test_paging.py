@@ -21,6 +21,7 @@ PAGES = [
     "SELECT body FROM mq.t ORDER BY log_offset NULLS FIRST",
     "SELECT body FROM mq.t ORDER BY queue, queue_offset",
     "SELECT body FROM mq.t WHERE queue = 0 ORDER BY queue_offset",
+    "SELECT body FROM mq.t WHERE topic = 't' ORDER BY topic, log_offset",
     "SELECT body FROM (TABLE mq.t) v ORDER BY log_offset",
     "SELECT body FROM (TABLE mq.t UNION ALL SELECT * FROM mq.t WHERE tag = 'none') v ORDER BY log_offset",
     "SELECT body FROM marks JOIN mq.t ON log_offset > mark",

@@ -8,7 +8,9 @@
  *
  * The planner shows a scan only what it could push down to it, so each scan is
  * marked beforehand with what the queries around it ask.  It is looked at again
- * as it is planned, for the SQL functions that have been inlined since.
+ * as it is planned, for what only the planner knows: the SQL functions that have
+ * been inlined since, and the order that is left once equal and constant columns
+ * are known, as in "WHERE tag = 'a' ORDER BY tag, log_offset".
  */
 #include "postgres.h"
 
