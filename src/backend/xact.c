@@ -80,7 +80,18 @@ mq_xact_will_change(MqTopic *topic)
 		mq_citus_will_change();
 	mq_xact_join();
 	if (topic)
-		(void) mq_topic_set_add(&state.changed, topic, mq_xact_context);
+		mq_xact_add_topic(topic);
+}
+
+/*
+ * The transaction's end will wake the topic's waiters and handlers.  For one who
+ * called mq_xact_will_change() before it knew that; a lock may be held.
+ */
+void
+mq_xact_add_topic(MqTopic *topic)
+{
+	Assert(state.has_joined);
+	(void) mq_topic_set_add(&state.changed, topic, mq_xact_context);
 }
 
 /* The (sub)transaction's xid, for rivals to wait on. */

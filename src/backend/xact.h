@@ -17,6 +17,7 @@ extern int32 mq_me(void);
 extern void mq_xact_join(void);
 extern void mq_prevent_parallel_change(void);
 extern void mq_xact_will_change(MqTopic *topic);
+extern void mq_xact_add_topic(MqTopic *topic);
 extern TransactionId mq_xact_xid(void);
 extern void *mq_xact_grow(void *array, size_t count, size_t item_size);
 

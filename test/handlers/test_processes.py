@@ -190,6 +190,26 @@ def test_nothing_runs_while_nothing_is_to_be_done(cluster):
     assert group.send("b").bodies(2) == ["a", "b"]
 
 
+@pytest.mark.parametrize("setting, value, others", [
+    ("rate", "1/h", {}), ("rate", "1/h", {"share_queues": True, "workers": 2}), ("max_leased", 1, {}),
+    ("rate_per_key", "1/h", {}), ("rate_per_key", "1/h", {"ordered": True}), ("max_per_key", 1, {})])
+def test_nothing_runs_while_a_limit_holds_the_backlog(db, setting, value, others):
+    group = Handled(db).create(**{setting: value}, **others)
+    db.execute("SELECT mq_send('t', body, key => 'k') FROM unnest('{a, b}'::text[]) body")
+    db.execute("SELECT mq_pull('t', 'g', 1, '1 h')")
+    if "rate" in setting:
+        db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pending('t')")
+    group.start()
+    Handled(db, "free").create().start().until(handled=2)    # so the launcher has seen the topic
+    wait_until(lambda: not db.column(f"{PROCESSES} AND datname = current_database()"), "the processes to exit")
+    assert group.until(state="idle").handled == 0
+    if "rate" in setting:
+        group.alter(**{setting: "10/s"})
+    else:
+        db.execute("SELECT mq_ack('t', 'g', id) FROM mq_pending('t')")
+    assert group.bodies(3) == ["a", "b", "b"]
+
+
 def test_a_locked_group_keeps_no_process_waiting(make_cluster):
     cluster = make_cluster({"mqstore.max_handler_workers": 1})
     locked, free = Handled(cluster).create().start(), Handled(cluster, topic="free").create().start()

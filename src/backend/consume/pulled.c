@@ -92,7 +92,7 @@ mq_pulled_prepare(MqMember *member)
 	mq_pulled_prepare_next();
 }
 
-/* For a further step of the same member.  It may be called under the lock. */
+/* The same, but the caller adds the topic.  It may be called under the lock. */
 void
 mq_pulled_prepare_next(void)
 {

@@ -180,7 +180,10 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 		remover.xid != 0)
 		return MQ_LOOK_AGAIN;
 	if (!taker->needs_lock)
+	{
+		mq_xact_add_topic(topic);
 		return MQ_TAKEN;
+	}
 	if (mq_group_obstacle(flow) != MQ_NO_OBSTACLE ||
 		(!taker->is_first && !mq_flow_has_room(flow, delivery->key_hash)))
 		return MQ_PULL_IS_FULL;
@@ -191,6 +194,7 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 		if (verdict != MQ_KEY_GOES)
 			return verdict == MQ_KEY_PARKED ? MQ_PARKED : MQ_QUEUE_STOPS;
 	}
+	mq_xact_add_topic(topic);
 	if ((taker->is_leased ||
 		 mq_flow_needs_entry(flow, delivery->key_hash != 0)) &&
 		!(*change = mq_hold_pulled(subscriber, flow->holder, delivery,
@@ -211,7 +215,12 @@ lock_if_free(MqTaker *taker, int64 from, int64 to)
 	MqBookmark *bookmark;
 	int64 end;
 
-	mq_pulled_prepare(taker->member);
+	/*
+	 * The topic is added only once something is taken.  If a pull that a limit
+	 * refuses woke the handlers, one of those would wake itself without end.
+	 */
+	mq_xact_will_change(NULL);
+	mq_pulled_prepare_next();
 	mq_holder_prepare(taker->flow.holder);
 	bookmark = lock_queue(taker);
 
@@ -232,11 +241,12 @@ lock_if_free(MqTaker *taker, int64 from, int64 to)
 static void
 take_rejected(MqTaker *taker, int64 from, int64 to)
 {
-	if (from < to)
-		taker->range = mq_pulled_take(taker->member, &taker->view, from, to,
-									  &(MqDelivery){
-										  .address.queue = taker->queue},
-									  MQ_SKIPPED, NULL);
+	if (from >= to)
+		return;
+	mq_xact_add_topic(taker->member->topic);
+	taker->range = mq_pulled_take(taker->member, &taker->view, from, to,
+								  &(MqDelivery){.address.queue = taker->queue},
+								  MQ_SKIPPED, NULL);
 }
 
 /* Of step 3: take the offsets before a message, and the message if it may go. */
