@@ -9,7 +9,14 @@
 
 #include "shmem/tree.h"
 
-/* Times are nanoseconds of mq_instant(). */
+/* What is owed to a rate: see pending/flow.c. */
+typedef struct MqDebt
+{
+	int64 paid_at;
+	int64 grew_at;
+} MqDebt;
+
+/* Times, also a debt's, are nanoseconds of mq_instant(). */
 typedef struct MqKeyUse
 {
 	MqBlock block;
@@ -17,7 +24,7 @@ typedef struct MqKeyUse
 	MqTreeLinks by_timer;
 	uint64 hash;
 	int32 out;		/* its messages that are leased, or in an open pull */
-	int64 paid_at;	/* for its rate: see pending/flow.c */
+	MqDebt debt;	/* to rate_per_key */
 	int64 timer_at; /* when it may go again, or else paid_at; 0 after that */
 } MqKeyUse;
 

@@ -230,7 +230,7 @@ mq_set_end_timer(MqPendingSet *set)
 		return false;
 	wake_hash(set, use->hash);
 	mq_key_use_set_timer(&set->keys, use,
-						 use->paid_at > now ? use->paid_at : 0);
+						 use->debt.paid_at > now ? use->debt.paid_at : 0);
 	mq_key_use_free_if_idle(&set->keys, use);
 	return true;
 }

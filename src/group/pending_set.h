@@ -51,7 +51,7 @@ typedef struct MqPendingSet
 	MqKeyUses keys;
 	MqKeyLocks key_locks; /* on the same charge */
 	int64 out;			  /* entries that are indexed as leased */
-	int64 paid_at;		  /* for the group's rate */
+	MqDebt debt;		  /* to the group's rate */
 	uint64
 		waiting_rules; /* by which the messages were made to wait for keys */
 	uint32 deferrals;  /* how often one was */

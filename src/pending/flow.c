@@ -49,22 +49,22 @@ allowed_at(MqRate rate, int64 paid_at)
 
 /* No debt is more than a burst, unless the rate was lower when it was made. */
 static bool
-is_over_rate(MqRate rate, int64 *paid_at)
+is_over_rate(MqRate rate, MqDebt *debt)
 {
-	int64 now = mq_nanoseconds();
-
-	*paid_at = Min(*paid_at, now + mq_rate_burst(rate) * interval_of(rate));
-	return allowed_at(rate, *paid_at) > now;
+	debt->paid_at = Min(debt->paid_at, debt->grew_at + mq_rate_burst(rate) *
+														   interval_of(rate));
+	return allowed_at(rate, debt->paid_at) > mq_nanoseconds();
 }
 
 static void
-pay(MqRate rate, int64 *paid_at)
+pay(MqRate rate, MqDebt *debt)
 {
 	int64 now = mq_nanoseconds();
 
-	if (now - *paid_at > interval_of(rate) / LENIENCY_PARTS)
-		*paid_at = now;
-	*paid_at += interval_of(rate);
+	if (now - debt->paid_at > interval_of(rate) / LENIENCY_PARTS)
+		debt->paid_at = now;
+	debt->paid_at += interval_of(rate);
+	debt->grew_at = now;
 }
 
 /* Whether the limits keep an MqKeyUse for each key that is busy. */
@@ -85,7 +85,7 @@ mq_group_obstacle(const MqFlow *flow)
 		set->out - mq_holder_credit(flow->holder, flow->group, 0) >= max)
 		return MQ_AT_MAX_LEASED;
 	if (flow->limits.rate.count != 0 &&
-		is_over_rate(flow->limits.rate, &set->paid_at))
+		is_over_rate(flow->limits.rate, &set->debt))
 		return MQ_AT_RATE;
 	return MQ_NO_OBSTACLE;
 }
@@ -119,10 +119,10 @@ mq_key_obstacle(const MqFlow *flow, MqOrderKey key, int64 offset)
 			limits->max_per_key)
 		return MQ_AT_MAX_PER_KEY;
 	if (limits->rate_per_key.count == 0 ||
-		!is_over_rate(limits->rate_per_key, &use->paid_at))
+		!is_over_rate(limits->rate_per_key, &use->debt))
 		return MQ_NO_OBSTACLE;
 	mq_key_use_set_timer(&set->keys, use,
-						 allowed_at(limits->rate_per_key, use->paid_at));
+						 allowed_at(limits->rate_per_key, use->debt.paid_at));
 	return MQ_AT_RATE_PER_KEY;
 }
 
@@ -181,7 +181,7 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 	MqKeyUse *use;
 
 	if (limits->rate.count != 0)
-		pay(limits->rate, &set->paid_at);
+		pay(limits->rate, &set->debt);
 	if (entry)
 		flow->holder->holds[entry->hold - 1].first_at =
 			flow->by_key && mq_before_in_key(set, flow->holder,
@@ -205,9 +205,9 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 		return;
 
 	/* A timer that is set is no later than this one, and will set the next. */
-	pay(limits->rate_per_key, &use->paid_at);
+	pay(limits->rate_per_key, &use->debt);
 	if (use->timer_at == 0)
-		mq_key_use_set_timer(&set->keys, use, use->paid_at);
+		mq_key_use_set_timer(&set->keys, use, use->debt.paid_at);
 }
 
 /*
@@ -272,7 +272,8 @@ mq_flow_look(const MqFlow *flow, TimestampTz *due_at)
 	set = mq_group_lock_at(flow->group, flow->now);
 	obstacle = mq_group_obstacle(flow);
 	if (obstacle == MQ_AT_RATE)
-		lower_to(due_at, flow, allowed_at(flow->limits.rate, set->paid_at));
+		lower_to(due_at, flow,
+				 allowed_at(flow->limits.rate, set->debt.paid_at));
 	else if ((lease = mq_set_first_due(set, MQ_LEASED)))
 		*due_at = Min(*due_at, lease->delivery.due_at);
 	if (obstacle == MQ_NO_OBSTACLE &&
@@ -298,8 +299,9 @@ mq_flow_is_gathering(const MqFlow *flow, TimestampTz *due_at)
 	if (more <= 0)
 		return false;
 	LWLockAcquire(&flow->group->lock, LW_EXCLUSIVE);
-	(void) is_over_rate(rate, &set->paid_at);
-	gathered_at = allowed_at(rate, set->paid_at) + more * interval_of(rate);
+	(void) is_over_rate(rate, &set->debt);
+	gathered_at = allowed_at(rate, set->debt.paid_at) +
+				  more * interval_of(rate);
 	LWLockRelease(&flow->group->lock);
 	if (gathered_at <= mq_nanoseconds())
 		return false;

@@ -277,6 +277,18 @@ def test_a_higher_rate_takes_effect_at_once(group, setting):
     assert group.wait() and bodies(group.collect(1)) == ["2"]
 
 
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+def test_a_higher_rate_counts_from_the_last_delivery(group, setting):
+    group.alter(setting, "1/day")
+    fill(group, 2, 1)
+    assert group.take() == ["1"] and group.take() == []
+    group.alter(setting, "1/h")
+    assert group.take() == []
+    time.sleep(0.11)
+    group.alter(setting, "10/s")
+    assert group.take() == ["2"]
+
+
 @pytest.mark.parametrize("setting, value", [("rate", "1/h"), ("max_leased", 1)])
 def test_a_waiter_at_a_limit_passes_what_the_filter_rejects(subscribe, peer, setting, value):
     group = subscribe(tags=["wanted"])
