@@ -186,6 +186,9 @@ try_transaction(Consume *consume)
 			mq_batch_run(batch, consume->max_messages);
 		mq_client_check_if_late();
 		ReleaseCurrentSubTransaction();
+
+		/* SPI keeps a failed commit's error in our context, across the abort. */
+		MemoryContextSwitchTo(batch->context);
 		SPI_commit();
 	}
 	PG_CATCH();
@@ -197,11 +200,11 @@ try_transaction(Consume *consume)
 			RollbackAndReleaseCurrentSubTransaction();
 	}
 	PG_END_TRY();
+	MemoryContextSwitchTo(batch->context);
 	if (error && !mq_is_conflict(error))
 		ReThrowError(error);
 	if (error)
 		SPI_rollback();
-	MemoryContextSwitchTo(batch->context);
 	return error;
 }
 
