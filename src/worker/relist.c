@@ -187,10 +187,13 @@ restore_list(MqTopic *topic)
 	char path[MQ_PATH_SIZE];
 	MqList *list = NULL;
 	MqDamage damage;
+	uint64 number = mq_get(&topic->archive.list);
 	int sound = 0;
 
-	mq_archive_path(path, topic->dir, MQ_LIST_FILE,
-					mq_get(&topic->archive.list));
+	/* Redo can miss the last list of an archive that has been emptied since. */
+	if (number == 0)
+		return;
+	mq_archive_path(path, topic->dir, MQ_LIST_FILE, number);
 	for (int copy = 0; copy < MQ_LIST_COPIES; copy++)
 	{
 		MqList *read = mq_list_read(path, copy, &damage);
@@ -250,8 +253,7 @@ mq_restore_lists(void)
 {
 	mq_foreach_topic(topic)
 	{
-		if (mq_get(&topic->archive.list) != 0)
-			restore_list(topic);
+		restore_list(topic);
 		mq_yield();
 	}
 }

@@ -144,6 +144,17 @@ def test_the_worker_restores_a_list_that_a_reader_has_missed(cluster, db):
     assert db.rows(PLACES) == everything and not faults(cluster)
 
 
+def test_a_list_that_only_recovery_has_missed_is_no_damage(cluster, db):
+    archive(db)
+    db.execute("CHECKPOINT")
+    db.execute("TRUNCATE mq.t")
+    db.execute("SELECT mq_expire()")
+    wait_until(lambda: not list(cluster.store.glob("archive/*/*.list")), "the list to go")
+    cluster.restart("kill")
+    cluster.execute("SELECT mq_expire()")
+    assert "is damaged" not in cluster.log() and not faults(cluster)
+
+
 def test_a_list_is_made_without_a_missing_segment_only_under_skip_damaged(cluster, db):
     archive(db)
     send_events(db, 10, first=2000)
