@@ -128,7 +128,7 @@ def limit_address_space(pair: Pair) -> str:
     server, wrapper = pair.primary, pair.primary.wrapper
     limit = int(re.search(r"VmSize:\s*(\d+)", process_file(server.pid, "status"))[1]) * 1024 + 48 * MB
     fewest = pair.random.random() < 0.5
-    server.execute("SELECT mq_create_topic('wide', 32)")
+    server.execute("SELECT mq_create_topic('wide', 32), mq_alter_topic('wide', 'retention', 'forever')")
     sent = scatter(server)
     server.kill()
     server.wrapper = ["prlimit", f"--as={limit}", *wrapper]
