@@ -4,6 +4,12 @@
  *
  * Inputs lie against pages that cannot be read, so that no form reads past them.
  */
+#include "postgres.h"
+
+/* The server's own would not link. */
+#undef Assert
+#define Assert(condition) ((condition) ? (void) 0 : abort())
+
 #include "store/crc.c" /* NOLINT(bugprone-suspicious-include): for its statics */
 
 #include <sys/mman.h>
