@@ -142,31 +142,22 @@ mq_flow_needs_entry(const MqFlow *flow, bool has_key)
 		   !(limits->share_queues && set->total == set->transient);
 }
 
-/* Whether mq_flow_lock_key() would not be refused. */
+/* Whether mq_lock_key_for_pull() would not be refused. */
 bool
 mq_flow_has_room(const MqFlow *flow, uint64 key_hash)
 {
 	const MqPendingSet *set = mq_set_of(flow->group);
 
-	return key_hash == 0 || !flow->limits.share_queues ||
+	return !mq_flow_locks_key(flow, key_hash) ||
 		   mq_key_locks_have_room(set->key_locks, &set->keys.charge);
 }
 
-/*
- * For a message that is being delivered.  If this returns true, the end of the
- * pull must call mq_set_unlock_key().
- */
-bool
-mq_flow_lock_key(const MqFlow *flow, uint64 key_hash)
+/* The end of the pull must call mq_set_unlock_key(). */
+void
+mq_lock_key_for_pull(MqHolder *holder, MqPendingSet *set, uint64 key_hash)
 {
-	MqPendingSet *set = mq_set_of(flow->group);
-
-	if (key_hash == 0 || !flow->limits.share_queues)
-		return false;
-	mq_key_lock(&set->key_locks, &set->keys.charge, key_hash,
-				flow->holder->process);
-	flow->holder->has_locked_keys = true;
-	return true;
+	mq_key_lock(&set->key_locks, &set->keys.charge, key_hash, holder->process);
+	holder->has_locked_keys = true;
 }
 
 /*
@@ -190,8 +181,11 @@ mq_flow_charge(const MqFlow *flow, uint64 key_hash, MqPending *entry)
 											 flow->now) == MQ_NONE_IS_OUT ?
 				entry->hold :
 				0;
-	if (entry && !entry->is_in_pull)
-		entry->is_in_pull = mq_flow_lock_key(flow, key_hash);
+	if (entry && !entry->is_in_pull && mq_flow_locks_key(flow, key_hash))
+	{
+		mq_lock_key_for_pull(flow->holder, set, key_hash);
+		entry->is_in_pull = true;
+	}
 	if (key_hash == 0 || !uses_keys(limits))
 		return;
 	Assert(entry || limits->max_per_key == 0);

@@ -74,13 +74,21 @@ extern void mq_flow_count_keys(const MqFlow *flow);
 extern MqObstacle mq_flow_look(const MqFlow *flow, TimestampTz *due_at);
 extern bool mq_flow_is_gathering(const MqFlow *flow, TimestampTz *due_at);
 
+/* Whether delivering a message locks its key until the pull ends. */
+static inline bool
+mq_flow_locks_key(const MqFlow *flow, uint64 key_hash)
+{
+	return key_hash != 0 && flow->limits.share_queues;
+}
+
 /* These need it, from mq_group_lock_at(). */
 extern MqObstacle mq_group_obstacle(const MqFlow *flow);
 extern MqObstacle mq_key_obstacle(const MqFlow *flow, MqOrderKey key,
 								  int64 offset);
 extern bool mq_flow_needs_entry(const MqFlow *flow, bool has_key);
 extern bool mq_flow_has_room(const MqFlow *flow, uint64 key_hash);
-extern bool mq_flow_lock_key(const MqFlow *flow, uint64 key_hash);
+extern void mq_lock_key_for_pull(MqHolder *holder, MqPendingSet *set,
+								 uint64 key_hash);
 extern void mq_flow_charge(const MqFlow *flow, uint64 key_hash,
 						   MqPending *entry);
 

@@ -126,14 +126,10 @@ range_to_extend(const MqMember *member, int queue, const MqView *view,
 			   NULL;
 }
 
-/*
- * Take free offsets in the delivery's queue.  With a flow, lock the key if that
- * asks for it.  Needs the subscriber's lock.
- */
+/* Take free offsets in the delivery's queue.  Needs the subscriber's lock. */
 MqRange *
 mq_pulled_take(MqMember *member, const MqView *view, int64 from, int64 to,
-			   const MqDelivery *delivery, MqOutcome outcome,
-			   const MqFlow *key_locker)
+			   const MqDelivery *delivery, MqOutcome outcome, bool locks_key)
 {
 	MqSubscriber *subscriber = member->subscriber;
 	int queue = delivery->address.queue;
@@ -142,8 +138,10 @@ mq_pulled_take(MqMember *member, const MqView *view, int64 from, int64 to,
 	/* Each of the two can be refused, so the step notes them as they succeed. */
 	Step *step = add_step(member, delivery, MQ_SKIPPED);
 
-	step->locks_key = key_locker &&
-					  mq_flow_lock_key(key_locker, delivery->key_hash);
+	if (locks_key)
+		mq_lock_key_for_pull(mq_holder_so_far(), mq_set_of(subscriber),
+							 delivery->key_hash);
+	step->locks_key = locks_key;
 	if (range)
 		mq_range_extend(range, to);
 	else

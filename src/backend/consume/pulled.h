@@ -21,7 +21,7 @@ extern void mq_pulled_prepare_next(void);
 extern MqRange *mq_pulled_take(MqMember *member, const MqView *view,
 							   int64 from, int64 to,
 							   const MqDelivery *delivery, MqOutcome outcome,
-							   const MqFlow *key_locker);
+							   bool locks_key);
 extern void mq_pulled_begin_growth(MqRange *range);
 extern void mq_pulled_end_growth(MqMember *member, int64 to,
 								 const MqDelivery *delivery,

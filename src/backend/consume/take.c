@@ -246,7 +246,7 @@ take_rejected(MqTaker *taker, int64 from, int64 to)
 	mq_xact_add_topic(taker->member->topic);
 	taker->range = mq_pulled_take(taker->member, &taker->view, from, to,
 								  &(MqDelivery){.address.queue = taker->queue},
-								  MQ_SKIPPED, NULL);
+								  MQ_SKIPPED, false);
 }
 
 /* Of step 3: take the offsets before a message, and the message if it may go. */
@@ -266,7 +266,9 @@ take_message(MqTaker *taker, int64 from, const MqMessage *message,
 	}
 	taker->range = mq_pulled_take(taker->member, &taker->view, from,
 								  offset + 1, delivery, taker->outcome,
-								  *change ? NULL : &taker->flow);
+								  !*change &&
+									  mq_flow_locks_key(&taker->flow,
+														delivery->key_hash));
 	taker->is_first = false;
 	if (bookmark->claimed_by != 0 && bookmark->claimed_at == 0)
 		bookmark->claimed_at = taker->flow.now;
@@ -455,7 +457,7 @@ mq_take_offsets(MqMember *member, int queue, int64 from, int64 to)
 	if (is_free)
 		(void) mq_pulled_take(member, &view, from, to,
 							  &(MqDelivery){.address.queue = queue},
-							  MQ_SKIPPED, NULL);
+							  MQ_SKIPPED, false);
 	LWLockRelease(&subscriber->lock);
 	return is_free;
 }
