@@ -10,15 +10,19 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "access/tableam.h"
+#include "access/xact.h"
 #include "catalog/indexing.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
+#include "executor/tuptable.h"
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 #include "utils/typcache.h"
 
@@ -267,6 +271,23 @@ mq_staged_visit(Oid topic, int queues, int kind, MqItemVisitor visitor,
 	return goes_on;
 }
 
+/* Each job of a restore clears the old notes, so another may be at this one. */
+static void
+delete_note(Relation table, HeapTuple tuple)
+{
+	TupleTableSlot *slot = table_slot_create(table, NULL);
+	ItemPointerData tid = tuple->t_self;
+	TM_FailureData ignored;
+	TM_Result result = table_tuple_lock(table, &tid, SnapshotSelf, slot,
+										GetCurrentCommandId(true),
+										LockTupleExclusive, LockWaitSkip, 0,
+										&ignored);
+
+	ExecDropSingleTupleTableSlot(slot);
+	if (result == TM_Ok)
+		CatalogTupleDelete(table, &tid);
+}
+
 void
 mq_staged_delete(Oid topic, int kind)
 {
@@ -274,7 +295,10 @@ mq_staged_delete(Oid topic, int kind)
 	HeapTuple tuple;
 
 	while ((tuple = next_tuple(&scan)))
-		CatalogTupleDelete(scan.table, &tuple->t_self);
+		if (kind == MQ_STAGED_NOTE)
+			delete_note(scan.table, tuple);
+		else
+			CatalogTupleDelete(scan.table, &tuple->t_self);
 	end_scan(&scan);
 }
 
@@ -293,7 +317,7 @@ mq_staged_delete_notes(const char *name)
 		read_item(tuple, RelationGetDescr(scan.table), 0, &row);
 		if (!row.item.topic || strcmp(row.item.topic, name) != 0)
 			continue;
-		CatalogTupleDelete(scan.table, &tuple->t_self);
+		delete_note(scan.table, tuple);
 		has_deleted = true;
 	}
 	end_scan(&scan);

@@ -398,6 +398,17 @@ def test_ids_that_repeat(db, dbname, cluster, new_database, form):
         assert_finished(copy)
 
 
+def test_two_jobs_clear_one_note(db, dbname, cluster, connect, small):
+    script = parts(dump(cluster, dbname, AS_ROWS, "--inserts"))
+    load(cluster, db, dump(cluster, dbname, "--clean", "--schema-only"), warns="is not dropped yet")
+    with connect() as other, other.transaction():
+        other.execute(script["messages"])
+        load(cluster, db, script["state"].replace("lock_timeout = 0", "lock_timeout = '5s'"))
+    load(cluster, db, script["groups"])
+    assert picture(db) == small
+    assert_finished(db)
+
+
 def test_held_message_stays_for_a_group_that_cannot_be_given_it(db, dbname, cluster, new_database, form):
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'dead', 'k')")
     db.execute("""SELECT mq_nack('t', 'g', id, dead => true) FROM mq_pull('t', 'g');
