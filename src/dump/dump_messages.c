@@ -40,7 +40,6 @@
 
 #include "backend/read/visibility.h"
 #include "dump/dump_messages.h"
-#include "log/read/archive.h"
 #include "log/read/reader.h"
 #include "log/request.h"
 #include "store/files/readers.h"
@@ -157,31 +156,11 @@ is_too_new(const MqMessageDump *dump, const MqRemover *remover)
 												  dump->visibility.snapshot);
 }
 
-/* A deleted message's record stays until it is erased, or its file goes. */
-static const MqRecord *
-find_record(MqTopic *topic, int queue, int64 offset)
-{
-	const MqRecord *record;
-	MqDamage ignored;
-	MqEntry entry;
-	MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
-
-	if (offset < mq_queue_archived(topic, queue))
-		found = mq_archive_read(topic, queue, offset, true, &record, &ignored);
-	else if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
-		found = mq_read_pending_record(topic,
-									   &(MqAddress){.position = entry.position,
-													.offset = offset,
-													.queue = queue},
-									   &record, &ignored);
-	return found == MQ_FOUND ? record : NULL;
-}
-
 /* False if the snapshot does not see it; or, and noted, if it has gone. */
 static bool
 read_deleted(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 {
-	const MqRecord *record = find_record(dump->topic, queue, offset);
+	const MqRecord *record = mq_read_even_removed(dump->topic, queue, offset);
 
 	if (!record)
 	{

@@ -53,10 +53,33 @@ mq_widen_xid(TransactionId xid)
 	return next - (uint32) ((uint32) next - xid);
 }
 
-static bool
-is_running(uint64 xid, Snapshot snapshot)
+bool
+mq_is_running(uint64 xid, Snapshot snapshot)
 {
 	return XidInMVCCSnapshot((TransactionId) xid, snapshot) && is_recent(xid);
+}
+
+/* A subtransaction ends with its parent, so these are enough. */
+static int
+listed_xids(Snapshot snapshot, const TransactionId **xids)
+{
+	*xids = snapshot->takenDuringRecovery ? snapshot->subxip : snapshot->xip;
+	return snapshot->takenDuringRecovery ? snapshot->subxcnt :
+										   (int) snapshot->xcnt;
+}
+
+/* Whether one that a snapshot lists as running, below a bound, has ended since. */
+bool
+mq_listed_has_ended(Snapshot snapshot, uint64 bound)
+{
+	const TransactionId *listed;
+	int count = listed_xids(snapshot, &listed);
+
+	for (int i = 0; i < count; i++)
+		if (mq_widen_xid(listed[i]) < bound &&
+			!TransactionIdIsInProgress(listed[i]))
+			return true;
+	return false;
 }
 
 /*
@@ -69,22 +92,14 @@ mq_snapshot_is_current(Snapshot snapshot)
 	uint64 bound = mq_get(&mq_shared->xid_bound);
 	uint64 next = next_xid();
 	uint64 xmax = mq_widen_xid(snapshot->xmax);
-
-	/* A subtransaction ends with its parent, so these are enough. */
-	const TransactionId *listed = snapshot->takenDuringRecovery ?
-									  snapshot->subxip :
-									  snapshot->xip;
-	int count = snapshot->takenDuringRecovery ? snapshot->subxcnt :
-												(int) snapshot->xcnt;
+	const TransactionId *listed;
+	int count = listed_xids(snapshot, &listed);
 
 	bound = Min(bound, next);
 	if (Max(bound, xmax) - xmax + count > MAX_XIDS_TO_CHECK ||
-		mq_shared->unconfirmed.count > 0)
+		mq_shared->unconfirmed.count > 0 ||
+		mq_listed_has_ended(snapshot, bound))
 		return false;
-	for (int i = 0; i < count; i++)
-		if (mq_widen_xid(listed[i]) < bound &&
-			!TransactionIdIsInProgress(listed[i]))
-			return false;
 	for (uint64 xid = xmax; xid < bound; xid++)
 		if (!TransactionIdIsInProgress((TransactionId) xid))
 			return false;
@@ -186,7 +201,7 @@ mq_xact_status(MqVisibility *visibility, uint64 xid)
 	if (TransactionIdIsCurrentTransactionId((TransactionId) xid) &&
 		is_recent(xid))
 		visibility->status = MQ_COMMITTED;
-	else if (is_running(xid, visibility->snapshot))
+	else if (mq_is_running(xid, visibility->snapshot))
 		visibility->status = MQ_RUNNING;
 	else
 		visibility->status = did_commit(xid) ? MQ_COMMITTED : MQ_ABORTED;
@@ -223,7 +238,7 @@ mq_sender_status(MqVisibility *visibility, const MqMessage *message)
 	if (message->xid == visibility->xid && visibility->status == MQ_COMMITTED)
 		return MQ_COMMITTED;
 	return message->xid != 0 &&
-				   is_running(message->xid, visibility->snapshot) ?
+				   mq_is_running(message->xid, visibility->snapshot) ?
 			   MQ_RUNNING :
 			   MQ_COMMITTED;
 }

@@ -22,6 +22,9 @@ typedef struct MqVisibility
 {
 	Snapshot snapshot;
 	bool ignores_standbys; /* the caller shows no offsets: see unconfirmed.c */
+
+	/* If set, removals count only if the snapshot sees them: see recall.c. */
+	struct MqRecall *recall;
 	uint64 xid;
 	MqXactStatus status;
 } MqVisibility;
@@ -69,6 +72,8 @@ mq_has_decided_since(MqDecided decided)
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);
 extern MqXactStatus mq_sender_status(MqVisibility *visibility,
 									 const MqMessage *message);
+extern bool mq_is_running(uint64 xid, Snapshot snapshot);
+extern bool mq_listed_has_ended(Snapshot snapshot, uint64 bound);
 extern bool mq_snapshot_is_current(Snapshot snapshot);
 extern uint64 mq_widen_xid(TransactionId xid);
 

@@ -94,6 +94,21 @@ typedef struct MqArchive
 	bool is_swept; /* it has no file that the list does not name */
 } MqArchive;
 
+/* Bounds on some transactions that have ended. */
+typedef struct MqEnded
+{
+	uint64 highest_xid; /* 0 for none */
+	uint64 next_xid;	/* the server's, at a moment when all had ended */
+} MqEnded;
+
+/* Those whose removals have become tombstones: see removal_history.c. */
+typedef struct MqRemovers
+{
+	pg_atomic_uint64 version; /* grows with each change to its history */
+	MqEnded all;
+	MqEnded forgotten;
+} MqRemovers;
+
 typedef struct MqTopic
 {
 	MqBlock block;
@@ -125,6 +140,7 @@ typedef struct MqTopic
 	pg_atomic_uint64 appending_bytes;
 
 	/* Since the server started. */
+	MqRemovers removers;
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
 	pg_atomic_uint64 strandings;   /* see may_strand(); odd during one */
 	pg_atomic_uint64 sent_messages;

@@ -74,6 +74,7 @@ typedef struct MqMessage
 	uint64 xid;			/* of the sender, with its epoch */
 	bool is_settled;	/* it waits for no verdict */
 	bool is_own_send;	/* in this transaction's buffer, at address.position */
+	bool is_recalled;	/* its entry is a tombstone: see log/read/recall.c */
 	MqDecided decided;	/* just before its queue entry was read */
 	const uint8 *record_flags; /* for mq_confirm_message() */
 } MqMessage;

@@ -147,6 +147,7 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 	message->xid = record->xid;
 	message->is_settled = (record->flags & MQ_SETTLED) != 0;
 	message->is_own_send = false;
+	message->is_recalled = false;
 	message->decided = (MqDecided){0};
 	message->record_flags = &record->flags;
 }

@@ -83,11 +83,11 @@ def test_a_removal_that_is_undone_leaves_everything(t, way, how):
     assert t.take() == ["unread"]
 
 
-def test_an_older_snapshot_gets_no_removed_message(t, other, way):
+def test_an_older_snapshot_reads_a_removed_message_but_does_not_pull_it(t, other, way):
     t.send("a", key="k")
     other.db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     t.remove(way)
-    assert other.everything_shown() == set()
+    assert other.everything_shown() == (set() if way == "truncate" else {"a"})
     assert other.pull() == []
     other.db.execute("COMMIT")
 

@@ -1,17 +1,14 @@
-"""The same seeded statements give the same rows from a topic and from a table.
-
-The one difference that the manual lists and a session can meet here is left out: an older snapshot may lose a
-message that another transaction removes. So the other session removes only while this one has no snapshot.
-"""
+"""The same seeded statements give the same rows from a topic and from a table."""
 
 import collections
 import itertools
 import os
 import random
 
+import psycopg
 import pytest
 
-from differential import SCHEMA, STATEMENTS, WAYS, both, in_a_procedure, insert, pull_of, read, send
+from differential import SCHEMA, STATEMENTS, WAYS, both, delete, erase, in_a_procedure, insert, pull_of, read, send
 from plans import explain
 
 SEEDS = int(os.environ.get("MQSTORE_DIFFERENTIAL_SEEDS", 3))
@@ -28,6 +25,8 @@ class Run:
         self.depth = 0  # 1 in a transaction, and one more for each savepoint
         self.cursors = []  # (name, depth, whether it is held, rows so far from the topic, and from the table)
         self.names = (f"c{number}" for number in itertools.count())
+        self.has_removed = False  # in the open transaction, so the other session could have to wait
+        self.is_outdated = False  # the other session has removed during it
         self.earlier = []
         self.counts = collections.Counter()
 
@@ -46,16 +45,33 @@ class Run:
         statement = self.draw()
         run = self.rng.choice([run for run, allows in WAYS if allows(statement)])
         print(run.__name__, statement.topic)
-        self.compare(statement, run(self.db, statement.topic), run(self.db, statement.table))
+        removes = "DELETE" in statement.table
+        self.has_removed |= removes and self.depth > 0
+        if not (removes and self.is_outdated):
+            self.compare(statement, run(self.db, statement.topic), run(self.db, statement.table))
+        elif "mq_erase" not in statement.topic:  # which goes by the latest state
+            self.compare(statement, self.or_conflict(run, statement.topic), self.or_conflict(run, statement.table))
+
+    def or_conflict(self, run, sql):
+        try:
+            with self.db.transaction():
+                return run(self.db, sql)
+        except psycopg.errors.SerializationFailure:
+            return ["conflict"]
 
     def let_the_other_commit(self):
         if self.depth == 0:
             statement = self.draw()
-        else:
+        elif self.has_removed or self.rng.random() < 0.4:
             statement = self.rng.choice([insert, send])(self.rng)
+        else:
+            statement = self.rng.choice([delete, erase])(self.rng)
+            self.is_outdated = True
         print("other:", statement.topic)
         with self.other.transaction():
             self.compare(statement, self.other.column(statement.topic), self.other.column(statement.table))
+        if self.is_outdated and self.rng.random() < 0.5:
+            self.other.execute("SELECT mq_flush()")  # for the verdict
 
     def open_cursor(self):
         statement = self.draw()
@@ -115,6 +131,7 @@ class Run:
             self.finish_cursors(1, keeps_held=commits)
             self.execute("COMMIT" if commits else "ROLLBACK")
             self.finish_cursors(1)
+            self.has_removed = self.is_outdated = False
         self.depth -= 1
         self.compare("everything", self.db.column(EVERYTHING.topic), self.db.column(EVERYTHING.table))
 
@@ -148,7 +165,7 @@ class Run:
             self.compare(statement, self.db.column(statement.topic), self.db.column(statement.table))
 
     def step(self):
-        weights = {self.run_statement: 20, self.let_the_other_commit: 3, self.open_cursor: 4, self.fetch: 4,
+        weights = {self.run_statement: 20, self.let_the_other_commit: 5, self.open_cursor: 4, self.fetch: 4,
                    self.begin: 3 if self.depth < 2 else 1.5, self.end: 4, self.call_procedure: 2, self.truncate: 0.3,
                    self.change_planning: 2, self.pull_through_a_cursor: 1, self.read_in_parallel: 4}
         self.rng.choices(list(weights), list(weights.values()))[0]()

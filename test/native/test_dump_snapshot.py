@@ -320,10 +320,11 @@ def test_messages_that_move_to_a_table_after_the_snapshot_stay_in_the_dump(clust
         else:
             time.sleep(1.2)    # a verdict, and a round of expiry
         script = dump(cluster, "postgres", snapshot)
-        dump_fails(cluster, snapshot, AS_ROWS)
+        as_rows = dump(cluster, "postgres", snapshot, AS_ROWS)
         db.execute("SELECT mq_expire()")    # erases them
         dump_fails(cluster, snapshot)
     assert picture(restored(cluster, script)) == expected
+    assert picture(restored(cluster, as_rows, "from_rows")) == expected
 
 
 @pytest.mark.parametrize("statement", ["TRUNCATE mq.t", "SELECT mq_drop_topic('t')"])

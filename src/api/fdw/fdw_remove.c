@@ -17,6 +17,7 @@
 
 #include "api/fdw/fdw_remove.h"
 #include "api/fdw/fdw_scan.h"
+#include "backend/read/visibility.h"
 #include "backend/remove/remove.h"
 #include "backend/send/buffer.h"
 #include "datum/row.h"
@@ -126,6 +127,8 @@ delete_row(EState *estate, ResultRelInfo *target, TupleTableSlot *slot,
 	else
 		removed = mq_remove_message(deletion->topic, &address,
 									estate->es_output_cid);
+	if (!removed && !is_own_send)
+		mq_require_own_removal(deletion->topic, &address, estate->es_snapshot);
 	if (removed && AttributeNumberIsValid(deletion->row))
 	{
 		ExecStoreHeapTupleDatum(junk(planned, deletion->row), slot);

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/sysattr.h"
+#include "access/xact.h"
 #include "commands/explain.h"
 #include "executor/executor.h"
 #include "lib/qunique.h"
@@ -159,6 +160,12 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 	bounds.is_for_count = scan->source.columns == 0;
 	bounds.skips_bodies = !(scan->source.columns & MQ_BODY_COLUMNS);
 	bounds.by_time = scan->by_time;
+
+	/* Such a DELETE would pass over them, so it need not fail for their bytes. */
+	bounds.skips_removed =
+		!IsolationUsesXactSnapshot() &&
+		ExecRelationIsTargetRelation(node->ss.ps.state,
+									 ((Scan *) node->ss.ps.plan)->scanrelid);
 	foreach(cell, scan->values)
 	{
 		const MqCondition *condition =
@@ -201,7 +208,7 @@ next_tuple(ForeignScanState *node)
 	if (!scan->scan && !scan->lookup)
 		start_scan(node, scan);
 	if (scan->source.columns == 0 && scan->scan && scan->counted == 0)
-		scan->counted = mq_scan_count(scan->scan);
+		scan->counted = mq_scan_count(scan->scan, snapshot);
 	if (scan->counted > 0)
 	{
 		scan->counted--;

@@ -211,7 +211,7 @@ next_row(MqStream *stream, Snapshot snapshot, Datum *values, bool *nulls)
 		start(reading, snapshot);
 	reading->remaining--;
 	if (stream->source.columns == 0 && reading->scan && reading->counted == 0)
-		reading->counted = mq_scan_count(reading->scan);
+		reading->counted = mq_scan_count(reading->scan, snapshot);
 	if (reading->counted > 0)
 	{
 		reading->counted--;

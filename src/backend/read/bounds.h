@@ -38,7 +38,8 @@ typedef struct MqScanBounds
 	TimestampTz until;
 	bool needs_commit; /* it has a condition on what an own send lacks */
 	MqFilter filter;
-	bool skips_bodies; /* none is used, unless the filter searches them */
+	bool skips_removed; /* even if the snapshot does not see the remover */
+	bool skips_bodies;	/* none is used, unless the filter searches them */
 	bool
 		is_for_count; /* nothing of the messages is used, not even their order */
 } MqScanBounds;

@@ -13,6 +13,7 @@
 #include "backend/read/cursor.h"
 #include "backend/read/visibility.h"
 #include "log/read/archive.h"
+#include "log/read/recall.h"
 #include "log/request.h"
 #include "settings.h"
 #include "shared/verdicts.h"
@@ -66,35 +67,26 @@ mq_cursor_open(MqCursor *cursor, MqTopic *topic, int queue, int64 offset,
 }
 
 static void
-step_back_over(MqCursor *cursor, MqFound found)
-{
-	if (found == MQ_FOUND_EXPIRED)
-		cursor->offset = cursor->end;
-	else if (found == MQ_FOUND)
-		cursor->offset--;
-	else
-		cursor->offset = mq_queue_skip(cursor->topic, cursor->queue,
-									   cursor->offset, -1);
-}
-
-static void
 step_over(MqCursor *cursor, MqFound found, const MqDamage *damage)
 {
-	int64 next = cursor->offset + 1;
+	MqTopic *topic = cursor->topic;
+	int direction = cursor->is_backward ? -1 : 1;
+	int64 next = cursor->offset + direction;
 
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(damage);
-	if (cursor->is_backward)
-	{
-		step_back_over(cursor, found);
-		return;
-	}
 	if (found == MQ_FOUND_EXPIRED)
-		next = mq_queue_min(cursor->topic, cursor->queue);
+	{
+		next = cursor->is_backward ? cursor->end :
+									 mq_queue_min(topic, cursor->queue);
+		(void) mq_require_recallable(cursor->visibility);
+	}
 	else if (found != MQ_FOUND &&
-			 cursor->offset < mq_queue_archived(cursor->topic, cursor->queue))
-		next = mq_archive_skip(cursor->topic, cursor->queue, cursor->offset,
-							   1);
+			 cursor->offset < mq_queue_archived(topic, cursor->queue))
+		next = mq_next_recalled(cursor->visibility, cursor->queue,
+								cursor->offset,
+								mq_archive_skip(topic, cursor->queue,
+												cursor->offset, direction));
 	cursor->offset = next;
 }
 
@@ -137,6 +129,34 @@ read_message(const MqCursor *cursor, MqMessage *message, MqDamage *damage)
 						  message, damage);
 }
 
+/* For a tombstone: what the snapshot still has in its place, if anything. */
+static MqFound
+recall_entry(MqCursor *cursor)
+{
+	const MqRecord *record;
+	MqFound found = mq_recall_record(cursor->visibility, cursor->queue,
+									 cursor->offset, &record);
+
+	if (found == MQ_FOUND)
+		cursor->entry = mq_entry_of(record);
+	return found;
+}
+
+static MqFound
+recall_message(const MqCursor *cursor, MqMessage *message)
+{
+	const MqRecord *record;
+	MqFound found = mq_recall_record(cursor->visibility, cursor->queue,
+									 cursor->offset, &record);
+
+	if (found != MQ_FOUND)
+		return found;
+	mq_record_message(record, message);
+	message->decided = MQ_ALL_DECIDED; /* or nobody could have removed it */
+	message->is_recalled = true;
+	return found;
+}
+
 /* The slow half of mq_cursor_peek(). */
 bool
 mq_cursor_seek_entry(MqCursor *cursor)
@@ -151,6 +171,8 @@ mq_cursor_seek_entry(MqCursor *cursor)
 		CHECK_FOR_INTERRUPTS();
 		mq_begin_reading();
 		found = read_entry(cursor, &damage);
+		if (found == MQ_FOUND_TOMBSTONE)
+			found = recall_entry(cursor);
 		is_found = found == MQ_FOUND && !is_ruled_out(cursor);
 		if (!is_found)
 			step_over(cursor, found, &damage);
@@ -178,12 +200,15 @@ mq_cursor_read(MqCursor *cursor, MqMessage *message)
 	CHECK_FOR_INTERRUPTS();
 	mq_begin_reading();
 	found = read_message(cursor, message, &damage);
+	if (unlikely(found == MQ_FOUND_TOMBSTONE))
+		found = recall_message(cursor, message);
 	if (found == MQ_FOUND)
 		sight = mq_message_visibility(cursor->visibility, command,
 									  cursor->topic, message, &remover);
 	else if (found == MQ_FOUND_DAMAGE &&
 			 mq_find_removal(cursor->topic, cursor->queue, cursor->offset,
-							 command, &remover) == MQ_REMOVED)
+							 command, cursor->visibility,
+							 &remover) == MQ_REMOVED)
 		found = MQ_FOUND; /* nobody misses what has been removed */
 	if (sight == MQ_VISIBLE && !mq_filter_matches(cursor->filter, message))
 		sight = MQ_GONE;
@@ -212,15 +237,21 @@ mq_cursor_count(MqCursor *cursor, int64 end, uint64 before)
 
 	Assert(!cursor->is_backward && !cursor->blocked && end <= cursor->end);
 	while (count < MESSAGES_PER_COUNT && cursor->offset < end &&
-		   mq_entries_are_final(cursor->topic))
+		   mq_entries_are_final(cursor->topic) &&
+		   !mq_recall_is_needed(cursor->visibility))
 	{
-		int64 from = cursor->offset;
+		int64 counted = 0;
+		int64 next;
 
 		CHECK_FOR_INTERRUPTS();
-		cursor->offset = mq_queue_count(cursor->topic, cursor->queue, from,
-										end, before, &count);
-		if (cursor->offset == from)
+		next = mq_queue_count(cursor->topic, cursor->queue, cursor->offset,
+							  end, before, &counted);
+
+		/* Only afterwards is it known that the tombstones were old enough. */
+		if (next == cursor->offset || mq_recall_is_needed(cursor->visibility))
 			break;
+		cursor->offset = next;
+		count += counted;
 	}
 	return count;
 }

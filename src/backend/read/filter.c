@@ -118,10 +118,14 @@ mq_filter_matches(const MqFilter *filter, const MqMessage *message)
 {
 	if (!filter)
 		return true;
-	if (filter->tags && !has_tag(filter, message))
+	if ((filter->tags && !has_tag(filter, message)) ||
+		(filter->searches != NIL &&
+		 !mq_searches_may_match(filter->searches, message)))
+	{
+		/* Erasure waits for no reader that begins after the tombstone. */
+		if (unlikely(message->is_recalled))
+			mq_confirm_message(message);
 		return false;
-	if (filter->searches != NIL &&
-		!mq_searches_may_match(filter->searches, message))
-		return false;
+	}
 	return !filter->predicate || satisfies(filter->predicate, message);
 }

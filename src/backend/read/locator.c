@@ -36,7 +36,8 @@ begin_place(MqLocator *locator)
 	else if (locator->place == MQ_WAITING)
 		locator->search = mq_search_waiting(locator->topic, &locator->sought);
 	else if (locator->place == MQ_QUEUED)
-		locator->search = mq_search_begin(locator->topic, &locator->sought);
+		locator->search = mq_search_begin(locator->topic, &locator->sought,
+										  locator->visibility);
 	else
 		locator->left_over = mq_left_over_begin(locator->topic,
 												&locator->sought);

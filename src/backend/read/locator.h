@@ -26,10 +26,11 @@ typedef struct MqLocator
 {
 	MqTopic *topic;
 	MqSought sought;
-	int places;				/* those that it has yet to begin */
-	MqPlace place;			/* of the last message */
-	MqPendingMatch pending; /* of the last message, if that is left over */
-	CommandId command;		/* the caller may set it: see MqBufferSearch */
+	int places;				  /* those that it has yet to begin */
+	MqPlace place;			  /* of the last message */
+	MqPendingMatch pending;	  /* of the last message, if that is left over */
+	CommandId command;		  /* the caller may set it: see MqBufferSearch */
+	MqVisibility *visibility; /* likewise: see mq_search_begin() */
 
 	MemoryContext context;
 	MqBufferSearch own;

@@ -15,6 +15,7 @@
 #include "backend/read/parallel.h"
 #include "backend/read/visibility.h"
 #include "backend/serializable.h"
+#include "log/read/recall.h"
 
 struct MqLookup
 {
@@ -22,6 +23,7 @@ struct MqLookup
 	MqTopic *topic;
 	MqScanBounds bounds;
 	MqVisibility visibility;
+	MqRecall recall;
 	uint64 end; /* the position at which a page stops */
 
 	const MqSought *sought;
@@ -47,6 +49,7 @@ begin_key(MqLookup *lookup, int places)
 								 lookup->visibility.snapshot, &sought);
 	mq_locator_begin(&lookup->locator, lookup->topic, &sought,
 					 lookup->topic ? places : 0);
+	lookup->locator.visibility = &lookup->visibility;
 	MemoryContextSwitchTo(caller);
 }
 
@@ -99,8 +102,8 @@ find_end_of_page(MqLookup *lookup)
 
 /*
  * The topic is NULL if the store has never heard of it.  Of the bounds, only the
- * mode, the times, the first position and the filter count.  The keys are not
- * copied.
+ * mode, the times, the first position, the filter and skips_removed count.  The
+ * keys are not copied.
  */
 MqLookup *
 mq_lookup_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
@@ -121,6 +124,8 @@ mq_lookup_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 												ALLOCSET_SMALL_SIZES);
 	if (topic)
 		mq_check_parallel_read(topic);
+	if (topic && !bounds->skips_removed)
+		mq_recall_begin(&lookup->visibility, &lookup->recall, topic);
 	if (topic && bounds->mode != MQ_READ_ALL)
 		find_end_of_page(lookup);
 	return lookup;

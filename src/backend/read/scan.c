@@ -21,6 +21,7 @@
 #include "backend/read/visibility.h"
 #include "backend/send/buffer.h"
 #include "backend/serializable.h"
+#include "log/read/recall.h"
 #include "log/request.h"
 #include "shared/time_runs.h"
 #include "store/files/readers.h"
@@ -44,6 +45,7 @@ struct MqScan
 	MqTopic *topic;
 	MqScanBounds bounds;
 	MqVisibility visibility;
+	MqRecall recall;
 	bool is_backward;
 	bool merges_by_time;
 	uint64 end;		  /* the position at which a page stops, at the latest */
@@ -168,7 +170,6 @@ open_queues(MqScan *scan, uint64 chunk)
 static void
 find_end_of_page(MqScan *scan, Snapshot snapshot)
 {
-	scan->visibility.snapshot = snapshot;
 	for (int i = 0; i < scan->part_count; i++)
 	{
 		MqOffsetRange range = scan->parts[i].range;
@@ -207,6 +208,9 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 	if (!topic)
 		return scan;
 	mq_check_parallel_read(topic);
+	scan->visibility.snapshot = snapshot;
+	if (!bounds->skips_removed)
+		mq_recall_begin(&scan->visibility, &scan->recall, topic);
 
 	/*
 	 * Fix a page's end before looking at any queue's.  A delayed message joins
@@ -219,6 +223,7 @@ mq_scan_begin(Oid relation, MqTopic *topic, const MqScanBounds *bounds,
 
 	for (int q = 0; q < topic->head.queues; q++)
 		add_parts(scan, q);
+	(void) mq_require_recallable(&scan->visibility);
 	scan->merges_by_time = bounds->by_time && mq_time_runs_of(topic).count > 1;
 	mq_merge_init(&scan->merge, scan->part_count, scan->merges_by_time);
 	if (!follows_log(scan) && bounds->mode != MQ_READ_ALL)
@@ -439,7 +444,7 @@ mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message)
  * next one has to be read.  Only a scan whose bounds are for a count does so.
  */
 int64
-mq_scan_count(MqScan *scan)
+mq_scan_count(MqScan *scan, Snapshot snapshot)
 {
 	Part *part = scan->countable > 0 ? first_part(scan) : NULL;
 	bool has_end = scan->bounds.until != DT_NOEND ||
@@ -449,6 +454,7 @@ mq_scan_count(MqScan *scan)
 	if (!part || !part->is_inside || part->is_rough ||
 		part->cursor.entry.position >= scan->countable)
 		return 0;
+	scan->visibility.snapshot = snapshot;
 	if (scan->first_is_used)
 		mq_cursor_step(&part->cursor);
 	scan->first_is_used = false;

@@ -15,6 +15,6 @@ extern MqScan *mq_scan_begin(Oid relation, MqTopic *topic,
 							 const MqScanBounds *bounds, Snapshot snapshot,
 							 bool is_backward, MqParallelScan *parallel);
 extern bool mq_scan_next(MqScan *scan, Snapshot snapshot, MqMessage *message);
-extern int64 mq_scan_count(MqScan *scan);
+extern int64 mq_scan_count(MqScan *scan, Snapshot snapshot);
 
 #endif

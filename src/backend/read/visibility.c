@@ -12,6 +12,7 @@
 #include "backend/read/visibility.h"
 #include "backend/send/buffer.h"
 #include "log/read/queue.h"
+#include "log/read/recall.h"
 
 /*
  * This transaction's sends and removals count if they were made before the
@@ -35,18 +36,25 @@ mq_message_visibility(MqVisibility *visibility, CommandId command,
 	/* 2. A removal is in the shared set until its verdict. */
 	if (unlikely(mq_may_have_removals(topic->id)) &&
 		mq_find_removal(topic, address->queue, address->offset, command,
-						remover) == MQ_REMOVED)
+						visibility, remover) == MQ_REMOVED)
 		return MQ_GONE;
 	remover->next = address->offset + 1;
 
 	/*
 	 * 3. A verdict makes the tombstone first, and then takes the removal out of
 	 * the set.  If one has come since the entry was read, we may have missed
-	 * both, so read the entry again.
+	 * both, so read the entry again.  A tombstone hides the message, unless we
+	 * recall it because the snapshot does not see its remover.
 	 */
-	if (unlikely(mq_has_decided_since(message->decided)) &&
-		!mq_queue_has(topic, address->queue, address->offset))
-		return MQ_GONE;
+	if (unlikely(message->is_recalled ||
+				 (mq_has_decided_since(message->decided) &&
+				  !mq_queue_has(topic, address->queue, address->offset))))
+	{
+		remover->xid = mq_unseen_remover(visibility, address->queue,
+										 address->offset);
+		if (remover->xid == 0)
+			return MQ_GONE;
+	}
 
 	/* 4. The sender must have committed, before the snapshot was taken. */
 	switch (mq_sender_status(visibility, message))
@@ -101,4 +109,32 @@ mq_require_in_snapshot(const MqTopic *topic, const MqMessage *message)
 			 errdetail(
 				 "A concurrent transaction has sent or rescheduled the message with that id."),
 			 errhint("The transaction might succeed if retried.")));
+}
+
+/*
+ * For a DELETE that could not remove a message which its scan had returned.
+ * With one snapshot, it may pass over that only if nobody else has removed it.
+ */
+void
+mq_require_own_removal(MqTopic *topic, const MqAddress *address,
+					   Snapshot snapshot)
+{
+	MqVisibility visibility = {.snapshot = snapshot};
+	MqRemover remover;
+	MqRecall recall;
+	MqRemoved removed;
+
+	if (!IsolationUsesXactSnapshot())
+		return;
+	mq_recall_begin(&visibility, &recall, topic);
+	removed = mq_find_removal(topic, address->queue, address->offset,
+							  MQ_ALL_COMMANDS, NULL, &remover);
+	if (removed == MQ_REMOVED ?
+			!TransactionIdIsCurrentTransactionId((TransactionId) remover.xid) :
+			mq_unseen_remover(&visibility, address->queue, address->offset) !=
+				0)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("could not serialize access due to concurrent delete"),
+				 errhint("The transaction might succeed if retried.")));
 }

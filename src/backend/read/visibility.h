@@ -24,6 +24,8 @@ extern MqSight mq_visibility_now(MqTopic *topic, const MqMessage *message,
 extern uint64 mq_visible_before(Snapshot snapshot);
 extern void mq_require_in_snapshot(const MqTopic *topic,
 								   const MqMessage *message);
+extern void mq_require_own_removal(MqTopic *topic, const MqAddress *address,
+								   Snapshot snapshot);
 
 /* Whether steps 2 and 3 of visibility.c hold for the entries that are read next. */
 static inline bool

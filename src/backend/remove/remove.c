@@ -111,7 +111,7 @@ take(MqTopic *topic, const MqAddress *address, CommandId command)
 		MqRemover rival;
 		MqRemoved removed = mq_find_removal(topic, address->queue,
 											address->offset, MQ_ALL_COMMANDS,
-											&rival);
+											NULL, &rival);
 
 		CHECK_FOR_INTERRUPTS();
 		if (removed == MQ_REMOVED)

@@ -2,9 +2,9 @@
  * removed.c
  *	  What a reader makes of the removals that await their verdicts.
  *
- * Another's removal counts from its commit on, whatever the reader's snapshot:
- * the verdict will hide the message from every snapshot a moment later.  An own
- * removal counts from the next command on, as with a row.
+ * Another's removal counts from its commit on; for a read that recalls, only if
+ * its snapshot sees that commit.  A truncation counts for every snapshot, as a
+ * table's does.  An own removal counts from the next command on, as with a row.
  */
 #include "postgres.h"
 
@@ -58,6 +58,7 @@ typedef struct Finding
 {
 	int64 offset;
 	CommandId command;
+	Snapshot snapshot; /* or NULL for the latest state */
 	MqRemoved removed;
 	MqRemover *remover;
 } Finding;
@@ -70,6 +71,10 @@ find_offset(const MqRemoval *removal, void *argument)
 						   effect_of(removal, finding->command) :
 						   MQ_NOT_REMOVED;
 
+	if (effect == MQ_REMOVED && finding->snapshot &&
+		removal->owner != mq_me() && removal->first != MQ_TRUNCATION &&
+		mq_is_running(removal->xid, finding->snapshot))
+		effect = MQ_BEING_REMOVED;
 	if (effect <= finding->removed)
 		return;
 	finding->removed = effect;
@@ -81,14 +86,17 @@ find_offset(const MqRemoval *removal, void *argument)
 
 /*
  * Own removals count if they were made before the command.  The removal leaves
- * the set with its verdict, so the caller reads the entry afterwards.
+ * the set with its verdict, so the caller reads the entry afterwards.  The
+ * visibility may be NULL.
  */
 MqRemoved
 mq_find_removal(MqTopic *topic, int queue, int64 offset, CommandId command,
-				MqRemover *remover)
+				const MqVisibility *visibility, MqRemover *remover)
 {
-	Finding finding = {offset, command, MQ_NOT_REMOVED, remover};
+	Finding finding = {offset, command, NULL, MQ_NOT_REMOVED, remover};
 
+	if (visibility && visibility->recall)
+		finding.snapshot = visibility->snapshot;
 	mq_removals_visit(topic->id, queue, offset, offset + 1, find_offset,
 					  &finding);
 	return finding.removed;
@@ -101,7 +109,7 @@ mq_is_removed(MqTopic *topic, const MqAddress *address)
 	MqRemover ignored;
 
 	return mq_find_removal(topic, address->queue, address->offset,
-						   MQ_ALL_COMMANDS, &ignored) == MQ_REMOVED;
+						   MQ_ALL_COMMANDS, NULL, &ignored) == MQ_REMOVED;
 }
 
 static void

@@ -5,6 +5,7 @@
 #ifndef MQ_REMOVED_H
 #define MQ_REMOVED_H
 
+#include "log/xact_status.h"
 #include "shared/removal_set.h"
 #include "shared/topic.h"
 
@@ -12,7 +13,7 @@
 typedef enum MqRemoved
 {
 	MQ_NOT_REMOVED,
-	MQ_BEING_REMOVED, /* by another transaction, which has not ended */
+	MQ_BEING_REMOVED, /* by another transaction, which has not ended for us */
 	MQ_REMOVED		  /* by this one, or by one that has committed */
 } MqRemoved;
 
@@ -27,7 +28,9 @@ typedef struct MqRemover
 #define MQ_ALL_COMMANDS InvalidCommandId
 
 extern MqRemoved mq_find_removal(MqTopic *topic, int queue, int64 offset,
-								 CommandId command, MqRemover *remover);
+								 CommandId command,
+								 const MqVisibility *visibility,
+								 MqRemover *remover);
 extern bool mq_is_removed(MqTopic *topic, const MqAddress *address);
 
 extern int64 mq_truncated_to(MqTopic *topic, int queue);

@@ -39,7 +39,9 @@ read_key(MqArchiveSearch *search, const MqSegment *segment, const MqKey *key,
 		mq_segment_block(segment, key->place >> MQ_SLOT_BITS, damage);
 	uint32 slot = key->place % MQ_MAX_BLOCK_SLOTS;
 	const MqSlot *slots;
+	MqFound found;
 	int64 offset;
+	int queue;
 
 	if (!block)
 		return MQ_FOUND_DAMAGE;
@@ -53,8 +55,15 @@ read_key(MqArchiveSearch *search, const MqSegment *segment, const MqKey *key,
 	offset = block->first_offset + slots[slot].distance;
 	if (offset < mq_queue_min(search->topic, block->queue))
 		return MQ_FOUND_TOMBSTONE;
-	return mq_archive_read(search->topic, block->queue, offset, false, record,
-						   damage);
+	queue = block->queue;
+	found = mq_archive_read(search->topic, queue, offset, false, record,
+							damage);
+	search->is_recalled = found == MQ_FOUND_TOMBSTONE;
+	return search->is_recalled &&
+				   mq_unseen_remover(search->visibility, queue, offset) != 0 ?
+			   mq_archive_read(search->topic, queue, offset, true, record,
+							   damage) :
+			   found;
 }
 
 /* Try one key, or finish with one segment.  A tombstone stands for "not this". */

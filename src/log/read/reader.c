@@ -107,6 +107,29 @@ mq_read_pending(MqTopic *topic, const MqAddress *address, MqMessage *message,
 }
 
 /*
+ * The record at an offset of a numbered queue, or NULL.  That of a tombstone
+ * stays until it is erased, or its file goes.
+ */
+const MqRecord *
+mq_read_even_removed(MqTopic *topic, int queue, int64 offset)
+{
+	const MqRecord *record;
+	MqDamage ignored;
+	MqEntry entry;
+	MqFound found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
+
+	if (offset < mq_queue_archived(topic, queue))
+		found = mq_archive_read(topic, queue, offset, true, &record, &ignored);
+	else if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
+		found = mq_read_pending_record(topic,
+									   &(MqAddress){.position = entry.position,
+													.offset = offset,
+													.queue = queue},
+									   &record, &ignored);
+	return found == MQ_FOUND ? record : NULL;
+}
+
+/*
  * Call after copying any part of a message that was read, and before using the
  * copy: one that has gone since may have been overwritten where it stands.
  */
@@ -117,7 +140,9 @@ mq_confirm_message(const MqMessage *message)
 	if (unlikely(
 			message->record_flags &&
 			(*(const volatile uint8 *) message->record_flags & MQ_ERASED)))
-		ereport(ERROR, (errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		ereport(ERROR, (errcode(message->is_recalled ?
+									ERRCODE_T_R_SERIALIZATION_FAILURE :
+									ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 						errmsg("a message was erased while it was being read"),
 						errhint("It has expired or was removed. Try again.")));
 }

@@ -17,6 +17,8 @@ extern MqFound mq_read_pending_record(MqTopic *topic, const MqAddress *address,
 									  MqDamage *damage);
 extern MqFound mq_read_pending(MqTopic *topic, const MqAddress *address,
 							   MqMessage *message, MqDamage *damage);
+extern const MqRecord *mq_read_even_removed(MqTopic *topic, int queue,
+											int64 offset);
 extern void mq_confirm_message(const MqMessage *message);
 extern void mq_read_soon(MqTopic *topic, int queue, int64 offset, int64 end);
 extern bool mq_tag_hash_is_sure(MqTopic *topic, int queue, int64 offset,

@@ -21,6 +21,7 @@
 #include "fault.h"
 #include "log/read/archive_search.h"
 #include "log/read/reader.h"
+#include "log/read/recall.h"
 #include "log/read/search.h"
 #include "log/request.h"
 #include "log/xact_status.h"
@@ -54,6 +55,7 @@ struct MqSearch
 {
 	MqTopic *topic;
 	MqSought sought;
+	MqVisibility *visibility; /* for what it recalls; or NULL */
 	uint32 hash;
 	uint64 before;		/* everything from here on has been tried */
 	MqRecordCopy *copy; /* NULL until it is needed */
@@ -122,14 +124,17 @@ refresh_chain(bool is_probe)
 	return chain.count > 0 ? files[chain.count - 1].header.end_position : 0;
 }
 
+/* With a visibility, it also finds the removed messages that that recalls. */
 MqSearch *
-mq_search_begin(MqTopic *topic, const MqSought *sought)
+mq_search_begin(MqTopic *topic, const MqSought *sought,
+				MqVisibility *visibility)
 {
 	MqSearch *search = palloc(sizeof(MqSearch));
 
 	mq_wait_for_topic(topic);
 	*search = (MqSearch){.topic = topic,
 						 .sought = *sought,
+						 .visibility = visibility,
 						 .hash = mq_index_hash(topic->id, sought->key,
 											   sought->length),
 						 .before = mq_get(&mq_shared->applied)};
@@ -159,6 +164,10 @@ meet_dead(MqSearch *search)
 		return;
 	key = floor_key(search);
 	search->floor = mq_key_floor(&key);
+
+	/* What is dead for others may not be for this snapshot. */
+	if (mq_recall_is_needed(search->visibility))
+		search->floor = 0;
 }
 
 /* For a search that has ended, if it has left nothing out. */
@@ -359,6 +368,12 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	/* Only the queue knows whether it aborted long ago. */
 	found = mq_queue_entry(search->topic, record->queue, record->offset,
 						   &entry, &damage);
+	message->is_recalled = found == MQ_FOUND_TOMBSTONE &&
+						   mq_unseen_remover(search->visibility,
+											 message->address.queue,
+											 message->address.offset) != 0;
+	if (message->is_recalled)
+		return true;
 	if (found == MQ_FOUND_DAMAGE)
 		mq_meet_damage(&damage);
 	else if (found != MQ_FOUND)
@@ -386,6 +401,7 @@ next_archived(MqSearch *search, MqMessage *message)
 		else if (is_in_time_and_wanted(search, record))
 		{
 			mq_record_message(record, message);
+			message->is_recalled = search->archive.is_recalled;
 			return true;
 		}
 	}
@@ -429,7 +445,7 @@ mq_search_waiting(MqTopic *topic, const MqSought *sought)
 	if (is_empty(topic, MQ_PREPARED_QUEUE) &&
 		is_empty(topic, MQ_DELAYED_QUEUE))
 		return NULL;
-	search = mq_search_begin(topic, sought);
+	search = mq_search_begin(topic, sought, NULL);
 	search->hash = mq_waiting_hash(search->hash);
 	search->waiting = palloc0(sizeof(Waiting));
 	begin_pass(search, 0);
@@ -491,8 +507,25 @@ next_message(MqSearch *search, MqMessage *message)
 											.hash = search->hash,
 											.since = search->sought.since,
 											.until = search->sought.until,
-											.before = search->before};
+											.before = search->before,
+											.visibility = search->visibility};
 	return next_archived(search, message);
+}
+
+/* False if it has gone meanwhile. */
+static bool
+read_again(const MqSearch *search, MqMessage *message)
+{
+	const MqRecord *record = mq_read_even_removed(search->topic,
+												  message->address.queue,
+												  message->address.offset);
+
+	if (!record)
+		return false;
+	mq_record_message(record, message);
+	message->is_recalled = !mq_queue_has(search->topic, message->address.queue,
+										 message->address.offset);
+	return true;
 }
 
 /*
@@ -506,7 +539,10 @@ mq_search_next(MqSearch *search, MqMessage *message)
 	bool result;
 
 	mq_begin_reading();
-	result = next_message(search, message);
+	do
+		result = next_message(search, message);
+	while (search && mq_require_recallable(search->visibility) && result &&
+		   !read_again(search, message));
 	message->decided = decided;
 	if (result)
 		search->lowest = Min(search->lowest, message->address.position);
@@ -524,7 +560,7 @@ mq_search_next(MqSearch *search, MqMessage *message)
 int
 mq_search_probe(MqTopic *topic, const MqSought *sought, uint64 *stopped_at)
 {
-	MqSearch *search = mq_search_begin(topic, sought);
+	MqSearch *search = mq_search_begin(topic, sought, NULL);
 	MqArchiveSearch archive = {.topic = topic,
 							   .hash = search->hash,
 							   .since = DT_NOBEGIN,

@@ -6,11 +6,13 @@
 #define MQ_SEARCH_H
 
 #include "log/read/sought.h"
+#include "log/xact_status.h"
 #include "shared/topic.h"
 
 typedef struct MqSearch MqSearch;
 
-extern MqSearch *mq_search_begin(MqTopic *topic, const MqSought *sought);
+extern MqSearch *mq_search_begin(MqTopic *topic, const MqSought *sought,
+								 MqVisibility *visibility);
 extern MqSearch *mq_search_waiting(MqTopic *topic, const MqSought *sought);
 extern bool mq_search_next(MqSearch *search, MqMessage *message);
 extern int mq_search_probe(MqTopic *topic, const MqSought *sought,

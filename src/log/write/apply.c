@@ -18,6 +18,7 @@
 #include "log/write/recent.h"
 #include "shared/count_cache.h"
 #include "shared/disk_share.h"
+#include "shared/removal_history.h"
 #include "shared/removal_set.h"
 #include "shared/time_runs.h"
 #include "shared/topic.h"
@@ -204,6 +205,10 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
 		bool strands = topic && may_strand(record, op);
 
+		if (topic && record->type == MQ_RECORD_VERDICT &&
+			op->kind == MQ_OP_TOMBSTONE && op->queue >= 0)
+			mq_removal_history_add(topic, op->queue, op->offset,
+								   op->offset + op->value);
 		if (strands)
 			pg_atomic_fetch_or_u64(&topic->strandings, 1);
 		if (topic)

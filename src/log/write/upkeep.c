@@ -23,6 +23,7 @@
 #include "log/write/discard.h"
 #include "log/write/missed.h"
 #include "log/write/upkeep.h"
+#include "shared/removal_history.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 
@@ -119,6 +120,7 @@ static void
 apply_publish(MqTopic *topic, const PublishRecord *record,
 			  const MqHandover *handovers)
 {
+	mq_shedding_begins();
 	mq_publish(&topic->archive.list, record->list);
 	topic->archive.disk_bytes = record->disk_bytes;
 	topic->archive.is_swept = false;
@@ -131,6 +133,7 @@ apply_publish(MqTopic *topic, const PublishRecord *record,
 				   Min(Max(handovers[q].end, mq_queue_archived(topic, q)),
 					   mq_queue_next(topic, q)));
 	}
+	mq_shedding_ends();
 	mq_shared->upkeep.settled_file = mq_shared->upkeep.last_file =
 		Max(mq_shared->upkeep.last_file, record->number);
 }
@@ -207,11 +210,13 @@ static void
 apply_erase(const uint64 *positions, size_t count, XLogRecPtr lsn)
 {
 	XLogFlush(lsn);
+	mq_shedding_begins();
 	for (size_t i = 0; i < count; i++)
 	{
 		mq_commitlog_erase(positions[i]);
 		MQ_FAULT("erase_record");
 	}
+	mq_shedding_ends();
 }
 
 /* Overwrite what some records of the commitlog say of their messages. */
