@@ -16,6 +16,8 @@
 #include "compat.h"
 #include "shared/topic_set.h"
 
+#define KEPT_HEAP_BYTES ((Size) 1024 * 1024)
+
 MemoryContext mq_xact_context;
 uint64 mq_xact_epoch;
 
@@ -34,14 +36,28 @@ mq_me(void)
 	return MQ_MY_PROC_NUMBER + 1;
 }
 
+/*
+ * glibc shrinks its heap whenever 128 kB are free at the top, so each batch of
+ * a hundred messages would fault its memory in again.  Freeing one large block,
+ * as any sort does, raises that limit for good, to twice the block.
+ */
+static void
+keep_heap(void)
+{
+	pfree(palloc(KEPT_HEAP_BYTES));
+}
+
 /* Call before using mq_xact_context. */
 void
 mq_xact_join(void)
 {
 	if (!mq_xact_context)
+	{
+		keep_heap();
 		mq_xact_context = AllocSetContextCreate(TopMemoryContext,
 												"mqstore transaction",
 												ALLOCSET_DEFAULT_SIZES);
+	}
 	state.has_joined = true;
 }
 
