@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "port/pg_bitutils.h"
 #include "utils/timestamp.h"
 
 #include "log/read/archive.h"
@@ -113,6 +114,19 @@ mq_first_position(MqTopic *topic, int queue)
 	return position == PG_INT64_MAX ? 0 : position;
 }
 
+/*
+ * Where to divide a range: at its roundest offset.  The exact middle moves as a
+ * queue grows, so that every search would read other pages, mostly cold ones.
+ * These stay, like the top of a B-tree, and cost one more probe at most.
+ */
+static int64
+dividing_offset(int64 low, int64 high)
+{
+	int bit = pg_leftmost_one_pos64(low ^ high);
+
+	return (high >> bit << bit) - 1;
+}
+
 /* The first offset of a range that is not known to be below a value. */
 static int64
 bisect(MqTopic *topic, int queue, int64 low, int64 high, Probe probe,
@@ -120,7 +134,7 @@ bisect(MqTopic *topic, int queue, int64 low, int64 high, Probe probe,
 {
 	while (low < high)
 	{
-		int64 middle = low + (high - low) / 2;
+		int64 middle = dividing_offset(low, high);
 		int64 at = middle;
 		int64 found;
 
