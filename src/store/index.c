@@ -213,6 +213,18 @@ mq_index_hashes(const MqRecord *record, uint32 *hashes)
 	return count;
 }
 
+/* A slot or an entry, or NULL. */
+static const char *
+item_at(const MqIndexFile *file, uint64 offset, uint64 length)
+{
+	MqFile *mapping = mq_index_mapping(file->name);
+	const char *bytes = mq_file_bytes(mapping, offset, length);
+
+	if (bytes)
+		mq_file_load_page(mapping, offset);
+	return bytes;
+}
+
 /* The newest entry in a hash's slot, or 0. */
 bool
 mq_index_first(const MqIndexFile *file, uint32 hash, uint32 *number,
@@ -220,8 +232,7 @@ mq_index_first(const MqIndexFile *file, uint32 hash, uint32 *number,
 {
 	uint32 slots = mq_geometry->index_slots;
 	uint64 offset = mq_index_slot_offset(hash % slots);
-	const char *bytes = mq_file_bytes(mq_index_mapping(file->name), offset,
-									  sizeof(uint32));
+	const char *bytes = item_at(file, offset, sizeof(uint32));
 	MqIndexEntry entry;
 
 	if (!bytes)
@@ -247,8 +258,7 @@ mq_index_entry(const MqIndexFile *file, uint32 number, MqIndexEntry *entry,
 {
 	uint64 offset = mq_index_size(number - 1);
 	const StoredEntry *stored =
-		(const StoredEntry *) mq_file_bytes(mq_index_mapping(file->name),
-											offset, sizeof(StoredEntry));
+		(const StoredEntry *) item_at(file, offset, sizeof(StoredEntry));
 	TimestampTz time;
 	uint32 seconds;
 

@@ -23,6 +23,9 @@
 #define MIN_STEP ((uint64) 4096)
 #define MAX_STEP ((uint64) 1024 * 1024)
 
+/* About as many can be read in order in the time of one random read. */
+#define BYTES_PER_LOAD ((uint64) 64 * 1024)
+
 static int
 open_flags(void)
 {
@@ -161,6 +164,24 @@ mq_file_read(MqFile *file, uint64 offset, char *into, size_t length)
 					0;
 
 	return Max(count, 0);
+}
+
+/*
+ * For a reader about to touch a mapped byte, at a random place.  A fault on a
+ * cold page would read hundreds of kB around it, and a system call reads just
+ * that page.  A process that has made so many that the whole file is worth
+ * reading leaves it to the faults.
+ */
+void
+mq_file_load_page(MqFile *file, uint64 offset)
+{
+	static uint64 loads;
+	char byte;
+
+	if (loads >= file->size / BYTES_PER_LOAD || mq_file_is_writer())
+		return;
+	loads++;
+	(void) mq_file_read(file, offset, &byte, 1);
 }
 
 static void

@@ -12,6 +12,7 @@ extern const char *mq_file_map_bytes(MqFile *file, uint64 offset,
 									 uint64 length);
 extern bool mq_file_is_cached(MqFile *file, uint64 offset);
 extern void mq_file_read_ahead(MqFile *file, uint64 offset, uint64 length);
+extern void mq_file_load_page(MqFile *file, uint64 offset);
 extern size_t mq_file_read(MqFile *file, uint64 offset, char *into,
 						   size_t length);
 
