@@ -4,53 +4,59 @@
  *
  * Messages are the data of the extension, which --table and --schema leave out.
  * With --clean, such a restore would drop a topic, create it again, and succeed.
- * Up to that DROP, nothing tells it from a whole restore.  But every dump has
- * its settings first, then all its DROPs, with the extension's after those of
- * the topics, and then its CREATEs.  So we follow the session's statements:
+ * Up to that DROP, nothing tells it from a whole restore, or from a script of
+ * the user's that begins as a dump does.  But every dump has its settings first,
+ * then all its DROPs, with the extension's after those of the topics, and then
+ * its CREATEs.  So we follow the session's statements:
  *
- * 1. Among a dump's DROPs, that of a topic with messages is postponed.  There
- *	  is a warning, since a script of the user's may begin as a dump does.
- * 2. If the script goes on to drop the extension, it has the extension's data
- *	  as it has any table's, and the topics go first.  Should that statement
- *	  fail, each goes just before it is created again.
- * 3. Otherwise the CREATE fails, and the topic stays.
+ * 1. Among a dump's DROPs, those of a topic with messages, of its parts and of
+ *	  what these need are postponed (postponed.c).
+ * 2. If the script comes to the extension, it has the extension's data as it has
+ *	  any table's, and the DROPs are carried out.
+ * 3. If it creates such a topic first, they are given up.  That statement fails,
+ *	  as does any other that would change the topic, which stays as it was.
+ * 4. If it ends without either, it was no restore, and they are carried out.
+ *	  After an error it may be a restore that has stopped, so they are given up.
  *
  * Without --clean nothing is destroyed, and the new topic only gets a note.
  *
  * A dump of some topics has the data of all, since it cannot see --table.  Its
  * CREATEs tell which were meant, and any other that is in use is left alone.
+ * With --jobs, other sessions load the data: see jobs.c.
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/table.h"
 #include "access/xact.h"
-#include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
-#include "catalog/pg_constraint.h"
-#include "catalog/pg_depend.h"
 #include "miscadmin.h"
+#include "pgstat.h"
+#include "storage/ipc.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
-#include "utils/builtins.h"
-#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 #include "backend/registry.h"
 #include "compat.h"
+#include "dump/jobs.h"
 #include "dump/notes.h"
+#include "dump/postponed.h"
 #include "dump/repeats.h"
 #include "dump/replaced.h"
 #include "dump/staged.h"
+#include "dump/target.h"
 #include "log/request.h"
 #include "schema/extension.h"
 #include "schema/groups.h"
 #include "schema/topics.h"
+
+/* This note also tells the other sessions of a restore to leave the topic. */
+#define KEPT_NOTE \
+	"kept the topic as it was: A restore asked to drop it, and did not come to its messages."
 
 typedef enum Stage
 {
@@ -59,22 +65,15 @@ typedef enum Stage
 	CREATING
 } Stage;
 
-typedef struct Postponed
-{
-	Oid relation;
-	NameData name;
-	TransactionId xid; /* of its DROP, which may be rolled back */
-} Postponed;
-
 /* The dump that this session is running.  It outlasts transactions. */
 static struct
 {
 	Stage stage;
 	bool has_extension;
-
-	/* In TopMemoryContext. */
-	List *postponed;
-	List *names; /* of the topics that it is to load, if it creates any */
+	bool has_dropped;
+	bool creates_topics;
+	bool is_past_creates; /* it will create no more topics, if it is a dump */
+	List *names; /* of the topics that it is to load; in TopMemoryContext */
 } script;
 
 /* Every dump's settings end with this one. */
@@ -96,41 +95,6 @@ ends_drops(Node *statement)
 		return !((ViewStmt *) statement)->replace;
 	return IsA(statement, CopyStmt) ||
 		   strncmp(CreateCommandName(statement), "CREATE ", 7) == 0;
-}
-
-/* Whether the postponed DROP has not been rolled back. */
-static bool
-counts(const Postponed *topic)
-{
-	return TransactionIdIsCurrentTransactionId(topic->xid) ||
-		   TransactionIdDidCommit(topic->xid);
-}
-
-/* NULL unless the script has dropped a topic of that name, for all it knows. */
-static const Postponed *
-find_postponed(const char *name)
-{
-	ListCell *cell;
-
-	foreach(cell, script.postponed)
-	{
-		const Postponed *topic = lfirst(cell);
-
-		if (strcmp(NameStr(topic->name), name) == 0 && counts(topic))
-			return topic;
-	}
-	return NULL;
-}
-
-/* Whether a postponed topic has yet to be dropped.  If so, it is now locked. */
-static bool
-is_still_there(const Postponed *topic)
-{
-	if (!counts(topic) || !mq_is_topic(topic->relation))
-		return false;
-	LockRelationOid(topic->relation, AccessExclusiveLock);
-	return mq_is_topic(topic->relation) &&
-		   strcmp(get_rel_name(topic->relation), NameStr(topic->name)) == 0;
 }
 
 /*
@@ -162,229 +126,270 @@ replace_notes(Oid relation, const char *reason)
 	mq_staged_add_note(relation, get_rel_name(relation), reason);
 }
 
-/* Step 1.  False if the statement is to run as usual, or to fail so. */
 static bool
-postpone(const DropStmt *statement)
+is_other_note(const MqItem *note, void *argument)
 {
-	List *name = linitial(statement->objects);
-	MemoryContext caller;
-	Postponed *topic;
-	Oid relation;
+	(void) argument;
+	return strcmp(note->reason, KEPT_NOTE) != 0;
+}
 
-	/* A dump names one table, with its schema, once, and never cascades. */
-	if (list_length(statement->objects) != 1 || list_length(name) != 2 ||
-		statement->behavior == DROP_CASCADE || XactReadOnly ||
-		find_postponed(strVal(llast(name))))
-		return false;
-	relation = RangeVarGetRelid(makeRangeVarFromNameList(name), NoLock, true);
-	if (!mq_is_topic(relation) || !mq_owns_relation(relation, GetUserId()))
-		return false;
-	LockRelationOid(relation, AccessExclusiveLock);
-	if (!mq_is_topic(relation) || !may_have_messages(relation))
-		return false;
+static bool
+is_kept(Oid relation)
+{
+	return !script.has_extension && mq_extension_is_updated() &&
+		   !mq_staged_visit(relation, 0, MQ_STAGED_NOTE, is_other_note, NULL);
+}
 
-	ereport(
-		WARNING,
-		(errmsg("topic \"%s\" has messages, and is not dropped yet",
-				get_rel_name(relation)),
-		 errdetail(
-			 "The session has the settings of a dump. A whole restore goes on to drop extension \"%s\", and the topic with it.",
-			 MQ_SERVER),
-		 errhint("If this is not a restore, call mq_drop_topic().")));
-	replace_notes(
-		relation,
-		"kept the topic as it was: A restore asked to drop it, and did not come to its messages.");
-	caller = MemoryContextSwitchTo(TopMemoryContext);
-	topic = palloc(sizeof(Postponed));
-	topic->relation = relation;
-	namestrcpy(&topic->name, strVal(llast(name)));
-	topic->xid = GetCurrentTransactionId();
-	script.postponed = lappend(script.postponed, topic);
-	MemoryContextSwitchTo(caller);
-	return true;
+/* Step 4. */
+static void
+end_drops(void)
+{
+	const char *topic = mq_postponed_first_topic();
+
+	if (!mq_postponed_waits() || XactReadOnly)
+		return;
+	if (topic && !script.has_extension && mq_postponed_was_interrupted())
+	{
+		mq_postponed_give_up();
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("topic \"%s\" has not been dropped", topic),
+			 errdetail(
+				 "An error followed its DROP, in what may be a restore that lacks its messages."),
+			 errhint("To give up the messages, call mq_drop_topic().")));
+	}
+	mq_postponed_carry_out();
 }
 
 static void
-drop_object(Oid catalog, Oid object)
+on_transaction(XactEvent event, void *argument)
 {
-	performDeletion(&(ObjectAddress){catalog, object, 0}, DROP_RESTRICT, 0);
-	CommandCounterIncrement();
-}
-
-/* Whether a constraint needs a function or a type that can be dropped. */
-static bool
-needs_other_object(Oid constraint)
-{
-	Relation catalog = table_open(DependRelationId, AccessShareLock);
-	ScanKeyData keys[2];
-	SysScanDesc scan;
-	HeapTuple tuple;
-	bool needs = false;
-
-	ScanKeyInit(&keys[0], Anum_pg_depend_classid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(ConstraintRelationId));
-	ScanKeyInit(&keys[1], Anum_pg_depend_objid, BTEqualStrategyNumber, F_OIDEQ,
-				ObjectIdGetDatum(constraint));
-	scan = systable_beginscan(catalog, DependDependerIndexId, true, NULL, 2,
-							  keys);
-	while (!needs && (tuple = systable_getnext(scan)))
-		needs = ((Form_pg_depend) GETSTRUCT(tuple))->refclassid !=
-				RelationRelationId;
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return needs;
-}
-
-/* Should the topic stay after all, its owner must learn what it has lost. */
-static void
-drop_check(Oid relation, Oid constraint)
-{
-	const char *definition = TextDatumGetCString(
-		DirectFunctionCall1(pg_get_constraintdef,
-							ObjectIdGetDatum(constraint)));
-
-	if (mq_extension_is_updated())
-		mq_staged_add_note(relation, get_rel_name(relation),
-						   psprintf("dropped constraint \"%s\": It was %s.",
-									get_constraint_name(constraint),
-									definition));
-	drop_object(ConstraintRelationId, constraint);
+	(void) argument;
+	if (event == XACT_EVENT_PRE_COMMIT &&
+		(script.is_past_creates || check_function_bodies))
+		end_drops();
 }
 
 /*
- * Drop the topic's CHECK constraints that use functions or types.  The script
- * takes the topic to have gone, and may drop those next.
+ * A client that was killed or cut off may have been a restore.  The server does
+ * not release the session's locks if it exits between transactions.
  */
 static void
-drop_dependent_checks(Oid relation)
+at_exit(int code, Datum argument)
 {
-	Relation catalog = table_open(ConstraintRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_pg_constraint_conrelid, BTEqualStrategyNumber,
-				F_OIDEQ, ObjectIdGetDatum(relation));
-	scan = systable_beginscan(catalog, ConstraintRelidTypidNameIndexId, true,
-							  NULL, 1, &key);
-	while ((tuple = systable_getnext(scan)))
+	(void) argument;
+	AbortOutOfAnyTransaction();
+	if (code == 0 && pgStatSessionEndCause == DISCONNECT_NORMAL &&
+		!mq_postponed_was_interrupted() && mq_postponed_waits())
 	{
-		Oid constraint = ((Form_pg_constraint) GETSTRUCT(tuple))->oid;
-
-		if (needs_other_object(constraint))
-			drop_check(relation, constraint);
+		StartTransactionCommand();
+		end_drops();
+		CommitTransactionCommand();
 	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
+	mq_postponed_give_up();
 }
 
-/* Step 2, and whatever else is dropped while topics wait for that. */
+/* The last callbacks to be added run first, and these need the others. */
 static void
-make_way_for(const DropStmt *statement)
+watch_for_end(void)
 {
-	ObjectType type = statement->removeType;
-	bool is_ours = type == OBJECT_EXTENSION &&
-				   strcmp(strVal(linitial(statement->objects)), MQ_SERVER) ==
-					   0;
-	ListCell *cell;
+	static bool is_watching;
 
-	script.has_extension |= is_ours;
-	if (type == OBJECT_TABLE || type == OBJECT_VIEW ||
-		type == OBJECT_MATVIEW || type == OBJECT_SEQUENCE || XactReadOnly)
+	if (is_watching)
 		return;
-	foreach(cell, script.postponed)
-	{
-		const Postponed *topic = lfirst(cell);
-
-		if (!is_still_there(topic))
-			continue;
-		if (is_ours)
-			drop_object(RelationRelationId, topic->relation);
-		else
-			drop_dependent_checks(topic->relation);
-	}
+	RegisterXactCallback(on_transaction, NULL);
+	before_shmem_exit(at_exit, 0);
+	is_watching = true;
 }
 
-static void
-refuse(const Postponed *topic)
+/* Step 1.  False if the statement is to run as usual, or to fail so. */
+static bool
+postpone(const Node *statement, Oid topic)
 {
+	ObjectAddress object;
+
+	if (OidIsValid(topic))
+	{
+		if (!mq_owns_relation(topic, GetUserId()) ||
+			mq_postponed_topic(get_rel_name(topic)) == topic)
+			return false;
+		LockRelationOid(topic, AccessExclusiveLock);
+		if (!mq_is_topic(topic) || !may_have_messages(topic))
+			topic = InvalidOid;
+	}
+	if ((!OidIsValid(topic) && !mq_postponed_waits()) ||
+		!mq_lock_dropped(statement, &object) || !mq_postpone(&object, topic))
+		return false;
+	watch_for_end();
+	if (object.classId != RelationRelationId || object.objectId != topic)
+		return true;
+	ereport(
+		WARNING,
+		(errmsg("topic \"%s\" has messages, and is not dropped yet",
+				get_rel_name(topic)),
+		 errdetail(
+			 "The session has the settings of a dump. The topic stays locked, and goes with extension \"%s\" or when the script ends without an error.",
+			 MQ_SERVER),
+		 errhint("To drop it at once, call mq_drop_topic().")));
+	replace_notes(topic, KEPT_NOTE);
+	return true;
+}
+
+/* Step 3. */
+static void
+refuse(Oid topic)
+{
+	mq_postponed_give_up();
 	ereport(
 		ERROR,
 		(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		 errmsg("cannot replace topic \"%s\", which has messages",
-				NameStr(topic->name)),
+				get_rel_name(topic)),
 		 errdetail(
 			 "The restore lacks extension \"%s\", whose data are the messages and groups. The topic has not been dropped.",
 			 MQ_SERVER),
 		 errhint(
-			 "Restore without --table and --schema, from a dump that has the extension. To give up the messages, call mq_drop_topic() first.")));
+			 "Restore without --table and --schema, from a dump that has the extension. To give up the messages, call mq_drop_topic() first; to keep them, mq_finish_restore().")));
 }
 
 static void
-add_name(const char *name)
+add_name(const char *name, Oid relation)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
 	script.names = lappend(script.names, pstrdup(name));
 	MemoryContextSwitchTo(caller);
+	mq_jobs_name(relation);
 }
 
-/* Step 3, or the end of step 2. */
 static void
-before_create(const RangeVar *name)
+before_create(const RangeVar *name, Oid existing)
 {
-	const Postponed *topic = find_postponed(name->relname);
+	if (!name->schemaname || strcmp(name->schemaname, MQ_SCHEMA) != 0)
+		return;
+	script.creates_topics = true;
+	mq_jobs_lead();
+	if (OidIsValid(existing) && !script.has_extension &&
+		existing == mq_postponed_topic(name->relname))
+		refuse(existing);
+	add_name(name->relname, existing);
+}
 
-	if (!name->schemaname || strcmp(name->schemaname, MQ_SCHEMA) != 0 ||
-		XactReadOnly)
+static bool
+names_extension(const Node *statement)
+{
+	const DropStmt *drop = (const DropStmt *) statement;
+
+	if (IsA(statement, CreateExtensionStmt))
+		return strcmp(((CreateExtensionStmt *) statement)->extname,
+					  MQ_SERVER) == 0;
+	return IsA(statement, DropStmt) && drop->removeType == OBJECT_EXTENSION &&
+		   strcmp(strVal(linitial(drop->objects)), MQ_SERVER) == 0;
+}
+
+static void
+reset_script(void)
+{
+	mq_postponed_forget();
+	mq_jobs_cancel();
+	list_free_deep(script.names);
+	memset(&script, 0, sizeof(script));
+	if (check_function_bodies)
 		return;
-	add_name(name->relname);
-	if (!topic || !is_still_there(topic))
-		return;
-	if (!script.has_extension)
-		refuse(topic);
-	drop_object(RelationRelationId, topic->relation);
+	script.stage = DROPPING;
+	mq_jobs_begin();
+}
+
+/* The next script must be followed even if the last one's end fails. */
+static void
+change_script(void)
+{
+	PG_TRY();
+	{
+		end_drops();
+	}
+	PG_FINALLY();
+	{
+		reset_script();
+	}
+	PG_END_TRY();
+}
+
+/*
+ * With --jobs, triggers and grants come in later sessions, which drop nothing.
+ */
+static bool
+must_leave(Oid topic)
+{
+	return OidIsValid(topic) &&
+		   (mq_postponed_topic(get_rel_name(topic)) == topic ||
+			(mq_jobs_takes_part() && !script.has_dropped)) &&
+		   is_kept(topic);
 }
 
 /* Call before each utility statement of the client's.  False to skip it. */
 bool
 mq_follow_script(Node *statement)
 {
+	Oid topic;
+
+	/* The transaction may have failed, and can read no catalog then. */
+	if (IsA(statement, TransactionStmt))
+		return true;
 	if (begins_script(statement) ||
 		(script.stage != NO_SCRIPT && check_function_bodies))
-	{
-		list_free_deep(script.postponed);
-		list_free_deep(script.names);
-		script.postponed = script.names = NIL;
-		script.has_extension = false;
-		script.stage = check_function_bodies ? NO_SCRIPT : DROPPING;
-	}
-	if (script.stage == NO_SCRIPT)
+		change_script();
+	if (script.stage == NO_SCRIPT || IsA(statement, VariableSetStmt))
 		return true;
-	if (ends_drops(statement))
+	topic = mq_target_topic(statement);
+	if (ends_drops(statement) ||
+		(OidIsValid(topic) && !mq_is_dump_drop(statement)))
 		script.stage = CREATING;
+	if (XactReadOnly)
+		return true;
+	script.is_past_creates |= IsA(statement, CopyStmt);
+	script.has_extension |= names_extension(statement);
 
-	if (IsA(statement, DropStmt) && script.stage == DROPPING)
+	/*
+	 * Step 2, again if a statement fails.  A script that has dropped parts only,
+	 * as one of --section=post-data does, replaces no topic either.
+	 */
+	if (mq_postponed_waits() &&
+		(script.has_extension ||
+		 (!mq_is_dump_drop(statement) && script.stage == CREATING &&
+		  !mq_postponed_first_topic())))
 	{
-		if (((DropStmt *) statement)->removeType == OBJECT_FOREIGN_TABLE)
-			return !postpone((DropStmt *) statement);
-		make_way_for((DropStmt *) statement);
+		mq_postponed_carry_out();
+		topic = mq_target_topic(statement);
 	}
-	else if (IsA(statement, CreateExtensionStmt))
-		script.has_extension |=
-			strcmp(((CreateExtensionStmt *) statement)->extname, MQ_SERVER) ==
-			0;
-	else if (IsA(statement, CreateForeignTableStmt))
-		before_create(((CreateStmt *) statement)->relation);
+
+	if (IsA(statement, CreateForeignTableStmt))
+		before_create(((CreateStmt *) statement)->relation, topic);
+	else if (mq_is_dump_drop(statement))
+	{
+		script.has_dropped = true;
+		return script.stage != DROPPING || script.has_extension ||
+			   !postpone(statement, topic);
+	}
+	else if (!IsA(statement, DropStmt) && must_leave(topic))
+		refuse(topic);
 	return true;
 }
 
-/* Call when a statement of the client's has changed rows. */
+/*
+ * Call when a query of the client's has run.  Until its topics are created, a
+ * dump only calls functions of the server's, by their full names.
+ */
 void
-mq_script_has_written(void)
+mq_script_has_queried(CmdType operation, const char *text)
 {
-	if (script.stage == DROPPING)
-		script.stage = CREATING;
+	if (script.stage == NO_SCRIPT ||
+		(operation == CMD_SELECT &&
+		 (!text || strstr(text, "pg_catalog.") || !mq_postponed_waits())))
+		return;
+	script.stage = CREATING;
+	script.is_past_creates = true;
 }
 
 /*
@@ -398,11 +403,12 @@ mq_note_if_emptied(Oid relation)
 
 	if (script.stage == NO_SCRIPT || !name || !mq_extension_is_updated())
 		return;
+	mq_jobs_name(relation);
 	if (!script.has_extension)
 		mq_note_restore(
 			relation, name, "the restore lacks the messages and groups",
 			"They are data of the extension. pg_dump --table and --schema need --extension=mqstore for them, and pg_restore --table and --schema leave them out.");
-	else if (find_postponed(name))
+	else if (OidIsValid(mq_postponed_topic(name)))
 		replace_notes(
 			relation,
 			"dropped the topic's messages, and restored none: They are the data of mq_dump.state, which --schema-only leaves out.");
@@ -412,16 +418,11 @@ mq_note_if_emptied(Oid relation)
 void
 mq_refuse_if_kept(Oid relation)
 {
-	ListCell *cell;
-
-	foreach(cell, script.postponed)
-	{
-		const Postponed *topic = lfirst(cell);
-
-		if (topic->relation == relation && !script.has_extension &&
-			!check_function_bodies && counts(topic))
-			refuse(topic);
-	}
+	if (script.stage != NO_SCRIPT && !check_function_bodies &&
+		is_kept(relation) &&
+		(mq_postponed_topic(get_rel_name(relation)) == relation ||
+		 mq_is_restore_job()))
+		refuse(relation);
 }
 
 /* Whether the script has tried to create a topic, or found it unused. */
@@ -436,15 +437,28 @@ mq_script_names(const char *name)
 	return false;
 }
 
-/* Whether the script creates other topics only, and this one is in use. */
+/* Whether the restore creates other topics only, and this one is in use. */
 bool
 mq_script_spares(Oid relation, const char *name)
 {
-	if (script.names == NIL || check_function_bodies ||
-		mq_script_names(name) || !mq_is_topic(relation))
+	bool is_in_use;
+
+	if (script.stage == NO_SCRIPT || check_function_bodies)
 		return false;
-	if (may_have_messages(relation) || mq_group_rows(relation, NULL) != NIL)
-		return true;
-	add_name(name);
-	return false;
+	mq_jobs_see_data();
+	if (mq_script_names(name) || !mq_is_topic(relation))
+		return false;
+
+	/* First, since another job names a topic before it puts it to use. */
+	is_in_use = may_have_messages(relation) ||
+				mq_group_rows(relation, NULL) != NIL;
+	if (!script.creates_topics && is_in_use)
+	{
+		if (!mq_is_restore_job())
+			return false;
+		is_in_use = !mq_jobs_load(relation);
+	}
+	if (!is_in_use)
+		add_name(name, relation);
+	return is_in_use;
 }

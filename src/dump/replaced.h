@@ -8,7 +8,7 @@
 #include "nodes/nodes.h"
 
 extern bool mq_follow_script(Node *statement);
-extern void mq_script_has_written(void);
+extern void mq_script_has_queried(CmdType operation, const char *text);
 extern void mq_note_if_emptied(Oid relation);
 extern void mq_refuse_if_kept(Oid relation);
 extern bool mq_script_names(const char *name);

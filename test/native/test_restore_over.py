@@ -1,5 +1,9 @@
 """Restoring into the database that the dump came from neither repeats nor empties anything unnoticed."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
 import pytest
 
 from dumping import assert_finished, dump, load, picture
@@ -58,8 +62,6 @@ def test_twins_in_a_dump_and_strangers_with_their_id_are_no_repeats(db, dbname, 
 def test_clean_restore_of_a_part_fails_and_leaves_the_topic(db, dbname, cluster, live, scratch, form, options):
     db.execute("SELECT mq_create_topic('empty')")
     dump(cluster, dbname, *form, "-Fc", "-f", scratch / "dump")
-    if form and "--jobs=2" in options:
-        options = options[:1]    # Other sessions would add the rows, as to a table that could not be dropped.
     with pytest.raises(RuntimeError, match='cannot replace topic "t", which has messages'):
         cluster.run("pg_restore", "--clean", *options, "-d", dbname, scratch / "dump")
     assert picture(db) == live
@@ -74,13 +76,57 @@ def test_clean_script_of_a_part_leaves_the_topic(db, dbname, cluster, live, part
     assert_finished(db, options != ["-1"] and "kept the topic")
 
 
-def test_clean_script_of_a_part_notes_the_check_that_it_has_taken(db, dbname, cluster, live):
-    db.execute("""CREATE FUNCTION is_fine(text) RETURNS boolean RETURN $1 <> 'bad';
-                  ALTER FOREIGN TABLE mq.t ADD CONSTRAINT fine CHECK (is_fine(body))""")
-    script = dump(cluster, dbname, "--clean", "--schema=mq", "--schema=public")
-    assert 'cannot replace topic "t"' in cluster.run("psql", "-Xq", dbname=dbname, input=script).stderr
-    assert db.rows("SELECT * FROM pg_constraint WHERE conname = 'fine'") == []
-    assert_finished(db, 'dropped constraint "fine": It was CHECK (public.is_fine(body))')
+FURNISH = """
+    CREATE FUNCTION is_fine(text) RETURNS boolean RETURN $1 <> 'bad';
+    CREATE FUNCTION pass() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+    CREATE FUNCTION handle(mq_message) RETURNS void LANGUAGE plpgsql AS 'BEGIN END';
+    ALTER FOREIGN TABLE mq.t ADD CONSTRAINT fine CHECK (is_fine(body)), ADD CONSTRAINT new CHECK (key <> '') NOT VALID;
+    CREATE TRIGGER pass BEFORE INSERT ON mq.t FOR EACH ROW EXECUTE FUNCTION pass();
+    CREATE TRIGGER removed BEFORE INSERT ON mq.t FOR EACH ROW EXECUTE FUNCTION pass();
+    COMMENT ON FOREIGN TABLE mq.t IS 'old'; COMMENT ON COLUMN mq.t.key IS 'old';
+    GRANT SELECT, INSERT (body) ON mq.t TO PUBLIC"""
+
+
+def furniture(db):
+    return db.rows("""
+        SELECT pg_get_constraintdef(oid) AS item FROM pg_constraint WHERE conrelid = 'mq.t'::regclass
+        UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = 'mq.t'::regclass
+        UNION ALL SELECT description FROM pg_description WHERE objoid = 'mq.t'::regclass
+        UNION ALL SELECT concat(relowner, relacl) FROM pg_class WHERE oid = 'mq.t'::regclass
+        UNION ALL SELECT attacl::text FROM pg_attribute WHERE attrelid = 'mq.t'::regclass AND attname = 'body'
+        UNION ALL SELECT concat_ws(' ', consumer_group, handler, paused) FROM mq_groups ORDER BY 1""")
+
+
+@pytest.mark.parametrize("options, error", [
+    (None, "cannot replace"), ([], "cannot replace"), (["--jobs=2"], "cannot replace"),
+    (["--exit-on-error"], "already exists"), (["--single-transaction"], "already exists")])
+def test_refused_restore_leaves_all_that_belongs_to_the_topic(db, dbname, cluster, live, scratch, options, error):
+    db.execute(FURNISH)
+    db.execute("""SELECT mq_subscribe('t', 'left'), mq_subscribe('t', 'h'), mq_alter_group('t', 'h', 'paused', true),
+                         mq_alter_group('t', 'h', 'handler', 'handle')""")
+    dump(cluster, dbname, "-Fc", "-f", scratch / "dump")
+    db.execute("""DROP TRIGGER removed ON mq.t; REVOKE ALL ON mq.t FROM PUBLIC; SELECT mq_unsubscribe('t', 'left');
+                  COMMENT ON FOREIGN TABLE mq.t IS 'new'; COMMENT ON COLUMN mq.t.key IS 'new'""")
+    before = furniture(db)
+    restore = ["pg_restore", "--clean", "--if-exists", "--schema=mq", "--schema=public", scratch / "dump"]
+    if options is None:
+        assert error in cluster.run("psql", "-Xq", dbname=dbname, input=cluster.run(*restore, "-f-").stdout).stderr
+    else:
+        with pytest.raises(RuntimeError, match=error):
+            cluster.run(*restore, *options, "-d", dbname)
+    assert furniture(db) == before
+    assert db.value("SELECT count(*) FROM mq.t") == 5
+
+
+@pytest.mark.parametrize("options", [[], ["--single-transaction"], ["--section=post-data"]])
+def test_clean_restore_that_is_not_refused_replaces_all_that(db, dbname, cluster, live, scratch, options):
+    db.execute(FURNISH)
+    before = furniture(db)
+    dump(cluster, dbname, "-Fc", "-f", scratch / "dump")
+    db.execute("CREATE OR REPLACE TRIGGER pass AFTER INSERT ON mq.t FOR EACH ROW EXECUTE FUNCTION pass()")
+    cluster.run("pg_restore", "--clean", *options, "-d", dbname, scratch / "dump")
+    assert (furniture(db), picture(db)) == (before, live)
+    assert_finished(db)
 
 
 def test_dead_letter_alone_keeps_a_topic_from_being_replaced(db, dbname, cluster):
@@ -104,13 +150,49 @@ def test_own_drop_goes_through_in_a_session_that_has_run_a_dump(db, dbname, clus
     assert db.rows("SELECT * FROM mq_topics") == []
 
 
-def test_own_drop_after_nothing_but_the_settings_of_a_dump_says_that_it_waits(db, dbname, cluster, live):
-    settings = dump(cluster, dbname, "--data-only", "--exclude-table-data=*.*")
-    load(cluster, db, settings + "DROP FOREIGN TABLE mq.t;", warns='"t" has messages, and is not dropped yet')
-    assert picture(db) == live
-    load(cluster, db, settings + "DROP FOREIGN TABLE mq.t; SELECT public.mq_drop_topic('t');", warns="mq_drop_topic")
+@pytest.fixture
+def settings(dbname, cluster, live):
+    return dump(cluster, dbname, "--data-only", "--exclude-table-data=*.*")
+
+
+@pytest.mark.parametrize("options", [[], ["-1", "-f-"]])
+@pytest.mark.parametrize("rest", ["", "CREATE TABLE public.plain ();", "SELECT public.mq_drop_topic('t');"])
+def test_own_drop_after_the_settings_of_a_dump_takes_effect(db, dbname, cluster, settings, options, rest):
+    load(cluster, db, settings + "DROP FOREIGN TABLE mq.t;" + rest, *options, warns="is not dropped yet")
+    with pytest.raises(psycopg.errors.UndefinedTable):    # at once: the topic is locked until it has gone
+        db.execute("INSERT INTO mq.t (body) VALUES ('lost')")
     assert db.rows("SELECT * FROM mq_topics") == []
     assert_finished(db)
+
+
+@pytest.mark.parametrize("rest", ["SELECT 1", "RESET ALL", "DISCARD ALL", "SET row_security = off"])
+def test_own_drop_does_not_wait_for_the_end_of_a_session_that_goes_on(db, connect, settings, rest):
+    other = connect()
+    other.execute(re.sub(r"(?m)^\\.*", "", settings))
+    other.execute("DROP FOREIGN TABLE mq.t")
+    other.execute(rest)
+    assert db.rows("SELECT * FROM mq_topics") == []
+
+
+def test_own_drop_is_an_error_if_it_cannot_take_effect(db, dbname, cluster, live, settings):
+    def errors(script):
+        return cluster.run("psql", "-Xq", dbname=dbname, input=settings + script).stderr
+
+    assert "ERROR" not in errors("BEGIN; DROP FOREIGN TABLE mq.t; ROLLBACK; SELECT 1;")
+    assert 'ERROR:  topic "t" has not been dropped' in errors("DROP FOREIGN TABLE mq.t; DROP TABLE a.b; SELECT 1;")
+    db.execute("CREATE VIEW v AS TABLE mq.t")
+    assert "other objects depend on it" in errors("DROP FOREIGN TABLE mq.t;")
+    assert picture(db) == live
+
+
+def test_restore_that_is_cut_off_after_its_drop_leaves_the_topic(db, connect, live, settings):
+    other = connect()
+    other.execute(re.sub(r"(?m)^\\.*", "", settings))
+    other.execute("DROP FOREIGN TABLE mq.t")
+    db.execute("SELECT pg_terminate_backend(%s, 60000)", [other.info.backend_pid])
+    db.execute("SET lock_timeout = '1 min'")
+    assert picture(db) == live
+    assert_finished(db, "kept the topic")
 
 
 def test_whole_clean_restore_that_cannot_drop_the_extension_replaces_its_topics(db, dbname, cluster, live):
@@ -149,16 +231,54 @@ def test_dump_of_a_part_says_at_its_restore_what_it_lacks(db, dbname, cluster, l
     assert_finished(copy)
 
 
-@pytest.mark.parametrize("options", [[], ["--single-transaction"]])
-def test_restoring_one_topic_leaves_the_others_alone(db, dbname, cluster, live, scratch, options):
+@pytest.mark.parametrize("options", [[], ["--single-transaction"], ["--jobs=2"], ["--jobs=4"]])
+@pytest.mark.parametrize("style", [[], ["--inserts"]])
+def test_restoring_one_topic_leaves_the_others_alone(db, dbname, cluster, live, scratch, options, style):
     db.execute("""SELECT mq_create_topic('other'), mq_subscribe('other', 'g');
                   SELECT mq_send('other', key, key) FROM unnest('{kept,erased}'::text[]) key""")
-    dump(cluster, dbname, "--table=mq.t", "--extension=mqstore", "-Fc", "-f", scratch / "dump")
+    dump(cluster, dbname, "--table=mq.t", "--extension=mqstore", *style, "-Fc", "-f", scratch / "dump")
     db.execute("SELECT mq_erase('other', 'erased'); SELECT mq_drop_topic('t')")
     cluster.run("pg_restore", "-d", dbname, *options, scratch / "dump")
     assert db.column("SELECT body FROM mq.other") == ["kept"]
     assert db.rows("SELECT topic, lag FROM mq_groups ORDER BY 1") == [("other", 1), ("t", 3)]
     assert db.column("SELECT topic FROM mq_restores") == ["other"]
+
+
+@pytest.fixture
+def in_use(db, dbname, cluster, live, scratch, new_database):
+    """A database where topic "other" is in use, and a dump of t, with a message for it."""
+    db.execute("SELECT mq_create_topic('other', 1), mq_send('other', 'dumped')")
+    dump(cluster, dbname, "--table=mq.t", "--extension=mqstore", "-Fc", "-f", scratch / "dump")
+    copy = new_database()
+    copy.execute("CREATE EXTENSION mqstore; SELECT mq_create_topic('other', 1), mq_send('other', 'own')")
+    return copy
+
+
+@pytest.mark.parametrize("steps", [
+    [["--schema-only"], ["--data-only"]], [["--section=pre-data"], ["--section=data"]],
+    [["--jobs=2"], ["--data-only", "--jobs=2", "--table=state"]]])
+def test_data_that_are_restored_by_themselves_reach_every_topic(cluster, in_use, scratch, steps):
+    for options in steps:
+        cluster.run("pg_restore", *options, "-d", in_use.info.dbname, scratch / "dump")
+    assert in_use.column("SELECT body FROM mq.other") == ["own", "dumped"]
+
+
+def test_jobs_load_a_topic_that_the_restore_has_failed_to_create(dbname, cluster, in_use, live, scratch):
+    dump(cluster, dbname, "-Fc", "-f", scratch / "dump")
+    with pytest.raises(RuntimeError, match="already exists"):
+        cluster.run("pg_restore", "--jobs=2", "-d", in_use.info.dbname, scratch / "dump")
+    assert (in_use.column("SELECT body FROM mq.other"), picture(in_use)) == (["own", "dumped"], live)
+
+
+def test_two_restores_at_once_each_get_their_topic(db, dbname, cluster, live, scratch):
+    db.execute("SELECT mq_create_topic(name), mq_send(name, name) FROM unnest('{a,b}'::text[]) name")
+    for name in "ab":
+        dump(cluster, dbname, f"--table=mq.{name}", "--extension=mqstore", "-Fc", "-f", scratch / name)
+    db.execute("SELECT mq_drop_topic('a'), mq_drop_topic('b')")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: cluster.run("pg_restore", "--jobs=2", "-d", dbname, scratch / name), "ab"))
+    assert db.column("SELECT body FROM mq.a UNION SELECT body FROM mq.b ORDER BY 1") == ["a", "b"]
+    assert picture(db) == live
 
 
 def test_a_topic_that_cannot_be_replaced_costs_the_others_no_group(db, dbname, cluster, live):

@@ -376,8 +376,8 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 static void
 on_executor_end(QueryDesc *query)
 {
-	if (query->operation != CMD_SELECT && !running.statement)
-		mq_script_has_written();
+	if (!running.statement)
+		mq_script_has_queried(query->operation, query->sourceText);
 	if (next_executor_end_hook)
 		next_executor_end_hook(query);
 	else
