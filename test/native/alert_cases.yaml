@@ -12,8 +12,8 @@ tests:
       - {series: 'mq_handler_handled_total{topic="t",consumer_group="g"}', values: 1 2 3x60}
       - {series: 'mq_handler_waiting{topic="t",consumer_group="taking turns"}', values: 1x62}
       - {series: 'mq_handler_handled_total{topic="t",consumer_group="taking turns"}', values: 0+5x62}
-      - {series: mq_store_disk_bytes, values: 10 70 90x60}
-      - {series: mq_store_max_bytes, values: 100x62}
+      - {series: mq_store_disk_bytes, values: 1e10 7e10 9e10x60}
+      - {series: mq_store_max_bytes, values: 1e11x62}
       - {series: mq_store_memory_bytes, values: 10 60 80x60}
       - {series: mq_store_memory_limit_bytes, values: 100x62}
       - {series: mq_store_held_bytes, values: 0 1e9 2e10x60}
