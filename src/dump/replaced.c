@@ -22,7 +22,8 @@
  *
  * A dump of some topics has the data of all, since it cannot see --table.  Its
  * CREATEs tell which were meant, and any other that is in use is left alone.
- * With --jobs, other sessions load the data: see jobs.c.
+ * With --jobs, other sessions load the data.  Nothing tells those from a restore
+ * of the data alone, which must load every topic.
  */
 #include "postgres.h"
 
@@ -42,7 +43,6 @@
 
 #include "backend/registry.h"
 #include "compat.h"
-#include "dump/jobs.h"
 #include "dump/notes.h"
 #include "dump/postponed.h"
 #include "dump/repeats.h"
@@ -254,13 +254,12 @@ refuse(Oid topic)
 }
 
 static void
-add_name(const char *name, Oid relation)
+add_name(const char *name)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
 	script.names = lappend(script.names, pstrdup(name));
 	MemoryContextSwitchTo(caller);
-	mq_jobs_name(relation);
 }
 
 static void
@@ -269,11 +268,10 @@ before_create(const RangeVar *name, Oid existing)
 	if (!name->schemaname || strcmp(name->schemaname, MQ_SCHEMA) != 0)
 		return;
 	script.creates_topics = true;
-	mq_jobs_lead();
 	if (OidIsValid(existing) && !script.has_extension &&
 		existing == mq_postponed_topic(name->relname))
 		refuse(existing);
-	add_name(name->relname, existing);
+	add_name(name->relname);
 }
 
 static bool
@@ -292,13 +290,9 @@ static void
 reset_script(void)
 {
 	mq_postponed_forget();
-	mq_jobs_cancel();
 	list_free_deep(script.names);
 	memset(&script, 0, sizeof(script));
-	if (check_function_bodies)
-		return;
-	script.stage = DROPPING;
-	mq_jobs_begin();
+	script.stage = check_function_bodies ? NO_SCRIPT : DROPPING;
 }
 
 /* The next script must be followed even if the last one's end fails. */
@@ -309,11 +303,13 @@ change_script(void)
 	{
 		end_drops();
 	}
-	PG_FINALLY();
+	PG_CATCH();
 	{
 		reset_script();
+		PG_RE_THROW();
 	}
 	PG_END_TRY();
+	reset_script();
 }
 
 /*
@@ -324,7 +320,7 @@ must_leave(Oid topic)
 {
 	return OidIsValid(topic) &&
 		   (mq_postponed_topic(get_rel_name(topic)) == topic ||
-			(mq_jobs_takes_part() && !script.has_dropped)) &&
+			(strcmp(application_name, "psql") != 0 && !script.has_dropped)) &&
 		   is_kept(topic);
 }
 
@@ -403,7 +399,6 @@ mq_note_if_emptied(Oid relation)
 
 	if (script.stage == NO_SCRIPT || !name || !mq_extension_is_updated())
 		return;
-	mq_jobs_name(relation);
 	if (!script.has_extension)
 		mq_note_restore(
 			relation, name, "the restore lacks the messages and groups",
@@ -418,10 +413,8 @@ mq_note_if_emptied(Oid relation)
 void
 mq_refuse_if_kept(Oid relation)
 {
-	if (script.stage != NO_SCRIPT && !check_function_bodies &&
-		is_kept(relation) &&
-		(mq_postponed_topic(get_rel_name(relation)) == relation ||
-		 mq_is_restore_job()))
+	if (!script.has_extension && !check_function_bodies &&
+		mq_postponed_topic(get_rel_name(relation)) == relation)
 		refuse(relation);
 }
 
@@ -437,28 +430,15 @@ mq_script_names(const char *name)
 	return false;
 }
 
-/* Whether the restore creates other topics only, and this one is in use. */
+/* Whether the script creates other topics only, and this one is in use. */
 bool
 mq_script_spares(Oid relation, const char *name)
 {
-	bool is_in_use;
-
-	if (script.stage == NO_SCRIPT || check_function_bodies)
+	if (!script.creates_topics || check_function_bodies ||
+		mq_script_names(name) || !mq_is_topic(relation))
 		return false;
-	mq_jobs_see_data();
-	if (mq_script_names(name) || !mq_is_topic(relation))
-		return false;
-
-	/* First, since another job names a topic before it puts it to use. */
-	is_in_use = may_have_messages(relation) ||
-				mq_group_rows(relation, NULL) != NIL;
-	if (!script.creates_topics && is_in_use)
-	{
-		if (!mq_is_restore_job())
-			return false;
-		is_in_use = !mq_jobs_load(relation);
-	}
-	if (!is_in_use)
-		add_name(name, relation);
-	return is_in_use;
+	if (may_have_messages(relation) || mq_group_rows(relation, NULL) != NIL)
+		return true;
+	add_name(name);
+	return false;
 }

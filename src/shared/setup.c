@@ -120,7 +120,6 @@ start_memory(void)
 		{
 			pg_atomic_init_u64(&mq_processes[i].dumps_since, 0);
 			pg_atomic_init_u64(&mq_processes[i].restores_from, 0);
-			pg_atomic_init_u64(&mq_processes[i].script_since, 0);
 		}
 	}
 	mq_area_start(area_place, found, mq_shared->tranche);

@@ -136,17 +136,6 @@ typedef struct MqNotifications
 	uint64 began_at; /* the position at which the store first opened */
 } MqNotifications;
 
-/* A session that has created topics for a restore: see dump/jobs.c. */
-typedef struct MqRestoreLeader
-{
-	uint32 client;
-	int64 began_at;	  /* these are MqInstants */
-	int64 ended_at;	  /* 0 if the slot is free */
-	int64 jobs_until; /* its jobs have begun by then */
-} MqRestoreLeader;
-
-#define MQ_RESTORE_LEADERS 64
-
 typedef struct MqShared
 {
 	/* The senders' side; changed under append_lock. */
@@ -235,9 +224,8 @@ typedef struct MqShared
 	MqProgress rebuild;
 	slock_t mutex;
 	MqStatus status;
-	MqClockSteps clock_steps;							 /* under mutex */
-	MqRunningDays running_days;							 /* under mutex */
-	MqRestoreLeader restore_leaders[MQ_RESTORE_LEADERS]; /* under mutex */
+	MqClockSteps clock_steps;	/* under mutex */
+	MqRunningDays running_days; /* under mutex */
 	MqUnconfirmed unconfirmed;
 	MqNotifications notifications;
 	MqSharedGaps gaps;
@@ -259,11 +247,6 @@ typedef struct MqProcess
 	pg_atomic_uint64 dumps_since;	/* an MqInstant, or 0 */
 	pg_atomic_uint64 restores_from; /* one more than a position, or 0 */
 	struct PgBackendStatus *volatile activity; /* set before the last */
-
-	/* The dump that it is running: see dump/jobs.c. */
-	pg_atomic_uint64 script_since; /* an MqInstant, or 0 */
-	volatile uint32 script_client;
-	volatile bool script_leads;
 } MqProcess;
 
 extern MqProcess *mq_processes;

@@ -249,7 +249,6 @@ init_counters(MqTopic *topic)
 	mq_waiters_init(&topic->waiters, mq_shared->topic_tranche);
 	pg_atomic_init_u32(&topic->dumps, 0);
 	pg_atomic_init_u64(&topic->removers.version, 0);
-	pg_atomic_init_u64(&topic->named_at, 0);
 	pg_atomic_init_u64(&topic->last_changer, 0);
 	pg_atomic_init_u64(&topic->strandings, 0);
 	pg_atomic_init_u64(&topic->sent_messages, 0);

@@ -121,8 +121,7 @@ typedef struct MqTopic
 
 	pg_atomic_uint64 appended; /* no entry of it points here or beyond */
 	pg_atomic_uint32 pins;
-	pg_atomic_uint32 dumps;	   /* that need its messages: see dump/keep.c */
-	pg_atomic_uint64 named_at; /* by a restore: see dump/jobs.c */
+	pg_atomic_uint32 dumps; /* that need its messages: see dump/keep.c */
 	MqWaiters waiters;
 	LWLock lock; /* covers the name and the next three */
 	MqTimeRuns runs;
