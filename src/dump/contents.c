@@ -71,11 +71,11 @@ require_select(Oid relation, const char *name)
 static bool
 open_topic(Oid relation, List *options, Snapshot snapshot, MqDumpTopic *topic)
 {
-	const MqShown *shown = mq_shown_of(relation);
+	const MqScanned *scanned = mq_scanned_of(relation);
 	ResourceOwner caller;
 
 	/* Rows that were asked for by name need their state all the same. */
-	if (!shown && !mq_dump_option(options))
+	if (!scanned && !mq_dump_option(options))
 		return false;
 	*topic = (MqDumpTopic){.queues = mq_queues_option(options)};
 	read_name(relation, snapshot, &topic->name);
@@ -88,7 +88,7 @@ open_topic(Oid relation, List *options, Snapshot snapshot, MqDumpTopic *topic)
 	if (!mq_is_topic(relation))
 		return true;
 	topic->store = mq_topic_for_reading(relation);
-	topic->shown = shown ? mq_shown_copy(shown) : NULL;
+	topic->scanned = scanned ? mq_scanned_copy(scanned) : NULL;
 	return topic->store != NULL;
 }
 

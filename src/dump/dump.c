@@ -83,7 +83,7 @@ count_item(const MqItem *item, void *argument)
 					item->group) :
 				"It has changed since, and messages or the records of those changes have gone.");
 	dump->current.items++;
-	if (topic->shown)
+	if (topic->scanned)
 	{
 		numbered.relation = topic->store->head.relation;
 		numbered.line = dump->current.items;
@@ -119,7 +119,7 @@ mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 		mq_keep_for_dump(topic->store);
 		mq_meet_loss(topic->store, false);
 		dump->pasts = lappend(dump->pasts,
-							  mq_past_begin(topic->store, topic->shown,
+							  mq_past_begin(topic->store, topic->scanned,
 											topic->groups));
 	}
 	dump->history = mq_go_back_to(snapshot, dump->pasts, &coverage);
@@ -145,11 +145,11 @@ put_head(MqDump *dump, const MqDumpTopic *topic)
 
 /* In place of the messages, what a restore needs to find them again. */
 static void
-put_shown_queues(MqDump *dump, const MqDumpTopic *topic)
+put_scanned_queues(MqDump *dump, const MqDumpTopic *topic)
 {
 	for (int q = 0; q < topic->queues; q++)
 	{
-		const MqShownQueue *queue = &topic->shown->queues[q];
+		const MqScannedQueue *queue = &topic->scanned->queues[q];
 		MqItem item = mq_new_item(MQ_ITEM_QUEUE, q);
 
 		item.rank = queue->count;
@@ -168,8 +168,8 @@ begin_topic(MqDump *dump, const MqDumpTopic *topic)
 	*current = (Progress){.topic = topic};
 	if (!topic->store)
 		refuse_inexact(dump, "It has been dropped since.");
-	if (topic->shown)
-		put_shown_queues(dump, topic);
+	if (topic->scanned)
+		put_scanned_queues(dump, topic);
 	else
 		put_head(dump, topic);
 	current->past = list_nth(dump->pasts, dump->pasts_begun++);
@@ -191,9 +191,9 @@ end_topic(MqDump *dump)
 
 	item.number = dump->current.items;
 	item.is_inexact = past->lacks_records;
-	if (topic->shown)
+	if (topic->scanned)
 	{
-		item.id = topic->shown->last_id;
+		item.id = topic->scanned->last_id;
 		item.key_encoding = key_encoding_of(topic);
 	}
 	mq_put_item(&dump->counting, &item);

@@ -8,15 +8,15 @@
 #include "utils/snapshot.h"
 
 #include "dump/item.h"
-#include "dump/shown.h"
+#include "dump/scanned.h"
 
 typedef struct MqDumpTopic
 {
 	NameData name;
 	int queues;
-	MqTopic *store;		  /* NULL if it was dropped after the snapshot */
-	const MqShown *shown; /* if the dump has the rows of its table */
-	List *groups;		  /* an MqGroup for each that the snapshot sees */
+	MqTopic *store;			  /* NULL if it was dropped after the snapshot */
+	const MqScanned *scanned; /* if the dump has the rows of its table */
+	List *groups;			  /* an MqGroup for each that the snapshot sees */
 } MqDumpTopic;
 
 typedef struct MqDump MqDump;

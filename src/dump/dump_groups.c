@@ -150,8 +150,8 @@ mq_dump_pending(MqPast *past, const MqQueueRanks *ranks,
 	else if ((item.number = landmark->number) == MQ_NONE)
 		return; /* its message could not be read, and that is noted */
 
-	/* A group that has not passed it gets it as unread, unless it is held. */
-	if (landmark->is_dumped && !landmark->is_held &&
+	/* A group that has not passed it gets it as unread, unless it is left over. */
+	if (landmark->is_dumped && !landmark->is_left_over &&
 		!mq_offset_set_has(&group->places[address->queue].passed,
 						   address->offset))
 		return;

@@ -21,10 +21,10 @@
  * One that was deleted after the snapshot is read where its tombstone points,
  * since the same transaction may have put it into a table.
  *
- * A pending message may have left its queue.  It is dumped as "held", in its
- * old place among the others, so that a retry still comes before its key's
+ * A pending message may have left its queue.  It is dumped as "left over", in
+ * its old place among the others, so that a retry still comes before its key's
  * later messages.  If the first phase's messages went out as rows of the
- * topic's table, it is too late for that, and the held ones come last.  The
+ * topic's table, it is too late for that, and those left over come last.  The
  * fourth phase then also has whatever the table's scan passed over, such as a
  * fired delay that a synchronous standby had yet to confirm.
  */
@@ -53,7 +53,7 @@ typedef enum Phase
 	DELAYED,
 	CANCELLED,
 	TAILS,
-	LATE_HELD,
+	LATE_LEFT_OVER,
 	DONE
 } Phase;
 
@@ -70,7 +70,7 @@ typedef struct Source
 	int queue;
 	int64 offset;
 	int64 end;
-	MqLandmark *held;	   /* if that is one which has left the queue */
+	MqLandmark *left_over; /* if that is one which has left the queue */
 	uint64 position;	   /* if not */
 	TimestampTz stored_at; /* 0 until it is needed */
 } Source;
@@ -97,7 +97,7 @@ struct MqMessageDump
 	uint64 delayed_from;	/* the log's end when that phase began, or 0 */
 	bool has_passed_tombstone; /* there, since the last merge began */
 	uint64 *cancelled;		   /* positions */
-	int64 held_count;
+	int64 left_over_count;
 };
 
 static void
@@ -173,7 +173,7 @@ read_deleted(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 		return false;
 
 	/* It is too late to give it its place among the table's rows. */
-	dump->past->lacks_records |= dump->past->shown != NULL;
+	dump->past->lacks_records |= dump->past->scanned != NULL;
 	return true;
 }
 
@@ -230,8 +230,8 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 		 dump->past->deleted[source->queue].count > 0 ||
 		 from < mq_queue_min(dump->topic, source->queue)))
 		source->offset = from + 1;
-	if (dump->past->shown)
-		from = Max(from, dump->past->shown->queues[source->queue].end);
+	if (dump->past->scanned)
+		from = Max(from, dump->past->scanned->queues[source->queue].end);
 	if (found == MQ_FOUND_EXPIRED)
 		mq_offset_set_add(&dump->ranks[source->queue].expired,
 						  GetMemoryChunkContext(dump), from, source->offset);
@@ -241,7 +241,7 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 static bool
 find_next(MqMessageDump *dump, Source *source)
 {
-	source->held = NULL;
+	source->left_over = NULL;
 	source->stored_at = 0;
 	while (source->offset < source->end)
 	{
@@ -251,8 +251,8 @@ find_next(MqMessageDump *dump, Source *source)
 		MqFound found;
 
 		CHECK_FOR_INTERRUPTS();
-		if (dump->past->shown &&
-			mq_was_shown(dump->past->shown, source->queue, source->offset))
+		if (dump->past->scanned &&
+			mq_was_scanned(dump->past->scanned, source->queue, source->offset))
 		{
 			source->offset++;
 			continue;
@@ -276,18 +276,20 @@ find_next(MqMessageDump *dump, Source *source)
 			mq_meet_damage(&damage);
 		skip(dump, source, found);
 	}
-	while (!dump->past->shown &&
-		   (source->held = mq_ranks_pending_before(&dump->ranks[source->queue],
-												   source->offset)))
+	while (!dump->past->scanned &&
+		   (source->left_over =
+				mq_ranks_pending_before(&dump->ranks[source->queue],
+										source->offset)))
 	{
 		MqMessage message;
 
-		if (mq_past_read_message(dump->past, source->held->pending, &message))
+		if (mq_past_read_message(dump->past, source->left_over->pending,
+								 &message))
 		{
 			source->stored_at = message.stored_at;
 			return true;
 		}
-		source->held->pending = NULL;
+		source->left_over->pending = NULL;
 	}
 	return source->offset < source->end;
 }
@@ -302,7 +304,7 @@ stored_at(MqTopic *topic, Source *source)
 }
 
 /*
- * The oldest is the greatest.  A held message may have been relocated, so only
+ * The oldest is the greatest.  A left-over message may have been relocated, so only
  * its time tells its place.
  */
 static int
@@ -312,7 +314,7 @@ compare_sources(Datum a, Datum b, void *argument)
 	Source *left = (Source *) DatumGetPointer(a);
 	Source *right = (Source *) DatumGetPointer(b);
 
-	if (left->held || right->held)
+	if (left->left_over || right->left_over)
 		return MQ_COMPARE(stored_at(topic, right), stored_at(topic, left));
 	return MQ_COMPARE(right->position, left->position);
 }
@@ -333,18 +335,19 @@ begin_merge(MqMessageDump *dump)
 }
 
 static void
-dump_held(MqMessageDump *dump, Source *source)
+dump_left_over(MqMessageDump *dump, Source *source)
 {
 	MqMessage message;
 
-	if (!mq_past_read_message(dump->past, source->held->pending, &message))
+	if (!mq_past_read_message(dump->past, source->left_over->pending,
+							  &message))
 	{
-		source->held->pending = NULL;
+		source->left_over->pending = NULL;
 		return;
 	}
-	put_message(dump, MQ_ITEM_HELD, &message);
-	source->held->is_held = true;
-	mq_ranks_count(&dump->ranks[source->queue], source->held->offset);
+	put_message(dump, MQ_ITEM_LEFT_OVER, &message);
+	source->left_over->is_left_over = true;
+	mq_ranks_count(&dump->ranks[source->queue], source->left_over->offset);
 }
 
 /* Only a record of the worker's can be the successor of a waiting message. */
@@ -385,8 +388,8 @@ step_in_merge(MqMessageDump *dump)
 		return false;
 	source = (Source *) DatumGetPointer(binaryheap_first(dump->merge));
 	mq_begin_reading();
-	if (source->held)
-		dump_held(dump, source);
+	if (source->left_over)
+		dump_left_over(dump, source);
 	else
 		dump_queued(dump, source);
 	has_more = find_next(dump, source);
@@ -469,16 +472,16 @@ step_in_cancelled(MqMessageDump *dump)
 }
 
 /*
- * Dump the held messages after the table's rows.  Groups name them by number
+ * Dump the left-over messages after the table's rows.  Groups name them by number
  * and not by rank; a rank of 0 says that one must precede its queue's rows.
  */
 static bool
-step_in_late_held(MqMessageDump *dump)
+step_in_late_left_over(MqMessageDump *dump)
 {
 	MqLandmark *landmark;
 	MqMessage message;
 
-	if (!dump->past->shown || dump->queue == dump->topic->head.queues)
+	if (!dump->past->scanned || dump->queue == dump->topic->head.queues)
 		return false;
 	if ((size_t) dump->next == dump->ranks[dump->queue].count)
 	{
@@ -491,10 +494,10 @@ step_in_late_held(MqMessageDump *dump)
 	if (landmark->pending && !landmark->is_dumped &&
 		mq_past_read_message(dump->past, landmark->pending, &message))
 	{
-		MqItem item = mq_message_item(MQ_ITEM_HELD, &message);
+		MqItem item = mq_message_item(MQ_ITEM_LEFT_OVER, &message);
 
 		item.rank = landmark->is_retried ? 0 : MQ_NONE;
-		landmark->number = dump->held_count++;
+		landmark->number = dump->left_over_count++;
 		mq_put_item(dump->sink, &item);
 	}
 	mq_end_reading();
@@ -578,15 +581,15 @@ mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
 							   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
 	for (int q = 0; q < queues; q++)
 	{
-		int64 first = past->shown ? past->shown->queues[q].from :
-									mq_first_offset(past->topic, q);
+		int64 first = past->scanned ? past->scanned->queues[q].from :
+									  mq_first_offset(past->topic, q);
 
 		dump->sources[q] = (Source){.queue = q, .offset = first};
-		if (!past->shown)
+		if (!past->scanned)
 			mq_offset_set_add(&ranks[q].expired, CurrentMemoryContext, 0,
 							  first);
 	}
-	begin_phase(dump, past->shown ? PREPARED : QUEUES);
+	begin_phase(dump, past->scanned ? PREPARED : QUEUES);
 	return dump;
 }
 
@@ -611,8 +614,8 @@ mq_message_dump_step(MqMessageDump *dump)
 		case CANCELLED:
 			goes_on = step_in_cancelled(dump);
 			break;
-		case LATE_HELD:
-			goes_on = step_in_late_held(dump);
+		case LATE_LEFT_OVER:
+			goes_on = step_in_late_left_over(dump);
 			break;
 		case DONE:
 			return false;

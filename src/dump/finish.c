@@ -113,7 +113,7 @@ restore_groups(MqTopic *topic)
 	PushActiveSnapshot(GetLatestSnapshot());
 	finishing.restore = mq_restore_begin(topic, CurrentMemoryContext);
 	(void) visit(&finishing, MQ_ITEM_STRETCH, recall_place);
-	(void) visit(&finishing, MQ_ITEM_HELD_AT, recall_place);
+	(void) visit(&finishing, MQ_ITEM_LEFT_OVER_AT, recall_place);
 
 	finishing.groups = mq_group_restore_begin(finishing.restore,
 											  GetActiveSnapshot());
@@ -150,7 +150,7 @@ mq_try_to_finish(Oid relation, const MqLoadedRows *only_rows)
 		if (!is_forced && !has_groups(relation))
 			return;
 		if (mq_staged_has(relation, MQ_ITEM_BOOKMARK) ||
-			mq_staged_has(relation, MQ_ITEM_HELD_AT))
+			mq_staged_has(relation, MQ_ITEM_LEFT_OVER_AT))
 			restore_groups(topic);
 	}
 	else if (!is_forced)

@@ -44,9 +44,9 @@ struct MqHistory
 	uint64 end;
 	uint64
 		whole_from; /* before it are only files kept for open transactions */
-	uint64 gaps_version; /* as of then */
-	uint64 cancels_from; /* all cancellations before it have been noted */
-	bool has_gap;		 /* some of what was needed could not be read */
+	uint64 gaps_version;  /* as of then */
+	uint64 removals_from; /* all before it have been noted */
+	bool has_gap;		  /* some of what was needed could not be read */
 };
 
 static MqPast *
@@ -361,7 +361,7 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 	foreach(cell, pasts)
 		has_changed |= may_have_changed(history, lfirst(cell));
 	history->start = has_changed ? find_start(history, decided) : decided;
-	history->cancels_from = history->start;
+	history->removals_from = history->start;
 	foreach(cell, pasts)
 		mq_past_replay_from(lfirst(cell), history->start);
 	replay(history, coverage);
@@ -436,7 +436,7 @@ static void
 catch_up_on_removals(MqHistory *history)
 {
 	uint64 resume_at = mq_get(&mq_shared->applied);
-	MqLogScan scan = begin_scan(history->cancels_from, resume_at);
+	MqLogScan scan = begin_scan(history->removals_from, resume_at);
 	const MqRecord *record;
 	MqPast *past;
 
@@ -454,7 +454,7 @@ catch_up_on_removals(MqHistory *history)
 					note_removal(past, op);
 		}
 	}
-	history->cancels_from = resume_at;
+	history->removals_from = resume_at;
 }
 
 /*

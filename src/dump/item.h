@@ -5,13 +5,13 @@
  * A dump has the topics one after the other, each as these items:
  *
  *	  TOPIC
- *	  QUEUED and HELD, oldest first; DELAYED, and any QUEUED that fired before
+ *	  QUEUED and LEFT_OVER, oldest first; DELAYED, and any QUEUED that fired before
  *	  for each group: a BOOKMARK and any PASSED for each queue, then GROUP
  *	  RETRYING and DEAD
  *	  END
  *
  * Offsets do not survive a restore, so a message is named by its rank: how
- * many QUEUED and HELD items of its queue came before it.
+ * many QUEUED and LEFT_OVER items of its queue came before it.
  *
  * Where the messages went out as rows of the topic's own table, its items have
  * an older form: see old_dumps.c.
@@ -28,21 +28,21 @@ typedef enum MqItemKind
 	MQ_ITEM_QUEUE, /* had "rank" rows, with that digest and last id */
 	MQ_ITEM_TAIL,  /* written by 1.1, and not needed */
 
-	MQ_ITEM_GROUP,	  /* the topic has it */
-	MQ_ITEM_QUEUED,	  /* a message in its queue */
-	MQ_ITEM_DELAYED,  /* one that has yet to join it */
-	MQ_ITEM_HELD,	  /* one that has left it, and is only pending */
-	MQ_ITEM_BOOKMARK, /* at that rank, having missed "number" messages */
-	MQ_ITEM_PASSED,	  /* "number" messages from that rank on */
-	MQ_ITEM_RETRYING, /* the message of that rank */
-	MQ_ITEM_DEAD,	  /* likewise */
-	MQ_ITEM_END,	  /* of "number" items */
-	MQ_ITEM_TOPIC,	  /* of that name, with "number" queues */
-	MQ_ITEM_NOTE,	  /* a restore's own, for mq_restores */
+	MQ_ITEM_GROUP,	   /* the topic has it */
+	MQ_ITEM_QUEUED,	   /* a message in its queue */
+	MQ_ITEM_DELAYED,   /* one that has yet to join it */
+	MQ_ITEM_LEFT_OVER, /* one that has left it, and is only pending */
+	MQ_ITEM_BOOKMARK,  /* at that rank, having missed "number" messages */
+	MQ_ITEM_PASSED,	   /* "number" messages from that rank on */
+	MQ_ITEM_RETRYING,  /* the message of that rank */
+	MQ_ITEM_DEAD,	   /* likewise */
+	MQ_ITEM_END,	   /* of "number" items */
+	MQ_ITEM_TOPIC,	   /* of that name, with "number" queues */
+	MQ_ITEM_NOTE,	   /* a restore's own, for mq_restores */
 
 	/* A restore's own record of where it put messages; "rank" is an offset. */
 	MQ_ITEM_STRETCH, /* the queue's next "number" ranks lie from there on */
-	MQ_ITEM_HELD_AT, /* the next held message is there */
+	MQ_ITEM_LEFT_OVER_AT, /* the next left-over message is there */
 
 	MQ_ITEM_BATCH, /* stands for "number" QUEUED items: see batch.c */
 	MQ_ITEM_KINDS

@@ -9,7 +9,7 @@
  *
  * A message that violates a constraint fails its statement, with the data of
  * every topic in it, since a dump need have no later one to report the error.
- * A held message is not checked: ADD CHECK did not see it either.
+ * A left-over message is not checked: ADD CHECK did not see it either.
  *
  * Before a commit, each topic that it has loaded a part of is finished if it is
  * complete (finish.c).  One lock, held through the commit, makes the last of
@@ -359,7 +359,7 @@ load_streamed(const MqItem *item)
 		resume_stream();
 
 	/* First, since a constraint's function may do anything to the stream. */
-	if (stream->restore && item->message && item->kind != MQ_ITEM_HELD)
+	if (stream->restore && item->message && item->kind != MQ_ITEM_LEFT_OVER)
 		mq_check_restored(stream->relation, item->message);
 	if (item->kind == MQ_ITEM_END)
 		mq_check_item_count(NameStr(stream->name), item, stream->items);

@@ -10,7 +10,7 @@
  *
  * 1. Find each queue's rows again: the state has their number, their last id
  *	  and a digest of all their ids.
- * 2. Send the held messages.  If a group is to retry one, it must come before
+ * 2. Send the left-over messages.  If a group is to retry one, it must come before
  *	  its key's later messages, so the queue's rows are moved behind it.
  * 3. Send what the table did not show: the end of each queue, and the delayed
  *	  messages.
@@ -31,7 +31,7 @@
 #include "datum/args.h"
 #include "dump/notes.h"
 #include "dump/old_dumps.h"
-#include "dump/shown.h"
+#include "dump/scanned.h"
 #include "dump/staged.h"
 #include "log/read/queue.h"
 #include "log/request.h"
@@ -205,12 +205,13 @@ has_all_rows(const Conversion *conversion, bool may_go_on)
 }
 
 static bool
-send_held(const MqItem *item, void *argument)
+send_left_over(const MqItem *item, void *argument)
 {
 	Conversion *conversion = argument;
 
 	conversion->queues[item->queue].must_move |= item->rank != MQ_NONE;
-	mq_restore_message(conversion->restore, item->message, MQ_RESTORE_HELD);
+	mq_restore_message(conversion->restore, item->message,
+					   MQ_RESTORE_LEFT_OVER);
 	mq_restore_flush_if_full(conversion->restore);
 	return true;
 }
@@ -304,7 +305,7 @@ mq_convert_old_state(MqTopic *topic, const MqLoadedRows *only_rows,
 {
 	static const MqItemKind used[] = {MQ_ITEM_QUEUE, MQ_ITEM_TAIL,
 									  MQ_ITEM_QUEUED, MQ_ITEM_DELAYED,
-									  MQ_ITEM_HELD};
+									  MQ_ITEM_LEFT_OVER};
 	Oid relation = topic->head.relation;
 	Conversion *conversion = palloc0(offsetof(Conversion, queues) +
 									 topic->head.queues * sizeof(Rows));
@@ -331,7 +332,7 @@ mq_convert_old_state(MqTopic *topic, const MqLoadedRows *only_rows,
 
 	/* 2. */
 	conversion->restore = mq_restore_begin(topic, CurrentMemoryContext);
-	visit(conversion, MQ_ITEM_HELD, send_held);
+	visit(conversion, MQ_ITEM_LEFT_OVER, send_left_over);
 	for (int q = 0; q < topic->head.queues; q++)
 		rank_rows(conversion, q);
 	mq_removals_finish();

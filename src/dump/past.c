@@ -107,14 +107,14 @@ copy_subscriber(const MqSubscriber *shared, void *argument)
 		}
 
 		/* Expiry may have moved it over rows that the dump has. */
-		place->needs_log = past->shown &&
-						   bookmark->expired_to > past->shown->queues[q].from;
+		place->needs_log = past->scanned && bookmark->expired_to >
+												past->scanned->queues[q].from;
 	}
 }
 
 /* Copy the present.  The groups, each an MqGroup, are those of the snapshot. */
 MqPast *
-mq_past_begin(MqTopic *topic, const MqShown *shown, List *groups)
+mq_past_begin(MqTopic *topic, const MqScanned *scanned, List *groups)
 {
 	MqPast *past = palloc0(sizeof(MqPast));
 	HASHCTL control = {.keysize = sizeof(MqPastName),
@@ -123,7 +123,7 @@ mq_past_begin(MqTopic *topic, const MqShown *shown, List *groups)
 	ListCell *cell;
 
 	past->topic = topic;
-	past->shown = shown;
+	past->scanned = scanned;
 	past->subscribers = hash_create("mqstore past", 8, &control,
 									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	foreach(cell, groups)

@@ -8,7 +8,7 @@
 #include "utils/hsearch.h"
 
 #include "backend/consume/group.h"
-#include "dump/shown.h"
+#include "dump/scanned.h"
 #include "pending/records.h"
 #include "offset_set.h"
 
@@ -74,7 +74,7 @@ typedef struct MqPastSubscriber
 typedef struct MqPast
 {
 	MqTopic *topic;
-	const MqShown *shown; /* or NULL */
+	const MqScanned *scanned; /* or NULL */
 	int64 *truncated;  /* by queue: where a truncation has yet to move them */
 	List *groups;	   /* an MqPastSubscriber for each */
 	List *all;		   /* those, and the consumers */
@@ -98,7 +98,7 @@ typedef struct MqPast
 	uint64 present_group;
 } MqPast;
 
-extern MqPast *mq_past_begin(MqTopic *topic, const MqShown *shown,
+extern MqPast *mq_past_begin(MqTopic *topic, const MqScanned *scanned,
 							 List *groups);
 extern MqPastSubscriber *mq_past_group(const MqPast *past, uint64 id);
 extern bool mq_past_read_message(MqPast *past, const MqStoredPending *stored,

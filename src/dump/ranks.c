@@ -57,20 +57,20 @@ sort_landmarks(MqQueueRanks *ranks)
 
 /* The rows of the topic's table, if the dump has those, are counted at once. */
 static void
-count_shown(MqQueueRanks *ranks, const MqShown *shown, int queue)
+count_scanned(MqQueueRanks *ranks, const MqScanned *scanned, int queue)
 {
 	for (; ranks->next < ranks->count; ranks->next++)
 	{
 		MqLandmark *landmark = &ranks->landmarks[ranks->next];
 
-		if (landmark->offset >= shown->queues[queue].end)
+		if (landmark->offset >= scanned->queues[queue].end)
 			break;
-		landmark->rank = mq_shown_rank(shown, queue, landmark->offset);
-		landmark->is_dumped = mq_was_shown(shown, queue, landmark->offset);
+		landmark->rank = mq_scanned_rank(scanned, queue, landmark->offset);
+		landmark->is_dumped = mq_was_scanned(scanned, queue, landmark->offset);
 	}
-	ranks->dumped = shown->queues[queue].count;
+	ranks->dumped = scanned->queues[queue].count;
 	mq_offset_set_add(&ranks->expired, CurrentMemoryContext, 0,
-					  shown->queues[queue].from);
+					  scanned->queues[queue].from);
 }
 
 MqQueueRanks *
@@ -100,8 +100,8 @@ mq_ranks_begin(MqPast *past)
 			}
 		}
 		sort_landmarks(&all[q]);
-		if (past->shown)
-			count_shown(&all[q], past->shown, q);
+		if (past->scanned)
+			count_scanned(&all[q], past->scanned, q);
 	}
 	return all;
 }

@@ -15,8 +15,8 @@ typedef struct MqLandmark
 	const MqStoredPending *pending; /* if some group has the message so */
 	bool is_retried;				/* and not only as a dead letter */
 	bool is_dumped;					/* the message has that rank */
-	bool is_held;					/* although it had left its queue */
-	int64 number; /* among the held, if it has no rank; else MQ_NONE */
+	bool is_left_over;				/* although it had left its queue */
+	int64 number; /* among the left-over, if it has no rank; else MQ_NONE */
 } MqLandmark;
 
 typedef struct MqQueueRanks

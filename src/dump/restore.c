@@ -149,15 +149,16 @@ mq_restore_add_ranks(MqRestore *restore, int queue, int64 offset, int64 count)
 }
 
 static void
-add_held(MqRestore *restore, int queue, int64 offset)
+add_left_over(MqRestore *restore, int queue, int64 offset)
 {
 	MemoryContext context = GetMemoryChunkContext(restore);
 
-	restore->held = mq_grow_array(context, restore->held, restore->held_count,
-								  sizeof(MqAddress));
-	restore->held[restore->held_count++] = (MqAddress){.queue = queue,
-													   .offset = offset};
-	mq_offset_set_add(&restore->queues[queue].held, context, offset,
+	restore->left_over = mq_grow_array(context, restore->left_over,
+									   restore->left_over_count,
+									   sizeof(MqAddress));
+	restore->left_over[restore->left_over_count++] =
+		(MqAddress){.queue = queue, .offset = offset};
+	mq_offset_set_add(&restore->queues[queue].left_over, context, offset,
 					  offset + 1);
 }
 
@@ -182,8 +183,8 @@ mq_restore_flush(MqRestore *restore)
 	{
 		if (*flags & MQ_RESTORE_RANKED)
 			mq_restore_add_ranks(restore, record->queue, record->offset, 1);
-		if (*flags++ & MQ_RESTORE_HELD)
-			add_held(restore, record->queue, record->offset);
+		if (*flags++ & MQ_RESTORE_LEFT_OVER)
+			add_left_over(restore, record->queue, record->offset);
 	}
 	resetStringInfo(&restore->records);
 	resetStringInfo(&restore->flags);
@@ -247,8 +248,9 @@ mq_restore_item(MqRestore *restore, const MqItem *item)
 				   item->due_at != 0 ? item->due_at : LONG_AGO, 0);
 	else
 		add_record(restore, item->message, 0,
-				   MQ_RESTORE_RANKED |
-					   (item->kind == MQ_ITEM_HELD ? MQ_RESTORE_HELD : 0));
+				   MQ_RESTORE_RANKED | (item->kind == MQ_ITEM_LEFT_OVER ?
+											MQ_RESTORE_LEFT_OVER :
+											0));
 }
 
 /*
@@ -277,11 +279,12 @@ mq_restore_describe(const MqRestore *restore, const MqItemSink *sink)
 			item.number = restore->queues[q].stretches[i].count;
 			mq_put_item(sink, &item);
 		}
-	for (size_t i = 0; i < restore->held_count; i++)
+	for (size_t i = 0; i < restore->left_over_count; i++)
 	{
-		MqItem item = mq_new_item(MQ_ITEM_HELD_AT, restore->held[i].queue);
+		MqItem item = mq_new_item(MQ_ITEM_LEFT_OVER_AT,
+								  restore->left_over[i].queue);
 
-		item.rank = restore->held[i].offset;
+		item.rank = restore->left_over[i].offset;
 		mq_put_item(sink, &item);
 	}
 }
@@ -292,7 +295,7 @@ mq_restore_recall(MqRestore *restore, const MqItem *item)
 	if (item->kind == MQ_ITEM_STRETCH)
 		mq_restore_add_ranks(restore, item->queue, item->rank, item->number);
 	else
-		add_held(restore, item->queue, item->rank);
+		add_left_over(restore, item->queue, item->rank);
 }
 
 /* False unless there is a message that has committed, or is our own. */

@@ -23,15 +23,15 @@ typedef struct MqRestoredQueue
 	MqRankStretch *stretches; /* by rank */
 	size_t stretch_count;
 	int64 ranks;
-	MqOffsetSet held;
+	MqOffsetSet left_over;
 } MqRestoredQueue;
 
 typedef struct MqRestore
 {
 	MqTopic *topic; /* the caller pins it in each transaction */
 	uint32 topic_id;
-	MqAddress *held; /* in the order in which they came */
-	size_t held_count;
+	MqAddress *left_over; /* in the order in which they came */
+	size_t left_over_count;
 
 	/* Records that are yet to be appended, and the flags of each. */
 	StringInfoData records;
@@ -45,7 +45,8 @@ typedef struct MqRestore
 
 /* What is remembered of a message. */
 #define MQ_RESTORE_RANKED 0x01 /* it takes its queue's next rank */
-#define MQ_RESTORE_HELD 0x02 /* it leaves its queue once the groups have it */
+#define MQ_RESTORE_LEFT_OVER \
+	0x02 /* it leaves its queue once the groups have it */
 
 extern MqRestore *mq_restore_begin(MqTopic *topic, MemoryContext parent);
 extern void mq_restore_free(MqRestore *restore);

@@ -5,7 +5,7 @@
  * 1. Set each bookmark, and pass the ranges beyond it that were done with.
  *	  Messages that are not the dump's stay unread, wherever they lie.
  * 2. Enter the retrying and dead messages.
- * 3. Make tombstones of the held messages, as expiry or compaction had left
+ * 3. Make tombstones of the left-over messages, as expiry or compaction had left
  *	  them.  One that a group was not given stays in its queue instead: others
  *	  may then receive it again, but it is not lost.  It has to pass the
  *	  topic's constraints then.
@@ -40,7 +40,7 @@ typedef struct Named
 typedef struct Queue
 {
 	bool dump_leads;  /* no message but the dump's is before its first */
-	MqOffsetSet kept; /* held messages that some group was not given */
+	MqOffsetSet kept; /* left-over messages that some group was not given */
 } Queue;
 
 struct MqGroupRestore
@@ -52,7 +52,7 @@ struct MqGroupRestore
 	Queue queues[FLEXIBLE_ARRAY_MEMBER];
 };
 
-/* The transaction, if this one, that commits tombstones of held messages. */
+/* The transaction, if this one, that commits tombstones of left-over messages. */
 static uint64 tombstones_xid;
 
 /* The offset of a queue's first rank, or MQ_NONE. */
@@ -73,7 +73,8 @@ dump_leads(MqGroupRestore *groups, int queue)
 
 	for (int64 at = mq_first_offset(groups->topic, queue); at < first;
 		 at = mq_queue_skip(groups->topic, queue, at, 1))
-		if (!mq_offset_set_has(&groups->restore->queues[queue].held, at) &&
+		if (!mq_offset_set_has(&groups->restore->queues[queue].left_over,
+							   at) &&
 			mq_restore_read(groups->topic, &groups->visibility, queue, at,
 							&message))
 			return false;
@@ -235,10 +236,10 @@ offset_of(const MqGroupRestore *groups, const MqItem *item)
 				   stretch->offset + item->rank - stretch->rank :
 				   MQ_NONE;
 	}
-	if ((size_t) item->number >= restore->held_count ||
-		restore->held[item->number].queue != item->queue)
+	if ((size_t) item->number >= restore->left_over_count ||
+		restore->left_over[item->number].queue != item->queue)
 		refuse(groups, item, "It names a message that the dump lacks.");
-	return restore->held[item->number].offset;
+	return restore->left_over[item->number].offset;
 }
 
 static const char *
@@ -253,8 +254,9 @@ enter_pending(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 {
 	MqTopic *topic = groups->topic;
 	MqAddress address = {.queue = item->queue, .offset = offset};
-	bool is_held =
-		mq_offset_set_has(&groups->restore->queues[item->queue].held, offset);
+	bool is_left_over =
+		mq_offset_set_has(&groups->restore->queues[item->queue].left_over,
+						  offset);
 	MqDelivery delivery = {.id = item->id,
 						   .due_at = item->due_at,
 						   .changed_at = item->changed_at,
@@ -275,7 +277,7 @@ enter_pending(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 	delivery.key_hash = mq_order_hash(&message);
 	mq_end_reading();
 
-	if (!is_held &&
+	if (!is_left_over &&
 		mq_is_unread(topic, member->subscriber->durable.group, "", &address))
 		refuse(groups, item, "A pending message is also unread.");
 	change =
@@ -326,9 +328,9 @@ mq_group_restore_end(MqGroupRestore *groups)
 {
 	const MqRestore *restore = groups->restore;
 
-	for (size_t i = 0; i < restore->held_count; i++)
+	for (size_t i = 0; i < restore->left_over_count; i++)
 	{
-		const MqAddress *address = &restore->held[i];
+		const MqAddress *address = &restore->left_over[i];
 		MqDamage ignored;
 		MqEntry entry;
 
@@ -358,7 +360,7 @@ mq_group_restore_end(MqGroupRestore *groups)
 
 /*
  * Call when a transaction has ended, before its locks go.  Only its verdict
- * makes the tombstones, so wait for that, or a consumer could meet a held
+ * makes the tombstones, so wait for that, or a consumer could meet a left-over
  * message in its queue.  That would be no loss, so the wait is short.
  */
 void

@@ -104,7 +104,7 @@ static const struct
 	[MQ_ITEM_GROUP] = {"group", GROUP},
 	[MQ_ITEM_QUEUED] = {"queued", QUEUE | ID | MESSAGE},
 	[MQ_ITEM_DELAYED] = {"delayed", QUEUE | ID | MESSAGE},
-	[MQ_ITEM_HELD] = {"held", QUEUE | ID | MESSAGE},
+	[MQ_ITEM_LEFT_OVER] = {"held", QUEUE | ID | MESSAGE},
 	[MQ_ITEM_BOOKMARK] = {"bookmark", GROUP | QUEUE | RANK | NUMBER},
 	[MQ_ITEM_PASSED] = {"passed", GROUP | QUEUE | RANK | NUMBER},
 	[MQ_ITEM_RETRYING] = {"retrying", GROUP | QUEUE | ID | DELIVERY},
@@ -113,7 +113,7 @@ static const struct
 	[MQ_ITEM_TOPIC] = {"topic", TOPIC | NUMBER},
 	[MQ_ITEM_NOTE] = {"note", 0},
 	[MQ_ITEM_STRETCH] = {"stretch", QUEUE | NUMBER},
-	[MQ_ITEM_HELD_AT] = {"held at", QUEUE | RANK},
+	[MQ_ITEM_LEFT_OVER_AT] = {"held at", QUEUE | RANK},
 	[MQ_ITEM_BATCH] = {"batch", NUMBER | BATCH},
 };
 

@@ -107,7 +107,7 @@ may_park(const MqFlow *flow, const MqView *view)
 }
 
 /* For the first free message of its queue, which has a key. */
-MqKeyVerdict
+MqKeyAdmission
 mq_admit_key(const MqFlow *flow, const MqView *view,
 			 const MqDelivery *delivery)
 {

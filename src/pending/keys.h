@@ -7,16 +7,16 @@
 
 #include "pending/flow.h"
 
-typedef enum MqKeyVerdict
+typedef enum MqKeyAdmission
 {
 	MQ_KEY_GOES,
 	MQ_KEY_PARKED,
 	MQ_KEY_STOPS_QUEUE /* it has to wait, and cannot be parked */
-} MqKeyVerdict;
+} MqKeyAdmission;
 
 /* These need the lock of mq_group_lock_at(). */
-extern MqKeyVerdict mq_admit_key(const MqFlow *flow, const MqView *view,
-								 const MqDelivery *delivery);
+extern MqKeyAdmission mq_admit_key(const MqFlow *flow, const MqView *view,
+								   const MqDelivery *delivery);
 extern bool mq_admit_retry(const MqFlow *flow, MqPending *entry);
 extern bool mq_unpark_before(const MqFlow *flow, int queue, int64 end);
 

@@ -23,7 +23,7 @@
 #include "backend/read/lookup.h"
 #include "backend/read/scan.h"
 #include "compat.h"
-#include "dump/shown.h"
+#include "dump/scanned.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
 
@@ -43,8 +43,8 @@ typedef struct TopicScan
 	/* One of the first two, from the first row on. */
 	MqScan *scan;
 	MqLookup *lookup;
-	MqShown *shown; /* if this may be a dump */
-	int64 counted;	/* rows without columns that are still to be given */
+	MqScanned *scanned; /* if this may be a dump */
+	int64 counted;		/* rows without columns that are still to be given */
 } TopicScan;
 
 static ExecutorStart_hook_type next_start_hook;
@@ -180,7 +180,8 @@ start_scan(ForeignScanState *node, TopicScan *scan)
 		else
 			mq_narrow_bounds(&bounds, condition, value);
 	}
-	scan->shown = shows_everything(node, scan) ? mq_shown_begin(topic) : NULL;
+	scan->scanned = shows_everything(node, scan) ? mq_scanned_begin(topic) :
+												   NULL;
 	if (keys)
 		scan->lookup = mq_lookup_begin(relation, topic, &bounds, snapshot,
 									   keys, count);
@@ -223,13 +224,13 @@ next_tuple(ForeignScanState *node)
 		ExecStoreVirtualTuple(slot);
 		mq_set_tid(&slot->tts_tid, message.address.position,
 				   message.is_own_send);
-		if (scan->shown && !message.is_own_send)
-			mq_shown_add(scan->shown, &message);
+		if (scan->scanned && !message.is_own_send)
+			mq_scanned_add(scan->scanned, &message);
 	}
-	else if (scan->shown)
+	else if (scan->scanned)
 	{
-		mq_shown_end(scan->shown);
-		scan->shown = NULL;
+		mq_scanned_end(scan->scanned);
+		scan->scanned = NULL;
 	}
 	mq_end_reading();
 	return slot;

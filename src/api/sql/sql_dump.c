@@ -265,7 +265,7 @@ mq_finish_restore(PG_FUNCTION_ARGS)
 
 	/* Without their groups' items, held messages stay in their queues. */
 	if (mq_staged_has(topic.relation, MQ_ITEM_END) ?
-			discards && mq_staged_has(topic.relation, MQ_ITEM_HELD_AT) :
+			discards && mq_staged_has(topic.relation, MQ_ITEM_LEFT_OVER_AT) :
 			mq_staged_has(topic.relation, MQ_ITEM_TOPIC))
 		mq_check_restored_topic(topic.relation);
 	mq_force_finish(topic.relation, discards);

@@ -189,10 +189,10 @@ admit(MqTaker *taker, const MqMessage *message, const MqDelivery *delivery,
 		return MQ_PULL_IS_FULL;
 	if (mq_minds_keys(flow) && delivery->key_hash != 0)
 	{
-		MqKeyVerdict verdict = mq_admit_key(flow, &taker->view, delivery);
+		MqKeyAdmission admission = mq_admit_key(flow, &taker->view, delivery);
 
-		if (verdict != MQ_KEY_GOES)
-			return verdict == MQ_KEY_PARKED ? MQ_PARKED : MQ_QUEUE_STOPS;
+		if (admission != MQ_KEY_GOES)
+			return admission == MQ_KEY_PARKED ? MQ_PARKED : MQ_QUEUE_STOPS;
 	}
 	mq_xact_add_topic(topic);
 	if ((taker->is_leased ||

@@ -1,5 +1,5 @@
 /*
- * shown.c
+ * scanned.c
  *	  Which messages of each topic a transaction that may be a dump has read.
  *
  * pg_dump --include-foreign-data reads each topic's table before it comes to
@@ -17,7 +17,7 @@
 
 #include "array.h"
 #include "backend/remove/removed.h"
-#include "dump/shown.h"
+#include "dump/scanned.h"
 #include "group/offset_bits.h"
 
 /* Some of the offsets of a word, and then all up to the end. */
@@ -35,31 +35,32 @@ static List *finished;
 static size_t
 size_for(const MqTopic *topic)
 {
-	return offsetof(MqShown, queues) +
-		   topic->head.queues * sizeof(MqShownQueue);
+	return offsetof(MqScanned, queues) +
+		   topic->head.queues * sizeof(MqScannedQueue);
 }
 
 /* NULL if this is no dump.  An unfinished one goes with the current context. */
-MqShown *
-mq_shown_begin(MqTopic *topic)
+MqScanned *
+mq_scanned_begin(MqTopic *topic)
 {
-	MqShown *shown;
+	MqScanned *scanned;
 
 	if (!topic || !XactReadOnly || !IsolationUsesXactSnapshot())
 		return NULL;
-	shown = MemoryContextAllocZero(AllocSetContextCreate(CurrentMemoryContext,
-														 "mqstore dump",
-														 ALLOCSET_SMALL_SIZES),
-								   size_for(topic));
-	shown->topic = topic;
+	scanned =
+		MemoryContextAllocZero(AllocSetContextCreate(CurrentMemoryContext,
+													 "mqstore dump",
+													 ALLOCSET_SMALL_SIZES),
+							   size_for(topic));
+	scanned->topic = topic;
 	for (int q = 0; q < topic->head.queues; q++)
-		shown->queues[q].from = shown->queues[q].end = mq_first_offset(topic,
-																	   q);
-	return shown;
+		scanned->queues[q].from = scanned->queues[q].end =
+			mq_first_offset(topic, q);
+	return scanned;
 }
 
 static MqStretch *
-stretch_for(MqShown *shown, MqShownQueue *queue, int64 offset)
+stretch_for(MqScanned *scanned, MqScannedQueue *queue, int64 offset)
 {
 	MemoryContext caller;
 	MqStretch *stretch;
@@ -67,7 +68,7 @@ stretch_for(MqShown *shown, MqShownQueue *queue, int64 offset)
 	if (queue->stretch_count > 0 &&
 		offset <= queue->stretches[queue->stretch_count - 1].end)
 		return &queue->stretches[queue->stretch_count - 1];
-	caller = MemoryContextSwitchTo(GetMemoryChunkContext(shown));
+	caller = MemoryContextSwitchTo(GetMemoryChunkContext(scanned));
 	queue->stretches = mq_grow_array(CurrentMemoryContext, queue->stretches,
 									 queue->stretch_count, sizeof(MqStretch));
 	MemoryContextSwitchTo(caller);
@@ -80,11 +81,11 @@ stretch_for(MqShown *shown, MqShownQueue *queue, int64 offset)
 }
 
 void
-mq_shown_add(MqShown *shown, const MqMessage *message)
+mq_scanned_add(MqScanned *scanned, const MqMessage *message)
 {
-	MqShownQueue *queue = &shown->queues[message->address.queue];
+	MqScannedQueue *queue = &scanned->queues[message->address.queue];
 	int64 offset = message->address.offset;
-	MqStretch *stretch = stretch_for(shown, queue, offset);
+	MqStretch *stretch = stretch_for(scanned, queue, offset);
 
 	Assert(offset >= queue->end);
 	if (offset < stretch->first + MQ_WORD_OFFSETS)
@@ -94,7 +95,7 @@ mq_shown_add(MqShown *shown, const MqMessage *message)
 	queue->end = offset + 1;
 	queue->count++;
 	queue->digest = mq_fold_id(queue->digest, &message->head.id);
-	shown->last_id = queue->last_id = message->head.id;
+	scanned->last_id = queue->last_id = message->head.id;
 }
 
 static void
@@ -105,23 +106,23 @@ forget_all(void *argument)
 }
 
 void
-mq_shown_end(MqShown *shown)
+mq_scanned_end(MqScanned *scanned)
 {
 	static MemoryContextCallback at_reset = {.func = forget_all};
 	MemoryContext caller = MemoryContextSwitchTo(TopTransactionContext);
 	bool is_first = finished == NIL;
 	ListCell *cell;
 
-	finished = lappend(finished, shown);
-	MemoryContextSetParent(GetMemoryChunkContext(shown),
+	finished = lappend(finished, scanned);
+	MemoryContextSetParent(GetMemoryChunkContext(scanned),
 						   TopTransactionContext);
 	if (is_first)
 		MemoryContextRegisterResetCallback(TopTransactionContext, &at_reset);
 	foreach(cell, finished)
 	{
-		MqShown *older = lfirst(cell);
+		MqScanned *older = lfirst(cell);
 
-		if (older == shown || older->topic != shown->topic)
+		if (older == scanned || older->topic != scanned->topic)
 			continue;
 		finished = foreach_delete_current(finished, cell);
 		MemoryContextDelete(GetMemoryChunkContext(older));
@@ -130,27 +131,27 @@ mq_shown_end(MqShown *shown)
 }
 
 /* NULL unless the topic was read to its end. */
-const MqShown *
-mq_shown_of(Oid relation)
+const MqScanned *
+mq_scanned_of(Oid relation)
 {
 	ListCell *cell;
 
 	foreach(cell, finished)
-		if (((MqShown *) lfirst(cell))->topic->head.relation == relation)
+		if (((MqScanned *) lfirst(cell))->topic->head.relation == relation)
 			return lfirst(cell);
 	return NULL;
 }
 
 /* In the current context, where a later scan does not replace it. */
-MqShown *
-mq_shown_copy(const MqShown *shown)
+MqScanned *
+mq_scanned_copy(const MqScanned *scanned)
 {
-	size_t size = size_for(shown->topic);
-	MqShown *copy = memcpy(palloc(size), shown, size);
+	size_t size = size_for(scanned->topic);
+	MqScanned *copy = memcpy(palloc(size), scanned, size);
 
-	for (int q = 0; q < shown->topic->head.queues; q++)
+	for (int q = 0; q < scanned->topic->head.queues; q++)
 	{
-		MqShownQueue *queue = &copy->queues[q];
+		MqScannedQueue *queue = &copy->queues[q];
 
 		queue->stretches = NULL;
 		for (size_t i = 0; i < queue->stretch_count; i++)
@@ -158,17 +159,17 @@ mq_shown_copy(const MqShown *shown)
 			queue->stretches = mq_grow_array(CurrentMemoryContext,
 											 queue->stretches, i,
 											 sizeof(MqStretch));
-			queue->stretches[i] = shown->queues[q].stretches[i];
+			queue->stretches[i] = scanned->queues[q].stretches[i];
 		}
 	}
 	return copy;
 }
 
-/* How many of a queue's messages were shown before an offset. */
+/* How many of a queue's messages were scanned before an offset. */
 int64
-mq_shown_rank(const MqShown *shown, int queue, int64 offset)
+mq_scanned_rank(const MqScanned *scanned, int queue, int64 offset)
 {
-	const MqShownQueue *from = &shown->queues[queue];
+	const MqScannedQueue *from = &scanned->queues[queue];
 	const MqStretch *stretch;
 	size_t low = 0;
 	size_t high = from->stretch_count;
@@ -192,8 +193,8 @@ mq_shown_rank(const MqShown *shown, int queue, int64 offset)
 }
 
 bool
-mq_was_shown(const MqShown *shown, int queue, int64 offset)
+mq_was_scanned(const MqScanned *scanned, int queue, int64 offset)
 {
-	return mq_shown_rank(shown, queue, offset + 1) >
-		   mq_shown_rank(shown, queue, offset);
+	return mq_scanned_rank(scanned, queue, offset + 1) >
+		   mq_scanned_rank(scanned, queue, offset);
 }

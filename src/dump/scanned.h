@@ -1,31 +1,31 @@
 /*
- * shown.h
+ * scanned.h
  *	  Which messages of each topic a transaction that may be a dump has read.
  */
-#ifndef MQ_SHOWN_H
-#define MQ_SHOWN_H
+#ifndef MQ_SCANNED_H
+#define MQ_SCANNED_H
 
 #include "nodes/pg_list.h"
 
 #include "shared/topic.h"
 
-typedef struct MqShownQueue
+typedef struct MqScannedQueue
 {
 	int64 from; /* the queue's first offset when the scan began */
-	int64 end;	/* after the last that it showed */
+	int64 end;	/* after the last that it read */
 	int64 count;
 	int64 digest;
 	pg_uuid_t last_id;
 	struct MqStretch *stretches;
 	size_t stretch_count;
-} MqShownQueue;
+} MqScannedQueue;
 
-typedef struct MqShown
+typedef struct MqScanned
 {
 	MqTopic *topic;
 	pg_uuid_t last_id;
-	MqShownQueue queues[FLEXIBLE_ARRAY_MEMBER];
-} MqShown;
+	MqScannedQueue queues[FLEXIBLE_ARRAY_MEMBER];
+} MqScanned;
 
 /*
  * Add an id to the digest of a sequence, which begins as 0.  That is part of a
@@ -42,13 +42,14 @@ mq_fold_id(int64 digest, const pg_uuid_t *id)
 }
 
 /* For a scan of a whole topic, oldest first. */
-extern MqShown *mq_shown_begin(MqTopic *topic);
-extern void mq_shown_add(MqShown *shown, const MqMessage *message);
-extern void mq_shown_end(MqShown *shown);
+extern MqScanned *mq_scanned_begin(MqTopic *topic);
+extern void mq_scanned_add(MqScanned *scanned, const MqMessage *message);
+extern void mq_scanned_end(MqScanned *scanned);
 
-extern const MqShown *mq_shown_of(Oid relation);
-extern MqShown *mq_shown_copy(const MqShown *shown);
-extern int64 mq_shown_rank(const MqShown *shown, int queue, int64 offset);
-extern bool mq_was_shown(const MqShown *shown, int queue, int64 offset);
+extern const MqScanned *mq_scanned_of(Oid relation);
+extern MqScanned *mq_scanned_copy(const MqScanned *scanned);
+extern int64 mq_scanned_rank(const MqScanned *scanned, int queue,
+							 int64 offset);
+extern bool mq_was_scanned(const MqScanned *scanned, int queue, int64 offset);
 
 #endif
