@@ -174,7 +174,27 @@ def test_deleting_what_another_has_deleted(fault_cluster, level, is_decided):
                 deleting.result()
 
 
-def test_only_reads_go_by_the_snapshot(db, connect):
+@pytest.mark.parametrize("is_decided", [False, True])
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+def test_erasing_what_another_has_erased(fault_cluster, level, is_decided):
+    db, old = fault_cluster.connect(), fault_cluster.connect()
+    create(db, queues=1)
+    db.execute("SELECT mq_send('t', 'x', key => n) FROM generate_series(1, 2) n")
+    if not is_decided:
+        fault_cluster.arm("decide", "skip")
+    old.execute(f"BEGIN ISOLATION LEVEL {level}; SELECT 1")
+    assert db.value("SELECT mq_erase('t', 1)") == 1
+    if is_decided:
+        await_verdict(db)
+    assert [old.value("SELECT mq_erase('t', 2)") for _ in range(2)] == [1, 0]
+    if level == "READ COMMITTED":
+        assert old.value("SELECT mq_erase('t', 1)") == 0
+    else:
+        with raises("40001", "concurrent delete"):
+            old.execute("SELECT mq_erase('t', 1)")
+
+
+def test_pulls_do_not_go_by_the_snapshot(db, connect):
     old = connect()
     db.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'a', key => 'k')")
     old.execute(BEGIN)
@@ -183,7 +203,8 @@ def test_only_reads_go_by_the_snapshot(db, connect):
     await_verdict(db)
     assert old.column("SELECT body FROM mq.t") == ["a"]
     assert old.rows("SELECT FROM mq_peek('t', 'g')") == old.rows("SELECT FROM mq_pull('t', 'g')") == []
-    assert old.value("SELECT mq_erase('t', 'k'::text)") == 0
+    with raises("40001", "concurrent delete"):
+        old.execute("SELECT mq_erase('t', 'k'::text)")
 
 
 @pytest.mark.parametrize("read", ["SELECT body FROM mq.t", "SELECT body FROM mq.t WHERE key = 'k'"])

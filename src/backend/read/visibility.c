@@ -112,7 +112,7 @@ mq_require_in_snapshot(const MqTopic *topic, const MqMessage *message)
 }
 
 /*
- * For a DELETE that could not remove a message which its scan had returned.
+ * For a statement that could not remove a message which its snapshot shows.
  * With one snapshot, it may pass over that only if nobody else has removed it.
  */
 void

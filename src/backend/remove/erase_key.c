@@ -11,6 +11,7 @@
 #include "backend/remove/erase_key.h"
 #include "backend/remove/remove.h"
 #include "backend/serializable.h"
+#include "log/read/recall.h"
 
 /*
  * Where each statement has its own snapshot, a later one will do.  Elsewhere a
@@ -43,6 +44,7 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 	MqSought sought = mq_sought(MQ_BY_ANY_KEY, key, length);
 	MqVisibility visibility = {.snapshot = snapshot, .ignores_standbys = true};
 	CommandId command = GetCurrentCommandId(true);
+	MqRecall recall;
 	MqLocator locator;
 	MqMessage message;
 	int64 removed = 0;
@@ -51,6 +53,13 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 								 &sought);
 	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
 	locator.command = MQ_ALL_COMMANDS;
+
+	/* With one snapshot, what another has removed since is a conflict. */
+	if (IsolationUsesXactSnapshot())
+	{
+		mq_recall_begin(&visibility, &recall, topic);
+		locator.visibility = &visibility;
+	}
 	while (mq_locator_next(&locator, &message))
 	{
 		MqSight sight = sight_of(&visibility, topic, &message);
@@ -68,6 +77,8 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 			removed += mq_remove_pending(topic, &message.address, command);
 		else if (mq_remove_message(topic, &message.address, command))
 			removed++;
+		else if (locator.place == MQ_QUEUED)
+			mq_require_own_removal(topic, &message.address, snapshot);
 		else
 			mq_locator_lost(&locator, &message);
 	}
