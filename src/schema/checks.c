@@ -55,7 +55,8 @@ typedef struct Checker
 {
 	EState *estate;
 	List *names;
-	List *expressions; /* an ExprState for each */
+	List *clauses;	   /* an Expr for each */
+	List *expressions; /* an ExprState for each, from the first row on */
 	TupleTableSlot *slot;
 	MqRowSource source;
 
@@ -130,9 +131,7 @@ make_checker(Oid relation, Occasion occasion, const char *name)
 			continue;
 		checker->source.columns |= columns;
 		checker->names = lappend(checker->names, check->ccname);
-		checker->expressions = lappend(checker->expressions,
-									   ExecPrepareExpr((Expr *) expression,
-													   estate));
+		checker->clauses = lappend(checker->clauses, expression);
 	}
 	MemoryContextSwitchTo(caller);
 	return checker;
@@ -192,6 +191,13 @@ check_row(Checker *checker)
 	ListCell *name;
 	ListCell *expression;
 
+	/*
+	 * Not before there is a row: planning parses the bodies of SQL functions,
+	 * and a restore may create the topic before what those name.
+	 */
+	if (checker->expressions == NIL)
+		checker->expressions = ExecPrepareExprList(checker->clauses,
+												   checker->estate);
 	context->ecxt_scantuple = checker->slot;
 	forboth(name, checker->names, expression, checker->expressions)
 		if (!ExecCheck(lfirst(expression), context))

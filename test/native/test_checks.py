@@ -100,3 +100,19 @@ def test_rescheduling_is_checked_as_an_update_is(db):
     assert db.value("SELECT mq_reschedule('t', %s)", [good])
     assert db.column("SELECT id FROM mq.t") == [good]
     assert db.column("SELECT id FROM mq_pending('t')") == [old]
+
+
+def test_a_restore_creates_a_topic_before_what_its_check_reads(cluster):
+    cluster.execute("""CREATE TABLE sizes AS SELECT 3 AS most;
+                       CREATE FUNCTION fits(text) RETURNS boolean LANGUAGE sql STABLE
+                           AS 'SELECT length($1) <= most FROM public.sizes';
+                       SELECT mq_create_topic('t');
+                       ALTER TABLE mq.t ADD CHECK (fits(body));
+                       SELECT mq_send('t', 'abc')""")
+    dump = cluster.run("pg_dump").stdout
+    assert dump.index("CREATE FOREIGN TABLE mq.t") < dump.index("CREATE TABLE public.sizes")
+    cluster.execute("CREATE DATABASE restored")
+    cluster.psql(dump, dbname="restored")
+    assert cluster.column("SELECT body FROM mq.t", dbname="restored") == ["abc"]
+    with raises("23514"):
+        cluster.execute("SELECT mq_send('t', 'abcd')", dbname="restored")
