@@ -112,12 +112,45 @@ can_drop(const ObjectAddress *object, bool with_postponed)
 	return !error;
 }
 
+static LockRelId
+lock_of(const Postponed *drop)
+{
+	return (LockRelId){drop->object.objectId, MyDatabaseId};
+}
+
+static void
+unlock_one(Postponed *drop)
+{
+	LockRelId lock = lock_of(drop);
+
+	if (drop->is_locked)
+		UnlockRelationIdForSession(&lock, AccessExclusiveLock);
+	drop->is_locked = false;
+}
+
+/* The server does not release a session's locks with a savepoint. */
+static void
+unlock_rolled_back(void)
+{
+	ListCell *cell;
+
+	foreach(cell, postponed.drops)
+	{
+		Postponed *drop = lfirst(cell);
+
+		if (drop->is_locked && (postponed.is_given_up || !counts(drop->xid)))
+			unlock_one(drop);
+	}
+}
+
 static void
 on_transaction(XactEvent event, void *argument)
 {
 	ListCell *cell;
 
 	(void) argument;
+	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+		unlock_rolled_back();
 	if (event != XACT_EVENT_ABORT)
 		return;
 	postponed.was_interrupted = true;
@@ -134,12 +167,6 @@ on_subtransaction(SubXactEvent event, SubTransactionId id,
 	(void) argument;
 	if (event == SUBXACT_EVENT_ABORT_SUB && !postponed.is_trying)
 		postponed.was_interrupted = true;
-}
-
-static LockRelId
-lock_of(const Postponed *drop)
-{
-	return (LockRelId){drop->object.objectId, MyDatabaseId};
 }
 
 static void
@@ -248,14 +275,7 @@ unlock(void)
 	ListCell *cell;
 
 	foreach(cell, postponed.drops)
-	{
-		Postponed *drop = lfirst(cell);
-		LockRelId lock = lock_of(drop);
-
-		if (drop->is_locked)
-			UnlockRelationIdForSession(&lock, AccessExclusiveLock);
-		drop->is_locked = false;
-	}
+		unlock_one(lfirst(cell));
 }
 
 /* They wait again after a rollback, unless it is this call that fails. */

@@ -186,6 +186,15 @@ def test_own_drop_is_an_error_if_it_cannot_take_effect(db, dbname, cluster, live
     assert picture(db) == live
 
 
+def test_drop_that_is_rolled_back_to_a_savepoint_leaves_no_lock(db, connect, live, settings):
+    other = connect()
+    other.execute(re.sub(r"(?m)^\\.*", "", settings))
+    other.execute("BEGIN; SAVEPOINT s; DROP FOREIGN TABLE mq.t; ROLLBACK TO s; COMMIT")
+    assert db.column("SELECT mode FROM pg_locks WHERE relation = 'mq.t'::regclass AND pid = %s",
+                     [other.info.backend_pid]) == []
+    assert picture(db) == live
+
+
 def test_restore_that_is_cut_off_after_its_drop_leaves_the_topic(db, connect, live, settings):
     other = connect()
     other.execute(re.sub(r"(?m)^\\.*", "", settings))
