@@ -86,6 +86,9 @@ class Cluster:
         self.port = free_port() if tcp else 5432
         self.settings = {**BASE, **(settings or {})}
         self.env = env or {}
+        if "MQSTORE_CLOCK" in self.env:
+            # A WAL sender sleeps by the wall clock, and after a step back of weeks fails an assertion of the server's.
+            self.settings["wal_sender_timeout"] = 0
         self.wrapper = shlex.split(os.environ.get("MQSTORE_SERVER_WRAPPER", "")) if wrapper is None else wrapper
         self.copies: list[Cluster] = []
         self._tcp = tcp
