@@ -172,7 +172,9 @@ def test_a_backup_with_the_store_of_just_the_mark_before(cluster, source):
 @pytest.mark.parametrize("reason", ["the worker was away", "the mark failed", "the mark failed at first"])
 def test_a_backup_whose_store_is_rightly_a_mark_behind(make_cluster, fault_cluster, reason):
     cluster, backup = fault_cluster, make_cluster(start=False, faults=True, init=False)
-    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first'), mq_flush()")
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', 'k')")
+    wait_until(lambda: files(cluster, "consumequeue") and files(cluster, "index"), "the directories to be made")
+    cluster.execute("SELECT mq_flush()")
     send(cluster, "second")
     with cluster.connect() as db:
         with contextlib.ExitStack() as trouble:
