@@ -24,6 +24,7 @@
 #include "dump/contents.h"
 #include "dump/dump.h"
 #include "log/request.h"
+#include "schema/checks.h"
 #include "schema/topic_options.h"
 #include "schema/topics.h"
 
@@ -88,6 +89,7 @@ open_topic(Oid relation, List *options, Snapshot snapshot, MqDumpTopic *topic)
 	if (!mq_is_topic(relation))
 		return true;
 	topic->store = mq_topic_for_reading(relation);
+	topic->checks = mq_checks_digest(relation, snapshot);
 	topic->scanned = scanned ? mq_scanned_copy(scanned) : NULL;
 	return topic->store != NULL;
 }

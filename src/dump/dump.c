@@ -139,6 +139,7 @@ put_head(MqDump *dump, const MqDumpTopic *topic)
 
 	item.topic = NameStr(topic->name);
 	item.number = topic->queues;
+	item.rank = topic->checks;
 	item.key_encoding = key_encoding_of(topic);
 	mq_put_item(&dump->counting, &item);
 }

@@ -14,6 +14,7 @@ typedef struct MqDumpTopic
 {
 	NameData name;
 	int queues;
+	int64 checks;			  /* see mq_checks_digest() */
 	MqTopic *store;			  /* NULL if it was dropped after the snapshot */
 	const MqScanned *scanned; /* if the dump has the rows of its table */
 	List *groups;			  /* an MqGroup for each that the snapshot sees */

@@ -37,8 +37,8 @@ typedef enum MqItemKind
 	MQ_ITEM_RETRYING,  /* the message of that rank */
 	MQ_ITEM_DEAD,	   /* likewise */
 	MQ_ITEM_END,	   /* of "number" items */
-	MQ_ITEM_TOPIC,	   /* of that name, with "number" queues */
-	MQ_ITEM_NOTE,	   /* a restore's own, for mq_restores */
+	MQ_ITEM_TOPIC, /* of that name, with "number" queues; "rank" digests its checks */
+	MQ_ITEM_NOTE, /* a restore's own, for mq_restores */
 
 	/* A restore's own record of where it put messages; "rank" is an offset. */
 	MQ_ITEM_STRETCH, /* the queue's next "number" ranks lie from there on */

@@ -71,6 +71,7 @@ typedef struct Stream
 	Oid relation;		/* InvalidOid if it is skipped */
 	MqRestore *restore; /* in TopMemoryContext */
 	int64 items;
+	int64 checks;		/* the digest of the dumped topic's constraints */
 	uint64 earlier_end; /* see repeats.c */
 
 	/* Who last loaded an item in this transaction, and was allowed to. */
@@ -300,6 +301,7 @@ open_stream(const MqItem *head)
 	}
 	close_stream();
 	*stream = (Stream){.is_open = true,
+					   .checks = head->rank,
 					   .subtransaction = GetCurrentSubTransactionId(),
 					   .user = GetUserId()};
 	namestrcpy(&stream->name, head->topic);
@@ -360,7 +362,7 @@ load_streamed(const MqItem *item)
 
 	/* First, since a constraint's function may do anything to the stream. */
 	if (stream->restore && item->message && item->kind != MQ_ITEM_LEFT_OVER)
-		mq_check_restored(stream->relation, item->message);
+		mq_check_restored(stream->relation, item->message, stream->checks);
 	if (item->kind == MQ_ITEM_END)
 		mq_check_item_count(NameStr(stream->name), item, stream->items);
 	stream->items++;
@@ -436,7 +438,7 @@ mq_load_row(MqTopic *topic, const MqMessage *message, bool is_by_insert)
 		mq_restore_key_encoding(topic, encoding);
 		part->has_guessed = true;
 	}
-	mq_check_restored(topic->head.relation, message);
+	mq_check_restored(topic->head.relation, message, MQ_NO_CHECKS);
 	if (session.rows && session.rows->topic != topic)
 	{
 		mq_restore_flush(session.rows);

@@ -221,7 +221,8 @@ send_item(const MqItem *item, void *argument)
 {
 	Conversion *conversion = argument;
 
-	mq_check_restored(conversion->topic->head.relation, item->message);
+	mq_check_restored(conversion->topic->head.relation, item->message,
+					  MQ_NO_CHECKS);
 	mq_restore_item(conversion->restore, item);
 	mq_restore_flush_if_full(conversion->restore);
 	return true;

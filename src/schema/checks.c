@@ -6,21 +6,25 @@
  * validates old ones.  A send is checked once it has its id and queue, so it is
  * in the buffer by then, and the ERROR takes it back.
  *
- * No message in a queue, or waiting to join one, may violate a valid constraint,
- * since then the topic's dump would not restore.
+ * No message in a queue, or waiting to join one, may violate a valid constraint.
+ * So a restore checks only where the constraints are not those of the dumped
+ * topic.  A check might otherwise fail for want of a table that comes later.
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/pg_constraint.h"
+#include "common/hashfn.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -59,6 +63,7 @@ typedef struct Checker
 	List *expressions; /* an ExprState for each, from the first row on */
 	TupleTableSlot *slot;
 	MqRowSource source;
+	int64 digest; /* if it is for a restore */
 
 	/* What it was made for. */
 	Oid relation;
@@ -95,6 +100,50 @@ applies(const ConstrCheck *check, uint32 columns, Occasion occasion,
 	return check->ccvalid || occasion == SENDING;
 }
 
+/*
+ * A digest in 56 bits of a topic's valid constraints as SQL, or MQ_NO_CHECKS.
+ * The table is locked.  With a NULL snapshot, it is of the present ones.
+ */
+int64
+mq_checks_digest(Oid relation, Snapshot snapshot)
+{
+	Relation catalog = table_open(ConstraintRelationId, AccessShareLock);
+	int64 digest = MQ_NO_CHECKS;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&key, Anum_pg_constraint_conrelid, BTEqualStrategyNumber,
+				F_OIDEQ, ObjectIdGetDatum(relation));
+	scan = systable_beginscan(catalog, ConstraintRelidTypidNameIndexId, true,
+							  snapshot, 1, &key);
+	while ((tuple = systable_getnext(scan)))
+	{
+		bool is_null;
+		Datum clause = heap_getattr(tuple, Anum_pg_constraint_conbin,
+									RelationGetDescr(catalog), &is_null);
+		const char *sql;
+
+		/* One that has been dropped since may name objects that have gone. */
+		if (is_null ||
+			!((Form_pg_constraint) GETSTRUCT(tuple))->convalidated ||
+			!SearchSysCacheExists1(
+				CONSTROID, ObjectIdGetDatum(
+							   ((Form_pg_constraint) GETSTRUCT(tuple))->oid)))
+			continue;
+		sql = TextDatumGetCString(
+			DirectFunctionCall2(pg_get_expr, clause,
+								ObjectIdGetDatum(relation)));
+		digest = (int64) (hash_bytes_extended((const unsigned char *) sql,
+											  (int) strlen(sql), digest) >>
+						  8) |
+				 1;
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return digest;
+}
+
 /* The table is locked. */
 static Checker *
 make_checker(Oid relation, Occasion occasion, const char *name)
@@ -119,6 +168,8 @@ make_checker(Oid relation, Occasion occasion, const char *name)
 		.at_reset = {.func = forget, .arg = checker}};
 	table_close(table, NoLock);
 	mq_check_message_columns(descriptor, 0);
+	if (occasion == RESTORING)
+		checker->digest = mq_checks_digest(relation, NULL);
 	MemoryContextRegisterResetCallback(estate->es_query_cxt,
 									   &checker->at_reset);
 	for (int i = 0; constraints && i < constraints->num_check; i++)
@@ -264,21 +315,15 @@ put_back(Checker *checker)
 	*place = checker;
 }
 
-static void
-check_message(Oid relation, Occasion occasion, const MqMessage *message)
-{
-	Checker *checker = take_checker(relation, occasion);
-
-	load_row(checker, message);
-	check_row(checker);
-	put_back(checker);
-}
-
 /* For a topic that has constraints.  The message's head is complete. */
 void
 mq_check_send(Oid relation, const MqMessage *message)
 {
-	check_message(relation, SENDING, message);
+	Checker *checker = take_checker(relation, SENDING);
+
+	load_row(checker, message);
+	check_row(checker);
+	put_back(checker);
 }
 
 /* A restore asks this for each message.  The table is locked. */
@@ -308,12 +353,24 @@ has_checks(Oid relation)
 	return last.has_checks;
 }
 
-/* For any topic, and a message that is not in the store's files. */
+/*
+ * For any topic, and a message that is not in the store's files.  "passed" is the
+ * digest of the constraints that it is known to satisfy.
+ */
 void
-mq_check_restored(Oid relation, const MqMessage *message)
+mq_check_restored(Oid relation, const MqMessage *message, int64 passed)
 {
-	if (has_checks(relation))
-		check_message(relation, RESTORING, message);
+	Checker *checker;
+
+	if (!has_checks(relation))
+		return;
+	checker = take_checker(relation, RESTORING);
+	if (checker->digest != passed)
+	{
+		load_row(checker, message);
+		check_row(checker);
+	}
+	put_back(checker);
 }
 
 /* For one that a restore has appended unchecked, and leaves in its queue. */

@@ -88,6 +88,27 @@ def test_a_sound_database_restores(db, dbname, cluster, new_database, dead_lette
         assert_finished(copy)
 
 
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_also_if_a_constraint_reads_a_table_that_is_loaded_later(db, dbname, cluster, new_database, jobs):
+    db.execute("""
+        CREATE TABLE tenants AS SELECT 'k' AS name;
+        CREATE FUNCTION is_tenant(key text) RETURNS boolean LANGUAGE sql AS 'SELECT key IN (TABLE tenants)';
+        ALTER TABLE mq.t ADD CHECK (is_tenant(key)), ADD CHECK (body <> 'bad');
+        SELECT mq_send('t', 'now', 'k'), mq_send('t', 'later', 'k', delay => '1 h')""")
+    path = cluster.dir / f"{dbname}.dump"
+    cluster.run("pg_dump", "-Fc", "-f", path, dbname=dbname)
+    copy = new_database()
+    cluster.run("pg_restore", f"--jobs={jobs}", "-d", copy.info.dbname, path)
+    assert picture(copy) == picture(db)
+    assert_finished(copy)
+
+
+def test_another_constraint_of_the_same_name_is_checked(db, dbname, cluster, copy):
+    db.execute(f"{ADD.replace('bad', 'worse')}; SELECT mq_send('t', 'bad')")
+    copy.execute(ADD)
+    assert_refused(cluster, copy, dump(cluster, dbname, "--data-only"))
+
+
 @FORMS
 @pytest.mark.parametrize("discard", [False, True])
 def test_a_dead_letter_is_checked_if_it_is_to_stay_in_its_queue(dbname, cluster, copy, dead_letter, form, discard):
