@@ -6,7 +6,8 @@ import random
 import psycopg
 import pytest
 from core_helpers import bodies, create_topic, numbers, pull, send_numbers
-from harness import Ledger
+from harness import Ledger, wait_until
+from harness.ledger import MESSAGES, check_consumed
 
 
 def test_a_commit_that_the_worker_never_saw_survives(fault_cluster):
@@ -91,3 +92,24 @@ def test_the_ledger_checker_notices(shared_cluster, dbname, damage):
     shared_cluster.execute(damage, dbname=dbname)
     with pytest.raises(AssertionError):
         ledger.check()
+
+
+def test_a_bookmark_can_rest_on_a_failed_send_that_a_rolled_back_pull_skipped(shared_cluster, dbname, db, connect):
+    ledger = Ledger(shared_cluster, dbname=dbname, keys=1, queues=1).create()
+    ledger._fail_at_commit(db, random.Random(0))
+    assert ledger.counts["failed_commits"] == 1
+    other = connect()
+    with other.transaction(force_rollback=True):
+        assert other.value("SELECT ledger_consume(9)") == 0
+        db.execute("SELECT ledger_write('k000', 0) FROM generate_series(1, 2)")
+        assert db.value("SELECT ledger_consume(1)") == 1
+    wait_until(lambda: db.value("SELECT lag FROM mq_offsets") == 1, "the verdict on the failed send")
+    assert db.value("SELECT next_offset FROM mq_offsets") == 0
+    ledger.check(drain=False)
+
+    with db.transaction(force_rollback=True), pytest.raises(AssertionError, match="1 too many"):
+        db.execute("INSERT INTO ledger_consumed (id, key, seq, queue, queue_offset) "
+                   "SELECT id, key, 2, queue, queue_offset FROM mq.ledger WHERE queue_offset = 2")
+        check_consumed(db, db.bulk(MESSAGES))
+    assert db.value("SELECT ledger_consume(9)") == 1
+    assert db.row("SELECT next_offset, lag FROM mq_offsets") == (3, 0)

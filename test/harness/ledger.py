@@ -292,11 +292,19 @@ def check_lookups(db: Connection, entries: list[Any]) -> None:
 
 
 def check_consumed(db: Connection, messages: list[Any]) -> None:
-    """What was copied is exactly what lies before the group's positions."""
+    """What was copied is exactly what the group has passed."""
     consumed = db.bulk("SELECT key, seq, id, queue, queue_offset FROM ledger_consumed ORDER BY n")
     assert_in_key_order("consumed", consumed)
     positions = dict(db.rows("SELECT queue, next_offset FROM mq_offsets "
                              "WHERE topic = 'ledger' AND consumer_group = 'copier'"))
     passed = [message for message in messages if message.queue_offset < positions.get(message.queue, 0)]
+
+    # A pull that only skips failed sends claims no queue, so another can pass it before it rolls back.
+    at_failed_send = positions.items() - {(message.queue, message.queue_offset) for message in messages}
+    beyond = [message for queue, position in at_failed_send for message in messages
+              if message.queue == queue and message.queue_offset > position]
+    if set(ids(beyond)) & set(ids(consumed)):
+        unread = set(ids(db.bulk("SELECT id FROM mq_peek('ledger', 'copier', %s)", [len(messages)])))
+        passed += [message for message in beyond if message.id not in unread]
     assert_same("consumed", [(row.id, row.queue, row.queue_offset) for row in consumed],
                 [(message.id, message.queue, message.queue_offset) for message in passed])
