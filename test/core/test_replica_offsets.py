@@ -11,6 +11,8 @@ def test_standby_matches_the_primary(cluster):
         under_load = cluster.standby()
         ledger.wait_for_progress(200)
     entries = ledger.check(drain=False)
+    # A standby learns the bookmarks from the worker's next verdict, and this waits for that.
+    cluster.execute("SELECT mq_expire()")
     for standby in (before_the_store, under_load):
         standby.wait_for_replay(cluster)
         assert ledger.check(standby) == entries
