@@ -25,10 +25,11 @@ def start_with_extension(cluster):
 
 
 @pytest.fixture
-def make_cluster():
+def make_cluster(scratch):
     """make_cluster(settings, tiny=True, start=True, extension=True, **Cluster's options).
 
     The test fails if a process of one of its clusters crashed and expect_crash() did not allow it.
+    It takes `scratch` so that what a server uses there is removed only once the server has stopped.
     """
     clusters = []
 
