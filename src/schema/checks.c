@@ -25,6 +25,7 @@
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -101,6 +102,36 @@ applies(const ConstrCheck *check, uint32 columns, Occasion occasion,
 }
 
 /*
+ * A constraint as SQL that is the same after a restore, in any session.  The
+ * pretty form hides how its ANDs were nested, which a dump loses.
+ */
+static const char *
+canonical_sql(Datum clause, Oid relation)
+{
+	static const char *const settings[][2] = {{"bytea_output", "hex"},
+											  {"DateStyle", "ISO"},
+											  {"extra_float_digits", "1"},
+											  {"IntervalStyle", "postgres"},
+											  {"lc_monetary", "C"},
+											  {"quote_all_identifiers", "off"},
+											  {"search_path", "pg_catalog"},
+											  {"standard_conforming_strings",
+											   "on"},
+											  {"TimeZone", "GMT"}};
+	int settings_level = NewGUCNestLevel();
+	char *sql;
+
+	for (int i = 0; i < (int) lengthof(settings); i++)
+		set_config_option(settings[i][0], settings[i][1], PGC_USERSET,
+						  PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	sql = TextDatumGetCString(DirectFunctionCall3(pg_get_expr_ext, clause,
+												  ObjectIdGetDatum(relation),
+												  BoolGetDatum(true)));
+	AtEOXact_GUC(true, settings_level);
+	return sql;
+}
+
+/*
  * A digest in 56 bits of a topic's valid constraints as SQL, or MQ_NO_CHECKS.
  * The table is locked.  With a NULL snapshot, it is of the present ones.
  */
@@ -131,9 +162,7 @@ mq_checks_digest(Oid relation, Snapshot snapshot)
 				CONSTROID, ObjectIdGetDatum(
 							   ((Form_pg_constraint) GETSTRUCT(tuple))->oid)))
 			continue;
-		sql = TextDatumGetCString(
-			DirectFunctionCall2(pg_get_expr, clause,
-								ObjectIdGetDatum(relation)));
+		sql = canonical_sql(clause, relation);
 		digest = (int64) (hash_bytes_extended((const unsigned char *) sql,
 											  (int) strlen(sql), digest) >>
 						  8) |

@@ -88,12 +88,16 @@ def test_a_sound_database_restores(db, dbname, cluster, new_database, dead_lette
         assert_finished(copy)
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
-def test_also_if_a_constraint_reads_a_table_that_is_loaded_later(db, dbname, cluster, new_database, jobs):
-    db.execute("""
+@pytest.mark.parametrize("jobs, other", [
+    (1, "body <> 'bad'"), (2, "body <> 'bad'"), (1, "length(body) BETWEEN 1 AND 9 AND key <> ''"),
+    (1, r"sent_at > '2020-01-01 00:00+00' AND body_bytes <> '\x00'")])
+def test_also_if_a_constraint_reads_a_table_that_is_loaded_later(db, dbname, cluster, new_database, jobs, other):
+    db.execute(f"""
+        ALTER DATABASE {dbname} SET TimeZone = 'Europe/Berlin';
+        ALTER DATABASE {dbname} SET bytea_output = 'escape';
         CREATE TABLE tenants AS SELECT 'k' AS name;
         CREATE FUNCTION is_tenant(key text) RETURNS boolean LANGUAGE sql AS 'SELECT key IN (TABLE tenants)';
-        ALTER TABLE mq.t ADD CHECK (is_tenant(key)), ADD CHECK (body <> 'bad');
+        ALTER TABLE mq.t ADD CHECK (is_tenant(key)), ADD CHECK ({other});
         SELECT mq_send('t', 'now', 'k'), mq_send('t', 'later', 'k', delay => '1 h')""")
     path = cluster.dir / f"{dbname}.dump"
     cluster.run("pg_dump", "-Fc", "-f", path, dbname=dbname)
