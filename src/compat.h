@@ -16,6 +16,8 @@
 	object_aclcheck(ProcedureRelationId, function, role, mode)
 #define mq_owns_relation(relid, role) \
 	object_ownercheck(RelationRelationId, relid, role)
+#define mq_owns_schema(schema, role) \
+	object_ownercheck(NamespaceRelationId, schema, role)
 #define mq_schema_aclcheck(schema, role, mode) \
 	object_aclcheck(NamespaceRelationId, schema, role, mode)
 #define mq_column_order(root, column, less, relids) \
@@ -27,6 +29,7 @@
 #define mq_function_aclcheck(function, role, mode) \
 	pg_proc_aclcheck(function, role, mode)
 #define mq_owns_relation(relid, role) pg_class_ownercheck(relid, role)
+#define mq_owns_schema(schema, role) pg_namespace_ownercheck(schema, role)
 #define mq_schema_aclcheck(schema, role, mode) \
 	pg_namespace_aclcheck(schema, role, mode)
 #endif

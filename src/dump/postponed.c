@@ -2,7 +2,7 @@
  * postponed.c
  *	  The DROPs of a script that have been accepted, and not yet carried out.
  *
- * They are carried out all together, or given up: replaced.c decides.  Until
+ * They are carried out in their order, or given up: replaced.c decides.  Until
  * then the session keeps the topics locked, across its transactions, so that
  * nobody sends a message to one that is as good as dropped.  The server
  * releases such locks when a transaction aborts.
@@ -11,19 +11,31 @@
 
 #include "access/xact.h"
 #include "catalog/dependency.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "tcop/pquery.h"
+#include "tcop/utility.h"
 #include "utils/builtins.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/resowner.h"
 #include "utils/snapmgr.h"
 
 #include "dump/postponed.h"
+#include "dump/target.h"
+
+/* Each takes several locks, where it had one at most while it waited. */
+#define DROPS_PER_TRANSACTION 128
 
 typedef struct Postponed
 {
+	PlannedStmt *plan;
+	char *query;
+	Oid user;
+	char *search_path;
 	ObjectAddress object;
 	char *identity;	   /* it is spared if it has been renamed since */
 	NameData topic;	   /* empty unless it is one */
@@ -33,12 +45,15 @@ typedef struct Postponed
 
 static struct
 {
-	List *drops; /* in TopMemoryContext */
+	List *drops; /* in drops_context */
+	bool is_carrying_out;
 	bool is_given_up;
 	bool was_interrupted;
 	bool is_trying;
 	TransactionId carried_out_by;
 } postponed;
+
+static MemoryContext drops_context;
 
 static bool
 counts(TransactionId xid)
@@ -169,21 +184,37 @@ on_subtransaction(SubXactEvent event, SubTransactionId id,
 		postponed.was_interrupted = true;
 }
 
+/* Without its neighbours in the query, of which there may be thousands. */
 static void
-add(const ObjectAddress *object, bool is_topic)
+copy_statement(Postponed *drop, const PlannedStmt *plan, const char *query)
 {
-	static bool is_registered;
+	const char *start = query + Max(plan->stmt_location, 0);
+
+	drop->query = plan->stmt_len > 0 ? pnstrdup(start, plan->stmt_len) :
+									   pstrdup(start);
+	drop->plan = copyObjectImpl(plan);
+	drop->plan->stmt_location = 0;
+}
+
+static void
+add(const PlannedStmt *plan, const char *query, const ObjectAddress *object,
+	bool is_topic)
+{
 	const char *identity = getObjectIdentity(object, false);
-	Postponed drop = {.object = *object, .xid = GetCurrentTransactionId()};
+	Postponed drop = {.user = GetUserId(),
+					  .object = *object,
+					  .xid = GetCurrentTransactionId()};
 	LockRelId lock = lock_of(&drop);
 	MemoryContext caller;
 
-	if (!is_registered)
+	if (!drops_context)
 	{
+		drops_context = AllocSetContextCreate(TopMemoryContext,
+											  "mqstore postponed drops",
+											  ALLOCSET_SMALL_SIZES);
 		RegisterXactCallback(on_transaction, NULL);
 		RegisterSubXactCallback(on_subtransaction, NULL);
 	}
-	is_registered = true;
 	if (!mq_postponed_waits())
 		postponed.was_interrupted = false;
 	if (is_topic)
@@ -192,7 +223,9 @@ add(const ObjectAddress *object, bool is_topic)
 		LockRelationIdForSession(&lock, AccessExclusiveLock);
 		drop.is_locked = true;
 	}
-	caller = MemoryContextSwitchTo(TopMemoryContext);
+	caller = MemoryContextSwitchTo(drops_context);
+	copy_statement(&drop, plan, query);
+	drop.search_path = pstrdup(namespace_search_path);
 	drop.identity = pstrdup(identity);
 	postponed.drops = lappend(postponed.drops, memcpy(palloc(sizeof(drop)),
 													  &drop, sizeof(drop)));
@@ -204,11 +237,12 @@ add(const ObjectAddress *object, bool is_topic)
  * waits only if it has to.  False if its DROP is to run as usual, or to fail so.
  */
 bool
-mq_postpone(const ObjectAddress *object, Oid topic)
+mq_postpone(const PlannedStmt *plan, const char *query,
+			const ObjectAddress *object, Oid topic)
 {
 	if (can_drop(object, false) ? !OidIsValid(topic) : !can_drop(object, true))
 		return false;
-	add(object,
+	add(plan, query, object,
 		object->classId == RelationRelationId && object->objectId == topic);
 	return true;
 }
@@ -218,7 +252,8 @@ mq_postponed_waits(void)
 {
 	ListCell *cell;
 
-	if (postponed.is_given_up || counts(postponed.carried_out_by))
+	if (postponed.is_carrying_out || postponed.is_given_up ||
+		counts(postponed.carried_out_by))
 		return false;
 	foreach(cell, postponed.drops)
 		if (counts(((Postponed *) lfirst(cell))->xid))
@@ -278,18 +313,81 @@ unlock(void)
 		unlock_one(lfirst(cell));
 }
 
+/* As the statement that it was, which event triggers and other hooks must see. */
+static void
+run_statement(const Postponed *drop)
+{
+	int settings_level = NewGUCNestLevel();
+	ObjectAddress named;
+	Oid user;
+	int context;
+
+	set_config_option("search_path", drop->search_path, PGC_USERSET,
+					  PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	GetUserIdAndSecContext(&user, &context);
+	SetUserIdAndSecContext(drop->user, context | SECURITY_LOCAL_USERID_CHANGE);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	if (mq_lock_dropped(drop->plan->utilityStmt, &named) &&
+		named.objectId == drop->object.objectId)
+		ProcessUtility(drop->plan, drop->query, true, PROCESS_UTILITY_QUERY,
+					   NULL, NULL, None_Receiver, NULL);
+	PopActiveSnapshot();
+	SetUserIdAndSecContext(user, context);
+	AtEOXact_GUC(true, settings_level);
+	CommandCounterIncrement();
+}
+
+/* In the middle of a statement of the client's, as a procedure commits. */
+static void
+commit_and_go_on(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	ForgetPortalSnapshots();
+	CommitTransactionCommand();
+	StartTransactionCommand();
+	EnsurePortalSnapshotExists();
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+run_statements(bool may_commit)
+{
+	ListCell *cell;
+	int done = 0;
+
+	foreach(cell, postponed.drops)
+	{
+		Postponed *drop = lfirst(cell);
+
+		if (!is_still_there(drop))
+			continue;
+		run_statement(drop);
+		unlock_one(drop);
+		if (may_commit && ++done % DROPS_PER_TRANSACTION == 0)
+			commit_and_go_on();
+	}
+}
+
 /* They wait again after a rollback, unless it is this call that fails. */
 void
-mq_postponed_carry_out(void)
+mq_postponed_carry_out(bool may_commit)
 {
-	postponed.is_given_up = true;
-	PushActiveSnapshot(GetTransactionSnapshot());
-	performMultipleDeletions(lock_objects(), DROP_RESTRICT, 0);
-	PopActiveSnapshot();
-	CommandCounterIncrement();
-	unlock();
+	postponed.is_carrying_out = true;
+	PG_TRY();
+	{
+		run_statements(may_commit);
+	}
+	PG_CATCH();
+	{
+		postponed.is_carrying_out = false;
+		postponed.is_given_up = true;
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+	postponed.is_carrying_out = false;
 	postponed.carried_out_by = GetCurrentTransactionId();
-	postponed.is_given_up = false;
+	unlock();
 }
 
 void
@@ -302,11 +400,8 @@ mq_postponed_give_up(void)
 void
 mq_postponed_forget(void)
 {
-	ListCell *cell;
-
 	unlock();
-	foreach(cell, postponed.drops)
-		pfree(((Postponed *) lfirst(cell))->identity);
-	list_free_deep(postponed.drops);
+	if (drops_context)
+		MemoryContextReset(drops_context);
 	memset(&postponed, 0, sizeof(postponed));
 }

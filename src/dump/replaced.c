@@ -30,6 +30,7 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
+#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "storage/ipc.h"
@@ -159,16 +160,20 @@ end_drops(void)
 				 "An error followed its DROP, in what may be a restore that lacks its messages."),
 			 errhint("To give up the messages, call mq_drop_topic().")));
 	}
-	mq_postponed_carry_out();
+	mq_postponed_carry_out(false);
 }
 
 static void
 on_transaction(XactEvent event, void *argument)
 {
 	(void) argument;
-	if (event == XACT_EVENT_PRE_COMMIT &&
-		(script.is_past_creates || check_function_bodies))
-		end_drops();
+	if (event != XACT_EVENT_PRE_COMMIT || !mq_postponed_waits() ||
+		(!script.is_past_creates && !check_function_bodies))
+		return;
+	end_drops();
+
+	/* The server has fired these already, but an event trigger may add some. */
+	AfterTriggerFireDeferred();
 }
 
 /*
@@ -205,7 +210,7 @@ watch_for_end(void)
 
 /* Step 1.  False if the statement is to run as usual, or to fail so. */
 static bool
-postpone(const Node *statement, Oid topic)
+postpone(const PlannedStmt *plan, const char *query, Oid topic)
 {
 	ObjectAddress object;
 
@@ -219,7 +224,8 @@ postpone(const Node *statement, Oid topic)
 			topic = InvalidOid;
 	}
 	if ((!OidIsValid(topic) && !mq_postponed_waits()) ||
-		!mq_lock_dropped(statement, &object) || !mq_postpone(&object, topic))
+		!mq_lock_dropped(plan->utilityStmt, &object) ||
+		!mq_postpone(plan, query, &object, topic))
 		return false;
 	watch_for_end();
 	if (object.classId != RelationRelationId || object.objectId != topic)
@@ -326,8 +332,9 @@ must_leave(Oid topic)
 
 /* Call before each utility statement of the client's.  False to skip it. */
 bool
-mq_follow_script(Node *statement)
+mq_follow_script(const PlannedStmt *plan, const char *query)
 {
+	Node *statement = plan->utilityStmt;
 	Oid topic;
 
 	/* The transaction may have failed, and can read no catalog then. */
@@ -356,7 +363,7 @@ mq_follow_script(Node *statement)
 		 (!mq_is_dump_drop(statement) && script.stage == CREATING &&
 		  !mq_postponed_first_topic())))
 	{
-		mq_postponed_carry_out();
+		mq_postponed_carry_out(!IsInTransactionBlock(true));
 		topic = mq_target_topic(statement);
 	}
 
@@ -366,7 +373,7 @@ mq_follow_script(Node *statement)
 	{
 		script.has_dropped = true;
 		return script.stage != DROPPING || script.has_extension ||
-			   !postpone(statement, topic);
+			   !postpone(plan, query, topic);
 	}
 	else if (!IsA(statement, DropStmt) && must_leave(topic))
 		refuse(topic);

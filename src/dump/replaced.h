@@ -5,9 +5,9 @@
 #ifndef MQ_REPLACED_H
 #define MQ_REPLACED_H
 
-#include "nodes/nodes.h"
+#include "nodes/plannodes.h"
 
-extern bool mq_follow_script(Node *statement);
+extern bool mq_follow_script(const PlannedStmt *plan, const char *query);
 extern void mq_script_has_queried(CmdType operation, const char *text);
 extern void mq_note_if_emptied(Oid relation);
 extern void mq_refuse_if_kept(Oid relation);

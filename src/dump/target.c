@@ -9,10 +9,13 @@
 
 #include "access/relation.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_namespace.h"
 #include "miscadmin.h"
+#include "utils/acl.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "compat.h"
 #include "dump/target.h"
 #include "schema/names.h"
 #include "schema/topics.h"
@@ -105,6 +108,14 @@ mq_is_dump_drop(const Node *statement)
 		   OidIsValid(mq_target_topic(statement));
 }
 
+static bool
+owns_schema_of(const ObjectAddress *object)
+{
+	Oid schema = get_object_namespace(object);
+
+	return OidIsValid(schema) && mq_owns_schema(schema, GetUserId());
+}
+
 /* For such a statement.  False if there is no object; an error for a stranger. */
 bool
 mq_lock_dropped(const Node *statement, ObjectAddress *object)
@@ -125,7 +136,7 @@ mq_lock_dropped(const Node *statement, ObjectAddress *object)
 		name = linitial(((DropStmt *) statement)->objects);
 	}
 	*object = get_object_address(type, name, &table, AccessShareLock, true);
-	if (OidIsValid(object->objectId))
+	if (OidIsValid(object->objectId) && !owns_schema_of(object))
 		check_object_ownership(GetUserId(), type, *object, name, table);
 	if (table)
 		relation_close(table, NoLock);

@@ -351,7 +351,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	Running outer = running;
 	bool is_top_level = context == PROCESS_UTILITY_TOPLEVEL;
 
-	if (is_top_level && !mq_follow_script(plan->utilityStmt))
+	if (is_top_level && !mq_follow_script(plan, query))
 		return;
 	mq_guard_statement(plan->utilityStmt);
 	if (is_commit_prepared(plan->utilityStmt))
