@@ -16,6 +16,7 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "tcop/pquery.h"
+#include "tcop/tcopprot.h"
 #include "tcop/utility.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
@@ -26,9 +27,6 @@
 
 #include "dump/postponed.h"
 #include "dump/target.h"
-
-/* Each takes several locks, where it had one at most while it waited. */
-#define DROPS_PER_TRANSACTION 128
 
 typedef struct Postponed
 {
@@ -313,6 +311,24 @@ unlock(void)
 		unlock_one(lfirst(cell));
 }
 
+static void
+run_as_current_query(const Postponed *drop)
+{
+	const char *outer = debug_query_string;
+
+	debug_query_string = drop->query;
+	PG_TRY();
+	{
+		ProcessUtility(drop->plan, drop->query, true, PROCESS_UTILITY_QUERY,
+					   NULL, NULL, None_Receiver, NULL);
+	}
+	PG_FINALLY();
+	{
+		debug_query_string = outer;
+	}
+	PG_END_TRY();
+}
+
 /* As the statement that it was, which event triggers and other hooks must see. */
 static void
 run_statement(const Postponed *drop)
@@ -329,20 +345,52 @@ run_statement(const Postponed *drop)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	if (mq_lock_dropped(drop->plan->utilityStmt, &named) &&
 		named.objectId == drop->object.objectId)
-		ProcessUtility(drop->plan, drop->query, true, PROCESS_UTILITY_QUERY,
-					   NULL, NULL, None_Receiver, NULL);
+		run_as_current_query(drop);
 	PopActiveSnapshot();
 	SetUserIdAndSecContext(user, context);
 	AtEOXact_GUC(true, settings_level);
 	CommandCounterIncrement();
 }
 
-/* In the middle of a statement of the client's, as a procedure commits. */
+/* Its error is a warning, since it is not the client's present statement's. */
 static void
-commit_and_go_on(void)
+try_statement(const Postponed *drop)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile error = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
+	{
+		run_statement(drop);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(caller);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+	if (!error)
+		return;
+	if (error->sqlerrcode != ERRCODE_QUERY_CANCELED)
+		error->elevel = WARNING;
+	error->context = psprintf("postponed statement \"%s\"", drop->query);
+	ThrowErrorData(error);
+}
+
+/* The commit is in the middle of the client's statement, as a procedure's is. */
+static void
+commit_statement(const Postponed *drop)
 {
 	MemoryContext caller = CurrentMemoryContext;
 
+	try_statement(drop);
 	ForgetPortalSnapshots();
 	CommitTransactionCommand();
 	StartTransactionCommand();
@@ -351,43 +399,46 @@ commit_and_go_on(void)
 }
 
 static void
-run_statements(bool may_commit)
-{
-	ListCell *cell;
-	int done = 0;
-
-	foreach(cell, postponed.drops)
-	{
-		Postponed *drop = lfirst(cell);
-
-		if (!is_still_there(drop))
-			continue;
-		run_statement(drop);
-		unlock_one(drop);
-		if (may_commit && ++done % DROPS_PER_TRANSACTION == 0)
-			commit_and_go_on();
-	}
-}
-
-/* They wait again after a rollback, unless it is this call that fails. */
-void
-mq_postponed_carry_out(bool may_commit)
+carry_out_with(void (*run)(const Postponed *drop))
 {
 	postponed.is_carrying_out = true;
 	PG_TRY();
 	{
-		run_statements(may_commit);
+		ListCell *cell;
+
+		foreach(cell, postponed.drops)
+		{
+			if (is_still_there(lfirst(cell)))
+				run(lfirst(cell));
+			unlock_one(lfirst(cell));
+		}
 	}
-	PG_CATCH();
+	PG_FINALLY();
 	{
 		postponed.is_carrying_out = false;
-		postponed.is_given_up = true;
-		PG_RE_THROW();
 	}
 	PG_END_TRY();
-	postponed.is_carrying_out = false;
+}
+
+/* They wait again after a rollback, unless it is this call that fails. */
+void
+mq_postponed_carry_out(void)
+{
+	postponed.is_given_up = true;
+	carry_out_with(run_statement);
 	postponed.carried_out_by = GetCurrentTransactionId();
-	unlock();
+	postponed.is_given_up = false;
+}
+
+/*
+ * Outside a transaction block, each commits or fails alone, as it would have.
+ * If this call is cancelled, the rest go on waiting.
+ */
+void
+mq_postponed_commit_each(void)
+{
+	carry_out_with(commit_statement);
+	mq_postponed_give_up();
 }
 
 void

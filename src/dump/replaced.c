@@ -30,20 +30,20 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
-#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "storage/ipc.h"
 #include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
+#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/portal.h"
 #include "utils/snapmgr.h"
 
 #include "backend/registry.h"
-#include "compat.h"
 #include "dump/notes.h"
 #include "dump/postponed.h"
 #include "dump/repeats.h"
@@ -58,6 +58,8 @@
 /* This note also tells the other sessions of a restore to leave the topic. */
 #define KEPT_NOTE \
 	"kept the topic as it was: A restore asked to drop it, and did not come to its messages."
+
+#define COMMIT_PORTAL "<mqstore postponed drops>"
 
 typedef enum Stage
 {
@@ -160,20 +162,36 @@ end_drops(void)
 				 "An error followed its DROP, in what may be a restore that lacks its messages."),
 			 errhint("To give up the messages, call mq_drop_topic().")));
 	}
-	mq_postponed_carry_out(false);
+	mq_postponed_carry_out();
 }
 
 static void
-on_transaction(XactEvent event, void *argument)
+on_portal_end(Portal portal)
 {
-	(void) argument;
-	if (event != XACT_EVENT_PRE_COMMIT || !mq_postponed_waits() ||
-		(!script.is_past_creates && !check_function_bodies))
-		return;
-	end_drops();
+	(void) portal;
+	if (IsTransactionState() &&
+		(script.is_past_creates || check_function_bodies))
+		end_drops();
+}
 
-	/* The server has fired these already, but an event trigger may add some. */
-	AfterTriggerFireDeferred();
+/*
+ * Call when a statement of the client's has run.
+ *
+ * A transaction's callbacks come too late to run an event trigger, which may
+ * open a cursor or write to a foreign table.  A commit closes portals earlier,
+ * and expects that to run user code.
+ */
+void
+mq_script_awaits_commit(void)
+{
+	Portal portal;
+
+	if (script.stage == NO_SCRIPT || !IsTransactionState() ||
+		!mq_postponed_waits() || GetPortalByName(COMMIT_PORTAL))
+		return;
+	portal = CreatePortal(COMMIT_PORTAL, false, false);
+	portal->visible = false;
+	portal->cleanup = on_portal_end;
 }
 
 /*
@@ -195,7 +213,7 @@ at_exit(int code, Datum argument)
 	mq_postponed_give_up();
 }
 
-/* The last callbacks to be added run first, and these need the others. */
+/* The last callback to be added runs first, and this one needs the others. */
 static void
 watch_for_end(void)
 {
@@ -203,7 +221,6 @@ watch_for_end(void)
 
 	if (is_watching)
 		return;
-	RegisterXactCallback(on_transaction, NULL);
 	before_shmem_exit(at_exit, 0);
 	is_watching = true;
 }
@@ -216,7 +233,7 @@ postpone(const PlannedStmt *plan, const char *query, Oid topic)
 
 	if (OidIsValid(topic))
 	{
-		if (!mq_owns_relation(topic, GetUserId()) ||
+		if (!mq_may_drop_topic(topic) ||
 			mq_postponed_topic(get_rel_name(topic)) == topic)
 			return false;
 		LockRelationOid(topic, AccessExclusiveLock);
@@ -363,7 +380,11 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 		 (!mq_is_dump_drop(statement) && script.stage == CREATING &&
 		  !mq_postponed_first_topic())))
 	{
-		mq_postponed_carry_out(!IsInTransactionBlock(true));
+		/* A commit would release the locks that parsing took for any other. */
+		if (names_extension(statement) && !IsInTransactionBlock(true))
+			mq_postponed_commit_each();
+		else
+			mq_postponed_carry_out();
 		topic = mq_target_topic(statement);
 	}
 
@@ -382,14 +403,16 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 
 /*
  * Call when a query of the client's has run.  Until its topics are created, a
- * dump only calls functions of the server's, by their full names.
+ * dump only calls functions of the server's, by their full names.  A trigger
+ * that was deferred from an event trigger is not the client's.
  */
 void
 mq_script_has_queried(CmdType operation, const char *text)
 {
 	if (script.stage == NO_SCRIPT ||
 		(operation == CMD_SELECT &&
-		 (!text || strstr(text, "pg_catalog.") || !mq_postponed_waits())))
+		 (!text || strstr(text, "pg_catalog.") || !mq_postponed_waits())) ||
+		DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) > 0)
 		return;
 	script.stage = CREATING;
 	script.is_past_creates = true;

@@ -108,12 +108,18 @@ mq_is_dump_drop(const Node *statement)
 		   OidIsValid(mq_target_topic(statement));
 }
 
+/* Its owner may drop whatever is in it. */
 static bool
-owns_schema_of(const ObjectAddress *object)
+owns_schema(Oid schema)
 {
-	Oid schema = get_object_namespace(object);
-
 	return OidIsValid(schema) && mq_owns_schema(schema, GetUserId());
+}
+
+bool
+mq_may_drop_topic(Oid topic)
+{
+	return mq_owns_relation(topic, GetUserId()) ||
+		   owns_schema(get_rel_namespace(topic));
 }
 
 /* For such a statement.  False if there is no object; an error for a stranger. */
@@ -136,7 +142,8 @@ mq_lock_dropped(const Node *statement, ObjectAddress *object)
 		name = linitial(((DropStmt *) statement)->objects);
 	}
 	*object = get_object_address(type, name, &table, AccessShareLock, true);
-	if (OidIsValid(object->objectId) && !owns_schema_of(object))
+	if (OidIsValid(object->objectId) &&
+		!owns_schema(get_object_namespace(object)))
 		check_object_ownership(GetUserId(), type, *object, name, table);
 	if (table)
 		relation_close(table, NoLock);

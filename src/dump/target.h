@@ -9,6 +9,7 @@
 
 extern Oid mq_target_topic(const Node *statement);
 extern bool mq_is_dump_drop(const Node *statement);
+extern bool mq_may_drop_topic(Oid topic);
 extern bool mq_lock_dropped(const Node *statement, ObjectAddress *object);
 
 #endif

@@ -36,7 +36,7 @@ def test_an_event_trigger_sees_it_once_with_its_role(db, dbname, shared_cluster,
         CREATE TABLE drops (entry text);
         GRANT INSERT ON drops, mq.audit TO PUBLIC;
         CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
-            INSERT INTO drops SELECT current_user || ' ' || object_identity
+            INSERT INTO drops SELECT concat_ws(' ', current_user, object_identity, rtrim(trim(current_query()), ';'))
             FROM pg_event_trigger_dropped_objects() WHERE original; END$$;
         CREATE EVENT TRIGGER note ON sql_drop EXECUTE FUNCTION note();
         CREATE FUNCTION pass_on() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
@@ -47,7 +47,82 @@ def test_an_event_trigger_sees_it_once_with_its_role(db, dbname, shared_cluster,
          warns="is not dropped yet")
     with raises("42P01"):
         db.execute("TABLE mq.t")
-    assert db.column("SELECT body FROM mq.audit") == db.column("TABLE drops") == [f"{owner[0]} mq.t"]
+    assert db.column("SELECT body FROM mq.audit") == db.column("TABLE drops") == [f"{owner[0]} mq.t DROP FOREIGN TABLE mq.t"]
+
+
+@ENDS
+def test_an_event_trigger_may_leave_work_for_the_commit(db, dbname, shared_cluster, owner, end):
+    db.execute(f"""
+        CREATE TABLE drops (entry text);
+        CREATE EXTENSION postgres_fdw;
+        CREATE SERVER here FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{db.info.host}', port '{db.info.port}', dbname '{dbname}');
+        CREATE USER MAPPING FOR CURRENT_USER SERVER here OPTIONS (user '{db.info.user}');
+        CREATE FOREIGN TABLE far_drops (entry text) SERVER here OPTIONS (table_name 'drops');
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$DECLARE left_open refcursor; BEGIN
+            OPEN left_open FOR TABLE pg_class;
+            MOVE left_open;
+            INSERT INTO far_drops VALUES (tg_tag); END$$;
+        CREATE EVENT TRIGGER note ON sql_drop EXECUTE FUNCTION note()""")
+    since = shared_cluster.log_position()
+    load(shared_cluster, db, f"{SETTINGS} DROP FOREIGN TABLE mq.t; {end}", warns="is not dropped yet")
+    with raises("42P01"):
+        db.execute("TABLE mq.t")
+    assert db.column("TABLE drops") == ["DROP FOREIGN TABLE"]
+    assert "leak" not in shared_cluster.log(since)
+
+
+def test_one_that_is_forbidden_fails_alone(db, dbname, shared_cluster, scratch):
+    db.execute("SELECT mq_create_topic(name, 1), mq_send(name, 'x') FROM unnest('{a, b, c}'::text[]) name")
+    dump(shared_cluster, dbname, "-Fc", "-f", scratch / "dump")
+    db.execute("""
+        SELECT mq_send(name, 'later') FROM unnest('{a, b, c}'::text[]) name;
+        CREATE FUNCTION forbid() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+            IF 'mq.b' IN (SELECT object_identity FROM pg_event_trigger_dropped_objects()) THEN
+                RAISE 'b is protected'; END IF; END$$;
+        CREATE EVENT TRIGGER forbid ON sql_drop EXECUTE FUNCTION forbid()""")
+    since = shared_cluster.log_position()
+    restore = shared_cluster.run("pg_restore", "--clean", "-d", dbname, scratch / "dump", check=False)
+    assert restore.returncode == 1 and "foreign table mq.b depends on" in restore.stderr
+    assert shared_cluster.log(since).count("b is protected") == 1
+    assert db.column("SELECT body FROM mq.a") == db.column("SELECT body FROM mq.c") == ["x"]
+    assert "later" in db.column("SELECT body FROM mq.b")
+
+
+def test_the_statement_that_carries_it_out_keeps_its_locks(db, owner):
+    db.execute("CREATE TABLE source AS SELECT; ALTER TABLE mq.t ADD CONSTRAINT short CHECK (length(body) < 9)")
+    db.execute(SETTINGS)
+    db.execute("ALTER TABLE mq.t DROP CONSTRAINT short")
+    db.execute("CREATE TABLE locks AS SELECT mode FROM source, pg_locks WHERE relation = 'source'::regclass")
+    assert db.column("TABLE locks") == ["AccessShareLock"]
+    assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 0
+
+
+def test_a_deferred_trigger_does_not_end_a_restore(db, dbname, shared_cluster, owner, scratch):
+    db.execute("CREATE TABLE mq.a ()")
+    dump(shared_cluster, dbname, "-Fc", "-f", scratch / "dump")
+    db.execute("""
+        CREATE TABLE drops (entry text);
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+            INSERT INTO public.drops VALUES (tg_tag); END$$;
+        CREATE FUNCTION tidy() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            DELETE FROM public.drops; RETURN NULL; END$$;
+        CREATE CONSTRAINT TRIGGER tidy AFTER INSERT ON drops INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION tidy();
+        CREATE EVENT TRIGGER note ON ddl_command_end EXECUTE FUNCTION note()""")
+    restore = shared_cluster.run("pg_restore", "--clean", "-t", "t", "-t", "a", "-d", dbname, scratch / "dump",
+                                 check=False)
+    assert "cannot replace topic" in restore.stderr
+    assert db.column("SELECT body FROM mq.t") == ["x"]
+
+
+def test_it_is_postponed_for_the_owner_of_the_topics_schema(db, dbname, shared_cluster, owner, make_role, scratch):
+    name, _ = make_role("keeper", "USAGE ON FOREIGN SERVER mqstore")
+    db.execute(f"ALTER SCHEMA mq OWNER TO {name}")
+    dump(shared_cluster, dbname, "-Fc", "-f", scratch / "dump")
+    restore = shared_cluster.run("pg_restore", "--clean", "--no-owner", "-t", "t", "-U", name, "-d", dbname,
+                                 scratch / "dump", check=False)
+    assert "cannot replace topic" in restore.stderr
+    assert db.column("SELECT body FROM mq.t") == ["x"]
 
 
 def test_it_keeps_its_search_path(db, shared_cluster, owner):

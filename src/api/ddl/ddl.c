@@ -371,13 +371,18 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 		running = outer;
 	}
 	PG_END_TRY();
+	if (is_top_level)
+		mq_script_awaits_commit();
 }
 
 static void
 on_executor_end(QueryDesc *query)
 {
 	if (!running.statement)
+	{
 		mq_script_has_queried(query->operation, query->sourceText);
+		mq_script_awaits_commit();
+	}
 	if (next_executor_end_hook)
 		next_executor_end_hook(query);
 	else
