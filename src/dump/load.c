@@ -38,6 +38,7 @@
 #include "backend/send/send.h"
 #include "compat.h"
 #include "datum/args.h"
+#include "dump/at_commit.h"
 #include "dump/finish.h"
 #include "dump/load.h"
 #include "dump/notes.h"
@@ -88,6 +89,8 @@ static struct
 	MqRestore *rows; /* for the table whose rows came last */
 } session;
 
+static void before_commit(void);
+
 static bool
 is_empty(MqTopic *topic)
 {
@@ -103,6 +106,7 @@ part_of(Oid relation)
 	MemoryContext caller;
 	Part *part;
 
+	mq_at_commit(before_commit);
 	for (int i = list_length(session.parts) - 1; i >= 0; i--)
 		if (((Part *) list_nth(session.parts, i))->relation == relation)
 			return list_nth(session.parts, i);
@@ -537,8 +541,7 @@ on_transaction(XactEvent event, void *argument)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg(
 					 "cannot PREPARE a transaction that restores a topic")));
-		if (session.parts != NIL)
-			before_commit();
+		mq_load_flush();
 		return;
 	}
 	mq_group_restore_settle(event == XACT_EVENT_COMMIT);

@@ -40,10 +40,10 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/portal.h"
 #include "utils/snapmgr.h"
 
 #include "backend/registry.h"
+#include "dump/at_commit.h"
 #include "dump/notes.h"
 #include "dump/postponed.h"
 #include "dump/repeats.h"
@@ -58,8 +58,6 @@
 /* This note also tells the other sessions of a restore to leave the topic. */
 #define KEPT_NOTE \
 	"kept the topic as it was: A restore asked to drop it, and did not come to its messages."
-
-#define COMMIT_PORTAL "<mqstore postponed drops>"
 
 typedef enum Stage
 {
@@ -166,32 +164,19 @@ end_drops(void)
 }
 
 static void
-on_portal_end(Portal portal)
+before_commit(void)
 {
-	(void) portal;
-	if (IsTransactionState() &&
-		(script.is_past_creates || check_function_bodies))
+	if (script.is_past_creates || check_function_bodies)
 		end_drops();
 }
 
-/*
- * Call when a statement of the client's has run.
- *
- * A transaction's callbacks come too late to run an event trigger, which may
- * open a cursor or write to a foreign table.  A commit closes portals earlier,
- * and expects that to run user code.
- */
+/* Call when a statement of the client's has run. */
 void
 mq_script_awaits_commit(void)
 {
-	Portal portal;
-
-	if (script.stage == NO_SCRIPT || !IsTransactionState() ||
-		!mq_postponed_waits() || GetPortalByName(COMMIT_PORTAL))
-		return;
-	portal = CreatePortal(COMMIT_PORTAL, false, false);
-	portal->visible = false;
-	portal->cleanup = on_portal_end;
+	if (script.stage != NO_SCRIPT && IsTransactionState() &&
+		mq_postponed_waits())
+		mq_at_commit(before_commit);
 }
 
 /*

@@ -134,6 +134,37 @@ def test_so_it_is_for_a_group_that_is_in_use(dbname, cluster, copy, dead_letter)
     assert copy.column("SELECT body FROM mq.t") == ["own"]
 
 
+def test_that_check_may_leave_work_for_the_commit(dbname, cluster, copy, dead_letter):
+    copy.execute(f"""
+        CREATE TABLE banned (body text);
+        CREATE EXTENSION postgres_fdw;
+        CREATE SERVER here FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{copy.info.host}', port '{copy.info.port}', dbname '{copy.info.dbname}');
+        CREATE USER MAPPING FOR CURRENT_USER SERVER here OPTIONS (user '{copy.info.user}');
+        CREATE FOREIGN TABLE far_banned (body text) SERVER here OPTIONS (table_name 'banned');
+        CREATE FUNCTION is_allowed(text) RETURNS boolean LANGUAGE plpgsql AS $$DECLARE left_open refcursor; BEGIN
+            OPEN left_open FOR TABLE pg_class;
+            MOVE left_open;
+            RETURN $1 NOT IN (TABLE public.far_banned); END$$;
+        ALTER TABLE mq.t ADD CHECK (is_allowed(body))""")
+    script = parts(dump(cluster, dbname))
+    load(cluster, copy, script["messages"] + script["state"])
+    since = cluster.log_position()
+    copy.execute("SELECT mq_finish_restore('t')")
+    assert copy.column("SELECT body FROM mq.t ORDER BY 1") == ["bad", "new"]
+    assert "leak" not in cluster.log(since)
+    assert_finished(copy)
+
+
+@pytest.mark.parametrize("before, after", [
+    ("", "SAVEPOINT s; CLOSE ALL; ROLLBACK TO s"), ("SAVEPOINT s", "RELEASE s; SAVEPOINT s; ROLLBACK TO s")])
+def test_a_restore_is_finished_by_its_commit_alone(db, dbname, cluster, copy, dead_letter, before, after):
+    script = parts(dump(cluster, dbname))
+    load(cluster, copy, f"BEGIN; {before};\n{script['messages']}{script['state']}{script['groups']}{after}; COMMIT;")
+    assert picture(copy)["pending"] == picture(db)["pending"] != []
+    assert_finished(copy)
+
+
 def test_and_after_a_dump_that_is_cut_short(dbname, cluster, copy, dead_letter):
     copy.execute(ADD)
     load(cluster, copy, "\n".join(inserts(cluster, dbname)[:-1]))

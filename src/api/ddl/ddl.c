@@ -35,6 +35,7 @@
 #include "backend/consume/move.h"
 #include "backend/registry.h"
 #include "datum/row.h"
+#include "dump/at_commit.h"
 #include "dump/keep.h"
 #include "dump/load.h"
 #include "dump/replaced.h"
@@ -360,6 +361,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 						.statement = plan->utilityStmt,
 						.is_top_level = is_top_level,
 						.context = CurrentMemoryContext};
+	mq_at_commit_protect(running.tag == T_ClosePortalStmt);
 	PG_TRY();
 	{
 		run(plan, query, read_only_tree, context, parameters, environment,
@@ -369,6 +371,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	PG_FINALLY();
 	{
 		running = outer;
+		mq_at_commit_protect(running.tag == T_ClosePortalStmt);
 	}
 	PG_END_TRY();
 	if (is_top_level)

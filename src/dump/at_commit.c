@@ -1,0 +1,73 @@
+/*
+ * at_commit.c
+ *	  Work for the end of a transaction that may run user code.
+ *
+ * A transaction's callbacks come too late for an event trigger or a constraint's
+ * function.  It may open a cursor, queue a trigger or reach a foreign server,
+ * and the commit has dealt with those by then.  But closing a portal is expected
+ * to run user code.  So the tasks are the cleanup of an empty one.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "utils/portal.h"
+
+#include "dump/at_commit.h"
+
+#define MAX_TASKS 2
+
+static struct
+{
+	Portal portal;
+	MqCommitTask tasks[MAX_TASKS];
+	int count;
+} due;
+
+static void
+run_tasks(Portal portal)
+{
+	MqCommitTask tasks[MAX_TASKS];
+	int count = due.count;
+
+	/* An abort calls this too, and would again after a task's error. */
+	portal->cleanup = NULL;
+	memcpy(tasks, due.tasks, sizeof(tasks));
+	memset(&due, 0, sizeof(due));
+	for (int i = 0; i < count && IsTransactionState(); i++)
+		tasks[i]();
+}
+
+/* It belongs to the transaction, whichever savepoint is current. */
+static Portal
+make_portal(void)
+{
+	Portal portal = CreateNewPortal();
+
+	portal->visible = false;
+	portal->cleanup = run_tasks;
+	portal->createSubid = portal->activeSubid = TopSubTransactionId;
+	portal->createLevel = 1;
+	ResourceOwnerNewParent(portal->resowner, TopTransactionResourceOwner);
+	return portal;
+}
+
+/* Run a task once, before this transaction commits or is prepared. */
+void
+mq_at_commit(MqCommitTask task)
+{
+	for (int i = 0; i < due.count; i++)
+		if (due.tasks[i] == task)
+			return;
+	if (!due.portal)
+		due.portal = make_portal();
+	Assert(due.count < MAX_TASKS);
+	due.tasks[due.count++] = task;
+}
+
+/* Call around a CLOSE, which leaves an active portal alone. */
+void
+mq_at_commit_protect(bool is_protected)
+{
+	if (due.portal)
+		due.portal->status = is_protected ? PORTAL_ACTIVE : PORTAL_NEW;
+}

@@ -1,0 +1,13 @@
+/*
+ * at_commit.h
+ *	  Work for the end of a transaction that may run user code.
+ */
+#ifndef MQ_AT_COMMIT_H
+#define MQ_AT_COMMIT_H
+
+typedef void (*MqCommitTask)(void);
+
+extern void mq_at_commit(MqCommitTask task);
+extern void mq_at_commit_protect(bool is_protected);
+
+#endif
