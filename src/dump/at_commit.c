@@ -33,8 +33,19 @@ run_tasks(Portal portal)
 	portal->cleanup = NULL;
 	memcpy(tasks, due.tasks, sizeof(tasks));
 	memset(&due, 0, sizeof(due));
-	for (int i = 0; i < count && IsTransactionState(); i++)
-		tasks[i]();
+
+	/* A task's CLOSE ALL would drop it a second time. */
+	portal->status = PORTAL_ACTIVE;
+	PG_TRY();
+	{
+		for (int i = 0; i < count && IsTransactionState(); i++)
+			tasks[i]();
+	}
+	PG_FINALLY();
+	{
+		portal->status = PORTAL_DONE;
+	}
+	PG_END_TRY();
 }
 
 /* It belongs to the transaction, whichever savepoint is current. */

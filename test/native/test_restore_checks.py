@@ -143,6 +143,7 @@ def test_that_check_may_leave_work_for_the_commit(dbname, cluster, copy, dead_le
         CREATE USER MAPPING FOR CURRENT_USER SERVER here OPTIONS (user '{copy.info.user}');
         CREATE FOREIGN TABLE far_banned (body text) SERVER here OPTIONS (table_name 'banned');
         CREATE FUNCTION is_allowed(text) RETURNS boolean LANGUAGE plpgsql AS $$DECLARE left_open refcursor; BEGIN
+            EXECUTE 'CLOSE ALL';
             OPEN left_open FOR TABLE pg_class;
             MOVE left_open;
             RETURN $1 NOT IN (TABLE public.far_banned); END$$;
