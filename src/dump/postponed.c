@@ -13,6 +13,7 @@
 #include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
+#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "tcop/pquery.h"
@@ -352,7 +353,10 @@ run_statement(const Postponed *drop)
 	CommandCounterIncrement();
 }
 
-/* Its error is a warning, since it is not the client's present statement's. */
+/*
+ * Its error is a warning, since it is not the client's present statement's.  It
+ * has the transaction to itself, so any deferred triggers are its own.
+ */
 static void
 try_statement(const Postponed *drop)
 {
@@ -364,6 +368,7 @@ try_statement(const Postponed *drop)
 	PG_TRY();
 	{
 		run_statement(drop);
+		AfterTriggerFireDeferred();
 		ReleaseCurrentSubTransaction();
 	}
 	PG_CATCH();
@@ -420,12 +425,18 @@ carry_out_with(void (*run)(const Postponed *drop))
 	PG_END_TRY();
 }
 
-/* They wait again after a rollback, unless it is this call that fails. */
+/*
+ * They wait again after a rollback, unless it is this call that fails.  Outside
+ * a transaction block it answers for their deferred triggers too, or one that
+ * objects would fail every commit of the session's.
+ */
 void
 mq_postponed_carry_out(void)
 {
 	postponed.is_given_up = true;
 	carry_out_with(run_statement);
+	if (!IsInTransactionBlock(true))
+		AfterTriggerFireDeferred();
 	postponed.carried_out_by = GetCurrentTransactionId();
 	postponed.is_given_up = false;
 }

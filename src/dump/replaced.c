@@ -34,9 +34,9 @@
 #include "pgstat.h"
 #include "storage/ipc.h"
 #include "storage/lmgr.h"
+#include "tcop/tcopprot.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
-#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -74,6 +74,7 @@ static struct
 	bool has_dropped;
 	bool creates_topics;
 	bool is_past_creates; /* it will create no more topics, if it is a dump */
+	bool is_preparing;	  /* its statement is PREPARE TRANSACTION */
 	List *names; /* of the topics that it is to load; in TopMemoryContext */
 } script;
 
@@ -163,14 +164,16 @@ end_drops(void)
 	mq_postponed_carry_out();
 }
 
+/* A prepared transaction would keep their locks from the session itself. */
 static void
 before_commit(void)
 {
-	if (script.is_past_creates || check_function_bodies)
+	if (!script.is_preparing &&
+		(script.is_past_creates || check_function_bodies))
 		end_drops();
 }
 
-/* Call when a statement of the client's has run. */
+/* Call when a utility statement of the client's has run. */
 void
 mq_script_awaits_commit(void)
 {
@@ -339,6 +342,10 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 	Node *statement = plan->utilityStmt;
 	Oid topic;
 
+	script.is_preparing = IsA(statement, TransactionStmt) &&
+						  ((TransactionStmt *) statement)->kind ==
+							  TRANS_STMT_PREPARE;
+
 	/* The transaction may have failed, and can read no catalog then. */
 	if (IsA(statement, TransactionStmt))
 		return true;
@@ -386,21 +393,32 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 	return true;
 }
 
+/* Not a trigger's or another extension's, which may run at any commit. */
+static bool
+is_clients_query(const char *text)
+{
+	return text && debug_query_string &&
+		   (text == debug_query_string ||
+			strcmp(text, debug_query_string) == 0);
+}
+
 /*
- * Call when a query of the client's has run.  Until its topics are created, a
- * dump only calls functions of the server's, by their full names.  A trigger
- * that was deferred from an event trigger is not the client's.
+ * Call as a query starts.  Until its topics are created, a dump only calls
+ * functions of the server's, by their full names.
  */
 void
-mq_script_has_queried(CmdType operation, const char *text)
+mq_follow_query(CmdType operation, const char *text)
 {
-	if (script.stage == NO_SCRIPT ||
-		(operation == CMD_SELECT &&
-		 (!text || strstr(text, "pg_catalog.") || !mq_postponed_waits())) ||
-		DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) > 0)
+	if (script.stage == NO_SCRIPT || !is_clients_query(text))
 		return;
-	script.stage = CREATING;
-	script.is_past_creates = true;
+	script.is_preparing = false;
+	if (operation != CMD_SELECT ||
+		(mq_postponed_waits() && !strstr(text, "pg_catalog.")))
+	{
+		script.stage = CREATING;
+		script.is_past_creates = true;
+	}
+	mq_script_awaits_commit();
 }
 
 /*

@@ -8,7 +8,7 @@
 #include "nodes/plannodes.h"
 
 extern bool mq_follow_script(const PlannedStmt *plan, const char *query);
-extern void mq_script_has_queried(CmdType operation, const char *text);
+extern void mq_follow_query(CmdType operation, const char *text);
 extern void mq_script_awaits_commit(void);
 extern void mq_note_if_emptied(Oid relation);
 extern void mq_refuse_if_kept(Oid relation);

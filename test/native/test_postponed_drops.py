@@ -72,15 +72,46 @@ def test_an_event_trigger_may_leave_work_for_the_commit(db, dbname, shared_clust
     assert "leak" not in shared_cluster.log(since)
 
 
-def test_one_that_is_forbidden_fails_alone(db, dbname, shared_cluster, scratch):
+@ENDS
+def test_an_event_trigger_may_close_all_cursors(db, shared_cluster, owner, end):
+    db.execute("""
+        CREATE FUNCTION tidy() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN EXECUTE 'CLOSE ALL'; END$$;
+        CREATE EVENT TRIGGER tidy ON sql_drop EXECUTE FUNCTION tidy()""")
+    load(shared_cluster, db, f"{SETTINGS} DROP FOREIGN TABLE mq.t; {end}", warns="is not dropped yet")
+    with raises("42P01"):
+        db.execute("TABLE mq.t")
+
+
+def forbid(db, identity, when):
+    """Have an event trigger, or a trigger that it defers, object to the drop of an object."""
+    db.execute(f"""
+        CREATE TABLE drops (identity text);
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+            INSERT INTO public.drops SELECT object_identity FROM pg_event_trigger_dropped_objects(); END$$;
+        CREATE FUNCTION forbid() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            RAISE '% is protected', NEW.identity; END$$;
+        CREATE CONSTRAINT TRIGGER forbid AFTER INSERT ON drops INITIALLY {when}
+            FOR EACH ROW WHEN (NEW.identity = '{identity}') EXECUTE FUNCTION forbid();
+        CREATE EVENT TRIGGER note ON sql_drop EXECUTE FUNCTION note()""")
+
+
+@pytest.mark.parametrize("when", ["IMMEDIATE", "DEFERRED"])
+def test_one_that_is_forbidden_is_tried_once(db, owner, when):
+    db.execute("ALTER TABLE mq.t ADD CONSTRAINT short CHECK (length(body) < 9)")
+    forbid(db, "short on mq.t", when)
+    db.execute(SETTINGS)
+    db.execute("ALTER TABLE mq.t DROP CONSTRAINT short")
+    with raises("P0001"):
+        db.execute("SELECT 1")
+    assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 1
+
+
+@pytest.mark.parametrize("when", ["IMMEDIATE", "DEFERRED"])
+def test_one_that_is_forbidden_fails_alone(db, dbname, shared_cluster, scratch, when):
     db.execute("SELECT mq_create_topic(name, 1), mq_send(name, 'x') FROM unnest('{a, b, c}'::text[]) name")
     dump(shared_cluster, dbname, "-Fc", "-f", scratch / "dump")
-    db.execute("""
-        SELECT mq_send(name, 'later') FROM unnest('{a, b, c}'::text[]) name;
-        CREATE FUNCTION forbid() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
-            IF 'mq.b' IN (SELECT object_identity FROM pg_event_trigger_dropped_objects()) THEN
-                RAISE 'b is protected'; END IF; END$$;
-        CREATE EVENT TRIGGER forbid ON sql_drop EXECUTE FUNCTION forbid()""")
+    db.execute("SELECT mq_send(name, 'later') FROM unnest('{a, b, c}'::text[]) name")
+    forbid(db, "mq.b", when)
     since = shared_cluster.log_position()
     restore = shared_cluster.run("pg_restore", "--clean", "-d", dbname, scratch / "dump", check=False)
     assert restore.returncode == 1 and "foreign table mq.b depends on" in restore.stderr
@@ -98,13 +129,26 @@ def test_the_statement_that_carries_it_out_keeps_its_locks(db, owner):
     assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 0
 
 
-def test_a_deferred_trigger_does_not_end_a_restore(db, dbname, shared_cluster, owner, scratch):
+def test_it_is_not_part_of_a_prepared_transaction(db, dbname, owner):
+    db.execute(SETTINGS)
+    db.execute("DROP FOREIGN TABLE mq.t")
+    db.execute(f"BEGIN; SELECT 1; PREPARE TRANSACTION '{dbname}'")
+    try:
+        assert db.value("SELECT count(*) FROM pg_catalog.pg_locks WHERE pid IS NULL AND relation = 'mq.t'::regclass") == 0
+    finally:
+        db.execute(f"ROLLBACK PREPARED '{dbname}'")
+    with raises("42P01"):
+        db.execute("TABLE mq.t")
+
+
+@pytest.mark.parametrize("action", ["INSERT INTO public.drops VALUES (tg_tag)", "OPEN left_open FOR TABLE pg_class"])
+def test_what_an_event_trigger_leaves_does_not_end_a_restore(db, dbname, shared_cluster, owner, scratch, action):
     db.execute("CREATE TABLE mq.a ()")
     dump(shared_cluster, dbname, "-Fc", "-f", scratch / "dump")
-    db.execute("""
+    db.execute(f"""
         CREATE TABLE drops (entry text);
-        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
-            INSERT INTO public.drops VALUES (tg_tag); END$$;
+        CREATE FUNCTION note() RETURNS event_trigger LANGUAGE plpgsql AS $$DECLARE left_open refcursor; BEGIN
+            {action}; END$$;
         CREATE FUNCTION tidy() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
             DELETE FROM public.drops; RETURN NULL; END$$;
         CREATE CONSTRAINT TRIGGER tidy AFTER INSERT ON drops INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION tidy();
@@ -113,6 +157,13 @@ def test_a_deferred_trigger_does_not_end_a_restore(db, dbname, shared_cluster, o
                                  check=False)
     assert "cannot replace topic" in restore.stderr
     assert db.column("SELECT body FROM mq.t") == ["x"]
+
+
+def test_a_query_with_parameters_ends_the_script(db, owner):
+    db.execute(SETTINGS)
+    db.execute("DROP FOREIGN TABLE mq.t")
+    db.execute("SELECT %s", [1])
+    assert db.value("SELECT pg_catalog.to_regclass('mq.t')") is None
 
 
 def test_it_is_postponed_for_the_owner_of_the_topics_schema(db, dbname, shared_cluster, owner, make_role, scratch):

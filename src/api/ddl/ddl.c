@@ -61,7 +61,7 @@ typedef struct Running
 
 static object_access_hook_type next_access_hook;
 static ProcessUtility_hook_type next_utility_hook;
-static ExecutorEnd_hook_type next_executor_end_hook;
+static ExecutorStart_hook_type next_start_hook;
 static Running running;
 
 static void
@@ -379,17 +379,14 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 }
 
 static void
-on_executor_end(QueryDesc *query)
+on_executor_start(QueryDesc *query, int flags)
 {
 	if (!running.statement)
-	{
-		mq_script_has_queried(query->operation, query->sourceText);
-		mq_script_awaits_commit();
-	}
-	if (next_executor_end_hook)
-		next_executor_end_hook(query);
+		mq_follow_query(query->operation, query->sourceText);
+	if (next_start_hook)
+		next_start_hook(query, flags);
 	else
-		standard_ExecutorEnd(query);
+		standard_ExecutorStart(query, flags);
 }
 
 void
@@ -399,6 +396,6 @@ mq_ddl_install(void)
 	object_access_hook = on_object_access;
 	next_utility_hook = ProcessUtility_hook;
 	ProcessUtility_hook = on_utility;
-	next_executor_end_hook = ExecutorEnd_hook;
-	ExecutorEnd_hook = on_executor_end;
+	next_start_hook = ExecutorStart_hook;
+	ExecutorStart_hook = on_executor_start;
 }
