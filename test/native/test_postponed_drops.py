@@ -47,7 +47,8 @@ def test_an_event_trigger_sees_it_once_with_its_role(db, dbname, shared_cluster,
          warns="is not dropped yet")
     with raises("42P01"):
         db.execute("TABLE mq.t")
-    assert db.column("SELECT body FROM mq.audit") == db.column("TABLE drops") == [f"{owner[0]} mq.t DROP FOREIGN TABLE mq.t"]
+    entry = f"{owner[0]} mq.t DROP FOREIGN TABLE mq.t"
+    assert db.column("SELECT body FROM mq.audit") == db.column("TABLE drops") == [entry]
 
 
 @ENDS
@@ -134,7 +135,7 @@ def test_it_is_not_part_of_a_prepared_transaction(db, dbname, owner):
     db.execute("DROP FOREIGN TABLE mq.t")
     db.execute(f"BEGIN; SELECT 1; PREPARE TRANSACTION '{dbname}'")
     try:
-        assert db.value("SELECT count(*) FROM pg_catalog.pg_locks WHERE pid IS NULL AND relation = 'mq.t'::regclass") == 0
+        assert db.column("SELECT mode FROM pg_catalog.pg_locks WHERE pid IS NULL AND relation = 'mq.t'::regclass") == []
     finally:
         db.execute(f"ROLLBACK PREPARED '{dbname}'")
     with raises("42P01"):
