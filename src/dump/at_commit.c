@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "commands/trigger.h"
 #include "utils/portal.h"
 
 #include "dump/at_commit.h"
@@ -73,6 +74,17 @@ mq_at_commit(MqCommitTask task)
 		due.portal = make_portal();
 	Assert(due.count < MAX_TASKS);
 	due.tasks[due.count++] = task;
+}
+
+/*
+ * For a task that needs the client's queries ended, as a DROP does: the commit
+ * takes portals in any order.
+ */
+void
+mq_at_commit_close_portals(void)
+{
+	while (PreCommit_Portals(false))
+		AfterTriggerFireDeferred();
 }
 
 /* Call around a CLOSE, which leaves an active portal alone. */

@@ -8,6 +8,7 @@
 typedef void (*MqCommitTask)(void);
 
 extern void mq_at_commit(MqCommitTask task);
+extern void mq_at_commit_close_portals(void);
 extern void mq_at_commit_protect(bool is_protected);
 
 #endif

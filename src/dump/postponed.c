@@ -163,6 +163,17 @@ on_transaction(XactEvent event, void *argument)
 	ListCell *cell;
 
 	(void) argument;
+
+	/* The session would wait for its locks, or never learn its outcome. */
+	if (event == XACT_EVENT_PRE_PREPARE &&
+		(mq_postponed_waits() ||
+		 TransactionIdIsCurrentTransactionId(postponed.carried_out_by)))
+		ereport(
+			ERROR,
+			(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			 errmsg(
+				 "cannot PREPARE a transaction while the DROP of a topic or of a part of one is postponed"),
+			 errdetail("The session has the settings of a dump.")));
 	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
 		unlock_rolled_back();
 	if (event != XACT_EVENT_ABORT)
@@ -426,16 +437,16 @@ carry_out_with(void (*run)(const Postponed *drop))
 }
 
 /*
- * They wait again after a rollback, unless it is this call that fails.  Outside
- * a transaction block it answers for their deferred triggers too, or one that
- * objects would fail every commit of the session's.
+ * They wait again after a rollback, unless it is this call that fails.  So their
+ * deferred triggers fire here, where none can be the client's: one that objects
+ * would otherwise fail every commit of the session's.
  */
 void
-mq_postponed_carry_out(void)
+mq_postponed_carry_out(bool is_at_commit)
 {
 	postponed.is_given_up = true;
 	carry_out_with(run_statement);
-	if (!IsInTransactionBlock(true))
+	if (is_at_commit || !IsInTransactionBlock(true))
 		AfterTriggerFireDeferred();
 	postponed.carried_out_by = GetCurrentTransactionId();
 	postponed.is_given_up = false;

@@ -14,7 +14,7 @@ extern bool mq_postponed_waits(void);
 extern bool mq_postponed_was_interrupted(void);
 extern const char *mq_postponed_first_topic(void);
 extern Oid mq_postponed_topic(const char *name);
-extern void mq_postponed_carry_out(void);
+extern void mq_postponed_carry_out(bool is_at_commit);
 extern void mq_postponed_commit_each(void);
 extern void mq_postponed_give_up(void);
 extern void mq_postponed_forget(void);

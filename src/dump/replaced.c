@@ -74,7 +74,6 @@ static struct
 	bool has_dropped;
 	bool creates_topics;
 	bool is_past_creates; /* it will create no more topics, if it is a dump */
-	bool is_preparing;	  /* its statement is PREPARE TRANSACTION */
 	List *names; /* of the topics that it is to load; in TopMemoryContext */
 } script;
 
@@ -144,7 +143,7 @@ is_kept(Oid relation)
 
 /* Step 4. */
 static void
-end_drops(void)
+end_drops(bool is_at_commit)
 {
 	const char *topic = mq_postponed_first_topic();
 
@@ -161,16 +160,17 @@ end_drops(void)
 				 "An error followed its DROP, in what may be a restore that lacks its messages."),
 			 errhint("To give up the messages, call mq_drop_topic().")));
 	}
-	mq_postponed_carry_out();
+	mq_postponed_carry_out(is_at_commit);
 }
 
-/* A prepared transaction would keep their locks from the session itself. */
 static void
 before_commit(void)
 {
-	if (!script.is_preparing &&
-		(script.is_past_creates || check_function_bodies))
-		end_drops();
+	if (!mq_postponed_waits() ||
+		!(script.is_past_creates || check_function_bodies))
+		return;
+	mq_at_commit_close_portals();
+	end_drops(true);
 }
 
 /* Call when a utility statement of the client's has run. */
@@ -195,7 +195,7 @@ at_exit(int code, Datum argument)
 		!mq_postponed_was_interrupted() && mq_postponed_waits())
 	{
 		StartTransactionCommand();
-		end_drops();
+		end_drops(true);
 		CommitTransactionCommand();
 	}
 	mq_postponed_give_up();
@@ -312,7 +312,7 @@ change_script(void)
 {
 	PG_TRY();
 	{
-		end_drops();
+		end_drops(false);
 	}
 	PG_CATCH();
 	{
@@ -341,10 +341,6 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 {
 	Node *statement = plan->utilityStmt;
 	Oid topic;
-
-	script.is_preparing = IsA(statement, TransactionStmt) &&
-						  ((TransactionStmt *) statement)->kind ==
-							  TRANS_STMT_PREPARE;
 
 	/* The transaction may have failed, and can read no catalog then. */
 	if (IsA(statement, TransactionStmt))
@@ -376,7 +372,7 @@ mq_follow_script(const PlannedStmt *plan, const char *query)
 		if (names_extension(statement) && !IsInTransactionBlock(true))
 			mq_postponed_commit_each();
 		else
-			mq_postponed_carry_out();
+			mq_postponed_carry_out(false);
 		topic = mq_target_topic(statement);
 	}
 
@@ -411,7 +407,6 @@ mq_follow_query(CmdType operation, const char *text)
 {
 	if (script.stage == NO_SCRIPT || !is_clients_query(text))
 		return;
-	script.is_preparing = false;
 	if (operation != CMD_SELECT ||
 		(mq_postponed_waits() && !strstr(text, "pg_catalog.")))
 	{

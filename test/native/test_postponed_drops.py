@@ -97,13 +97,14 @@ def forbid(db, identity, when):
 
 
 @pytest.mark.parametrize("when", ["IMMEDIATE", "DEFERRED"])
-def test_one_that_is_forbidden_is_tried_once(db, owner, when):
+@pytest.mark.parametrize("query", [["SELECT 1"], ["SELECT %s", [1]], ["BEGIN; SELECT 1; COMMIT"]])
+def test_one_that_is_forbidden_is_tried_once(db, owner, when, query):
     db.execute("ALTER TABLE mq.t ADD CONSTRAINT short CHECK (length(body) < 9)")
     forbid(db, "short on mq.t", when)
     db.execute(SETTINGS)
     db.execute("ALTER TABLE mq.t DROP CONSTRAINT short")
     with raises("P0001"):
-        db.execute("SELECT 1")
+        db.execute(*query)
     assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 1
 
 
@@ -130,16 +131,17 @@ def test_the_statement_that_carries_it_out_keeps_its_locks(db, owner):
     assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 0
 
 
-def test_it_is_not_part_of_a_prepared_transaction(db, dbname, owner):
+@pytest.mark.parametrize("statement", ["SELECT 1", "TABLE mq.t", "CREATE TABLE public.other ()", "SHOW work_mem"])
+def test_no_transaction_is_prepared_while_it_waits(db, dbname, owner, statement):
+    db.execute("ALTER TABLE mq.t ADD CONSTRAINT short CHECK (length(body) < 9)")
     db.execute(SETTINGS)
-    db.execute("DROP FOREIGN TABLE mq.t")
-    db.execute(f"BEGIN; SELECT 1; PREPARE TRANSACTION '{dbname}'")
-    try:
-        assert db.column("SELECT mode FROM pg_catalog.pg_locks WHERE pid IS NULL AND relation = 'mq.t'::regclass") == []
-    finally:
-        db.execute(f"ROLLBACK PREPARED '{dbname}'")
-    with raises("42P01"):
-        db.execute("TABLE mq.t")
+    db.execute("ALTER TABLE mq.t DROP CONSTRAINT short")
+    with raises("0A000"):
+        db.execute(f"BEGIN; {statement}; PREPARE TRANSACTION '{dbname}'")
+    db.execute("SELECT 1")
+    db.execute(f"BEGIN; PREPARE TRANSACTION '{dbname}'")
+    db.execute(f"COMMIT PREPARED '{dbname}'")
+    assert db.value("SELECT count(*) FROM pg_constraint WHERE conname = 'short'") == 0
 
 
 @pytest.mark.parametrize("action", ["INSERT INTO public.drops VALUES (tg_tag)", "OPEN left_open FOR TABLE pg_class"])
@@ -160,10 +162,10 @@ def test_what_an_event_trigger_leaves_does_not_end_a_restore(db, dbname, shared_
     assert db.column("SELECT body FROM mq.t") == ["x"]
 
 
-def test_a_query_with_parameters_ends_the_script(db, owner):
+def test_a_query_that_is_open_at_the_commit_ends_the_script(db, owner):
     db.execute(SETTINGS)
     db.execute("DROP FOREIGN TABLE mq.t")
-    db.execute("SELECT %s", [1])
+    assert db.column("SELECT body FROM mq.t WHERE body = %s", ["x"]) == ["x"]
     assert db.value("SELECT pg_catalog.to_regclass('mq.t')") is None
 
 
