@@ -83,14 +83,21 @@ mq_at_commit(MqCommitTask task)
 void
 mq_at_commit_close_portals(void)
 {
-	while (PreCommit_Portals(false))
+	do
 		AfterTriggerFireDeferred();
+	while (PreCommit_Portals(false));
 }
 
-/* Call around a CLOSE, which leaves an active portal alone. */
+/*
+ * Call with the utility statement that is now running.  Those that drop all
+ * portals leave an active one alone.
+ */
 void
-mq_at_commit_protect(bool is_protected)
+mq_at_commit_protect(NodeTag statement)
 {
+	bool drops_portals = statement == T_ClosePortalStmt ||
+						 statement == T_DiscardStmt;
+
 	if (due.portal)
-		due.portal->status = is_protected ? PORTAL_ACTIVE : PORTAL_NEW;
+		due.portal->status = drops_portals ? PORTAL_ACTIVE : PORTAL_NEW;
 }

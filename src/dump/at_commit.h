@@ -5,10 +5,12 @@
 #ifndef MQ_AT_COMMIT_H
 #define MQ_AT_COMMIT_H
 
+#include "nodes/nodes.h"
+
 typedef void (*MqCommitTask)(void);
 
 extern void mq_at_commit(MqCommitTask task);
 extern void mq_at_commit_close_portals(void);
-extern void mq_at_commit_protect(bool is_protected);
+extern void mq_at_commit_protect(NodeTag statement);
 
 #endif

@@ -1,5 +1,8 @@
 """A DROP that a dump's script has postponed is, in the end, the statement that it was."""
 
+import os
+import struct
+
 import pytest
 
 from dumping import assert_finished, dump, load
@@ -167,6 +170,33 @@ def test_a_query_that_is_open_at_the_commit_ends_the_script(db, owner):
     db.execute("DROP FOREIGN TABLE mq.t")
     assert db.column("SELECT body FROM mq.t WHERE body = %s", ["x"]) == ["x"]
     assert db.value("SELECT pg_catalog.to_regclass('mq.t')") is None
+
+
+@pytest.mark.parametrize("name", "abcde")    # A commit takes its cursors in the order of their names' hashes.
+def test_it_comes_after_what_a_held_cursor_defers(db, owner, name):
+    db.execute("""
+        CREATE TABLE asks (); CREATE TABLE answers (body text);
+        CREATE FUNCTION ask() RETURNS void LANGUAGE sql AS 'INSERT INTO asks DEFAULT VALUES';
+        CREATE FUNCTION answer() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN
+            INSERT INTO answers SELECT body FROM mq.t; RETURN NULL; END$$;
+        CREATE CONSTRAINT TRIGGER answer AFTER INSERT ON asks INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION answer()""")
+    db.execute(SETTINGS)
+    db.execute("DROP FOREIGN TABLE mq.t")
+    db.execute(f"BEGIN; SELECT 1; DECLARE {name} CURSOR WITH HOLD FOR SELECT ask(); COMMIT")
+    assert db.rows("SELECT body, pg_catalog.to_regclass('mq.t') FROM answers") == [("x", None)]
+
+
+def test_discard_all_leaves_it_to_the_commit(db, shared_cluster, owner):
+    db.execute(SETTINGS)
+    db.execute("DROP FOREIGN TABLE mq.t")
+    since = shared_cluster.log_position()
+    # Parse and Bind, which libpq never sends without Execute.
+    for kind, body in (b"P", b"\0TABLE mq.t\0\0\0"), (b"B", b"bound\0" + bytes(7)):
+        os.write(db.fileno(), kind + struct.pack("!I", len(body) + 4) + body)
+    db.execute("DISCARD ALL")
+    assert db.value("SELECT to_regclass('mq.t')") is None
+    assert "still active" not in shared_cluster.log(since)
 
 
 def test_it_is_postponed_for_the_owner_of_the_topics_schema(db, dbname, shared_cluster, owner, make_role, scratch):

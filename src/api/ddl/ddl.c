@@ -361,7 +361,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 						.statement = plan->utilityStmt,
 						.is_top_level = is_top_level,
 						.context = CurrentMemoryContext};
-	mq_at_commit_protect(running.tag == T_ClosePortalStmt);
+	mq_at_commit_protect(running.tag);
 	PG_TRY();
 	{
 		run(plan, query, read_only_tree, context, parameters, environment,
@@ -371,7 +371,7 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 	PG_FINALLY();
 	{
 		running = outer;
-		mq_at_commit_protect(running.tag == T_ClosePortalStmt);
+		mq_at_commit_protect(running.tag);
 	}
 	PG_END_TRY();
 	if (is_top_level)
