@@ -87,7 +87,7 @@ def test_like_on_the_key(encoded, rng):
 
 
 def test_like_follows_the_collation(db):
-    if not db.value("SELECT count(*) FROM pg_collation WHERE collprovider = 'i'"):
+    if not db.value("SELECT count(*) FROM pg_collation WHERE collname = 'und-x-icu'"):
         pytest.skip("the server has no ICU")
     db.execute("CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false)")
     fill(db, ['{"name": "Élan"}', '{"name": "elan"}', '{"name": "other"}'])
