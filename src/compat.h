@@ -22,7 +22,9 @@
 	object_aclcheck(NamespaceRelationId, schema, role, mode)
 #define mq_column_order(root, column, less, relids) \
 	build_expression_pathkey(root, column, less, relids, false)
+#define MQ_POSTMASTER_OVERSLEEPS false
 #else
+#define MQ_POSTMASTER_OVERSLEEPS true
 #define mq_column_order(root, column, less, relids) \
 	build_expression_pathkey(root, column, NULL, less, relids, false)
 #define mq_can_set_role(member, role) is_member_of_role(member, role)

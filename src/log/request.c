@@ -10,6 +10,7 @@
 
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "storage/pmsignal.h"
 #include "utils/wait_event.h"
 
 #include "clock.h"
@@ -86,6 +87,17 @@ report_not_ready(int elevel)
 }
 
 /*
+ * The postmaster of 15 chooses how long to sleep before it takes its signals.
+ * A worker that exits just then stays away for a minute, unless it is woken.
+ */
+static void
+remind_postmaster(void)
+{
+	if (MQ_POSTMASTER_OVERSLEEPS && mq_status().worker_pid == 0)
+		SendPostmasterSignal(PMSIGNAL_BACKGROUND_WORKER_CHANGE);
+}
+
+/*
  * Sleep until the worker makes progress, or for a moment.  "trouble" says that
  * it cannot help just now.  *trouble_since is when that began, or 0.  False,
  * without sleeping, once that is too long ago.
@@ -99,6 +111,8 @@ nap(MqWaitEvent event, bool trouble, MqInstant *trouble_since)
 		*trouble_since = mq_instant();
 	else if (!IsUnderPostmaster || mq_ms_since(*trouble_since) >= PATIENCE_MS)
 		return false;
+	else
+		remind_postmaster();
 	(void) ConditionVariableTimedSleep(&mq_shared->progress, NAP_MS,
 									   mq_wait_event(event));
 	return true;

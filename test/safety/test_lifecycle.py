@@ -1,6 +1,11 @@
 """The worker's exit, the server's, and the server's other modes of running."""
 
 import concurrent.futures
+import os
+import re
+import signal
+import socket
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +23,40 @@ def test_the_worker_comes_back_under_load(cluster, load):
         kill_process(cluster, cluster.worker_pid())
         load.wait_for_progress()
     load.check()
+
+
+def process_field(pid, name):
+    return re.search(rf"{name}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text())[1]
+
+
+def stop_in_accepting(cluster):
+    """The socket of a client that the postmaster was stopped in taking, or None if that moment was missed."""
+    client = socket.socket(socket.AF_UNIX)
+    client.connect(f"{cluster.host}/.s.PGSQL.{cluster.port}")
+    os.kill(cluster.pid, signal.SIGSTOP)
+    wait_until(lambda: process_field(cluster.pid, "State") == "T", "the postmaster to stop")
+    if int(process_field(cluster.pid, "SigBlk"), 16) >> (signal.SIGCHLD - 1) & 1:
+        return client
+    os.kill(cluster.pid, signal.SIGCONT)
+    client.close()
+    return None
+
+
+@pytest.mark.extended
+def test_the_worker_comes_back_after_an_exit_that_meets_a_new_connection(cluster):
+    if cluster.installation.major > 15:
+        pytest.skip("only the postmaster of 15 blocks signals between its waits")
+    worker = cluster.worker_pid()
+    with cluster.connect() as db:
+        db.execute("SELECT mq_create_topic('t', 1)")
+        with next(filter(None, (stop_in_accepting(cluster) for _ in range(10_000)))):
+            os.kill(worker, signal.SIGTERM)
+            try:
+                wait_until(lambda: process_field(worker, "State") == "Z", "the worker's exit")
+            finally:
+                os.kill(cluster.pid, signal.SIGCONT)
+            db.execute("SELECT mq_send('t', 'x')")
+        assert db.column("SELECT body FROM mq.t") == ["x"]
 
 
 @pytest.mark.parametrize("point", ["mark_before", "mark_after_wal", "mark_after_sync"])
