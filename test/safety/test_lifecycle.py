@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import raises, wait_until
+from harness.postmaster import process_status
 from mishaps import kill_process, send_many, terminate_worker, wait_for_new_worker
 from mixed_load import MixedLoad
 
@@ -25,17 +26,14 @@ def test_the_worker_comes_back_under_load(cluster, load):
     load.check()
 
 
-def process_field(pid, name):
-    return re.search(rf"{name}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text())[1]
-
-
 def stop_in_accepting(cluster):
     """The socket of a client that the postmaster was stopped in taking, or None if that moment was missed."""
     client = socket.socket(socket.AF_UNIX)
     client.connect(f"{cluster.host}/.s.PGSQL.{cluster.port}")
     os.kill(cluster.pid, signal.SIGSTOP)
-    wait_until(lambda: process_field(cluster.pid, "State") == "T", "the postmaster to stop")
-    if int(process_field(cluster.pid, "SigBlk"), 16) >> (signal.SIGCHLD - 1) & 1:
+    wait_until(lambda: process_status(cluster.pid)[0] == "T", "the postmaster to stop")
+    blocked = re.search(r"SigBlk:\s*(\w+)", Path(f"/proc/{cluster.pid}/status").read_text())[1]
+    if int(blocked, 16) >> (signal.SIGCHLD - 1) & 1:
         return client
     os.kill(cluster.pid, signal.SIGCONT)
     client.close()
@@ -52,7 +50,7 @@ def test_the_worker_comes_back_after_an_exit_that_meets_a_new_connection(cluster
         with next(filter(None, (stop_in_accepting(cluster) for _ in range(10_000)))):
             os.kill(worker, signal.SIGTERM)
             try:
-                wait_until(lambda: process_field(worker, "State") == "Z", "the worker's exit")
+                wait_until(lambda: process_status(worker)[0] == "Z", "the worker's exit")
             finally:
                 os.kill(cluster.pid, signal.SIGCONT)
             db.execute("SELECT mq_send('t', 'x')")
