@@ -228,16 +228,18 @@ SELECT c.relname::text COLLATE "default" AS topic,
             THEN mq_stat_waiting_for(c.oid, g.consumer_group) END AS waiting_for
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     mq_stat_deliveries(c.oid, g.id, g.ordered,
-                        coalesce(g.ordered_by_key,
-                                 g.handler IS NOT NULL AND NOT g.ordered)) p,
-     LATERAL (SELECT max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
+     LATERAL (SELECT c.oid AS topic,
+                     max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
                      sum(expired_unread)::bigint AS expired_unread
               FROM (SELECT sum(lag)::bigint AS lag,
                            min(oldest_unread_at) AS oldest_unread_at,
                            sum(expired_unread) AS expired_unread
                     FROM mq_stat_offsets(c.oid, g.id, g.broadcast)
-                    GROUP BY consumer) each_consumer) o;
+                    GROUP BY consumer) each_consumer) o,
+     -- Through o.topic it runs second, so that it counts what is leased meanwhile.
+     mq_stat_deliveries(o.topic, g.id, g.ordered,
+                        coalesce(g.ordered_by_key,
+                                 g.handler IS NOT NULL AND NOT g.ordered)) p;
 
 DROP FUNCTION mq_stat_pending;
 

@@ -168,9 +168,13 @@ finish(bool committed)
 	{
 		MQ_FAULT("commit_after");
 
-		/* In this order, a lease is there once its offset is passed. */
-		mq_pending_publish(mq_holder_so_far());
+		/*
+		 * Another could end a lease as soon as we let go of it, and the message
+		 * would then look unread again unless its offset had been passed.
+		 */
 		mq_moves_publish();
+		MQ_FAULT("commit_half_published");
+		mq_pending_publish(mq_holder_so_far());
 	}
 	mq_pulled_end(committed);
 	mq_pending_roll_back(mq_holder_so_far(), 0);

@@ -76,6 +76,35 @@ find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
 	}
 }
 
+static bool
+is_unread_in(const MqSubscriber *subscriber, const MqAddress *address)
+{
+	MqView view = mq_subscriber_view(subscriber, address->queue);
+	int64 end;
+
+	return mq_bookmark_next_unread(&subscriber->bookmarks[address->queue],
+								   &view, address->offset,
+								   &end) == address->offset;
+}
+
+/*
+ * A commit, or its verdict, passes an offset before the message shows as
+ * pending.  It counts as unread meanwhile, or the group would seem to be done.
+ */
+static void
+add_nearly_pending(const MqSubscriber *subscriber, MqOffsetInfo *infos)
+{
+	const MqPendingSet *set = mq_set_of(subscriber);
+
+	if (set->counts[MQ_NOT_PENDING] == 0)
+		return;
+	for (const MqPending *entry = NULL;
+		 (entry = mq_set_next_held(set, entry));)
+		if (entry->is_logging && entry->counted_as == MQ_NOT_PENDING &&
+			!is_unread_in(subscriber, &entry->delivery.address))
+			infos[entry->delivery.address.queue].lag++;
+}
+
 static void
 describe_bookmarks(const MqSubscriber *subscriber, void *argument)
 {
@@ -101,6 +130,7 @@ describe_bookmarks(const MqSubscriber *subscriber, void *argument)
 		NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
 		info->claimed_at = bookmark->claimed_at;
 	}
+	add_nearly_pending(subscriber, offsets->infos);
 }
 
 /* One for each queue. */
@@ -144,14 +174,8 @@ static void
 answer_unread(const MqSubscriber *subscriber, void *argument)
 {
 	Question *question = argument;
-	int queue = question->address->queue;
-	int64 offset = question->address->offset;
-	MqView view = mq_subscriber_view(subscriber, queue);
-	int64 end;
 
-	question->is_unread =
-		mq_bookmark_next_unread(&subscriber->bookmarks[queue], &view, offset,
-								&end) == offset;
+	question->is_unread = is_unread_in(subscriber, question->address);
 }
 
 /* Whether a subscriber has yet to pass a queued message. */
@@ -250,6 +274,17 @@ mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
 	if (stored)
 		*info = stored->info;
 	return stored != NULL;
+}
+
+/* Whether a commit that is under way has a new entry at an address. */
+bool
+mq_pending_scan_expects(const MqPendingScan *scan, const MqAddress *address)
+{
+	MqPendingInfo info;
+
+	return scan->subscriber &&
+		   mq_pending_at(scan->subscriber, NULL, address, &info) &&
+		   info.is_logging && info.delivery.state == MQ_NOT_PENDING;
 }
 
 /* As mq_pending_earliest().  From the files, it gives them all. */

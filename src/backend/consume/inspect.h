@@ -35,6 +35,8 @@ extern bool mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info);
 extern bool mq_pending_scan_find(const MqPendingScan *scan,
 								 const MqAddress *address,
 								 MqPendingInfo *info);
+extern bool mq_pending_scan_expects(const MqPendingScan *scan,
+									const MqAddress *address);
 extern MqDelivery *mq_pending_scan_earliest(const MqPendingScan *scan,
 											TimestampTz now, size_t wanted,
 											size_t *count,

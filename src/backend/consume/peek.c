@@ -205,7 +205,7 @@ open_queues(MqPeek *peek)
 	binaryheap_build(peek->readers);
 }
 
-/* A commit makes a message pending a moment before the bookmark passes it. */
+/* It may have been leased since its stretch was found to be unread. */
 static bool
 is_pending(const MqPeek *peek, const MqMessage *message)
 {

@@ -87,12 +87,13 @@ emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 		MqPendingInfo info;
 		MqMessage ignored;
 
+		/* In the order in which a commit changes them, so that it misses none. */
+		row.is_unread = is_queued &&
+						(is_unread(trace->topic, row.group, &address) ||
+						 mq_pending_scan_expects(lfirst(scan), &address));
 		if (mq_pending_scan_find(lfirst(scan), &address, &info) &&
 			mq_pending_scan_read(lfirst(scan), &info, &ignored))
 			row.pending = &info;
-		else
-			row.is_unread = is_queued &&
-							is_unread(trace->topic, row.group, &address);
 		is_pending |= row.pending != NULL;
 		trace->request->emit(&row, trace->request->argument);
 	}
