@@ -114,7 +114,6 @@ before_commit(void)
 			mq_wake_worker();
 	}
 	mq_pending_append(mq_holder_so_far(), xid);
-	mq_moves_count_expired();
 	mq_pulled_pass();
 	mq_moves_append(xid);
 	mq_removals_append(xid);

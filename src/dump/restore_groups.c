@@ -205,7 +205,8 @@ pass_ranks(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 
 /* The bookmark itself goes as far as no other message is in its way. */
 static void
-set_bookmark(MqGroupRestore *groups, MqMember *member, const MqItem *item)
+set_bookmark(MqGroupRestore *groups, const MqGroup *group, MqMember *member,
+			 const MqItem *item)
 {
 	int64 offset = Max(mq_member_glance(member, item->queue),
 					   mq_first_offset(groups->topic, item->queue));
@@ -218,7 +219,8 @@ set_bookmark(MqGroupRestore *groups, MqMember *member, const MqItem *item)
 		covered = Min(item->rank, first->count);
 		offset = first->offset + covered;
 	}
-	mq_move_by_seek(member, item->queue, offset, item->number);
+	(void) mq_move_by_seek(member, item->queue, offset, item->number,
+						   group->keep_unread);
 	pass_ranks(groups, member, item, covered, item->rank);
 }
 
@@ -315,7 +317,7 @@ mq_group_restore_item(MqGroupRestore *groups, const MqItem *item)
 	member = mq_group_member(groups->topic, named->group,
 							 item->consumer ? item->consumer : "");
 	if (item->kind == MQ_ITEM_BOOKMARK)
-		set_bookmark(groups, member, item);
+		set_bookmark(groups, named->group, member, item);
 	else if (item->kind == MQ_ITEM_PASSED)
 		pass_ranks(groups, member, item, item->rank,
 				   item->rank + item->number);

@@ -198,24 +198,28 @@ mq_bookmark_first_free(MqBookmark *bookmark, const MqView *view, int64 *end)
 	return offset;
 }
 
-/* How many offsets are read, in a range that is not before the view's start. */
+/* How many offsets of a range are unread. */
 int64
-mq_bookmark_count_read(const MqBookmark *bookmark, const MqView *view,
-					   int64 from, int64 to)
+mq_bookmark_count_unread(const MqBookmark *bookmark, const MqView *view,
+						 int64 from, int64 to)
 {
 	const MqBitmap *passed = view->seek == 0 ? &bookmark->bitmap :
 											   &(MqBitmap){0};
-	int64 count = mq_bitmap_count(passed, from, to);
 	const MqRange *range;
+	int64 count;
 
-	while ((range = read_range_from(bookmark, view, from)) && range->from < to)
+	from = Max(from,
+			   view->seek == 0 ? bookmark->durable.offset : view->offset);
+	if (from >= to)
+		return 0;
+	count = to - from - mq_bitmap_count(passed, from, to);
+	while (from < to && (range = read_range_from(bookmark, view, from)) &&
+		   range->from < to)
 	{
 		int64 start = Max(range->from, from);
 
 		from = Min(mq_range_end(range), to);
-		count += from - start - mq_bitmap_count(passed, start, from);
-		if (from == to)
-			break;
+		count -= from - start - mq_bitmap_count(passed, start, from);
 	}
 	return count;
 }
@@ -227,12 +231,8 @@ mq_bookmark_count_read(const MqBookmark *bookmark, const MqView *view,
 int64
 mq_bookmark_expire(MqBookmark *bookmark, int64 from, int64 to, int64 at_most)
 {
-	int64 missed = 0;
+	int64 missed = mq_bookmark_count_unread(bookmark, &(MqView){0}, from, to);
 
-	from = Max(from, bookmark->durable.offset);
-	if (from < to)
-		missed = to - from -
-				 mq_bookmark_count_read(bookmark, &(MqView){0}, from, to);
 	missed = Min(missed, at_most);
 	bookmark->durable.missed += missed;
 	mq_bookmark_pass(bookmark, 0, to, MQ_IS_LOGGED);

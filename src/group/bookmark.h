@@ -99,8 +99,9 @@ extern int64 mq_bookmark_expire(MqBookmark *bookmark, int64 from, int64 to,
 extern int64 mq_bookmark_next_unread(const MqBookmark *bookmark,
 									 const MqView *view, int64 from,
 									 int64 *end);
-extern int64 mq_bookmark_count_read(const MqBookmark *bookmark,
-									const MqView *view, int64 from, int64 to);
+extern int64 mq_bookmark_count_unread(const MqBookmark *bookmark,
+									  const MqView *view, int64 from,
+									  int64 to);
 
 /* What a pull may take. */
 extern int64 mq_bookmark_next_free(const MqBookmark *bookmark,

@@ -40,6 +40,7 @@ void
 mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 {
 	LWLockInitialize(&all->lock, tranche);
+	LWLockInitialize(&all->expiry_lock, tranche);
 	all->tree = all->active = InvalidDsaPointer;
 	all->topic = topic;
 	all->queues = queues;
@@ -164,6 +165,7 @@ release_memory(MqSubscriber *subscriber)
 	int budget = PG_INT32_MAX;
 
 	Assert(mq_set_of(subscriber)->total == 0);
+	Assert(!DsaPointerIsValid(subscriber->open_seeks));
 	(void) free_contents(subscriber, &budget);
 	mq_area_free_for(&subscriber->charge,
 					 share_of(subscriber->durable.consumer), subscriber,

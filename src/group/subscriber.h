@@ -40,7 +40,8 @@ typedef struct MqSubscriber
 	int64 unwarned;		 /* expired unread, and no pull has been told */
 	int64 unlogged;		 /* the same, for the server's log */
 	uint64 began;	 /* the version that made it exist, or 0 if not known */
-	MqCharge charge; /* for this block */
+	MqCharge charge; /* for this block, and the next field's */
+	MqTree open_seeks;
 
 	/* In a group, its MqPendingSet follows these. */
 	MqBookmark bookmarks[FLEXIBLE_ARRAY_MEMBER];
@@ -48,8 +49,9 @@ typedef struct MqSubscriber
 
 typedef struct MqSubscribers
 {
-	LWLock lock;   /* covers the tree, and so keeps a subscriber from going */
-	MqTree tree;   /* by group, then consumer */
+	LWLock lock; /* covers the tree, and so keeps a subscriber from going */
+	LWLock expiry_lock; /* comes first: see open_seek.c */
+	MqTree tree;		/* by group, then consumer */
 	MqTree active; /* those that may have open ranges or pending messages */
 	uint32 topic;
 	int32 queues;

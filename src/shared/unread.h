@@ -8,5 +8,6 @@
 #include "shared/topic.h"
 
 extern MqUnread *mq_topic_unread(MqTopic *topic);
+extern int64 mq_queue_unread(MqTopic *topic, int queue);
 
 #endif

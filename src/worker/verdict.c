@@ -18,6 +18,7 @@
 #include "clock.h"
 #include "fault.h"
 #include "group/offset_bits.h"
+#include "group/open_seek.h"
 #include "log/read/queue.h"
 #include "log/ring.h"
 #include "log/write/recent.h"
@@ -134,6 +135,17 @@ add_abort(Verdict *verdict, MqRecord header)
 }
 
 static void
+add_seek(Verdict *verdict, MqOp op, const char *name)
+{
+	MqTopic *topic = mq_topic_by_id(op.topic);
+
+	if (topic && op.queue >= 0 && op.queue < topic->head.queues)
+		mq_open_seek_amend(&topic->subscribers, &op, name,
+						   mq_queue_min(topic, op.queue));
+	mq_op_add(&verdict->ops, &op, name);
+}
+
+static void
 add_effects(Verdict *verdict, const MqRecord *record, MqXactStatus status)
 {
 	bool removes = false;
@@ -149,6 +161,8 @@ add_effects(Verdict *verdict, const MqRecord *record, MqXactStatus status)
 		copy.version = mq_op_version(record, op);
 		if (op->kind == MQ_OP_REMOVE || op->kind == MQ_OP_TRUNCATE)
 			removes = true;
+		else if (op->kind == MQ_OP_BOOKMARK)
+			add_seek(verdict, copy, mq_op_name(op));
 		else
 			mq_op_add(&verdict->ops, &copy, mq_op_name(op));
 	}

@@ -74,9 +74,15 @@ void
 mq_group_configure(MqTopic *topic, const MqGroup *group)
 {
 	MqOp op = mq_group_op(group);
+	MqSubscriber *subscriber = mq_member(topic, group->id, "")->subscriber;
 
-	(void) mq_member(topic, group->id, ""); /* its memory, for the commit */
 	mq_move_add(topic, &op, group->name);
+
+	/* A new group keeps messages before it commits, and is named for that. */
+	LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	if (subscriber->durable.settings_version == 0)
+		strlcpy(subscriber->durable.group_name, group->name, NAMEDATALEN);
+	LWLockRelease(&subscriber->lock);
 }
 
 /* Give a new group or broadcast consumer its first bookmarks. */
@@ -86,11 +92,11 @@ mq_group_start(MqMember *member, const MqGroup *group)
 	if (group->start_latest)
 		mq_wait_for_topic(member->topic);
 	for (int q = 0; q < member->topic->head.queues; q++)
-		mq_move_by_seek(member, q,
-						group->start_latest ?
-							mq_offset_of_latest(member->topic, q) :
-							mq_first_offset(member->topic, q),
-						0);
+		(void) mq_move_by_seek(member, q,
+							   group->start_latest ?
+								   mq_offset_of_latest(member->topic, q) :
+								   mq_first_offset(member->topic, q),
+							   0, group->keep_unread);
 }
 
 static void
@@ -240,14 +246,19 @@ find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
 	}
 }
 
-static void
-seek_member(MqMember *member, const int64 *targets)
+/* False if a target has expired since it was found. */
+static bool
+seek_member(MqMember *member, const MqGroup *group, const int64 *targets)
 {
+	bool is_exact = true;
+
 	for (int q = 0; q < member->topic->head.queues; q++)
 		if (targets[q] != PG_INT64_MAX)
-			mq_move_by_seek(member, q, targets[q], 0);
+			is_exact &= mq_move_by_seek(member, q, targets[q], 0,
+										group->keep_unread);
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
 	mq_forget_keys(member->subscriber);
+	return is_exact;
 }
 
 /* Without a consumer, all of a broadcast group's are moved. */
@@ -274,7 +285,9 @@ mq_group_seek(MqTopic *topic, const MqGroup *group, const char *consumer,
 		CHECK_FOR_INTERRUPTS();
 		if (group->broadcast && !mq_member_exists(member))
 			mq_group_start(member, group);
-		seek_member(member, targets);
+		if (!seek_member(member, group, targets))
+			expired |= seek->kind != MQ_SEEK_EARLIEST &&
+					   seek->kind != MQ_SEEK_LATEST;
 	}
 	if (expired)
 		ereport(

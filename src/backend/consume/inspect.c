@@ -63,8 +63,7 @@ find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
 
 	if (from < next && !mq_queue_is_sparse(offsets->topic, queue))
 	{
-		info->lag = next - from -
-					mq_bookmark_count_read(bookmark, view, from, next);
+		info->lag = mq_bookmark_count_unread(bookmark, view, from, next);
 		return;
 	}
 	while ((from = mq_bookmark_next_unread(bookmark, view, from, &end)) < next)

@@ -8,12 +8,13 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/timestamp.h"
 
 #include "backend/consume/move.h"
-#include "backend/remove/removed.h"
 #include "backend/xact.h"
+#include "group/open_seek.h"
 #include "group/operation.h"
 #include "log/request.h"
 
@@ -31,10 +32,9 @@ typedef struct Move
 	MqSubscriber *changes; /* the same, or one whose offsets it passes */
 	int replaces;
 
-	/* For a seek: see mq_moves_count_expired(). */
-	int64 first_kept; /* the first offset from it on that was in the queue */
-	int64 missed_before; /* the count of those that had expired unread */
-	int64 unreported;	 /* what it adds to that, beyond what expiry has */
+	/* For a seek. */
+	MqOpenSeek *open; /* NULL if no rollback can bring it back */
+	SubTransactionId subxact;
 } Move;
 
 static Move *moves;
@@ -97,17 +97,25 @@ mq_subscriber_view(const MqSubscriber *subscriber, int queue)
 	return member ? mq_member_view(member, queue) : (MqView){.owner = mq_me()};
 }
 
+/* The count that a seek of ours, if any, would commit.  Needs the lock. */
+static int64
+missed_with(const MqMember *member, int queue, const Move *seek)
+{
+	int64 missed = member->last_drop != 0 ?
+					   0 :
+					   member->subscriber->bookmarks[queue].durable.missed;
+
+	return seek ? Max(seek->open->missed, missed) : missed;
+}
+
 /* How many messages have expired unread.  Needs the subscriber's lock. */
 int64
 mq_view_missed(const MqSubscriber *subscriber, int queue)
 {
 	const MqMember *member = mq_member_of(subscriber);
-	const Move *seek = member ? own_seek(member, queue) : NULL;
-	int64 missed = member && member->last_drop != 0 ?
-					   0 :
-					   subscriber->bookmarks[queue].durable.missed;
 
-	return seek ? Max(seek->op.value, missed) : missed;
+	return member ? missed_with(member, queue, own_seek(member, queue)) :
+					subscriber->bookmarks[queue].durable.missed;
 }
 
 /* The bookmark's offset without the lock: good for choosing a queue. */
@@ -182,28 +190,63 @@ add_member_move(MqMember *member, MqOp op)
 	member->ends_pulls = member->pulls;
 }
 
+/* Needs the subscriber's lock, exclusive. */
+static void
+close_seek(Move *seek)
+{
+	mq_open_seek_remove(seek->changes, seek->open);
+	seek->open = NULL;
+}
+
+/* Show expiry the last move, a seek. */
+static void
+open_seek(bool keeps_unread)
+{
+	Move *seek = move_at(move_count);
+	Move *replaced = move_at(seek->replaces);
+	const Move *earlier = seek->replaces > seek->member->last_drop ? replaced :
+																	 NULL;
+	MqOpenSeek open = {.queue = seek->op.queue,
+					   .keeps_unread = keeps_unread,
+					   .number = move_count};
+	LWLock *expiry_lock = &seek->topic->subscribers.expiry_lock;
+	int64 min;
+
+	seek->subxact = GetCurrentSubTransactionId();
+	LWLockAcquire(expiry_lock, LW_SHARED);
+	LWLockAcquire(&seek->changes->lock, LW_EXCLUSIVE);
+	min = mq_queue_min(seek->topic, open.queue);
+	open.offset = seek->op.offset = Max(seek->op.offset, min);
+	open.missed = missed_with(seek->member, open.queue, earlier);
+	open.missed = Max(open.missed, seek->op.value);
+	open.unreported = earlier ? Max(earlier->open->unreported, 0) : 0;
+
+	/* No savepoint lies between the two, unless ours began after the other's. */
+	if (replaced && replaced->subxact >= seek->subxact)
+		close_seek(replaced);
+	seek->open = mq_open_seek_add(seek->changes, open);
+	LWLockRelease(&seek->changes->lock);
+	LWLockRelease(expiry_lock);
+}
+
 /*
  * The caller is alone with the subscriber, and may move it either way.  A
- * restore can raise its count of messages that expired unread.
+ * restore can raise its count of messages that expired unread.  False if the
+ * offset has expired: then it moves to the queue's first.
  */
-void
-mq_move_by_seek(MqMember *member, int queue, int64 offset, int64 missed)
+bool
+mq_move_by_seek(MqMember *member, int queue, int64 offset, int64 missed,
+				bool keeps_unread)
 {
-	int64 first_kept = Max(offset, mq_first_offset(member->topic, queue));
-	int64 missed_before;
-
 	if (!mq_claim(member, queue))
 		elog(ERROR, "queue %d is claimed by another transaction", queue);
-	LWLockAcquire(&member->subscriber->lock, LW_SHARED);
-	missed_before = Max(missed, mq_view_missed(member->subscriber, queue));
-	LWLockRelease(&member->subscriber->lock);
 	add_member_move(member, (MqOp){.kind = MQ_OP_BOOKMARK,
 								   .queue = queue,
 								   .offset = offset,
 								   .value = missed});
-	move_at(move_count)->first_kept = first_kept;
-	move_at(move_count)->missed_before = missed_before;
+	open_seek(keeps_unread);
 	mq_claim_keep(member->subscriber, queue, GetCurrentTimestamp());
+	return move_at(move_count)->op.offset == offset;
 }
 
 /* For the commit, to pass a range that we own. */
@@ -236,8 +279,17 @@ void
 mq_moves_truncate(int count)
 {
 	for (; move_count > count; move_count--)
-		if (move_at(move_count)->member)
-			*link_of(move_at(move_count)) = move_at(move_count)->replaces;
+	{
+		Move *move = move_at(move_count);
+
+		if (move->member)
+			*link_of(move) = move->replaces;
+		if (!move->open)
+			continue;
+		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
+		close_seek(move);
+		LWLockRelease(&move->changes->lock);
+	}
 }
 
 static bool
@@ -249,85 +301,14 @@ is_logged(int number)
 		   (move->op.kind != MQ_OP_BOOKMARK || *link_of(move) == number);
 }
 
-/*
- * For the last seek in a queue, if expiry has overtaken it: the queue's first
- * offset.  Otherwise 0.
- */
-static int64
-overtaken_to(const Move *move)
-{
-	int64 min;
-
-	if (move->op.kind != MQ_OP_BOOKMARK ||
-		move != own_seek(move->member, move->op.queue))
-		return 0;
-	min = mq_queue_min(move->topic, move->op.queue);
-	return min > move->first_kept ? min : 0;
-}
-
-/* The count of messages that expired unread, then.  Needs the subscriber's lock. */
-static int64
-missed_up_to(const Move *seek, int64 min)
-{
-	MqView view = mq_member_view(seek->member, seek->op.queue);
-
-	return seek->missed_before + min - seek->first_kept -
-		   mq_bookmark_count_read(&seek->changes->bookmarks[seek->op.queue],
-								  &view, seek->first_kept, min);
-}
-
-/*
- * Before the commit.  Expiry knows only the committed bookmarks, so a seek, or a
- * new group, counts for itself what has expired ahead of it since it was made.
- */
-void
-mq_moves_count_expired(void)
-{
-	for (Move *move = moves; move < moves + move_count; move++)
-	{
-		int queue = move->op.queue;
-		MqSubscriber *subscriber = move->changes;
-		int64 min = overtaken_to(move);
-
-		if (min == 0)
-			continue;
-		LWLockAcquire(&subscriber->lock, LW_SHARED);
-		move->op.value = missed_up_to(move, min);
-		move->unreported = move->op.value -
-						   Max(move->missed_before,
-							   subscriber->bookmarks[queue].durable.missed);
-		LWLockRelease(&subscriber->lock);
-		move->op.offset = min;
-	}
-}
-
-/*
- * The same for what has expired since, as while the commit waited for a standby.
- * The seek has been published.  Cannot fail: passing from the start takes no
- * memory.
- */
+/* Bring a seek's operation up to what expiry has done since it was made. */
 static void
-count_expired_in_commit(const Move *move)
+update_seek(Move *seek)
 {
-	int64 min = overtaken_to(move);
-	MqBookmark *bookmark;
-
-	if (min == 0)
-		return;
-	bookmark = &move->changes->bookmarks[move->op.queue];
-	LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
-
-	/* If the verdict came first, our own TRUNCATE may have moved both up. */
-	if (bookmark->durable.offset < min)
-	{
-		int64 more = Max(missed_up_to(move, min) - bookmark->durable.missed,
-						 0);
-
-		bookmark->durable.missed += more;
-		mq_note_missed(&move->topic->subscribers, move->changes, more);
-		mq_bookmark_pass(bookmark, 0, min, MQ_MAY_REFUSE);
-	}
-	LWLockRelease(&move->changes->lock);
+	LWLockAcquire(&seek->changes->lock, LW_SHARED);
+	seek->op.offset = seek->open->offset;
+	seek->op.value = seek->open->missed;
+	LWLockRelease(&seek->changes->lock);
 }
 
 /* Append one record with moves from a number on; returns the next number. */
@@ -347,6 +328,8 @@ append_some(uint64 xid, int first)
 	{
 		if (!is_logged(end))
 			continue;
+		if (move_at(end)->open)
+			update_seek(move_at(end));
 		if (move_at(end)->changes)
 			mq_subscriber_will_change(move_at(end)->changes, xid);
 		mq_op_add(&ops, &move_at(end)->op, move_at(end)->name);
@@ -390,34 +373,44 @@ mq_moves_append(uint64 xid)
 	}
 }
 
+static void
+publish_seek(Move *seek)
+{
+	MqSubscribers *all = &seek->topic->subscribers;
+
+	LWLockAcquire(&all->expiry_lock, LW_SHARED);
+	update_seek(seek);
+	mq_subscribers_publish(all, &seek->op, seek->name);
+	LWLockAcquire(&seek->changes->lock, LW_EXCLUSIVE);
+	mq_open_seek_commit(all, seek->changes, seek->open);
+	close_seek(seek);
+	LWLockRelease(&seek->changes->lock);
+	LWLockRelease(&all->expiry_lock);
+}
+
 /* After the commit, and before the claims go.  Cannot fail. */
 void
 mq_moves_publish(void)
 {
 	for (int number = 1; number <= move_count; number++)
 	{
-		const Move *move = move_at(number);
+		Move *move = move_at(number);
 
 		if (!is_logged(number) || !mq_op_is_published(&move->op))
 			continue;
 		if (move->op.kind == MQ_OP_SETTING)
 			mq_topic_apply_setting(move->topic, &move->op, move->op.version);
+		else if (move->open && number > move->member->last_drop)
+			publish_seek(move);
 		else
 			mq_subscribers_publish(&move->topic->subscribers, &move->op,
 								   move->name);
-		count_expired_in_commit(move);
-		if (move->unreported <= 0)
-			continue;
-		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
-		mq_note_missed(&move->topic->subscribers, move->changes,
-					   move->unreported);
-		LWLockRelease(&move->changes->lock);
 	}
 }
 
 void
 mq_moves_end(void)
 {
+	mq_moves_truncate(0);
 	moves = NULL;
-	move_count = 0;
 }

@@ -20,8 +20,8 @@ extern int64 mq_member_glance(const MqMember *member, int queue);
 extern bool mq_member_went_back(const MqMember *member, int queue,
 								int64 offset, int moves_before);
 
-extern void mq_move_by_seek(MqMember *member, int queue, int64 offset,
-							int64 missed);
+extern bool mq_move_by_seek(MqMember *member, int queue, int64 offset,
+							int64 missed, bool keeps_unread);
 extern void mq_move_over(MqMember *member, int queue, int64 from, int64 to);
 extern void mq_move_drop(MqMember *member, MqOpKind kind);
 extern void mq_move_add(MqTopic *topic, const MqOp *op, const char *name);
@@ -29,7 +29,6 @@ extern void mq_move_note_ddl(void);
 
 extern int mq_move_count(void);
 extern void mq_moves_truncate(int count);
-extern void mq_moves_count_expired(void);
 extern void mq_moves_append(uint64 xid);
 extern void mq_moves_publish(void);
 extern void mq_moves_end(void);

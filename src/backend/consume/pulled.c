@@ -20,6 +20,7 @@
 #include "backend/consume/move.h"
 #include "backend/consume/pulled.h"
 #include "backend/xact.h"
+#include "group/open_seek.h"
 
 #define PREFETCH_STEPS 8
 
@@ -404,21 +405,35 @@ lock_for_step(StepLock *lock, const Step *step)
 	LWLockAcquire(&lock->subscriber->lock, LW_EXCLUSIVE);
 }
 
+/* Expiry did not count what we had taken, and now nobody will read it. */
+static void
+count_if_expired(const Step *step)
+{
+	MqSubscriber *subscriber = step->member->subscriber;
+	const MqAddress *address = &step->delivery.address;
+	MqBookmark *bookmark = &subscriber->bookmarks[address->queue];
+	MqOpenSeek *seek = mq_open_seek_find(subscriber, address->queue,
+										 step->range->seek);
+
+	if (seek && address->offset < seek->offset)
+		mq_open_seek_miss(seek, 1);
+	else if (step->range->seek == 0 && address->offset < bookmark->expired_to)
+	{
+		bookmark->durable.missed++;
+		mq_note_missed(&step->member->topic->subscribers, subscriber, 1);
+	}
+}
+
 /* Needs the subscriber's lock. */
 static void
 give_back(const Step *step)
 {
 	MqSubscriber *subscriber = step->member->subscriber;
-	const MqAddress *address = &step->delivery.address;
-	MqBookmark *bookmark = &subscriber->bookmarks[address->queue];
+	MqBookmark *bookmark =
+		&subscriber->bookmarks[step->delivery.address.queue];
 
-	/* Expiry did not count what we had taken, and now nobody will read it. */
-	if (step->outcome != MQ_SKIPPED && step->range->seek == 0 &&
-		address->offset < bookmark->expired_to)
-	{
-		bookmark->durable.missed++;
-		mq_note_missed(&step->member->topic->subscribers, subscriber, 1);
-	}
+	if (step->outcome != MQ_SKIPPED)
+		count_if_expired(step);
 	subscriber->open_ranges -= step->opens_range;
 	mq_bookmark_give_back(bookmark, step->range, step->from);
 }

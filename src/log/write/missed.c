@@ -12,6 +12,8 @@
 
 #include "nodes/pg_list.h"
 
+#include "fault.h"
+#include "group/open_seek.h"
 #include "log/read/queue.h"
 #include "log/write/discard.h"
 #include "log/write/missed.h"
@@ -23,11 +25,12 @@
 /* So many consumers of one group are named in it, and the rest summed up. */
 #define MAX_LOGGED_CONSUMERS 10
 
-/* A subscriber whose bookmark is among the offsets that expire. */
+/* A subscriber whose bookmark, or open seek, is among the offsets that expire. */
 typedef struct Laggard
 {
 	uint64 group;
 	NameData consumer;
+	int32 seek;			   /* its number, or 0 for the bookmark */
 	StringInfoData unread; /* pairs of offsets, if tombstones are among them */
 	int64 messages;		   /* how many it can miss at most */
 } Laggard;
@@ -79,22 +82,13 @@ log_total(const Expiry *expiry, const MqSubscriber *subscriber, uint64 version)
 }
 
 static void
-find_laggard(const MqSubscriber *subscriber, void *argument)
+add_laggard(Expiry *expiry, const MqSubscriber *subscriber, MqView view)
 {
-	Expiry *expiry = argument;
 	const MqBookmark *bookmark = &subscriber->bookmarks[expiry->queue];
 	int64 stretch[2] = {0, expiry->from};
-	Laggard *laggard;
+	Laggard *laggard = palloc0(sizeof(Laggard));
 
-	if (!reads(subscriber))
-		return;
-	if (bookmark->durable.offset >= expiry->to)
-	{
-		if (awaits_verdict(subscriber))
-			log_total(expiry, subscriber, 0);
-		return;
-	}
-	laggard = palloc0(sizeof(Laggard));
+	laggard->seek = view.seek;
 	laggard->group = subscriber->durable.group;
 	memcpy(&laggard->consumer, subscriber->durable.consumer, NAMEDATALEN);
 	expiry->laggards = lappend(expiry->laggards, laggard);
@@ -103,12 +97,28 @@ find_laggard(const MqSubscriber *subscriber, void *argument)
 	initStringInfo(&laggard->unread);
 	while (stretch[1] < expiry->to)
 	{
-		stretch[0] = mq_bookmark_next_unread(bookmark, &(MqView){0},
-											 stretch[1], &stretch[1]);
+		stretch[0] = mq_bookmark_next_unread(bookmark, &view, stretch[1],
+											 &stretch[1]);
 		stretch[1] = Min(stretch[1], expiry->to);
 		appendBinaryStringInfo(&laggard->unread, (const char *) stretch,
 							   sizeof(stretch));
 	}
+}
+
+static void
+find_laggards(const MqSubscriber *subscriber, void *argument)
+{
+	Expiry *expiry = argument;
+
+	mq_foreach_open_seek(seek, subscriber, expiry->queue)
+		if (seek->offset < expiry->to)
+			add_laggard(expiry, subscriber, mq_open_seek_view(seek));
+	if (!reads(subscriber))
+		return;
+	if (subscriber->bookmarks[expiry->queue].durable.offset < expiry->to)
+		add_laggard(expiry, subscriber, (MqView){0});
+	else if (awaits_verdict(subscriber))
+		log_total(expiry, subscriber, 0);
 }
 
 static int64
@@ -130,7 +140,25 @@ count_messages(const Expiry *expiry, const Laggard *laggard,
 }
 
 static void
-move_laggard(MqSubscriber *subscriber, void *argument)
+move_open_seek(MqSubscriber *subscriber, void *argument)
+{
+	const Expiry *expiry = argument;
+	MqOpenSeek *seek = mq_open_seek_find(subscriber, expiry->queue,
+										 expiry->current->seek);
+	MqView view;
+	int64 unread;
+
+	if (!seek)
+		return;
+	view = mq_open_seek_view(seek);
+	unread = mq_bookmark_count_unread(&subscriber->bookmarks[expiry->queue],
+									  &view, expiry->from, expiry->to);
+	mq_open_seek_miss(seek, Min(unread, expiry->current->messages));
+	seek->offset = expiry->to;
+}
+
+static void
+move_bookmark(MqSubscriber *subscriber, void *argument)
 {
 	const Expiry *expiry = argument;
 	MqBookmark *bookmark = &subscriber->bookmarks[expiry->queue];
@@ -141,14 +169,16 @@ move_laggard(MqSubscriber *subscriber, void *argument)
 									  expiry->current->messages);
 
 	mq_note_missed(&expiry->topic->subscribers, subscriber, missed);
+	mq_foreach_open_seek(seek, subscriber, expiry->queue)
+		seek->unreported -= missed;
 	bookmark->expired_to = expiry->to;
 	if (!was_idle || missed != expiry->messages)
 		log_total(expiry, subscriber, bookmark->durable.version);
 }
 
 /*
- * As mq_raise_min(), for the worker.  Adds what mq_redo_missed() needs to
- * "ops".
+ * As mq_raise_min(), for the worker, which has the topic's expiry_lock.  Adds
+ * what mq_redo_missed() needs to "ops".
  */
 void
 mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
@@ -162,10 +192,13 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 					 .ops = ops};
 	ListCell *cell;
 
+	Assert(
+		LWLockHeldByMeInMode(&topic->subscribers.expiry_lock, LW_EXCLUSIVE));
+
 	/* 1. While the entries can be read, tell messages from tombstones. */
 	expiry.has_tombstones = amount->messages < expiry.to - expiry.from;
 	if (queue >= 0)
-		mq_subscribers_visit_all(&topic->subscribers, find_laggard, &expiry);
+		mq_subscribers_visit_all(&topic->subscribers, find_laggards, &expiry);
 	foreach(cell, expiry.laggards)
 		((Laggard *) lfirst(cell))->messages =
 			count_messages(&expiry, lfirst(cell), amount);
@@ -175,7 +208,9 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 	{
 		expiry.current = lfirst(cell);
 		mq_subscribers_change(&topic->subscribers, expiry.current->group,
-							  NameStr(expiry.current->consumer), move_laggard,
+							  NameStr(expiry.current->consumer),
+							  expiry.current->seek != 0 ? move_open_seek :
+														  move_bookmark,
 							  &expiry);
 		if (expiry.has_tombstones)
 			pfree(expiry.current->unread.data);
@@ -187,6 +222,7 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 	 * before they were counted would pass them, and they would not count as
 	 * missed.
 	 */
+	MQ_FAULT("expire_counted");
 	mq_raise_min(topic, queue, amount);
 }
 

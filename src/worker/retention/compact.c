@@ -80,16 +80,6 @@ mq_compact_reset(void)
 		MemoryContextReset(context);
 }
 
-static int64
-first_unread(MqTopic *topic, int queue)
-{
-	MqUnread *unread = mq_topic_unread(topic);
-	int64 offset = unread[queue].offset;
-
-	pfree(unread);
-	return offset;
-}
-
 static void
 begin_phase(Phase phase, int64 offset, int64 end)
 {
@@ -322,7 +312,7 @@ discard_some(MqTopic *topic)
 	MqMessage message;
 
 	compaction.passed = Min(compaction.passed,
-							first_unread(topic, compaction.queue));
+							mq_queue_unread(topic, compaction.queue));
 	compaction.end = Min(compaction.end, compaction.passed);
 	initStringInfo(&tombstones);
 	for (int step = 1; tombstones.len < OPS_BYTES && goes_on(step); step++)

@@ -16,16 +16,22 @@
 #include "log/read/reader.h"
 #include "log/read/time_search.h"
 #include "log/write/upkeep.h"
+#include "shared/unread.h"
 #include "shared/verdicts.h"
 #include "worker/retention/expiry.h"
 #include "yield.h"
 
 #define ENTRIES_PER_LOOK 1024
 
-/* Nothing may have become a tombstone since the amount was measured. */
+/*
+ * Nothing may have become a tombstone since the amount was measured.  If a group
+ * has gone back into it since, and unread messages are to stay, all of it does.
+ */
 void
-mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
+mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount,
+				 MqReach reach)
 {
+	LWLock *lock = &topic->subscribers.expiry_lock;
 	TimestampTz newest = DT_NOEND;
 
 	if (amount->end <= mq_queue_min(topic, queue))
@@ -33,9 +39,14 @@ mq_expire_amount(MqTopic *topic, int queue, const MqAmount *amount)
 	Assert(amount->end <= mq_queue_next(topic, queue));
 	if (queue >= 0)
 		newest = mq_time_at_offset(topic, queue, amount->end - 1);
-	mq_upkeep_expire(topic, queue, amount,
-					 newest == DT_NOEND ? 0 :
-										  Min(newest, GetCurrentTimestamp()));
+	MQ_FAULT("expire_measured");
+	LWLockAcquire(lock, LW_EXCLUSIVE);
+	if (reach == MQ_UNREAD_TOO || mq_queue_unread(topic, queue) >= amount->end)
+		mq_upkeep_expire(topic, queue, amount,
+						 newest == DT_NOEND ?
+							 0 :
+							 Min(newest, GetCurrentTimestamp()));
+	LWLockRelease(lock);
 	MQ_FAULT("expire_step");
 }
 
@@ -118,7 +129,8 @@ measure_logged(MqTopic *topic, int queue, int64 end, uint64 position,
 }
 
 static bool
-expire_slice(MqTopic *topic, int queue, int64 end, uint64 position)
+expire_slice(MqTopic *topic, int queue, int64 end, uint64 position,
+			 MqReach reach)
 {
 	MqAmount amount = {0};
 	bool is_done;
@@ -129,7 +141,7 @@ expire_slice(MqTopic *topic, int queue, int64 end, uint64 position)
 								Min(end, mq_queue_archived(topic, queue)),
 								&amount) &&
 			   measure_logged(topic, queue, end, position, &amount);
-	mq_expire_amount(topic, queue, &amount);
+	mq_expire_amount(topic, queue, &amount, reach);
 	return is_done;
 }
 
@@ -138,10 +150,10 @@ expire_slice(MqTopic *topic, int queue, int64 end, uint64 position)
  * verdict; true if that was all.  Does not yield.
  */
 bool
-mq_expire_to_offset(MqTopic *topic, int queue, int64 end)
+mq_expire_to_offset(MqTopic *topic, int queue, int64 end, MqReach reach)
 {
 	return end <= mq_queue_min(topic, queue) ||
-		   expire_slice(topic, queue, end, mq_get(&mq_shared->covered));
+		   expire_slice(topic, queue, end, mq_get(&mq_shared->covered), reach);
 }
 
 /* All the entries of an internal queue before a position.  Yields. */
@@ -149,7 +161,7 @@ void
 mq_expire_entries(MqTopic *topic, int queue, uint64 position)
 {
 	Assert(queue < 0);
-	while (!expire_slice(topic, queue, PG_INT64_MAX, position))
+	while (!expire_slice(topic, queue, PG_INT64_MAX, position, MQ_UNREAD_TOO))
 		mq_yield();
 	mq_yield();
 }
@@ -172,6 +184,6 @@ mq_trim_internal_queues(MqTopic *topic)
 			   mq_queue_entry(topic, q, tombstones.end, &entry, &ignored) ==
 				   MQ_FOUND_TOMBSTONE)
 			mq_yield_at_step(tombstones.end++);
-		mq_expire_amount(topic, q, &tombstones);
+		mq_expire_amount(topic, q, &tombstones, MQ_UNREAD_TOO);
 	}
 }

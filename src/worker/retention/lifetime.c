@@ -167,10 +167,12 @@ expire_queues(MqTopic *topic, const MqPolicy *policy)
 			return false;
 		if (!unread)
 			unread = mq_topic_unread(topic);
-		if (!mq_expire_to_offset(topic, q, Min(aged_end, unread[q].offset)) ||
+		if (!mq_expire_to_offset(topic, q, Min(aged_end, unread[q].offset),
+								 MQ_ONLY_READ) ||
 			!mq_expire_to_offset(topic, q,
 								 mq_offset_at_cutoff(topic, q, policy,
-													 policy->unread_before)))
+													 policy->unread_before),
+								 MQ_UNREAD_TOO))
 			return false;
 		note_keeper(topic, q, aged_end, &unread[q]);
 	}
@@ -215,7 +217,7 @@ expire_excess(MqTopic *topic, int64 excess)
 	}
 	for (int q = 0; q < topic->head.queues; q++)
 	{
-		mq_expire_amount(topic, q, &amounts[q]);
+		mq_expire_amount(topic, q, &amounts[q], MQ_ONLY_READ);
 		mq_yield();
 	}
 	return is_done;
