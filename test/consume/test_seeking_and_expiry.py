@@ -1,5 +1,7 @@
 """Messages come of age while a seek, or a new group, has yet to commit."""
 
+import contextlib
+
 import pytest
 from consuming import PATIENCE, Group, in_background
 from harness import raises, wait_until
@@ -163,22 +165,35 @@ def test_a_seek_saves_messages_that_expiry_has_chosen_but_not_taken(make_cluster
     assert (group.take(), group.summary().expired_unread) == (list("123456"), 0)
 
 
-@pytest.mark.parametrize("seeks_first, missed", [(True, 6), (False, 0)])
-def test_a_seek_and_its_commit_wait_for_an_expiry_that_has_counted(make_cluster, seeks_first, missed):
-    cluster = make_cluster(faults=True)
-    fill(cluster)
-    group = Group(cluster.connect()).create(keep_unread=False)
-    group.pull(6)
-    seek = "SELECT mq_seek('t', 'g', queue => 0, to_offset => 0)"
-    group.db.execute(f"BEGIN; {seek}" if seeks_first else "")
+def overtake(cluster, group, statement):
+    """Runs it when expiry has counted what the groups miss, and has yet to hide the messages."""
     with cluster.paused("expire_counted"):
         cluster.configure({"mqstore.retention": "1s"})
         cluster.wait_reached("expire_counted")
-        rest = in_background(group.db.execute, "COMMIT" if seeks_first else seek)
+        done = in_background(group.db.execute, statement)
         wait_until(lambda: cluster.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'MqstoreGroup'"), "its wait")
-    rest.result(PATIENCE)
-    assert (group.take(), group.summary().expired_unread) == ([], missed)
-    assert len([notice for notice in group.db.notices if "expired" in notice]) == 1
+    done.result(PATIENCE)
+
+
+def test_a_seek_that_commits_in_the_middle_of_an_expiry_has_missed_it_all(make_cluster):
+    cluster = make_cluster(faults=True)
+    fill(cluster)
+    group = begin_at_the_start(cluster, 6)
+    overtake(cluster, group, "COMMIT")
+    assert_missed(group, 6)
+
+
+@pytest.mark.parametrize("target, error, warnings", [("start => 'earliest'", None, 0),
+                                                     ("since => '2000-01-01'", None, 1),
+                                                     ("queue => 0, to_offset => 0", "22023", 0)])
+def test_a_seek_in_the_middle_of_an_expiry_comes_after_it(make_cluster, target, error, warnings):
+    cluster = make_cluster(faults=True)
+    fill(cluster)
+    group = Group(cluster.connect()).create()
+    group.pull(6)
+    with raises(error, "out of range") if error else contextlib.nullcontext():
+        overtake(cluster, group, f"SELECT mq_seek('t', 'g', {target})")
+    assert (group.take(), group.summary().expired_unread, len(group.db.notices)) == ([], 0, warnings)
 
 
 def test_what_expires_between_a_seek_and_its_verdict_is_counted_once(make_cluster):

@@ -246,19 +246,17 @@ find_target(MqTopic *topic, int queue, const MqSeek *seek, bool *expired)
 	}
 }
 
-/* False if a target has expired since it was found. */
-static bool
-seek_member(MqMember *member, const MqGroup *group, const int64 *targets)
+static void
+seek_member(MqMember *member, const MqGroup *group, const MqSeek *seek,
+			const int64 *targets, bool *expired)
 {
-	bool is_exact = true;
-
+	/* A target that has expired since is an error or a warning, as if before. */
 	for (int q = 0; q < member->topic->head.queues; q++)
-		if (targets[q] != PG_INT64_MAX)
-			is_exact &= mq_move_by_seek(member, q, targets[q], 0,
-										group->keep_unread);
+		if (targets[q] != PG_INT64_MAX &&
+			!mq_move_by_seek(member, q, targets[q], 0, group->keep_unread))
+			(void) find_target(member->topic, q, seek, expired);
 	mq_pending_forget(member->subscriber, mq_holder(), targets);
 	mq_forget_keys(member->subscriber);
-	return is_exact;
 }
 
 /* Without a consumer, all of a broadcast group's are moved. */
@@ -285,9 +283,7 @@ mq_group_seek(MqTopic *topic, const MqGroup *group, const char *consumer,
 		CHECK_FOR_INTERRUPTS();
 		if (group->broadcast && !mq_member_exists(member))
 			mq_group_start(member, group);
-		if (!seek_member(member, group, targets))
-			expired |= seek->kind != MQ_SEEK_EARLIEST &&
-					   seek->kind != MQ_SEEK_LATEST;
+		seek_member(member, group, seek, targets, &expired);
 	}
 	if (expired)
 		ereport(
