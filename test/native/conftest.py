@@ -18,6 +18,12 @@ def make_role(db, dbname, connect):
 
 
 @pytest.fixture
+def icu(db):
+    if not db.value("SELECT count(*) FROM pg_collation WHERE collname = 'und-x-icu'"):
+        pytest.skip("this server was built without ICU")
+
+
+@pytest.fixture
 def new_database(shared_cluster, dbname):
     """new_database(clause) creates one, and returns a connection to it."""
     names = (f"{dbname}_{number}" for number in itertools.count())

@@ -86,9 +86,7 @@ def test_like_on_the_key(encoded, rng):
     assert rows_read(scan) == sum(key.startswith("ab") for key in keys[:-1])
 
 
-def test_like_follows_the_collation(db):
-    if not db.value("SELECT count(*) FROM pg_collation WHERE collname = 'und-x-icu'"):
-        pytest.skip("the server has no ICU")
+def test_like_follows_the_collation(db, icu):
     db.execute("CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level1', deterministic = false)")
     fill(db, ['{"name": "Élan"}', '{"name": "elan"}', '{"name": "other"}'])
 

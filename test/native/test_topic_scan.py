@@ -126,9 +126,7 @@ def test_volatile_operand_is_evaluated_for_each_row(db):
     assert db.value("SELECT currval('calls')") == MESSAGES
 
 
-def test_case_insensitive_collation_bypasses_the_hashes(db):
-    if not db.value("SELECT count(*) FROM pg_collation WHERE collprovider = 'i' AND collname = 'und-x-icu'"):
-        pytest.skip("this server was built without ICU, so it has no such collations")
+def test_case_insensitive_collation_bypasses_the_hashes(db, icu):
     db.execute("CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false)")
     for condition in ("key = 'K7' COLLATE any_case", "tag COLLATE any_case IN ('AA', 'bb')"):
         assert same_as_plain(db, f"SELECT * FROM {{t}} WHERE {condition}") > 0
