@@ -1,8 +1,8 @@
 """mq_seek."""
 
 import pytest
-from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies, in_background
-from harness import raises, wait_until
+from consuming import BRIEF, LONG, PATIENCE, Group, attempts, blocked, bodies
+from harness import raises
 
 
 def test_start_replays_or_skips_for_this_group_only(subscribe):
