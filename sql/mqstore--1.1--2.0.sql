@@ -178,10 +178,19 @@ GRANT EXECUTE ON FUNCTION mq_stat_restores, mq_dump.stream TO PUBLIC;
 
 -- Looking
 
+CREATE FUNCTION mq_stat_group(topic oid, group_id bigint, broadcast boolean,
+                              ordered boolean, ordered_by_key boolean)
+RETURNS TABLE (lag bigint, oldest_unread_at timestamptz, expired_unread bigint,
+               leased bigint, retrying bigint, dead bigint,
+               oldest_due_at timestamptz)
+AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
+COMMENT ON FUNCTION mq_stat_group IS 'for the view mq_groups';
+COMMENT ON FUNCTION mq_stat_offsets IS 'for the view mq_offsets';
+
 CREATE FUNCTION mq_stat_waiting_for(topic oid, consumer_group name)
 RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
 COMMENT ON FUNCTION mq_stat_waiting_for IS 'for the view mq_groups';
-GRANT EXECUTE ON FUNCTION mq_stat_waiting_for TO PUBLIC;
+GRANT EXECUTE ON FUNCTION mq_stat_group, mq_stat_waiting_for TO PUBLIC;
 
 CREATE OR REPLACE VIEW mq_topics AS
 SELECT c.relname::text COLLATE "default" AS topic,
@@ -206,15 +215,14 @@ JOIN pg_catalog.pg_class c ON c.oid = f.ftrelid,
 CREATE OR REPLACE VIEW mq_groups AS
 SELECT c.relname::text COLLATE "default" AS topic,
        g.consumer_group::text COLLATE "default" AS consumer_group,
-       coalesce(o.lag, 0) AS lag,
-       pg_catalog.clock_timestamp() - o.oldest_unread_at AS oldest_unread_age,
-       p.leased, p.retrying, p.dead,
-       coalesce(o.expired_unread, 0) AS expired_unread,
+       s.lag,
+       pg_catalog.clock_timestamp() - s.oldest_unread_at AS oldest_unread_age,
+       s.leased, s.retrying, s.dead, s.expired_unread,
        g.tags, g.filter,
        CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
        pg_catalog.pg_get_userbyid(g.role_id) AS role,
-       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
+       pg_catalog.clock_timestamp() - s.oldest_due_at AS oldest_due_age,
        g.paused IS TRUE OR (g.handler IS NOT NULL AND NOT EXISTS (
            SELECT FROM pg_catalog.pg_database d
            WHERE d.oid = g.handler_database
@@ -224,24 +232,15 @@ SELECT c.relname::text COLLATE "default" AS topic,
        coalesce(g.handler_timeout, interval '1 min') AS handler_timeout,
        g.max_leased, g.max_per_key, g.rate, g.rate_per_key,
        g.share_queues IS TRUE AS share_queues,
-       CASE WHEN o.lag > 0 OR p.retrying > 0
+       CASE WHEN s.lag > 0 OR s.retrying > 0
             THEN mq_stat_waiting_for(c.oid, g.consumer_group) END AS waiting_for
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     LATERAL (SELECT c.oid AS topic,
-                     max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
-                     sum(expired_unread)::bigint AS expired_unread
-              FROM (SELECT sum(lag)::bigint AS lag,
-                           min(oldest_unread_at) AS oldest_unread_at,
-                           sum(expired_unread) AS expired_unread
-                    FROM mq_stat_offsets(c.oid, g.id, g.broadcast)
-                    GROUP BY consumer) each_consumer) o,
-     -- Through o.topic it runs second, so that it counts what is leased meanwhile.
-     mq_stat_deliveries(o.topic, g.id, g.ordered,
-                        coalesce(g.ordered_by_key,
-                                 g.handler IS NOT NULL AND NOT g.ordered)) p;
+     mq_stat_group(c.oid, g.id, g.broadcast, g.ordered,
+                   coalesce(g.ordered_by_key,
+                            g.handler IS NOT NULL AND NOT g.ordered)) s;
 
-DROP FUNCTION mq_stat_pending;
+DROP FUNCTION mq_stat_pending, mq_stat_deliveries;
 
 CREATE FUNCTION mq_stat_owners()
 RETURNS TABLE (database bigint, owner bigint, bytes bigint, disk_bytes bigint)

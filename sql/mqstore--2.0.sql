@@ -558,14 +558,15 @@ RETURNS TABLE (consumer text, queue integer, next_offset bigint, lag bigint,
                claimed_by_pid integer, claimed_at timestamptz,
                oldest_unread_at timestamptz, expired_unread bigint)
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 8;
-COMMENT ON FUNCTION mq_stat_offsets IS 'for the views mq_offsets and mq_groups';
+COMMENT ON FUNCTION mq_stat_offsets IS 'for the view mq_offsets';
 
-CREATE FUNCTION mq_stat_deliveries(topic oid, group_id bigint, ordered boolean,
-                                   ordered_by_key boolean)
-RETURNS TABLE (leased bigint, retrying bigint, dead bigint,
+CREATE FUNCTION mq_stat_group(topic oid, group_id bigint, broadcast boolean,
+                              ordered boolean, ordered_by_key boolean)
+RETURNS TABLE (lag bigint, oldest_unread_at timestamptz, expired_unread bigint,
+               leased bigint, retrying bigint, dead bigint,
                oldest_due_at timestamptz)
 AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE ROWS 1;
-COMMENT ON FUNCTION mq_stat_deliveries IS 'for the view mq_groups';
+COMMENT ON FUNCTION mq_stat_group IS 'for the view mq_groups';
 
 CREATE FUNCTION mq_stat_waiting_for(topic oid, consumer_group name)
 RETURNS text AS 'MODULE_PATHNAME' LANGUAGE c STRICT STABLE;
@@ -612,15 +613,14 @@ COMMENT ON VIEW mq_offsets IS
 CREATE VIEW mq_groups AS
 SELECT c.relname::text COLLATE "default" AS topic,
        g.consumer_group::text COLLATE "default" AS consumer_group,
-       coalesce(o.lag, 0) AS lag,
-       pg_catalog.clock_timestamp() - o.oldest_unread_at AS oldest_unread_age,
-       p.leased, p.retrying, p.dead,
-       coalesce(o.expired_unread, 0) AS expired_unread,
+       s.lag,
+       pg_catalog.clock_timestamp() - s.oldest_unread_at AS oldest_unread_age,
+       s.leased, s.retrying, s.dead, s.expired_unread,
        g.tags, g.filter,
        CASE WHEN g.start_latest THEN 'latest' ELSE 'earliest' END AS start,
        g.broadcast, g.ordered, g.max_attempts, g.retry_delays, g.keep_unread,
        pg_catalog.pg_get_userbyid(g.role_id) AS role,
-       pg_catalog.clock_timestamp() - p.oldest_due_at AS oldest_due_age,
+       pg_catalog.clock_timestamp() - s.oldest_due_at AS oldest_due_age,
        g.paused IS TRUE OR (g.handler IS NOT NULL AND NOT EXISTS (
            SELECT FROM pg_catalog.pg_database d
            WHERE d.oid = g.handler_database
@@ -630,22 +630,13 @@ SELECT c.relname::text COLLATE "default" AS topic,
        coalesce(g.handler_timeout, interval '1 min') AS handler_timeout,
        g.max_leased, g.max_per_key, g.rate, g.rate_per_key,
        g.share_queues IS TRUE AS share_queues,
-       CASE WHEN o.lag > 0 OR p.retrying > 0
+       CASE WHEN s.lag > 0 OR s.retrying > 0
             THEN mq_stat_waiting_for(c.oid, g.consumer_group) END AS waiting_for
 FROM mq_group_settings g
 JOIN pg_catalog.pg_class c ON c.oid = g.topic::oid,
-     LATERAL (SELECT c.oid AS topic,
-                     max(lag) AS lag, min(oldest_unread_at) AS oldest_unread_at,
-                     sum(expired_unread)::bigint AS expired_unread
-              FROM (SELECT sum(lag)::bigint AS lag,
-                           min(oldest_unread_at) AS oldest_unread_at,
-                           sum(expired_unread) AS expired_unread
-                    FROM mq_stat_offsets(c.oid, g.id, g.broadcast)
-                    GROUP BY consumer) each_consumer) o,
-     -- Through o.topic it runs second, so that it counts what is leased meanwhile.
-     mq_stat_deliveries(o.topic, g.id, g.ordered,
-                        coalesce(g.ordered_by_key,
-                                 g.handler IS NOT NULL AND NOT g.ordered)) p;
+     mq_stat_group(c.oid, g.id, g.broadcast, g.ordered,
+                   coalesce(g.ordered_by_key,
+                            g.handler IS NOT NULL AND NOT g.ordered)) s;
 COMMENT ON VIEW mq_groups IS 'each group, with its backlog and settings';
 
 GRANT SELECT ON mq_topics, mq_queues, mq_offsets, mq_groups TO PUBLIC;
@@ -719,7 +710,7 @@ GRANT SELECT ON mq_status, mq_files, mq_progress TO pg_monitor;
 
 -- The views and pg_dump need these, whatever the default privileges.
 -- All but mq_stat_memory check the caller's rights on the topic.
-GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_deliveries,
+GRANT EXECUTE ON FUNCTION mq_stat_disk, mq_stat_group,
     mq_stat_waiting_for, mq_stat_memory, mq_stat_restores, mq_dump.stream
     TO PUBLIC;
 

@@ -55,6 +55,7 @@ move(MqSubscriber *subscriber, const MqOp *op, uint64 version, MqNeed need)
 	switch (op->kind)
 	{
 		case MQ_OP_BOOKMARK:
+			subscriber->seeks++;
 			mq_bookmark_set(bookmark,
 							(MqBookmarkImage){op->offset, version,
 											  Max(op->value, durable->missed),

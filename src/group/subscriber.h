@@ -34,9 +34,11 @@ typedef struct MqSubscriber
 	MqSubscriberImage durable;
 	bool exists;		 /* else it was dropped, or is not committed yet */
 	bool new_goes_first; /* at the next pull, ahead of retries */
+	bool has_new_totals; /* of missed messages, which redo cannot know */
 	int32 created_by;	 /* claims a broadcast consumer that does not exist */
 	int32 next_queue;	 /* where the next pull begins to look */
 	int32 open_ranges;	 /* in all of its queues */
+	uint32 seeks;		 /* that have committed since the server started */
 	int64 unwarned;		 /* expired unread, and no pull has been told */
 	int64 unlogged;		 /* the same, for the server's log */
 	uint64 began;	 /* the version that made it exist, or 0 if not known */
@@ -59,7 +61,8 @@ typedef struct MqSubscribers
 	int account;
 	slock_t sweep_mutex;
 	dsa_pointer to_sweep; /* a list of those that may have something to free */
-	volatile bool has_unlogged; /* see log/write/missed.c */
+	volatile bool has_unlogged;		 /* see log/write/missed.c */
+	pg_atomic_uint32 has_new_totals; /* one of them */
 	MqInstant logged_at;
 
 	/* See shared/notify.c. */

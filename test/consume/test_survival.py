@@ -182,17 +182,19 @@ def test_a_lease_whose_commit_has_not_returned_is_unread_and_cannot_be_ended(fau
     assert (observer.summary().lag, observer.summary().leased, observer.rows("mq_peek")) == (0, 0, [])
 
 
-def test_no_view_loses_sight_of_a_message_while_it_is_leased(group, peer):
-    count = 3000
-    group.send(*"m" * count, key="k")
-    leasing = in_background(peer.db.execute, f"""DO $$ BEGIN FOR i IN 1 .. {count} LOOP
-        PERFORM mq_pull('t', 'g', 1, lease => '1 h'); COMMIT; END LOOP; END $$""")
-    while not leasing.done():
-        assert group.db.value("SELECT min((SELECT lag + leased FROM mq_groups WHERE n = n)) "
-                              "FROM generate_series(1, 100) n") >= count
-        assert set(group.db.column("SELECT DISTINCT state FROM mq_trace('t', 'k')")) <= {"unread", "leased"}
-    leasing.result()
-    assert (group.summary().lag, group.summary().leased) == (0, count)
+def test_no_view_loses_sight_of_a_message_that_is_leased_and_sought_again(group, peer):
+    group.send("m", key="k")
+    rounds = in_background(peer.db.execute, """DO $$ BEGIN FOR i IN 1 .. 5000 LOOP
+        PERFORM mq_pull('t', 'g', 1, lease => '1 h'); COMMIT;
+        PERFORM mq_seek('t', 'g', 'earliest'); COMMIT; END LOOP; END $$""")
+    while True:
+        looks = group.db.rows("""SELECT DISTINCT (SELECT lag + leased FROM mq_groups WHERE n = n) AS unfinished,
+                                        (SELECT state FROM mq_trace('t', 'k') WHERE n = n)
+                                 FROM generate_series(1, 200) n""")
+        assert all(look.unfinished > 0 and look.state in ("unread", "leased") for look in looks), looks
+        if rounds.done():
+            break
+    rounds.result()
 
 
 @pytest.mark.parametrize("action", ["crash", "error"])

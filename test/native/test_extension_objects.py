@@ -29,7 +29,7 @@ def group_id(db, name="g"):
 def store_remembers(db, group):
     """Whether the group with that id, which is like g, still has its lease or its position."""
     return db.value("""SELECT p.leased + o.next_offset > 0
-                       FROM mq_stat_deliveries('mq.t'::regclass, %(id)s, false, false) p,
+                       FROM mq_stat_group('mq.t'::regclass, %(id)s, false, false, false) p,
                        mq_stat_offsets('mq.t'::regclass, %(id)s, false) o""", {"id": group})
 
 

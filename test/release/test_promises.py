@@ -16,8 +16,8 @@ RELEASED_SCRIPTS = {
     "mqstore--1.0.sql": "ff0cc3986599bbb5ab10fd1faccb3332c485289f0f95dc57faf8d056cb596286",
     "mqstore--1.0--1.1.sql": "7b834fd8da85441d9a15892f48a02c7a02fa8095fcb5fa0fd54261a1580193e5",
     "mqstore_citus--1.1.sql": "571cdc2b7ddf5e09de0a80c599a8e20b12335d570934346cda6d0234b84e27b4",
-    "mqstore--2.0.sql": "cf8c2a56c28a4de1abd9559151bd03301b371a8131fec94f184d79383d9bd84e",
-    "mqstore--1.1--2.0.sql": "e59469bae05856eb701537d55f8664e12cbe5316ba2da8f7862217bcc3900ec1",
+    "mqstore--2.0.sql": "f60e45155c76eac30a11f8b4e136e24be851b981832539b69a25603897b84478",
+    "mqstore--1.1--2.0.sql": "6c0a058e46fcb7bfa41bb02af916a6a065c2ab8107125962274e527d28785d32",
     "mqstore_citus--1.1--2.0.sql": "ad6ebd791ae24276a2f356463f1284ec88089f4e1dfbc55d9ac41af72ebc009c",
 }
 

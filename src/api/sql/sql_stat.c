@@ -23,8 +23,16 @@ PG_FUNCTION_INFO_V1(mq_stat_topic);
 PG_FUNCTION_INFO_V1(mq_stat_disk);
 PG_FUNCTION_INFO_V1(mq_stat_queues);
 PG_FUNCTION_INFO_V1(mq_stat_offsets);
+PG_FUNCTION_INFO_V1(mq_stat_group);
 PG_FUNCTION_INFO_V1(mq_stat_deliveries);
 PG_FUNCTION_INFO_V1(mq_stat_waiting_for);
+
+typedef struct Backlog
+{
+	int64 lag;
+	int64 missed;
+	TimestampTz oldest_at;
+} Backlog;
 
 /* Returns the topic's queues, or 0.  *topic is NULL if it was never used. */
 static int
@@ -129,6 +137,14 @@ mq_stat_queues(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+static TimestampTz
+oldest_unread_at(MqTopic *topic, int queue, const MqOffsetInfo *info)
+{
+	return info->lag > 0 ?
+			   mq_queue_oldest_time(topic, queue, info->next_offset) :
+			   DT_NOEND;
+}
+
 static void
 add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 			const char *consumer)
@@ -140,20 +156,16 @@ add_offsets(MqResult *result, MqTopic *topic, int queues, uint64 group,
 	{
 		const MqOffsetInfo *info = &infos[q];
 		const char *claimant = NameStr(info->claimant);
-		int64 lag = info->lag;
 
 		mq_result_text(result, consumer[0] ? consumer : NULL);
 		mq_result_int(result, q, false);
 		mq_result_bigint(result, info->next_offset);
-		mq_result_bigint(result, lag);
+		mq_result_bigint(result, info->lag);
 		mq_result_time(result, info->last_pull_at);
 		mq_result_text(result, claimant[0] ? claimant : NULL);
 		mq_result_int(result, info->claimant_pid, info->claimant_pid == 0);
 		mq_result_time(result, info->claimed_at);
-		mq_result_time(result,
-					   lag > 0 ?
-						   mq_queue_oldest_time(topic, q, info->next_offset) :
-						   DT_NOEND);
+		mq_result_time(result, oldest_unread_at(topic, q, info));
 		mq_result_bigint(result, info->missed);
 		mq_result_end_row(result);
 	}
@@ -180,23 +192,88 @@ mq_stat_offsets(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* mq_stat_deliveries(topic, group_id, ordered, ordered_by_key) */
+/* A broadcast group is as far behind as its slowest consumer. */
+static Backlog
+backlog_of(MqTopic *topic, uint64 group, bool is_broadcast)
+{
+	Backlog backlog = {.oldest_at = DT_NOEND};
+	List *consumers = !topic	   ? NIL :
+					  is_broadcast ? mq_consumer_names(topic, group) :
+									 list_make1("");
+	ListCell *cell;
+
+	foreach(cell, consumers)
+	{
+		MqOffsetInfo *infos = mq_inspect_offsets(topic, group, lfirst(cell));
+		int64 lag = 0;
+
+		CHECK_FOR_INTERRUPTS();
+		for (int q = 0; q < topic->head.queues; q++)
+		{
+			TimestampTz oldest_at = oldest_unread_at(topic, q, &infos[q]);
+
+			lag += infos[q].lag;
+			backlog.missed += infos[q].missed;
+			backlog.oldest_at = Min(backlog.oldest_at, oldest_at);
+		}
+		backlog.lag = Max(backlog.lag, lag);
+		pfree(infos);
+	}
+	return backlog;
+}
+
+static void
+add_counts(MqResult *result, MqPendingCounts pending)
+{
+	mq_result_bigint(result, pending.counts[MQ_LEASED]);
+	mq_result_bigint(result, pending.counts[MQ_RETRYING]);
+	mq_result_bigint(result, pending.counts[MQ_DEAD]);
+	mq_result_time(result, pending.oldest_due_at);
+	mq_result_end_row(result);
+}
+
+/* mq_stat_group(topic, group_id, broadcast, ordered, ordered_by_key) */
+Datum
+mq_stat_group(PG_FUNCTION_ARGS)
+{
+	uint64 group = PG_GETARG_INT64(1);
+	MqResult result;
+	MqTopic *topic;
+	MqPendingCounts pending;
+	Backlog backlog;
+	uint32 seeks;
+
+	if (begin_topic(&result, fcinfo, &topic) == 0)
+		return (Datum) 0;
+	do
+	{
+		seeks = mq_count_seeks(topic, group);
+		backlog = backlog_of(topic, group, PG_GETARG_BOOL(2));
+		pending = mq_inspect_counts(topic, group, PG_GETARG_BOOL(3),
+									PG_GETARG_BOOL(4), GetCurrentTimestamp());
+	} while (seeks != mq_count_seeks(topic, group));
+	mq_result_bigint(&result, backlog.lag);
+	mq_result_time(&result, backlog.oldest_at);
+	mq_result_bigint(&result, backlog.missed);
+	add_counts(&result, pending);
+	return (Datum) 0;
+}
+
+/*
+ * mq_stat_deliveries(topic, group_id, ordered, ordered_by_key), for the mq_groups
+ * of 1.1.  An upgraded standby is watched by that until its primary has followed.
+ */
 Datum
 mq_stat_deliveries(PG_FUNCTION_ARGS)
 {
 	MqResult result;
 	MqTopic *topic;
-	MqPendingCounts pending;
 
-	if (begin_topic(&result, fcinfo, &topic) == 0)
-		return (Datum) 0;
-	pending = mq_inspect_counts(topic, PG_GETARG_INT64(1), PG_GETARG_BOOL(2),
-								PG_GETARG_BOOL(3), GetCurrentTimestamp());
-	mq_result_bigint(&result, pending.counts[MQ_LEASED]);
-	mq_result_bigint(&result, pending.counts[MQ_RETRYING]);
-	mq_result_bigint(&result, pending.counts[MQ_DEAD]);
-	mq_result_time(&result, pending.oldest_due_at);
-	mq_result_end_row(&result);
+	if (begin_topic(&result, fcinfo, &topic) > 0)
+		add_counts(&result,
+				   mq_inspect_counts(topic, PG_GETARG_INT64(1),
+									 PG_GETARG_BOOL(2), PG_GETARG_BOOL(3),
+									 GetCurrentTimestamp()));
 	return (Datum) 0;
 }
 

@@ -189,6 +189,27 @@ mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
 	return question.is_unread;
 }
 
+static void
+copy_seeks(const MqSubscriber *subscriber, void *count)
+{
+	*(uint32 *) count = subscriber->seeks;
+}
+
+/*
+ * Whoever looks at what is unread, and then at what is pending, overlooks no
+ * message unless this has changed meanwhile.  The topic may be NULL.
+ */
+uint32
+mq_count_seeks(MqTopic *topic, uint64 group)
+{
+	uint32 count = 0;
+
+	if (topic)
+		mq_subscribers_visit(&topic->subscribers, group, "", copy_seeks,
+							 &count);
+	return count;
+}
+
 /* NULL if the files have to be read.  Sets *is_empty if they need not. */
 static MqSubscriber *
 loaded_group(MqTopic *topic, uint64 group, bool *is_empty)

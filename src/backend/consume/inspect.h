@@ -25,6 +25,7 @@ extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
 										const char *consumer);
 extern bool mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
 						 const MqAddress *address);
+extern uint32 mq_count_seeks(MqTopic *topic, uint64 group);
 extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
 										 bool ordered, bool by_key,
 										 TimestampTz now);

@@ -69,6 +69,26 @@ is_unread(MqTopic *topic, const MqGroup *group, const MqAddress *address)
 	return consumers == NIL;
 }
 
+/* Looks in the order in which a pull's commit changes things, to miss none. */
+static void
+find_standing(MqTopic *topic, MqPendingScan *scan, bool is_queued,
+			  const MqAddress *address, MqTraceRow *row, MqPendingInfo *info)
+{
+	MqMessage ignored;
+	uint32 seeks;
+
+	do
+	{
+		seeks = mq_count_seeks(topic, row->group->id);
+		row->is_unread = is_queued && (is_unread(topic, row->group, address) ||
+									   mq_pending_scan_expects(scan, address));
+		if (mq_pending_scan_find(scan, address, info) &&
+			mq_pending_scan_read(scan, info, &ignored))
+			row->pending = info;
+	} while (!row->pending && !row->is_unread &&
+			 seeks != mq_count_seeks(topic, row->group->id));
+}
+
 /* A row for each group.  Returns whether any has the message pending. */
 static bool
 emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
@@ -85,15 +105,9 @@ emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 						  .offset = address.offset,
 						  .group = lfirst(group)};
 		MqPendingInfo info;
-		MqMessage ignored;
 
-		/* In the order in which a commit changes them, so that it misses none. */
-		row.is_unread = is_queued &&
-						(is_unread(trace->topic, row.group, &address) ||
-						 mq_pending_scan_expects(lfirst(scan), &address));
-		if (mq_pending_scan_find(lfirst(scan), &address, &info) &&
-			mq_pending_scan_read(lfirst(scan), &info, &ignored))
-			row.pending = &info;
+		find_standing(trace->topic, lfirst(scan), is_queued, &address, &row,
+					  &info);
 		is_pending |= row.pending != NULL;
 		trace->request->emit(&row, trace->request->argument);
 	}
