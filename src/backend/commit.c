@@ -259,7 +259,7 @@ roll_back_to(const Savepoint *savepoint)
 
 /* A subtransaction that is neither kind failed to begin, and did nothing. */
 static void
-end_savepoint(int level, bool committed)
+end_savepoint(int level, SubTransactionId parent, bool committed)
 {
 	const Savepoint *savepoint = NULL;
 	const Savepoint empty = {0};
@@ -269,6 +269,8 @@ end_savepoint(int level, bool committed)
 	else if (level <= empty_level)
 		savepoint = &empty;
 	empty_level = Min(empty_level, level - 1);
+	if (committed && savepoint)
+		mq_moves_merge(savepoint->moves, parent);
 	if (committed)
 		return;
 	mq_xact_epoch++;
@@ -284,12 +286,11 @@ on_subtransaction(SubXactEvent event, SubTransactionId id,
 	int level = GetCurrentTransactionNestLevel();
 
 	(void) id;
-	(void) parent;
 	(void) argument;
 	if (event == SUBXACT_EVENT_START_SUB)
 		begin_savepoint(level);
 	else if (event != SUBXACT_EVENT_PRE_COMMIT_SUB)
-		end_savepoint(level, event == SUBXACT_EVENT_COMMIT_SUB);
+		end_savepoint(level, parent, event == SUBXACT_EVENT_COMMIT_SUB);
 }
 
 void

@@ -181,9 +181,15 @@ static void
 pass_offsets(MqGroupRestore *groups, MqMember *member, const MqItem *item,
 			 int64 from, int64 to)
 {
+	LWLock *expiry_lock = &groups->topic->subscribers.expiry_lock;
+	bool is_sound;
+
 	CHECK_FOR_INTERRUPTS();
+	LWLockAcquire(expiry_lock, LW_SHARED);
 	from = Max(from, mq_queue_min(groups->topic, item->queue));
-	if (from < to && !mq_take_offsets(member, item->queue, from, to))
+	is_sound = from >= to || mq_take_offsets(member, item->queue, from, to);
+	LWLockRelease(expiry_lock);
+	if (!is_sound)
 		refuse(groups, item, "It passes a message twice.");
 }
 

@@ -19,6 +19,7 @@ typedef struct MqOpenSeek
 	MqTreeLinks links;
 	int16 queue;
 	bool keeps_unread;
+	bool starts;	  /* its commit will make the subscriber exist */
 	int32 number;	  /* as in its owner's MqView */
 	int64 offset;	  /* expiry moves it up */
 	int64 missed;	  /* the bookmark's count, once it commits */

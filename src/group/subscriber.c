@@ -48,6 +48,7 @@ mq_subscribers_init(MqSubscribers *all, uint32 topic, int queues, int tranche)
 	all->owner = InvalidOid;
 	all->has_handlers = all->has_unlogged = false;
 	all->logged_at = 0;
+	pg_atomic_init_u32(&all->has_new_totals, 0);
 	pg_atomic_init_u32(&all->is_notified, 0);
 	SpinLockInit(&all->sweep_mutex);
 	all->to_sweep = InvalidDsaPointer;

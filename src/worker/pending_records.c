@@ -14,6 +14,7 @@
 #include "log/read/reader.h"
 #include "log/ring.h"
 #include "log/write/missed.h"
+#include "log/write/upkeep.h"
 #include "log/write/sweep.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
@@ -211,7 +212,10 @@ mq_tidy_groups(bool asked)
 	(void) asked;
 	mq_sweep_memory();
 	mq_foreach_topic(topic)
+	{
+		mq_upkeep_log_totals(topic);
 		mq_log_missed(topic);
+	}
 	if (mq_may_release_messages())
 		mq_foreach_topic(topic)
 			shorten_queue(topic, &budget);

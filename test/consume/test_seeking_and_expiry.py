@@ -6,6 +6,8 @@ import pytest
 from consuming import PATIENCE, Group, in_background
 from harness import raises, wait_until
 
+MISSED = "SELECT expired_unread FROM mq_groups WHERE consumer_group = 'g'"
+WAITING = "SELECT FROM pg_stat_activity WHERE wait_event = 'MqstoreGroup'"
 STARTS = pytest.mark.parametrize("read_before", [None, 1, 6], ids=["new", "behind", "at the end"])
 DELETIONS = pytest.mark.parametrize("deleted", ["", "235"], ids=["whole", "with deletions"])
 
@@ -144,8 +146,7 @@ def test_what_expires_while_a_seek_commits_is_counted_once(make_cluster, read_be
     cluster.wait_for_log(f'{missed} messages of topic "t" .* expired before group "g" read them')
     cluster.execute("SELECT mq_flush()")
     standby.wait_for_replay(cluster)
-    wait_until(lambda: standby.value("SELECT expired_unread FROM mq_groups WHERE consumer_group = 'g'") == missed,
-               "the standby's count")
+    wait_until(lambda: standby.value(MISSED) == missed, "the standby's count")
 
 
 @pytest.mark.parametrize("commits_at_once", [False, True])
@@ -171,7 +172,7 @@ def overtake(cluster, group, statement):
         cluster.configure({"mqstore.retention": "1s"})
         cluster.wait_reached("expire_counted")
         done = in_background(group.db.execute, statement)
-        wait_until(lambda: cluster.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'MqstoreGroup'"), "its wait")
+        wait_until(lambda: cluster.rows(WAITING), "its wait")
     done.result(PATIENCE)
 
 
@@ -194,6 +195,66 @@ def test_a_seek_in_the_middle_of_an_expiry_comes_after_it(make_cluster, target, 
     with raises(error, "out of range") if error else contextlib.nullcontext():
         overtake(cluster, group, f"SELECT mq_seek('t', 'g', {target})")
     assert (group.take(), group.summary().expired_unread, len(group.db.notices)) == ([], 0, warnings)
+
+
+def test_groups_that_start_at_the_end_miss_nothing_of_an_expiry_that_their_commits_meet(make_cluster):
+    cluster = make_cluster(faults=True)
+    other = Group(cluster.connect(), "other").create(64)
+    other.send(*"m" * 640)
+    other.drain()
+    groups = [Group(cluster.connect(), f"g{number}") for number in range(6)]
+    for group in groups:
+        group.db.execute("BEGIN")
+        group.subscribe(start="latest", keep_unread=False)
+    with cluster.paused("expire_counted"):
+        cluster.configure({"mqstore.retention": "1s"})
+        cluster.wait_reached("expire_counted")
+        commits = [in_background(group.db.execute, "COMMIT") for group in groups]
+        wait_until(lambda: len(cluster.rows(WAITING)) == len(groups), "their waits")
+    for commit in commits:
+        commit.result(PATIENCE)
+    wait_until(lambda: not other.stored(), "all to expire")
+    for group in groups:
+        assert_missed(group, 0)
+
+
+def test_a_pull_after_an_open_seek_leaves_what_has_been_counted_as_missed(make_cluster):
+    cluster = make_cluster(faults=True)
+    fill(cluster)
+    group = begin_at_the_start(cluster, 6)
+    with cluster.paused("expire_counted"):
+        cluster.configure({"mqstore.retention": "1s"})
+        cluster.wait_reached("expire_counted")
+        with group.db.transaction(force_rollback=True):
+            assert group.take() == []
+    group.db.execute("COMMIT")
+    assert_missed(group, 6)
+
+
+def test_seeks_in_released_savepoints_do_not_pile_up(cluster):
+    other = fill(cluster)
+    group = begin_at_the_start(cluster, 6, keep_unread=True)
+    before = cluster.rows("SELECT bytes FROM mq_memory")
+    for offset in range(1, 5):
+        with group.db.transaction(), group.db.transaction():
+            group.seek(queue=0, to_offset=offset)
+    assert (cluster.rows("SELECT bytes FROM mq_memory"), expire(other)) == (before, 2)
+    with group.db.transaction(force_rollback=True), group.db.transaction():
+        group.seek(start="latest")
+    group.db.execute("COMMIT")
+    assert group.take() == ["5", "6"]
+
+
+def test_a_standby_learns_what_a_pull_missed_by_rolling_back(make_cluster):
+    cluster = make_cluster()
+    other = fill(cluster)
+    group = Group(cluster.connect()).create(keep_unread=False)
+    standby = cluster.standby()
+    with group.undone():
+        assert (group.take(2), expire(other), other.db.value(MISSED)) == (["1", "2"], 0, 4)
+    wait_until(lambda: standby.value(MISSED) == 6, "the standby's count")
+    cluster.restart("kill")
+    assert cluster.value(MISSED) == 6
 
 
 def test_what_expires_between_a_seek_and_its_verdict_is_counted_once(make_cluster):

@@ -77,6 +77,7 @@ mq_member_exists(const MqMember *member)
 	return exists;
 }
 
+/* Expiry can raise its offset, unless the caller has the subscriber's lock. */
 MqView
 mq_member_view(const MqMember *member, int queue)
 {
@@ -85,7 +86,9 @@ mq_member_view(const MqMember *member, int queue)
 	return (MqView){.owner = mq_me(),
 					.seek = Max(member->queues[queue].last_seek,
 								member->last_drop),
-					.offset = seek ? seek->op.offset : 0};
+					.offset = !seek		 ? 0 :
+							  seek->open ? seek->open->offset :
+										   seek->op.offset};
 }
 
 /* The same for one that we need not be a member of. */
@@ -198,14 +201,26 @@ close_seek(Move *seek)
 	seek->open = NULL;
 }
 
+/* The same for the open seek before one, unless a savepoint lies between them. */
+static void
+close_replaced(int number)
+{
+	const Move *seek = move_at(number);
+	const MqOpenSeek *open = mq_open_seek_up_to(seek->changes, seek->op.queue,
+												number - 1);
+
+	if (open && move_at(open->number)->subxact == seek->subxact)
+		close_seek(move_at(open->number));
+}
+
 /* Show expiry the last move, a seek. */
 static void
 open_seek(bool keeps_unread)
 {
 	Move *seek = move_at(move_count);
-	Move *replaced = move_at(seek->replaces);
-	const Move *earlier = seek->replaces > seek->member->last_drop ? replaced :
-																	 NULL;
+	const Move *earlier = seek->replaces > seek->member->last_drop ?
+							  move_at(seek->replaces) :
+							  NULL;
 	MqOpenSeek open = {.queue = seek->op.queue,
 					   .keeps_unread = keeps_unread,
 					   .number = move_count};
@@ -220,10 +235,8 @@ open_seek(bool keeps_unread)
 	open.missed = missed_with(seek->member, open.queue, earlier);
 	open.missed = Max(open.missed, seek->op.value);
 	open.unreported = earlier ? Max(earlier->open->unreported, 0) : 0;
-
-	/* No savepoint lies between the two, unless ours began after the other's. */
-	if (replaced && replaced->subxact >= seek->subxact)
-		close_seek(replaced);
+	open.starts = !seek->changes->exists || seek->member->last_drop != 0;
+	close_replaced(move_count);
 	seek->open = mq_open_seek_add(seek->changes, open);
 	LWLockRelease(&seek->changes->lock);
 	LWLockRelease(expiry_lock);
@@ -288,6 +301,23 @@ mq_moves_truncate(int count)
 			continue;
 		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
 		close_seek(move);
+		LWLockRelease(&move->changes->lock);
+	}
+}
+
+/* A subtransaction that began after so many moves has committed. */
+void
+mq_moves_merge(int count, SubTransactionId parent)
+{
+	for (int number = count + 1; number <= move_count; number++)
+	{
+		Move *move = move_at(number);
+
+		if (!move->open)
+			continue;
+		move->subxact = parent;
+		LWLockAcquire(&move->changes->lock, LW_EXCLUSIVE);
+		close_replaced(number);
 		LWLockRelease(&move->changes->lock);
 	}
 }

@@ -29,6 +29,7 @@ extern void mq_move_note_ddl(void);
 
 extern int mq_move_count(void);
 extern void mq_moves_truncate(int count);
+extern void mq_moves_merge(int count, SubTransactionId parent);
 extern void mq_moves_append(uint64 xid);
 extern void mq_moves_publish(void);
 extern void mq_moves_end(void);

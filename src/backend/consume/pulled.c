@@ -419,8 +419,12 @@ count_if_expired(const Step *step)
 		mq_open_seek_miss(seek, 1);
 	else if (step->range->seek == 0 && address->offset < bookmark->expired_to)
 	{
+		MqSubscribers *all = &step->member->topic->subscribers;
+
 		bookmark->durable.missed++;
-		mq_note_missed(&step->member->topic->subscribers, subscriber, 1);
+		mq_note_missed(all, subscriber, 1);
+		subscriber->has_new_totals = true;
+		pg_atomic_write_u32(&all->has_new_totals, 1);
 	}
 }
 

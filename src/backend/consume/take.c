@@ -52,9 +52,9 @@ mq_taker_look_again(MqTaker *taker)
 	taker->cursor.end = taker->cursor.offset;
 }
 
-/* Returns the queue's bookmark, or NULL if another has claimed it. */
+/* Renews the view.  Returns the bookmark, or NULL if another has claimed it. */
 static MqBookmark *
-lock_queue(const MqTaker *taker)
+lock_queue(MqTaker *taker)
 {
 	MqSubscriber *subscriber = taker->member->subscriber;
 	MqBookmark *bookmark = &subscriber->bookmarks[taker->queue];
@@ -64,6 +64,7 @@ lock_queue(const MqTaker *taker)
 		(void) mq_group_lock_at(subscriber, taker->flow.now);
 	else
 		LWLockAcquire(&subscriber->lock, LW_EXCLUSIVE);
+	taker->view = mq_member_view(taker->member, taker->queue);
 	return bookmark->claimed_by == 0 || bookmark->claimed_by == mq_me() ?
 			   bookmark :
 			   NULL;
@@ -101,7 +102,6 @@ find_stretch(MqTaker *taker)
 	const MqBookmark *bookmark;
 	bool has_unparked;
 
-	taker->view = mq_member_view(taker->member, taker->queue);
 	taker->range = NULL;
 	do
 	{

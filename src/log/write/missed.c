@@ -59,6 +59,17 @@ reads(const MqSubscriber *subscriber)
 		   !(subscriber->durable.flags & MQ_GROUP_BROADCAST);
 }
 
+/* Whether a commit has made it exist, and has yet to set a queue's bookmark. */
+static bool
+is_starting(const MqSubscriber *subscriber, int queue)
+{
+	const MqOpenSeek *seek = mq_open_seek_up_to(subscriber, queue,
+												MQ_ANY_SEEK);
+
+	return seek && seek->starts &&
+		   subscriber->bookmarks[queue].durable.version < subscriber->began;
+}
+
 /* Whether redo may not know yet where it stands. */
 static bool
 awaits_verdict(const MqSubscriber *subscriber)
@@ -113,7 +124,7 @@ find_laggards(const MqSubscriber *subscriber, void *argument)
 	mq_foreach_open_seek(seek, subscriber, expiry->queue)
 		if (seek->offset < expiry->to)
 			add_laggard(expiry, subscriber, mq_open_seek_view(seek));
-	if (!reads(subscriber))
+	if (!reads(subscriber) || is_starting(subscriber, expiry->queue))
 		return;
 	if (subscriber->bookmarks[expiry->queue].durable.offset < expiry->to)
 		add_laggard(expiry, subscriber, (MqView){0});
@@ -224,6 +235,26 @@ mq_expire_for_subscribers(MqTopic *topic, int queue, const MqAmount *amount,
 	 */
 	MQ_FAULT("expire_counted");
 	mq_raise_min(topic, queue, amount);
+}
+
+static void
+log_new_totals(MqSubscriber *subscriber, void *ops)
+{
+	for (int q = 0; subscriber->has_new_totals && q < subscriber->queues; q++)
+		if (subscriber->bookmarks[q].expired_to > 0)
+			log_total(&(Expiry){.queue = q,
+								.to = subscriber->bookmarks[q].expired_to,
+								.ops = ops},
+					  subscriber, 0);
+	subscriber->has_new_totals = false;
+}
+
+/* Add the totals that rollbacks have raised since the messages expired. */
+void
+mq_add_new_totals(MqTopic *topic, StringInfo ops)
+{
+	if (pg_atomic_exchange_u32(&topic->subscribers.has_new_totals, 0))
+		mq_subscribers_change_all(&topic->subscribers, log_new_totals, ops);
 }
 
 static void

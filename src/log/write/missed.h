@@ -11,6 +11,7 @@
 
 extern void mq_expire_for_subscribers(MqTopic *topic, int queue,
 									  const MqAmount *amount, StringInfo ops);
+extern void mq_add_new_totals(MqTopic *topic, StringInfo ops);
 extern bool mq_redo_missed(MqTopic *topic, int queue, const MqAmount *amount,
 						   const char *ops, size_t length);
 extern void mq_count_old_misses(MqTopic *topic);

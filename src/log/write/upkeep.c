@@ -202,6 +202,21 @@ mq_upkeep_expire(MqTopic *topic, int queue, const MqAmount *amount,
 	pfree(ops.data);
 }
 
+/* An expiry of nothing, for the counts of missed messages that redo lacks. */
+void
+mq_upkeep_log_totals(MqTopic *topic)
+{
+	ExpireRecord record = {.topic = topic->id};
+	StringInfoData ops;
+
+	initStringInfo(&ops);
+	mq_add_new_totals(topic, &ops);
+	if (ops.len > 0)
+		(void) insert(MQ_WAL_EXPIRE, &record, sizeof(record), ops.data,
+					  ops.len);
+	pfree(ops.data);
+}
+
 /*
  * Erasing cannot be taken back, and redo needs the record to repair a torn
  * write.  So flush the WAL first.

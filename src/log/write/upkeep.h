@@ -25,6 +25,7 @@ extern void mq_upkeep_publish(MqTopic *topic, MqList *list,
 extern void mq_upkeep_abandon(void);
 extern void mq_upkeep_expire(MqTopic *topic, int queue, const MqAmount *amount,
 							 TimestampTz newest);
+extern void mq_upkeep_log_totals(MqTopic *topic);
 extern void mq_upkeep_erase(const uint64 *positions, int count);
 
 extern bool mq_upkeep_redo(uint8 info, const char *data, size_t length,
