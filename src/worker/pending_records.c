@@ -203,19 +203,26 @@ shorten_queue(MqTopic *topic, int *budget)
 	mq_ring_drain();
 }
 
+/* A job: tell redo what pulls have missed by rolling back. */
+bool
+mq_log_totals(bool asked)
+{
+	(void) asked;
+	mq_foreach_topic(topic)
+		mq_upkeep_log_totals(topic);
+	return true;
+}
+
 /* A job.  It also gives the memory of what was dropped back to the budget. */
 bool
 mq_tidy_groups(bool asked)
 {
 	int budget = REWRITES_PER_RUN;
 
-	(void) asked;
 	mq_sweep_memory();
+	(void) mq_log_totals(asked);
 	mq_foreach_topic(topic)
-	{
-		mq_upkeep_log_totals(topic);
 		mq_log_missed(topic);
-	}
 	if (mq_may_release_messages())
 		mq_foreach_topic(topic)
 			shorten_queue(topic, &budget);

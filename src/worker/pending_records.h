@@ -11,6 +11,7 @@
 extern void mq_load_pending(MqTopic *topic);
 extern bool mq_rewrite_pending(MqSubscriber *group, const MqPendingInfo *seen,
 							   uint64 message_position);
+extern bool mq_log_totals(bool asked);
 extern bool mq_tidy_groups(bool asked);
 
 #endif

@@ -382,6 +382,7 @@ static void
 close_store(void)
 {
 	static const Job last_verdict = {.run = mq_decide};
+	static const Job last_totals = {.run = mq_log_totals};
 	bool was_open = mq_state() == MQ_OPEN;
 
 	/* Nothing may be written after the last mark has begun. */
@@ -398,6 +399,7 @@ close_store(void)
 
 		while (!try_job(&last_verdict, &state, true) && state.unfinished)
 			MemoryContextReset(state.context);
+		(void) try_job(&last_totals, &state, true);
 	}
 	mq_gate_leave();
 }

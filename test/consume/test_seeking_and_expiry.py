@@ -245,13 +245,17 @@ def test_seeks_in_released_savepoints_do_not_pile_up(cluster):
     assert group.take() == ["5", "6"]
 
 
-def test_a_standby_learns_what_a_pull_missed_by_rolling_back(make_cluster):
+@pytest.mark.parametrize("stops_at_once", [False, True])
+def test_a_standby_learns_what_a_pull_missed_by_rolling_back(make_cluster, stops_at_once):
     cluster = make_cluster()
     other = fill(cluster)
     group = Group(cluster.connect()).create(keep_unread=False)
     standby = cluster.standby()
+    standby.wait_for_replay(cluster)
     with group.undone():
         assert (group.take(2), expire(other), other.db.value(MISSED)) == (["1", "2"], 0, 4)
+    if stops_at_once:
+        cluster.stop()
     wait_until(lambda: standby.value(MISSED) == 6, "the standby's count")
     cluster.restart("kill")
     assert cluster.value(MISSED) == 6
