@@ -11,7 +11,7 @@ from .installation import CHECKOUT, Installation, stage
 RELEASES = {
     "1.0": "733c354ca22d26c03f7e0715ddc52437ac112add",
     "1.1": "28ac7acfd02a7a44dde8d0090a693f031280ff42",
-    "2.0": "f3b6e95788dadad32ea6fe8ae604afe2f49a33e0",
+    "2.0": "79267f3c3c232ca5fdd38be02ad8b5ac77034a67",
 }
 
 
