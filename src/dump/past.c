@@ -140,7 +140,7 @@ mq_past_begin(MqTopic *topic, const MqScanned *scanned, List *groups)
 	for (int q = 0; q < topic->head.queues; q++)
 		past->truncated[q] = mq_truncated_to(topic, q);
 	mq_subscribers_visit_all(&topic->subscribers, copy_subscriber, past);
-	past->pending = mq_pending_read_all(topic, &past->pending_count);
+	past->pending = mq_pending_read_all(topic, NULL, &past->pending_count);
 	return past;
 }
 

@@ -20,6 +20,7 @@
 #include "utils/memutils.h"
 
 #include "backend/consume/inspect.h"
+#include "backend/consume/lag.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/consume/take.h"

@@ -84,6 +84,14 @@ typedef struct MqPendingSet
 	uint64 deaths;
 } MqPendingSet;
 
+/* Whether a commit that is under way brings a new entry. */
+static inline bool
+mq_is_expected(const MqPending *entry)
+{
+	return entry->holder != 0 && entry->is_logging &&
+		   entry->counted_as == MQ_NOT_PENDING;
+}
+
 /* For a loop over very many, which would otherwise wait for each. */
 static inline void
 mq_prefetch_for_change(const void *start, size_t size)

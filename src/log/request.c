@@ -257,6 +257,19 @@ mq_wait_for_topic(MqTopic *topic)
 	mq_wait_for_position(Min(appended, reserved));
 }
 
+/* Until no effect that the caller has seen is of a verdict half applied. */
+void
+mq_wait_for_verdict_under_way(void)
+{
+	uint64 applied;
+
+	pg_read_barrier();
+	applied = mq_get(&mq_shared->applied);
+	if (pg_atomic_read_u32(&mq_shared->is_deciding) && !mq_file_is_writer())
+		mq_wait_for_position(applied + 1);
+	pg_read_barrier();
+}
+
 /* Have the worker do a job from its start, and pass on its error, if any. */
 bool
 mq_request(MqRequest request, int elevel)

@@ -64,10 +64,14 @@ describe(const MqPending *entry, const MqHolder *holder)
 {
 	MqChange view = mq_view_of(entry, holder);
 
-	return (
-		MqPendingInfo){view.delivery, entry->place,
-					   entry->holder, mq_is_own(entry, holder),
-					   view.note,	  entry->holder != 0 && entry->is_logging};
+	return (MqPendingInfo){.delivery = view.delivery,
+						   .place = entry->place,
+						   .holder = entry->holder,
+						   .is_own = mq_is_own(entry, holder),
+						   .note = view.note,
+						   .is_logging = entry->holder != 0 &&
+										 entry->is_logging,
+						   .is_expected = mq_is_expected(entry)};
 }
 
 /* Needs the lock, and releases it. */

@@ -19,6 +19,7 @@ typedef struct MqPendingInfo
 	bool is_own;
 	MqDeliveryNote note; /* if it is, in place of the record's */
 	bool is_logging;	 /* its holder is committing */
+	bool is_expected;	 /* and it is new */
 } MqPendingInfo;
 
 typedef struct MqPendingMatch

@@ -52,42 +52,68 @@ mq_pending_keep_newest(MqStoredPending *all, size_t count)
 	return qunique(all, count, sizeof(MqStoredPending), compare_messages);
 }
 
-/* What the verdicts so far have left pending, by group and address. */
+/* A verdict has its effects first, and only then covers its records. */
+static bool
+has_its_verdict(uint64 position, uint64 xid)
+{
+	if (mq_is_decided(position, xid))
+		return true;
+	mq_wait_for_verdict_under_way();
+	return mq_is_decided(position, xid);
+}
+
+/* False unless the record at an offset says that a message is pending. */
+static bool
+read_stored(MqTopic *topic, int64 offset, MqRemovalTest is_removed,
+			MqStoredPending *found)
+{
+	const MqRecord *record = mq_queue_waiting_record(topic, MQ_PENDING_QUEUE,
+													 offset);
+	const MqAddress *address = &found->info.delivery.address;
+
+	if (!record)
+		return false;
+	found->group = mq_record_delivery(record, &found->info.delivery);
+	found->info.place = (MqPendingPlace){record->position, offset,
+										 record->size};
+
+	/* Look again at the end: a verdict may have voided or retired it. */
+	return address->queue < topic->head.queues &&
+		   ((record->flags & MQ_SETTLED) ||
+			has_its_verdict(record->position, record->xid)) &&
+		   !(is_removed && is_removed(topic, address)) &&
+		   mq_queue_has(topic, MQ_PENDING_QUEUE, offset);
+}
+
+/*
+ * What the verdicts have left pending, by group and address.  They go on
+ * meanwhile, so this follows the queue's end: a record is only ever replaced by
+ * a later one.  "is_removed" may be NULL.
+ */
 MqStoredPending *
-mq_pending_read_all(MqTopic *topic, size_t *count)
+mq_pending_read_all(MqTopic *topic, MqRemovalTest is_removed, size_t *count)
 {
 	MqStoredPending *all = mq_grow_array(CurrentMemoryContext, NULL, 0,
 										 sizeof(MqStoredPending));
-	MqCoverage *coverage = palloc(sizeof(MqCoverage));
-	int64 end;
 
-	mq_coverage_read(coverage);
-	end = mq_queue_next(topic, MQ_PENDING_QUEUE);
 	*count = 0;
-	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE); offset < end;
-		 offset++)
+	for (int64 offset = mq_queue_min(topic, MQ_PENDING_QUEUE);
+		 offset < mq_queue_next(topic, MQ_PENDING_QUEUE); offset++)
 	{
-		const MqRecord *record =
-			mq_queue_waiting_record(topic, MQ_PENDING_QUEUE, offset);
 		MqStoredPending found = {0};
 
-		if (!record ||
-			(!mq_coverage_has(coverage, record->position, record->xid) &&
-			 !(record->flags & MQ_SETTLED)))
+		CHECK_FOR_INTERRUPTS();
+		if (!read_stored(topic, offset, is_removed, &found))
 			continue;
-		found.group = mq_record_delivery(record, &found.info.delivery);
-		found.info.place = (MqPendingPlace){record->position, offset,
-											record->size};
 		all = mq_grow_array(CurrentMemoryContext, all, *count,
 							sizeof(MqStoredPending));
-		if (found.info.delivery.address.queue < topic->head.queues)
-			all[(*count)++] = found;
-		CHECK_FOR_INTERRUPTS();
+		all[(*count)++] = found;
 	}
 
-	pfree(coverage);
+	/* One that has retired a record for a seek has yet to move the bookmark. */
+	mq_wait_for_verdict_under_way();
 
-	/* A verdict can stop between a new record and the old one's tombstone. */
+	/* A record may have been read before it was replaced. */
 	*count = mq_pending_keep_newest(all, *count);
 	return all;
 }

@@ -15,8 +15,12 @@ typedef struct MqStoredPending
 	MqPendingInfo info;
 } MqStoredPending;
 
+typedef bool (*MqRemovalTest)(MqTopic *topic, const MqAddress *address);
+
 extern size_t mq_pending_keep_newest(MqStoredPending *all, size_t count);
-extern MqStoredPending *mq_pending_read_all(MqTopic *topic, size_t *count);
+extern MqStoredPending *mq_pending_read_all(MqTopic *topic,
+											MqRemovalTest is_removed,
+											size_t *count);
 extern const MqStoredPending *mq_pending_among(const MqStoredPending *all,
 											   size_t count, uint64 group,
 											   const MqAddress *address);

@@ -9,13 +9,13 @@
  */
 #include "postgres.h"
 
-#include "pending/records.h"
 #include "log/read/queue.h"
 #include "log/read/reader.h"
 #include "log/ring.h"
 #include "log/write/missed.h"
-#include "log/write/upkeep.h"
 #include "log/write/sweep.h"
+#include "log/write/upkeep.h"
+#include "pending/records.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
 #include "yield.h"
@@ -75,7 +75,7 @@ void
 mq_load_pending(MqTopic *topic)
 {
 	size_t count;
-	MqStoredPending *all = mq_pending_read_all(topic, &count);
+	MqStoredPending *all = mq_pending_read_all(topic, NULL, &count);
 
 	mq_count_old_misses(topic);
 	for (size_t i = 0; i < count; i++)

@@ -166,37 +166,6 @@ def test_a_commit_that_others_can_see_counts_though_it_has_not_returned(fault_cl
     assert (ack.result(PATIENCE), pull.result(PATIENCE)) == (True, [])
 
 
-@pytest.mark.parametrize("point", ["commit_after", "commit_half_published"])
-def test_a_lease_whose_commit_has_not_returned_is_unread_and_cannot_be_ended(fault_cluster, point):
-    group = Group(fault_cluster.connect()).create()
-    observer, acker = group.on(fault_cluster.connect()), group.on(fault_cluster.connect())
-    (message_id,) = group.send("m", key="k")
-    with fault_cluster.paused(point), observer.undone():
-        pull = in_background(group.take, 1, LONG)
-        fault_cluster.wait_reached(point)
-        wait_until(lambda: observer.offsets()[0].next_offset == 1, "the offset to be passed")
-        assert (observer.summary().lag, observer.summary().leased) == (1, 0)
-        assert observer.db.column("SELECT state FROM mq_trace('t', 'k')") == ["unread"]
-        ack = blocked(observer.db, acker, "ack", message_id)
-    assert (pull.result(PATIENCE), ack.result(PATIENCE)) == (["m"], True)
-    assert (observer.summary().lag, observer.summary().leased, observer.rows("mq_peek")) == (0, 0, [])
-
-
-def test_no_view_loses_sight_of_a_message_that_is_leased_and_sought_again(group, peer):
-    group.send("m", key="k")
-    rounds = in_background(peer.db.execute, """DO $$ BEGIN FOR i IN 1 .. 5000 LOOP
-        PERFORM mq_pull('t', 'g', 1, lease => '1 h'); COMMIT;
-        PERFORM mq_seek('t', 'g', 'earliest'); COMMIT; END LOOP; END $$""")
-    while True:
-        looks = group.db.rows("""SELECT DISTINCT (SELECT lag + leased FROM mq_groups WHERE n = n) AS unfinished,
-                                        (SELECT state FROM mq_trace('t', 'k') WHERE n = n)
-                                 FROM generate_series(1, 200) n""")
-        assert all(look.unfinished > 0 and look.state in ("unread", "leased") for look in looks), looks
-        if rounds.done():
-            break
-    rounds.result()
-
-
 @pytest.mark.parametrize("action", ["crash", "error"])
 @pytest.mark.parametrize("point", ["fire_before", "fire_after"])
 def test_a_delay_fires_once_though_the_worker_fails_at_it(fault_cluster, point, action):

@@ -17,6 +17,7 @@
 #include "backend/consume/due_order.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
+#include "backend/remove/removed.h"
 #include "datum/args.h"
 #include "log/request.h"
 #include "schema/groups.h"
@@ -164,7 +165,7 @@ read_entry(Listing *listing, int group, const MqDelivery *listed,
 
 	/* The scan reads ahead, and a cursor may have stood still for long. */
 	if (!mq_pending_scan_find(scan, &listed->address, &info) ||
-		(is_placed && mq_pending_scan_is_removed(scan, &info)))
+		(is_placed && mq_is_removed(listing->topic, &listed->address)))
 		return false;
 	shown = mq_delivery_at(is_placed ? *listed : info.delivery, listing->now);
 	state = mq_delivery_state(&shown, listing->now);

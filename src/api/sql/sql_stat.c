@@ -13,6 +13,7 @@
 
 #include "api/result.h"
 #include "backend/consume/inspect.h"
+#include "backend/consume/lag.h"
 #include "backend/read/amount.h"
 #include "backend/remove/removed.h"
 #include "log/read/times.h"

@@ -1,25 +1,20 @@
 /*
  * inspect.c
- *	  Looking at bookmarks and pending messages, own changes included.
+ *	  Looking at pending messages, own changes included.
  *
  * Until the store has opened, as on a standby, pending messages are in the
  * files alone.  The primary keeps their queue short: see worker/retention/relocate.c.
  */
 #include "postgres.h"
 
-#include "storage/proc.h"
 #include "utils/hsearch.h"
 
 #include "array.h"
 #include "backend/consume/inspect.h"
 #include "backend/consume/member.h"
-#include "backend/consume/move.h"
-#include "backend/read/amount.h"
 #include "backend/remove/removed.h"
 #include "log/read/reader.h"
 #include "log/request.h"
-#include "log/xact_status.h"
-#include "offset_set.h"
 #include "pending/records.h"
 #include "shared/log_extent.h"
 
@@ -30,7 +25,6 @@ struct MqPendingScan
 	MqTopic *topic;
 	uint64 group;
 	bool only_dead;
-	MqDecided decided; /* when it began */
 	size_t next;
 	size_t count;
 
@@ -39,176 +33,6 @@ struct MqPendingScan
 	MqAddress after;
 	MqPendingInfo batch[BATCH];
 };
-
-typedef struct Offsets
-{
-	MqTopic *topic;
-	MqOffsetInfo *infos;
-	MqOffsetSet *unread; /* for each queue: what is still to be counted */
-	bool is_known;		 /* the store has the subscriber */
-} Offsets;
-
-/*
- * What was passed beyond the bookmark may have been removed since.  So in a sparse
- * queue, the unread stretches are noted, and counted when the lock has gone.
- */
-static void
-find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
-		 const MqView *view)
-{
-	MqOffsetInfo *info = &offsets->infos[queue];
-	int64 next = mq_queue_next(offsets->topic, queue);
-	int64 from = info->next_offset;
-	int64 end;
-
-	if (from < next && !mq_queue_is_sparse(offsets->topic, queue))
-	{
-		info->lag = mq_bookmark_count_unread(bookmark, view, from, next);
-		return;
-	}
-	while ((from = mq_bookmark_next_unread(bookmark, view, from, &end)) < next)
-	{
-		end = Min(end, next);
-		mq_offset_set_add(&offsets->unread[queue], CurrentMemoryContext, from,
-						  end);
-		from = end;
-	}
-}
-
-static bool
-is_unread_in(const MqSubscriber *subscriber, const MqAddress *address)
-{
-	MqView view = mq_subscriber_view(subscriber, address->queue);
-	int64 end;
-
-	return mq_bookmark_next_unread(&subscriber->bookmarks[address->queue],
-								   &view, address->offset,
-								   &end) == address->offset;
-}
-
-/*
- * A commit, or its verdict, passes an offset before the message shows as
- * pending.  It counts as unread meanwhile, or the group would seem to be done.
- */
-static void
-add_nearly_pending(const MqSubscriber *subscriber, MqOffsetInfo *infos)
-{
-	const MqPendingSet *set = mq_set_of(subscriber);
-
-	if (set->counts[MQ_NOT_PENDING] == 0)
-		return;
-	for (const MqPending *entry = NULL;
-		 (entry = mq_set_next_held(set, entry));)
-		if (entry->is_logging && entry->counted_as == MQ_NOT_PENDING &&
-			!is_unread_in(subscriber, &entry->delivery.address))
-			infos[entry->delivery.address.queue].lag++;
-}
-
-static void
-describe_bookmarks(const MqSubscriber *subscriber, void *argument)
-{
-	Offsets *offsets = argument;
-
-	offsets->is_known = true;
-	for (int q = 0; q < subscriber->queues; q++)
-	{
-		const MqBookmark *bookmark = &subscriber->bookmarks[q];
-		MqOffsetInfo *info = &offsets->infos[q];
-		MqView view = mq_subscriber_view(subscriber, q);
-		int64 end;
-
-		info->next_offset = mq_bookmark_next_unread(bookmark, &view,
-													info->next_offset, &end);
-		find_lag(offsets, q, bookmark, &view);
-		info->missed = mq_view_missed(subscriber, q);
-		info->last_pull_at = bookmark->durable.last_pull_at;
-		if (bookmark->claimed_at == 0)
-			continue;
-		info->claimant_pid = GetPGProcByNumber(bookmark->claimed_by - 1)->pid;
-		info->claimant = mq_consumer_labels[bookmark->claimed_by - 1];
-		NameStr(info->claimant)[NAMEDATALEN - 1] = '\0';
-		info->claimed_at = bookmark->claimed_at;
-	}
-	add_nearly_pending(subscriber, offsets->infos);
-}
-
-/* One for each queue. */
-MqOffsetInfo *
-mq_inspect_offsets(MqTopic *topic, uint64 group, const char *consumer)
-{
-	int queues = topic->head.queues;
-	Offsets offsets = {.topic = topic,
-					   .infos = palloc0(queues * sizeof(MqOffsetInfo)),
-					   .unread = palloc0(queues * sizeof(MqOffsetSet))};
-
-	for (int q = 0; q < queues; q++)
-		offsets.infos[q].next_offset = mq_first_offset(topic, q);
-	mq_subscribers_visit(&topic->subscribers, group, consumer,
-						 describe_bookmarks, &offsets);
-	for (int q = 0; q < queues; q++)
-	{
-		MqOffsetSet *unread = &offsets.unread[q];
-
-		if (!offsets.is_known)
-			offsets.infos[q].lag = mq_queue_amount(topic, q).messages;
-		mq_offset_set_sort(unread);
-		for (size_t i = 0; i < unread->count; i++)
-			offsets.infos[q].lag += mq_messages_between(topic, q,
-														unread->ranges[i].from,
-														unread->ranges[i].to);
-		if (unread->ranges)
-			pfree(unread->ranges);
-	}
-	pfree(offsets.unread);
-	return offsets.infos;
-}
-
-typedef struct Question
-{
-	const MqAddress *address;
-	bool is_unread;
-} Question;
-
-static void
-answer_unread(const MqSubscriber *subscriber, void *argument)
-{
-	Question *question = argument;
-
-	question->is_unread = is_unread_in(subscriber, question->address);
-}
-
-/* Whether a subscriber has yet to pass a queued message. */
-bool
-mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
-			 const MqAddress *address)
-{
-	Question question = {address, true};
-
-	mq_subscribers_visit(&topic->subscribers, group, consumer, answer_unread,
-						 &question);
-	return question.is_unread;
-}
-
-static void
-copy_seeks(const MqSubscriber *subscriber, void *count)
-{
-	*(uint32 *) count = subscriber->seeks;
-}
-
-/*
- * Whoever looks at what is unread, and then at what is pending, overlooks no
- * message unless this has changed meanwhile.  The topic may be NULL.
- */
-uint32
-mq_count_seeks(MqTopic *topic, uint64 group)
-{
-	uint32 count = 0;
-
-	if (topic)
-		mq_subscribers_visit(&topic->subscribers, group, "", copy_seeks,
-							 &count);
-	return count;
-}
 
 /* NULL if the files have to be read.  Sets *is_empty if they need not. */
 static MqSubscriber *
@@ -234,25 +58,11 @@ mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 	scan->topic = topic;
 	scan->group = group;
 	scan->only_dead = only_dead;
-	scan->decided = mq_decided();
 	scan->after = MQ_BEFORE_ALL;
 	scan->subscriber = loaded_group(topic, group, &is_empty);
 	if (!scan->subscriber && !is_empty)
-		scan->stored = mq_pending_read_all(topic, &scan->count);
+		scan->stored = mq_pending_read_all(topic, mq_is_removed, &scan->count);
 	return scan;
-}
-
-/* The files were read at the start, and a verdict may have come since. */
-bool
-mq_pending_scan_is_removed(const MqPendingScan *scan,
-						   const MqPendingInfo *info)
-{
-	const MqAddress *address = &info->delivery.address;
-
-	return mq_is_removed(scan->topic, address) ||
-		   (scan->stored && mq_has_decided_since(scan->decided) &&
-			!mq_queue_has(scan->topic, MQ_PENDING_QUEUE, info->place.offset) &&
-			!mq_queue_has(scan->topic, address->queue, address->offset));
 }
 
 bool
@@ -274,37 +84,28 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 		scan->next++;
 		if ((scan->stored ? scan->stored[scan->next - 1].group == scan->group :
 							info->delivery.state != MQ_NOT_PENDING) &&
-			!mq_pending_scan_is_removed(scan, info))
+			!mq_is_removed(scan->topic, &info->delivery.address))
 			return true;
 	}
 }
 
-/* The entry at an address, if any.  The scan stays where it is. */
+/*
+ * The entry at an address, or false with only info->is_expected filled in.  The
+ * scan stays where it is.
+ */
 bool
 mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
 					 MqPendingInfo *info)
 {
 	const MqStoredPending *stored;
 
-	if (scan->subscriber)
-		return mq_pending_at(scan->subscriber, mq_holder_so_far(), address,
-							 info) &&
-			   info->delivery.state != MQ_NOT_PENDING;
-	stored = mq_pending_among(scan->stored, scan->count, scan->group, address);
-	if (stored)
-		*info = stored->info;
+	if (scan->subscriber &&
+		mq_pending_at(scan->subscriber, mq_holder_so_far(), address, info))
+		return info->delivery.state != MQ_NOT_PENDING;
+	stored = mq_pending_among(scan->stored, scan->stored ? scan->count : 0,
+							  scan->group, address);
+	*info = stored ? stored->info : (MqPendingInfo){0};
 	return stored != NULL;
-}
-
-/* Whether a commit that is under way has a new entry at an address. */
-bool
-mq_pending_scan_expects(const MqPendingScan *scan, const MqAddress *address)
-{
-	MqPendingInfo info;
-
-	return scan->subscriber &&
-		   mq_pending_at(scan->subscriber, NULL, address, &info) &&
-		   info.is_logging && info.delivery.state == MQ_NOT_PENDING;
 }
 
 /* As mq_pending_earliest().  From the files, it gives them all. */

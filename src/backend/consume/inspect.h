@@ -1,6 +1,6 @@
 /*
  * inspect.h
- *	  Looking at bookmarks and pending messages, own changes included.
+ *	  Looking at pending messages, own changes included.
  */
 #ifndef MQ_INSPECT_H
 #define MQ_INSPECT_H
@@ -8,24 +8,8 @@
 #include "pending/list.h"
 #include "shared/topic.h"
 
-typedef struct MqOffsetInfo
-{
-	int64 next_offset;
-	int64 missed;
-	int64 lag;
-	TimestampTz last_pull_at; /* 0 for never */
-	int claimant_pid;		  /* 0 if it is not claimed */
-	NameData claimant;
-	TimestampTz claimed_at;
-} MqOffsetInfo;
-
 typedef struct MqPendingScan MqPendingScan;
 
-extern MqOffsetInfo *mq_inspect_offsets(MqTopic *topic, uint64 group,
-										const char *consumer);
-extern bool mq_is_unread(MqTopic *topic, uint64 group, const char *consumer,
-						 const MqAddress *address);
-extern uint32 mq_count_seeks(MqTopic *topic, uint64 group);
 extern MqPendingCounts mq_inspect_counts(MqTopic *topic, uint64 group,
 										 bool ordered, bool by_key,
 										 TimestampTz now);
@@ -36,14 +20,10 @@ extern bool mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info);
 extern bool mq_pending_scan_find(const MqPendingScan *scan,
 								 const MqAddress *address,
 								 MqPendingInfo *info);
-extern bool mq_pending_scan_expects(const MqPendingScan *scan,
-									const MqAddress *address);
 extern MqDelivery *mq_pending_scan_earliest(const MqPendingScan *scan,
 											TimestampTz now, size_t wanted,
 											size_t *count,
 											TimestampTz *horizon);
-extern bool mq_pending_scan_is_removed(const MqPendingScan *scan,
-									   const MqPendingInfo *info);
 extern bool mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 								 MqMessage *message);
 extern void mq_pending_scan_end(MqPendingScan *scan);

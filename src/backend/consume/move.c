@@ -46,13 +46,17 @@ move_at(int number)
 	return number > 0 ? &moves[number - 1] : NULL;
 }
 
-/* Our last seek in a queue, if we have not dropped the member since. */
+/* A seek of ours, if we have not dropped the member since. */
+static const Move *
+seek_unless_dropped(const MqMember *member, int number)
+{
+	return number > member->last_drop ? move_at(number) : NULL;
+}
+
 static const Move *
 own_seek(const MqMember *member, int queue)
 {
-	return member->queues[queue].last_seek > member->last_drop ?
-			   move_at(member->queues[queue].last_seek) :
-			   NULL;
+	return seek_unless_dropped(member, member->queues[queue].last_seek);
 }
 
 bool
@@ -218,9 +222,7 @@ static void
 open_seek(bool keeps_unread)
 {
 	Move *seek = move_at(move_count);
-	const Move *earlier = seek->replaces > seek->member->last_drop ?
-							  move_at(seek->replaces) :
-							  NULL;
+	const Move *earlier = seek_unless_dropped(seek->member, seek->replaces);
 	MqOpenSeek open = {.queue = seek->op.queue,
 					   .keeps_unread = keeps_unread,
 					   .number = move_count};

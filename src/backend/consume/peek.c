@@ -6,39 +6,47 @@
  * the order of the log.  Like the views, a peek sees what has committed and
  * what its own transaction has done, so another's open pull hides nothing.  It
  * takes no claim or hold and makes no subscriber, and so runs on a standby.
+ *
+ * Both parts are fixed at the start, like a query's snapshot.  Otherwise a
+ * message that goes from one to the other would show twice, or not at all.
  */
 #include "postgres.h"
 
 #include "lib/binaryheap.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
 #include "array.h"
 #include "backend/consume/inspect.h"
-#include "backend/consume/move.h"
+#include "backend/consume/lag.h"
 #include "backend/consume/peek.h"
 #include "backend/read/cursor.h"
 #include "backend/read/visibility.h"
 #include "log/request.h"
+
+typedef struct Retry
+{
+	MqAddress address; /* its position only serves to sort */
+	int32 attempt;
+} Retry;
 
 /* A cursor that ends with each stretch of unread offsets. */
 typedef struct QueueReader
 {
 	MqCursor cursor;
 	int64 queue_end; /* when the peek began */
+	MqOffsetSet unread;
+	size_t next_stretch;
 } QueueReader;
 
 struct MqPeek
 {
 	MqTopic *topic;
 	MqGroup group;
-	NameData consumer;
 	MqVisibility visibility;
-	TimestampTz now;
 
-	MqPendingScan *pending; /* NULL if the group has no pending message */
-	MqAddress *retries;
+	MqPendingScan *pending;
+	Retry *retries;
 	size_t retry_count;
 	size_t next_retry;
 
@@ -46,128 +54,121 @@ struct MqPeek
 	bool first_is_used;
 };
 
-typedef struct Stretch
-{
-	int queue;
-	int64 after;
-	int64 from;
-	int64 to;
-} Stretch;
-
-static bool
-is_due(const MqDelivery *delivery, TimestampTz now)
-{
-	return mq_delivery_state(delivery, now) == MQ_RETRYING &&
-		   delivery->due_at <= now;
-}
-
 static int
 compare_retries(const void *a, const void *b)
 {
-	const MqAddress *left = a;
-	const MqAddress *right = b;
+	const MqAddress *left = &((const Retry *) a)->address;
+	const MqAddress *right = &((const Retry *) b)->address;
 
 	if (left->position != right->position)
 		return MQ_COMPARE(left->position, right->position);
 	return mq_address_compare(left, right);
 }
 
+/* Call in the order of their addresses. */
 static void
-list_retries(MqPeek *peek)
+add_if_due(MqPeek *peek, const MqDelivery *delivery)
 {
-	MqPendingScan *scan = mq_pending_scan_begin(peek->topic, peek->group.id,
-												false);
-	MqAddress last = {.queue = -1};
+	/* Not the peek's start: the delivery may have been released since. */
+	TimestampTz now = GetCurrentTimestamp();
+	Retry retry = {delivery->address, mq_delivery_at(*delivery, now).attempt};
+	const MqAddress *last = peek->retry_count > 0 ?
+								&peek->retries[peek->retry_count - 1].address :
+								NULL;
+
+	if (mq_delivery_state(delivery, now) != MQ_RETRYING ||
+		delivery->due_at > now)
+		return;
+
+	/* Cleaning copies a message forward, but its queue keeps its order. */
+	if (last && last->queue == retry.address.queue)
+		retry.address.position = Max(retry.address.position, last->position);
+	peek->retries = mq_grow_array(CurrentMemoryContext, peek->retries,
+								  peek->retry_count, sizeof(Retry));
+	peek->retries[peek->retry_count++] = retry;
+}
+
+/* Also takes out of "unread" what has become pending since that was copied. */
+static void
+list_retries(MqPeek *peek, MqOffsetSet *unread)
+{
+	int queues = peek->topic->head.queues;
+	MqOffsetSet *taken = palloc0(queues * sizeof(MqOffsetSet));
 	MqPendingInfo info;
 
-	while (mq_pending_scan_next(scan, &info))
+	peek->retries = NULL;
+	peek->retry_count = 0;
+	peek->pending = mq_pending_scan_begin(peek->topic, peek->group.id, false);
+	while (mq_pending_scan_next(peek->pending, &info))
 	{
-		MqAddress address = info.delivery.address;
+		const MqAddress *address = &info.delivery.address;
 
 		CHECK_FOR_INTERRUPTS();
-		peek->pending = scan;
-		if (!is_due(&info.delivery, peek->now))
-			continue;
-
-		/* Cleaning copies a message forward, but its queue keeps its order. */
-		if (address.queue == last.queue)
-			address.position = Max(address.position, last.position);
-		peek->retries = mq_grow_array(CurrentMemoryContext, peek->retries,
-									  peek->retry_count, sizeof(MqAddress));
-		peek->retries[peek->retry_count++] = last = address;
+		add_if_due(peek, &info.delivery);
+		if (mq_offset_set_has(&unread[address->queue], address->offset))
+			mq_offset_set_add(&taken[address->queue], CurrentMemoryContext,
+							  address->offset, address->offset + 1);
 	}
-	if (!peek->pending)
-		mq_pending_scan_end(scan);
+	for (int q = 0; q < queues; q++)
+		if (taken[q].count > 0)
+			unread[q] = mq_offsets_without(&unread[q], &taken[q]);
 	if (peek->retry_count > 1)
-		qsort(peek->retries, peek->retry_count, sizeof(MqAddress),
+		qsort(peek->retries, peek->retry_count, sizeof(Retry),
 			  compare_retries);
 }
 
-/* Each is looked up again: the query may have changed it, or stood still. */
+/* From its entry, or from its queue if it has ceased to be pending. */
+static bool
+read_retry(MqPeek *peek, const MqAddress *address, MqMessage *message)
+{
+	MqPendingInfo info;
+	MqCursor cursor;
+
+	if (mq_pending_scan_find(peek->pending, address, &info) &&
+		mq_pending_scan_read(peek->pending, &info, message))
+		return mq_message_visibility(&peek->visibility,
+									 peek->visibility.snapshot->curcid,
+									 peek->topic, message,
+									 &(MqRemover){0}) == MQ_VISIBLE;
+	mq_cursor_open(&cursor, peek->topic, address->queue, address->offset, NULL,
+				   &peek->visibility);
+	return mq_cursor_read(&cursor, message);
+}
+
 static bool
 next_retry(MqPeek *peek, MqMessage *message, int32 *attempt)
 {
 	while (peek->next_retry < peek->retry_count)
 	{
-		MqPendingInfo info;
+		const Retry *retry = &peek->retries[peek->next_retry++];
 
 		CHECK_FOR_INTERRUPTS();
-		if (mq_pending_scan_find(peek->pending,
-								 &peek->retries[peek->next_retry++], &info) &&
-			is_due(&info.delivery, peek->now) &&
-			mq_pending_scan_read(peek->pending, &info, message) &&
-			mq_message_visibility(&peek->visibility,
-								  peek->visibility.snapshot->curcid,
-								  peek->topic, message,
-								  &(MqRemover){0}) == MQ_VISIBLE)
+		if (read_retry(peek, &retry->address, message))
 		{
-			*attempt = mq_delivery_at(info.delivery, peek->now).attempt;
+			*attempt = retry->attempt;
 			return true;
 		}
 	}
 	return false;
 }
 
-static void
-find_stretch(const MqSubscriber *subscriber, void *argument)
-{
-	Stretch *stretch = argument;
-	MqView view = mq_subscriber_view(subscriber, stretch->queue);
-
-	if (mq_view_exists(subscriber))
-		stretch->from =
-			mq_bookmark_next_unread(&subscriber->bookmarks[stretch->queue],
-									&view, stretch->after, &stretch->to);
-}
-
-/*
- * Set the cursor to the next unread offsets; false if there are none.  A
- * subscriber that does not exist has read all of a queue or none of it.
- */
+/* Move to an unread entry that may pass the filter. */
 static bool
-next_stretch(const MqPeek *peek, QueueReader *reader, bool if_absent_all_read)
+find_entry(QueueReader *reader)
 {
 	MqCursor *cursor = &reader->cursor;
-	Stretch stretch = {.queue = cursor->queue,
-					   .after = cursor->offset,
-					   .from = if_absent_all_read ? PG_INT64_MAX :
-													cursor->offset,
-					   .to = PG_INT64_MAX};
 
-	mq_subscribers_visit(&peek->topic->subscribers, peek->group.id,
-						 NameStr(peek->consumer), find_stretch, &stretch);
-	cursor->offset = Min(stretch.from, reader->queue_end);
-	cursor->end = Min(stretch.to, reader->queue_end);
-	return cursor->offset < cursor->end;
-}
+	while (!mq_cursor_peek(cursor))
+	{
+		const MqOffsetRange *stretch;
 
-/* Move to an unread entry that may pass the filter.  A drop ends the peek. */
-static bool
-find_entry(const MqPeek *peek, QueueReader *reader)
-{
-	while (!mq_cursor_peek(&reader->cursor))
-		if (!next_stretch(peek, reader, true))
+		CHECK_FOR_INTERRUPTS();
+		if (reader->next_stretch == reader->unread.count)
 			return false;
+		stretch = &reader->unread.ranges[reader->next_stretch++];
+		cursor->offset = Max(cursor->offset, stretch->from);
+		cursor->end = Min(stretch->to, reader->queue_end);
+	}
 	return true;
 }
 
@@ -181,13 +182,10 @@ compare_readers(Datum a, Datum b, void *argument pg_attribute_unused())
 }
 
 static void
-open_queues(MqPeek *peek)
+open_queues(MqPeek *peek, const MqOffsetSet *unread)
 {
 	MqTopic *topic = peek->topic;
-	QueueReader *readers = palloc(topic->head.queues * sizeof(QueueReader));
-
-	/* Where its first pull would put a consumer that has yet to pull. */
-	bool starts_at_end = peek->group.broadcast && peek->group.start_latest;
+	QueueReader *readers = palloc0(topic->head.queues * sizeof(QueueReader));
 
 	peek->readers = binaryheap_allocate(topic->head.queues, compare_readers,
 										NULL);
@@ -195,24 +193,15 @@ open_queues(MqPeek *peek)
 	{
 		QueueReader *reader = &readers[q];
 
-		mq_cursor_open(&reader->cursor, topic, q, mq_first_offset(topic, q),
-					   &peek->group.filter, &peek->visibility);
+		mq_cursor_open(&reader->cursor, topic, q, 0, &peek->group.filter,
+					   &peek->visibility);
 		reader->queue_end = reader->cursor.end;
-		if (next_stretch(peek, reader, starts_at_end) &&
-			find_entry(peek, reader))
+		reader->cursor.end = 0;
+		reader->unread = unread[q];
+		if (find_entry(reader))
 			binaryheap_add_unordered(peek->readers, PointerGetDatum(reader));
 	}
 	binaryheap_build(peek->readers);
-}
-
-/* It may have been leased since its stretch was found to be unread. */
-static bool
-is_pending(const MqPeek *peek, const MqMessage *message)
-{
-	MqPendingInfo ignored;
-
-	return peek->pending &&
-		   mq_pending_scan_find(peek->pending, &message->address, &ignored);
 }
 
 /* Looks no further than the message that it returns: the next may be damaged. */
@@ -228,15 +217,14 @@ next_unread(MqPeek *peek, MqMessage *message)
 		if (!peek->first_is_used && mq_cursor_read(cursor, message))
 		{
 			peek->first_is_used = true;
-			if (!is_pending(peek, message))
-				return true;
+			return true;
 		}
 
 		/* A commit that is under way hides only its own messages. */
 		if (peek->first_is_used || cursor->blocked)
 			mq_cursor_step(cursor);
 		peek->first_is_used = false;
-		if (find_entry(peek, reader))
+		if (find_entry(reader))
 			binaryheap_replace_first(peek->readers, first);
 		else
 			(void) binaryheap_remove_first(peek->readers);
@@ -248,16 +236,24 @@ MqPeek *
 mq_peek_begin(MqTopic *topic, const MqGroup *group, const char *consumer)
 {
 	MqPeek *peek = palloc0(sizeof(MqPeek));
+	MqOffsetSet *unread;
+	uint32 seeks;
 
 	peek->topic = topic;
 	mq_group_copy(group, &peek->group);
-	namestrcpy(&peek->consumer, group->broadcast ? consumer : "");
 	mq_wait_for_topic(topic);
 	mq_meet_loss(topic, false);
-	peek->now = GetCurrentTimestamp();
-	if (!peek->group.broadcast)
-		list_retries(peek);
-	open_queues(peek);
+	if (group->broadcast)
+		unread = mq_copy_unread(topic, group->id, consumer,
+								group->start_latest);
+	else
+		do
+		{
+			seeks = mq_count_seeks(topic, group->id);
+			unread = mq_copy_unread(topic, group->id, "", false);
+			list_retries(peek, unread);
+		} while (seeks != mq_count_seeks(topic, group->id));
+	open_queues(peek, unread);
 	return peek;
 }
 

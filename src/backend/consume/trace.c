@@ -11,6 +11,7 @@
 #include "utils/memutils.h"
 
 #include "backend/consume/inspect.h"
+#include "backend/consume/lag.h"
 #include "backend/consume/trace.h"
 #include "backend/read/locator.h"
 #include "backend/read/visibility.h"
@@ -23,11 +24,20 @@ typedef struct Seen
 	int64 detail; /* sent_at, or the offset */
 } Seen;
 
+typedef struct TracedGroup
+{
+	const MqGroup *group;
+	MqPendingScan *pending;
+
+	/* On a standby: what was unread before the pending messages were copied. */
+	MqOffsetSet *unread;
+} TracedGroup;
+
 typedef struct Trace
 {
 	MqTopic *topic;
 	const MqTraceRequest *request;
-	List *scans; /* of each group's pending messages */
+	List *groups; /* of TracedGroup */
 	HTAB *seen;
 	MemoryContext scratch; /* for one message */
 } Trace;
@@ -69,9 +79,26 @@ is_unread(MqTopic *topic, const MqGroup *group, const MqAddress *address)
 	return consumers == NIL;
 }
 
-/* Looks in the order in which a pull's commit changes things, to miss none. */
+static TracedGroup *
+begin_group(MqTopic *topic, const MqGroup *group)
+{
+	TracedGroup *traced = palloc0(sizeof(TracedGroup));
+	uint32 seeks;
+
+	traced->group = group;
+	do
+	{
+		seeks = mq_count_seeks(topic, group->id);
+		if (!mq_shared->was_opened && !group->broadcast)
+			traced->unread = mq_copy_unread(topic, group->id, "", false);
+		traced->pending = mq_pending_scan_begin(topic, group->id, false);
+	} while (seeks != mq_count_seeks(topic, group->id));
+	return traced;
+}
+
+/* Looks in the order that lag.c asks for. */
 static void
-find_standing(MqTopic *topic, MqPendingScan *scan, bool is_queued,
+find_standing(MqTopic *topic, const TracedGroup *traced, bool is_queued,
 			  const MqAddress *address, MqTraceRow *row, MqPendingInfo *info)
 {
 	MqMessage ignored;
@@ -79,14 +106,19 @@ find_standing(MqTopic *topic, MqPendingScan *scan, bool is_queued,
 
 	do
 	{
-		seeks = mq_count_seeks(topic, row->group->id);
-		row->is_unread = is_queued && (is_unread(topic, row->group, address) ||
-									   mq_pending_scan_expects(scan, address));
-		if (mq_pending_scan_find(scan, address, info) &&
-			mq_pending_scan_read(scan, info, &ignored))
+		seeks = mq_count_seeks(topic, traced->group->id);
+		row->is_unread =
+			is_queued &&
+			(traced->unread ?
+				 mq_offset_set_has(&traced->unread[address->queue],
+								   address->offset) :
+				 is_unread(topic, traced->group, address));
+		if (!mq_pending_scan_find(traced->pending, address, info))
+			row->is_unread |= is_queued && info->is_expected;
+		else if (mq_pending_scan_read(traced->pending, info, &ignored))
 			row->pending = info;
 	} while (!row->pending && !row->is_unread &&
-			 seeks != mq_count_seeks(topic, row->group->id));
+			 seeks != mq_count_seeks(topic, traced->group->id));
 }
 
 /* A row for each group.  Returns whether any has the message pending. */
@@ -95,19 +127,18 @@ emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 {
 	MemoryContext caller = MemoryContextSwitchTo(trace->scratch);
 	bool is_pending = false;
-	ListCell *group;
-	ListCell *scan;
+	ListCell *cell;
 
-	forboth(group, trace->request->groups, scan, trace->scans)
+	foreach(cell, trace->groups)
 	{
+		const TracedGroup *traced = lfirst(cell);
 		MqTraceRow row = {.id = &id,
 						  .queue = address.queue,
 						  .offset = address.offset,
-						  .group = lfirst(group)};
+						  .group = traced->group};
 		MqPendingInfo info;
 
-		find_standing(trace->topic, lfirst(scan), is_queued, &address, &row,
-					  &info);
+		find_standing(trace->topic, traced, is_queued, &address, &row, &info);
 		is_pending |= row.pending != NULL;
 		trace->request->emit(&row, trace->request->argument);
 	}
@@ -176,11 +207,7 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 										  "mqstore traced message",
 										  ALLOCSET_SMALL_SIZES);
 	foreach(cell, request->groups)
-		trace.scans =
-			lappend(trace.scans,
-					mq_pending_scan_begin(topic,
-										  ((MqGroup *) lfirst(cell))->id,
-										  false));
+		trace.groups = lappend(trace.groups, begin_group(topic, lfirst(cell)));
 	mq_locator_begin(&locator, topic, &sought,
 					 MQ_WAITING | MQ_QUEUED | MQ_LEFT_OVER);
 	while (mq_locator_next(&locator, &message))

@@ -115,7 +115,7 @@ mq_left_over_begin(MqTopic *topic, const MqSought *sought)
 	}
 	begin_walk(search, true);
 	if (search->needs_files)
-		search->stored = mq_pending_read_all(topic, &search->count);
+		search->stored = mq_pending_read_all(topic, NULL, &search->count);
 	return search;
 }
 

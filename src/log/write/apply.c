@@ -256,10 +256,26 @@ note_changer(const MqRecord *record)
 }
 
 static void
+apply_verdict(const MqRecord *record, XLogRecPtr lsn)
+{
+	(void) pg_atomic_exchange_u32(&mq_shared->is_deciding, 1);
+	apply_ops(record, lsn);
+	MQ_FAULT("verdict_half_applied");
+	mq_verdicts_apply(record);
+	(void) pg_atomic_exchange_u32(&mq_shared->is_deciding, 0);
+	mq_removals_decided();
+}
+
+static void
 apply_record(const MqRecord *record, XLogRecPtr lsn)
 {
 	bool settled = (record->flags & MQ_SETTLED) != 0;
 
+	if (record->type == MQ_RECORD_VERDICT)
+	{
+		apply_verdict(record, lsn);
+		return;
+	}
 	if (mq_record_is_queued(record))
 		apply_queued(record, lsn);
 	else if (record->type == MQ_RECORD_COPY)
@@ -275,8 +291,6 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 		note_changer(record);
 	if (settled)
 		mq_verdicts_apply(record);
-	if (record->type == MQ_RECORD_VERDICT)
-		mq_removals_decided();
 }
 
 /*

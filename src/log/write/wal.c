@@ -212,6 +212,7 @@ redo_append(char *data, size_t length, XLogRecPtr lsn)
 	mq_foreach_record(record, data, length)
 		mq_record_seal(record);
 	mq_apply(data, length, lsn);
+	ConditionVariableBroadcast(&mq_shared->progress);
 	mq_clock_redo((const MqRecord *) data);
 	update_index(false);
 	mq_sweep_memory_if_grown();

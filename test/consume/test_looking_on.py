@@ -1,0 +1,130 @@
+"""What the views, mq_peek and mq_trace show of a message while others move it."""
+
+from datetime import timedelta
+
+import pytest
+from consuming import LONG, PATIENCE, Group, blocked, in_background
+from harness import wait_until
+
+NOW = timedelta()
+RELEASE_ALL = "PERFORM mq_release('t', 'g', id) FROM mq_pull('t', 'g', 1000, lease => '1 h'); COMMIT;"
+PEEKED = "SELECT count(*) FROM mq_peek('t', 'g', 1000)"
+TRACED = "SELECT count(*) FROM mq_trace('t', 'k') WHERE state <> 'passed'"
+PENDING = "SELECT count(*) FROM mq_pending('t', 'g')"
+RETRYING = "SELECT retrying FROM mq_groups"
+
+
+def repeat(db, times, steps):
+    return in_background(db.execute, f"DO $$ BEGIN FOR i IN 1 .. {times} LOOP {steps} END LOOP; END $$")
+
+
+def counts_during(rounds, db, *queries):
+    counts = set()
+    while not counts or not rounds.done():
+        counts.update((query, db.value(query)) for query in queries)
+    rounds.result()
+    return counts
+
+
+@pytest.mark.parametrize("point", ["commit_after", "commit_half_published"])
+def test_a_lease_whose_commit_has_not_returned_is_unread_and_cannot_be_ended(fault_cluster, point):
+    group = Group(fault_cluster.connect()).create()
+    observer, acker = group.on(fault_cluster.connect()), group.on(fault_cluster.connect())
+    (message_id,) = group.send("m", key="k")
+    with fault_cluster.paused(point), observer.undone():
+        pull = in_background(group.take, 1, LONG)
+        fault_cluster.wait_reached(point)
+        wait_until(lambda: observer.offsets()[0].next_offset == 1, "the offset to be passed")
+        assert (observer.summary().lag, observer.summary().leased) == (1, 0)
+        assert observer.db.column("SELECT state FROM mq_trace('t', 'k')") == ["unread"]
+        assert [message.id for message in observer.rows("mq_peek")] == [message_id]
+        ack = blocked(observer.db, acker, "ack", message_id)
+    assert (pull.result(PATIENCE), ack.result(PATIENCE)) == (["m"], True)
+    assert (observer.summary().lag, observer.summary().leased, observer.rows("mq_peek")) == (0, 0, [])
+
+
+def test_no_view_loses_sight_of_a_message_that_is_leased_and_sought_again(group, peer):
+    group.send("m", key="k")
+    rounds = in_background(peer.db.execute, """DO $$ BEGIN FOR i IN 1 .. 5000 LOOP
+        PERFORM mq_pull('t', 'g', 1, lease => '1 h'); COMMIT;
+        PERFORM mq_seek('t', 'g', 'earliest'); COMMIT; END LOOP; END $$""")
+    while True:
+        looks = group.db.rows("""SELECT DISTINCT (SELECT lag + leased FROM mq_groups WHERE n = n) AS unfinished,
+                                        (SELECT state FROM mq_trace('t', 'k') WHERE n = n)
+                                 FROM generate_series(1, 200) n""")
+        assert all(look.unfinished > 0 and look.state in ("unread", "leased") for look in looks), looks
+        if rounds.done():
+            break
+    rounds.result()
+
+
+@pytest.mark.parametrize("messages", [1, 300])
+def test_a_peek_has_each_message_once_as_it_goes_between_unread_and_due(group, peer, db, messages):
+    group.send(*"m" * messages)
+    rounds = repeat(peer.db, 3000 // messages + 200,
+                    RELEASE_ALL * 2 + "PERFORM mq_seek('t', 'g', 'earliest'); COMMIT;")
+    assert counts_during(rounds, db, PEEKED) == {(PEEKED, messages)}
+
+
+def test_a_cursor_over_a_peek_shows_its_start(group, peer, db):
+    for id in group.lease(*"abc"):
+        group.nack(id, delay=NOW)
+    group.send("d", "e")
+    with db.transaction():
+        db.execute("DECLARE next CURSOR FOR SELECT body, attempt FROM mq_peek('t', 'g')")
+        assert db.rows("FETCH 1 FROM next") == [("a", 2)]
+        peer.seek(start="earliest")
+        assert peer.take(2) == ["a", "b"]
+        for message in peer.pull(2, LONG):
+            peer.nack(message.id, delay=NOW)
+        assert db.rows("FETCH ALL FROM next") == [("b", 2), ("c", 2), ("d", 1), ("e", 1)]
+
+
+def test_a_peek_with_more_gaps_than_it_copies_at_once(subscribe, db):
+    group = subscribe()
+    group.alter("ordered_by_key", True)
+    db.execute("SELECT mq_send('t', n::text, key => CASE n % 2 WHEN 0 THEN 'held' END) FROM generate_series(0, 5999) n")
+    assert len(group.pull(1, LONG)) == 1 and len(group.pull(6000)) == 3000
+    assert db.column("SELECT body::int FROM mq_peek('t', 'g', 6000)") == list(range(2, 6000, 2))
+
+
+@pytest.fixture
+def replicated(fault_cluster):
+    """The group on the primary, and the standby."""
+    return Group(fault_cluster.connect()).create(), fault_cluster.standby()
+
+
+def test_a_standby_keeps_sight_of_messages_whose_records_are_replaced(replicated):
+    group, standby = replicated
+    replica = standby.connect()
+    for id in group.lease(*"m" * 1000, key="k"):
+        group.release(id)
+    wait_until(lambda: replica.value(RETRYING) == 1000, "the standby's retries")
+    queries = PEEKED, TRACED, PENDING, RETRYING
+    assert counts_during(repeat(group.db, 600, RELEASE_ALL), replica, *queries) == {(query, 1000) for query in queries}
+
+
+def test_a_standby_keeps_sight_of_messages_between_unread_and_due(replicated, fault_cluster):
+    group, standby = replicated
+    group.send(*"m" * 1000, key="k")
+    standby.wait_for_replay(fault_cluster)
+    rounds = repeat(group.db, 30, f"""{RELEASE_ALL} PERFORM pg_sleep(0.06);
+                                      PERFORM mq_seek('t', 'g', 'earliest'); COMMIT; PERFORM pg_sleep(0.06);""")
+    assert counts_during(rounds, standby.connect(), PEEKED, TRACED) == {(PEEKED, 1000), (TRACED, 1000)}
+
+
+@pytest.mark.parametrize("query", [PEEKED, TRACED, PENDING, RETRYING])
+def test_a_standby_shows_no_half_of_a_verdict(replicated, fault_cluster, query):
+    group, standby = replicated
+    replica, watcher = standby.connect(), standby.connect()
+    group.send("m", key="k")
+    fault_cluster.execute("SELECT mq_expire()")
+    standby.wait_for_replay(fault_cluster)
+    with standby.paused("verdict_half_applied"):
+        group.db.execute(f"DO $$ BEGIN {RELEASE_ALL} END $$")
+        standby.wait_reached("verdict_half_applied")
+        look = in_background(replica.value, query)
+        wait_until(lambda: look.done() or watcher.value(
+            "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND wait_event_type = 'Extension'"),
+            "the look to wait")
+    assert look.result(PATIENCE) == 1
