@@ -113,9 +113,15 @@ before_commit(void)
 		if (mq_xact_has_waiters())
 			mq_wake_worker();
 	}
+
+	/*
+	 * A verdict may end between any two of these records.  In this order, a
+	 * standby then has a message both unread and pending, and never as neither.
+	 */
 	mq_pending_append(mq_holder_so_far(), xid);
 	mq_pulled_pass();
 	mq_moves_append(xid);
+	mq_pending_retire(mq_holder_so_far(), xid);
 	mq_removals_append(xid);
 	MemoryContextSwitchTo(caller);
 

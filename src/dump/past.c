@@ -25,6 +25,7 @@
 #include "group/offset_bits.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "pending/records.h"
 #include "store/files/readers.h"
 
 static void
@@ -120,6 +121,7 @@ mq_past_begin(MqTopic *topic, const MqScanned *scanned, List *groups)
 	HASHCTL control = {.keysize = sizeof(MqPastName),
 					   .entrysize = sizeof(MqPastSubscriber),
 					   .hcxt = CurrentMemoryContext};
+	const MqPendingCopy *pending;
 	ListCell *cell;
 
 	past->topic = topic;
@@ -140,7 +142,9 @@ mq_past_begin(MqTopic *topic, const MqScanned *scanned, List *groups)
 	for (int q = 0; q < topic->head.queues; q++)
 		past->truncated[q] = mq_truncated_to(topic, q);
 	mq_subscribers_visit_all(&topic->subscribers, copy_subscriber, past);
-	past->pending = mq_pending_read_all(topic, NULL, &past->pending_count);
+	pending = mq_pending_copy(topic, NULL, NULL);
+	past->pending = pending->all;
+	past->pending_count = pending->count;
 	return past;
 }
 

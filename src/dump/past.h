@@ -9,7 +9,7 @@
 
 #include "backend/consume/group.h"
 #include "dump/scanned.h"
-#include "pending/records.h"
+#include "pending/copy.h"
 #include "offset_set.h"
 
 /* How a bookmark was last set outright: by a start, a seek or a drop. */

@@ -257,15 +257,16 @@ mq_wait_for_topic(MqTopic *topic)
 	mq_wait_for_position(Min(appended, reserved));
 }
 
-/* Until no effect that the caller has seen is of a verdict half applied. */
+/* Having seen some effects of a verdict or a relocation, wait for the rest. */
 void
-mq_wait_for_verdict_under_way(void)
+mq_wait_while_half_applied(void)
 {
 	uint64 applied;
 
 	pg_read_barrier();
 	applied = mq_get(&mq_shared->applied);
-	if (pg_atomic_read_u32(&mq_shared->is_deciding) && !mq_file_is_writer())
+	if (pg_atomic_read_u32(&mq_shared->is_half_applied) &&
+		!mq_file_is_writer())
 		mq_wait_for_position(applied + 1);
 	pg_read_barrier();
 }

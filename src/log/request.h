@@ -29,7 +29,7 @@ extern void mq_require_open(void);
 extern void mq_wait_for_position(uint64 position);
 extern void mq_wait_for_ring(void);
 extern void mq_wait_for_topic(MqTopic *topic);
-extern void mq_wait_for_verdict_under_way(void);
+extern void mq_wait_while_half_applied(void);
 extern bool mq_request(MqRequest request, int elevel);
 extern void mq_request_briefly(MqRequest request);
 extern void mq_request_answer(MqRequest request, uint64 ticket,

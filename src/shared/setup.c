@@ -74,7 +74,7 @@ init_shared(MqShared *s)
 	pg_atomic_init_u32(&s->state, MQ_UNLOADED);
 	pg_atomic_init_u32(&s->is_paused, 0);
 	pg_atomic_init_u32(&s->apply_failing, 0);
-	pg_atomic_init_u32(&s->is_deciding, 0);
+	pg_atomic_init_u32(&s->is_half_applied, 0);
 	pg_atomic_init_u32(&s->space_is_ample, 0);
 	pg_atomic_init_u32(&s->finishers, 0);
 	for (int i = 0; i < MQ_REQUESTS; i++)

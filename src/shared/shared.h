@@ -171,9 +171,9 @@ typedef struct MqShared
 	pg_atomic_uint64 free_bytes;	  /* on the filesystem */
 	pg_atomic_uint64 file_generation; /* grows when files go or are replaced */
 	pg_atomic_uint32 apply_failing;
-	pg_atomic_uint32 is_deciding;	 /* a verdict is being applied */
-	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
-	pg_atomic_uint32 finishers;		 /* sessions in COMMIT PREPARED */
+	pg_atomic_uint32 is_half_applied; /* see apply_record() */
+	pg_atomic_uint32 space_is_ample;  /* entries need not be allocated first */
+	pg_atomic_uint32 finishers;		  /* sessions in COMMIT PREPARED */
 	MqGeometry geometry;
 	MqLineage lineage;
 	uint64 oldest_outcome;		/* pg_xact has no file for an older xid */

@@ -15,7 +15,7 @@
 #include "log/write/missed.h"
 #include "log/write/sweep.h"
 #include "log/write/upkeep.h"
-#include "pending/records.h"
+#include "pending/copy.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
 #include "yield.h"
@@ -74,8 +74,9 @@ learn_key(MqTopic *topic, MqDelivery *delivery)
 void
 mq_load_pending(MqTopic *topic)
 {
-	size_t count;
-	MqStoredPending *all = mq_pending_read_all(topic, NULL, &count);
+	MqPendingCopy *copy = mq_pending_copy(topic, NULL, NULL);
+	MqStoredPending *all = copy->all;
+	size_t count = copy->count;
 
 	mq_count_old_misses(topic);
 	for (size_t i = 0; i < count; i++)
@@ -92,7 +93,7 @@ mq_load_pending(MqTopic *topic)
 		load_group(group, &all[first], end - first);
 		mq_subscriber_activate(&topic->subscribers, group);
 	}
-	pfree(all);
+	mq_pending_copy_free(copy);
 }
 
 typedef struct Rewrite

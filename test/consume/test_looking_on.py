@@ -5,6 +5,8 @@ from datetime import timedelta
 import pytest
 from consuming import LONG, PATIENCE, Group, blocked, in_background
 from harness import wait_until
+from removing import without_verdicts
+from test_pending_retention import expire, roll
 
 NOW = timedelta()
 RELEASE_ALL = "PERFORM mq_release('t', 'g', id) FROM mq_pull('t', 'g', 1000, lease => '1 h'); COMMIT;"
@@ -88,6 +90,20 @@ def test_a_peek_with_more_gaps_than_it_copies_at_once(subscribe, db):
     assert db.column("SELECT body::int FROM mq_peek('t', 'g', 6000)") == list(range(2, 6000, 2))
 
 
+def catch_up(standby, cluster):
+    cluster.execute("SELECT mq_expire()")
+    standby.wait_for_replay(cluster)
+
+
+def begin_look(standby, query):
+    """Returns once the query has ended, or waits for replay."""
+    db = standby.connect()
+    waits = f"SELECT wait_event_type = 'Extension' FROM pg_stat_activity WHERE pid = {db.info.backend_pid}"
+    look = in_background(db.value, query)
+    wait_until(lambda: look.done() or standby.value(waits), "the look to wait")
+    return look
+
+
 @pytest.fixture
 def replicated(fault_cluster):
     """The group on the primary, and the standby."""
@@ -116,15 +132,78 @@ def test_a_standby_keeps_sight_of_messages_between_unread_and_due(replicated, fa
 @pytest.mark.parametrize("query", [PEEKED, TRACED, PENDING, RETRYING])
 def test_a_standby_shows_no_half_of_a_verdict(replicated, fault_cluster, query):
     group, standby = replicated
-    replica, watcher = standby.connect(), standby.connect()
     group.send("m", key="k")
-    fault_cluster.execute("SELECT mq_expire()")
-    standby.wait_for_replay(fault_cluster)
+    catch_up(standby, fault_cluster)
     with standby.paused("verdict_half_applied"):
         group.db.execute(f"DO $$ BEGIN {RELEASE_ALL} END $$")
         standby.wait_reached("verdict_half_applied")
-        look = in_background(replica.value, query)
-        wait_until(lambda: look.done() or watcher.value(
-            "SELECT count(*) FROM pg_stat_activity WHERE state = 'active' AND wait_event_type = 'Extension'"),
-            "the look to wait")
+        look = begin_look(standby, query)
     assert look.result(PATIENCE) == 1
+
+
+def test_a_standby_shows_no_half_of_a_relocation(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "1s"}, faults=True)
+    Group(cluster.connect()).create().bury("m")
+    standby = cluster.standby()
+    catch_up(standby, cluster)
+    with standby.paused("apply_retired"):
+        expire(cluster, roll(cluster))
+        standby.wait_reached("apply_retired")
+        looks = [begin_look(standby, query) for query in (PENDING, "SELECT dead FROM mq_groups")]
+    assert [look.result(PATIENCE) for look in looks] == [1, 1]
+
+
+def test_a_standby_keeps_sight_of_messages_while_a_seek_takes_several_verdicts(make_cluster):
+    cluster = make_cluster(faults=True, tiny=False)
+    db, standby = Group(cluster.connect()).create().db, cluster.standby()
+    db.execute("SELECT count(mq_send('t', n::text, key => 'k')) FROM generate_series(1, 20000) n")
+    db.execute("SELECT count(*) FROM mq_pull('t', 'g', 20000, lease => '1 h')")
+    db.execute("SELECT count(mq_ack('t', 'g', id)) FROM mq.t WHERE body::int % 2 = 0")
+    catch_up(standby, cluster)
+    with cluster.paused("verdict_after"):
+        db.execute("SELECT mq_seek('t', 'g', 'earliest')")
+        cluster.wait_reached("verdict_after")
+        standby.wait_for_replay(cluster)
+        assert standby.value("SELECT leased FROM mq_groups") > 0
+        assert standby.value("SELECT lag + leased FROM mq_groups") >= 10000 and standby.value(TRACED) >= 10000
+
+
+def test_a_standby_traces_no_deleted_message_whose_verdict_comes_meanwhile(replicated, fault_cluster):
+    group, standby = replicated
+    group.bury("m", key="k")
+    catch_up(standby, fault_cluster)
+    with standby.paused("left_over_copied"):
+        with without_verdicts(fault_cluster):
+            group.db.execute("DELETE FROM mq.t")
+            standby.wait_for_replay(fault_cluster)
+            look = in_background(standby.column, "SELECT state FROM mq_trace('t', 'k')")
+            standby.wait_reached("left_over_copied")
+        wait_until(lambda: standby.value("SELECT messages FROM mq_topics WHERE topic = 't'") == 0, "the verdict")
+    assert look.result(PATIENCE) == []
+
+
+@pytest.mark.parametrize("function", ["mq_pending", "mq_dead_letters", "mq_peek"])
+def test_a_cursor_follows_relocated_messages_and_loses_erased_ones(make_cluster, function):
+    cluster = make_cluster({"mqstore.retention": "1s"})
+    group = Group(cluster.connect()).create()
+    ids = group.lease(*"abcd")
+    for id in ids:
+        group.nack(id, delay=NOW, dead=function == "mq_dead_letters", reason="why")
+    standby = cluster.standby()
+    catch_up(standby, cluster)
+    readers = cluster.connect(), standby.connect()
+    for db in readers:
+        db.execute(f"BEGIN; DECLARE rest CURSOR FOR SELECT body FROM {function}('t', 'g')")
+        assert db.column("FETCH 1 FROM rest") == ["a"]
+    expire(cluster, roll(cluster))
+    assert cluster.value("SELECT mq_erase('t', %s)", [ids[2]]) == 1
+    catch_up(standby, cluster)
+    assert [db.column("FETCH ALL FROM rest") for db in readers] == [["b", "d"]] * 2
+
+
+def test_a_standby_knows_that_a_group_is_paused(replicated, fault_cluster):
+    group, standby = replicated
+    group.send("m")
+    group.alter("paused", True)
+    standby.wait_for_replay(fault_cluster)
+    assert standby.value("SELECT waiting_for FROM mq_groups") == "paused"

@@ -15,6 +15,7 @@
 #include "backend/remove/removed.h"
 #include "log/read/reader.h"
 #include "log/request.h"
+#include "pending/copy.h"
 #include "pending/records.h"
 #include "shared/log_extent.h"
 
@@ -28,7 +29,7 @@ struct MqPendingScan
 	size_t next;
 	size_t count;
 
-	MqStoredPending *stored; /* of the whole topic, or else: */
+	MqPendingCopy *stored; /* from the files, or else: */
 	MqSubscriber *subscriber;
 	MqAddress after;
 	MqPendingInfo batch[BATCH];
@@ -61,7 +62,10 @@ mq_pending_scan_begin(MqTopic *topic, uint64 group, bool only_dead)
 	scan->after = MQ_BEFORE_ALL;
 	scan->subscriber = loaded_group(topic, group, &is_empty);
 	if (!scan->subscriber && !is_empty)
-		scan->stored = mq_pending_read_all(topic, mq_is_removed, &scan->count);
+	{
+		scan->stored = mq_pending_copy(topic, &scan->group, mq_is_removed);
+		scan->count = scan->stored->count;
+	}
 	return scan;
 }
 
@@ -79,11 +83,10 @@ mq_pending_scan_next(MqPendingScan *scan, MqPendingInfo *info)
 		}
 		if (scan->next == scan->count)
 			return false;
-		*info = scan->stored ? scan->stored[scan->next].info :
+		*info = scan->stored ? scan->stored->all[scan->next].info :
 							   scan->batch[scan->next];
 		scan->next++;
-		if ((scan->stored ? scan->stored[scan->next - 1].group == scan->group :
-							info->delivery.state != MQ_NOT_PENDING) &&
+		if (info->delivery.state != MQ_NOT_PENDING &&
 			!mq_is_removed(scan->topic, &info->delivery.address))
 			return true;
 	}
@@ -97,13 +100,13 @@ bool
 mq_pending_scan_find(const MqPendingScan *scan, const MqAddress *address,
 					 MqPendingInfo *info)
 {
-	const MqStoredPending *stored;
+	const MqStoredPending *stored = NULL;
 
 	if (scan->subscriber &&
 		mq_pending_at(scan->subscriber, mq_holder_so_far(), address, info))
 		return info->delivery.state != MQ_NOT_PENDING;
-	stored = mq_pending_among(scan->stored, scan->stored ? scan->count : 0,
-							  scan->group, address);
+	if (scan->stored)
+		stored = mq_pending_copy_find(scan->stored, scan->group, address);
 	*info = stored ? stored->info : (MqPendingInfo){0};
 	return stored != NULL;
 }
@@ -121,11 +124,9 @@ mq_pending_scan_earliest(const MqPendingScan *scan, TimestampTz now,
 	*count = 0;
 	for (size_t i = 0; i < scan->count; i++)
 	{
-		if (scan->stored[i].group != scan->group)
-			continue;
 		all = mq_grow_array(CurrentMemoryContext, all, *count,
 							sizeof(MqDelivery));
-		all[(*count)++] = scan->stored[i].info.delivery;
+		all[(*count)++] = scan->stored->all[i].info.delivery;
 	}
 	return all;
 }
@@ -160,7 +161,9 @@ mq_pending_scan_read(MqPendingScan *scan, MqPendingInfo *info,
 			mq_meet_damage(&damage);
 		if (found != MQ_FOUND_EXPIRED)
 			return found == MQ_FOUND;
-		if (!scan->subscriber || !mq_pending_refresh(scan->subscriber, info) ||
+		if (!(scan->stored ?
+				  mq_pending_copy_refresh(scan->stored, scan->group, info) :
+				  mq_pending_refresh(scan->subscriber, info)) ||
 			info->place.offset == tried.place.offset)
 			return false;
 	}
@@ -170,7 +173,7 @@ void
 mq_pending_scan_end(MqPendingScan *scan)
 {
 	if (scan->stored)
-		pfree(scan->stored);
+		mq_pending_copy_free(scan->stored);
 	pfree(scan);
 }
 

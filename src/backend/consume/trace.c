@@ -107,12 +107,11 @@ find_standing(MqTopic *topic, const TracedGroup *traced, bool is_queued,
 	do
 	{
 		seeks = mq_count_seeks(topic, traced->group->id);
-		row->is_unread =
-			is_queued &&
-			(traced->unread ?
-				 mq_offset_set_has(&traced->unread[address->queue],
-								   address->offset) :
-				 is_unread(topic, traced->group, address));
+		row->is_unread = is_queued &&
+						 (is_unread(topic, traced->group, address) ||
+						  (traced->unread &&
+						   mq_offset_set_has(&traced->unread[address->queue],
+											 address->offset)));
 		if (!mq_pending_scan_find(traced->pending, address, info))
 			row->is_unread |= is_queued && info->is_expected;
 		else if (mq_pending_scan_read(traced->pending, info, &ignored))

@@ -15,8 +15,10 @@
 #include "backend/consume/member.h"
 #include "backend/read/left_over.h"
 #include "backend/read/left_over_keys.h"
+#include "backend/remove/removed.h"
+#include "fault.h"
 #include "log/read/reader.h"
-#include "pending/records.h"
+#include "pending/copy.h"
 #include "store/files/readers.h"
 
 #define BATCH 128
@@ -27,9 +29,9 @@ struct MqLeftOver
 	MqSought sought;
 
 	/* The entries to try are in these. */
-	List *matches;			 /* of MqPendingMatch; these come first */
-	MqStoredPending *stored; /* where shared memory lacks them */
-	MqPendingInfo *batch;	 /* of the last of "groups" */
+	List *matches;		   /* of MqPendingMatch; these come first */
+	MqPendingCopy *stored; /* where shared memory lacks them */
+	MqPendingInfo *batch;  /* of the last of "groups" */
 	int matched;
 	size_t next;
 	size_t count;
@@ -115,7 +117,11 @@ mq_left_over_begin(MqTopic *topic, const MqSought *sought)
 	}
 	begin_walk(search, true);
 	if (search->needs_files)
-		search->stored = mq_pending_read_all(topic, NULL, &search->count);
+	{
+		search->stored = mq_pending_copy(topic, NULL, mq_is_removed);
+		search->count = search->stored->count;
+		MQ_FAULT("left_over_copied");
+	}
 	return search;
 }
 
@@ -194,13 +200,26 @@ next_entry(MqLeftOver *search, MqPendingMatch *match)
 	if (search->next == search->count && !walk_on(search))
 		return false;
 	if (search->stored)
-		*match = (MqPendingMatch){.group = search->stored[search->next].group,
-								  .info = search->stored[search->next].info};
+		*match =
+			(MqPendingMatch){.group = search->stored->all[search->next].group,
+							 .info = search->stored->all[search->next].info};
 	else
 		*match = (MqPendingMatch){.group = *(uint64 *) llast(search->groups),
 								  .info = search->batch[search->next]};
 	search->next++;
 	return true;
+}
+
+static bool
+refresh(MqLeftOver *search, MqPendingMatch *match)
+{
+	MqSubscriber *group;
+
+	if (search->stored)
+		return mq_pending_copy_refresh(search->stored, match->group,
+									   &match->info);
+	group = group_with_id(search, match->group);
+	return group && mq_pending_refresh(group, &match->info);
 }
 
 /* The worker may be copying it forward, and then the entry has its new place. */
@@ -212,16 +231,13 @@ read_message(MqLeftOver *search, MqPendingMatch *match, MqMessage *message)
 	for (;;)
 	{
 		uint64 tried = address->position;
-		MqSubscriber *group;
 		MqDamage damage;
 		MqFound found = mq_read_pending(search->topic, address, message,
 										&damage);
 
 		if (found == MQ_FOUND)
 			return true;
-		group = search->stored ? NULL : group_with_id(search, match->group);
-		if (!search->stored &&
-			!(group && mq_pending_refresh(group, &match->info)))
+		if (!refresh(search, match))
 			return false;
 		if (address->position != tried)
 			continue;

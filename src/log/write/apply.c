@@ -80,6 +80,7 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	const MqRoute *route = mq_record_route(record);
 	bool retires = route && route->source_queue != 0;
 	MqEntry entry = mq_entry_of(record);
+	MqTombstoneRange source;
 	MqFileQueue files;
 	MqQueue *queue;
 	int64 room;
@@ -90,16 +91,18 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	mq_entry_write(&files, record->offset, &entry);
 	if (retires)
 	{
-		MqTombstoneRange source = {route->source_queue, route->source_offset,
-								   1, route->source_size, true};
-
+		source = (MqTombstoneRange){route->source_queue, route->source_offset,
+									1, route->source_size, true};
 		mq_make_tombstones(topic, &source, lsn);
-		mq_uncount(topic, &source);
+		MQ_FAULT("apply_retired");
 	}
 
+	/* In this order, or a queue would seem empty while its one entry moves. */
 	queue = mq_queue(topic, record->queue);
 	queue->messages++;
 	queue->bytes += record->size;
+	if (retires)
+		mq_uncount(topic, &source);
 	mq_disk_charge(topic, record->size + MQ_ENTRY_BYTES);
 	if (record->queue >= 0)
 		mq_time_runs_add(topic, record);
@@ -256,26 +259,16 @@ note_changer(const MqRecord *record)
 }
 
 static void
-apply_verdict(const MqRecord *record, XLogRecPtr lsn)
-{
-	(void) pg_atomic_exchange_u32(&mq_shared->is_deciding, 1);
-	apply_ops(record, lsn);
-	MQ_FAULT("verdict_half_applied");
-	mq_verdicts_apply(record);
-	(void) pg_atomic_exchange_u32(&mq_shared->is_deciding, 0);
-	mq_removals_decided();
-}
-
-static void
 apply_record(const MqRecord *record, XLogRecPtr lsn)
 {
 	bool settled = (record->flags & MQ_SETTLED) != 0;
 
-	if (record->type == MQ_RECORD_VERDICT)
-	{
-		apply_verdict(record, lsn);
-		return;
-	}
+	/* These replace pending records, in steps between which one would be missed. */
+	bool has_steps = record->type == MQ_RECORD_VERDICT ||
+					 (record->type == MQ_RECORD_PENDING && settled);
+
+	if (has_steps)
+		(void) pg_atomic_exchange_u32(&mq_shared->is_half_applied, 1);
 	if (mq_record_is_queued(record))
 		apply_queued(record, lsn);
 	else if (record->type == MQ_RECORD_COPY)
@@ -289,8 +282,14 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 
 	if (record->type == MQ_RECORD_CONTROL && !settled)
 		note_changer(record);
+	if (record->type == MQ_RECORD_VERDICT)
+		MQ_FAULT("verdict_half_applied");
 	if (settled)
 		mq_verdicts_apply(record);
+	if (has_steps)
+		(void) pg_atomic_exchange_u32(&mq_shared->is_half_applied, 0);
+	if (record->type == MQ_RECORD_VERDICT)
+		mq_removals_decided();
 }
 
 /*
