@@ -113,7 +113,7 @@ setting_named(const char *name, int sqlstate)
 		ERROR,
 		(errcode(sqlstate), errmsg("a topic has no setting \"%s\"", name),
 		 errhint(
-			 "Its settings are retention, max_retention, max_bytes, compact_after and dump.")));
+			 "Its settings are retention, max_retention, max_bytes, compact_after and dump. The number of queues is fixed, but share_queues lets a group have more members.")));
 }
 
 static void

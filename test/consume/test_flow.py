@@ -189,6 +189,17 @@ def test_an_ordered_group_lets_nothing_overtake(subscribe):
     assert (group.take(), group.take()) == (["a1"], ["a2", "b1"])
 
 
+def test_the_view_says_that_a_queue_waits_for_its_order(subscribe):
+    group = subscribe(ordered=True)
+    (first,) = group.lease("1")
+    assert group.summary().waiting_for is None
+    group.send("2")
+    assert group.summary().waiting_for == "ordered"
+    group.nack(first, delay=LONG)
+    assert group.summary().waiting_for == "ordered"
+    assert group.call("mq_retry", first) and group.summary().waiting_for is None
+
+
 def test_members_that_differ_in_keeping_order_do_not_wake_each_other_for_ever(group):
     group.db.execute("CREATE FUNCTION work(m mq_message) RETURNS void LANGUAGE sql AS ''")
     group.alter("max_per_key", 1)
@@ -233,6 +244,29 @@ def test_a_burst_is_a_tenth_and_at_least_one(group, setting, rate, burst):
     assert len(group.pull(100)) == burst
     assert group.pull() == [] and not group.wait(BRIEF)
     assert (group.summary().lag, group.summary().waiting_for) == (30 - burst, setting)
+
+
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+def test_a_pause_saves_up_no_more_than_the_burst(group, setting):
+    group.alter(setting, "19/s")
+    fill(group, 30, 1)
+    assert group.take(1) == ["1"]
+    time.sleep(0.5)
+    began = time.monotonic()
+    assert 1 <= len(group.pull(100)) <= 1 + 19 * (time.monotonic() - began)
+
+
+@pytest.mark.parametrize("setting", ["rate", "rate_per_key"])
+@pytest.mark.parametrize("rate", ["600/min", "36000/h"])
+def test_longer_units_have_their_length(group, setting, rate):
+    group.alter(setting, rate)
+    burst = int(rate.split("/")[0]) // 10
+    fill(group, 4000, 1)
+    began = time.monotonic()
+    delivered = len(group.pull(4000))
+    time.sleep(0.5)
+    delivered += len(group.pull(4000))
+    assert 4 <= delivered - burst <= 1 + 10 * (time.monotonic() - began)
 
 
 @pytest.mark.parametrize("setting", ["rate", "rate_per_key"])

@@ -96,7 +96,7 @@ def why_behind(session: Session, group: Row) -> str:
                     f"After SELECT pg_terminate_backend({member['pid']}) its messages come again.")
     if group["waiting_for"] in ("ordered_by_key", "share_queues"):
         return "Messages wait for an earlier one with their key, which is being handled or retrying. Read its reason."
-    if group["waiting_for"]:
+    if group["waiting_for"] not in (None, "ordered"):
         return f"Messages wait for its {group['waiting_for']}. If they should not, raise that with mq_alter_group()."
     if group["ordered"] and group["leased"] + group["retrying"]:
         return "The group is ordered, so a leased or retrying message holds back its queue. Read its reason."

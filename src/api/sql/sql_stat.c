@@ -288,7 +288,6 @@ mq_stat_waiting_for(PG_FUNCTION_ARGS)
 	MqGroup group;
 
 	if (open_topic(PG_GETARG_OID(0), &topic) == 0 || !topic ||
-		!mq_shared->was_opened ||
 		!(row = mq_cached_group(PG_GETARG_OID(0),
 								NameStr(*PG_GETARG_NAME(1)))))
 		PG_RETURN_NULL();

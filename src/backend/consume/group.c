@@ -14,12 +14,14 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume/group.h"
+#include "backend/consume/lag.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/read/cursor.h"
 #include "backend/remove/removed.h"
 #include "log/request.h"
 #include "pending/keys.h"
+#include "pending/rules.h"
 
 /* With all that it points to, in the current context. */
 void
@@ -148,7 +150,20 @@ mq_group_flow(const MqMember *member, const MqGroup *group)
 					.now = GetCurrentTimestamp()};
 }
 
-/* The setting that keeps a group from its next message, or NULL.  On a primary. */
+/* Whether some queue has unread messages behind one that may not go. */
+static bool
+waits_in_a_queue(MqTopic *topic, uint64 group, const MqFlow *flow)
+{
+	const MqOffsetInfo *infos = mq_inspect_offsets(topic, group, "");
+
+	for (int q = 0; q < topic->head.queues; q++)
+		if (infos[q].lag > 0 &&
+			mq_pending_next_due_in(flow, q, &(MqResume){0}) > flow->now)
+			return true;
+	return false;
+}
+
+/* The setting that keeps a group from its next message, or NULL. */
 const char *
 mq_group_waits_for(MqTopic *topic, const MqGroup *group)
 {
@@ -158,19 +173,24 @@ mq_group_waits_for(MqTopic *topic, const MqGroup *group)
 										[MQ_KEY_IN_PULL] = "share_queues",
 										[MQ_AT_MAX_PER_KEY] = "max_per_key",
 										[MQ_AT_RATE_PER_KEY] = "rate_per_key"};
-	MqMember *member = mq_member_if_known(topic, group->id);
+	MqMember *member;
 	TimestampTz ignored = DT_NOEND;
 	MqObstacle obstacle;
 	MqFlow flow;
 
 	if (group->paused)
 		return "paused";
-	if (!member)
+	if (!mq_shared->was_opened ||
+		!(member = mq_member_if_known(topic, group->id)))
 		return NULL;
 	flow = mq_group_flow(member, group);
 	obstacle = mq_flow_look(&flow, &ignored);
-	return names[obstacle != MQ_NO_OBSTACLE ? obstacle :
-											  mq_waiting_keys_obstacle(&flow)];
+	if (obstacle == MQ_NO_OBSTACLE)
+		obstacle = mq_waiting_keys_obstacle(&flow);
+	if (obstacle == MQ_NO_OBSTACLE && group->ordered &&
+		waits_in_a_queue(topic, group->id, &flow))
+		return "ordered";
+	return names[obstacle];
 }
 
 /* Say which order the next pull or nack keeps. */
