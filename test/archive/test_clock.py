@@ -98,6 +98,7 @@ def test_only_an_idle_broadcast_consumer_holds_nothing_back(cluster, db, clock, 
     clock.wait(days=2)
     wait_until(lambda: left(db) != ["1", "2", "3"], "expiry")
     assert left(db) == ["2", "3"]
+    cluster.wait_for_log(r'1 messages of topic "t" .* group "g" \(consumer "gone"\)')
 
 
 def test_a_quiet_topic_without_settings_expires_on_time(make_cluster, clock):

@@ -13,6 +13,9 @@ def test_lag_in_a_compacted_queue(cluster):
     db.execute("SELECT count(mq_send('t', 'b', n * (n % 20 = 0)::int)) FROM generate_series(1, 200000) n")
     db.execute("SELECT pg_sleep(0.01), mq_expire(), mq_subscribe('t', 'g')")
     assert lag(db) == 10001
+    with cluster.connect() as fresh:
+        assert lag(fresh) == 10001
+        assert "/commitlog/" not in fresh.value("SELECT pg_read_file('/proc/self/maps')")
     for pulled, left in ((1000, 9001), (4000, 5001)):
         assert db.value("SELECT count(*) FROM mq_pull('t', 'g', %s)", [pulled]) == pulled
         assert lag(db) == left

@@ -43,6 +43,16 @@ def test_one_row_read_leaves_nine(group, form, lease):
     assert attempts(group.pull()) == [(body, 1) for body in TEN[1:]]
 
 
+@pytest.mark.parametrize("statement", [
+    "DO $$ DECLARE m record; BEGIN EXECUTE $q$ SELECT * FROM mq_pull('t', 'g', 4) $q$ INTO m; END $$",
+    "BEGIN; DO $$ DECLARE m record; BEGIN FOR m IN SELECT * FROM mq_pull('t', 'g', 4) LOOP EXIT; END LOOP; END $$; END",
+    "SELECT * FROM ROWS FROM (mq_pull('t', 'g', 4), generate_series(1, 1)) LIMIT 1"])
+def test_what_the_server_reads_ahead_is_consumed(group, statement):
+    group.send(*TEN)
+    group.db.execute(statement)
+    assert group.take() == TEN[4:]
+
+
 def test_an_open_cursor_keeps_no_message_from_other_leases(group, peer):
     group.send(*TEN)
     with group.db.transaction():

@@ -181,7 +181,7 @@ def test_role_guards_the_group(subscribe, connect, dbname):
     group.send("1", "2")
     (message,) = inside.pull(1, LONG)
     for function, *arguments in (["mq_pull"], ["mq_wait", BRIEF], ["mq_ack", message.id], ["mq_nack", message.id],
-                                 ["mq_extend", message.id, LONG]):
+                                 ["mq_extend", message.id, LONG], ["mq_next", LONG, [message.id]]):
         with raises("42501", team):
             outside.rows(function, *arguments)
     with raises("42501", team):

@@ -40,6 +40,14 @@ def test_every_kind_of_send_is_checked(db, connect):
     sender.execute(SENDS[0], ["{}"])
 
 
+def test_a_binary_body_is_checked(db):
+    db.execute("ALTER TABLE mq.t ADD CHECK (length(body_bytes) < 3)")
+    db.execute("SELECT mq_send('t', 'ok'::bytea)")
+    with raises("23514"):
+        db.execute("SELECT mq_send('t', 'binary'::bytea)")
+    assert db.column("SELECT body_bytes FROM mq.t") == [b"ok"]
+
+
 def test_a_refused_send_goes_with_its_block(db):
     db.execute("ALTER TABLE mq.t ADD CHECK (body::int % 3 > 0 AND queue >= 0 AND id IS NOT NULL AND topic = 't')")
     db.execute("""DO $$ BEGIN FOR n IN 1..7 LOOP

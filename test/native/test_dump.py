@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from dumping import AS_ROWS, MESSAGE, NO_MESSAGES, POSTPONED, assert_finished, dump, load, pending
+from dumping import AS_ROWS, MESSAGE, NO_MESSAGES, POSTPONED, assert_finished, dump, load, pending, unread
 from harness import raises
 
 ODD = "x'\"y 订单"
@@ -169,7 +169,7 @@ def test_dump_without_one_topic(db, dbname, shared_cluster, new_database):
 def test_dump_of_one_schema_has_the_state_with_the_extension(db, new_database, transfer):
     copy = new_database()
     transfer(copy, "custom", ["--schema=mq", "--extension=mqstore"])
-    assert (messages(copy), pending(copy)) == (messages(db), pending(db))
+    assert (messages(copy), pending(copy), unread(copy)) == (messages(db), pending(db), unread(db))
     assert copy.rows("SELECT * FROM mq_restores") == []
 
 

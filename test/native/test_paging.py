@@ -105,6 +105,9 @@ def test_a_commit_under_way(fault_cluster):
                 assert sorted(reader.column(query)) == EVERYTHING, query
             assert reader.column("SELECT body FROM mq.t WHERE queue = 1 AND queue_offset >= 0") == ["beside"]
         assert db.value("SELECT min(queue_offset) FROM mq.t WHERE queue = 0 AND body <> 'before'") == 2
+        after = db.value("SELECT id FROM mq.t WHERE body = 'after'")
+        assert db.column("SELECT body FROM mq.t WHERE id = %s ORDER BY log_offset", [after]) == ["after"]
+        assert db.column("SELECT body FROM mq_find_key('t', 'k')") == ["after", "before"]
 
         # No serial order of the transactions would give the page.
         db.execute("SET default_transaction_isolation = serializable")

@@ -21,6 +21,7 @@ ACTIONS = {
     ],
     "consume": [
         "SELECT * FROM mq_pull('t', 'g')", "SELECT * FROM mq_pull('t', 'g', lease => '1 min')",
+        "SELECT * FROM mq_next('t', 'g', '1 min')",
         "SELECT mq_wait('t', 'g', '0')", f"SELECT mq_ack('t', 'g', {NIL})",
         f"SELECT mq_nack('t', 'g', {NIL}, attempt => 1)", f"SELECT mq_extend('t', 'g', {NIL}, '1 min')",
         "CALL mq_consume('t', 'g', 'handler', idle_exit => '0')", "SELECT mq_wait_any('{t}', 'g', '0')",

@@ -130,6 +130,7 @@ def test_a_group_that_missed_messages_is_told_how_many(cluster, send_apart, expi
         assert db.column("SELECT queue_offset FROM mq_pull('t', 'g', 1)") == [first + 2]
         [warning] = db.notices
         assert warning.startswith("WARNING") and f" {first - 10} " in warning
+    cluster.wait_for_log(f'{first - 10} messages of topic "t" .* before group "g" read them')
     cluster.restart("kill")
     assert cluster.value("SELECT expired_unread FROM mq_groups") == first - 10
 

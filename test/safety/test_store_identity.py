@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness import CHECKOUT, raises, run_as_server, wait_until
+from harness import CHECKOUT, give_to_server, raises, run_as_server, wait_until
 from mishaps import files, status
 
 CALLS = ["mq_send('t', 'x')", "* FROM mq.t", "mq_pull('t', 'g')", "mq_create_topic('u')", "mq_expire()", "mq_flush()",
@@ -294,6 +294,17 @@ def test_marks_that_cannot_write_the_checkpoint_file_leave_it_open(cluster):
     assert "could not rename" in cluster.log()
     cluster.store.chmod(0o700)
     assert bodies(cluster.start()) == ["first", *"abc"]
+
+
+@pytest.mark.parametrize("name", ["index", "archive", "config"])
+def test_a_symbolic_link_to_any_other_directory_stops_sends(cluster, name):
+    cluster.stop()
+    path = cluster.store / name
+    path.mkdir(exist_ok=True)
+    give_to_server(path)
+    path.symlink_to(path.rename(cluster.dir / "elsewhere"))
+    with raises("55000", "symbolic link"):
+        send(cluster.start(), "second")
 
 
 @pytest.mark.parametrize("name", [".", "commitlog", "consumequeue"])

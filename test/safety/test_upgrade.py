@@ -77,7 +77,7 @@ def test_with_the_old_directory_deleted(make_cluster, mode):
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("mode", ["--copy", "--link", "--swap"])
+@pytest.mark.parametrize("mode", ["--copy", "--copy-file-range", "--link", "--swap"])
 def test_to_another_major_version(make_cluster, mode):
     if not shutil.which("micromamba"):
         pytest.skip("two major versions come from conda-forge, which takes micromamba")
