@@ -153,6 +153,24 @@ def test_a_standby_shows_no_half_of_a_relocation(make_cluster):
     assert [look.result(PATIENCE) for look in looks] == [1, 1]
 
 
+def test_cleaning_keeps_a_pending_record_until_the_verdict_that_retires_it(replicated, fault_cluster):
+    group, standby = replicated
+    _, extended = group.lease("relocated", "extended")
+    catch_up(standby, fault_cluster)
+    with fault_cluster.paused("expire_before_mark"):
+        with fault_cluster.paused("relocate_before"):
+            files = roll(fault_cluster)
+            fault_cluster.execute("SELECT mq_drop_topic('filler')")
+            fault_cluster.wait_reached("relocate_before")
+            fault_cluster.arm("decide", "skip")
+            assert group.extend(extended, 2 * LONG)
+        fault_cluster.wait_reached("expire_before_mark")
+        standby.wait_for_replay(fault_cluster)
+        assert standby.value(PENDING) == 2
+        fault_cluster.disarm("decide")
+    expire(fault_cluster, files)
+
+
 def test_a_standby_keeps_sight_of_messages_while_a_seek_takes_several_verdicts(make_cluster):
     cluster = make_cluster(faults=True, tiny=False)
     db, standby = Group(cluster.connect()).create().db, cluster.standby()

@@ -18,6 +18,7 @@
 #include "utils/memutils.h"
 
 #include "log/read/queue.h"
+#include "log/ring.h"
 #include "offset_set.h"
 #include "pending/list.h"
 #include "shared/log_extent.h"
@@ -74,6 +75,44 @@ mq_keep_file_of(uint64 position)
 					  file_of(position) + 1);
 }
 
+/* Whether a transaction in a stretch of the log retires a pending record. */
+static bool
+is_retired_in(uint64 from, uint64 to, uint32 topic, int64 offset)
+{
+	MqLogScan scan;
+
+	mq_log_scan_begin(&scan, from, to);
+	scan.trusted = mq_get(&mq_shared->trusted);
+	for (int step = 0; mq_log_scan_next(&scan); step++)
+	{
+		if (!scan.damaged && scan.record->type == MQ_RECORD_CONTROL)
+			mq_foreach_op(op, scan.record)
+				if (op->kind == MQ_OP_TOMBSTONE && op->topic == topic &&
+					op->queue == MQ_PENDING_QUEUE && op->offset <= offset &&
+					offset < op->offset + (int64) op->value)
+					return true;
+		mq_yield_at_step(step);
+	}
+	return false;
+}
+
+/* A standby goes by a pending record until the verdict that retires it. */
+static bool
+awaits_retirement(uint32 topic, int64 offset)
+{
+	MqCoverage coverage;
+
+	mq_ring_drain();
+	mq_coverage_read(&coverage);
+	for (int i = 0; i < coverage.count; i++)
+		if (coverage.open[i].has_ops &&
+			is_retired_in(coverage.open[i].from, coverage.open[i].to, topic,
+						  offset))
+			return true;
+	return is_retired_in(coverage.covered, mq_get(&mq_shared->applied), topic,
+						 offset);
+}
+
 /* Whether a record is, or is about to be, what a pending message hangs on. */
 static bool
 is_in_force(MqTopic *topic, const MqRecord *record)
@@ -82,9 +121,12 @@ is_in_force(MqTopic *topic, const MqRecord *record)
 	uint64 id = mq_record_delivery(record, &info.delivery);
 	MqSubscriber *group = mq_group_from(&topic->subscribers, id);
 
-	return group && group->durable.group == id &&
-		   mq_pending_refresh(group, &info) &&
-		   (info.place.size == 0 || info.place.offset <= record->offset);
+	if (!group || group->durable.group != id)
+		return false;
+	if (mq_pending_refresh(group, &info) &&
+		(info.place.size == 0 || info.place.offset <= record->offset))
+		return true;
+	return group->exists && awaits_retirement(topic->id, record->offset);
 }
 
 /*
