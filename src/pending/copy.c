@@ -10,6 +10,7 @@
 
 #include "lib/qunique.h"
 #include "miscadmin.h"
+#include "utils/memutils.h"
 
 #include "array.h"
 #include "log/read/queue.h"
@@ -89,6 +90,7 @@ visit_offset(MqPendingCopy *copy, int64 offset, Visitor visit)
 	const MqAddress *address = &found.info.delivery.address;
 	uint64 xid;
 
+	CHECK_FOR_INTERRUPTS();
 	if (!read_record(topic, offset, &found, &xid) ||
 		address->queue >= topic->head.queues ||
 		(copy->group && found.group != *copy->group))
@@ -96,10 +98,36 @@ visit_offset(MqPendingCopy *copy, int64 offset, Visitor visit)
 
 	/* Look at the entry last: a verdict may have voided or retired it by now. */
 	if (!has_its_verdict(found.info.place.position, xid))
-		copy->first_undecided = Min(copy->first_undecided, offset);
+		mq_offset_set_add(&copy->undecided, GetMemoryChunkContext(copy),
+						  offset, offset + 1);
 	else if (!(copy->is_removed && copy->is_removed(topic, address)) &&
 			 mq_queue_has(topic, MQ_PENDING_QUEUE, offset))
 		visit(copy, &found);
+}
+
+static void
+visit_undecided(MqPendingCopy *copy, Visitor visit)
+{
+	MqOffsetSet offsets = copy->undecided;
+
+	copy->decided = mq_decided();
+	copy->undecided = (MqOffsetSet){0};
+	for (size_t i = 0; i < offsets.count; i++)
+		for (int64 at = offsets.ranges[i].from; at < offsets.ranges[i].to;
+			 at++)
+			visit_offset(copy, at, visit);
+	if (offsets.ranges)
+		pfree(offsets.ranges);
+}
+
+/* A relocated record retires the old one just before it shows. */
+static bool
+is_at_end(const MqPendingCopy *copy)
+{
+	if (copy->end < mq_queue_next(copy->topic, MQ_PENDING_QUEUE))
+		return false;
+	mq_wait_while_half_applied();
+	return copy->end >= mq_queue_next(copy->topic, MQ_PENDING_QUEUE);
 }
 
 /* Visit the records that have come, or have got their verdict, since last time. */
@@ -110,21 +138,10 @@ read_on(MqPendingCopy *copy, Visitor visit)
 
 	mq_wait_while_half_applied();
 	if (mq_has_decided_since(copy->decided))
-	{
-		copy->decided = mq_decided();
-		copy->end = Min(copy->end, copy->first_undecided);
-		copy->first_undecided = PG_INT64_MAX;
-	}
+		visit_undecided(copy, visit);
 	copy->end = Max(copy->end, mq_queue_min(topic, MQ_PENDING_QUEUE));
-	while (copy->end < mq_queue_next(topic, MQ_PENDING_QUEUE))
-	{
-		CHECK_FOR_INTERRUPTS();
+	while (!is_at_end(copy))
 		visit_offset(copy, copy->end++, visit);
-
-		/* A relocated record retires the old one just before it shows. */
-		if (copy->end == mq_queue_next(topic, MQ_PENDING_QUEUE))
-			mq_wait_while_half_applied();
-	}
 }
 
 static void
@@ -146,7 +163,6 @@ mq_pending_copy(MqTopic *topic, const uint64 *group, MqRemovalTest is_removed)
 							.topic = topic,
 							.group = group,
 							.is_removed = is_removed,
-							.first_undecided = PG_INT64_MAX,
 							.decided = mq_decided()};
 	read_on(copy, append);
 
@@ -210,6 +226,8 @@ mq_pending_copy_refresh(MqPendingCopy *copy, uint64 group, MqPendingInfo *info)
 void
 mq_pending_copy_free(MqPendingCopy *copy)
 {
+	if (copy->undecided.ranges)
+		pfree(copy->undecided.ranges);
 	pfree(copy->all);
 	pfree(copy);
 }

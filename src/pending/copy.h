@@ -6,6 +6,7 @@
 #define MQ_PENDING_COPY_H
 
 #include "log/xact_status.h"
+#include "offset_set.h"
 #include "pending/list.h"
 #include "shared/topic.h"
 
@@ -28,8 +29,8 @@ typedef struct MqPendingCopy
 
 	/* How far the pending queue has been read. */
 	int64 end;
-	int64 first_undecided;
-	MqDecided decided;
+	MqOffsetSet undecided; /* before that */
+	MqDecided decided;	   /* when those were last looked at */
 } MqPendingCopy;
 
 extern MqPendingCopy *mq_pending_copy(MqTopic *topic, const uint64 *group,

@@ -219,6 +219,8 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 		if (strands)
 			pg_atomic_fetch_add_u64(&topic->strandings, 1);
 	}
+	if (record->type == MQ_RECORD_VERDICT)
+		MQ_FAULT("verdict_half_applied");
 	mq_foreach_op(op, record)
 	{
 		MqTopic *topic = topic_with_queue(op->topic, op->queue);
@@ -282,8 +284,6 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 
 	if (record->type == MQ_RECORD_CONTROL && !settled)
 		note_changer(record);
-	if (record->type == MQ_RECORD_VERDICT)
-		MQ_FAULT("verdict_half_applied");
 	if (settled)
 		mq_verdicts_apply(record);
 	if (has_steps)
