@@ -526,3 +526,30 @@ mq_pending_next_due_in(const MqFlow *flow, int queue, MqResume *resume)
 	LWLockRelease(&flow->group->lock);
 	return due;
 }
+
+/* For the views: whether an ordered queue has messages behind one that may not go. */
+bool
+mq_pending_holds_back(const MqFlow *flow, const MqView *view, int queue,
+					  int64 queue_end)
+{
+	MqPendingSet *set = mq_group_lock_at(flow->group, flow->now);
+	const MqPending *first = first_in_order(set, flow->holder,
+											(MqAddress){.queue = queue,
+														.offset = -1},
+											&(MqResume){0}, flow->now);
+	bool result = false;
+
+	if (first && due_in_order(flow, first) > flow->now)
+	{
+		int64 after = first->delivery.address.offset + 1;
+		const MqPending *retry = mq_set_first_in_state(set, MQ_RETRYING, queue,
+													   after);
+		int64 ignored;
+
+		result = (retry && retry->delivery.address.queue == queue) ||
+				 mq_bookmark_next_free(&flow->group->bookmarks[queue], view,
+									   after, &ignored) < queue_end;
+	}
+	LWLockRelease(&flow->group->lock);
+	return result;
+}

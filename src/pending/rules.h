@@ -58,5 +58,7 @@ extern const MqChange *mq_pending_own_change(MqSubscriber *group,
 extern TimestampTz mq_pending_next_due(MqSubscriber *group, TimestampTz now);
 extern TimestampTz mq_pending_next_due_in(const MqFlow *flow, int queue,
 										  MqResume *resume);
+extern bool mq_pending_holds_back(const MqFlow *flow, const MqView *view,
+								  int queue, int64 queue_end);
 
 #endif

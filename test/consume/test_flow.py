@@ -200,6 +200,16 @@ def test_the_view_says_that_a_queue_waits_for_its_order(subscribe):
     assert group.call("mq_retry", first) and group.summary().waiting_for is None
 
 
+def test_only_what_is_behind_the_first_message_waits_for_the_order(subscribe, peer):
+    group = subscribe(ordered=True)
+    first, second = group.send("1", "2")
+    with peer.db.transaction():
+        assert peer.take(2, LONG) == ["1", "2"] and group.summary().waiting_for is None
+    group.release(second)
+    group.nack(first, delay=LONG)
+    assert (group.summary().lag, group.summary().waiting_for) == (0, "ordered")
+
+
 def test_members_that_differ_in_keeping_order_do_not_wake_each_other_for_ever(group):
     group.db.execute("CREATE FUNCTION work(m mq_message) RETURNS void LANGUAGE sql AS ''")
     group.alter("max_per_key", 1)

@@ -14,7 +14,6 @@
 #include "utils/timestamp.h"
 
 #include "backend/consume/group.h"
-#include "backend/consume/lag.h"
 #include "backend/consume/member.h"
 #include "backend/consume/move.h"
 #include "backend/read/cursor.h"
@@ -150,16 +149,17 @@ mq_group_flow(const MqMember *member, const MqGroup *group)
 					.now = GetCurrentTimestamp()};
 }
 
-/* Whether some queue has unread messages behind one that may not go. */
 static bool
-waits_in_a_queue(MqTopic *topic, uint64 group, const MqFlow *flow)
+waits_in_a_queue(const MqMember *member, const MqFlow *flow)
 {
-	const MqOffsetInfo *infos = mq_inspect_offsets(topic, group, "");
+	for (int q = 0; q < member->topic->head.queues; q++)
+	{
+		MqView view = mq_member_view(member, q);
 
-	for (int q = 0; q < topic->head.queues; q++)
-		if (infos[q].lag > 0 &&
-			mq_pending_next_due_in(flow, q, &(MqResume){0}) > flow->now)
+		if (mq_pending_holds_back(flow, &view, q,
+								  mq_queue_next(member->topic, q)))
 			return true;
+	}
 	return false;
 }
 
@@ -188,7 +188,7 @@ mq_group_waits_for(MqTopic *topic, const MqGroup *group)
 	if (obstacle == MQ_NO_OBSTACLE)
 		obstacle = mq_waiting_keys_obstacle(&flow);
 	if (obstacle == MQ_NO_OBSTACLE && group->ordered &&
-		waits_in_a_queue(topic, group->id, &flow))
+		waits_in_a_queue(member, &flow))
 		return "ordered";
 	return names[obstacle];
 }
