@@ -16,6 +16,7 @@
 #include "log/write/sweep.h"
 #include "log/write/upkeep.h"
 #include "pending/copy.h"
+#include "pending/records.h"
 #include "worker/pending_records.h"
 #include "worker/space.h"
 #include "yield.h"
