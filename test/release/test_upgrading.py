@@ -81,6 +81,9 @@ def wait_for_contents(standby, primary, expected):
 def assert_whole_and_in_use(cluster, expected):
     assert contents(cluster, READS) == reads(expected)
     has_handler = cluster.value("SELECT count(mq_send(relname, 'after')) FROM pg_class WHERE relname = 'jobs'")
+    if has_handler:
+        cluster.wait_for_log("mqstore handler.*has not been updated")
+        assert cluster.rows("TABLE handled") == [("before", 1)]
     assert contents(update(cluster), expected) == expected
     if has_handler:
         wait_until(lambda: len(cluster.rows("TABLE handled")) == 2, "the handler")
