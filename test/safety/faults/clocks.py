@@ -57,6 +57,9 @@ def clock_steps(pair: Pair) -> str:
                 pair.primary.restart("kill")
         pair.clock.correct()
         load.wait_for_progress(3)
+    # The postmaster of 15 can sleep through a request for a WAL receiver. The standby asks again after 10 s by the
+    # clock, which has just gone back. A connection wakes the postmaster.
+    pair.standby.connect().close()
     wait_until(lambda: stamps_are_true(pair), "the stamps to follow the clock", 10)
     excuse_fired_jobs(pair)
     check_searches(pair)
