@@ -50,6 +50,11 @@ def scratch_dir() -> Path:
     return give_to_server(Path(tempfile.mkdtemp(prefix="mqstore-run-")))
 
 
+def server_config(option: str) -> str:
+    """What $PG_CONFIG says. A staged installation lacks the headers."""
+    return subprocess.check_output([os.environ.get("PG_CONFIG", "pg_config"), option], text=True).strip()
+
+
 class Installation:
     """A private copy of PostgreSQL, given by its bin directory."""
 

@@ -1,7 +1,6 @@
 """Runs libFuzzer on the record, checkpoint, segment and WAL decoders, starting from the files of a real store."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tarfile
@@ -10,7 +9,7 @@ from typing import Iterator
 
 from archive.archiving import archive, create, segments, send_events
 from archive.segment_file import Segment
-from harness import CHECKOUT, QUICK, TINY, Cluster
+from harness import CHECKOUT, QUICK, TINY, Cluster, server_config
 from mishaps import files
 from mixed_load import MixedLoad
 
@@ -62,18 +61,14 @@ def real_inputs() -> dict[str, list[bytes]]:
                 "segment": list(real_segments())}
 
 
-def pg_config(option: str) -> str:
-    return subprocess.check_output([os.environ.get("PG_CONFIG", "pg_config"), option], text=True).strip()
-
-
 def build(decoder: str) -> Path:
     subprocess.run(["clang", "-g", "-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all",
                     "-fno-strict-aliasing", "-D_GNU_SOURCE", f"-I{CHECKOUT}/src",
-                    "-isystem", pg_config("--includedir-server"), "-idirafter", CHECKOUT / "tools/include",
+                    "-isystem", server_config("--includedir-server"), "-idirafter", CHECKOUT / "tools/include",
                     DRIVERS / f"fuzz_{decoder}.c", DRIVERS / "server_stubs.c",
                     *(CHECKOUT / f"src/store/{name}.c" for name in ["crc", *SOURCES[decoder]]),
-                    f"-L{pg_config('--pkglibdir')}", f"-L{pg_config('--libdir')}", "-lpgport",
-                    *(flag for flag in pg_config("--libs").split() if flag in ("-lzstd", "-llz4")),
+                    f"-L{server_config('--pkglibdir')}", f"-L{server_config('--libdir')}", "-lpgport",
+                    *(flag for flag in server_config("--libs").split() if flag in ("-lzstd", "-llz4")),
                     "-o", WORK / decoder], check=True)
     return WORK / decoder
 

@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import everything
 import history
-from harness import CHECKOUT, NoHistory, raises, released, run_as_server, stage, wait_until
+from harness import CHECKOUT, NoHistory, raises, released, run_as_server, server_config, stage, wait_until
 from mishaps import send_many, status
 from mounted_disk import MemoryDisk
 
@@ -76,8 +77,14 @@ def test_with_the_old_directory_deleted(make_cluster, mode):
     upgrade_everything(make_cluster, stage(), stage(), mode)
 
 
+def test_with_copy_file_range(make_cluster):
+    if "#define HAVE_COPY_FILE_RANGE" not in Path(server_config("--includedir-server"), "pg_config.h").read_text():
+        pytest.skip("this pg_upgrade was built without --copy-file-range")
+    upgrade_everything(make_cluster, stage(), stage(), "--copy-file-range")
+
+
 @pytest.mark.extended
-@pytest.mark.parametrize("mode", ["--copy", "--copy-file-range", "--link", "--swap"])
+@pytest.mark.parametrize("mode", ["--copy", "--link", "--swap"])
 def test_to_another_major_version(make_cluster, mode):
     if not shutil.which("micromamba"):
         pytest.skip("two major versions come from conda-forge, which takes micromamba")
