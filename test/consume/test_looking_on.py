@@ -225,3 +225,21 @@ def test_a_standby_knows_that_a_group_is_paused(replicated, fault_cluster):
     group.alter("paused", True)
     standby.wait_for_replay(fault_cluster)
     assert standby.value("SELECT waiting_for FROM mq_groups") == "paused"
+
+
+@pytest.mark.parametrize("order", ["", "ORDER BY due_at LIMIT 10"])
+@pytest.mark.parametrize("cleanings", [1, 2])
+def test_a_cursor_lists_each_delayed_message_once_though_it_is_relocated(make_cluster, order, cleanings):
+    cluster = make_cluster({"mqstore.retention": "1s"})
+    group = Group(cluster.connect()).create()
+    group.send(*"abcd", deliver_at=group.now() + LONG)
+    standby = cluster.standby()
+    catch_up(standby, cluster)
+    readers = cluster.connect(), standby.connect()
+    for db in readers:
+        db.execute(f"BEGIN; DECLARE rest CURSOR FOR SELECT body FROM mq_pending('t') {order}")
+        assert db.column("FETCH 2 FROM rest") == ["a", "b"]
+    for _ in range(cleanings):
+        expire(cluster, roll(cluster))
+    standby.wait_for_replay(cluster)
+    assert [db.column("FETCH ALL FROM rest") for db in readers] == [["c", "d"]] * 2

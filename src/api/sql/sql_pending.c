@@ -11,6 +11,7 @@
 
 #include "miscadmin.h"
 #include "utils/builtins.h"
+#include "utils/hsearch.h"
 #include "utils/timestamp.h"
 
 #include "api/sql/sql_pending.h"
@@ -36,11 +37,20 @@ typedef struct Listing
 	TimestampTz now;
 	bool only_dead;
 	MqCursor delayed;
+	HTAB *listed; /* of Delayed; NULL while there is none */
+	bool is_past_delayed;
 	List *groups;	   /* of MqGroup */
 	List *scans;	   /* of each, or NULL while it has none */
 	int group;		   /* the one that is being listed */
 	MqDueOrder *order; /* from the first row on, if the stream asks for it */
 } Listing;
+
+/* What stays the same when cleaning relocates a delayed message. */
+typedef struct Delayed
+{
+	pg_uuid_t id;
+	TimestampTz sent_at;
+} Delayed;
 
 typedef struct Row
 {
@@ -112,16 +122,46 @@ begin_dead_letters(FunctionCallInfo fcinfo)
 	return begin_listing(fcinfo, true);
 }
 
+/* Whether it has been listed from its old place.  Notes this one. */
 static bool
-next_delayed(MqCursor *cursor, Row *row)
+was_listed(Listing *listing, const MqMessage *message)
+{
+	HASHCTL control = {.keysize = sizeof(Delayed),
+					   .entrysize = sizeof(Delayed),
+					   .hcxt = listing->context};
+	bool found;
+
+	if (!listing->listed)
+		listing->listed = hash_create("mqstore listed", 16, &control,
+									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	(void) hash_search(listing->listed,
+					   &(Delayed){message->head.id, message->head.sent_at},
+					   HASH_ENTER, &found);
+	return found && message->is_settled;
+}
+
+/* A relocated message goes to the end of the queue, so follow that. */
+static bool
+follow_end(MqCursor *cursor)
+{
+	if (!cursor->topic)
+		return false;
+	mq_wait_while_half_applied();
+	cursor->end = mq_queue_next(cursor->topic, MQ_DELAYED_QUEUE);
+	return cursor->offset < cursor->end;
+}
+
+static bool
+next_delayed(Listing *listing, MqCursor *cursor, Row *row)
 {
 	while (cursor->offset < cursor->end)
 	{
 		bool found = mq_cursor_find(cursor, &row->message);
 
 		/* Order does not matter here, so go past a running transaction. */
-		mq_cursor_step(cursor);
-		if (found)
+		if (found || cursor->blocked)
+			mq_cursor_step(cursor);
+		if (found && !was_listed(listing, &row->message))
 		{
 			*row = (Row){.state = "delayed",
 						 .due_at = row->message.due_at,
@@ -204,8 +244,12 @@ next_in_group(Listing *listing, int group, Row *row)
 static bool
 next_by_address(Listing *listing, Row *row)
 {
-	if (next_delayed(&listing->delayed, row))
-		return true;
+	while (!listing->is_past_delayed)
+	{
+		if (next_delayed(listing, &listing->delayed, row))
+			return true;
+		listing->is_past_delayed = !follow_end(&listing->delayed);
+	}
 	for (; listing->group < list_length(listing->groups); listing->group++)
 		if (next_in_group(listing, listing->group, row))
 			return true;
@@ -222,7 +266,7 @@ read_due(Listing *listing, const MqDue *due, Row *row)
 	cursor.offset = due->delivery.address.offset;
 	cursor.end = cursor.offset + 1;
 	cursor.blocked = false;
-	return next_delayed(&cursor, row);
+	return next_delayed(listing, &cursor, row);
 }
 
 static bool

@@ -16,6 +16,8 @@
 #include "array.h"
 #include "backend/consume/due_order.h"
 #include "backend/read/next_delayed.h"
+#include "log/read/reader.h"
+#include "log/request.h"
 
 #define GROWTH 8
 
@@ -35,7 +37,9 @@ struct MqDueOrder
 	HTAB *given;
 	TimestampTz reached; /* by the last that was given */
 
-	size_t wanted;		 /* from each source, in the next round */
+	int64 delayed_end; /* the round knows of relocations up to here */
+	size_t wanted;	   /* from each source; 0 before the first round */
+	size_t expected;
 	TimestampTz horizon; /* what this round lacks is due no earlier */
 	MqDue *items;
 	size_t count;
@@ -61,7 +65,7 @@ mq_due_order_begin(MqTopic *topic, bool with_delayed, List *scans,
 											   HASH_ELEM | HASH_BLOBS |
 												   HASH_CONTEXT),
 						  .reached = DT_NOBEGIN,
-						  .wanted = expected,
+						  .expected = expected,
 						  .horizon = DT_NOBEGIN};
 	return order;
 }
@@ -77,10 +81,12 @@ add(MqDueOrder *order, int group, MqDelivery delivery)
 static void
 add_delayed(MqDueOrder *order)
 {
+	const MqDelayed *delayed;
 	size_t count;
-	const MqDelayed *delayed = mq_next_delayed(order->topic, order->wanted,
-											   &count, &order->horizon);
 
+	order->delayed_end = mq_queue_next(order->topic, MQ_DELAYED_QUEUE);
+	delayed = mq_next_delayed(order->topic, order->wanted, &count,
+							  &order->horizon);
 	for (size_t i = 0; i < count; i++)
 		add(order, MQ_NO_GROUP,
 			(MqDelivery){.address = {.queue = MQ_DELAYED_QUEUE,
@@ -128,7 +134,30 @@ begin_round(MqDueOrder *order)
 		add_group(order, group);
 	if (order->count > 1)
 		qsort(order->items, order->count, sizeof(MqDue), compare_items);
-	order->wanted *= GROWTH;
+}
+
+/* Whether cleaning has moved a delayed message since the round began. */
+static bool
+has_relocated(MqDueOrder *order)
+{
+	int64 end;
+
+	if (!order->with_delayed || order->wanted == 0)
+		return false;
+	mq_wait_while_half_applied();
+	end = mq_queue_next(order->topic, MQ_DELAYED_QUEUE);
+	for (; order->delayed_end < end; order->delayed_end++)
+	{
+		MqMessage message;
+		MqDamage ignored;
+
+		CHECK_FOR_INTERRUPTS();
+		if (mq_read_queued(order->topic, MQ_DELAYED_QUEUE, order->delayed_end,
+						   &message, &ignored) == MQ_FOUND &&
+			message.is_settled)
+			return true;
+	}
+	return false;
 }
 
 static bool
@@ -143,18 +172,27 @@ was_given(MqDueOrder *order, int group, const MqAddress *address,
 	return found;
 }
 
-/* As it was when its round began: it may have changed or gone since. */
+/*
+ * As it was when its round began: it may have changed or gone since.  A delayed
+ * message that is relocated may come again, at its new offset.
+ */
 bool
 mq_due_order_next(MqDueOrder *order, MqDue *due)
 {
 	for (;;)
 	{
 		CHECK_FOR_INTERRUPTS();
+		if (has_relocated(order))
+		{
+			begin_round(order);
+			continue;
+		}
 		if (order->next == order->count ||
 			order->items[order->next].delivery.due_at > order->horizon)
 		{
 			if (order->horizon == DT_NOEND)
 				return false;
+			order->wanted = Max(order->expected, order->wanted * GROWTH);
 			begin_round(order);
 			continue;
 		}

@@ -265,9 +265,10 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 {
 	bool settled = (record->flags & MQ_SETTLED) != 0;
 
-	/* These replace pending records, in steps between which one would be missed. */
+	/* These replace entries of internal queues, in steps that hide them. */
 	bool has_steps = record->type == MQ_RECORD_VERDICT ||
-					 (record->type == MQ_RECORD_PENDING && settled);
+					 (settled && mq_record_is_queued(record) &&
+					  record->queue < 0);
 
 	if (has_steps)
 		(void) pg_atomic_exchange_u32(&mq_shared->is_half_applied, 1);
