@@ -21,7 +21,8 @@ typedef struct MqStream
 
 	/* The plan node sets these after begin(), from the query. */
 	MqReadMode mode;
-	int first_due; /* if not 0, go by due_at; about so many will be read */
+	int first_due;	/* if not 0, the query keeps only so many, by due_at */
+	int64 accepted; /* the rows so far that met its conditions */
 	List *
 		searches; /* of MqBodySearch: the query drops the rows that fail one */
 } MqStream;

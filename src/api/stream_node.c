@@ -48,7 +48,7 @@
 
 #define WHOLE_ROW 0
 
-/* For a larger LIMIT it is as good to sort, which can spill to the disk. */
+/* For a larger LIMIT it is as good to read them all. */
 #define MAX_FIRST_DUE 10000
 
 typedef struct Streamed
@@ -275,9 +275,12 @@ next_tuple(CustomScanState *node)
 
 		plan->ps_ExprContext->ecxt_scantuple = slot;
 		if (ExecQual(plan->qual, plan->ps_ExprContext))
-			return plan->ps_ProjInfo ? ExecProject(plan->ps_ProjInfo) : slot;
+			break;
 		InstrCountFiltered1(plan, 1);
 	}
+	if (state->stream)
+		state->stream->accepted++;
+	return plan->ps_ProjInfo ? ExecProject(plan->ps_ProjInfo) : slot;
 }
 
 static void
@@ -465,22 +468,36 @@ set_size(PlannerInfo *root, RelOptInfo *relation, double rows, Path *path)
 	cost_functionscan(path, root, relation, path->param_info);
 }
 
-/* The pathkeys of mq_pending's due_at, if the query wants the first few by that. */
-static List *
-due_order(PlannerInfo *root, RelOptInfo *relation)
+static bool
+is_absent_or_constant(const Node *expression)
 {
+	return !expression || IsA(expression, Const);
+}
+
+/* How many of mq_pending's rows the query keeps, if the first by due_at; or 0. */
+static int
+first_due(PlannerInfo *root, RelOptInfo *relation)
+{
+	const Query *query = root->parse;
 	List *keys;
 
+	/* With these, limit_tuples is no estimate, and counts this scan's rows. */
 	if (root->limit_tuples < 1 || root->limit_tuples > MAX_FIRST_DUE ||
-		root->query_pathkeys == NIL)
-		return NIL;
+		!is_absent_or_constant(query->limitCount) ||
+		!is_absent_or_constant(query->limitOffset) ||
+		query->limitOption == LIMIT_OPTION_WITH_TIES ||
+		!bms_equal(root->all_baserels, relation->relids) ||
+		root->sort_pathkeys == NIL)
+		return 0;
 	keys = mq_column_order(root,
 						   (Expr *) makeVar(relation->relid, MQ_DUE_AT_COLUMN,
 											TIMESTAMPTZOID, -1, InvalidOid, 0),
 						   lookup_type_cache(TIMESTAMPTZOID, TYPECACHE_LT_OPR)
 							   ->lt_opr,
 						   relation->relids);
-	return pathkeys_contained_in(keys, root->query_pathkeys) ? keys : NIL;
+	return compare_pathkeys(keys, root->sort_pathkeys) == PATHKEYS_EQUAL ?
+			   (int) root->limit_tuples :
+			   0;
 }
 
 static void
@@ -492,7 +509,6 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 												  create_plan_node};
 	const Streamed *found;
 	CustomPath *path;
-	List *order = NIL;
 
 	if (next_pathlist_hook)
 		next_pathlist_hook(root, relation, index, entry);
@@ -518,12 +534,10 @@ replace_path(PlannerInfo *root, RelOptInfo *relation, Index index,
 	path->path.parallel_safe = false;
 	path->flags = CUSTOMPATH_SUPPORT_PROJECTION;
 	path->methods = &methods;
-	if (found->kind == &mq_pending_stream && !entry->funcordinality)
-		order = due_order(root, relation);
-	if (order != NIL)
-		path->path.pathkeys = order;
-	path->custom_private = list_make1(
-		makeInteger(order != NIL ? root->limit_tuples : 0));
+	path->custom_private = list_make1(makeInteger(
+		found->kind == &mq_pending_stream && !entry->funcordinality ?
+			first_due(root, relation) :
+			0));
 	relation->pathlist = list_make1(path);
 }
 

@@ -45,6 +45,13 @@ typedef struct MqAddress
 	int32 queue; /* an internal one while it waits */
 } MqAddress;
 
+/* What it keeps while it waits, whatever its address. */
+typedef struct MqMessageIdentity
+{
+	pg_uuid_t id;
+	TimestampTz sent_at;
+} MqMessageIdentity;
+
 /* How far the verdicts had got at some moment: see log/xact_status.h. */
 typedef struct MqDecided
 {
@@ -85,6 +92,19 @@ typedef struct MqMessage
 		 (key) != NULL && \
 		 (key) < (message)->extra_keys + (message)->head.extra_keys_length; \
 		 (key) += strlen(key) + 1)
+
+static inline MqMessageIdentity
+mq_identity_of(const MqMessage *message)
+{
+	return (MqMessageIdentity){message->head.id, message->head.sent_at};
+}
+
+/* Whether another transaction than its sender's sent it first. */
+static inline bool
+mq_is_rescheduled(const MqMessage *message)
+{
+	return (message->head.flags & MQ_RESCHEDULED) != 0;
+}
 
 /* Of all its parts together. */
 static inline uint64

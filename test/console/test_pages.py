@@ -85,6 +85,7 @@ def test_why_a_group_is_behind(console, db, monkeypatch):
     assert "behind. Nobody is pulling." in console.get().text
     db.execute("SELECT mq_nack('t', 'g', id, '1 h') FROM mq_pull('t', 'g', 1)")
     assert "holds back its queue" in console.get().text
+    assert "waits for ordered" in console.get("topics/t").column(0)[0]
     db.execute("SELECT mq_alter_group('t', 'g', 'paused', true)")
     assert "It is paused." in console.get("topics/t").text and "It is paused." in console.get("topics/t/groups/g").text
 

@@ -108,7 +108,7 @@ def assert_first_due_as_sorted(db):
                 assert set(found) <= set(right)
 
 
-def test_the_first_by_due_time_need_no_sort(make_cluster):
+def test_the_first_by_due_time_are_found_without_reading_all(make_cluster):
     cluster = make_cluster()
     db, rival = cluster.connect(), cluster.connect()
     db.execute("""
@@ -123,7 +123,8 @@ def test_the_first_by_due_time_need_no_sort(make_cluster):
                                  delay => CASE WHEN body::int % 5 > 0
                                           THEN (60 + body::int * 7 % 200) * interval '1 min' END)
                   FROM mq_pending('t') WHERE state = 'leased' AND body::int % 3 > 0""")
-    assert "Sort" not in "".join(db.column("EXPLAIN SELECT * FROM mq_pending('t') ORDER BY due_at LIMIT 10"))
+    plan = db.value("EXPLAIN (ANALYZE, FORMAT JSON) SELECT * FROM mq_pending('t') ORDER BY due_at LIMIT 7 OFFSET 3")
+    assert plan[0]["Plan"]["Plans"][0]["Plans"][0]["Actual Rows"] == 10
     assert_first_due_as_sorted(db)
 
     # The session has kept the earliest delayed messages. Most of those go, and earlier ones come.
@@ -135,3 +136,17 @@ def test_the_first_by_due_time_need_no_sort(make_cluster):
     standby = cluster.standby()
     standby.wait_for_replay(cluster)
     assert_first_due_as_sorted(standby.connect())
+
+
+@pytest.mark.parametrize("query, right", [
+    ("SELECT body FROM mq_pending('t') ORDER BY due_at, body DESC LIMIT 2", ["3", "2"]),
+    ("SELECT body FROM mq_pending('t') ORDER BY due_at FETCH FIRST 2 ROWS WITH TIES", ["1", "2", "3"]),
+    ("SELECT body FROM mq_pending('t') JOIN unnest('{5,6}'::text[]) body USING (body) ORDER BY due_at LIMIT 2",
+     ["5", "6"]),
+    ("SELECT body FROM mq_pending('t') ORDER BY due_at LIMIT (SELECT 1) OFFSET 3", ["4"]),
+    ("SELECT body FROM (SELECT * FROM mq_pending('t') UNION ALL SELECT * FROM mq_pending('t')) twice "
+     "ORDER BY due_at LIMIT 2 OFFSET 7", ["4", "5"])])
+def test_a_limit_on_other_rows_does_not_end_the_listing(group, query, right):
+    group.db.execute("""SELECT mq_send('t', n::text, deliver_at => now() + greatest(n, 3) * interval '1 h')
+                        FROM generate_series(1, 6) n""")
+    assert sorted(group.db.column(query)) == sorted(right)

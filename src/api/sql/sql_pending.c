@@ -4,23 +4,22 @@
  *
  * The delayed messages come first, and then each group's in the order of their
  * addresses.  So a message is listed once, whatever the query does to it.
- * For a query that wants the first few by due_at, all that have one come before
- * the others, in that order.
+ * A query that wants the first few by due_at gets those, and perhaps some more,
+ * and sorts them itself: times change while they are read.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "utils/builtins.h"
-#include "utils/hsearch.h"
 #include "utils/timestamp.h"
 
 #include "api/sql/sql_pending.h"
 #include "backend/consume/due_order.h"
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
-#include "backend/remove/removed.h"
+#include "backend/read/delayed.h"
+#include "backend/read/visibility.h"
 #include "datum/args.h"
-#include "log/request.h"
 #include "schema/groups.h"
 #include "schema/topics.h"
 #include "store/files/readers.h"
@@ -36,21 +35,15 @@ typedef struct Listing
 	MqVisibility visibility;
 	TimestampTz now;
 	bool only_dead;
-	MqCursor delayed;
-	HTAB *listed; /* of Delayed; NULL while there is none */
-	bool is_past_delayed;
-	List *groups;	   /* of MqGroup */
-	List *scans;	   /* of each, or NULL while it has none */
-	int group;		   /* the one that is being listed */
+	bool with_delayed;
+	MqDelayedScan *delayed; /* from the first row on, if with_delayed */
+	List *groups;			/* of MqGroup */
+	List *scans;			/* of each, or NULL while it has none */
+	int group;				/* the one that is being listed */
 	MqDueOrder *order; /* from the first row on, if the stream asks for it */
+	bool is_past_order;
+	bool has_begun;
 } Listing;
-
-/* What stays the same when cleaning relocates a delayed message. */
-typedef struct Delayed
-{
-	pg_uuid_t id;
-	TimestampTz sent_at;
-} Delayed;
 
 typedef struct Row
 {
@@ -97,9 +90,7 @@ begin_listing(FunctionCallInfo fcinfo, bool only_dead)
 				  mq_open_group(&topic, MQ_ARG(1), MQ_ACCESS_READ, NoLock));
 	else if (topic.store)
 	{
-		mq_wait_for_topic(topic.store);
-		mq_cursor_open(&listing->delayed, topic.store, MQ_DELAYED_QUEUE, 0,
-					   NULL, &listing->visibility);
+		listing->with_delayed = true;
 		foreach(cell, mq_group_rows(topic.relation, NULL))
 			add_group(listing, &((MqGroupRow *) lfirst(cell))->group);
 	}
@@ -122,55 +113,14 @@ begin_dead_letters(FunctionCallInfo fcinfo)
 	return begin_listing(fcinfo, true);
 }
 
-/* Whether it has been listed from its old place.  Notes this one. */
 static bool
-was_listed(Listing *listing, const MqMessage *message)
+as_delayed(Row *row)
 {
-	HASHCTL control = {.keysize = sizeof(Delayed),
-					   .entrysize = sizeof(Delayed),
-					   .hcxt = listing->context};
-	bool found;
-
-	if (!listing->listed)
-		listing->listed = hash_create("mqstore listed", 16, &control,
-									  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	(void) hash_search(listing->listed,
-					   &(Delayed){message->head.id, message->head.sent_at},
-					   HASH_ENTER, &found);
-	return found && message->is_settled;
-}
-
-/* A relocated message goes to the end of the queue, so follow that. */
-static bool
-follow_end(MqCursor *cursor)
-{
-	if (!cursor->topic)
-		return false;
-	mq_wait_while_half_applied();
-	cursor->end = mq_queue_next(cursor->topic, MQ_DELAYED_QUEUE);
-	return cursor->offset < cursor->end;
-}
-
-static bool
-next_delayed(Listing *listing, MqCursor *cursor, Row *row)
-{
-	while (cursor->offset < cursor->end)
-	{
-		bool found = mq_cursor_find(cursor, &row->message);
-
-		/* Order does not matter here, so go past a running transaction. */
-		if (found || cursor->blocked)
-			mq_cursor_step(cursor);
-		if (found && !was_listed(listing, &row->message))
-		{
-			*row = (Row){.state = "delayed",
-						 .due_at = row->message.due_at,
-						 .attempt = 1,
-						 .message = row->message};
-			return true;
-		}
-	}
-	return false;
+	row->state = "delayed";
+	row->group = row->reason = NULL;
+	row->due_at = row->message.due_at;
+	row->attempt = 1;
+	return true;
 }
 
 static MqPendingScan *
@@ -188,6 +138,21 @@ scan_of(Listing *listing, int group)
 		MemoryContextSwitchTo(caller);
 	}
 	return lfirst(cell);
+}
+
+/* False if it has gone, or the snapshot does not see its send. */
+static bool
+read_message(Listing *listing, MqPendingScan *scan, MqPendingInfo *info,
+			 MqMessage *message)
+{
+	Snapshot snapshot = listing->visibility.snapshot;
+
+	if (!mq_pending_scan_read(scan, info, message))
+		return false;
+	if (mq_is_rescheduled_since(snapshot, message))
+		return mq_sees_first_send(snapshot, listing->topic, message) &&
+			   mq_pending_scan_read(scan, info, message);
+	return mq_sender_status(&listing->visibility, message) != MQ_RUNNING;
 }
 
 /*
@@ -210,8 +175,7 @@ read_entry(Listing *listing, int group, const MqDelivery *listed,
 	shown = mq_delivery_at(is_placed ? *listed : info.delivery, listing->now);
 	state = mq_delivery_state(&shown, listing->now);
 	if ((listing->only_dead && state != MQ_DEAD) ||
-		!mq_pending_scan_read(scan, &info, &row->message) ||
-		mq_sender_status(&listing->visibility, &row->message) == MQ_RUNNING)
+		!read_message(listing, scan, &info, &row->message))
 		return false;
 	row->state = mq_pending_state_name(state);
 	row->group = ((MqGroup *) list_nth(listing->groups, group))->name;
@@ -242,31 +206,10 @@ next_in_group(Listing *listing, int group, Row *row)
 }
 
 static bool
-next_by_address(Listing *listing, Row *row)
+has_enough(const Listing *listing)
 {
-	while (!listing->is_past_delayed)
-	{
-		if (next_delayed(listing, &listing->delayed, row))
-			return true;
-		listing->is_past_delayed = !follow_end(&listing->delayed);
-	}
-	for (; listing->group < list_length(listing->groups); listing->group++)
-		if (next_in_group(listing, listing->group, row))
-			return true;
-	return false;
-}
-
-static bool
-read_due(Listing *listing, const MqDue *due, Row *row)
-{
-	MqCursor cursor = listing->delayed;
-
-	if (due->group != MQ_NO_GROUP)
-		return read_entry(listing, due->group, &due->delivery, true, row);
-	cursor.offset = due->delivery.address.offset;
-	cursor.end = cursor.offset + 1;
-	cursor.blocked = false;
-	return next_delayed(listing, &cursor, row);
+	return listing->order &&
+		   listing->stream.accepted >= listing->stream.first_due;
 }
 
 static bool
@@ -274,36 +217,63 @@ next_by_time(Listing *listing, Row *row)
 {
 	MqDue due;
 
-	if (!listing->order)
+	while (!has_enough(listing) && mq_due_order_next(listing->order, &due))
 	{
-		MemoryContext caller = MemoryContextSwitchTo(listing->context);
-
-		for (int group = 0; group < list_length(listing->groups); group++)
-			(void) scan_of(listing, group);
-		listing->order = mq_due_order_begin(listing->topic,
-											listing->delayed.topic != NULL,
-											listing->scans, listing->now,
-											listing->stream.first_due);
-		MemoryContextSwitchTo(caller);
+		if (due.group != MQ_NO_GROUP)
+		{
+			if (read_entry(listing, due.group, &due.delivery, true, row))
+				return true;
+		}
+		else if (mq_delayed_read(listing->delayed, due.delivery.address.offset,
+								 &row->message))
+			return as_delayed(row);
 	}
-	while (mq_due_order_next(listing->order, &due))
-		if (read_due(listing, &due, row))
-			return true;
-
-	/* NULLs come last. */
-	while (next_by_address(listing, row))
-		if (row->due_at == DT_NOEND)
-			return true;
 	return false;
 }
 
+static void
+begin_sources(Listing *listing)
+{
+	MemoryContext caller = MemoryContextSwitchTo(listing->context);
+	int first_due = listing->stream.first_due;
+
+	if (listing->with_delayed)
+		listing->delayed = mq_delayed_begin(listing->topic,
+											&listing->visibility,
+											first_due > 0);
+	if (first_due > 0)
+	{
+		for (int group = 0; group < list_length(listing->groups); group++)
+			(void) scan_of(listing, group);
+		listing->order = mq_due_order_begin(listing->topic,
+											listing->with_delayed,
+											listing->scans, listing->now,
+											first_due);
+	}
+	listing->has_begun = true;
+	MemoryContextSwitchTo(caller);
+}
+
+/* After those by time come the delayed that have moved, and those without one. */
 static bool
 next_listed(Listing *listing, Row *row)
 {
 	if (!listing->topic)
 		return false;
-	return listing->stream.first_due > 0 ? next_by_time(listing, row) :
-										   next_by_address(listing, row);
+	if (!listing->has_begun)
+		begin_sources(listing);
+	if (listing->order && !listing->is_past_order &&
+		next_by_time(listing, row))
+		return true;
+	listing->is_past_order = true;
+	if (listing->delayed && mq_delayed_next(listing->delayed, &row->message))
+		return as_delayed(row);
+	for (;
+		 listing->group < list_length(listing->groups) && !has_enough(listing);
+		 listing->group++)
+		if (next_in_group(listing, listing->group, row))
+			return true;
+	return false;
 }
 
 static void

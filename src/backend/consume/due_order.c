@@ -5,7 +5,8 @@
  * Each round takes the earliest few from every source, and gives those that no
  * other can precede.  If more are wanted, the next round takes several times as
  * many.  Times change meanwhile, so what has been given is remembered, and a
- * message whose time has moved to before the last one given is left out.
+ * later round may begin with an earlier time.  Wherever the caller stops, no
+ * message that it lacks has been due before one that it has all along.
  */
 #include "postgres.h"
 
@@ -16,8 +17,6 @@
 #include "array.h"
 #include "backend/consume/due_order.h"
 #include "backend/read/next_delayed.h"
-#include "log/read/reader.h"
-#include "log/request.h"
 
 #define GROWTH 8
 
@@ -35,11 +34,8 @@ struct MqDueOrder
 	List *scans; /* an MqPendingScan for each group */
 	TimestampTz now;
 	HTAB *given;
-	TimestampTz reached; /* by the last that was given */
 
-	int64 delayed_end; /* the round knows of relocations up to here */
-	size_t wanted;	   /* from each source; 0 before the first round */
-	size_t expected;
+	size_t wanted;		 /* from each source, in the next round */
 	TimestampTz horizon; /* what this round lacks is due no earlier */
 	MqDue *items;
 	size_t count;
@@ -64,8 +60,7 @@ mq_due_order_begin(MqTopic *topic, bool with_delayed, List *scans,
 											   &control,
 											   HASH_ELEM | HASH_BLOBS |
 												   HASH_CONTEXT),
-						  .reached = DT_NOBEGIN,
-						  .expected = expected,
+						  .wanted = expected,
 						  .horizon = DT_NOBEGIN};
 	return order;
 }
@@ -84,7 +79,6 @@ add_delayed(MqDueOrder *order)
 	const MqDelayed *delayed;
 	size_t count;
 
-	order->delayed_end = mq_queue_next(order->topic, MQ_DELAYED_QUEUE);
 	delayed = mq_next_delayed(order->topic, order->wanted, &count,
 							  &order->horizon);
 	for (size_t i = 0; i < count; i++)
@@ -134,30 +128,7 @@ begin_round(MqDueOrder *order)
 		add_group(order, group);
 	if (order->count > 1)
 		qsort(order->items, order->count, sizeof(MqDue), compare_items);
-}
-
-/* Whether cleaning has moved a delayed message since the round began. */
-static bool
-has_relocated(MqDueOrder *order)
-{
-	int64 end;
-
-	if (!order->with_delayed || order->wanted == 0)
-		return false;
-	mq_wait_while_half_applied();
-	end = mq_queue_next(order->topic, MQ_DELAYED_QUEUE);
-	for (; order->delayed_end < end; order->delayed_end++)
-	{
-		MqMessage message;
-		MqDamage ignored;
-
-		CHECK_FOR_INTERRUPTS();
-		if (mq_read_queued(order->topic, MQ_DELAYED_QUEUE, order->delayed_end,
-						   &message, &ignored) == MQ_FOUND &&
-			message.is_settled)
-			return true;
-	}
-	return false;
+	order->wanted *= GROWTH;
 }
 
 static bool
@@ -172,37 +143,24 @@ was_given(MqDueOrder *order, int group, const MqAddress *address,
 	return found;
 }
 
-/*
- * As it was when its round began: it may have changed or gone since.  A delayed
- * message that is relocated may come again, at its new offset.
- */
+/* As it was when its round began: it may have changed, moved or gone since. */
 bool
 mq_due_order_next(MqDueOrder *order, MqDue *due)
 {
 	for (;;)
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (has_relocated(order))
-		{
-			begin_round(order);
-			continue;
-		}
 		if (order->next == order->count ||
 			order->items[order->next].delivery.due_at > order->horizon)
 		{
 			if (order->horizon == DT_NOEND)
 				return false;
-			order->wanted = Max(order->expected, order->wanted * GROWTH);
 			begin_round(order);
 			continue;
 		}
 		*due = order->items[order->next++];
-		if (due->delivery.due_at >= order->reached &&
-			!was_given(order, due->group, &due->delivery.address, HASH_ENTER))
-		{
-			order->reached = due->delivery.due_at;
+		if (!was_given(order, due->group, &due->delivery.address, HASH_ENTER))
 			return true;
-		}
 	}
 }
 

@@ -37,6 +37,7 @@ typedef struct Trace
 {
 	MqTopic *topic;
 	const MqTraceRequest *request;
+	MqVisibility visibility;
 	List *groups; /* of TracedGroup */
 	HTAB *seen;
 	MemoryContext scratch; /* for one message */
@@ -164,7 +165,7 @@ trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 	const MqTraceRequest *request = trace->request;
 	Seen pending = as_pending(&message->head.id, &message->address);
 
-	if (locator->place == MQ_WAITING)
+	if (locator->place <= MQ_WAITING)
 	{
 		if (message->due_at != 0 &&
 			!was_seen(trace, as_delayed(message), HASH_ENTER))
@@ -185,6 +186,31 @@ trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 		(void) emit_groups(trace, message->head.id, message->address, false);
 }
 
+/* Whether the snapshot sees its send, and it still exists. */
+static bool
+is_traced(Trace *trace, MqLocator *locator, const MqMessage *message)
+{
+	Snapshot snapshot = trace->visibility.snapshot;
+	MqSight sight = mq_present_visibility(&trace->visibility, MQ_ALL_COMMANDS,
+										  trace->topic, message);
+
+	if (message->is_own_send)
+		return sight == MQ_VISIBLE && mq_is_rescheduled(message);
+	if (sight == MQ_VISIBLE)
+		return mq_sees_first_send(snapshot, trace->topic, message);
+
+	/* It may be in the middle of being rescheduled. */
+	if (locator->place == MQ_WAITING &&
+		!was_seen(trace, as_delayed(message), HASH_FIND))
+	{
+		if (mq_sees_first_send(snapshot, trace->topic, message))
+			mq_locator_lost(locator, message);
+		else
+			(void) was_seen(trace, as_delayed(message), HASH_ENTER);
+	}
+	return false;
+}
+
 /* What it allocates stays in the current context. */
 void
 mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
@@ -192,12 +218,12 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 	HASHCTL control = {.keysize = sizeof(Seen),
 					   .entrysize = sizeof(Seen),
 					   .hcxt = CurrentMemoryContext};
-	Trace trace = {.topic = topic, .request = request};
-	MqVisibility visibility = {.snapshot = request->snapshot};
+	Trace trace = {.topic = topic,
+				   .request = request,
+				   .visibility = {.snapshot = request->snapshot}};
 	MqSought sought = mq_sought(MQ_BY_ANY_KEY, request->key, request->length);
 	MqLocator locator;
 	MqMessage message;
-	MqRemover ignored;
 	ListCell *cell;
 
 	trace.seen = hash_create("mqstore trace", 16, &control,
@@ -207,10 +233,8 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 										  ALLOCSET_SMALL_SIZES);
 	foreach(cell, request->groups)
 		trace.groups = lappend(trace.groups, begin_group(topic, lfirst(cell)));
-	mq_locator_begin(&locator, topic, &sought,
-					 MQ_WAITING | MQ_QUEUED | MQ_LEFT_OVER);
+	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
 	while (mq_locator_next(&locator, &message))
-		if (mq_message_visibility(&visibility, MQ_ALL_COMMANDS, topic,
-								  &message, &ignored) == MQ_VISIBLE)
+		if (is_traced(&trace, &locator, &message))
 			trace_message(&trace, &locator, &message);
 }

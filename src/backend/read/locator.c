@@ -13,6 +13,7 @@
 #include "postgres.h"
 
 #include "backend/read/locator.h"
+#include "fault.h"
 
 /* The places are a set of MqPlace.  Its memory is the current context's. */
 void
@@ -87,16 +88,25 @@ mq_locator_next(MqLocator *locator, MqMessage *message)
 }
 
 /*
- * Say that another transaction took the last message away first.  If it was
- * delayed, that one may have rescheduled it, which sends it again; and we may
- * have passed the new record while its commit was under way.
+ * Say that another transaction has taken the last message away, or is putting it
+ * in the place of another.  Rescheduling does both, and if its commit ends
+ * between our looks at the two records we miss both.  So search once more.
  */
 void
 mq_locator_lost(MqLocator *locator, const MqMessage *message)
 {
-	if (locator->place != MQ_WAITING ||
-		message->address.position <= locator->last_lost)
+	HASHCTL control = {.keysize = sizeof(uint64),
+					   .entrysize = sizeof(uint64),
+					   .hcxt = locator->context};
+	bool is_known;
+
+	if (locator->place != MQ_WAITING)
 		return;
-	locator->last_lost = message->address.position;
-	locator->has_lost = true;
+	if (!locator->lost)
+		locator->lost = hash_create("mqstore lost", 16, &control,
+									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	(void) hash_search(locator->lost, &message->address.position, HASH_ENTER,
+					   &is_known);
+	locator->has_lost |= !is_known;
+	MQ_FAULT("locator_lost");
 }

@@ -5,6 +5,8 @@
 #ifndef MQ_LOCATOR_H
 #define MQ_LOCATOR_H
 
+#include "utils/hsearch.h"
+
 #include "backend/read/left_over.h"
 #include "backend/send/buffer.h"
 #include "log/read/search.h"
@@ -36,8 +38,8 @@ typedef struct MqLocator
 	MqBufferSearch own;
 	MqSearch *search;
 	MqLeftOver *left_over;
-	uint64 last_lost; /* the highest position given to mq_locator_lost() */
-	bool has_lost;	  /* in this search of the waiting messages */
+	HTAB *lost;	   /* the positions given to mq_locator_lost(), or NULL */
+	bool has_lost; /* a new one, in this search of the waiting messages */
 } MqLocator;
 
 extern void mq_locator_begin(MqLocator *locator, MqTopic *topic,

@@ -108,7 +108,8 @@ mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at,
 
 	if (!take(topic, id, &send.message))
 		return false;
-	send.message.head.flags |= MQ_RESCHEDULED;
+	if (!send.message.is_own_send)
+		send.message.head.flags |= MQ_RESCHEDULED;
 	send.queue = send.message.head.queue;
 	mq_send_message(topic, &send);
 	*moved = send.message;

@@ -24,8 +24,8 @@ sight_of(MqVisibility *visibility, MqTopic *topic, const MqMessage *message)
 	MqSight sight = mq_message_visibility(visibility, MQ_ALL_COMMANDS, topic,
 										  message, &ignored);
 
-	if (sight == MQ_NOT_YET && (!IsolationUsesXactSnapshot() ||
-								(message->head.flags & MQ_RESCHEDULED)))
+	if (sight == MQ_NOT_YET &&
+		(!IsolationUsesXactSnapshot() || mq_is_rescheduled(message)))
 	{
 		sight = mq_visibility_now(topic, message, &ignored);
 		if (sight == MQ_VISIBLE)
@@ -64,11 +64,10 @@ mq_remove_key(MqTopic *topic, const char *key, size_t length,
 	{
 		MqSight sight = sight_of(&visibility, topic, &message);
 
-		if (sight == MQ_NOT_YET)
-			continue;
-		if (sight == MQ_GONE)
+		if (sight != MQ_VISIBLE)
 		{
-			mq_locator_lost(&locator, &message);
+			if (sight == MQ_GONE || mq_is_rescheduled(&message))
+				mq_locator_lost(&locator, &message);
 			continue;
 		}
 		if (locator.place == MQ_IN_BUFFER)

@@ -9,34 +9,11 @@
 #include "postgres.h"
 
 #include "port/pg_bitutils.h"
-#include "storage/procarray.h"
 
 #include "backend/remove/removed.h"
 #include "backend/xact.h"
 #include "log/xact_status.h"
-#include "settings.h"
 #include "shared/verdicts.h"
-
-/* As of now, and not as of a snapshot. */
-static MqXactStatus
-status_of(uint64 xid)
-{
-	static MqVisibility last;
-	bool committed;
-
-	if (xid == last.xid)
-		return last.status;
-	if (TransactionIdIsInProgress((TransactionId) xid))
-		return MQ_RUNNING;
-	if (mq_status_is_unknown(xid))
-		mq_report_unknown_status(ERROR, xid);
-	if (!mq_find_outcome(xid, &committed))
-		return mq_unknown_outcome == MQ_ASSUME_COMMITTED ? MQ_COMMITTED :
-														   MQ_ABORTED;
-	last = (MqVisibility){.xid = xid,
-						  .status = committed ? MQ_COMMITTED : MQ_ABORTED};
-	return last.status;
-}
 
 static MqRemoved
 effect_of(const MqRemoval *removal, CommandId command)
@@ -45,7 +22,7 @@ effect_of(const MqRemoval *removal, CommandId command)
 
 	if (removal->owner == mq_me())
 		return removal->command < command ? MQ_REMOVED : MQ_NOT_REMOVED;
-	status = removal->position == 0 ? MQ_RUNNING : status_of(removal->xid);
+	status = removal->position == 0 ? MQ_RUNNING : mq_status_now(removal->xid);
 	if (status == MQ_COMMITTED)
 		return MQ_REMOVED;
 

@@ -93,8 +93,8 @@ mq_recall_is_needed(MqVisibility *visibility)
 	return recall->may_miss;
 }
 
-static void
-report_too_old(const MqTopic *topic, const char *detail)
+void
+mq_report_too_old(const MqTopic *topic, const char *detail)
 {
 	ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 					errmsg("snapshot is too old to read topic \"%s\"",
@@ -106,7 +106,7 @@ report_too_old(const MqTopic *topic, const char *detail)
 static void
 report_gone(const MqTopic *topic)
 {
-	report_too_old(
+	mq_report_too_old(
 		topic,
 		"A message was removed after the snapshot was taken, and is no longer stored.");
 }
@@ -117,7 +117,7 @@ require_remembered(MqVisibility *visibility)
 {
 	if (mq_recall_is_needed(visibility) &&
 		visibility->recall->may_miss_forgotten)
-		report_too_old(
+		mq_report_too_old(
 			visibility->recall->topic,
 			"More has been removed since it was taken than mqstore.shared_memory allows to keep track of.");
 }

@@ -37,5 +37,6 @@ extern int64 mq_next_recalled(MqVisibility *visibility, int queue, int64 from,
 extern MqFound mq_recall_record(MqVisibility *visibility, int queue,
 								int64 offset, const MqRecord **record);
 extern bool mq_require_recallable(MqVisibility *visibility);
+extern void mq_report_too_old(const MqTopic *topic, const char *detail);
 
 #endif
