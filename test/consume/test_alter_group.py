@@ -38,6 +38,11 @@ def test_a_bad_setting_says_what_is_valid(group, setting, value, hint):
         group.alter(setting, value)
 
 
+def test_a_topic_lists_its_settings_and_says_what_stands_in_for_more_queues(group):
+    with raises("22023", "HINT.*retention, .*dump.*share_queues"):
+        group.db.execute("SELECT mq_alter_topic('t', 'queues', 16)")
+
+
 def test_order_by_key_excludes_the_other_kinds(subscribe):
     for other in ("ordered", "broadcast"):
         with raises("22023", other):

@@ -131,3 +131,14 @@ def test_no_look_loses_sight_of_messages_that_are_rescheduled_all_the_time(group
                     "PERFORM mq_reschedule('t', id, '1 h'::interval * (1 + random())) FROM mq_pending('t'); COMMIT;")
     queries = [f"SELECT count(*) FROM (SELECT * FROM {look}) look" for look in LOOKS]
     assert counts_during(rounds, db, *queries) == {(query, messages) for query in queries}
+
+
+def test_a_message_that_was_restored_again_is_listed_twice_wherever_the_two_are(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "1s"})
+    group = Group(cluster.connect()).create()
+    group.send("m", delay=LONG)
+    cluster.run("psql", "-v", "ON_ERROR_STOP=1",
+                input=cluster.run("pg_dump", "--data-only", "--exclude-table-data=mq_group_settings").stdout)
+    assert len(group.delayed()) == 2
+    expire(cluster, roll(cluster))
+    assert len(group.delayed()) == 2

@@ -66,7 +66,15 @@ mq_delayed_begin(MqTopic *topic, MqVisibility *visibility, bool from_end)
 	return scan;
 }
 
-/* Two sends could have one identity by chance, and are then two messages. */
+static bool
+has_gone(MqTopic *topic, int64 offset)
+{
+	return mq_is_removed(topic, &(MqAddress){.queue = MQ_DELAYED_QUEUE,
+											 .offset = offset}) ||
+		   !mq_queue_has(topic, MQ_DELAYED_QUEUE, offset);
+}
+
+/* Restoring a dump twice makes two messages with one identity. */
 static bool
 was_met(MqDelayedScan *scan, const MqMessage *message, HASHACTION action)
 {
@@ -76,8 +84,10 @@ was_met(MqDelayedScan *scan, const MqMessage *message, HASHACTION action)
 
 	if (met && !found)
 		met->offset = message->address.offset;
-	return found && (message->is_settled || mq_is_rescheduled(message) ||
-					 met->offset == message->address.offset);
+	if (!found || met->offset == message->address.offset)
+		return found;
+	return (message->is_settled || mq_is_rescheduled(message)) &&
+		   has_gone(scan->topic, met->offset);
 }
 
 static bool
