@@ -209,27 +209,6 @@ mq_xact_status(MqVisibility *visibility, uint64 xid)
 	return visibility->status;
 }
 
-/* As of now, and not as of a snapshot. */
-MqXactStatus
-mq_status_now(uint64 xid)
-{
-	static MqVisibility last;
-	bool committed;
-
-	if (xid == last.xid)
-		return last.status;
-	if (TransactionIdIsInProgress((TransactionId) xid))
-		return MQ_RUNNING;
-	if (mq_status_is_unknown(xid))
-		mq_report_unknown_status(ERROR, xid);
-	if (!mq_find_outcome(xid, &committed))
-		return mq_unknown_outcome == MQ_ASSUME_COMMITTED ? MQ_COMMITTED :
-														   MQ_ABORTED;
-	last = (MqVisibility){.xid = xid,
-						  .status = committed ? MQ_COMMITTED : MQ_ABORTED};
-	return last.status;
-}
-
 /*
  * Whether a stored message has been sent, for a snapshot.  Backends, which must
  * mind removals too, ask mq_message_visibility().

@@ -70,7 +70,6 @@ mq_has_decided_since(MqDecided decided)
 }
 
 extern MqXactStatus mq_xact_status(MqVisibility *visibility, uint64 xid);
-extern MqXactStatus mq_status_now(uint64 xid);
 extern MqXactStatus mq_sender_status(MqVisibility *visibility,
 									 const MqMessage *message);
 extern bool mq_is_running(uint64 xid, Snapshot snapshot);

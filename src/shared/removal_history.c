@@ -113,13 +113,6 @@ is_same_word(const MqPastRemoval *a, const MqPastRemoval *b)
 }
 
 static void
-include(MqEnded *ended, uint64 xid, uint64 next_xid)
-{
-	ended->highest_xid = Max(ended->highest_xid, xid);
-	ended->next_xid = Max(ended->next_xid, next_xid);
-}
-
-static void
 add_slot(const MqPastRemoval *removal, uint64 next_xid)
 {
 	Slot *slot = &history->slots[(history->next - 1) % capacity()];
@@ -130,7 +123,8 @@ add_slot(const MqPastRemoval *removal, uint64 next_xid)
 
 	if (loser)
 	{
-		include(&loser->removers.forgotten, slot->removal.xid, slot->next_xid);
+		mq_ended_include(&loser->removers.forgotten, slot->removal.xid,
+						 slot->next_xid);
 		pg_atomic_fetch_add_u64(&loser->removers.version, 1);
 	}
 	*slot = (Slot){*removal, next_xid, *chain};
@@ -171,7 +165,8 @@ add_if_logged(const MqRemoval *logged, void *argument)
 		last->removal.bits |= removal.bits;
 	else
 		add_slot(&removal, adding->next_xid);
-	include(&adding->topic->removers.all, removal.xid, adding->next_xid);
+	mq_ended_include(&adding->topic->removers.all, removal.xid,
+					 adding->next_xid);
 	pg_atomic_fetch_add_u64(&adding->topic->removers.version, 1);
 	LWLockRelease(&history->lock);
 }

@@ -12,6 +12,7 @@
 #include "storage/shmem.h"
 
 #include "compat.h"
+#include "shared/cancellations.h"
 #include "shared/count_cache.h"
 #include "shared/key_floors.h"
 #include "shared/removal_history.h"
@@ -37,10 +38,10 @@ request_memory(void)
 {
 	if (next_request_hook)
 		next_request_hook();
-	RequestAddinShmemSpace(shared_size() + mq_removals_size() +
-						   mq_removal_history_size() + mq_count_cache_size() +
-						   mq_key_floors_size() + mq_verdicts_size() +
-						   mq_readers_size());
+	RequestAddinShmemSpace(
+		shared_size() + mq_removals_size() + mq_removal_history_size() +
+		mq_cancellations_size() + mq_count_cache_size() +
+		mq_key_floors_size() + mq_verdicts_size() + mq_readers_size());
 }
 
 static void
@@ -126,6 +127,7 @@ start_memory(void)
 	mq_area_start(area_place, found, mq_shared->tranche);
 	mq_removals_start(mq_shared->tranche);
 	mq_removal_history_start(mq_shared->tranche);
+	mq_cancellations_start(mq_shared->tranche);
 	mq_count_cache_start();
 	mq_key_floors_start();
 	mq_verdicts_start();

@@ -101,6 +101,13 @@ typedef struct MqEnded
 	uint64 next_xid;	/* the server's, at a moment when all had ended */
 } MqEnded;
 
+static inline void
+mq_ended_include(MqEnded *ended, uint64 xid, uint64 next_xid)
+{
+	ended->highest_xid = Max(ended->highest_xid, xid);
+	ended->next_xid = Max(ended->next_xid, next_xid);
+}
+
 /* Those whose removals have become tombstones: see removal_history.c. */
 typedef struct MqRemovers
 {
@@ -108,6 +115,13 @@ typedef struct MqRemovers
 	MqEnded all;
 	MqEnded forgotten;
 } MqRemovers;
+
+/* The same for delayed messages: see cancellations.c. */
+typedef struct MqCancellers
+{
+	MqEnded all;
+	MqEnded forgotten;
+} MqCancellers;
 
 typedef struct MqTopic
 {
@@ -141,6 +155,7 @@ typedef struct MqTopic
 
 	/* Since the server started. */
 	MqRemovers removers;
+	MqCancellers cancellers;
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
 	pg_atomic_uint64 strandings;   /* see may_strand(); odd during one */
 	pg_atomic_uint64 sent_messages;

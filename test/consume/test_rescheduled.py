@@ -1,7 +1,9 @@
-"""mq_pending and mq_trace show a message that the snapshot sees, whoever reschedules it and when."""
+"""mq_pending and mq_trace show the delayed messages of their snapshot, whoever takes them back and when."""
+
+import time
 
 import pytest
-from consuming import LONG, PATIENCE, Group, blocked, in_background
+from consuming import LONG, PATIENCE, SOON, Group, blocked, in_background
 from harness import raises, wait_until
 from test_looking_on import catch_up, counts_during, repeat
 from test_pending_retention import expire, roll
@@ -12,6 +14,11 @@ MOVE = "SELECT mq_reschedule('t', %s, deliver_at => %s)"
 OLD_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1"
 
 
+def wait_for_verdict(cluster):
+    """Not by mq_expire(), which would erase the records too."""
+    wait_until(lambda: cluster.value("SELECT memory_removals FROM mq_status") == 0, "the verdict")
+
+
 def looks(db):
     first, *others = [sorted(db.rows(f"SELECT id, state, due_at FROM {look}")) for look in LOOKS]
     assert others == [first] * len(others)
@@ -19,7 +26,7 @@ def looks(db):
 
 
 @pytest.mark.parametrize("decided", [False, True])
-def test_an_old_snapshot_has_the_new_times_of_the_messages_that_it_sees(fault_cluster, decided):
+def test_an_old_snapshot_has_the_delayed_messages_as_they_were(fault_cluster, decided):
     group = Group(fault_cluster.connect()).create()
     db, due = group.db, group.now() + LONG
     stays, moved, twice, cancelled, before = group.send(*"abcde", key="k", deliver_at=due)
@@ -38,33 +45,73 @@ def test_an_old_snapshot_has_the_new_times_of_the_messages_that_it_sees(fault_cl
     assert db.value("SELECT mq_cancel('t', %s)", [cancelled])
     if decided:
         fault_cluster.disarm("decide")
-        wait_until(lambda: db.value("SELECT delayed FROM mq_topics") == 7, "the verdict")
+        wait_for_verdict(fault_cluster)
     standby.wait_for_replay(fault_cluster)
     for reader in readers:
-        assert looks(reader) == {stays: due, **dict.fromkeys((moved, twice, before), due + 2 * LONG)}
+        assert looks(reader) == {before: due + LONG, **dict.fromkeys((stays, moved, twice, cancelled), due)}
     fault_cluster.disarm("decide")
 
 
-@pytest.mark.parametrize("look", LOOKS)
-def test_a_snapshot_is_too_old_once_cleaning_hides_whether_it_saw_the_send(make_cluster, look):
-    cluster = make_cluster({"mqstore.retention": "1s"})
-    group, reader = Group(cluster.connect()).create(), cluster.connect()
-    reader.execute(OLD_SNAPSHOT)
-    assert group.db.value(MOVE, [*group.send("m", key="k", delay=LONG), group.now() + 2 * LONG])
-    assert reader.rows(f"SELECT FROM {look}") == []
-    expire(cluster, roll(cluster))
-    with raises("40001"):
-        reader.execute(f"SELECT FROM {look}")
-    assert len(looks(group.db)) == 1
-
-
-def test_an_old_snapshot_follows_a_message_that_is_brought_forward_and_leased(group, peer):
-    (id,) = group.send("m", key="k", delay=LONG)
+def test_an_old_snapshot_outlasts_the_tombstones_and_the_delivery(group, peer):
+    due = group.now() + LONG
+    (id,) = group.send("m", key="k", deliver_at=due)
     group.db.execute(OLD_SNAPSHOT)
-    assert peer.db.value(MOVE, [id, None])
-    assert group.db.column("SELECT state FROM mq_trace('t', 'k')") == ["unread"]
-    assert peer.take(1, LONG) == ["m"]
-    assert looks(group.db) == {id: "leased"}
+    assert peer.db.value(MOVE, [id, None]) and peer.take(1, LONG) == ["m"]
+    time.sleep(2.5)  # Trimming is not to be seen, and comes each second.
+    assert looks(group.db) == {id: due}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("cause", ["no longer stored", "keep track of"])
+def test_a_snapshot_that_cannot_recall_is_too_old(make_cluster, look, cause):
+    cluster = make_cluster({"mqstore.shared_memory": "8MB"}, tiny=False)
+    group, reader = Group(cluster.connect()).create(), cluster.connect()
+    (id,) = group.send("m", key="k", delay=LONG)
+    reader.execute(OLD_SNAPSHOT)
+    assert group.db.value("SELECT mq_cancel('t', %s)", [id])
+    if cause == "no longer stored":
+        cluster.execute("SELECT mq_expire()")
+    else:
+        cluster.execute("SELECT mq_create_topic('busy'), mq_send('busy', 'x', key => 'k', delay => '1 h') "
+                        "FROM generate_series(1, 14000)")
+        cluster.execute("SELECT mq_erase('busy', 'k')")
+        wait_for_verdict(cluster)
+    assert reader.rows("SELECT FROM mq.t") == []
+    with raises("40001", cause):
+        reader.execute(f"SELECT FROM {look}")
+    assert looks(group.db) == {}
+
+
+def test_a_cursor_does_not_miss_the_record_of_a_message_that_it_has_listed(make_cluster):
+    cluster = make_cluster()
+    group = Group(cluster.connect()).create()
+    first, _ = group.send("a", "b", delay=LONG)
+    group.db.execute("BEGIN; DECLARE rest CURSOR FOR SELECT body FROM mq_pending('t'); MOVE 1 IN rest")
+    assert cluster.value("SELECT mq_cancel('t', %s)", [first])
+    cluster.execute("SELECT mq_expire()")
+    assert group.db.column("FETCH ALL FROM rest") == ["b"]
+
+
+def test_a_cursor_lists_a_message_once_though_it_fires_and_is_leased(make_cluster):
+    cluster = make_cluster(faults=True)
+    group, reader = Group(cluster.connect()).create(), cluster.connect()
+    with cluster.paused("fire_before"):
+        group.send("a", delay=SOON)
+        cluster.wait_reached("fire_before")
+        reader.execute("BEGIN; DECLARE rest CURSOR FOR SELECT state FROM mq_pending('t')")
+        assert reader.column("FETCH 1 FROM rest") == ["delayed"]
+    wait_until(lambda: group.take(1, LONG), "the message to fire")
+    assert reader.column("FETCH ALL FROM rest") == []
+
+
+def test_a_commit_that_is_under_way_counts_a_rescheduled_message_once(fault_cluster):
+    group, reader = Group(fault_cluster.connect()).create(), fault_cluster.connect()
+    (id,) = group.send("m", delay=LONG)
+    with fault_cluster.paused("commit_before"):
+        move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
+        fault_cluster.wait_reached("commit_before")
+        assert len(reader.rows("SELECT FROM mq_pending('t')")) == reader.value("SELECT delayed FROM mq_topics") == 1
+    assert move.result(PATIENCE)
 
 
 def test_a_transaction_sees_the_time_that_it_has_given(group, peer):
@@ -77,6 +124,9 @@ def test_a_transaction_sees_the_time_that_it_has_given(group, peer):
             assert group.db.value(MOVE, [id, due + 2 * LONG])
             assert looks(group.db) == {id: due + 2 * LONG}
         assert (looks(group.db), looks(peer.db)) == ({id: due + LONG}, {id: due})
+        with group.undone("savepoint"):
+            assert group.db.value(MOVE, [id, None])
+            assert group.db.rows("SELECT state, queue_offset FROM mq_trace('t', 'k')") == [("unread", None)]
         assert group.db.value("SELECT mq_cancel('t', %s)", [id]) and looks(group.db) == {}
 
 
@@ -89,8 +139,8 @@ def test_a_cursor_lists_each_message_once_though_all_are_rescheduled(group, peer
         assert group.db.column("FETCH ALL FROM rest") == ["c", "d"]
 
 
-@pytest.mark.parametrize("state", ["delayed", "retrying"])
-def test_the_first_by_time_include_one_that_is_brought_forward_meanwhile(group, peer, connect, state):
+@pytest.mark.parametrize("state, right", [("delayed", ["1", "5"]), ("retrying", ["5", "1"])])
+def test_the_first_by_time_include_one_that_is_brought_forward_meanwhile(group, peer, connect, state, right):
     if state == "delayed":
         ids = [group.send(str(n), delay=n * LONG)[0] for n in range(1, 6)]
         change = "SELECT mq_reschedule('t', %s, %s)"
@@ -106,29 +156,31 @@ def test_the_first_by_time_include_one_that_is_brought_forward_meanwhile(group, 
     look = blocked(connect(), group, "first_two")
     assert peer.db.value(change, [ids[-1], LONG / 2])
     peer.db.execute("SELECT pg_advisory_unlock(1)")
-    assert look.result(PATIENCE) == ["5", "1"]
+    assert look.result(PATIENCE) == right
 
 
-@pytest.mark.parametrize("query", ["SELECT count(*) FROM mq_trace('t', 'k')", "SELECT mq_erase('t', 'k')"])
-def test_a_search_finds_a_message_whose_rescheduling_ends_between_its_two_records(fault_cluster, query):
+def test_erasing_finds_a_message_whose_rescheduling_ends_between_its_two_records(fault_cluster):
     group = Group(fault_cluster.connect()).create()
     (id,) = group.send("m", key="k", delay=LONG)
     with fault_cluster.paused("locator_lost"):
         with fault_cluster.paused("commit_before"):
             move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
             fault_cluster.wait_reached("commit_before")
-            search = in_background(fault_cluster.connect().value, query)
+            search = in_background(fault_cluster.connect().value, "SELECT mq_erase('t', 'k')")
             fault_cluster.wait_reached("locator_lost")
         assert move.result(PATIENCE)
-        wait_until(lambda: group.db.value("SELECT delayed FROM mq_topics") == 1, "the verdict")
+        wait_for_verdict(fault_cluster)
     assert search.result(PATIENCE) == 1
 
 
 @pytest.mark.parametrize("messages", [1, 20])
-def test_no_look_loses_sight_of_messages_that_are_rescheduled_all_the_time(group, peer, db, messages):
+@pytest.mark.parametrize("change", ["mq_reschedule('t', id, '1 h'::interval * (1 + random()))",
+                                    "mq_cancel('t', id), mq_send('t', 'new', key => 'k', delay => '1 h')"])
+def test_no_look_loses_sight_of_messages_that_are_replaced_all_the_time(make_cluster, messages, change):
+    cluster = make_cluster(tiny=False)
+    group, db = Group(cluster.connect()).create(), cluster.connect()
     group.send(*"m" * messages, key="k", delay=LONG)
-    rounds = repeat(peer.db, 4000 // messages,
-                    "PERFORM mq_reschedule('t', id, '1 h'::interval * (1 + random())) FROM mq_pending('t'); COMMIT;")
+    rounds = repeat(group.db, 3000 // messages, f"PERFORM {change} FROM mq_pending('t'); COMMIT;")
     queries = [f"SELECT count(*) FROM (SELECT * FROM {look}) look" for look in LOOKS]
     assert counts_during(rounds, db, *queries) == {(query, messages) for query in queries}
 

@@ -18,7 +18,7 @@
 #include "backend/consume/inspect.h"
 #include "backend/read/cursor.h"
 #include "backend/read/delayed.h"
-#include "backend/read/visibility.h"
+#include "backend/remove/removed.h"
 #include "datum/args.h"
 #include "schema/groups.h"
 #include "schema/topics.h"
@@ -140,21 +140,6 @@ scan_of(Listing *listing, int group)
 	return lfirst(cell);
 }
 
-/* False if it has gone, or the snapshot does not see its send. */
-static bool
-read_message(Listing *listing, MqPendingScan *scan, MqPendingInfo *info,
-			 MqMessage *message)
-{
-	Snapshot snapshot = listing->visibility.snapshot;
-
-	if (!mq_pending_scan_read(scan, info, message))
-		return false;
-	if (mq_is_rescheduled_since(snapshot, message))
-		return mq_sees_first_send(snapshot, listing->topic, message) &&
-			   mq_pending_scan_read(scan, info, message);
-	return mq_sender_status(&listing->visibility, message) != MQ_RUNNING;
-}
-
 /*
  * Fill in the row of a pending message; false if it is no longer to be listed.
  * If "is_placed", it has been sorted by due time, and is shown as it was then.
@@ -175,7 +160,10 @@ read_entry(Listing *listing, int group, const MqDelivery *listed,
 	shown = mq_delivery_at(is_placed ? *listed : info.delivery, listing->now);
 	state = mq_delivery_state(&shown, listing->now);
 	if ((listing->only_dead && state != MQ_DEAD) ||
-		!read_message(listing, scan, &info, &row->message))
+		!mq_pending_scan_read(scan, &info, &row->message) ||
+		mq_sender_status(&listing->visibility, &row->message) == MQ_RUNNING ||
+		(listing->delayed &&
+		 mq_delayed_has_given(listing->delayed, &row->message)))
 		return false;
 	row->state = mq_pending_state_name(state);
 	row->group = ((MqGroup *) list_nth(listing->groups, group))->name;
@@ -254,7 +242,7 @@ begin_sources(Listing *listing)
 	MemoryContextSwitchTo(caller);
 }
 
-/* After those by time come the delayed that have moved, and those without one. */
+/* After those by time come the delayed that it could not find, and those without one. */
 static bool
 next_listed(Listing *listing, Row *row)
 {

@@ -63,7 +63,8 @@ add_row(const MqTraceRow *row, void *argument)
 
 	mq_result_add(rows, PointerGetDatum(row->id), false);
 	mq_result_int(rows, row->queue, false);
-	mq_result_add(rows, Int64GetDatum(row->offset), !row->group);
+	mq_result_add(rows, Int64GetDatum(row->offset),
+				  !row->group || row->offset < 0);
 	mq_result_text(rows, row->group ? row->group->name : NULL);
 	mq_result_text(rows, standing.consumer);
 	mq_result_text(rows, standing.state);

@@ -15,6 +15,8 @@
 #include "backend/consume/trace.h"
 #include "backend/read/locator.h"
 #include "backend/read/visibility.h"
+#include "log/read/recall.h"
+#include "store/files/readers.h"
 
 /* A message, whichever queue it is in, or a place in a numbered queue. */
 typedef struct Seen
@@ -37,7 +39,6 @@ typedef struct Trace
 {
 	MqTopic *topic;
 	const MqTraceRequest *request;
-	MqVisibility visibility;
 	List *groups; /* of TracedGroup */
 	HTAB *seen;
 	MemoryContext scratch; /* for one message */
@@ -160,20 +161,60 @@ has_group(const Trace *trace, uint64 id)
 }
 
 static void
+emit_delayed(Trace *trace, const MqMessage *message)
+{
+	if (message->due_at != 0 &&
+		!was_seen(trace, as_delayed(message), HASH_ENTER))
+		trace->request->emit(&(MqTraceRow){.id = &message->head.id,
+										   .queue = message->head.queue,
+										   .due_at = message->due_at},
+							 trace->request->argument);
+}
+
+/* A stored message that this transaction has given another time, or none. */
+static void
+emit_own(Trace *trace, const MqMessage *message)
+{
+	ListCell *cell;
+
+	emit_delayed(trace, message);
+	if (message->due_at != 0)
+		return;
+	foreach(cell, trace->request->groups)
+		trace->request->emit(&(MqTraceRow){.id = &message->head.id,
+										   .queue = message->head.queue,
+										   .offset = -1,
+										   .group = lfirst(cell),
+										   .is_unread = true},
+							 trace->request->argument);
+}
+
+/* Those that others have taken back since the snapshot. */
+static void
+trace_cancelled(Trace *trace, MqVisibility *visibility, const MqSought *sought)
+{
+	MqRemovalWalk walk = mq_recall_cancelled(visibility);
+	MqMessage message;
+
+	mq_begin_reading();
+	while (mq_next_cancelled(visibility, &walk, &(MqOffsetSet){0}, &message))
+		if (mq_is_sought(sought, &message))
+			emit_delayed(trace, &message);
+	mq_end_reading();
+}
+
+static void
 trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 {
-	const MqTraceRequest *request = trace->request;
 	Seen pending = as_pending(&message->head.id, &message->address);
 
-	if (locator->place <= MQ_WAITING)
+	if (locator->place == MQ_IN_BUFFER)
 	{
-		if (message->due_at != 0 &&
-			!was_seen(trace, as_delayed(message), HASH_ENTER))
-			request->emit(&(MqTraceRow){.id = &message->head.id,
-										.queue = message->head.queue,
-										.due_at = message->due_at},
-						  request->argument);
+		if (mq_is_rescheduled(message))
+			emit_own(trace, message);
 	}
+	else if (locator->place == MQ_WAITING)
+		emit_delayed(trace, message);
 	else if (locator->place == MQ_QUEUED)
 	{
 		if (!was_seen(trace, as_delayed(message), HASH_FIND) &&
@@ -186,31 +227,6 @@ trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 		(void) emit_groups(trace, message->head.id, message->address, false);
 }
 
-/* Whether the snapshot sees its send, and it still exists. */
-static bool
-is_traced(Trace *trace, MqLocator *locator, const MqMessage *message)
-{
-	Snapshot snapshot = trace->visibility.snapshot;
-	MqSight sight = mq_present_visibility(&trace->visibility, MQ_ALL_COMMANDS,
-										  trace->topic, message);
-
-	if (message->is_own_send)
-		return sight == MQ_VISIBLE && mq_is_rescheduled(message);
-	if (sight == MQ_VISIBLE)
-		return mq_sees_first_send(snapshot, trace->topic, message);
-
-	/* It may be in the middle of being rescheduled. */
-	if (locator->place == MQ_WAITING &&
-		!was_seen(trace, as_delayed(message), HASH_FIND))
-	{
-		if (mq_sees_first_send(snapshot, trace->topic, message))
-			mq_locator_lost(locator, message);
-		else
-			(void) was_seen(trace, as_delayed(message), HASH_ENTER);
-	}
-	return false;
-}
-
 /* What it allocates stays in the current context. */
 void
 mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
@@ -218,12 +234,14 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 	HASHCTL control = {.keysize = sizeof(Seen),
 					   .entrysize = sizeof(Seen),
 					   .hcxt = CurrentMemoryContext};
-	Trace trace = {.topic = topic,
-				   .request = request,
-				   .visibility = {.snapshot = request->snapshot}};
+	Trace trace = {.topic = topic, .request = request};
+	MqVisibility visibility = {.snapshot = request->snapshot};
+	MqVisibility recalling = visibility; /* for those that are waiting */
+	MqRecall recall;
 	MqSought sought = mq_sought(MQ_BY_ANY_KEY, request->key, request->length);
 	MqLocator locator;
 	MqMessage message;
+	MqRemover ignored;
 	ListCell *cell;
 
 	trace.seen = hash_create("mqstore trace", 16, &control,
@@ -233,8 +251,13 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 										  ALLOCSET_SMALL_SIZES);
 	foreach(cell, request->groups)
 		trace.groups = lappend(trace.groups, begin_group(topic, lfirst(cell)));
+	mq_recall_begin(&recalling, &recall, topic);
 	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
 	while (mq_locator_next(&locator, &message))
-		if (is_traced(&trace, &locator, &message))
+		if (mq_message_visibility(locator.place == MQ_WAITING ? &recalling :
+																&visibility,
+								  MQ_ALL_COMMANDS, topic, &message,
+								  &ignored) == MQ_VISIBLE)
 			trace_message(&trace, &locator, &message);
+	trace_cancelled(&trace, &recalling, &sought);
 }

@@ -14,7 +14,7 @@ typedef struct MqTraceRow
 {
 	const pg_uuid_t *id;
 	int queue;
-	int64 offset;
+	int64 offset;				  /* -1 until the commit */
 	const MqGroup *group;		  /* NULL while it is delayed */
 	TimestampTz due_at;			  /* if it is */
 	const MqPendingInfo *pending; /* with its note; or NULL */

@@ -1,201 +1,178 @@
 /*
  * delayed.c
- *	  Reading a topic's delayed messages, each once, while they move.
+ *	  Reading the delayed messages that a snapshot sees, each once.
  *
- * Cleaning relocates a delayed message, and another transaction may reschedule
- * it.  Either way its entry goes, and a successor joins the end of the queue.
- * So a scan follows that end, and remembers which messages it has met.  The
- * successors that this transaction has made are in its buffer, and come last.
+ * Cleaning relocates a delayed message to the end of its queue, so a scan
+ * follows that end, and remembers what it has given.  Then it recalls those that
+ * others have cancelled or rescheduled since the snapshot.  Last come those that
+ * this transaction has rescheduled, from its buffer.  One that fires meanwhile
+ * may be left out.
  */
 #include "postgres.h"
 
 #include "miscadmin.h"
 #include "utils/hsearch.h"
+#include "utils/memutils.h"
 
 #include "backend/read/delayed.h"
 #include "backend/read/visibility.h"
 #include "backend/send/buffer.h"
 #include "log/read/reader.h"
+#include "log/read/recall.h"
 #include "log/request.h"
 #include "store/files/readers.h"
 
-typedef struct Met
+typedef struct Given
 {
 	MqMessageIdentity identity;
 	int64 offset;
-} Met;
+} Given;
 
 struct MqDelayedScan
 {
 	MqTopic *topic;
 	MqVisibility *visibility;
-	MemoryContext context;
-	HTAB *met; /* those given, and those that are too new */
+	MqRecall recall;
+	HTAB *given;
+	MqOffsetSet given_offsets;
 
 	int64 offset;
 	int64 end;
-	bool awaits_successor; /* which may still be in the ring */
-
 	bool is_past_queue;
+	MqRemovalWalk cancelled;
 	MqBufferScan own;
 };
 
 /*
  * Its memory is the current context's.  "from_end" is for a caller who picks the
- * entries with mq_delayed_read(), and then scans for what has moved meanwhile.
+ * entries with mq_delayed_read(), and then scans for those that it could not.
  */
 MqDelayedScan *
 mq_delayed_begin(MqTopic *topic, MqVisibility *visibility, bool from_end)
 {
 	HASHCTL control = {.keysize = sizeof(MqMessageIdentity),
-					   .entrysize = sizeof(Met),
+					   .entrysize = sizeof(Given),
 					   .hcxt = CurrentMemoryContext};
-	MqDelayedScan *scan = palloc(sizeof(MqDelayedScan));
-	int64 end;
+	MqDelayedScan *scan = palloc0(sizeof(MqDelayedScan));
 
 	mq_wait_for_topic(topic);
-	end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
-	*scan = (MqDelayedScan){.topic = topic,
-							.visibility = visibility,
-							.context = CurrentMemoryContext,
-							.met = hash_create("mqstore delayed", 16, &control,
-											   HASH_ELEM | HASH_BLOBS |
-												   HASH_CONTEXT),
-							.offset = from_end ? end : 0,
-							.end = end};
+	scan->topic = topic;
+	scan->visibility = visibility;
+	mq_recall_begin(scan->visibility, &scan->recall, topic);
+	scan->given = hash_create("mqstore delayed", 16, &control,
+							  HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	scan->end = mq_queue_next(topic, MQ_DELAYED_QUEUE);
+	scan->offset = from_end ? scan->end : 0;
+	mq_buffer_scan_begin(&scan->own, topic->id, visibility->snapshot->curcid);
 	return scan;
 }
 
+/* Two messages can have one identity, as when a dump is restored twice. */
 static bool
-has_gone(MqTopic *topic, int64 offset)
+is_successor(const MqDelayedScan *scan, const MqMessage *message,
+			 const Given *given)
 {
-	return mq_is_removed(topic, &(MqAddress){.queue = MQ_DELAYED_QUEUE,
-											 .offset = offset}) ||
-		   !mq_queue_has(topic, MQ_DELAYED_QUEUE, offset);
+	return message->is_settled &&
+		   !mq_queue_has(scan->topic, MQ_DELAYED_QUEUE, given->offset);
 }
 
-/* Restoring a dump twice makes two messages with one identity. */
+/* False if it has been given already, from this place or an earlier one. */
 static bool
-was_met(MqDelayedScan *scan, const MqMessage *message, HASHACTION action)
+give(MqDelayedScan *scan, const MqMessage *message)
 {
 	MqMessageIdentity identity = mq_identity_of(message);
 	bool found;
-	Met *met = hash_search(scan->met, &identity, action, &found);
+	Given *given = hash_search(scan->given, &identity, HASH_ENTER, &found);
 
-	if (met && !found)
-		met->offset = message->address.offset;
-	if (!found || met->offset == message->address.offset)
-		return found;
-	return (message->is_settled || mq_is_rescheduled(message)) &&
-		   has_gone(scan->topic, met->offset);
+	if (!found)
+		given->offset = message->address.offset;
+	return !found || (given->offset != message->address.offset &&
+					  !is_successor(scan, message, given));
 }
 
-static bool
-read_entry(MqDelayedScan *scan, int64 offset, MqMessage *message)
+/* For a message that may have fired since. */
+bool
+mq_delayed_has_given(MqDelayedScan *scan, const MqMessage *message)
 {
-	MqAddress address = {.queue = MQ_DELAYED_QUEUE, .offset = offset};
-	MqDamage damage;
-	MqFound found = mq_read_queued(scan->topic, address.queue, offset, message,
-								   &damage);
+	MqMessageIdentity identity = mq_identity_of(message);
+	const Given *given = hash_search(scan->given, &identity, HASH_FIND, NULL);
 
-	if (found == MQ_FOUND_DAMAGE && !mq_is_removed(scan->topic, &address))
-		mq_meet_damage(&damage);
-	return found == MQ_FOUND;
-}
-
-/* MQ_NOT_YET only while its commit is under way, or if it is too new. */
-static MqSight
-meet(MqDelayedScan *scan, int64 offset, MqMessage *message)
-{
-	MqVisibility *visibility = scan->visibility;
-	bool is_shown = true;
-	MqSight sight;
-
-	CHECK_FOR_INTERRUPTS();
-	if (!read_entry(scan, offset, message))
-		return MQ_GONE;
-	sight = mq_present_visibility(visibility, visibility->snapshot->curcid,
-								  scan->topic, message);
-	if (sight == MQ_GONE &&
-		(mq_is_rescheduled(message) ||
-		 !mq_is_running(message->xid, visibility->snapshot)))
-		scan->awaits_successor |= !was_met(scan, message, HASH_FIND);
-	if (sight != MQ_VISIBLE)
-		return sight;
-
-	if (mq_is_rescheduled_since(visibility->snapshot, message) &&
-		!was_met(scan, message, HASH_FIND))
-	{
-		is_shown = mq_sees_first_send(visibility->snapshot, scan->topic,
-									  message);
-		if (is_shown && !read_entry(scan, offset, message))
-			return MQ_GONE;
-	}
-	return !was_met(scan, message, HASH_ENTER) && is_shown ? MQ_VISIBLE :
-															 MQ_GONE;
+	return given && is_successor(scan, message, given);
 }
 
 /* False if that offset has nothing to give.  Needs a bracket. */
 bool
 mq_delayed_read(MqDelayedScan *scan, int64 offset, MqMessage *message)
 {
-	MqSight sight = meet(scan, offset, message);
+	MqAddress address = {.queue = MQ_DELAYED_QUEUE, .offset = offset};
+	MqRemover ignored;
+	MqDamage damage;
+	MqFound found;
 
-	/* Its commit may end before the caller comes to the entry that it replaces. */
-	if (sight == MQ_NOT_YET && mq_is_rescheduled(message))
-		scan->offset = Min(scan->offset, offset);
-	return sight == MQ_VISIBLE;
+	CHECK_FOR_INTERRUPTS();
+	found = mq_read_queued(scan->topic, address.queue, offset, message,
+						   &damage);
+	if (found == MQ_FOUND_DAMAGE && !mq_is_removed(scan->topic, &address))
+		mq_meet_damage(&damage);
+	if (found != MQ_FOUND ||
+		mq_message_visibility(scan->visibility,
+							  scan->visibility->snapshot->curcid, scan->topic,
+							  message, &ignored) != MQ_VISIBLE)
+		return false;
+	mq_offset_set_add(&scan->given_offsets, GetMemoryChunkContext(scan),
+					  offset, offset + 1);
+	return give(scan, message);
 }
 
 static bool
-has_grown(MqDelayedScan *scan)
-{
-	if (scan->awaits_successor)
-		mq_wait_for_topic(scan->topic);
-	scan->awaits_successor = false;
-	mq_wait_while_half_applied();
-	scan->end = mq_queue_next(scan->topic, MQ_DELAYED_QUEUE);
-	return scan->offset < scan->end;
-}
-
-static bool
-next_stored(MqDelayedScan *scan, MqMessage *message)
+next_in_queue(MqDelayedScan *scan, MqMessage *message)
 {
 	for (;;)
 	{
-		int64 offset = scan->offset =
-			Max(scan->offset, mq_queue_min(scan->topic, MQ_DELAYED_QUEUE));
+		int64 first = mq_queue_min(scan->topic, MQ_DELAYED_QUEUE);
 
-		if (offset >= scan->end && !has_grown(scan))
+		scan->offset = Max(scan->offset, first);
+		if (scan->offset >= scan->end)
+		{
+			mq_wait_while_half_applied();
+			scan->end = mq_queue_next(scan->topic, MQ_DELAYED_QUEUE);
+		}
+		if (scan->offset >= scan->end)
 			return false;
-		mq_read_soon(scan->topic, MQ_DELAYED_QUEUE, offset, scan->end);
-		if (meet(scan, scan->offset++, message) == MQ_VISIBLE)
+		mq_read_soon(scan->topic, MQ_DELAYED_QUEUE, scan->offset, scan->end);
+		if (mq_delayed_read(scan, scan->offset++, message))
 			return true;
 		mq_renew_reading();
 	}
+}
+
+static bool
+next_own(MqDelayedScan *scan, MqMessage *message)
+{
+	uint32 ignored;
+
+	while (mq_buffer_next(&scan->own, &ignored, message))
+		if (message->address.queue == MQ_DELAYED_QUEUE &&
+			mq_is_rescheduled(message) &&
+			mq_buffer_shows(message, scan->own.command))
+			return true;
+	return false;
 }
 
 /* Needs a bracket. */
 bool
 mq_delayed_next(MqDelayedScan *scan, MqMessage *message)
 {
-	CommandId command = scan->visibility->snapshot->curcid;
-	uint32 ignored;
-
 	if (!scan->is_past_queue)
 	{
-		MemoryContext caller;
-
-		if (next_stored(scan, message))
+		if (next_in_queue(scan, message))
 			return true;
-		caller = MemoryContextSwitchTo(scan->context);
-		mq_buffer_scan_begin(&scan->own, scan->topic->id, command);
-		MemoryContextSwitchTo(caller);
 		scan->is_past_queue = true;
+		scan->cancelled = mq_recall_cancelled(scan->visibility);
 	}
-	while (mq_buffer_next(&scan->own, &ignored, message))
-		if (message->address.queue == MQ_DELAYED_QUEUE &&
-			mq_is_rescheduled(message) && mq_buffer_shows(message, command))
+	while (mq_next_cancelled(scan->visibility, &scan->cancelled,
+							 &scan->given_offsets, message))
+		if (give(scan, message))
 			return true;
-	return false;
+	return next_own(scan, message);
 }

@@ -1,6 +1,6 @@
 /*
  * delayed.h
- *	  Reading a topic's delayed messages, each once, while they move.
+ *	  Reading the delayed messages that a snapshot sees, each once.
  */
 #ifndef MQ_DELAYED_H
 #define MQ_DELAYED_H
@@ -16,5 +16,7 @@ extern MqDelayedScan *mq_delayed_begin(MqTopic *topic,
 extern bool mq_delayed_read(MqDelayedScan *scan, int64 offset,
 							MqMessage *message);
 extern bool mq_delayed_next(MqDelayedScan *scan, MqMessage *message);
+extern bool mq_delayed_has_given(MqDelayedScan *scan,
+								 const MqMessage *message);
 
 #endif

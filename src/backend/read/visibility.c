@@ -7,14 +7,12 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "backend/read/visibility.h"
 #include "backend/send/buffer.h"
 #include "log/read/queue.h"
 #include "log/read/recall.h"
-#include "log/read/search.h"
 
 /*
  * This transaction's sends and removals count if they were made before the
@@ -91,81 +89,6 @@ mq_visibility_now(MqTopic *topic, const MqMessage *message, MqRemover *remover)
 
 	return mq_message_visibility(&now, MQ_ALL_COMMANDS, topic, message,
 								 remover);
-}
-
-bool
-mq_is_rescheduled_since(Snapshot snapshot, const MqMessage *message)
-{
-	return mq_is_rescheduled(message) && !message->is_own_send &&
-		   mq_is_running(message->xid, snapshot);
-}
-
-/*
- * For those who show what has become of a message.  Rescheduling counts from its
- * commit on, as does the removal that is part of it.  If that came after the
- * snapshot, the caller goes on to ask mq_sees_first_send().
- */
-MqSight
-mq_present_visibility(MqVisibility *visibility, CommandId command,
-					  MqTopic *topic, const MqMessage *message)
-{
-	MqVisibility now = *visibility;
-	MqRemover ignored;
-
-	if (mq_is_rescheduled_since(visibility->snapshot, message))
-	{
-		now.xid = message->xid;
-		now.status = mq_status_now(message->xid);
-		visibility = &now;
-	}
-	return mq_message_visibility(visibility, command, topic, message,
-								 &ignored);
-}
-
-/* The records come newest first, and end with the first send's. */
-static bool
-has_seen_record(Snapshot snapshot, MqTopic *topic, MqMessageIdentity identity)
-{
-	MqSought sought = mq_sought(MQ_BY_ID, &identity.id, UUID_LEN);
-	MqSearch *search = mq_search_ever_waiting(topic, &sought);
-
-	for (;;)
-	{
-		MqMessage earlier;
-
-		if (!mq_search_next(search, &earlier))
-			mq_report_too_old(
-				topic,
-				"A message was rescheduled after the snapshot was taken, and is no longer stored as it was.");
-		if (earlier.head.sent_at != identity.sent_at)
-			continue;
-		if (!mq_is_running(earlier.xid, snapshot))
-			return true;
-		if (!mq_is_rescheduled(&earlier))
-			return false;
-	}
-}
-
-/*
- * Whether a message had been sent, for whatever time, when a snapshot was taken.
- * This may read others, so afterwards the message's parts are no longer good.
- */
-bool
-mq_sees_first_send(Snapshot snapshot, MqTopic *topic, const MqMessage *message)
-{
-	MemoryContext scratch;
-	MemoryContext caller;
-	bool is_seen;
-
-	if (!mq_is_rescheduled_since(snapshot, message))
-		return !mq_is_running(message->xid, snapshot);
-	scratch = AllocSetContextCreate(CurrentMemoryContext, "mqstore first send",
-									ALLOCSET_DEFAULT_SIZES);
-	caller = MemoryContextSwitchTo(scratch);
-	is_seen = has_seen_record(snapshot, topic, mq_identity_of(message));
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-	return is_seen;
 }
 
 /* A transaction with one snapshot cannot act on a message outside it. */

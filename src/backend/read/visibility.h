@@ -21,13 +21,6 @@ extern MqSight mq_message_visibility(MqVisibility *visibility,
 									 MqRemover *remover);
 extern MqSight mq_visibility_now(MqTopic *topic, const MqMessage *message,
 								 MqRemover *remover);
-extern bool mq_is_rescheduled_since(Snapshot snapshot,
-									const MqMessage *message);
-extern MqSight mq_present_visibility(MqVisibility *visibility,
-									 CommandId command, MqTopic *topic,
-									 const MqMessage *message);
-extern bool mq_sees_first_send(Snapshot snapshot, MqTopic *topic,
-							   const MqMessage *message);
 extern uint64 mq_visible_before(Snapshot snapshot);
 extern void mq_require_in_snapshot(const MqTopic *topic,
 								   const MqMessage *message);

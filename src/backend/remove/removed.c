@@ -9,11 +9,34 @@
 #include "postgres.h"
 
 #include "port/pg_bitutils.h"
+#include "storage/procarray.h"
 
 #include "backend/remove/removed.h"
 #include "backend/xact.h"
 #include "log/xact_status.h"
+#include "settings.h"
 #include "shared/verdicts.h"
+
+/* As of now, and not as of a snapshot. */
+static MqXactStatus
+status_of(uint64 xid)
+{
+	static MqVisibility last;
+	bool committed;
+
+	if (xid == last.xid)
+		return last.status;
+	if (TransactionIdIsInProgress((TransactionId) xid))
+		return MQ_RUNNING;
+	if (mq_status_is_unknown(xid))
+		mq_report_unknown_status(ERROR, xid);
+	if (!mq_find_outcome(xid, &committed))
+		return mq_unknown_outcome == MQ_ASSUME_COMMITTED ? MQ_COMMITTED :
+														   MQ_ABORTED;
+	last = (MqVisibility){.xid = xid,
+						  .status = committed ? MQ_COMMITTED : MQ_ABORTED};
+	return last.status;
+}
 
 static MqRemoved
 effect_of(const MqRemoval *removal, CommandId command)
@@ -22,7 +45,7 @@ effect_of(const MqRemoval *removal, CommandId command)
 
 	if (removal->owner == mq_me())
 		return removal->command < command ? MQ_REMOVED : MQ_NOT_REMOVED;
-	status = removal->position == 0 ? MQ_RUNNING : mq_status_now(removal->xid);
+	status = removal->position == 0 ? MQ_RUNNING : status_of(removal->xid);
 	if (status == MQ_COMMITTED)
 		return MQ_REMOVED;
 
@@ -126,6 +149,17 @@ typedef struct Counting
 	MqAmount removed;
 } Counting;
 
+/* A commit under way counts with its sends, and rescheduling is one of each. */
+static bool
+counts_as_removed(const MqRemoval *removal)
+{
+	MqRemoved effect = effect_of(removal, MQ_ALL_COMMANDS);
+
+	return effect == MQ_REMOVED ||
+		   (effect == MQ_BEING_REMOVED && removal->position != 0 &&
+			removal->queue == MQ_DELAYED_QUEUE);
+}
+
 static void
 count_removed(const MqRemoval *removal, void *argument)
 {
@@ -139,7 +173,7 @@ count_removed(const MqRemoval *removal, void *argument)
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,
 														  counting->to));
-	if (count == 0 || effect_of(removal, MQ_ALL_COMMANDS) != MQ_REMOVED)
+	if (count == 0 || !counts_as_removed(removal))
 		return;
 	counting->removed.messages += count;
 	counting->removed.bytes += removal->bytes * count /

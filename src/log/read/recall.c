@@ -6,6 +6,9 @@
  * made it.  The history has a removal before its tombstones exist, so a reader
  * asks here after it has looked at the entries, and then misses none.
  *
+ * Delayed messages are not recalled in their places, but all together after the
+ * queue has been read, from shared/cancellations.c.
+ *
  * Nothing is kept for a snapshot's sake.  If the record has gone, or the history
  * has forgotten a remover that the snapshot may not see, the read fails.
  *
@@ -19,7 +22,7 @@
 
 #include "log/read/reader.h"
 #include "log/read/recall.h"
-#include "shared/removal_history.h"
+#include "shared/cancellations.h"
 #include "store/files/readers.h"
 
 /* After so many words, going through the history is likely to be shorter. */
@@ -50,6 +53,16 @@ mq_recall_begin(MqVisibility *visibility, MqRecall *recall, MqTopic *topic)
 	visibility->recall = recall;
 }
 
+static void
+widen_snapshot(const MqVisibility *visibility)
+{
+	Snapshot snapshot = visibility->snapshot;
+	MqRecall *recall = visibility->recall;
+
+	recall->xmax = mq_widen_xid(snapshot->xmax);
+	recall->xmin = recall->xmax - (uint32) (snapshot->xmax - snapshot->xmin);
+}
+
 /*
  * A transaction that began after they had all ended may have ended before the
  * snapshot too.  That settles it even beside one that runs for hours.
@@ -70,7 +83,6 @@ bool
 mq_recall_is_needed(MqVisibility *visibility)
 {
 	MqRecall *recall = visibility ? visibility->recall : NULL;
-	Snapshot snapshot;
 	MqEnded forgotten;
 	MqEnded all;
 	uint64 version;
@@ -82,9 +94,7 @@ mq_recall_is_needed(MqVisibility *visibility)
 	if (likely(version == recall->version))
 		return recall->may_miss;
 
-	snapshot = visibility->snapshot;
-	recall->xmax = mq_widen_xid(snapshot->xmax);
-	recall->xmin = recall->xmax - (uint32) (snapshot->xmax - snapshot->xmin);
+	widen_snapshot(visibility);
 	mq_removal_history_bounds(recall->topic, &all, &forgotten);
 	recall->may_miss = may_miss(visibility, all);
 	recall->may_miss_forgotten = may_miss(visibility, forgotten);
@@ -93,8 +103,8 @@ mq_recall_is_needed(MqVisibility *visibility)
 	return recall->may_miss;
 }
 
-void
-mq_report_too_old(const MqTopic *topic, const char *detail)
+static void
+report_too_old(const MqTopic *topic, const char *detail)
 {
 	ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 					errmsg("snapshot is too old to read topic \"%s\"",
@@ -106,9 +116,17 @@ mq_report_too_old(const MqTopic *topic, const char *detail)
 static void
 report_gone(const MqTopic *topic)
 {
-	mq_report_too_old(
+	report_too_old(
 		topic,
 		"A message was removed after the snapshot was taken, and is no longer stored.");
+}
+
+static void
+report_forgotten(const MqTopic *topic)
+{
+	report_too_old(
+		topic,
+		"More has been removed since it was taken than mqstore.shared_memory allows to keep track of.");
 }
 
 /* Call after searching the history, which may forget at any time. */
@@ -117,9 +135,7 @@ require_remembered(MqVisibility *visibility)
 {
 	if (mq_recall_is_needed(visibility) &&
 		visibility->recall->may_miss_forgotten)
-		mq_report_too_old(
-			visibility->recall->topic,
-			"More has been removed since it was taken than mqstore.shared_memory allows to keep track of.");
+		report_forgotten(visibility->recall->topic);
 }
 
 static bool
@@ -289,4 +305,54 @@ mq_require_recallable(MqVisibility *visibility)
 	if (shedding.count % 2 == 0)
 		*known = check;
 	return has_read;
+}
+
+/* Call after reading the delayed queue, and go on with mq_next_cancelled(). */
+MqRemovalWalk
+mq_recall_cancelled(MqVisibility *visibility)
+{
+	const MqRecall *recall = visibility->recall;
+	MqEnded all = mq_cancellers_of(recall->topic).all;
+
+	if (all.highest_xid == 0)
+		return (MqRemovalWalk){0};
+	widen_snapshot(visibility);
+	if (!may_miss(visibility, all))
+		return (MqRemovalWalk){0};
+	return (MqRemovalWalk){recall->topic->id, recall->xmax, PG_UINT64_MAX};
+}
+
+/*
+ * The next delayed message that the snapshot sees, and whose remover it does
+ * not, except at the offsets that the caller has read.  Needs a bracket.
+ */
+bool
+mq_next_cancelled(MqVisibility *visibility, MqRemovalWalk *walk,
+				  MqOffsetSet *known, MqMessage *message)
+{
+	MqTopic *topic = visibility->recall->topic;
+	MqCancellation next;
+
+	if (walk->topic == 0)
+		return false;
+	while (mq_cancellation_next(walk, &next))
+	{
+		MqAddress address = {next.position, next.offset, MQ_DELAYED_QUEUE};
+		MqDamage ignored;
+
+		CHECK_FOR_INTERRUPTS();
+		mq_renew_reading();
+		if (!is_unseen(visibility, next.xid) ||
+			mq_offset_set_has(known, next.offset))
+			continue;
+		if (mq_read_pending(topic, &address, message, &ignored) != MQ_FOUND)
+			report_gone(topic);
+		message->is_recalled = true;
+		if (mq_sender_status(visibility, message) == MQ_COMMITTED)
+			return true;
+	}
+	if (may_miss(visibility, mq_cancellers_of(topic).forgotten))
+		report_forgotten(topic);
+	walk->topic = 0;
+	return false;
 }

@@ -7,7 +7,8 @@
 
 #include "group/offset_bits.h"
 #include "log/xact_status.h"
-#include "shared/topic.h"
+#include "offset_set.h"
+#include "shared/removal_history.h"
 
 /* What one read has learnt of its topic's history.  Only recall.c looks inside. */
 typedef struct MqRecall
@@ -37,6 +38,9 @@ extern int64 mq_next_recalled(MqVisibility *visibility, int queue, int64 from,
 extern MqFound mq_recall_record(MqVisibility *visibility, int queue,
 								int64 offset, const MqRecord **record);
 extern bool mq_require_recallable(MqVisibility *visibility);
-extern void mq_report_too_old(const MqTopic *topic, const char *detail);
+
+extern MqRemovalWalk mq_recall_cancelled(MqVisibility *visibility);
+extern bool mq_next_cancelled(MqVisibility *visibility, MqRemovalWalk *walk,
+							  MqOffsetSet *known, MqMessage *message);
 
 #endif

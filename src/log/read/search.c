@@ -49,7 +49,6 @@ typedef struct Waiting
 	uint64 extent_version; /* when it began */
 	int64 delayed_end;
 	bool may_have_moved;
-	bool finds_dead;
 } Waiting;
 
 struct MqSearch
@@ -365,8 +364,6 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	if (!record || !is_in_time_and_wanted(search, record))
 		return false;
 	mq_record_message(record, message);
-	if (search->waiting && search->waiting->finds_dead)
-		return true;
 
 	/* Only the queue knows whether it aborted long ago. */
 	found = mq_queue_entry(search->topic, record->queue, record->offset,
@@ -433,17 +430,6 @@ is_empty(MqTopic *topic, int queue)
 	return min == mq_queue_end(topic, queue);
 }
 
-static MqSearch *
-begin_waiting(MqTopic *topic, const MqSought *sought)
-{
-	MqSearch *search = mq_search_begin(topic, sought, NULL);
-
-	search->hash = mq_waiting_hash(search->hash);
-	search->waiting = palloc0(sizeof(Waiting));
-	begin_pass(search, 0);
-	return search;
-}
-
 /*
  * A search among the delayed and prepared messages; NULL if there are none.
  * One that leaves them meanwhile is found by a search of the queues that begins
@@ -459,18 +445,11 @@ mq_search_waiting(MqTopic *topic, const MqSought *sought)
 	if (is_empty(topic, MQ_PREPARED_QUEUE) &&
 		is_empty(topic, MQ_DELAYED_QUEUE))
 		return NULL;
-	search = begin_waiting(topic, sought);
+	search = mq_search_begin(topic, sought, NULL);
+	search->hash = mq_waiting_hash(search->hash);
+	search->waiting = palloc0(sizeof(Waiting));
+	begin_pass(search, 0);
 	MQ_FAULT("search_waiting");
-	return search;
-}
-
-/* The same among all such records that the commitlog still has, dead or not. */
-MqSearch *
-mq_search_ever_waiting(MqTopic *topic, const MqSought *sought)
-{
-	MqSearch *search = begin_waiting(topic, sought);
-
-	search->waiting->finds_dead = true;
 	return search;
 }
 

@@ -14,8 +14,6 @@ typedef struct MqSearch MqSearch;
 extern MqSearch *mq_search_begin(MqTopic *topic, const MqSought *sought,
 								 MqVisibility *visibility);
 extern MqSearch *mq_search_waiting(MqTopic *topic, const MqSought *sought);
-extern MqSearch *mq_search_ever_waiting(MqTopic *topic,
-										const MqSought *sought);
 extern bool mq_search_next(MqSearch *search, MqMessage *message);
 extern int mq_search_probe(MqTopic *topic, const MqSought *sought,
 						   uint64 *stopped_at);

@@ -11,6 +11,7 @@
 #include "miscadmin.h"
 
 #include "fault.h"
+#include "log/read/queue.h"
 #include "group/operation.h"
 #include "log/read/times.h"
 #include "log/write/apply.h"
@@ -18,7 +19,7 @@
 #include "log/write/recent.h"
 #include "shared/count_cache.h"
 #include "shared/disk_share.h"
-#include "shared/removal_history.h"
+#include "shared/cancellations.h"
 #include "shared/removal_set.h"
 #include "shared/time_runs.h"
 #include "shared/topic.h"
@@ -195,6 +196,27 @@ may_strand(const MqRecord *record, const MqOp *op)
 	return false;
 }
 
+/* For older snapshots, before a verdict makes these tombstones. */
+static void
+note_removers(MqTopic *topic, const MqOp *op)
+{
+	int64 end = op->offset + (int64) op->value;
+
+	if (op->queue >= 0)
+		mq_removal_history_add(topic, op->queue, op->offset, end);
+	if (op->queue != MQ_DELAYED_QUEUE || !mq_may_have_removals(topic->id))
+		return;
+	for (int64 offset = op->offset; offset < end; offset++)
+	{
+		MqDamage ignored;
+		MqEntry entry;
+
+		if (mq_queue_entry(topic, op->queue, offset, &entry, &ignored) ==
+			MQ_FOUND)
+			mq_cancellation_add(topic, offset, entry.position);
+	}
+}
+
 /*
  * Apply a settled record's operations, in two passes.  The first can fail, and
  * be repeated.  The second takes the tombstones off the queues' counts, which
@@ -209,9 +231,8 @@ apply_ops(const MqRecord *record, XLogRecPtr lsn)
 		bool strands = topic && may_strand(record, op);
 
 		if (topic && record->type == MQ_RECORD_VERDICT &&
-			op->kind == MQ_OP_TOMBSTONE && op->queue >= 0)
-			mq_removal_history_add(topic, op->queue, op->offset,
-								   op->offset + op->value);
+			op->kind == MQ_OP_TOMBSTONE)
+			note_removers(topic, op);
 		if (strands)
 			pg_atomic_fetch_or_u64(&topic->strandings, 1);
 		if (topic)
