@@ -46,7 +46,7 @@ def test_pending_messages_show_their_reasons(console, jobs):
     dead = group.click("Dead letters 3").rows
     assert dead[:2] == [["2", "declined"], ["1", "no tax rate"]]
     assert [row[3:5] for row in dead[2:]] == [["job 3", "no tax rate"], ["job 4", "declined"], ["job 5", "declined"]]
-    assert group.click("Retrying 1").rows[1][3:7] == ["job 6", "timed out", "2", "in 59 min"]
+    assert group.click("Retrying 1").rows[1][3:7] == ["job 6", "timed out", "2", "in 60 min"]
     assert group.click("Leased 1").column(3) == ["job 7"]
 
 

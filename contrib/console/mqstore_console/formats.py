@@ -29,13 +29,13 @@ def size(value: Optional[float]) -> str:
 
 
 def duration(value: Optional[timedelta]) -> str:
-    """Rounded down, to a unit of which there are at least two."""
+    """Rounded to a unit of which there are at least two."""
     if value is None:
         return NOTHING
     seconds = max(value.total_seconds(), 0)
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return f"{seconds // length:,.0f} {unit}"
+            return f"{seconds / length:,.0f} {unit}"
     return f"{seconds // 1:.0f} s"
 
 
