@@ -57,6 +57,13 @@ typedef enum Phase
 	DONE
 } Phase;
 
+/* What a waiting message keeps as it moves on. */
+typedef struct Identity
+{
+	pg_uuid_t id;
+	TimestampTz sent_at;
+} Identity;
+
 /* A numbered queue, and its next message. */
 typedef struct Source
 {
@@ -85,7 +92,7 @@ struct MqMessageDump
 	Source *sources;
 	binaryheap *merge; /* of the sources that have a next message */
 
-	HTAB *waiting;			/* the identity of each that was dumped as such */
+	HTAB *waiting;			/* the Identity of each that was dumped as such */
 	bool has_met_tombstone; /* in an internal queue, since the last wait */
 	uint64 delayed_from;	/* the log's end when that phase began, or 0 */
 	bool has_passed_tombstone; /* there, since the last merge began */
@@ -202,7 +209,7 @@ read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 static bool
 was_waiting(MqMessageDump *dump, const MqMessage *message, HASHACTION action)
 {
-	MqMessageIdentity identity = mq_identity_of(message);
+	Identity identity = {message->head.id, message->head.sent_at};
 	bool is_known;
 
 	(void) hash_search(dump->waiting, &identity, action, &is_known);
@@ -554,8 +561,8 @@ mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
 {
 	MqMessageDump *dump = palloc(sizeof(MqMessageDump));
 	int queues = past->topic->head.queues;
-	HASHCTL control = {.keysize = sizeof(MqMessageIdentity),
-					   .entrysize = sizeof(MqMessageIdentity),
+	HASHCTL control = {.keysize = sizeof(Identity),
+					   .entrysize = sizeof(Identity),
 					   .hcxt = CurrentMemoryContext};
 
 	*dump = (MqMessageDump){

@@ -111,6 +111,15 @@ mq_cancellation_add(MqTopic *topic, int64 offset, uint64 position)
 	LWLockRelease(&ring->lock);
 }
 
+/* A truncation counts for every snapshot. */
+void
+mq_cancellations_truncate(MqTopic *topic, int64 end)
+{
+	LWLockAcquire(&ring->lock, LW_EXCLUSIVE);
+	topic->cancellers.truncated_to = Max(topic->cancellers.truncated_to, end);
+	LWLockRelease(&ring->lock);
+}
+
 MqCancellers
 mq_cancellers_of(const MqTopic *topic)
 {

@@ -23,5 +23,6 @@ extern bool mq_cancellation_next(MqRemovalWalk *walk,
 
 /* For the writer. */
 extern void mq_cancellation_add(MqTopic *topic, int64 offset, uint64 position);
+extern void mq_cancellations_truncate(MqTopic *topic, int64 end);
 
 #endif

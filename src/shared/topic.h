@@ -121,6 +121,7 @@ typedef struct MqCancellers
 {
 	MqEnded all;
 	MqEnded forgotten;
+	int64 truncated_to; /* nothing before this offset is recalled */
 } MqCancellers;
 
 typedef struct MqTopic

@@ -45,13 +45,6 @@ typedef struct MqAddress
 	int32 queue; /* an internal one while it waits */
 } MqAddress;
 
-/* What it keeps while it waits, whatever its address. */
-typedef struct MqMessageIdentity
-{
-	pg_uuid_t id;
-	TimestampTz sent_at;
-} MqMessageIdentity;
-
 /* How far the verdicts had got at some moment: see log/xact_status.h. */
 typedef struct MqDecided
 {
@@ -76,6 +69,7 @@ typedef struct MqMessage
 
 	/* The rest is given by the store, and unused in a send. */
 	MqAddress address;
+	uint64 origin; /* the same through relocating and firing */
 	TimestampTz stored_at;
 	TimestampTz due_at; /* if it is in the delayed queue */
 	uint64 xid;			/* of the sender, with its epoch */
@@ -92,12 +86,6 @@ typedef struct MqMessage
 		 (key) != NULL && \
 		 (key) < (message)->extra_keys + (message)->head.extra_keys_length; \
 		 (key) += strlen(key) + 1)
-
-static inline MqMessageIdentity
-mq_identity_of(const MqMessage *message)
-{
-	return (MqMessageIdentity){message->head.id, message->head.sent_at};
-}
 
 /* Whether another transaction than its sender's sent it first. */
 static inline bool

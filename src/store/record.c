@@ -142,6 +142,7 @@ mq_record_message(const MqRecord *record, MqMessage *message)
 	mq_message_unpack(mq_record_payload(record), message);
 	message->address = (MqAddress){record->position, record->offset,
 								   record->queue};
+	message->origin = mq_record_origin(record);
 	message->stored_at = route && is_copy ? route->time : record->stored_at;
 	message->due_at = route && !is_copy ? route->time : 0;
 	message->xid = record->xid;

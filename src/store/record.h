@@ -115,6 +115,15 @@ mq_record_route(const MqRecord *record)
 	return record->flags & MQ_ROUTED ? (const MqRoute *) (record + 1) : NULL;
 }
 
+/* Where its message stood first. */
+static inline uint64
+mq_record_origin(const MqRecord *record)
+{
+	const MqRoute *route = mq_record_route(record);
+
+	return route && route->origin != 0 ? route->origin : record->position;
+}
+
 static inline uint32
 mq_record_payload_start(const MqRecord *record)
 {

@@ -96,8 +96,7 @@ mq_add_successor(StringInfo records, const MqRecord *source, bool delayed)
 
 	Assert(source->queue == MQ_DELAYED_QUEUE ||
 		   source->queue == MQ_PREPARED_QUEUE);
-	if (route.origin == 0)
-		route.origin = source->position;
+	route.origin = mq_record_origin(source);
 	route.source_queue = source->queue;
 	route.source_offset = source->offset;
 	route.source_size = source->size;

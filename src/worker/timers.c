@@ -255,8 +255,7 @@ load(uint64 quota)
 											 queue->timer_offset);
 			route = record ? mq_record_route(record) : NULL;
 			if (route)
-				push((Timer){route->time,
-							 route->origin ? route->origin : record->position,
+				push((Timer){route->time, mq_record_origin(record),
 							 record->offset, topic->id});
 		}
 	}

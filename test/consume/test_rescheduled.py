@@ -12,6 +12,7 @@ BY_TIME = "ORDER BY due_at LIMIT 100"
 LOOKS = ["mq_pending('t')", f"mq_pending('t') {BY_TIME}", "mq_trace('t', 'k')"]
 MOVE = "SELECT mq_reschedule('t', %s, deliver_at => %s)"
 OLD_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1"
+TRIMMED_S = 2.5    # No view shows that the delayed queue has forgotten its tombstones, as it does each second.
 
 
 def wait_for_verdict(cluster):
@@ -57,7 +58,7 @@ def test_an_old_snapshot_outlasts_the_tombstones_and_the_delivery(group, peer):
     (id,) = group.send("m", key="k", deliver_at=due)
     group.db.execute(OLD_SNAPSHOT)
     assert peer.db.value(MOVE, [id, None]) and peer.take(1, LONG) == ["m"]
-    time.sleep(2.5)  # Trimming is not to be seen, and comes each second.
+    time.sleep(TRIMMED_S)
     assert looks(group.db) == {id: due}
 
 
@@ -185,12 +186,34 @@ def test_no_look_loses_sight_of_messages_that_are_replaced_all_the_time(make_clu
     assert counts_during(rounds, db, *queries) == {(query, messages) for query in queries}
 
 
-def test_a_message_that_was_restored_again_is_listed_twice_wherever_the_two_are(make_cluster):
+def test_a_message_that_was_restored_again_is_there_twice_wherever_the_two_are(make_cluster):
     cluster = make_cluster({"mqstore.retention": "1s"})
-    group = Group(cluster.connect()).create()
-    group.send("m", delay=LONG)
+    group, reader = Group(cluster.connect()).create(), cluster.connect()
+    group.send("m", key="k", delay=LONG)
     cluster.run("psql", "-v", "ON_ERROR_STOP=1",
                 input=cluster.run("pg_dump", "--data-only", "--exclude-table-data=mq_group_settings").stdout)
-    assert len(group.delayed()) == 2
+    reader.execute(f"{OLD_SNAPSHOT}; DECLARE rest CURSOR FOR SELECT body FROM mq_pending('t'); MOVE 1 IN rest")
     expire(cluster, roll(cluster))
-    assert len(group.delayed()) == 2
+    assert reader.column("FETCH ALL FROM rest") == ["m"]
+    assert [len(reader.rows(f"SELECT FROM {look}")) for look in LOOKS] == [2, 2, 2]
+    assert group.db.value("SELECT mq_erase('t', 'k')") == 2
+    wait_for_verdict(cluster)
+    assert [len(reader.rows(f"SELECT FROM {look}")) for look in LOOKS] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_a_truncation_counts_for_an_old_snapshot(make_cluster, is_own, is_empty):
+    cluster = make_cluster()
+    group, reader = Group(cluster.connect()).create(), cluster.connect()
+    first, *_ = group.send(*"a" if is_empty else "ab", key="k", delay=LONG)
+    reader.execute(OLD_SNAPSHOT)
+    assert group.db.value("SELECT mq_cancel('t', %s)", [first])
+    wait_for_verdict(cluster)
+    if is_empty:
+        time.sleep(TRIMMED_S)
+    (reader if is_own else group.db).execute("TRUNCATE mq.t")
+    assert looks(reader) == {}
+    if not is_own:
+        wait_for_verdict(cluster)
+        assert looks(reader) == {}

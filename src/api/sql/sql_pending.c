@@ -242,7 +242,10 @@ begin_sources(Listing *listing)
 	MemoryContextSwitchTo(caller);
 }
 
-/* After those by time come the delayed that it could not find, and those without one. */
+/*
+ * After those by time come the delayed ones that were not at their places, and
+ * then those that have no time.
+ */
 static bool
 next_listed(Listing *listing, Row *row)
 {

@@ -15,6 +15,7 @@
 #include "backend/consume/trace.h"
 #include "backend/read/locator.h"
 #include "backend/read/visibility.h"
+#include "log/read/reader.h"
 #include "log/read/recall.h"
 #include "store/files/readers.h"
 
@@ -23,7 +24,7 @@ typedef struct Seen
 {
 	pg_uuid_t id;
 	int64 queue;  /* MQ_DELAYED_QUEUE for the first kind */
-	int64 detail; /* sent_at, or the offset */
+	int64 detail; /* the origin, or the offset */
 } Seen;
 
 typedef struct TracedGroup
@@ -47,7 +48,7 @@ typedef struct Trace
 static Seen
 as_delayed(const MqMessage *message)
 {
-	return (Seen){message->head.id, MQ_DELAYED_QUEUE, message->head.sent_at};
+	return (Seen){message->head.id, MQ_DELAYED_QUEUE, (int64) message->origin};
 }
 
 static Seen
@@ -163,12 +164,18 @@ has_group(const Trace *trace, uint64 id)
 static void
 emit_delayed(Trace *trace, const MqMessage *message)
 {
+	trace->request->emit(&(MqTraceRow){.id = &message->head.id,
+									   .queue = message->head.queue,
+									   .due_at = message->due_at},
+						 trace->request->argument);
+}
+
+static void
+emit_waiting(Trace *trace, const MqMessage *message)
+{
 	if (message->due_at != 0 &&
 		!was_seen(trace, as_delayed(message), HASH_ENTER))
-		trace->request->emit(&(MqTraceRow){.id = &message->head.id,
-										   .queue = message->head.queue,
-										   .due_at = message->due_at},
-							 trace->request->argument);
+		emit_delayed(trace, message);
 }
 
 /* A stored message that this transaction has given another time, or none. */
@@ -177,9 +184,11 @@ emit_own(Trace *trace, const MqMessage *message)
 {
 	ListCell *cell;
 
-	emit_delayed(trace, message);
 	if (message->due_at != 0)
+	{
+		emit_delayed(trace, message);
 		return;
+	}
 	foreach(cell, trace->request->groups)
 		trace->request->emit(&(MqTraceRow){.id = &message->head.id,
 										   .queue = message->head.queue,
@@ -193,13 +202,21 @@ emit_own(Trace *trace, const MqMessage *message)
 static void
 trace_cancelled(Trace *trace, MqVisibility *visibility, const MqSought *sought)
 {
-	MqRemovalWalk walk = mq_recall_cancelled(visibility);
+	MqCancelled cancelled =
+		mq_recall_cancelled(visibility,
+							mq_truncated_to(trace->topic, MQ_DELAYED_QUEUE));
 	MqMessage message;
 
 	mq_begin_reading();
-	while (mq_next_cancelled(visibility, &walk, &(MqOffsetSet){0}, &message))
-		if (mq_is_sought(sought, &message))
-			emit_delayed(trace, &message);
+	while (
+		mq_next_cancelled(visibility, &cancelled, &(MqOffsetSet){0}, &message))
+	{
+		bool is_sought = mq_is_sought(sought, &message);
+
+		mq_confirm_message(&message);
+		if (is_sought)
+			emit_waiting(trace, &message);
+	}
 	mq_end_reading();
 }
 
@@ -214,7 +231,7 @@ trace_message(Trace *trace, const MqLocator *locator, const MqMessage *message)
 			emit_own(trace, message);
 	}
 	else if (locator->place == MQ_WAITING)
-		emit_delayed(trace, message);
+		emit_waiting(trace, message);
 	else if (locator->place == MQ_QUEUED)
 	{
 		if (!was_seen(trace, as_delayed(message), HASH_FIND) &&

@@ -22,24 +22,18 @@
 #include "log/request.h"
 #include "store/files/readers.h"
 
-typedef struct Given
-{
-	MqMessageIdentity identity;
-	int64 offset;
-} Given;
-
 struct MqDelayedScan
 {
 	MqTopic *topic;
 	MqVisibility *visibility;
 	MqRecall recall;
-	HTAB *given;
+	HTAB *given; /* their origins */
 	MqOffsetSet given_offsets;
 
 	int64 offset;
 	int64 end;
 	bool is_past_queue;
-	MqRemovalWalk cancelled;
+	MqCancelled cancelled;
 	MqBufferScan own;
 };
 
@@ -50,8 +44,8 @@ struct MqDelayedScan
 MqDelayedScan *
 mq_delayed_begin(MqTopic *topic, MqVisibility *visibility, bool from_end)
 {
-	HASHCTL control = {.keysize = sizeof(MqMessageIdentity),
-					   .entrysize = sizeof(Given),
+	HASHCTL control = {.keysize = sizeof(uint64),
+					   .entrysize = sizeof(uint64),
 					   .hcxt = CurrentMemoryContext};
 	MqDelayedScan *scan = palloc0(sizeof(MqDelayedScan));
 
@@ -67,37 +61,20 @@ mq_delayed_begin(MqTopic *topic, MqVisibility *visibility, bool from_end)
 	return scan;
 }
 
-/* Two messages can have one identity, as when a dump is restored twice. */
 static bool
-is_successor(const MqDelayedScan *scan, const MqMessage *message,
-			 const Given *given)
+was_given(MqDelayedScan *scan, const MqMessage *message, HASHACTION action)
 {
-	return message->is_settled &&
-		   !mq_queue_has(scan->topic, MQ_DELAYED_QUEUE, given->offset);
-}
-
-/* False if it has been given already, from this place or an earlier one. */
-static bool
-give(MqDelayedScan *scan, const MqMessage *message)
-{
-	MqMessageIdentity identity = mq_identity_of(message);
 	bool found;
-	Given *given = hash_search(scan->given, &identity, HASH_ENTER, &found);
 
-	if (!found)
-		given->offset = message->address.offset;
-	return !found || (given->offset != message->address.offset &&
-					  !is_successor(scan, message, given));
+	(void) hash_search(scan->given, &message->origin, action, &found);
+	return found;
 }
 
 /* For a message that may have fired since. */
 bool
 mq_delayed_has_given(MqDelayedScan *scan, const MqMessage *message)
 {
-	MqMessageIdentity identity = mq_identity_of(message);
-	const Given *given = hash_search(scan->given, &identity, HASH_FIND, NULL);
-
-	return given && is_successor(scan, message, given);
+	return was_given(scan, message, HASH_FIND);
 }
 
 /* False if that offset has nothing to give.  Needs a bracket. */
@@ -121,7 +98,7 @@ mq_delayed_read(MqDelayedScan *scan, int64 offset, MqMessage *message)
 		return false;
 	mq_offset_set_add(&scan->given_offsets, GetMemoryChunkContext(scan),
 					  offset, offset + 1);
-	return give(scan, message);
+	return !was_given(scan, message, HASH_ENTER);
 }
 
 static bool
@@ -168,11 +145,14 @@ mq_delayed_next(MqDelayedScan *scan, MqMessage *message)
 		if (next_in_queue(scan, message))
 			return true;
 		scan->is_past_queue = true;
-		scan->cancelled = mq_recall_cancelled(scan->visibility);
+		scan->cancelled =
+			mq_recall_cancelled(scan->visibility,
+								mq_truncated_to(scan->topic,
+												MQ_DELAYED_QUEUE));
 	}
 	while (mq_next_cancelled(scan->visibility, &scan->cancelled,
 							 &scan->given_offsets, message))
-		if (give(scan, message))
+		if (!was_given(scan, message, HASH_ENTER))
 			return true;
 	return next_own(scan, message);
 }

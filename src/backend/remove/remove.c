@@ -375,12 +375,14 @@ withdraw_sends(MqTopic *topic, CommandId command)
 		(void) mq_buffer_withdraw(message.address.position, command);
 }
 
+/* An empty delayed queue is cut too, for the snapshots that recall from it. */
 static void
 truncate_queue(MqTopic *topic, int queue, CommandId command)
 {
 	int64 end = mq_queue_end(topic, queue);
 
-	if (end > mq_first_offset(topic, queue))
+	if (end > (queue == MQ_DELAYED_QUEUE ? mq_truncated_to(topic, queue) :
+										   mq_first_offset(topic, queue)))
 		(void) enter(topic, (MqRemoval){.queue = queue,
 										.first = MQ_TRUNCATION,
 										.end = end,
@@ -407,7 +409,7 @@ mq_remove_all(MqTopic *topic)
 			truncate_queue(topic, q, command);
 			wait_for_worker();
 		}
-	for (int q = 0; q < topic->head.queues; q++)
+	for (int q = MQ_DELAYED_QUEUE; q < topic->head.queues; q++)
 		truncate_queue(topic, q, command);
 	mq_wait_for_topic(topic);
 }

@@ -307,19 +307,23 @@ mq_require_recallable(MqVisibility *visibility)
 	return has_read;
 }
 
-/* Call after reading the delayed queue, and go on with mq_next_cancelled(). */
-MqRemovalWalk
-mq_recall_cancelled(MqVisibility *visibility)
+/*
+ * Call after reading the delayed queue, with what mq_truncated_to() says of it,
+ * and go on with mq_next_cancelled().
+ */
+MqCancelled
+mq_recall_cancelled(MqVisibility *visibility, int64 truncated_to)
 {
 	const MqRecall *recall = visibility->recall;
-	MqEnded all = mq_cancellers_of(recall->topic).all;
+	MqCancellers cancellers = mq_cancellers_of(recall->topic);
 
-	if (all.highest_xid == 0)
-		return (MqRemovalWalk){0};
+	if (cancellers.all.highest_xid == 0)
+		return (MqCancelled){0};
 	widen_snapshot(visibility);
-	if (!may_miss(visibility, all))
-		return (MqRemovalWalk){0};
-	return (MqRemovalWalk){recall->topic->id, recall->xmax, PG_UINT64_MAX};
+	if (!may_miss(visibility, cancellers.all))
+		return (MqCancelled){0};
+	return (MqCancelled){{recall->topic->id, recall->xmax, PG_UINT64_MAX},
+						 Max(truncated_to, cancellers.truncated_to)};
 }
 
 /*
@@ -327,22 +331,23 @@ mq_recall_cancelled(MqVisibility *visibility)
  * not, except at the offsets that the caller has read.  Needs a bracket.
  */
 bool
-mq_next_cancelled(MqVisibility *visibility, MqRemovalWalk *walk,
+mq_next_cancelled(MqVisibility *visibility, MqCancelled *cancelled,
 				  MqOffsetSet *known, MqMessage *message)
 {
 	MqTopic *topic = visibility->recall->topic;
 	MqCancellation next;
 
-	if (walk->topic == 0)
+	if (cancelled->walk.topic == 0)
 		return false;
-	while (mq_cancellation_next(walk, &next))
+	while (mq_cancellation_next(&cancelled->walk, &next))
 	{
 		MqAddress address = {next.position, next.offset, MQ_DELAYED_QUEUE};
 		MqDamage ignored;
 
 		CHECK_FOR_INTERRUPTS();
 		mq_renew_reading();
-		if (!is_unseen(visibility, next.xid) ||
+		if (next.offset < cancelled->first ||
+			!is_unseen(visibility, next.xid) ||
 			mq_offset_set_has(known, next.offset))
 			continue;
 		if (mq_read_pending(topic, &address, message, &ignored) != MQ_FOUND)
@@ -353,6 +358,6 @@ mq_next_cancelled(MqVisibility *visibility, MqRemovalWalk *walk,
 	}
 	if (may_miss(visibility, mq_cancellers_of(topic).forgotten))
 		report_forgotten(topic);
-	walk->topic = 0;
+	cancelled->walk.topic = 0;
 	return false;
 }

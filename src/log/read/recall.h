@@ -28,6 +28,13 @@ typedef struct MqRecall
 	MemoryContext context;
 } MqRecall;
 
+/* A walk over the delayed messages that have been taken back. */
+typedef struct MqCancelled
+{
+	MqRemovalWalk walk; /* without a topic at its end */
+	int64 first;		/* a truncation has taken the offsets before it */
+} MqCancelled;
+
 extern void mq_recall_begin(MqVisibility *visibility, MqRecall *recall,
 							MqTopic *topic);
 extern bool mq_recall_is_needed(MqVisibility *visibility);
@@ -39,8 +46,9 @@ extern MqFound mq_recall_record(MqVisibility *visibility, int queue,
 								int64 offset, const MqRecord **record);
 extern bool mq_require_recallable(MqVisibility *visibility);
 
-extern MqRemovalWalk mq_recall_cancelled(MqVisibility *visibility);
-extern bool mq_next_cancelled(MqVisibility *visibility, MqRemovalWalk *walk,
+extern MqCancelled mq_recall_cancelled(MqVisibility *visibility,
+									   int64 truncated_to);
+extern bool mq_next_cancelled(MqVisibility *visibility, MqCancelled *cancelled,
 							  MqOffsetSet *known, MqMessage *message);
 
 #endif

@@ -11,15 +11,16 @@
 #include "miscadmin.h"
 
 #include "fault.h"
-#include "log/read/queue.h"
 #include "group/operation.h"
+#include "log/read/queue.h"
 #include "log/read/times.h"
 #include "log/write/apply.h"
 #include "log/write/discard.h"
 #include "log/write/recent.h"
+#include "shared/cancellations.h"
 #include "shared/count_cache.h"
 #include "shared/disk_share.h"
-#include "shared/cancellations.h"
+#include "shared/removal_history.h"
 #include "shared/removal_set.h"
 #include "shared/time_runs.h"
 #include "shared/topic.h"
@@ -210,9 +211,10 @@ note_removers(MqTopic *topic, const MqOp *op)
 	{
 		MqDamage ignored;
 		MqEntry entry;
+		MqFound found = mq_queue_entry(topic, op->queue, offset, &entry,
+									   &ignored);
 
-		if (mq_queue_entry(topic, op->queue, offset, &entry, &ignored) ==
-			MQ_FOUND)
+		if (found == MQ_FOUND || found == MQ_FOUND_TOMBSTONE)
 			mq_cancellation_add(topic, offset, entry.position);
 	}
 }

@@ -12,6 +12,7 @@
 
 #include "log/read/archive.h"
 #include "log/write/discard.h"
+#include "shared/cancellations.h"
 #include "shared/count_cache.h"
 #include "shared/usage.h"
 #include "store/commitlog.h"
@@ -222,6 +223,8 @@ mq_raise_min(MqTopic *topic, int queue, const MqAmount *amount)
 void
 mq_truncate(MqTopic *topic, int queue, const MqAmount *amount)
 {
+	if (queue == MQ_DELAYED_QUEUE)
+		mq_cancellations_truncate(topic, amount->end);
 	raise_min(topic, queue, amount, true);
 }
 

@@ -117,15 +117,6 @@ is_erased(const MqRecord *record)
 	return (record->flags & (MQ_ERASED | MQ_ERASING)) == MQ_ERASED;
 }
 
-/* Where its message stood first. */
-static uint64
-origin_of(const MqRecord *record)
-{
-	const MqRoute *route = mq_record_route(record);
-
-	return route && route->origin != 0 ? route->origin : record->position;
-}
-
 static bool
 is_garbage(const MqRecord *record)
 {
@@ -159,15 +150,15 @@ look_at_next(uint64 *position, uint64 *bytes)
 	/* The run that erased it may have been cut short before its step 2. */
 	if (is_erased(record))
 	{
-		if (origin_of(record) < erasure.origin &&
+		if (mq_record_origin(record) < erasure.origin &&
 			!mq_stored_record_problem(record))
-			erasure.origin = origin_of(record);
+			erasure.origin = mq_record_origin(record);
 		return false;
 	}
 	if (!mq_record_can_be_erased(record) || !is_garbage(record) ||
 		mq_stored_record_problem(record))
 		return false;
-	erasure.origin = Min(erasure.origin, origin_of(record));
+	erasure.origin = Min(erasure.origin, mq_record_origin(record));
 	if (record->type == MQ_RECORD_COPY)
 		mq_usage_subtract(record->position, record->size, true);
 	*position = record->position;
