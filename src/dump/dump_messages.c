@@ -57,13 +57,6 @@ typedef enum Phase
 	DONE
 } Phase;
 
-/* What a waiting message keeps as it moves on. */
-typedef struct Identity
-{
-	pg_uuid_t id;
-	TimestampTz sent_at;
-} Identity;
-
 /* A numbered queue, and its next message. */
 typedef struct Source
 {
@@ -92,9 +85,9 @@ struct MqMessageDump
 	Source *sources;
 	binaryheap *merge; /* of the sources that have a next message */
 
-	HTAB *waiting;			/* the Identity of each that was dumped as such */
-	bool has_met_tombstone; /* in an internal queue, since the last wait */
-	uint64 delayed_from;	/* the log's end when that phase began, or 0 */
+	HTAB *waiting;			   /* the origin of each that was dumped as such */
+	bool has_met_tombstone;	   /* in an internal queue, since the last wait */
+	uint64 delayed_from;	   /* the log's end when that phase began, or 0 */
 	bool has_passed_tombstone; /* there, since the last merge began */
 	uint64 *cancelled;		   /* positions */
 	int64 left_over_count;
@@ -209,10 +202,9 @@ read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 static bool
 was_waiting(MqMessageDump *dump, const MqMessage *message, HASHACTION action)
 {
-	Identity identity = {message->head.id, message->head.sent_at};
 	bool is_known;
 
-	(void) hash_search(dump->waiting, &identity, action, &is_known);
+	(void) hash_search(dump->waiting, &message->origin, action, &is_known);
 	return is_known;
 }
 
@@ -445,9 +437,7 @@ step_in_waiting(MqMessageDump *dump, int queue)
 		begin_merge(dump);
 		return true;
 	}
-	if (found == MQ_FOUND &&
-		!(was_waiting(dump, &message, HASH_ENTER) && message.is_settled &&
-		  queue == MQ_DELAYED_QUEUE))
+	if (found == MQ_FOUND && !was_waiting(dump, &message, HASH_ENTER))
 		put_message(dump, MQ_ITEM_DELAYED, &message);
 	mq_end_reading();
 	dump->next = mq_queue_skip(dump->topic, queue, dump->next, 1);
@@ -561,8 +551,8 @@ mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
 {
 	MqMessageDump *dump = palloc(sizeof(MqMessageDump));
 	int queues = past->topic->head.queues;
-	HASHCTL control = {.keysize = sizeof(Identity),
-					   .entrysize = sizeof(Identity),
+	HASHCTL control = {.keysize = sizeof(uint64),
+					   .entrysize = sizeof(uint64),
 					   .hcxt = CurrentMemoryContext};
 
 	*dump = (MqMessageDump){

@@ -186,12 +186,26 @@ def test_no_look_loses_sight_of_messages_that_are_replaced_all_the_time(make_clu
     assert counts_during(rounds, db, *queries) == {(query, messages) for query in queries}
 
 
+def restore_again(cluster):
+    cluster.run("psql", "-v", "ON_ERROR_STOP=1",
+                input=cluster.run("pg_dump", "--data-only", "--exclude-table-data=mq_group_settings").stdout)
+
+
+def test_a_dump_has_both_copies_of_a_relocated_message_that_was_restored_again(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "1s"})
+    group = Group(cluster.connect()).create()
+    group.send("m", delay=LONG)
+    restore_again(cluster)
+    expire(cluster, roll(cluster))
+    restore_again(cluster)
+    assert len(group.delayed()) == 4
+
+
 def test_a_message_that_was_restored_again_is_there_twice_wherever_the_two_are(make_cluster):
     cluster = make_cluster({"mqstore.retention": "1s"})
     group, reader = Group(cluster.connect()).create(), cluster.connect()
     group.send("m", key="k", delay=LONG)
-    cluster.run("psql", "-v", "ON_ERROR_STOP=1",
-                input=cluster.run("pg_dump", "--data-only", "--exclude-table-data=mq_group_settings").stdout)
+    restore_again(cluster)
     reader.execute(f"{OLD_SNAPSHOT}; DECLARE rest CURSOR FOR SELECT body FROM mq_pending('t'); MOVE 1 IN rest")
     expire(cluster, roll(cluster))
     assert reader.column("FETCH ALL FROM rest") == ["m"]
