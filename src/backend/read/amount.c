@@ -72,6 +72,9 @@ amount_of(MqTopic *topic, int queue)
 					   .bytes = mq_queue(topic, queue)->bytes};
 	MqAmount removed = mq_removed_between(topic, queue, first, next);
 
+	if (queue == MQ_DELAYED_QUEUE)
+		removed.messages += mq_count_unfinished_moves(topic, next);
+
 	/* The counters know nothing yet of a truncation that awaits its verdict. */
 	if (is_truncated)
 		amount = measure(topic, queue, first, next);

@@ -8,11 +8,13 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "port/pg_bitutils.h"
 #include "storage/procarray.h"
 
 #include "backend/remove/removed.h"
 #include "backend/xact.h"
+#include "log/read/reader.h"
 #include "log/xact_status.h"
 #include "settings.h"
 #include "shared/verdicts.h"
@@ -149,17 +151,6 @@ typedef struct Counting
 	MqAmount removed;
 } Counting;
 
-/* A commit under way counts with its sends, and rescheduling is one of each. */
-static bool
-counts_as_removed(const MqRemoval *removal)
-{
-	MqRemoved effect = effect_of(removal, MQ_ALL_COMMANDS);
-
-	return effect == MQ_REMOVED ||
-		   (effect == MQ_BEING_REMOVED && removal->position != 0 &&
-			removal->queue == MQ_DELAYED_QUEUE);
-}
-
 static void
 count_removed(const MqRemoval *removal, void *argument)
 {
@@ -173,7 +164,7 @@ count_removed(const MqRemoval *removal, void *argument)
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,
 														  counting->to));
-	if (count == 0 || !counts_as_removed(removal))
+	if (count == 0 || effect_of(removal, MQ_ALL_COMMANDS) != MQ_REMOVED)
 		return;
 	counting->removed.messages += count;
 	counting->removed.bytes += removal->bytes * count /
@@ -188,4 +179,32 @@ mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to)
 
 	mq_removals_visit(topic->id, queue, from, to, count_removed, &counting);
 	return counting.removed;
+}
+
+/*
+ * Of the delayed queue's entries before an offset, those that are to replace
+ * another, whose removal does not count yet.
+ */
+int64
+mq_count_unfinished_moves(MqTopic *topic, int64 end)
+{
+	int64 count = 0;
+
+	if (!mq_may_have_removals(topic->id))
+		return 0;
+	for (int64 offset = mq_offset_at_position(topic, MQ_DELAYED_QUEUE,
+											  mq_decided().position);
+		 offset < end; offset++)
+	{
+		MqMessage message;
+		MqDamage ignored;
+
+		CHECK_FOR_INTERRUPTS();
+		count += mq_read_queued(topic, MQ_DELAYED_QUEUE, offset, &message,
+								&ignored) == MQ_FOUND &&
+				 mq_is_rescheduled(&message) &&
+				 !mq_is_decided(message.address.position, message.xid) &&
+				 !message.is_settled && status_of(message.xid) != MQ_COMMITTED;
+	}
+	return count;
 }

@@ -37,5 +37,6 @@ extern int64 mq_truncated_to(MqTopic *topic, int queue);
 extern int64 mq_first_offset(MqTopic *topic, int queue);
 extern MqAmount mq_removed_between(MqTopic *topic, int queue, int64 from,
 								   int64 to);
+extern int64 mq_count_unfinished_moves(MqTopic *topic, int64 end);
 
 #endif
