@@ -93,8 +93,9 @@ def test_a_cursor_does_not_miss_the_record_of_a_message_that_it_has_listed(make_
     assert group.db.column("FETCH ALL FROM rest") == ["b"]
 
 
-def test_a_cursor_lists_a_message_once_though_it_fires_and_is_leased(make_cluster):
-    cluster = make_cluster(faults=True)
+@pytest.mark.parametrize("is_relocated", [False, True])
+def test_a_cursor_lists_a_message_once_though_it_fires_and_is_leased(make_cluster, is_relocated):
+    cluster = make_cluster({"mqstore.retention": "1s"}, faults=True)
     group, reader = Group(cluster.connect()).create(), cluster.connect()
     with cluster.paused("fire_before"):
         group.send("a", delay=SOON)
@@ -102,6 +103,9 @@ def test_a_cursor_lists_a_message_once_though_it_fires_and_is_leased(make_cluste
         reader.execute("BEGIN; DECLARE rest CURSOR FOR SELECT state FROM mq_pending('t')")
         assert reader.column("FETCH 1 FROM rest") == ["delayed"]
     wait_until(lambda: group.take(1, LONG), "the message to fire")
+    if is_relocated:
+        expire(cluster, roll(cluster))
+    assert group.db.column("SELECT state FROM mq_pending('t')") == ["leased"]
     assert reader.column("FETCH ALL FROM rest") == []
 
 

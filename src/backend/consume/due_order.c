@@ -5,8 +5,8 @@
  * Each round takes the earliest few from every source, and gives those that no
  * other can precede.  If more are wanted, the next round takes several times as
  * many.  Times change meanwhile, so what has been given is remembered, and a
- * later round may begin with an earlier time.  Wherever the caller stops, no
- * message that it lacks has been due before one that it has all along.
+ * later round may begin with an earlier time.  Wherever the caller stops, each
+ * message that it lacks was, at some moment, not due before any that it has.
  */
 #include "postgres.h"
 

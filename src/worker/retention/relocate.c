@@ -130,7 +130,8 @@ copy_message(const MqRecord *message)
 					   .topic = message->topic,
 					   .xid = message->xid,
 					   .offset = message->offset};
-	MqRoute route = {.time = message->stored_at, .origin = message->position};
+	MqRoute route = {.time = message->stored_at,
+					 .origin = mq_record_origin(message)};
 	StringInfoData records;
 	uint64 position;
 
