@@ -20,6 +20,16 @@ mq_log_has(uint64 position)
 	return position >= mq_get(&mq_shared->log_start);
 }
 
+/* The same for any position in [from, to). */
+static inline bool
+mq_log_has_any(uint64 from, uint64 to)
+{
+	if (mq_skip_gap(from) >= to)
+		return false;
+	pg_read_barrier();
+	return to > mq_get(&mq_shared->log_start);
+}
+
 /* The commitlog has every file from here on. */
 static inline uint64
 mq_log_whole_from(void)

@@ -1,6 +1,7 @@
 """A transaction that does not end keeps its own commitlog file, and later ones go all the same."""
 
 import shutil
+from concurrent import futures
 
 import pytest
 
@@ -255,4 +256,32 @@ def test_entries_are_rebuilt_whose_file_was_kept_for_a_while(cluster, end):
     cluster.start().execute("COMMIT PREPARED 'first'")
     expected = ["second", "first"] if end == "COMMIT" else ["first"]
     wait_until(lambda: cluster.column("SELECT body FROM mq.t ORDER BY log_offset") == expected, "the messages")
+    assert_sound(cluster)
+
+
+def test_a_lookup_leaves_alone_the_index_files_of_a_gap_which_are_about_to_go(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
+    cluster.execute("BEGIN; SELECT mq_send('t', 'prepared'); PREPARE TRANSACTION 'keeper'")
+    roll(cluster)
+    cluster.execute("SELECT mq_flush()")
+    before = set(files(cluster, "index"))
+    cluster.execute("SELECT mq_send('t', 'many', key => n) FROM generate_series(1, 500) n")
+    cluster.execute("SELECT mq_flush()")
+    doomed = sorted(set(files(cluster, "index")) - before)[:-1]
+    roll(cluster)
+    cluster.execute("SELECT mq_flush()")
+    reader = cluster.connect()
+    lookup = "SELECT body FROM mq_find_key('t', 'k') UNION ALL SELECT state FROM mq_trace('t', 'k')"
+    assert doomed and reader.column(lookup) == ["first"]
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused("sweep_before_index"):
+            cleaning = pool.submit(cluster.execute, "SELECT mq_expire()")
+            cluster.wait_reached("sweep_before_index")
+            assert commitlog(cluster)[0] == 0 and 1 not in commitlog(cluster)
+            for file in doomed:
+                file.write_bytes(b"")
+                file.unlink()
+            assert reader.column(lookup) == ["first"]
+        cleaning.result()
     assert_sound(cluster)

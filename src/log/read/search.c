@@ -233,16 +233,21 @@ start(MqSearch *search)
 	}
 }
 
-/* Whether a file can hold anything for us.  The last one's ends are stale. */
+/*
+ * Whether a file can hold anything for us.  One that covers only what has gone
+ * may be deleted at any moment, so ask before each read.  The last one's ends are
+ * stale.
+ */
 static bool
 is_relevant(const MqSearch *search)
 {
 	const MqIndexHeader *header = &chain.files[search->file].header;
+	bool is_last = search->file == chain.count - 1;
 
 	return header->begin_position < search->before &&
-		   (search->file == chain.count - 1 ||
-			(header->end_time >= search->sought.since &&
-			 header->end_position > mq_get(&mq_shared->log_start)));
+		   (is_last || header->end_time >= search->sought.since) &&
+		   mq_log_has_any(header->begin_position,
+						  is_last ? search->indexed : header->end_position);
 }
 
 /* One step along the files; true if it found a candidate. */
@@ -254,14 +259,11 @@ step(MqSearch *search, uint64 *position)
 	MqDamage damage;
 	bool sound = true;
 
-	if (!search->in_file)
-	{
+	if (!is_relevant(search))
 		search->number = 0;
-		if (is_relevant(search))
-			sound = mq_index_first(file, search->hash, &search->number,
-								   &damage);
-		search->in_file = true;
-	}
+	else if (!search->in_file)
+		sound = mq_index_first(file, search->hash, &search->number, &damage);
+	search->in_file = true;
 	if (sound && search->number != 0)
 		sound = mq_index_entry(file, search->number, &entry, &damage);
 

@@ -191,6 +191,7 @@ mq_sweep_files(void)
 	if (version != swept_version)
 	{
 		delete_old_commitlog();
+		MQ_FAULT("sweep_before_index");
 		(void) mq_indexer_delete_expired();
 		swept_version = version;
 		any = true;
