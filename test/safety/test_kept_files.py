@@ -285,3 +285,25 @@ def test_a_lookup_leaves_alone_the_index_files_of_a_gap_which_are_about_to_go(ma
             assert reader.column(lookup) == ["first"]
         cleaning.result()
     assert_sound(cluster)
+
+
+@pytest.mark.parametrize("query, right", [("SELECT body FROM mq_find_key('t', 'k')", ["first"]),
+                                          ("SELECT problem FROM mq_verify()", [])])
+def test_a_gap_that_closes_is_not_taken_for_a_missing_index_file(make_cluster, query, right):
+    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
+    cluster.execute("BEGIN; SELECT mq_send('t', 'prepared'); PREPARE TRANSACTION 'keeper'")
+    roll(cluster)
+    cluster.execute("SELECT mq_send('t', 'many', key => n) FROM generate_series(1, 500) n")
+    roll(cluster)
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or 1 not in commitlog(cluster), "a gap")
+    cluster.execute("SELECT mq_flush()")
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused("index_chain"):
+            reading = pool.submit(cluster.connect().column, query)
+            cluster.wait_reached("index_chain")
+            cluster.execute("ROLLBACK PREPARED 'keeper'")
+            cleaning = pool.submit(cluster.connect().execute, "SELECT mq_expire()")
+            wait_until(lambda: status(cluster, "log_start") >= 2 * MB, "the gap to close")
+        assert reading.result() == right
+        cleaning.result()

@@ -26,6 +26,7 @@
 #include "fault.h"
 #include "log/read/queue.h"
 #include "log/read/tombstones.h"
+#include "log/read/search.h"
 #include "log/request.h"
 #include "log/undecided.h"
 #include "log/xact_status.h"
@@ -284,7 +285,7 @@ verify_index(Verify *verify)
 	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
 	generation = mq_get(&mq_shared->file_generation);
 	last_name = mq_shared->last_index_name;
-	mq_index_chain(mq_get(&mq_shared->log_start), &chain);
+	mq_present_index_chain(&chain);
 	LWLockRelease(&mq_shared->index_lock);
 	if ((chain.count > 0 ? chain.files[chain.count - 1].name : 0) < last_name)
 		report(verify, &chain.end);

@@ -32,7 +32,6 @@
 #include "store/commitlog.h"
 #include "store/files/readers.h"
 #include "store/hash.h"
-#include "store/index.h"
 
 /* A search looks for its key's floor once it has met so many dead records. */
 #define MANY_DEAD 4
@@ -86,6 +85,26 @@ static MqIndexChain chain;
 static uint64 chain_version;
 static bool chain_is_whole;
 
+/*
+ * Needs the index lock.  A gap is forgotten once log_start has passed it, and
+ * would look like a missing file to whoever has the older log_start.
+ */
+void
+mq_present_index_chain(MqIndexChain *present)
+{
+	for (;;)
+	{
+		uint64 extent = mq_log_extent_version();
+		uint64 log_start = mq_get(&mq_shared->log_start);
+
+		MQ_FAULT("index_chain");
+		mq_index_chain(log_start, present);
+		if (extent == mq_log_extent_version())
+			return;
+		pfree(present->files);
+	}
+}
+
 /* Returns how far the files reach. */
 static uint64
 refresh_chain(bool is_probe)
@@ -100,7 +119,7 @@ refresh_chain(bool is_probe)
 	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
 	chain_is_whole = false;
 	mq_notice_file_changes();
-	mq_index_chain(mq_get(&mq_shared->log_start), &fresh);
+	mq_present_index_chain(&fresh);
 	while (fresh.count > 0 &&
 		   fresh.files[fresh.count - 1].name > mq_shared->last_index_name)
 		fresh.count--;

@@ -8,8 +8,11 @@
 #include "log/read/sought.h"
 #include "log/xact_status.h"
 #include "shared/topic.h"
+#include "store/index.h"
 
 typedef struct MqSearch MqSearch;
+
+extern void mq_present_index_chain(MqIndexChain *present);
 
 extern MqSearch *mq_search_begin(MqTopic *topic, const MqSought *sought,
 								 MqVisibility *visibility);
