@@ -55,17 +55,21 @@ class Traced:
         send_numbers(self.db, 0, 0, ", key => n")
         self.db.execute("SELECT mq_flush()")
 
+    def calls(self):
+        """A call that is under way has only the beginning of its line, so count lines and not bytes."""
+        return [line for line in self.trace.read_text().split("\n")[:-1]
+                if "resumed>" not in line and "MS_ASYNC" not in line]
+
     def flushes(self, statements, durable):
         """Commits the statements COMMITS times; returns this backend's flushes and all processes'."""
-        start = self.trace.stat().st_size
+        start = len(self.calls())
         for n in range(1, COMMITS + 1):
             self.db.execute("BEGIN; " + statements.format(n=n))
             before_commit = self.db.value("SELECT pg_current_wal_insert_lsn()")
             self.db.execute("COMMIT")
             if durable:
                 assert self.db.value("SELECT pg_current_wal_flush_lsn() > %s::pg_lsn", [before_commit])
-        calls = [line for line in self.trace.read_text()[start:].splitlines()
-                 if "resumed>" not in line and "MS_ASYNC" not in line]
+        calls = self.calls()[start:]
         return [call for call in calls if int(call.split()[0]) == self.db.info.backend_pid], calls
 
 
