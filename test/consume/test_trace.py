@@ -5,7 +5,9 @@ import pytest
 from consuming import BRIEF, LONG, Group
 from harness import raises, wait_until
 from sending_once import Sender
+from test_looking_on import catch_up, counts_during, repeat
 from test_pending_retention import expire, roll
+from test_rescheduled import OLD_SNAPSHOT, wait_for_verdict
 
 
 def trace(db, key):
@@ -162,3 +164,52 @@ def test_one_session_keeps_finding_dead_letters_as_they_leave_their_queue(make_c
 
     assert db.value("SELECT mq_erase('t', 'extra')") == 1
     assert states("first") == []
+
+
+@pytest.mark.parametrize("decided", [False, True])
+def test_an_old_snapshot_has_what_was_deleted_since(fault_cluster, decided):
+    group = Group(fault_cluster.connect()).create()
+    group.send("handled", key="k")
+    assert group.take(1) == ["handled"]
+    group.bury("dead", key="k")
+    group.lease("leased", key="k")
+    group.send("unread", "stays", key="k")
+    standby = fault_cluster.standby()
+    catch_up(standby, fault_cluster)
+    readers = fault_cluster.connect(), standby.connect()
+    for reader in readers:
+        reader.execute(OLD_SNAPSHOT)
+    fault_cluster.arm("decide", "skip")
+    with group.db.transaction():
+        group.db.execute("DELETE FROM mq.t WHERE body <> 'stays'")
+        group.send("too new", key="k")
+        assert [state for *_, state in states(readers[0], "k")] == ["passed", "dead", "leased", "unread", "unread"]
+    if decided:
+        fault_cluster.disarm("decide")
+        wait_for_verdict(fault_cluster)
+    standby.wait_for_replay(fault_cluster)
+    for reader in readers:
+        assert [state for *_, state in states(reader, "k")] == ["deleted"] * 4 + ["unread"]
+        reader.execute("COMMIT")
+        assert states(reader, "k") == [(4, "g", "unread"), (5, "g", "unread")]
+    fault_cluster.disarm("decide")
+
+
+def test_an_old_snapshot_is_too_old_for_what_was_erased_since(make_cluster):
+    cluster = make_cluster()
+    group, reader = Group(cluster.connect()).create(), cluster.connect()
+    group.send("m", key="k")
+    reader.execute(OLD_SNAPSHOT)
+    assert group.db.value("SELECT mq_erase('t', 'k')") == 1
+    cluster.execute("SELECT mq_expire()")
+    with raises("40001", "too old"):
+        trace(reader, "k")
+
+
+def test_it_never_loses_sight_of_a_message_that_is_replaced_all_the_time(make_cluster):
+    cluster = make_cluster(tiny=False)
+    group, db = Group(cluster.connect()).create(), cluster.connect()
+    group.send("m", key="k")
+    rounds = repeat(group.db, 3000, "DELETE FROM mq.t WHERE key = 'k'; PERFORM mq_send('t', 'new', key => 'k'); COMMIT;")
+    query = "SELECT count(*) FROM mq_trace('t', 'k') WHERE state IN ('unread', 'deleted')"
+    assert counts_during(rounds, db, query) == {(query, 1)}

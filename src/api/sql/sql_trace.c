@@ -42,6 +42,8 @@ standing_of(const MqTraceRow *row, TimestampTz now)
 
 	if (!row->group)
 		return (Standing){.state = "delayed", .due_at = row->due_at};
+	if (row->is_deleted)
+		return (Standing){.state = "deleted"};
 	if (!info)
 		return (Standing){.state = row->is_unread ? "unread" : "passed"};
 	current = mq_delivery_at(info->delivery, now);

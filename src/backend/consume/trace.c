@@ -42,6 +42,7 @@ typedef struct Trace
 	const MqTraceRequest *request;
 	List *groups; /* of TracedGroup */
 	HTAB *seen;
+	MqVisibility visibility;
 	MemoryContext scratch; /* for one message */
 } Trace;
 
@@ -123,12 +124,24 @@ find_standing(MqTopic *topic, const TracedGroup *traced, bool is_queued,
 			 seeks != mq_count_seeks(topic, traced->group->id));
 }
 
-/* A row for each group.  Returns whether any has the message pending. */
+/*
+ * For a message that the snapshot sees.  Ask after find_standing(): a verdict
+ * takes it from the groups, and it would seem that they had handled it.
+ */
+static bool
+is_deleted(Trace *trace, const MqAddress *address)
+{
+	return mq_is_removed(trace->topic, address) ||
+		   mq_unseen_remover(&trace->visibility, address->queue,
+							 address->offset) != 0;
+}
+
+/* A row for each group.  Returns whether it could be met again, as left over. */
 static bool
 emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 {
 	MemoryContext caller = MemoryContextSwitchTo(trace->scratch);
-	bool is_pending = false;
+	bool may_recur = false;
 	ListCell *cell;
 
 	foreach(cell, trace->groups)
@@ -141,12 +154,13 @@ emit_groups(Trace *trace, pg_uuid_t id, MqAddress address, bool is_queued)
 		MqPendingInfo info;
 
 		find_standing(trace->topic, traced, is_queued, &address, &row, &info);
-		is_pending |= row.pending != NULL;
+		row.is_deleted = is_deleted(trace, &address);
+		may_recur |= row.pending || row.is_deleted;
 		trace->request->emit(&row, trace->request->argument);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(trace->scratch);
-	return is_pending;
+	return may_recur;
 }
 
 /* The store can still have the entries of a group that has been dropped. */
@@ -200,8 +214,9 @@ emit_own(Trace *trace, const MqMessage *message)
 
 /* Those that others have taken back since the snapshot. */
 static void
-trace_cancelled(Trace *trace, MqVisibility *visibility, const MqSought *sought)
+trace_cancelled(Trace *trace, const MqSought *sought)
 {
+	MqVisibility *visibility = &trace->visibility;
 	MqCancelled cancelled =
 		mq_recall_cancelled(visibility,
 							mq_truncated_to(trace->topic, MQ_DELAYED_QUEUE));
@@ -251,9 +266,9 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 	HASHCTL control = {.keysize = sizeof(Seen),
 					   .entrysize = sizeof(Seen),
 					   .hcxt = CurrentMemoryContext};
-	Trace trace = {.topic = topic, .request = request};
-	MqVisibility visibility = {.snapshot = request->snapshot};
-	MqVisibility recalling = visibility; /* for those that are waiting */
+	Trace trace = {.topic = topic,
+				   .request = request,
+				   .visibility.snapshot = request->snapshot};
 	MqRecall recall;
 	MqSought sought = mq_sought(MQ_BY_ANY_KEY, request->key, request->length);
 	MqLocator locator;
@@ -268,13 +283,12 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 										  ALLOCSET_SMALL_SIZES);
 	foreach(cell, request->groups)
 		trace.groups = lappend(trace.groups, begin_group(topic, lfirst(cell)));
-	mq_recall_begin(&recalling, &recall, topic);
+	mq_recall_begin(&trace.visibility, &recall, topic);
 	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
+	locator.visibility = &trace.visibility;
 	while (mq_locator_next(&locator, &message))
-		if (mq_message_visibility(locator.place == MQ_WAITING ? &recalling :
-																&visibility,
-								  MQ_ALL_COMMANDS, topic, &message,
-								  &ignored) == MQ_VISIBLE)
+		if (mq_message_visibility(&trace.visibility, MQ_ALL_COMMANDS, topic,
+								  &message, &ignored) == MQ_VISIBLE)
 			trace_message(&trace, &locator, &message);
-	trace_cancelled(&trace, &recalling, &sought);
+	trace_cancelled(&trace, &sought);
 }

@@ -19,6 +19,7 @@ typedef struct MqTraceRow
 	TimestampTz due_at;			  /* if it is */
 	const MqPendingInfo *pending; /* with its note; or NULL */
 	bool is_unread;
+	bool is_deleted; /* since the snapshot; then the two above mean nothing */
 } MqTraceRow;
 
 typedef struct MqTraceRequest
