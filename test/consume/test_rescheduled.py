@@ -119,6 +119,21 @@ def test_a_commit_that_is_under_way_counts_a_rescheduled_message_once(fault_clus
     assert move.result(PATIENCE)
 
 
+def test_a_commit_that_ends_during_the_count_leaves_a_rescheduled_message_once(fault_cluster):
+    group, reader = Group(fault_cluster.connect()).create(), fault_cluster.connect()
+    (id,) = group.send("m", delay=LONG)
+    fault_cluster.arm("decide", "skip")
+    with fault_cluster.paused("count_delayed"):
+        with fault_cluster.paused("commit_before"):
+            move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
+            fault_cluster.wait_reached("commit_before")
+            count = in_background(reader.value, "SELECT delayed FROM mq_topics")
+            fault_cluster.wait_reached("count_delayed")
+        assert move.result(PATIENCE)
+    assert count.result(PATIENCE) == 1
+    fault_cluster.disarm("decide")
+
+
 def test_a_transaction_sees_the_time_that_it_has_given(group, peer):
     due = group.now() + LONG
     (id,) = group.send("m", key="k", deliver_at=due)
@@ -188,6 +203,15 @@ def test_no_look_loses_sight_of_messages_that_are_replaced_all_the_time(make_clu
     rounds = repeat(group.db, 3000 // messages, f"PERFORM {change} FROM mq_pending('t'); COMMIT;")
     queries = [f"SELECT count(*) FROM (SELECT * FROM {look}) look" for look in LOOKS]
     assert counts_during(rounds, db, *queries) == {(query, messages) for query in queries}
+
+
+@pytest.mark.parametrize("messages", [1, 20])
+def test_the_count_is_steady_while_messages_are_rescheduled_all_the_time(make_cluster, messages):
+    cluster = make_cluster(tiny=False)
+    group, db = Group(cluster.connect()).create(), cluster.connect()
+    group.send(*"m" * messages, delay=LONG)
+    rounds = repeat(group.db, 3000 // messages, "PERFORM mq_reschedule('t', id, '1 h') FROM mq_pending('t'); COMMIT;")
+    assert {count for _, count in counts_during(rounds, db, "SELECT delayed FROM mq_topics")} == {messages}
 
 
 def restore_again(cluster):

@@ -95,10 +95,7 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 	mq_result_int(&result, queues, false);
 	mq_result_bigint(&result, messages);
 	mq_result_bigint(&result, bytes);
-	mq_result_bigint(&result,
-					 topic ?
-						 mq_queue_amount(topic, MQ_DELAYED_QUEUE).messages :
-						 0);
+	mq_result_bigint(&result, topic ? mq_count_delayed(topic) : 0);
 	mq_result_time(&result, oldest);
 	mq_result_time(&result, newest);
 	add_counter(&result, topic ? &topic->sent_messages : NULL);

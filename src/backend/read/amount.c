@@ -8,9 +8,11 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/snapmgr.h"
 
 #include "backend/read/amount.h"
 #include "backend/remove/removed.h"
+#include "fault.h"
 #include "log/read/queue.h"
 #include "log/request.h"
 #include "log/xact_status.h"
@@ -63,17 +65,23 @@ is_spoilt(Tally *tally)
 }
 
 static MqAmount
-amount_of(MqTopic *topic, int queue)
+counters_of(MqTopic *topic, int queue)
+{
+	int64 next = mq_queue_next(topic, queue);
+
+	return (MqAmount){.end = next,
+					  .messages = mq_queue(topic, queue)->messages,
+					  .bytes = mq_queue(topic, queue)->bytes};
+}
+
+/* Take off the counters what has been removed, for a snapshot or else by now. */
+static MqAmount
+less_removed(MqTopic *topic, int queue, MqAmount amount, Snapshot snapshot)
 {
 	bool is_truncated = mq_truncated_to(topic, queue) > 0;
 	int64 first = mq_first_offset(topic, queue);
-	int64 next = mq_queue_next(topic, queue);
-	MqAmount amount = {.messages = mq_queue(topic, queue)->messages,
-					   .bytes = mq_queue(topic, queue)->bytes};
-	MqAmount removed = mq_removed_between(topic, queue, first, next);
-
-	if (queue == MQ_DELAYED_QUEUE)
-		removed.messages += mq_count_unfinished_moves(topic, next);
+	int64 next = amount.end;
+	MqAmount removed = mq_removed_between(topic, queue, first, next, snapshot);
 
 	/* The counters know nothing yet of a truncation that awaits its verdict. */
 	if (is_truncated)
@@ -83,7 +91,13 @@ amount_of(MqTopic *topic, int queue)
 					  .bytes = Max(amount.bytes - removed.bytes, 0)};
 }
 
-/* What a queue holds. */
+static MqAmount
+amount_of(MqTopic *topic, int queue)
+{
+	return less_removed(topic, queue, counters_of(topic, queue), NULL);
+}
+
+/* What a numbered queue holds. */
 MqAmount
 mq_queue_amount(MqTopic *topic, int queue)
 {
@@ -94,6 +108,35 @@ mq_queue_amount(MqTopic *topic, int queue)
 		amount = amount_of(topic, queue);
 	while (is_spoilt(&tally));
 	return amount;
+}
+
+/*
+ * A message that is being rescheduled has two entries, of which one counts.  One
+ * snapshot says which, since the commit can end between our looks at the two.
+ */
+int64
+mq_count_delayed(MqTopic *topic)
+{
+	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+	Tally tally;
+	int64 count;
+
+	mq_wait_for_topic(topic);
+	tally = begin_tally(topic);
+	do
+	{
+		MqAmount amount;
+
+		LWLockAcquire(&topic->lock, LW_SHARED);
+		amount = counters_of(topic, MQ_DELAYED_QUEUE);
+		LWLockRelease(&topic->lock);
+		count =
+			less_removed(topic, MQ_DELAYED_QUEUE, amount, snapshot).messages;
+		MQ_FAULT("count_delayed");
+		count -= mq_count_unfinished_moves(topic, amount.end, snapshot);
+	} while (is_spoilt(&tally));
+	UnregisterSnapshot(snapshot);
+	return Max(count, 0);
 }
 
 /* False if each offset from the first to the next stands for a message. */
@@ -169,7 +212,7 @@ mq_messages_between(MqTopic *topic, int queue, int64 from, int64 to)
 		else
 			count = count_entries(topic, queue, low, high,
 								  MQ_STRETCH_LEVELS - 1) -
-					mq_removed_between(topic, queue, low, high).messages;
+					mq_removed_between(topic, queue, low, high, NULL).messages;
 	} while (is_spoilt(&tally));
 	return Max(count, 0);
 }

@@ -40,14 +40,28 @@ status_of(uint64 xid)
 	return last.status;
 }
 
+/* The snapshot may be NULL, for the latest state. */
+static MqXactStatus
+status_for(uint64 xid, Snapshot snapshot)
+{
+	MqXactStatus status = status_of(xid);
+
+	return status == MQ_COMMITTED && snapshot && mq_is_running(xid, snapshot) ?
+			   MQ_RUNNING :
+			   status;
+}
+
 static MqRemoved
-effect_of(const MqRemoval *removal, CommandId command)
+effect_of(const MqRemoval *removal, CommandId command, Snapshot snapshot)
 {
 	MqXactStatus status;
 
 	if (removal->owner == mq_me())
 		return removal->command < command ? MQ_REMOVED : MQ_NOT_REMOVED;
-	status = removal->position == 0 ? MQ_RUNNING : status_of(removal->xid);
+	if (removal->first == MQ_TRUNCATION)
+		snapshot = NULL;
+	status = removal->position == 0 ? MQ_RUNNING :
+									  status_for(removal->xid, snapshot);
 	if (status == MQ_COMMITTED)
 		return MQ_REMOVED;
 
@@ -70,13 +84,10 @@ find_offset(const MqRemoval *removal, void *argument)
 {
 	Finding *finding = argument;
 	MqRemoved effect = mq_removal_has(removal, finding->offset) ?
-						   effect_of(removal, finding->command) :
+						   effect_of(removal, finding->command,
+									 finding->snapshot) :
 						   MQ_NOT_REMOVED;
 
-	if (effect == MQ_REMOVED && finding->snapshot &&
-		removal->owner != mq_me() && removal->first != MQ_TRUNCATION &&
-		mq_is_running(removal->xid, finding->snapshot))
-		effect = MQ_BEING_REMOVED;
 	if (effect <= finding->removed)
 		return;
 	finding->removed = effect;
@@ -120,7 +131,7 @@ find_truncation(const MqRemoval *removal, void *argument)
 	int64 *first = argument;
 
 	if (removal->end > *first &&
-		effect_of(removal, MQ_ALL_COMMANDS) == MQ_REMOVED)
+		effect_of(removal, MQ_ALL_COMMANDS, NULL) == MQ_REMOVED)
 		*first = removal->end;
 }
 
@@ -148,6 +159,7 @@ typedef struct Counting
 {
 	int64 from;
 	int64 to;
+	Snapshot snapshot;
 	MqAmount removed;
 } Counting;
 
@@ -164,18 +176,23 @@ count_removed(const MqRemoval *removal, void *argument)
 	count = pg_popcount64(removal->bits & mq_bits_between(removal->first,
 														  counting->from,
 														  counting->to));
-	if (count == 0 || effect_of(removal, MQ_ALL_COMMANDS) != MQ_REMOVED)
+	if (count == 0 ||
+		effect_of(removal, MQ_ALL_COMMANDS, counting->snapshot) != MQ_REMOVED)
 		return;
 	counting->removed.messages += count;
 	counting->removed.bytes += removal->bytes * count /
 							   pg_popcount64(removal->bits);
 }
 
-/* What the set hides of a range that begins at mq_first_offset() or later. */
+/*
+ * What the set hides of a range that begins at mq_first_offset() or later, from
+ * a snapshot, or with NULL as of now.
+ */
 MqAmount
-mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to)
+mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to,
+				   Snapshot snapshot)
 {
-	Counting counting = {.from = from, .to = to};
+	Counting counting = {.from = from, .to = to, .snapshot = snapshot};
 
 	mq_removals_visit(topic->id, queue, from, to, count_removed, &counting);
 	return counting.removed;
@@ -183,10 +200,10 @@ mq_removed_between(MqTopic *topic, int queue, int64 from, int64 to)
 
 /*
  * Of the delayed queue's entries before an offset, those that are to replace
- * another, whose removal does not count yet.
+ * another, whose removal does not count yet for the snapshot.
  */
 int64
-mq_count_unfinished_moves(MqTopic *topic, int64 end)
+mq_count_unfinished_moves(MqTopic *topic, int64 end, Snapshot snapshot)
 {
 	int64 count = 0;
 
@@ -204,7 +221,8 @@ mq_count_unfinished_moves(MqTopic *topic, int64 end)
 								&ignored) == MQ_FOUND &&
 				 mq_is_rescheduled(&message) &&
 				 !mq_is_decided(message.address.position, message.xid) &&
-				 !message.is_settled && status_of(message.xid) != MQ_COMMITTED;
+				 !message.is_settled &&
+				 status_for(message.xid, snapshot) != MQ_COMMITTED;
 	}
 	return count;
 }

@@ -36,7 +36,8 @@ extern bool mq_is_removed(MqTopic *topic, const MqAddress *address);
 extern int64 mq_truncated_to(MqTopic *topic, int queue);
 extern int64 mq_first_offset(MqTopic *topic, int queue);
 extern MqAmount mq_removed_between(MqTopic *topic, int queue, int64 from,
-								   int64 to);
-extern int64 mq_count_unfinished_moves(MqTopic *topic, int64 end);
+								   int64 to, Snapshot snapshot);
+extern int64 mq_count_unfinished_moves(MqTopic *topic, int64 end,
+									   Snapshot snapshot);
 
 #endif

@@ -144,7 +144,8 @@ measure_read(MqTopic *topic, const MqUnread *unread, int64 goal)
 			CHECK_FOR_INTERRUPTS();
 			offset = mq_queue_measure(topic, q, offset, end, &amount);
 		}
-		amount.bytes -= mq_removed_between(topic, q, first, offset).bytes;
+		amount.bytes -=
+			mq_removed_between(topic, q, first, offset, NULL).bytes;
 	}
 	return Max(amount.bytes, 0);
 }

@@ -99,6 +99,10 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 		MQ_FAULT("apply_retired");
 	}
 
+	/* mq_count_delayed() needs the count to match the next offset. */
+	if (record->queue == MQ_DELAYED_QUEUE)
+		LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
+
 	/* In this order, or a queue would seem empty while its one entry moves. */
 	queue = mq_queue(topic, record->queue);
 	queue->messages++;
@@ -113,7 +117,10 @@ apply_queued(const MqRecord *record, XLogRecPtr lsn)
 	mq_note_newest_time(queue, record->offset, record->stored_at);
 	mq_publish(&queue->next_offset, record->offset + 1);
 	if (record->queue == MQ_DELAYED_QUEUE)
+	{
+		LWLockRelease(&topic->lock);
 		mq_timers_wanted = true;
+	}
 	else if (record->queue == MQ_PREPARED_QUEUE)
 		mq_prepared_wanted = true;
 
