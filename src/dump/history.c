@@ -20,6 +20,7 @@
 
 #include "array.h"
 #include "dump/history.h"
+#include "fault.h"
 #include "group/offset_bits.h"
 #include "log/read/queue.h"
 #include "log/request.h"
@@ -70,28 +71,42 @@ begin_scan(uint64 from, uint64 to)
 	return scan;
 }
 
+/* For a position whose file has gone. */
+static bool
+is_in_old_gap(const MqHistory *history, uint64 position)
+{
+	return position >= mq_get(&mq_shared->log_start) &&
+		   history->gaps_version == mq_gaps_version();
+}
+
 /* NULL at the end. */
 static const MqRecord *
 next_record(MqHistory *history, MqLogScan *scan)
 {
 	for (;;)
 	{
+		uint64 at = scan->position;
+		bool is_found;
+
 		mq_end_reading();
 		CHECK_FOR_INTERRUPTS();
-		if (scan->position >= scan->end)
+		if (at >= scan->end)
 			return NULL;
 		mq_begin_reading();
-		if (scan->position < mq_get(&mq_shared->log_start))
-			scan->position = mq_get(&mq_shared->log_start);
-		else if (!mq_log_has(scan->position))
+		scan->position = mq_log_skip_gone(at);
+		MQ_FAULT("history_record");
+		is_found = mq_log_scan_next(scan);
+		if (is_found && scan->damaged)
 		{
-			scan->position = mq_skip_gap(scan->position);
-			if (history->gaps_version == mq_gaps_version())
-				continue;
+			history->has_gap = true;
+			continue;
 		}
-		else if (mq_log_scan_next(scan) && !scan->damaged)
+
+		/* Ask afterwards what was skipped: a gap can open at any moment. */
+		if (!is_found || scan->record->position != at)
+			history->has_gap |= !is_in_old_gap(history, at);
+		if (is_found)
 			return scan->record;
-		history->has_gap = true;
 	}
 }
 

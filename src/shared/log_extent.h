@@ -8,26 +8,33 @@
 #include "shared/shared.h"
 
 /*
- * Whether a position's file has not been let go.  Gaps are forgotten only after
- * log_start has passed them, so they are read first.
+ * A position, or past the files there that have been let go.  A backend's scan
+ * asks before each record, since the worker does not wait for it for long.  Gaps
+ * are forgotten only after log_start has passed them, so they are read first.
  */
+static inline uint64
+mq_log_skip_gone(uint64 position)
+{
+	uint64 start;
+
+	position = mq_skip_gap(position);
+	pg_read_barrier();
+	start = mq_get(&mq_shared->log_start);
+	return Max(position, start);
+}
+
+/* Whether a position's file has not been let go. */
 static inline bool
 mq_log_has(uint64 position)
 {
-	if (mq_skip_gap(position) != position)
-		return false;
-	pg_read_barrier();
-	return position >= mq_get(&mq_shared->log_start);
+	return mq_log_skip_gone(position) == position;
 }
 
 /* The same for any position in [from, to). */
 static inline bool
 mq_log_has_any(uint64 from, uint64 to)
 {
-	if (mq_skip_gap(from) >= to)
-		return false;
-	pg_read_barrier();
-	return to > mq_get(&mq_shared->log_start);
+	return mq_log_skip_gone(from) < to;
 }
 
 /* The commitlog has every file from here on. */

@@ -307,3 +307,70 @@ def test_a_gap_that_closes_is_not_taken_for_a_missing_index_file(make_cluster, q
             wait_until(lambda: status(cluster, "log_start") >= 2 * MB, "the gap to close")
         assert reading.result() == right
         cleaning.result()
+
+
+def test_a_dump_is_refused_if_a_gap_opens_in_the_history_that_it_reads(make_cluster):
+    """On a standby, where it cannot keep the files."""
+    primary = make_cluster({"mqstore.retention": "forever", "hot_standby_feedback": "on"}, faults=True)
+    primary.execute("SELECT mq_create_topic('t', 1), mq_create_topic('other', 1), mq_subscribe('t', 'g')")
+    primary.execute("SELECT mq_send('t', 'm') FROM generate_series(1, 3)")
+    primary.execute("BEGIN; SELECT mq_send('other', 'prepared'); PREPARE TRANSACTION 'keeper'")
+    standby = primary.standby()
+    roll(primary)
+    primary.execute("SELECT mq_flush()")
+    standby.wait_for_replay(primary)
+    exporter = standby.connect()
+    exporter.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    snapshot = exporter.value("SELECT pg_export_snapshot()")
+    assert len(primary.rows("SELECT FROM mq_pull('t', 'g', 2)")) == 2
+    primary.execute("BEGIN; SELECT mq_send('other', 'prepared'); PREPARE TRANSACTION 'second'")
+    roll(primary)
+    primary.execute("SELECT mq_flush()")
+    standby.wait_for_replay(primary)
+    with futures.ThreadPoolExecutor() as pool:
+        with standby.paused("history_record"):
+            dumping = pool.submit(standby.run, "pg_dump", f"--snapshot={snapshot}", check=False)
+            standby.wait_reached("history_record")
+            primary.execute("ROLLBACK PREPARED 'second'")
+            wait_until(lambda: primary.execute("SELECT mq_expire()") or 1 not in commitlog(primary), "a gap")
+            standby.wait_for_replay(primary)
+        result = dumping.result()
+    assert result.returncode != 0 and 'could not dump topic "t"' in result.stderr
+
+
+def test_a_lookup_goes_on_when_the_file_goes_that_it_scans_ahead_of_the_index(make_cluster):
+    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
+    cluster.execute("SELECT mq_flush()")
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused("search_tail"):
+            with cluster.paused("index_roll"):
+                cluster.execute("SELECT mq_send('t', 'many', key => n) FROM generate_series(1, 600) n")
+                cluster.wait_reached("index_roll")
+                lookup = pool.submit(cluster.connect().column, "SELECT body FROM mq_find_key('t', 'k')")
+                cluster.wait_reached("search_tail")
+            roll(cluster)
+            wait_until(lambda: cluster.execute("SELECT mq_expire()") or 0 not in commitlog(cluster), "the file to go")
+        assert lookup.result() == ["first"]
+
+
+@pytest.mark.parametrize("point", ["index_read", "verify_index_file"])
+@pytest.mark.parametrize("is_cleaned", [False, True])
+def test_an_index_that_is_rebuilt_during_its_check_is_sound(make_cluster, point, is_cleaned):
+    """The new files have the names of the old, unless the commitlog's start has moved."""
+    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster.execute("SELECT mq_create_topic('t', 1)")
+    if is_cleaned:
+        cluster.execute("SELECT mq_send('t', 'early', key => n) FROM generate_series(1, 30) n")
+        roll(cluster)
+    cluster.execute("SELECT mq_send('t', 'many', key => n) FROM generate_series(1, 200) n")
+    if is_cleaned:
+        wait_until(lambda: cluster.execute("SELECT mq_expire()") or 0 not in commitlog(cluster), "the file to go")
+    cluster.execute("SELECT mq_flush()")
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused(point):
+            check = pool.submit(cluster.connect().rows, "SELECT * FROM mq_verify()")
+            cluster.wait_reached(point)
+            cluster.execute("SELECT mq_rebuild()")
+            cluster.execute("SELECT mq_flush()")
+        assert check.result() == []

@@ -228,7 +228,7 @@ expired_until(MqTopic *topic)
 {
 	if (topic->archive.expired_at != 0)
 		return topic->archive.expired_at;
-	return mq_log_time_at(mq_get(&mq_shared->log_start));
+	return mq_log_time_at(0);
 }
 
 /* Sets *expired if messages of that time may have been in the queue. */

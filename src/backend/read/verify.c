@@ -103,8 +103,7 @@ verify_commitlog(Verify *verify)
 {
 	MqLogScan scan;
 
-	mq_log_scan_begin(&scan,
-					  Max(verify->learned, mq_get(&mq_shared->log_start)),
+	mq_log_scan_begin(&scan, mq_log_skip_gone(verify->learned),
 					  mq_get(&mq_shared->applied));
 	for (uint64 at = scan.position; mq_log_scan_next(&scan);
 		 at = scan.position)
@@ -274,39 +273,82 @@ slots_are_sound(const MqIndexFile *file, const uint32 *slots, uint32 count,
 	return true;
 }
 
+/* The index's files at one moment. */
+typedef struct IndexFiles
+{
+	MqIndexChain chain;
+	uint64 generation;
+	uint64 last_name; /* that there should be */
+} IndexFiles;
+
+static IndexFiles
+list_index_files(void)
+{
+	IndexFiles files;
+
+	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
+	files.generation = mq_get(&mq_shared->file_generation);
+	files.last_name = mq_shared->last_index_name;
+	mq_present_index_chain(&files.chain);
+	LWLockRelease(&mq_shared->index_lock);
+	mq_notice_file_changes();
+	return files;
+}
+
+/* Read the header again.  False if the index has no file of that name now. */
+static bool
+refresh_index_file(MqIndexFile *file, uint64 *generation)
+{
+	IndexFiles files = list_index_files();
+	int i = 0;
+
+	while (i < files.chain.count && files.chain.files[i].name != file->name)
+		i++;
+	if (i < files.chain.count)
+		*file = files.chain.files[i];
+	*generation = files.generation;
+	pfree(files.chain.files);
+	return i < files.chain.count;
+}
+
+/* One that expired or was rebuilt under us is no fault, so look again then. */
+static void
+verify_index_file(Verify *verify, MqIndexFile file, uint64 generation,
+				  uint32 *slots)
+{
+	uint32 count;
+
+	do
+	{
+		MqDamage damage;
+
+		count = mq_index_replay(&file, PG_UINT64_MAX, slots, &damage);
+		if (count >= file.header.count &&
+			slots_are_sound(&file, slots, count, &damage))
+			break;
+		if (generation == mq_get(&mq_shared->file_generation))
+		{
+			report(verify, &damage);
+			break;
+		}
+	} while (refresh_index_file(&file, &generation));
+	advance(verify, mq_index_size(count));
+}
+
 static void
 verify_index(Verify *verify)
 {
 	uint32 *slots = palloc(mq_geometry->index_slots * sizeof(uint32));
-	MqIndexChain chain;
-	uint64 generation;
-	uint64 last_name;
+	IndexFiles files = list_index_files();
+	const MqIndexChain *chain = &files.chain;
 
-	LWLockAcquire(&mq_shared->index_lock, LW_SHARED);
-	generation = mq_get(&mq_shared->file_generation);
-	last_name = mq_shared->last_index_name;
-	mq_present_index_chain(&chain);
-	LWLockRelease(&mq_shared->index_lock);
-	if ((chain.count > 0 ? chain.files[chain.count - 1].name : 0) < last_name)
-		report(verify, &chain.end);
-
-	for (int i = 0; i < chain.count; i++)
+	if ((chain->count > 0 ? chain->files[chain->count - 1].name : 0) <
+		files.last_name)
+		report(verify, &chain->end);
+	for (int i = 0; i < chain->count; i++)
 	{
-		const MqIndexFile *file = &chain.files[i];
-		MqDamage damage;
-		uint32 count = mq_index_replay(file, PG_UINT64_MAX, slots, &damage);
-		bool sound = count >= file->header.count &&
-					 slots_are_sound(file, slots, count, &damage);
-
-		/* A file that expired or was rebuilt under us is no fault. */
-		if (!sound &&
-			(generation == mq_get(&mq_shared->file_generation) ||
-			 (mq_get(&mq_shared->indexed) >= file->header.end_position &&
-			  mq_skip_gap(Max(mq_get(&mq_shared->log_start),
-							  file->header.begin_position)) <
-				  file->header.end_position)))
-			report(verify, &damage);
-		advance(verify, mq_index_size(count));
+		MQ_FAULT("verify_index_file");
+		verify_index_file(verify, chain->files[i], files.generation, slots);
 	}
 	pfree(slots);
 }

@@ -265,7 +265,8 @@ mq_log_time_at(uint64 position)
 	MqLogScan scan;
 
 	mq_begin_reading();
-	mq_log_scan_begin(&scan, position, mq_get(&mq_shared->applied));
+	mq_log_scan_begin(&scan, mq_log_skip_gone(position),
+					  mq_get(&mq_shared->applied));
 	while (time == DT_NOEND && mq_log_scan_next(&scan))
 		if (!scan.damaged)
 			time = scan.record->stored_at;

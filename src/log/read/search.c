@@ -238,8 +238,7 @@ start(MqSearch *search)
 	search->tail_count = 0;
 	search->started = true;
 
-	mq_log_scan_begin(&scan,
-					  Max(search->indexed, mq_get(&mq_shared->log_start)),
+	mq_log_scan_begin(&scan, mq_log_skip_gone(search->indexed),
 					  search->before);
 	scan.trusted = mq_get(&mq_shared->trusted);
 	for (uint64 at = scan.position; mq_log_scan_next(&scan);
@@ -249,6 +248,8 @@ start(MqSearch *search)
 		if (!scan.record || is_wanted(search, scan.record))
 			add_to_tail(search,
 						scan.record ? scan.record->position : mq_skip_gap(at));
+		MQ_FAULT("search_tail");
+		scan.position = mq_log_skip_gone(scan.position);
 	}
 }
 

@@ -11,7 +11,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include "port/pg_bitutils.h"
 #include "utils/guc.h"
@@ -58,9 +58,12 @@ static void
 raise_bus_error(MqFile *file, uint64 offset)
 {
 	MqDamage damage;
+	struct stat st;
 
+	/* A rebuild puts another file under the same name. */
 	file->size = 0;
-	if (access(file->path, F_OK) != 0 && errno == ENOENT)
+	if (stat(file->path, &st) == 0 ? st.st_ino != file->inode :
+									 errno == ENOENT)
 	{
 		mq_removed_files_met++;
 		ereport(
