@@ -11,6 +11,7 @@ from test_pending_retention import expire, roll
 BY_TIME = "ORDER BY due_at LIMIT 100"
 LOOKS = ["mq_pending('t')", f"mq_pending('t') {BY_TIME}", "mq_trace('t', 'k')"]
 MOVE = "SELECT mq_reschedule('t', %s, deliver_at => %s)"
+COUNT = "SELECT delayed FROM mq_topics"
 OLD_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1"
 TRIMMED_S = 2.5    # No view shows that the delayed queue has forgotten its tombstones, as it does each second.
 
@@ -115,7 +116,7 @@ def test_a_commit_that_is_under_way_counts_a_rescheduled_message_once(fault_clus
     with fault_cluster.paused("commit_before"):
         move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
         fault_cluster.wait_reached("commit_before")
-        assert len(reader.rows("SELECT FROM mq_pending('t')")) == reader.value("SELECT delayed FROM mq_topics") == 1
+        assert len(reader.rows("SELECT FROM mq_pending('t')")) == reader.value(COUNT) == 1
     assert move.result(PATIENCE)
 
 
@@ -127,11 +128,59 @@ def test_a_commit_that_ends_during_the_count_leaves_a_rescheduled_message_once(f
         with fault_cluster.paused("commit_before"):
             move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
             fault_cluster.wait_reached("commit_before")
-            count = in_background(reader.value, "SELECT delayed FROM mq_topics")
+            count = in_background(reader.value, COUNT)
             fault_cluster.wait_reached("count_delayed")
         assert move.result(PATIENCE)
     assert count.result(PATIENCE) == 1
     fault_cluster.disarm("decide")
+
+
+def test_a_move_that_begins_and_is_decided_during_the_count_leaves_its_message_once(fault_cluster):
+    group = Group(fault_cluster.connect()).create()
+    (id,) = group.send("m", delay=LONG)
+    fault_cluster.arm("decide", "skip")
+    with fault_cluster.paused("count_delayed"):
+        with fault_cluster.paused("count_delayed_before"):
+            count = in_background(fault_cluster.connect().value, COUNT)
+            fault_cluster.wait_reached("count_delayed_before")
+            assert group.db.value(MOVE, [id, group.now() + 2 * LONG])
+            fault_cluster.execute("SELECT mq_flush()")
+        fault_cluster.wait_reached("count_delayed")
+        fault_cluster.disarm("decide")
+        wait_for_verdict(fault_cluster)
+    assert count.result(PATIENCE) == 1
+
+
+def test_a_standby_counts_a_message_once_that_it_has_only_the_new_record_of(fault_cluster):
+    group = Group(fault_cluster.connect()).create()
+    (id,) = group.send("m", delay=LONG)
+    standby = fault_cluster.standby()
+    catch_up(standby, fault_cluster)
+    with fault_cluster.paused("append_after"):
+        move = in_background(group.db.value, MOVE, [id, group.now() + 2 * LONG])
+        fault_cluster.wait_reached("append_after")
+        standby.wait_for_replay(fault_cluster)
+        assert fault_cluster.value(COUNT) == standby.value(COUNT) == 1
+    assert move.result(PATIENCE)
+
+
+@pytest.mark.parametrize("delay", [None, 2 * LONG])
+def test_a_transaction_counts_a_message_that_it_has_rescheduled(group, delay):
+    id, _ = group.send("a", "b", delay=LONG)
+    with group.db.transaction():
+        for _ in range(2 if delay else 1):
+            assert group.db.value("SELECT mq_reschedule('t', %s, %s::interval)", [id, delay])
+            assert group.db.value(COUNT) == 2
+        assert group.db.value("SELECT mq_erase('t', %s)", [id]) == group.db.value(COUNT) == 1
+
+
+def test_the_count_works_in_a_parallel_plan(group):
+    group.send("m", delay=LONG)
+    group.db.execute(f"""CREATE FUNCTION delayed() RETURNS bigint LANGUAGE plpgsql STABLE PARALLEL RESTRICTED
+                         AS 'BEGIN RETURN ({COUNT}); END';
+                         SELECT set_config(name, 'on', false) FROM pg_settings
+                         WHERE name IN ('force_parallel_mode', 'debug_parallel_query')""")
+    assert group.db.value("SELECT delayed()") == 1
 
 
 def test_a_transaction_sees_the_time_that_it_has_given(group, peer):
@@ -211,7 +260,7 @@ def test_the_count_is_steady_while_messages_are_rescheduled_all_the_time(make_cl
     group, db = Group(cluster.connect()).create(), cluster.connect()
     group.send(*"m" * messages, delay=LONG)
     rounds = repeat(group.db, 3000 // messages, "PERFORM mq_reschedule('t', id, '1 h') FROM mq_pending('t'); COMMIT;")
-    assert {count for _, count in counts_during(rounds, db, "SELECT delayed FROM mq_topics")} == {messages}
+    assert {count for _, count in counts_during(rounds, db, COUNT)} == {messages}
 
 
 def restore_again(cluster):

@@ -80,6 +80,16 @@ def test_it_shows_own_changes_and_not_those_of_others(group, peer):
     assert trace(group.db, "k") == []
 
 
+def test_a_cursor_keeps_the_messages_that_its_transaction_erases_later(group):
+    group.send("queued", key="k")
+    group.send("delayed", key="k", delay=LONG)
+    with group.db.transaction():
+        group.db.execute("DECLARE earlier CURSOR FOR SELECT state FROM mq_trace('t', 'k') ORDER BY 1")
+        assert group.db.value("SELECT mq_erase('t', 'k')") == 2
+        assert group.db.column("FETCH ALL FROM earlier") == ["delayed", "deleted"]
+        assert trace(group.db, "k") == []
+
+
 def test_a_prepared_send_is_not_shown(group, dbname):
     group.db.execute(f"BEGIN; SELECT mq_send('t', 'x', key => 'k', delay => '1 h'); PREPARE TRANSACTION '{dbname}'")
     assert trace(group.db, "k") == []

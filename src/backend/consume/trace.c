@@ -287,8 +287,8 @@ mq_trace_key(MqTopic *topic, const MqTraceRequest *request)
 	mq_locator_begin(&locator, topic, &sought, MQ_ANYWHERE);
 	locator.visibility = &trace.visibility;
 	while (mq_locator_next(&locator, &message))
-		if (mq_message_visibility(&trace.visibility, MQ_ALL_COMMANDS, topic,
-								  &message, &ignored) == MQ_VISIBLE)
+		if (mq_message_visibility(&trace.visibility, request->snapshot->curcid,
+								  topic, &message, &ignored) == MQ_VISIBLE)
 			trace_message(&trace, &locator, &message);
 	trace_cancelled(&trace, &sought);
 }

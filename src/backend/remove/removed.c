@@ -207,7 +207,8 @@ mq_count_unfinished_moves(MqTopic *topic, int64 end, Snapshot snapshot)
 {
 	int64 count = 0;
 
-	if (!mq_may_have_removals(topic->id))
+	/* A standby learns of the removal only after the new entry. */
+	if (mq_shared->was_opened && !mq_may_have_removals(topic->id))
 		return 0;
 	for (int64 offset = mq_offset_at_position(topic, MQ_DELAYED_QUEUE,
 											  mq_decided().position);
