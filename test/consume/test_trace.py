@@ -220,6 +220,7 @@ def test_it_never_loses_sight_of_a_message_that_is_replaced_all_the_time(make_cl
     cluster = make_cluster(tiny=False)
     group, db = Group(cluster.connect()).create(), cluster.connect()
     group.send("m", key="k")
-    rounds = repeat(group.db, 3000, "DELETE FROM mq.t WHERE key = 'k'; PERFORM mq_send('t', 'new', key => 'k'); COMMIT;")
+    rounds = repeat(group.db, 3000,
+                    "DELETE FROM mq.t WHERE key = 'k'; PERFORM mq_send('t', 'new', key => 'k'); COMMIT;")
     query = "SELECT count(*) FROM mq_trace('t', 'k') WHERE state IN ('unread', 'deleted')"
     assert counts_during(rounds, db, query) == {(query, 1)}

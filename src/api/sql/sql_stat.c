@@ -15,6 +15,7 @@
 #include "backend/consume/inspect.h"
 #include "backend/consume/lag.h"
 #include "backend/read/amount.h"
+#include "backend/remove/cancel.h"
 #include "backend/remove/removed.h"
 #include "log/read/times.h"
 #include "log/request.h"
@@ -95,7 +96,9 @@ mq_stat_topic(PG_FUNCTION_ARGS)
 	mq_result_int(&result, queues, false);
 	mq_result_bigint(&result, messages);
 	mq_result_bigint(&result, bytes);
-	mq_result_bigint(&result, topic ? mq_count_delayed(topic) : 0);
+	mq_result_bigint(&result, topic ? mq_count_delayed(topic) +
+										  mq_count_own_moves(topic) :
+									  0);
 	mq_result_time(&result, oldest);
 	mq_result_time(&result, newest);
 	add_counter(&result, topic ? &topic->sent_messages : NULL);

@@ -13,7 +13,6 @@
 
 #include "backend/read/amount.h"
 #include "backend/remove/removed.h"
-#include "backend/send/buffer.h"
 #include "fault.h"
 #include "log/read/queue.h"
 #include "log/request.h"
@@ -112,45 +111,17 @@ mq_queue_amount(MqTopic *topic, int queue)
 	return amount;
 }
 
-/* Their stored entries count as removed, and the new ones are in our buffer. */
-static int64
-count_own_moves(const MqTopic *topic)
-{
-	MqBufferSearch search;
-	MqMessage message;
-	int64 count = 0;
-
-	if (!mq_may_have_removals(topic->id))
-		return 0;
-	mq_buffer_search_begin(&search, topic->id, NULL);
-	while (mq_buffer_search_next(&search, &message))
-	{
-		CHECK_FOR_INTERRUPTS();
-		count += mq_is_rescheduled(&message) &&
-				 mq_buffer_shows(&message, MQ_ALL_COMMANDS);
-	}
-	return count;
-}
-
 /*
  * A message that is being rescheduled has two entries, of which one counts.  One
  * snapshot says which, since the commit can end between our looks at the two.
  * Such a move can begin after we have, so any verdict spoils the tally.
  */
-int64
-mq_count_delayed(MqTopic *topic)
+static int64
+count_delayed(MqTopic *topic, Snapshot snapshot)
 {
-	int64 first = mq_queue_min(topic, MQ_DELAYED_QUEUE);
-	Snapshot snapshot;
-	Tally tally;
+	Tally tally = {mq_decided(), TALLY_TRIES};
 	int64 count;
 
-	mq_wait_for_topic(topic);
-	if (first >= mq_queue_next(topic, MQ_DELAYED_QUEUE))
-		return 0;
-	snapshot = RegisterSnapshot(IsInParallelMode() ? GetActiveSnapshot() :
-													 GetLatestSnapshot());
-	tally = (Tally){mq_decided(), TALLY_TRIES};
 	do
 	{
 		MqAmount amount;
@@ -164,8 +135,23 @@ mq_count_delayed(MqTopic *topic)
 		MQ_FAULT("count_delayed");
 		count -= mq_count_unfinished_moves(topic, amount.end, snapshot);
 	} while (is_spoilt(&tally));
+	return Max(count, 0);
+}
+
+int64
+mq_count_delayed(MqTopic *topic)
+{
+	Snapshot snapshot = RegisterSnapshot(
+		IsInParallelMode() ? GetActiveSnapshot() : GetLatestSnapshot());
+	int64 first = mq_queue_min(topic, MQ_DELAYED_QUEUE);
+	int64 count = 0;
+
+	/* After taking the snapshot, so that the queue has all that it sees. */
+	mq_wait_for_topic(topic);
+	if (first < mq_queue_next(topic, MQ_DELAYED_QUEUE))
+		count = count_delayed(topic, snapshot);
 	UnregisterSnapshot(snapshot);
-	return Max(count, 0) + count_own_moves(topic);
+	return count;
 }
 
 /* False if each offset from the first to the next stands for a message. */

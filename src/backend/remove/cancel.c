@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/timestamp.h"
 
@@ -114,4 +115,27 @@ mq_delay_move(MqTopic *topic, const pg_uuid_t *id, TimestampTz due_at,
 	mq_send_message(topic, &send);
 	*moved = send.message;
 	return true;
+}
+
+/*
+ * The stored messages that this transaction has rescheduled.  Their entries count
+ * as removed, and the new ones are still in its buffer.
+ */
+int64
+mq_count_own_moves(const MqTopic *topic)
+{
+	MqBufferSearch search;
+	MqMessage message;
+	int64 count = 0;
+
+	if (!mq_may_have_removals(topic->id))
+		return 0;
+	mq_buffer_search_begin(&search, topic->id, NULL);
+	while (mq_buffer_search_next(&search, &message))
+	{
+		CHECK_FOR_INTERRUPTS();
+		count += mq_is_rescheduled(&message) &&
+				 mq_buffer_shows(&message, MQ_ALL_COMMANDS);
+	}
+	return count;
 }

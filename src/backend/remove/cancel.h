@@ -12,5 +12,6 @@
 extern bool mq_delay_cancel(MqTopic *topic, const pg_uuid_t *id);
 extern bool mq_delay_move(MqTopic *topic, const pg_uuid_t *id,
 						  TimestampTz due_at, MqMessage *moved);
+extern int64 mq_count_own_moves(const MqTopic *topic);
 
 #endif
