@@ -176,8 +176,7 @@ begin_topic(MqDump *dump, const MqDumpTopic *topic)
 	current->past = list_nth(dump->pasts, dump->pasts_begun++);
 	if (current->past->is_unknown)
 		refuse_inexact(
-			dump,
-			"It has changed since, and the commitlog no longer tells how.");
+			dump, "The commitlog no longer tells what has changed since.");
 	current->ranks = mq_ranks_begin(current->past);
 	current->messages = mq_message_dump_begin(dump->history, current->past,
 											  current->ranks, &dump->counting);

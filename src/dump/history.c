@@ -9,7 +9,7 @@
  * 3. If undoing needs older records, look for them, the newest file first.
  *
  * keep.c keeps the files for this, but not on a standby or a full disk.  Where
- * they have gone, the dump of a topic that has changed fails.
+ * those that it needs have gone, the dump fails.
  */
 #include "postgres.h"
 
@@ -92,9 +92,9 @@ next_record(MqHistory *history, MqLogScan *scan)
 		CHECK_FOR_INTERRUPTS();
 		if (at >= scan->end)
 			return NULL;
+		MQ_FAULT("history_record");
 		mq_begin_reading();
 		scan->position = mq_log_skip_gone(at);
-		MQ_FAULT("history_record");
 		is_found = mq_log_scan_next(scan);
 		if (is_found && scan->damaged)
 		{
@@ -240,7 +240,8 @@ replay_ops(MqHistory *history, const MqRecord *record)
 
 /*
  * Before a gap, what has undone a record may have gone.  The present has all that
- * was decided, though, and the pending queue says which of its records count.
+ * was decided, though.  A pending record counts if the pending queue has it, or the
+ * copy of the present did: it can have been retired since the replay's end.
  */
 static bool
 is_outdated(const MqHistory *history, const MqCoverage *coverage,
@@ -254,7 +255,8 @@ is_outdated(const MqHistory *history, const MqCoverage *coverage,
 		 !mq_coverage_has(coverage, record->position, record->xid)))
 		return false;
 	return record->type != MQ_RECORD_PENDING || !past ||
-		   !mq_queue_has(past->topic, MQ_PENDING_QUEUE, record->offset);
+		   !(mq_offset_set_has(&past->forgotten, record->offset) ||
+			 mq_queue_has(past->topic, MQ_PENDING_QUEUE, record->offset));
 }
 
 static void
@@ -370,6 +372,7 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 	uint64 decided = mq_coverage_decided(coverage);
 	MqHistory *history = begin_history(snapshot, pasts);
 	bool has_changed = false;
+	bool lacks_redo;
 	uint64 reached;
 	ListCell *cell;
 
@@ -380,6 +383,12 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 	foreach(cell, pasts)
 		mq_past_replay_from(lfirst(cell), history->start);
 	replay(history, coverage);
+
+	/*
+	 * Even a topic that has not changed may have had something to redo.  If
+	 * another has changed, the dump fails anyway, and should name that one.
+	 */
+	lacks_redo = history->has_gap && !has_changed;
 	foreach(cell, pasts)
 		mq_past_end_replay(lfirst(cell));
 	reached = offer_older(history);
@@ -388,7 +397,7 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 		MqPast *past = lfirst(cell);
 
 		/* A lost pending record may be that of any group which has changed. */
-		past->is_unknown = past->missing > 0 ||
+		past->is_unknown = lacks_redo || past->missing > 0 ||
 						   (history->has_gap &&
 							may_have_changed(history, past));
 		mq_past_end(past, reached == 0);

@@ -184,8 +184,12 @@ mq_past_replay_from(MqPast *past, uint64 position)
 	qsort(all, count, sizeof(MqStoredPending), compare_places);
 	past->pending = NULL;
 	past->pending_count = 0;
-	for (size_t i = 0; i < count && all[i].info.place.position < position; i++)
-		append_pending(past, &all[i]);
+	for (size_t i = 0; i < count; i++)
+		if (all[i].info.place.position < position)
+			append_pending(past, &all[i]);
+		else
+			add_range(&past->forgotten, all[i].info.place.offset,
+					  all[i].info.place.offset + 1);
 	pfree(all);
 }
 

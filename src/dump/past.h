@@ -88,9 +88,10 @@ typedef struct MqPast
 	bool lacks_records; /* of some pending or removed messages */
 
 	/* Offsets in the pending queue. */
-	MqOffsetSet unseen;	 /* of records that are too new */
-	MqOffsetSet retired; /* since the snapshot, and wanted back */
-	int64 missing;		 /* so many of those have yet to be found */
+	MqOffsetSet forgotten; /* by mq_past_replay_from() */
+	MqOffsetSet unseen;	   /* of records that are too new */
+	MqOffsetSet retired;   /* since the snapshot, and wanted back */
+	int64 missing;		   /* so many of those have yet to be found */
 
 	MqOffsetSet cancelled; /* in the delayed queue, since the snapshot */
 	MqOffsetSet *deleted;  /* likewise, for each numbered queue */

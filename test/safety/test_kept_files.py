@@ -5,7 +5,7 @@ from concurrent import futures
 
 import pytest
 
-from archive.archiving import roll
+from archive.archiving import archive, roll
 from archive.segment_file import files_with
 from harness import give_to_server, run_as_server, wait_until
 from mishaps import assert_same_store, files, status
@@ -260,7 +260,7 @@ def test_entries_are_rebuilt_whose_file_was_kept_for_a_while(cluster, end):
 
 
 def test_a_lookup_leaves_alone_the_index_files_of_a_gap_which_are_about_to_go(make_cluster):
-    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster = make_cluster(faults=True)
     cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
     cluster.execute("BEGIN; SELECT mq_send('t', 'prepared'); PREPARE TRANSACTION 'keeper'")
     roll(cluster)
@@ -290,7 +290,7 @@ def test_a_lookup_leaves_alone_the_index_files_of_a_gap_which_are_about_to_go(ma
 @pytest.mark.parametrize("query, right", [("SELECT body FROM mq_find_key('t', 'k')", ["first"]),
                                           ("SELECT problem FROM mq_verify()", [])])
 def test_a_gap_that_closes_is_not_taken_for_a_missing_index_file(make_cluster, query, right):
-    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster = make_cluster(faults=True)
     cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
     cluster.execute("BEGIN; SELECT mq_send('t', 'prepared'); PREPARE TRANSACTION 'keeper'")
     roll(cluster)
@@ -311,7 +311,7 @@ def test_a_gap_that_closes_is_not_taken_for_a_missing_index_file(make_cluster, q
 
 def test_a_dump_is_refused_if_a_gap_opens_in_the_history_that_it_reads(make_cluster):
     """On a standby, where it cannot keep the files."""
-    primary = make_cluster({"mqstore.retention": "forever", "hot_standby_feedback": "on"}, faults=True)
+    primary = make_cluster({"hot_standby_feedback": "on"}, faults=True)
     primary.execute("SELECT mq_create_topic('t', 1), mq_create_topic('other', 1), mq_subscribe('t', 'g')")
     primary.execute("SELECT mq_send('t', 'm') FROM generate_series(1, 3)")
     primary.execute("BEGIN; SELECT mq_send('other', 'prepared'); PREPARE TRANSACTION 'keeper'")
@@ -338,8 +338,56 @@ def test_a_dump_is_refused_if_a_gap_opens_in_the_history_that_it_reads(make_clus
     assert result.returncode != 0 and 'could not dump topic "t"' in result.stderr
 
 
+def test_a_dump_is_refused_if_the_file_goes_that_has_what_awaited_a_verdict(make_cluster):
+    """Though nothing has changed since its snapshot."""
+    primary = make_cluster({"hot_standby_feedback": "on"}, faults=True)
+    primary.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_send('t', 'm')")
+    primary.execute("SELECT mq_flush()")
+    standby = primary.standby()
+    with futures.ThreadPoolExecutor() as pool:
+        with standby.paused("history_record"):
+            with primary.paused("verdict_before"):
+                assert primary.column("SELECT body FROM mq_pull('t', 'g', lease => '1 h')") == ["m"]
+                standby.wait_for_replay(primary)
+                dumping = pool.submit(standby.run, "pg_dump", check=False)
+                standby.wait_reached("history_record")
+            archive(primary)
+            standby.wait_for_replay(primary)
+        result = dumping.result()
+    assert result.returncode != 0 and 'could not dump topic "t"' in result.stderr
+
+
+def test_a_dump_has_a_lease_in_a_kept_file_that_is_acked_meanwhile(make_cluster):
+    cluster = make_cluster(faults=True)
+    cluster.execute("CREATE DATABASE copy")
+    cluster.execute("""CREATE TABLE parent (n int); CREATE TABLE other (n int);
+                       SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g'), mq_create_topic('late', 1)""")
+    id = cluster.value("SELECT mq_send('t', 'm')")
+    leaser, blocker = cluster.connect(), cluster.connect()
+    leaser.execute("CREATE TEMP TABLE child () INHERITS (other) ON COMMIT DELETE ROWS")
+    with futures.ThreadPoolExecutor() as pool, stalled(cluster, "SELECT mq_send('late', 'x')"):
+        with blocker.transaction():
+            blocker.execute("LOCK other IN ACCESS SHARE MODE")
+            lease = pool.submit(leaser.execute, "SELECT mq_pull('t', 'g', 1, '1 h'); INSERT INTO child VALUES (1)")
+            wait_until(lambda: cluster.value("SELECT count(*) FROM pg_locks WHERE NOT granted") == 2, "the stall")
+            roll(cluster)
+            roll(cluster)
+            wait_until(lambda: cluster.execute("SELECT mq_expire()") or 1 not in commitlog(cluster), "a gap")
+        lease.result()
+        cluster.execute("SELECT mq_flush()")
+        with cluster.paused("history_record"):
+            script = pool.submit(dump, cluster, "postgres", "--exclude-schema=pg_temp*", "--exclude-table=parent")
+            cluster.wait_reached("history_record")
+            assert cluster.value("SELECT mq_ack('t', 'g', %s)", [id])
+            cluster.execute("SELECT mq_flush()")
+        script = script.result()
+    copy = cluster.connect("copy")
+    load(cluster, copy, script)
+    assert copy.column("SELECT body FROM mq_pending('t')") == ["m"]
+
+
 def test_a_lookup_goes_on_when_the_file_goes_that_it_scans_ahead_of_the_index(make_cluster):
-    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster = make_cluster(faults=True)
     cluster.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'first', key => 'k')")
     cluster.execute("SELECT mq_flush()")
     with futures.ThreadPoolExecutor() as pool:
@@ -358,7 +406,7 @@ def test_a_lookup_goes_on_when_the_file_goes_that_it_scans_ahead_of_the_index(ma
 @pytest.mark.parametrize("is_cleaned", [False, True])
 def test_an_index_that_is_rebuilt_during_its_check_is_sound(make_cluster, point, is_cleaned):
     """The new files have the names of the old, unless the commitlog's start has moved."""
-    cluster = make_cluster({"mqstore.retention": "forever"}, faults=True)
+    cluster = make_cluster(faults=True)
     cluster.execute("SELECT mq_create_topic('t', 1)")
     if is_cleaned:
         cluster.execute("SELECT mq_send('t', 'early', key => n) FROM generate_series(1, 30) n")
