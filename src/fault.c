@@ -3,8 +3,8 @@
  *	  Fault points, armed by the file mq_faults/NAME in the data directory.
  *
  * The file holds one word: "crash", "error" and "trap" (a failed assertion) act
- * once, "pause" waits until the file is removed, and "skip" makes
- * MQ_FAULT_SKIPS true.
+ * once, "pause" waits until the file is removed, "hold" does that only in a
+ * client's backend, and "skip" makes MQ_FAULT_SKIPS true.
  */
 #include "postgres.h"
 
@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "common/file_perm.h"
+#include "miscadmin.h"
 
 static void
 pause_at(const char *path)
@@ -55,7 +56,8 @@ mq_fault_point(const char *name)
 		elog(ERROR, "fault point \"%s\" reached", name);
 	if (strcmp(action, "trap") == 0 && unlink(path) == 0)
 		Assert(false);
-	if (strcmp(action, "pause") == 0)
+	if (strcmp(action, "pause") == 0 ||
+		(strcmp(action, "hold") == 0 && MyBackendType == B_BACKEND))
 		pause_at(path);
 	return strncmp(action, "skip", 4) == 0;
 }

@@ -296,7 +296,7 @@ class Cluster:
     # Fault points
 
     def arm(self, point: str, action: str) -> None:
-        """Arms a fault point with crash, error, pause or skip. Needs faults=True."""
+        """Arms a fault point with crash, error, pause, hold (pause only sessions) or skip. Needs faults=True."""
         faults = self.data / "mq_faults"
         faults.mkdir(exist_ok=True)
         give_to_server(faults)
@@ -317,9 +317,9 @@ class Cluster:
         wait_until((self.data / "mq_faults" / f"{point}.reached").exists, f"a process to reach {point}", timeout)
 
     @contextlib.contextmanager
-    def paused(self, point: str) -> Iterator[None]:
+    def paused(self, point: str, only_sessions: bool = False) -> Iterator[None]:
         """Inside the block, every process that comes to the point waits there."""
-        self.arm(point, "pause")
+        self.arm(point, "hold" if only_sessions else "pause")
         try:
             yield
         finally:

@@ -15,6 +15,7 @@
 
 #include "utils/memutils.h"
 
+#include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/block_cache.h"
 #include "store/archive_file.h"
@@ -457,14 +458,17 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 {
 	int queue = block->queue;
 	int64 offset = block->first_offset;
+	int64 last = block->last_offset;
 	const MqRecord *record;
 	MqCachedBlock *cached;
 	Place place;
 	MqDamage ignored;
 
-	if (block->first_at >= time ||
-		read_place(topic, queue, offset, true, &place, &record, &ignored) !=
-			MQ_FOUND)
+	if (block->first_at >= time)
+		return offset;
+	MQ_FAULT("time_in_block");
+	if (read_place(topic, queue, offset, true, &place, &record, &ignored) !=
+		MQ_FOUND)
 		return offset;
 	cached = *mq_cached_block(topic, queue);
 	for (int i = 0; i < cached->block.count; i++)
@@ -474,7 +478,7 @@ offset_in_block(MqTopic *topic, const MqBlockEntry *block, TimestampTz time)
 		if (record->stored_at >= time)
 			return record->offset;
 	}
-	return block->last_offset; /* the cache may lack that one */
+	return last; /* the cache may lack that one */
 }
 
 /* Every block of a queue before a number is known to be older. */

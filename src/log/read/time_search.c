@@ -5,6 +5,9 @@
  * Stamps rise within each of the topic's runs (see time_runs.c), so every search is
  * a binary one in each run.  An offset whose time cannot be read may have any
  * that fits between its neighbours.
+ *
+ * A search takes several steps, which agree only while the same offsets are in
+ * the same segments.  If the archive has changed meanwhile, it is made again.
  */
 #include "postgres.h"
 
@@ -12,6 +15,7 @@
 #include "port/pg_bitutils.h"
 #include "utils/timestamp.h"
 
+#include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/queue.h"
 #include "log/read/time_search.h"
@@ -29,6 +33,49 @@ typedef struct QueueRuns
 	MqTimeRuns runs;
 	int64 starts[MQ_MAX_TIME_RUNS + 1];
 } QueueRuns;
+
+/* Which of a queue's offsets are archived, and where. */
+typedef struct Layout
+{
+	int64 archived;
+	uint64 list;
+} Layout;
+
+static Layout
+layout_of(MqTopic *topic, int queue)
+{
+	Layout layout;
+
+	pg_read_barrier();
+	layout.archived = mq_queue_archived(topic, queue);
+	layout.list = mq_get(&topic->archive.list);
+	return layout;
+}
+
+static bool
+has_changed(MqTopic *topic, int queue, Layout layout)
+{
+	Layout now = layout_of(topic, queue);
+
+	return now.archived != layout.archived || now.list != layout.list;
+}
+
+/* For a probe that is no step of a search. */
+static int64
+probe_alone(MqTopic *topic, int queue, int64 offset, Probe probe)
+{
+	Layout layout;
+	int64 found;
+
+	mq_begin_reading();
+	do
+	{
+		layout = layout_of(topic, queue);
+		found = probe(topic, queue, offset);
+	} while (has_changed(topic, queue, layout));
+	mq_end_reading();
+	return found;
+}
 
 static TimestampTz
 time_at_offset(MqTopic *topic, int queue, int64 offset)
@@ -67,12 +114,7 @@ time_at_offset(MqTopic *topic, int queue, int64 offset)
 TimestampTz
 mq_time_at_offset(MqTopic *topic, int queue, int64 offset)
 {
-	TimestampTz result;
-
-	mq_begin_reading();
-	result = time_at_offset(topic, queue, offset);
-	mq_end_reading();
-	return result;
+	return probe_alone(topic, queue, offset, time_at_offset);
 }
 
 /* The same for its position.  The caller has begun reading. */
@@ -93,6 +135,7 @@ position_at_offset(MqTopic *topic, int queue, int64 offset)
 		if (position != PG_INT64_MAX || offset == mq_queue_next(topic, queue))
 			return position;
 	}
+	MQ_FAULT("position_probe");
 	found = mq_queue_entry(topic, queue, offset, &entry, &ignored);
 	if (found == MQ_FOUND_DAMAGE || found == MQ_FOUND_EXPIRED)
 		return PG_INT64_MAX;
@@ -108,9 +151,7 @@ mq_first_position(MqTopic *topic, int queue)
 
 	if (min == mq_queue_next(topic, queue))
 		return PG_UINT64_MAX;
-	mq_begin_reading();
-	position = position_at_offset(topic, queue, min);
-	mq_end_reading();
+	position = probe_alone(topic, queue, min, position_at_offset);
 	return position == PG_INT64_MAX ? 0 : position;
 }
 
@@ -175,8 +216,7 @@ narrow_in_archive(MqTopic *topic, int queue, uint64 position, int64 *low,
 }
 
 static int64
-search_position(MqTopic *topic, int queue, int64 low, int64 high,
-				uint64 position)
+try_position(MqTopic *topic, int queue, int64 low, int64 high, uint64 position)
 {
 	int64 first;
 
@@ -187,7 +227,23 @@ search_position(MqTopic *topic, int queue, int64 low, int64 high,
 	first = position_at_offset(topic, queue, low);
 	if (first != PG_INT64_MAX && first >= (int64) position)
 		return low;
+	MQ_FAULT("position_bisect");
 	return bisect(topic, queue, low, high, position_at_offset, position);
+}
+
+static int64
+search_position(MqTopic *topic, int queue, int64 low, int64 high,
+				uint64 position)
+{
+	Layout layout;
+	int64 found;
+
+	do
+	{
+		layout = layout_of(topic, queue);
+		found = try_position(topic, queue, low, high, position);
+	} while (has_changed(topic, queue, layout));
+	return found;
 }
 
 /* The first offset whose record is at or beyond a position. */
@@ -242,13 +298,9 @@ bisect_times(MqTopic *topic, int queue, int64 low, int64 high,
 	return bisect(topic, queue, low, high, time_at_offset, time);
 }
 
-/*
- * The first offset of a range, within one run, that is not known to be before a
- * time.  If it is expected near the start, the far end is left unread.
- */
 static int64
-search_time(MqTopic *topic, int queue, int64 low, int64 high, TimestampTz time,
-			bool is_near)
+try_time(MqTopic *topic, int queue, int64 low, int64 high, TimestampTz time,
+		 bool is_near)
 {
 	int64 archived = Min(mq_queue_archived(topic, queue), high);
 
@@ -270,6 +322,25 @@ search_time(MqTopic *topic, int queue, int64 low, int64 high, TimestampTz time,
 			high = low + stride;
 	}
 	return bisect_times(topic, queue, low, high, time);
+}
+
+/*
+ * The first offset of a range, within one run, that is not known to be before a
+ * time.  If it is expected near the start, the far end is left unread.
+ */
+static int64
+search_time(MqTopic *topic, int queue, int64 low, int64 high, TimestampTz time,
+			bool is_near)
+{
+	Layout layout;
+	int64 found;
+
+	do
+	{
+		layout = layout_of(topic, queue);
+		found = try_time(topic, queue, low, high, time, is_near);
+	} while (has_changed(topic, queue, layout));
+	return found;
 }
 
 /* The range's end must have been read before the call. */
@@ -396,8 +467,9 @@ mq_offset_at_time(MqTopic *topic, int queue, TimestampTz time)
 			runs.runs.items[i].high <= jumped_to)
 			result = offset;
 		if (offset > runs.starts[i] && jumped_to == DT_NOEND && i > 0)
-			jumped_to = result < next ? time_at_offset(topic, queue, result) :
-										GetCurrentTimestamp();
+			jumped_to = result < next ?
+							mq_time_at_offset(topic, queue, result) :
+							GetCurrentTimestamp();
 	}
 	mq_end_reading();
 	return result;
