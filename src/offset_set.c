@@ -111,3 +111,10 @@ mq_offsets_without(const MqOffsetSet *set, const MqOffsetSet *others)
 	}
 	return result;
 }
+
+/* Of a sorted set, in the current memory context. */
+MqOffsetSet
+mq_offset_set_copy(const MqOffsetSet *set)
+{
+	return mq_offsets_without(set, &(MqOffsetSet){0});
+}

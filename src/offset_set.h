@@ -21,6 +21,7 @@ typedef struct MqOffsetSet
 
 extern void mq_offset_set_add(MqOffsetSet *set, MemoryContext context,
 							  int64 from, int64 to);
+extern MqOffsetSet mq_offset_set_copy(const MqOffsetSet *set);
 extern void mq_offset_set_sort(MqOffsetSet *set);
 extern bool mq_offset_set_has(MqOffsetSet *set, int64 offset);
 extern MqOffsetSet mq_offsets_without(const MqOffsetSet *set,

@@ -26,6 +26,7 @@
 #include "dump/dump_groups.h"
 #include "dump/dump_messages.h"
 #include "dump/keep.h"
+#include "fault.h"
 
 /* The topic that is being dumped. */
 typedef struct Progress
@@ -122,6 +123,7 @@ mq_dump_begin(List *topics, Snapshot snapshot, MqItemSink sink)
 							  mq_past_begin(topic->store, topic->scanned,
 											topic->groups));
 	}
+	MQ_FAULT("dump_copied");
 	dump->history = mq_go_back_to(snapshot, dump->pasts, &coverage);
 	return dump;
 }

@@ -89,7 +89,8 @@ struct MqMessageDump
 	bool has_met_tombstone;	   /* in an internal queue, since the last wait */
 	uint64 delayed_from;	   /* the log's end when that phase began, or 0 */
 	bool has_passed_tombstone; /* there, since the last merge began */
-	uint64 *cancelled;		   /* positions */
+	uint64 strandings; /* the topic's, as of the last wait for compaction */
+	uint64 *cancelled; /* positions */
 	int64 left_over_count;
 };
 
@@ -132,11 +133,30 @@ queue_end(MqMessageDump *dump, int queue)
 	return mq_queue_next(dump->topic, queue);
 }
 
+/*
+ * mq_find_deleted(), for a tombstone.  A removal was applied before it made any,
+ * but compaction's show a moment earlier.
+ */
+static bool
+find_deleted(MqMessageDump *dump)
+{
+	uint64 strandings = mq_get(&dump->topic->strandings);
+
+	if (strandings != dump->strandings)
+	{
+		if (RecoveryInProgress())
+			wait_for_redo();
+		mq_wait_for_ring();
+		dump->strandings = strandings;
+	}
+	return mq_find_deleted(dump->history, dump->past);
+}
+
 /* Whether a tombstone in a numbered queue is of a removal after the snapshot. */
 static bool
 was_deleted(MqMessageDump *dump, int queue, int64 offset)
 {
-	if (!mq_find_deleted(dump->history, dump->past))
+	if (!find_deleted(dump))
 		dump->past->lacks_records = true;
 	return mq_offset_set_has(&dump->past->deleted[queue], offset);
 }
@@ -218,8 +238,7 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 
 	/* The archive passes many tombstones at once, and some may be too new. */
 	if (found == MQ_FOUND_TOMBSTONE && source->offset > from + 1 &&
-		(!mq_find_deleted(dump->history, dump->past) ||
-		 dump->past->deleted[source->queue].count > 0 ||
+		(!find_deleted(dump) || dump->past->deleted[source->queue].count > 0 ||
 		 from < mq_queue_min(dump->topic, source->queue)))
 		source->offset = from + 1;
 	if (dump->past->scanned)
@@ -504,12 +523,17 @@ count_offsets(const MqOffsetSet *set)
 	return count;
 }
 
-/* Note if a message was deleted after the snapshot, and its tombstone expired. */
+/*
+ * Note if a message was deleted after the snapshot, and its tombstone expired;
+ * or if that, or a truncation, may have happened unknown to us.
+ */
 static void
 check_deleted(MqMessageDump *dump)
 {
 	mq_wait_for_ring();
-	(void) mq_find_deleted(dump->history, dump->past);
+	if (!mq_find_deleted(dump->history, dump->past))
+		dump->past->lacks_records |= mq_may_have_deleted(dump->history,
+														 dump->past);
 	for (int q = 0; q < dump->topic->head.queues; q++)
 	{
 		MqOffsetSet *deleted = &dump->past->deleted[q];

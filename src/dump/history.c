@@ -47,6 +47,7 @@ struct MqHistory
 		whole_from; /* before it are only files kept for open transactions */
 	uint64 gaps_version;  /* as of then */
 	uint64 removals_from; /* all before it have been noted */
+	MqOffsetSet undone;	  /* versions of operations before whole_from */
 	bool has_gap;		  /* some of what was needed could not be read */
 };
 
@@ -230,11 +231,19 @@ replay_ops(MqHistory *history, const MqRecord *record)
 	mq_foreach_op(op, record)
 	{
 		MqPast *past = past_of(history, op->topic);
+		uint64 version = mq_op_version(record, op);
 
-		if (past && status == MQ_COMMITTED)
-			mq_past_redo(past, op, mq_op_version(record, op));
-		else if (past)
-			mq_past_undo(past, op, mq_op_version(record, op));
+		if (!past)
+			continue;
+		if (status == MQ_COMMITTED)
+		{
+			mq_past_redo(past, op, version);
+			continue;
+		}
+		mq_past_undo(past, op, version);
+		if (version < history->whole_from)
+			mq_offset_set_add(&history->undone, CurrentMemoryContext, version,
+							  version + 1);
 	}
 }
 
@@ -308,6 +317,7 @@ offer_file(MqHistory *history, uint64 to)
 			continue;
 		mq_foreach_op(op, record)
 			if (op->version < Max(history->start, history->whole_from) &&
+				!mq_offset_set_has(&history->undone, op->version) &&
 				(past = past_of(history, op->topic)))
 				mq_past_offer_op(past, op);
 	}
@@ -384,6 +394,9 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 		mq_past_replay_from(lfirst(cell), history->start);
 	replay(history, coverage);
 
+	/* The replay takes a gap that has opened since the copy for an old one. */
+	history->has_gap |= coverage->covered < history->whole_from;
+
 	/*
 	 * Even a topic that has not changed may have had something to redo.  If
 	 * another has changed, the dump fails anyway, and should name that one.
@@ -451,6 +464,19 @@ note_removal(MqPast *past, const MqOp *op)
 			mq_offset_set_add(set, GetMemoryChunkContext(past), at, at + 1);
 }
 
+/* What compaction has taken only because it was read after the snapshot. */
+static void
+note_compacted(MqPast *past, const MqOp *op)
+{
+	if (op->kind != MQ_OP_TOMBSTONE || op->queue < 0 ||
+		op->queue >= past->topic->head.queues)
+		return;
+	for (int64 at = op->offset; at < op->offset + (int64) op->value; at++)
+		if (mq_past_is_unread(past, op->queue, at))
+			mq_offset_set_add(&past->deleted[op->queue],
+							  GetMemoryChunkContext(past), at, at + 1);
+}
+
 /*
  * Note, for all topics, the removals that the snapshot does not see, and that
  * have committed since the last call.  One that has yet to end is looked at
@@ -466,6 +492,10 @@ catch_up_on_removals(MqHistory *history)
 
 	while ((record = next_record(history, &scan)))
 	{
+		if (record->type == MQ_RECORD_CONTROL && !has_sender(record))
+			mq_foreach_op(op, record)
+				if ((past = past_of(history, op->topic)))
+					note_compacted(past, op);
 		if (record->type != MQ_RECORD_CONTROL ||
 			!is_too_new(history, record) || !has_removal(history, record))
 			continue;
@@ -483,8 +513,8 @@ catch_up_on_removals(MqHistory *history)
 
 /*
  * Call after meeting a tombstone, to have it in past->deleted if it is too new.
- * Its removal was applied before it was made, so this waits for nobody.  False
- * if the commitlog no longer tells.
+ * The record that made it must have been applied.  False if the commitlog no
+ * longer tells.
  */
 bool
 mq_find_deleted(MqHistory *history, MqPast *past)
@@ -493,6 +523,13 @@ mq_find_deleted(MqHistory *history, MqPast *past)
 		return true;
 	catch_up_on_removals(history);
 	return !history->has_gap;
+}
+
+/* Whether a transaction that the snapshot may not see has removed anything. */
+bool
+mq_may_have_deleted(const MqHistory *history, const MqPast *past)
+{
+	return mq_get(&past->topic->last_remover) >= history->xmin;
 }
 
 static int

@@ -15,6 +15,7 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
 
@@ -528,6 +529,28 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 		}
 	}
 	settle_pending(past);
+}
+
+/* Whether a subscriber that keeps what is unread had yet to pass an offset. */
+bool
+mq_past_is_unread(const MqPast *past, int queue, int64 offset)
+{
+	ListCell *cell;
+
+	foreach(cell, past->all)
+	{
+		MqPastSubscriber *subscriber = lfirst(cell);
+		const MqGroup *group =
+			mq_past_group(past, subscriber->name.group)->group;
+		MqPastPlace *place = &subscriber->places[queue];
+
+		CHECK_FOR_INTERRUPTS();
+		if (group->keep_unread && !(subscriber->group && group->broadcast) &&
+			place->setting.version != 0 && !place->setting.is_dropped &&
+			!mq_offset_set_has(&place->passed, offset))
+			return true;
+	}
+	return false;
 }
 
 /* Where the worker has relocated a pending message and its record since. */

@@ -102,6 +102,7 @@ typedef struct MqPast
 extern MqPast *mq_past_begin(MqTopic *topic, const MqScanned *scanned,
 							 List *groups);
 extern MqPastSubscriber *mq_past_group(const MqPast *past, uint64 id);
+extern bool mq_past_is_unread(const MqPast *past, int queue, int64 offset);
 extern bool mq_past_read_message(MqPast *past, const MqStoredPending *stored,
 								 MqMessage *message);
 extern void mq_past_read_note(MqPast *past, const MqStoredPending *stored,

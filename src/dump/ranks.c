@@ -69,6 +69,7 @@ count_scanned(MqQueueRanks *ranks, const MqScanned *scanned, int queue)
 		landmark->is_dumped = mq_was_scanned(scanned, queue, landmark->offset);
 	}
 	ranks->dumped = scanned->queues[queue].count;
+	ranks->expired = mq_offset_set_copy(&scanned->queues[queue].overtaken);
 	mq_offset_set_add(&ranks->expired, CurrentMemoryContext, 0,
 					  scanned->queues[queue].from);
 }

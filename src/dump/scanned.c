@@ -88,6 +88,13 @@ mq_scanned_add(MqScanned *scanned, const MqMessage *message)
 	MqStretch *stretch = stretch_for(scanned, queue, offset);
 
 	Assert(offset >= queue->end);
+	if (offset > queue->end)
+	{
+		int64 min = mq_queue_min(scanned->topic, message->address.queue);
+
+		mq_offset_set_add(&queue->overtaken, GetMemoryChunkContext(scanned),
+						  queue->end, Min(min, offset));
+	}
 	if (offset < stretch->first + MQ_WORD_OFFSETS)
 		stretch->bits |= mq_offset_bit(offset);
 	else
@@ -153,6 +160,7 @@ mq_scanned_copy(const MqScanned *scanned)
 	{
 		MqScannedQueue *queue = &copy->queues[q];
 
+		queue->overtaken = mq_offset_set_copy(&queue->overtaken);
 		queue->stretches = NULL;
 		for (size_t i = 0; i < queue->stretch_count; i++)
 		{

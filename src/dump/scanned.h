@@ -7,6 +7,7 @@
 
 #include "nodes/pg_list.h"
 
+#include "offset_set.h"
 #include "shared/topic.h"
 
 typedef struct MqScannedQueue
@@ -18,6 +19,7 @@ typedef struct MqScannedQueue
 	pg_uuid_t last_id;
 	struct MqStretch *stretches;
 	size_t stretch_count;
+	MqOffsetSet overtaken; /* by expiry, while the scan was under way */
 } MqScannedQueue;
 
 typedef struct MqScanned

@@ -158,6 +158,7 @@ typedef struct MqTopic
 	MqRemovers removers;
 	MqCancellers cancellers;
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
+	pg_atomic_uint64 last_remover; /* the same, with a removal or truncation */
 	pg_atomic_uint64 strandings;   /* see may_strand(); odd during one */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;
@@ -196,6 +197,16 @@ static inline int64
 mq_queue_archived(MqTopic *topic, int queue)
 {
 	return mq_get(&mq_queue(topic, queue)->archived);
+}
+
+/* For the writer. */
+static inline void
+mq_topic_note_changer(MqTopic *topic, uint64 xid, bool may_remove)
+{
+	if (pg_atomic_read_u64(&topic->last_changer) < xid)
+		pg_atomic_write_u64(&topic->last_changer, xid);
+	if (may_remove && pg_atomic_read_u64(&topic->last_remover) < xid)
+		pg_atomic_write_u64(&topic->last_remover, xid);
 }
 
 /* The first offset that has a consumequeue entry. */

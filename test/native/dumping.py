@@ -1,5 +1,6 @@
 """Dumping a database, restoring it in parts, and comparing what its groups would receive."""
 
+import contextlib
 import re
 
 AS_ROWS = "--include-foreign-data=mqstore"    # the messages are rows of the topics' tables, as in a dump of 1.1
@@ -21,6 +22,20 @@ def dump(cluster, dbname, *options, warns=None):
 def load(cluster, target, script, *options, warns=None):
     result = cluster.run("psql", "-Xq", "-v", "ON_ERROR_STOP=1", *options, dbname=target.info.dbname, input=script)
     assert re.search(warns, result.stderr) if warns else not result.stderr, result.stderr
+
+
+@contextlib.contextmanager
+def snapshot_of(connection):
+    with connection.transaction():
+        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        yield f"--snapshot={connection.value('SELECT pg_export_snapshot()')}"
+
+
+def restored(cluster, script, name="copy", **options):
+    cluster.execute(f"CREATE DATABASE {name}")
+    copy = cluster.connect(name)
+    load(cluster, copy, script, **options)
+    return copy
 
 
 def parts(script):

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from archive.archiving import archive
 
-from dumping import AS_ROWS, NO_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, unread
+from dumping import (AS_ROWS, NO_MESSAGES, assert_finished, dump, fill, load, parts, pending, picture, restored,
+                     snapshot_of, unread)
 from harness import NoHistory, raises, released, wait_until
 
 MOVE_ALL = """
@@ -27,23 +28,9 @@ MOVE_ALL = """
     SELECT mq_reschedule('t', id, '1 day') FROM mq_pending('t') WHERE body = 'later2'"""
 
 
-@contextlib.contextmanager
-def snapshot_of(connection):
-    with connection.transaction():
-        connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        yield f"--snapshot={connection.value('SELECT pg_export_snapshot()')}"
-
-
 def dump_fails(cluster, *options, dbname="postgres", **more):
     with pytest.raises(RuntimeError, match='could not dump topic "t" as of the snapshot'):
         cluster.run("pg_dump", *options, dbname=dbname, **more)
-
-
-def restored(cluster, script, name="copy", **options):
-    cluster.execute(f"CREATE DATABASE {name}")
-    copy = cluster.connect(name)
-    load(cluster, copy, script, **options)
-    return copy
 
 
 def fill_log(db):

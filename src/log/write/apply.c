@@ -285,8 +285,10 @@ note_changer(const MqRecord *record)
 	{
 		MqTopic *topic = mq_topic_by_id(op->topic);
 
-		if (topic && pg_atomic_read_u64(&topic->last_changer) < record->xid)
-			pg_atomic_write_u64(&topic->last_changer, record->xid);
+		if (topic)
+			mq_topic_note_changer(topic, record->xid,
+								  op->kind == MQ_OP_REMOVE ||
+									  op->kind == MQ_OP_TRUNCATE);
 	}
 }
 

@@ -171,8 +171,7 @@ assume_undecided_changes(void)
 
 	mq_each_undecided(find_newest_xid, &newest);
 	mq_foreach_topic(topic)
-		if (mq_get(&topic->last_changer) < newest)
-			mq_publish(&topic->last_changer, newest);
+		mq_topic_note_changer(topic, newest, true);
 }
 
 /*

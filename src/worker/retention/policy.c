@@ -61,13 +61,12 @@ mq_policy_of(MqTopic *topic)
 	memcpy(settings, topic->settings, sizeof(settings));
 	LWLockRelease(&topic->lock);
 
-	if (settings[MQ_SET_RESTORING].value != MQ_UNSET)
-		return policy;
-	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
-										DT_NOBEGIN);
-	if (is_kept_for_dump(topic))
+	if (settings[MQ_SET_RESTORING].value != MQ_UNSET ||
+		is_kept_for_dump(topic))
 		return policy;
 	policy.is_suspended = false;
+	policy.compact_before = time_before(&settings[MQ_SET_COMPACT_AFTER], now,
+										DT_NOBEGIN);
 	policy.read_before = time_before(&settings[MQ_SET_RETENTION], now,
 									 settings[MQ_SET_COMPACT_AFTER].value !=
 											 MQ_UNSET ?
