@@ -56,7 +56,7 @@ find_lag(Offsets *offsets, int queue, const MqBookmark *bookmark,
 	int64 next = mq_queue_next(offsets->topic, queue);
 	int64 from = info->next_offset;
 
-	if (from < next && !mq_queue_is_sparse(offsets->topic, queue))
+	if (from < next && !mq_queue_is_sparse(offsets->topic, queue, from))
 		info->lag = mq_bookmark_count_unread(bookmark, view, from, next);
 	else
 		(void) add_unread(&offsets->unread[queue], bookmark, view, from, next,

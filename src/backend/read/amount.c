@@ -154,9 +154,9 @@ mq_count_delayed(MqTopic *topic)
 	return count;
 }
 
-/* False if each offset from the first to the next stands for a message. */
+/* False if each offset from the given one to the next stands for a message. */
 bool
-mq_queue_is_sparse(MqTopic *topic, int queue)
+mq_queue_is_sparse(MqTopic *topic, int queue, int64 from)
 {
 	int64 min;
 	int64 messages;
@@ -168,7 +168,7 @@ mq_queue_is_sparse(MqTopic *topic, int queue)
 	min = mq_queue_min(topic, queue);
 	messages = mq_queue(topic, queue)->messages;
 	pg_read_barrier();
-	return messages < mq_queue_next(topic, queue) - min;
+	return from < min || messages < mq_queue_next(topic, queue) - min;
 }
 
 /* Of a range, from the cached counts of the stretches that lie within it. */
@@ -218,9 +218,10 @@ mq_messages_between(MqTopic *topic, int queue, int64 from, int64 to)
 		int64 low = Max(from, first);
 		int64 high = Min(to, next);
 
+		MQ_FAULT("count_between");
 		if (low >= high)
 			count = 0;
-		else if (!mq_queue_is_sparse(topic, queue))
+		else if (!mq_queue_is_sparse(topic, queue, low))
 			count = high - low;
 		else if (low == first && high == next)
 			count = amount_of(topic, queue).messages;

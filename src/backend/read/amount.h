@@ -9,7 +9,7 @@
 
 extern MqAmount mq_queue_amount(MqTopic *topic, int queue);
 extern int64 mq_count_delayed(MqTopic *topic);
-extern bool mq_queue_is_sparse(MqTopic *topic, int queue);
+extern bool mq_queue_is_sparse(MqTopic *topic, int queue, int64 from);
 extern int64 mq_messages_between(MqTopic *topic, int queue, int64 from,
 								 int64 to);
 

@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "fault.h"
 #include "log/read/archive.h"
 #include "log/read/lookahead.h"
 #include "log/xact_status.h"
@@ -57,11 +58,17 @@ refill(MqLookahead *ahead, MqTopic *topic, int queue, int64 offset, int64 end)
 {
 	MqFileQueue files = mq_queue_files(topic, queue);
 
+	MQ_FAULT("lookahead_refill");
 	ahead->usable = ahead->count = 0;
 	ahead->is_archived = false;
 	ahead->decided = mq_decided();
 	ahead->tombstone_version = topic->archive.tombstone_version;
 	ahead->from = offset;
+
+	/* If it has just been archived, its entry may lack a tombstone by now. */
+	pg_read_barrier();
+	if (offset < mq_queue_logged(topic, queue))
+		return;
 	ahead->count = mq_entries_read(&files, offset,
 								   Min(end - offset, MQ_LOOKAHEAD_ENTRIES),
 								   ahead->entries);

@@ -201,10 +201,11 @@ raise_min(MqTopic *topic, int number, const MqAmount *amount, bool truncates)
 											   .offset = end});
 	uncount_archived(topic, queue, archived);
 
+	/* The counts first: see mq_queue_is_sparse(). */
 	LWLockAcquire(&topic->lock, LW_EXCLUSIVE);
-	mq_publish(&queue->min_offset, end);
 	queue->messages = empty ? 0 : Max(queue->messages - amount->messages, 0);
 	queue->bytes -= bytes;
+	mq_publish(&queue->min_offset, end);
 	LWLockRelease(&topic->lock);
 	pg_atomic_write_u64(&topic->spare_bytes, 0);
 }
