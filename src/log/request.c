@@ -257,18 +257,13 @@ mq_wait_for_topic(MqTopic *topic)
 	mq_wait_for_position(Min(appended, reserved));
 }
 
-/* Having seen some effects of a verdict or a relocation, wait for the rest. */
+/* Having seen a tombstone, wait for the rest of the record that makes it. */
 void
 mq_wait_while_half_applied(void)
 {
-	uint64 applied;
-
 	pg_read_barrier();
-	applied = mq_get(&mq_shared->applied);
-	if (pg_atomic_read_u32(&mq_shared->is_half_applied) &&
-		!mq_file_is_writer())
-		mq_wait_for_position(applied + 1);
-	pg_read_barrier();
+	if (!mq_file_is_writer())
+		mq_wait_for_position(mq_get(&mq_shared->steps_end));
 }
 
 /* Have the worker do a job from its start, and pass on its error, if any. */

@@ -56,14 +56,15 @@ static void
 init_shared(MqShared *s)
 {
 	pg_atomic_uint64 *const counters[] =
-		{&s->reserved,		  &s->log_start,	   &s->decided,
-		 &s->covered,		  &s->lowest_open_xid, &s->verdict_count,
-		 &s->expire_covered,  &s->applied,		   &s->allocated,
-		 &s->flushed,		  &s->trusted,		   &s->derived_bytes,
-		 &s->free_bytes,	  &s->skipped_to,	   &s->skipped_bytes,
-		 &s->indexed,		  &s->index_version,   &s->topics_version,
-		 &s->file_generation, &s->ring_waits,	   &s->xid_bound,
-		 &s->cleaned,		  &s->kept_bytes,	   &s->gone_xid_bound};
+		{&s->reserved,		 &s->log_start,		  &s->decided,
+		 &s->covered,		 &s->lowest_open_xid, &s->verdict_count,
+		 &s->expire_covered, &s->applied,		  &s->steps_end,
+		 &s->allocated,		 &s->flushed,		  &s->trusted,
+		 &s->derived_bytes,	 &s->free_bytes,	  &s->skipped_to,
+		 &s->skipped_bytes,	 &s->indexed,		  &s->index_version,
+		 &s->topics_version, &s->file_generation, &s->ring_waits,
+		 &s->xid_bound,		 &s->cleaned,		  &s->kept_bytes,
+		 &s->gone_xid_bound};
 	LWLock *const locks[] = {&s->tombstone_lock, &s->index_lock,
 							 &s->topics_lock, &s->load_lock};
 
@@ -75,7 +76,6 @@ init_shared(MqShared *s)
 	pg_atomic_init_u32(&s->state, MQ_UNLOADED);
 	pg_atomic_init_u32(&s->is_paused, 0);
 	pg_atomic_init_u32(&s->apply_failing, 0);
-	pg_atomic_init_u32(&s->is_half_applied, 0);
 	pg_atomic_init_u32(&s->space_is_ample, 0);
 	pg_atomic_init_u32(&s->finishers, 0);
 	for (int i = 0; i < MQ_REQUESTS; i++)

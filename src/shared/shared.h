@@ -170,10 +170,10 @@ typedef struct MqShared
 	pg_atomic_uint64 skipped_bytes;	  /* what that file lacks */
 	pg_atomic_uint64 free_bytes;	  /* on the filesystem */
 	pg_atomic_uint64 file_generation; /* grows when files go or are replaced */
+	pg_atomic_uint64 steps_end;		  /* see apply_record() */
 	pg_atomic_uint32 apply_failing;
-	pg_atomic_uint32 is_half_applied; /* see apply_record() */
-	pg_atomic_uint32 space_is_ample;  /* entries need not be allocated first */
-	pg_atomic_uint32 finishers;		  /* sessions in COMMIT PREPARED */
+	pg_atomic_uint32 space_is_ample; /* entries need not be allocated first */
+	pg_atomic_uint32 finishers;		 /* sessions in COMMIT PREPARED */
 	MqGeometry geometry;
 	MqLineage lineage;
 	uint64 oldest_outcome;		/* pg_xact has no file for an older xid */

@@ -251,6 +251,7 @@ init_counters(MqTopic *topic)
 	pg_atomic_init_u64(&topic->removers.version, 0);
 	pg_atomic_init_u64(&topic->last_changer, 0);
 	pg_atomic_init_u64(&topic->last_remover, 0);
+	pg_atomic_init_u64(&topic->last_ending, 0);
 	pg_atomic_init_u64(&topic->strandings, 0);
 	pg_atomic_init_u64(&topic->sent_messages, 0);
 	pg_atomic_init_u64(&topic->sent_bytes, 0);

@@ -159,6 +159,7 @@ typedef struct MqTopic
 	MqCancellers cancellers;
 	pg_atomic_uint64 last_changer; /* the highest xid with an operation */
 	pg_atomic_uint64 last_remover; /* the same, with a removal or truncation */
+	pg_atomic_uint64 last_ending;  /* the position of an MQ_OP_ENDING */
 	pg_atomic_uint64 strandings;   /* see may_strand(); odd during one */
 	pg_atomic_uint64 sent_messages;
 	pg_atomic_uint64 sent_bytes;

@@ -25,6 +25,7 @@ static const MqOpRules rules[] = {
 	[MQ_OP_COVER] = {.target = MQ_ON_VERDICTS},
 	[MQ_OP_OPEN] = {.target = MQ_ON_VERDICTS},
 	[MQ_OP_OLD_TOMBSTONE] = {.target = MQ_ON_ENTRIES},
+	[MQ_OP_ENDING] = {.target = MQ_ON_ENTRIES},
 	[MQ_OP_MISS] = {.target = MQ_ON_SUBSCRIBER},
 };
 

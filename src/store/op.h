@@ -29,7 +29,8 @@ typedef enum MqOpKind
 	MQ_OP_MISS,		/* only from 1.1: those before offset have expired */
 	MQ_OP_COVER,	/* the verdict goes from position "offset" up to "value" */
 	MQ_OP_OPEN,		/* but not for transaction "id": see MqOpenXact */
-	MQ_OP_OLD_TOMBSTONE /* value entries from offset were tombstones already */
+	MQ_OP_OLD_TOMBSTONE, /* value entries from offset were tombstones already */
+	MQ_OP_ENDING /* the message at offset, just compacted, ended its key */
 } MqOpKind;
 
 #define MQ_GROUP_KEEP_UNREAD 0x01

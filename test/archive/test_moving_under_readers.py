@@ -3,6 +3,8 @@
 import contextlib
 from concurrent import futures
 
+import pytest
+
 from archiving import alter, archive, create, segments
 from harness import wait_until
 
@@ -96,3 +98,40 @@ def test_lag_counts_no_tombstones_that_expire_meanwhile(make_cluster):
             wait_until(lambda: cluster.execute("SELECT mq_expire()") or cluster.value("SELECT count(*) FROM mq.t") == 0,
                        "expiry")
         assert lag.result() == 0
+
+
+@pytest.mark.parametrize("call", ["mq_cancel('t', mq_id('k'))", "mq_send_once('t', 'k', 'second') IS NULL",
+                                  "mq_erase('t', 'key') = 1"])
+def test_a_rescheduled_message_is_found_though_its_old_record_is_erased_meanwhile(make_cluster, call):
+    cluster = make_cluster(faults=True)
+    create(cluster, queues=1)
+    cluster.execute("SELECT mq_send_once('t', 'k', 'first', key => 'key', delay => '1 h')")
+    mover = cluster.connect()
+    mover.execute("BEGIN")
+    assert mover.value("SELECT mq_reschedule('t', mq_id('k'), '2 h')")
+    with futures.ThreadPoolExecutor() as pool:
+        with cluster.paused("search_waiting", only_sessions=True):
+            is_found = pool.submit(cluster.connect().value, f"SELECT {call}")
+            cluster.wait_reached("search_waiting")
+            mover.execute("COMMIT")
+            cluster.execute("SELECT mq_expire()")
+        assert is_found.result()
+
+
+@pytest.mark.parametrize("is_due", [False, True])
+def test_a_standby_traces_a_delayed_message_that_has_half_moved(make_cluster, is_due):
+    """To its queue, or else to a later file."""
+    cluster = make_cluster(faults=True)
+    cluster.execute("SELECT mq_create_topic('t', 1), mq_subscribe('t', 'g')")
+    standby = cluster.standby()
+    reader = standby.connect()
+    waiting = f"SELECT wait_event_type = 'Extension' FROM pg_stat_activity WHERE pid = {reader.info.backend_pid}"
+    with futures.ThreadPoolExecutor() as pool:
+        with standby.paused("apply_retired"):
+            cluster.execute("SELECT mq_send('t', 'm', 'k', delay => %s::interval)", ["1 s" if is_due else "1 h"])
+            if not is_due:
+                archive(cluster)
+            standby.wait_reached("apply_retired")
+            trace = pool.submit(reader.rows, "SELECT FROM mq_trace('t', 'k')")
+            wait_until(lambda: trace.done() or standby.value(waiting), "the trace to wait")
+        assert len(trace.result()) == 1

@@ -13,11 +13,8 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "access/xlog.h"
-#include "access/xlogrecovery.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
-#include "storage/latch.h"
 #include "utils/resowner.h"
 
 #include "backend/read/verify.h"
@@ -124,23 +121,6 @@ verify_commitlog(Verify *verify)
 	verify->learned = scan.position;
 }
 
-/* A tombstone shows a moment before "applied" passes the record that makes it. */
-static void
-wait_for_writer(void)
-{
-	XLogRecPtr replaying = GetCurrentReplayRecPtr(NULL);
-
-	while (RecoveryInProgress() && GetXLogReplayRecPtr(NULL) < replaying)
-	{
-		(void) WaitLatch(MyLatch,
-						 WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1,
-						 mq_wait_event(MQ_WAIT_APPLY));
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
-	}
-	mq_wait_for_ring();
-}
-
 /*
  * An entry that is sound in itself can still be out of date, as in a restored
  * file that is older than the rest.  It was read after the scan so far.
@@ -156,7 +136,7 @@ disagreement(Verify *verify, MqTopic *topic, int queue, int64 offset,
 	if (entry->size > 0)
 		return NULL;
 
-	wait_for_writer();
+	mq_wait_while_half_applied();
 	verify_commitlog(verify);
 	if (mq_tombstones_contain(verify->tombstones, topic->id, queue, offset) ||
 		entry->position < verify->damaged_to || !mq_log_has(entry->position))

@@ -28,6 +28,7 @@
 #include "settings.h"
 #include "shared/key_floors.h"
 #include "shared/log_extent.h"
+#include "shared/removal_history.h"
 #include "shared/time_runs.h"
 #include "store/commitlog.h"
 #include "store/files/readers.h"
@@ -46,6 +47,7 @@ typedef struct Waiting
 	uint64 from; /* the positions of this pass */
 	uint64 to;
 	uint64 extent_version; /* when it began */
+	uint64 sheddings;	   /* likewise */
 	int64 delayed_end;
 	bool may_have_moved;
 } Waiting;
@@ -401,6 +403,10 @@ examine(MqSearch *search, uint64 position, MqMessage *message)
 	else if (found != MQ_FOUND)
 		meet_dead(search);
 
+	/* Redo can have retired this entry, and not yet shown its successor. */
+	if (search->waiting && found == MQ_FOUND_TOMBSTONE)
+		mq_wait_while_half_applied();
+
 	/* Whoever reschedules a message sends it again under its id. */
 	if (search->waiting &&
 		(found != MQ_FOUND || search->sought.kind == MQ_BY_ID))
@@ -436,6 +442,7 @@ begin_pass(MqSearch *search, uint64 from)
 	Waiting *waiting = search->waiting;
 
 	waiting->extent_version = mq_log_extent_version();
+	waiting->sheddings = mq_last_shedding().count;
 	waiting->delayed_end = mq_queue_next(search->topic, MQ_DELAYED_QUEUE);
 	waiting->may_have_moved = false;
 	mq_wait_for_topic(search->topic);
@@ -480,10 +487,12 @@ needs_another_pass(const MqSearch *search)
 {
 	const Waiting *waiting = search->waiting;
 
-	return (waiting->may_have_moved ||
-			waiting->extent_version != mq_log_extent_version()) &&
-		   waiting->delayed_end <
-			   mq_queue_end(search->topic, MQ_DELAYED_QUEUE);
+	/* A record that has been erased, or whose file has gone, gives no sign. */
+	return waiting->delayed_end <
+			   mq_queue_end(search->topic, MQ_DELAYED_QUEUE) &&
+		   (waiting->may_have_moved ||
+			waiting->extent_version != mq_log_extent_version() ||
+			waiting->sheddings != mq_last_shedding().count);
 }
 
 static bool

@@ -170,6 +170,8 @@ apply_op(MqTopic *topic, const MqOp *op, uint64 version, XLogRecPtr lsn)
 			else if (op->kind == MQ_OP_TRUNCATE)
 				mq_truncate(topic, op->queue,
 							&(MqAmount){op->offset, op->value, op->id});
+			else if (op->kind == MQ_OP_ENDING)
+				mq_publish(&topic->last_ending, version);
 			break;
 		case MQ_ON_TOPIC:
 			apply_to_topic(topic, op);
@@ -297,13 +299,12 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 {
 	bool settled = (record->flags & MQ_SETTLED) != 0;
 
-	/* These replace entries of internal queues, in steps that hide them. */
-	bool has_steps = record->type == MQ_RECORD_VERDICT ||
-					 (settled && mq_record_is_queued(record) &&
-					  record->queue < 0);
-
-	if (has_steps)
-		(void) pg_atomic_exchange_u32(&mq_shared->is_half_applied, 1);
+	/* These can make tombstones, which show before their other effects do. */
+	if (settled)
+	{
+		mq_publish(&mq_shared->steps_end, mq_commitlog_after(record));
+		pg_write_barrier();
+	}
 	if (mq_record_is_queued(record))
 		apply_queued(record, lsn);
 	else if (record->type == MQ_RECORD_COPY)
@@ -319,8 +320,6 @@ apply_record(const MqRecord *record, XLogRecPtr lsn)
 		note_changer(record);
 	if (settled)
 		mq_verdicts_apply(record);
-	if (has_steps)
-		(void) pg_atomic_exchange_u32(&mq_shared->is_half_applied, 0);
 	if (record->type == MQ_RECORD_VERDICT)
 		mq_removals_decided();
 }

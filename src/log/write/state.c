@@ -207,6 +207,7 @@ mq_state_restore(const MqImage *image)
 	mq_clock_restore(image);
 	mq_log_extent_restore(image);
 	mq_verdicts_restore(image);
+	mq_publish(&mq_shared->steps_end, 0);
 	mq_publish(&mq_shared->applied, image->log_end);
 	mq_apply_restart();
 	if (!is_continued)
