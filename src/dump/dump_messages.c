@@ -19,7 +19,9 @@
  * in the dump's order, so for those the fourth phase is brought forward.
  *
  * One that was deleted after the snapshot is read where its tombstone points,
- * since the same transaction may have put it into a table.
+ * since the same transaction may have put it into a table.  So is one that
+ * compaction has taken meanwhile, if a group had yet to read it, or if it ends a
+ * key, whose value may be in the dump already.
  *
  * A pending message may have left its queue.  It is dumped as "left over", in
  * its old place among the others, so that a retry still comes before its key's
@@ -30,8 +32,6 @@
  */
 #include "postgres.h"
 
-#include "access/xlog.h"
-#include "access/xlogrecovery.h"
 #include "lib/binaryheap.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
@@ -43,8 +43,6 @@
 #include "log/read/reader.h"
 #include "log/request.h"
 #include "store/files/readers.h"
-
-#define MAX_REDO_WAIT_MS 1000
 
 typedef enum Phase
 {
@@ -86,11 +84,9 @@ struct MqMessageDump
 	binaryheap *merge; /* of the sources that have a next message */
 
 	HTAB *waiting;			   /* the origin of each that was dumped as such */
-	bool has_met_tombstone;	   /* in an internal queue, since the last wait */
 	uint64 delayed_from;	   /* the log's end when that phase began, or 0 */
 	bool has_passed_tombstone; /* there, since the last merge began */
-	uint64 strandings; /* the topic's, as of the last wait for compaction */
-	uint64 *cancelled; /* positions */
+	uint64 *cancelled;		   /* positions */
 	int64 left_over_count;
 };
 
@@ -103,60 +99,22 @@ put_message(MqMessageDump *dump, MqItemKind kind, const MqMessage *message)
 }
 
 /*
- * Let redo finish the record that it is at.  The wait is bounded, since the
- * startup process may be waiting for us.
- */
-static void
-wait_for_redo(void)
-{
-	XLogRecPtr end = GetCurrentReplayRecPtr(NULL);
-
-	for (int i = 0; i < MAX_REDO_WAIT_MS && GetXLogReplayRecPtr(NULL) < end;
-		 i++)
-	{
-		CHECK_FOR_INTERRUPTS();
-		pg_usleep(1000);
-	}
-}
-
-/*
  * A message that moves on leaves its tombstone a moment before it is counted in
- * its next queue.  Having met one, let the writer finish the record.
+ * its next queue.  So let the writer finish the record.
  */
 static int64
 queue_end(MqMessageDump *dump, int queue)
 {
-	if (dump->has_met_tombstone && RecoveryInProgress())
-		wait_for_redo();
-	dump->has_met_tombstone = false;
+	mq_wait_while_half_applied();
 	mq_wait_for_topic(dump->topic);
 	return mq_queue_next(dump->topic, queue);
-}
-
-/*
- * mq_find_deleted(), for a tombstone.  A removal was applied before it made any,
- * but compaction's show a moment earlier.
- */
-static bool
-find_deleted(MqMessageDump *dump)
-{
-	uint64 strandings = mq_get(&dump->topic->strandings);
-
-	if (strandings != dump->strandings)
-	{
-		if (RecoveryInProgress())
-			wait_for_redo();
-		mq_wait_for_ring();
-		dump->strandings = strandings;
-	}
-	return mq_find_deleted(dump->history, dump->past);
 }
 
 /* Whether a tombstone in a numbered queue is of a removal after the snapshot. */
 static bool
 was_deleted(MqMessageDump *dump, int queue, int64 offset)
 {
-	if (!find_deleted(dump))
+	if (!mq_find_deleted(dump->history, dump->past))
 		dump->past->lacks_records = true;
 	return mq_offset_set_has(&dump->past->deleted[queue], offset);
 }
@@ -214,7 +172,6 @@ read_visible(MqMessageDump *dump, int queue, int64 offset, MqMessage *message)
 		(is_too_new(dump, &remover) || was_deleted(dump, queue, offset)) &&
 		read_deleted(dump, queue, offset, message))
 		found = MQ_FOUND;
-	dump->has_met_tombstone |= found != MQ_FOUND && queue < 0;
 	return found;
 }
 
@@ -238,7 +195,8 @@ skip(MqMessageDump *dump, Source *source, MqFound found)
 
 	/* The archive passes many tombstones at once, and some may be too new. */
 	if (found == MQ_FOUND_TOMBSTONE && source->offset > from + 1 &&
-		(!find_deleted(dump) || dump->past->deleted[source->queue].count > 0 ||
+		(!mq_find_deleted(dump->history, dump->past) ||
+		 dump->past->deleted[source->queue].count > 0 ||
 		 from < mq_queue_min(dump->topic, source->queue)))
 		source->offset = from + 1;
 	if (dump->past->scanned)
@@ -593,6 +551,8 @@ mq_message_dump_begin(MqHistory *history, MqPast *past, MqQueueRanks *ranks,
 		.merge = binaryheap_allocate(queues, compare_sources, past->topic),
 		.waiting = hash_create("mqstore waiting", 8, &control,
 							   HASH_ELEM | HASH_BLOBS | HASH_CONTEXT)};
+	if (!past->scanned)
+		past->read_from = mq_get(&mq_shared->applied);
 	for (int q = 0; q < queues; q++)
 	{
 		int64 first = past->scanned ? past->scanned->queues[q].from :

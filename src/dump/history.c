@@ -208,6 +208,13 @@ may_have_changed(const MqHistory *history, const MqPast *past)
 	return mq_get(&past->topic->last_changer) >= history->xmin;
 }
 
+/* Whether compaction has taken the end of a key since the reading began. */
+static bool
+has_lost_ending(const MqPast *past)
+{
+	return mq_get(&past->topic->last_ending) >= past->read_from;
+}
+
 /*
  * For a transaction that the snapshot sees as running.  If it has not committed
  * by now, the copy of the present has nothing of it either.
@@ -391,7 +398,14 @@ mq_go_back_to(Snapshot snapshot, List *pasts, const MqCoverage *coverage)
 	history->start = has_changed ? find_start(history, decided) : decided;
 	history->removals_from = history->start;
 	foreach(cell, pasts)
-		mq_past_replay_from(lfirst(cell), history->start);
+	{
+		MqPast *past = lfirst(cell);
+
+		mq_past_replay_from(past, history->start);
+		if (has_lost_ending(past))
+			history->removals_from = Min(history->removals_from,
+										 past->read_from);
+	}
 	replay(history, coverage);
 
 	/* The replay takes a gap that has opened since the copy for an old one. */
@@ -464,15 +478,18 @@ note_removal(MqPast *past, const MqOp *op)
 			mq_offset_set_add(set, GetMemoryChunkContext(past), at, at + 1);
 }
 
-/* What compaction has taken only because it was read after the snapshot. */
+/* What a record of compaction's takes that the dump still needs. */
 static void
-note_compacted(MqPast *past, const MqOp *op)
+note_compacted(MqPast *past, const MqOp *op, uint64 position)
 {
-	if (op->kind != MQ_OP_TOMBSTONE || op->queue < 0 ||
+	bool is_late_ending = op->kind == MQ_OP_ENDING &&
+						  position >= past->read_from;
+
+	if ((op->kind != MQ_OP_TOMBSTONE && !is_late_ending) || op->queue < 0 ||
 		op->queue >= past->topic->head.queues)
 		return;
-	for (int64 at = op->offset; at < op->offset + (int64) op->value; at++)
-		if (mq_past_is_unread(past, op->queue, at))
+	for (int64 at = op->offset; at < op->offset + op->value; at++)
+		if (is_late_ending || mq_past_is_unread(past, op->queue, at, position))
 			mq_offset_set_add(&past->deleted[op->queue],
 							  GetMemoryChunkContext(past), at, at + 1);
 }
@@ -495,7 +512,7 @@ catch_up_on_removals(MqHistory *history)
 		if (record->type == MQ_RECORD_CONTROL && !has_sender(record))
 			mq_foreach_op(op, record)
 				if ((past = past_of(history, op->topic)))
-					note_compacted(past, op);
+					note_compacted(past, op, record->position);
 		if (record->type != MQ_RECORD_CONTROL ||
 			!is_too_new(history, record) || !has_removal(history, record))
 			continue;
@@ -513,23 +530,24 @@ catch_up_on_removals(MqHistory *history)
 
 /*
  * Call after meeting a tombstone, to have it in past->deleted if it is too new.
- * The record that made it must have been applied.  False if the commitlog no
- * longer tells.
+ * False if the commitlog no longer tells.
  */
 bool
 mq_find_deleted(MqHistory *history, MqPast *past)
 {
-	if (!may_have_changed(history, past))
+	mq_wait_while_half_applied();
+	if (!may_have_changed(history, past) && !has_lost_ending(past))
 		return true;
 	catch_up_on_removals(history);
 	return !history->has_gap;
 }
 
-/* Whether a transaction that the snapshot may not see has removed anything. */
+/* Whether a message that the dump needs may have gone since the snapshot. */
 bool
 mq_may_have_deleted(const MqHistory *history, const MqPast *past)
 {
-	return mq_get(&past->topic->last_remover) >= history->xmin;
+	return mq_get(&past->topic->last_remover) >= history->xmin ||
+		   has_lost_ending(past);
 }
 
 static int

@@ -127,6 +127,7 @@ mq_past_begin(MqTopic *topic, const MqScanned *scanned, List *groups)
 
 	past->topic = topic;
 	past->scanned = scanned;
+	past->read_from = scanned ? scanned->log_end : PG_UINT64_MAX;
 	past->subscribers = hash_create("mqstore past", 8, &control,
 									HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	foreach(cell, groups)
@@ -445,10 +446,12 @@ static void
 note_if_still(const MqSubscriber *shared, void *argument)
 {
 	const Stillness *stillness = argument;
-	MqPastSubscriber *copy = subscriber_of(stillness->past,
-										   shared->durable.group,
-										   shared->durable.consumer);
+	MqPastName name = {.group = shared->durable.group};
+	MqPastSubscriber *copy;
 
+	/* Enter no new one: the past outlives the current context. */
+	namestrcpy(&name.consumer, shared->durable.consumer);
+	copy = hash_search(stillness->past->subscribers, &name, HASH_FIND, NULL);
 	if (copy)
 		copy->has_stood_still = pg_atomic_read_u64(
 									unconstify(pg_atomic_uint64 *,
@@ -531,9 +534,13 @@ mq_past_end(MqPast *past, bool saw_whole_log)
 	settle_pending(past);
 }
 
-/* Whether a subscriber that keeps what is unread had yet to pass an offset. */
+/*
+ * Whether a subscriber that keeps what is unread had yet to pass an offset, which
+ * was compacted at a position.  One that was set to its place later did not hold
+ * that back.
+ */
 bool
-mq_past_is_unread(const MqPast *past, int queue, int64 offset)
+mq_past_is_unread(const MqPast *past, int queue, int64 offset, uint64 position)
 {
 	ListCell *cell;
 
@@ -546,7 +553,8 @@ mq_past_is_unread(const MqPast *past, int queue, int64 offset)
 
 		CHECK_FOR_INTERRUPTS();
 		if (group->keep_unread && !(subscriber->group && group->broadcast) &&
-			place->setting.version != 0 && !place->setting.is_dropped &&
+			place->setting.version != 0 && place->setting.version < position &&
+			!place->setting.is_dropped &&
 			!mq_offset_set_has(&place->passed, offset))
 			return true;
 	}

@@ -75,6 +75,7 @@ typedef struct MqPast
 {
 	MqTopic *topic;
 	const MqScanned *scanned; /* or NULL */
+	uint64 read_from;  /* the log's end when the first message was read */
 	int64 *truncated;  /* by queue: where a truncation has yet to move them */
 	List *groups;	   /* an MqPastSubscriber for each */
 	List *all;		   /* those, and the consumers */
@@ -102,7 +103,8 @@ typedef struct MqPast
 extern MqPast *mq_past_begin(MqTopic *topic, const MqScanned *scanned,
 							 List *groups);
 extern MqPastSubscriber *mq_past_group(const MqPast *past, uint64 id);
-extern bool mq_past_is_unread(const MqPast *past, int queue, int64 offset);
+extern bool mq_past_is_unread(const MqPast *past, int queue, int64 offset,
+							  uint64 position);
 extern bool mq_past_read_message(MqPast *past, const MqStoredPending *stored,
 								 MqMessage *message);
 extern void mq_past_read_note(MqPast *past, const MqStoredPending *stored,

@@ -53,6 +53,7 @@ mq_scanned_begin(MqTopic *topic)
 													 ALLOCSET_SMALL_SIZES),
 							   size_for(topic));
 	scanned->topic = topic;
+	scanned->log_end = mq_get(&mq_shared->applied);
 	for (int q = 0; q < topic->head.queues; q++)
 		scanned->queues[q].from = scanned->queues[q].end =
 			mq_first_offset(topic, q);

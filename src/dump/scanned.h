@@ -25,6 +25,7 @@ typedef struct MqScannedQueue
 typedef struct MqScanned
 {
 	MqTopic *topic;
+	uint64 log_end; /* when the scan began */
 	pg_uuid_t last_id;
 	MqScannedQueue queues[FLEXIBLE_ARRAY_MEMBER];
 } MqScanned;

@@ -7,11 +7,12 @@ import pytest
 
 from archive.archiving import archive, roll
 from harness import raises, wait_until
-from native.dumping import dump, restored, snapshot_of, unread
+from native.dumping import AS_ROWS, dump, restored, snapshot_of, unread
 from test_stalled_commit import stalled
 
 FEEDBACK = {"hot_standby_feedback": "on"}
 READ_AND_COMPACT = "SELECT mq_pull('t', 'g'); SELECT mq_alter_topic('t', 'compact_after', '0')"
+TOPICS = "DECLARE c CURSOR FOR SELECT (r).topic_name FROM (SELECT mq_dump.stream() r OFFSET 0) s"
 THREE = "SELECT mq_send('t', n::text) FROM generate_series(1, 3) n"
 
 
@@ -58,14 +59,68 @@ def test_a_dump_holds_up_compaction(cluster):
     assert bodies(cluster, script) == ["b1", "b2", ""]
 
 
+def wait_for_compaction(cluster, bodies, topic="t"):
+    wait_until(lambda: cluster.execute("SELECT mq_expire()") or
+               cluster.column(f"SELECT body FROM mq.{topic}") == bodies, "compaction")
+
+
 def test_compaction_of_what_was_unread_at_the_snapshot_fails_a_dump(cluster):
     fill_to_compact(cluster)
     with snapshot_of(cluster.connect()) as snapshot:
         cluster.execute(READ_AND_COMPACT)
-        wait_until(lambda: cluster.execute("SELECT mq_expire()") or cluster.column("SELECT body FROM mq.t") == ["b2"],
-                   "compaction")
+        wait_for_compaction(cluster, ["b2"])
         with refused():
             dump(cluster, "postgres", snapshot)
+
+
+@pytest.mark.parametrize("options", [[], [AS_ROWS]])
+def test_what_was_compacted_before_a_group_began_is_not_missed(cluster, options):
+    cluster.execute("CREATE TABLE parent (n int); SELECT mq_create_topic('other', 1), mq_create_topic('t', 1)")
+    cluster.execute("SELECT mq_send('t', n::text, 'k') FROM generate_series(1, 5) n")
+    with contextlib.ExitStack() as dumping:
+        with stalled(cluster, "SELECT mq_send('other', 'x')"):    # The dump reads the commitlog from here.
+            cluster.execute("SELECT mq_alter_topic('t', 'compact_after', '0')")
+            wait_for_compaction(cluster, ["5"])
+            cluster.execute("SELECT mq_subscribe('t', 'g')")
+            snapshot = dumping.enter_context(snapshot_of(as_pg_dump(cluster.connect())))
+        script = dump(cluster, "postgres", snapshot, "--exclude-schema=pg_temp*", *options)
+    assert bodies(cluster, script) == ["5"]
+
+
+@pytest.mark.parametrize("read", ["SELECT (r).body FROM (SELECT mq_dump.stream() r OFFSET 0) s", "TABLE mq.t"])
+@pytest.mark.parametrize("last", ["", "newer"])
+def test_a_value_is_not_dumped_without_the_message_that_ends_its_key(make_cluster, read, last):
+    """A standby cannot hold up compaction.  A value that has a successor is no harm."""
+    primary = make_cluster()
+    primary.execute("SELECT mq_create_topic('t', 1), mq_send('t', 'value', 'a')")
+    primary.execute("SELECT mq_send('t', repeat('x', 1000), n::text) FROM generate_series(1, 500) n")
+    primary.execute("SELECT mq_send('t', 'older', 'a'), mq_send('t', %s, 'a')", [last])
+    standby = primary.standby()
+    db = standby.connect()
+    db.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; DECLARE c NO SCROLL CURSOR FOR {read}; MOVE 2 IN c")
+    primary.execute("SELECT mq_alter_topic('t', 'compact_after', '0')")
+    wait_until(lambda: primary.execute("SELECT mq_expire()") or not primary.rows("TABLE mq.t OFFSET 501"), "compaction")
+    standby.wait_for_replay(primary)
+    with contextlib.nullcontext() if last else raises("40001", 'could not dump topic "t"'):
+        assert db.rows("FETCH ALL FROM c")
+        if read.startswith("TABLE"):
+            db.execute("SELECT FROM mq_dump.stream()")
+
+
+def test_a_topic_that_gains_a_consumer_is_compacted_once_it_is_dumped(cluster):
+    cluster.execute("""SELECT mq_create_topic('a', 1024), mq_subscribe('a', 'fan', broadcast => true),
+                              mq_create_topic('b', 1), mq_subscribe('b', 'g');
+                       SELECT mq_send('a', n::text, 'k') FROM generate_series(1, 5) n;
+                       SELECT mq_send('b', repeat('x', 1000)) FROM generate_series(1, 200)""")
+    db = cluster.connect()
+    db.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; {TOPICS}")
+    assert db.column("FETCH 1 FROM c") == ["a"]
+    cluster.execute("SELECT mq_pull('a', 'fan', consumer => 'new'); SELECT mq_pull('b', 'g', 1)")
+    while db.column("FETCH 1 FROM c") != ["b"]:
+        pass
+    cluster.execute("SELECT mq_alter_topic('a', 'compact_after', '0')")
+    wait_for_compaction(cluster, ["5"], "a")
+    assert db.rows("FETCH ALL FROM c")
 
 
 def test_a_seek_in_a_kept_file_that_commits_after_the_snapshot_is_not_dumped(cluster):
@@ -119,7 +174,7 @@ def test_a_removal_whose_file_goes_while_an_earlier_topic_is_dumped(make_cluster
     primary.execute(removal or "SELECT mq_pull('t', 'g')")
     primary.execute("SELECT mq_expire()")
     standby.wait_for_replay(primary)
-    db.execute("DECLARE c CURSOR FOR SELECT (r).topic_name FROM (SELECT mq_dump.stream() r OFFSET 0) s")
+    db.execute(TOPICS)
     assert db.column("FETCH 1 FROM c") == ["other"]
     archive(primary)
     standby.wait_for_replay(primary)

@@ -322,9 +322,19 @@ discard_some(MqTopic *topic)
 		if (!record)
 			continue;
 		if (is_superseded(topic, &message))
+		{
 			mq_op_add_tombstone(&tombstones, &last_tombstone, topic->id,
 								compaction.queue, compaction.offset,
 								record->size);
+			if (latest_of(&message)->offset == compaction.offset)
+				mq_op_add(&tombstones,
+						  &(MqOp){.kind = MQ_OP_ENDING,
+								  .queue = compaction.queue,
+								  .topic = topic->id,
+								  .offset = compaction.offset,
+								  .value = 1},
+						  "");
+		}
 		compaction.offset++;
 	}
 	MQ_FAULT("compact_before");
@@ -350,7 +360,8 @@ step(bool asked)
 	if (topic->id != compaction.topic || setting != compaction.setting)
 		compaction = (Compaction){.topic = topic->id, .setting = setting};
 	if (topic->settings[MQ_SET_COMPACT_AFTER].value == MQ_UNSET ||
-		(compaction.phase == CHOOSE && !choose_queue(topic, asked)))
+		(compaction.phase == CHOOSE ? !choose_queue(topic, asked) :
+									  mq_policy_of(topic).is_suspended))
 		compaction = (Compaction){.topic = topic->id + 1};
 	else if (compaction.phase == LEARN)
 		learn_some(topic);
