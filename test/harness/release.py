@@ -11,7 +11,7 @@ from .installation import CHECKOUT, Installation, stage
 RELEASES = {
     "1.0": "733c354ca22d26c03f7e0715ddc52437ac112add",
     "1.1": "28ac7acfd02a7a44dde8d0090a693f031280ff42",
-    "2.0": "1e096afa69f1467695e59e2c4eea24e59f5f577d",
+    "2.0": "15b466207a06809100a1697332556b94dea769ef",
 }
 
 
